@@ -1,0 +1,1 @@
+"""Device kernels, each beside a plain XLA version with the same signature. Knows no server."""

@@ -1,0 +1,51 @@
+"""Compares one version of attention with another on a batch made to find faults."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve_kernels.attention.paged import Attention, Rows, Shapes, ceil_div
+
+# Results are averages of unit normals, so they reach about 4, where bfloat16 steps by 1/32. A wrong mask or page moves
+# a short row by ten times this.
+TOLERANCE = 0.04
+
+
+def random_batch(
+    shapes: Shapes, spans: Sequence[tuple[int, int]], *, tokens: int, rows: int, seed: int = 0
+) -> tuple[jax.Array, jax.Array, Rows]:
+    """Queries, a pool and rows for spans of (new tokens, length). Pages are shuffled, and all unused space is NaN."""
+    rng = np.random.default_rng(seed)
+    counts, lengths = np.pad(np.array(spans), ((0, rows - len(spans)), (0, 0))).T
+    needed = [ceil_div(int(length), shapes.page_size) for length in lengths]
+    free = list(1 + rng.permutation(sum(needed)))
+    pool = np.full((1 + len(free), shapes.kv_heads, 2, shapes.page_size, shapes.dim), np.nan, np.float32)
+    slots, table = rng.permutation(rows), np.zeros((rows, max(needed)), np.int32)
+    for slot, length, pages in zip(slots, lengths, needed, strict=True):
+        for column in range(pages):
+            table[slot, column] = free.pop()
+            used = pool[table[slot, column], :, :, : length - column * shapes.page_size]
+            used[:] = rng.standard_normal(used.shape)
+    queries = rng.standard_normal((tokens, shapes.kv_heads, shapes.group, shapes.dim))
+    described = Rows(*(jnp.asarray(field, jnp.int32) for field in (np.cumsum([0, *counts]), lengths, slots, table)))
+    return jnp.asarray(queries, shapes.dtype), jnp.asarray(pool, shapes.dtype), described
+
+
+@partial(jax.jit, static_argnames=("attention", "window"))
+def run(attention: Attention, queries: jax.Array, pool: jax.Array, rows: Rows, window: int | None) -> jax.Array:
+    plan = attention.plan(rows, tokens=len(queries), group=queries.shape[2], page_size=pool.shape[3], window=window)
+    return attention.attend(queries, pool, plan, window=window)
+
+
+def disagreement(candidate: Attention, reference: Attention, shapes: Shapes, window: int | None) -> str | None:
+    """How `candidate` differs from `reference` on the default device, or None if they agree."""
+    page = shapes.page_size
+    # Decode rows on both sides of a page's edge and past the window, a fresh prompt, and a chunk in mid-prompt.
+    spans = [(1, 1), (1, page), (1, page + 1), (1, (window or 0) + 200), (35, 35), (21, 2 * page + 150)]
+    batch = random_batch(shapes, spans, tokens=64, rows=8)
+    ours, theirs = (np.asarray(run(version, *batch, window), np.float32) for version in (candidate, reference))
+    error = float(np.abs(ours - theirs).max())
+    return None if error <= TOLERANCE else f"its result is off by {error:.3g}, and {TOLERANCE} is allowed"
