@@ -1,0 +1,31 @@
+"""The Python SDK for jaxserve. The names listed here are public, and the modules that hold them are not."""
+
+from jaxserve_client._version import __version__
+from jaxserve_client.errors import (
+    DeadlineExceededError,
+    InternalError,
+    InvalidRequestError,
+    JaxserveError,
+    ModelNotFoundError,
+    OverloadedError,
+    UnavailableError,
+)
+from jaxserve_client.grpc_clients import AsyncClient, Client
+from jaxserve_client.replies import Chunk, ModelInfo, Reply, Usage
+
+__all__ = [
+    "AsyncClient",
+    "Chunk",
+    "Client",
+    "DeadlineExceededError",
+    "InternalError",
+    "InvalidRequestError",
+    "JaxserveError",
+    "ModelInfo",
+    "ModelNotFoundError",
+    "OverloadedError",
+    "Reply",
+    "UnavailableError",
+    "Usage",
+    "__version__",
+]

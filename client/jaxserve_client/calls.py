@@ -1,0 +1,90 @@
+"""The calls that clients and embedded models share, in a blocking and an asynchronous form."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, Generator, Sequence
+from contextlib import aclosing, closing
+from typing import Any, TypeVar
+
+from jaxserve_client.replies import Chunk, ModelInfo, Reply, join
+from jaxserve_client.requests import Prompt, Request, checked_request, checked_timeout
+
+Self = TypeVar("Self")
+
+
+class Calls(ABC):
+    def stream(
+        self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None, **sampling: Any
+    ) -> Generator[Chunk, None, None]:
+        """Yields the reply as it is made. Closing or dropping the generator stops the work.
+
+        A prompt is a string, a list of token ids or a list of chat messages. `timeout` is in seconds, for the whole
+        reply. The sampling keywords are max_tokens, temperature, top_p, top_k, min_p, seed, stop, stop_token_ids,
+        include_stop_str_in_output, ignore_eos and skip_special_tokens.
+        """
+        return self._stream(checked_request(prompt, sampling, model), checked_timeout(timeout))
+
+    def generate(
+        self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None, **sampling: Any
+    ) -> Reply:
+        """Returns the whole reply. Takes what `stream` does."""
+        with closing(self.stream(prompt, model=model, timeout=timeout, **sampling)) as chunks:
+            return join(list(chunks))
+
+    @abstractmethod
+    def tokenize(self, prompt: Prompt) -> list[int]:
+        """The token ids that `generate` would use for this prompt."""
+
+    @abstractmethod
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str: ...
+
+    @abstractmethod
+    def model_info(self) -> ModelInfo: ...
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    @abstractmethod
+    def _stream(self, request: Request, timeout: float | None) -> Generator[Chunk, None, None]: ...
+
+    def __enter__(self: Self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncCalls(ABC):
+    def stream(
+        self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None, **sampling: Any
+    ) -> AsyncGenerator[Chunk, None]:
+        """As `Client.stream`. Cancelling the task that reads it stops the work too."""
+        return self._stream(checked_request(prompt, sampling, model), checked_timeout(timeout))
+
+    async def generate(
+        self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None, **sampling: Any
+    ) -> Reply:
+        """Returns the whole reply. Takes what `stream` does."""
+        async with aclosing(self.stream(prompt, model=model, timeout=timeout, **sampling)) as chunks:
+            return join([chunk async for chunk in chunks])
+
+    @abstractmethod
+    async def tokenize(self, prompt: Prompt) -> list[int]:
+        """The token ids that `generate` would use for this prompt."""
+
+    @abstractmethod
+    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str: ...
+
+    @abstractmethod
+    async def model_info(self) -> ModelInfo: ...
+
+    @abstractmethod
+    async def close(self) -> None: ...
+
+    @abstractmethod
+    def _stream(self, request: Request, timeout: float | None) -> AsyncGenerator[Chunk, None]: ...
+
+    async def __aenter__(self: Self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

@@ -1,0 +1,33 @@
+"""What a call can raise. The embedded model raises the same errors as a client of a server."""
+
+
+class JaxserveError(Exception):
+    """The base of every error that jaxserve raises."""
+
+
+class InvalidRequestError(JaxserveError, ValueError):
+    """The request is wrong, and sending it again will not help."""
+
+
+class ModelNotFoundError(JaxserveError):
+    """The server has no model of that name."""
+
+
+class OverloadedError(JaxserveError):
+    """The queue is full. Try again after `retry_after` seconds."""
+
+    def __init__(self, message: str, retry_after: float = 1.0) -> None:
+        super().__init__(message)
+        self.retry_after = retry_after
+
+
+class UnavailableError(JaxserveError):
+    """The server cannot be reached, is starting or stopping, or has lost its engine."""
+
+
+class DeadlineExceededError(JaxserveError, TimeoutError):
+    """The call's `timeout` has passed."""
+
+
+class InternalError(JaxserveError):
+    """The request failed inside the server."""

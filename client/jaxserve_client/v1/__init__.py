@@ -1,0 +1,1 @@
+"""The code that scripts/generate-protos writes for the gRPC package `jaxserve.v1`."""
