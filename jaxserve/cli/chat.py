@@ -1,0 +1,63 @@
+"""Streams one answer from a running server, or with no prompt, holds a conversation."""
+
+import argparse
+import contextlib
+import importlib
+import sys
+
+from jaxserve.errors import StartupError
+from jaxserve_client import Client, InvalidRequestError, UnavailableError
+from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="what to ask")
+    parser.add_argument("--server", metavar="HOST:PORT", default=DEFAULT_ADDRESS, help="default: %(default)s")
+    parser.add_argument("--system-prompt", metavar="TEXT", help="the conversation's system message")
+    parser.add_argument("--max-tokens", metavar="N", type=int, help="default: until the context is full")
+    parser.add_argument("--temperature", metavar="T", type=float, help="0 is greedy (default: the model's own)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    fix = "start one with `jaxserve serve MODEL` and wait until it is ready, or give its gRPC port with --server"
+    try:
+        client = Client(arguments.server)
+        client.model_info()
+    except (ValueError, UnavailableError) as error:
+        raise StartupError(str(error), fix) from None
+    history = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
+
+    def ask(question: str) -> None:
+        turn, answer = {"role": "user", "content": question}, ""
+        chunks = client.stream([*history, turn], max_tokens=arguments.max_tokens, temperature=arguments.temperature)
+        try:
+            for chunk in chunks:
+                print(chunk.text, end="", flush=True)
+                answer += chunk.text
+        finally:
+            chunks.close()
+            print(end="\n" if answer else "", flush=True)
+        if chunk.finish_reason == "length":
+            print("(the answer was cut off at the length limit)", file=sys.stderr)
+        history.extend([turn, {"role": "assistant", "content": answer}])
+
+    with client:
+        if arguments.prompt is not None:
+            ask(arguments.prompt)
+            return 0
+        if terminal := sys.stdin.isatty():
+            print("Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
+            with contextlib.suppress(ImportError):
+                importlib.import_module("readline")  # Gives `input` its arrow keys.
+        while True:
+            try:
+                question = input("> " if terminal else "")
+            except EOFError:
+                return 0
+            try:
+                if question.strip():
+                    ask(question)
+            except (KeyboardInterrupt, InvalidRequestError) as error:
+                if not terminal:
+                    raise
+                print(f"error: {error}" if str(error) else "(stopped)", file=sys.stderr)

@@ -1,0 +1,42 @@
+"""Picks the attention kernel. A Pallas kernel serves only after it has matched XLA's on this device."""
+
+from collections.abc import Callable, Collection, Mapping
+
+from jaxserve.errors import StartupError
+from jaxserve.messages import Notice, Progress
+from jaxserve_kernels.attention import backends, check
+from jaxserve_kernels.attention.paged import Shapes
+
+
+def choose_attention(
+    asked: str,
+    shapes: Shapes,
+    windows: Collection[int | None],
+    capability: int | None,
+    set_aside: Mapping[str, str],
+    tell: Callable[[Notice | Progress], None],
+) -> str:
+    """`set_aside` holds the kernels that ended an earlier engine during this very check."""
+    if asked == "xla" or (asked == "auto" and capability is None):
+        return "xla"
+    name = "pallas" if asked == "auto" else asked
+    obstacle = backends.obstacle(name, shapes, capability)
+    fault = obstacle or set_aside.get(name)
+    if not fault:
+        tell(Progress("checking the attention kernel", kernel=name))
+        fault = _fault(name, shapes, windows, gpu=capability is not None)
+    if not fault:
+        return name
+    if asked != "auto":
+        raise StartupError(f"--attention-backend {name} cannot serve: {fault}", "--attention-backend xla")
+    verdict = "does not apply" if obstacle else "FAILED ITS CHECK and is set aside"
+    tell(Notice(f"the {name} attention kernel {verdict}: {fault}. The slower xla version serves", warning=True))
+    return "xla"
+
+
+def _fault(name: str, shapes: Shapes, windows: Collection[int | None], *, gpu: bool) -> str | None:
+    try:
+        candidate, reference = backends.load(name, gpu=gpu), backends.load("xla", gpu=gpu)
+        return next(filter(None, (check.disagreement(candidate, reference, shapes, w) for w in windows)), None)
+    except Exception as error:  # Whatever a compiler or a driver raises, the answer is the same.
+        return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"

@@ -1,0 +1,152 @@
+"""Decides what each step computes. There are no phases: a request is tokens known and tokens computed."""
+
+from collections import OrderedDict
+from dataclasses import dataclass, field
+
+from jaxserve.engine.batch import LAST_SAMPLED, Admission, Limits, Step
+from jaxserve.engine.pages import PagePool, page_key
+from jaxserve.messages import NOT_A_NUMBER, Add, Load, Report
+
+
+@dataclass(slots=True)
+class Request:
+    order: Add
+    tokens: list[int]  # The prompt, and the output that has reached the host.
+    pending: int = 0  # Tokens that steps in flight will add.
+    computed: int = 0  # Tokens whose KV is in `pages`, or will be once the steps in flight have run.
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    keys: list[bytes] = field(default_factory=list)  # Of its full pages.
+    published: int = 0  # Pages that the prefix cache has been told of.
+    cached: int = 0  # Prompt tokens that the prefix cache supplied.
+
+    @property
+    def output_length(self) -> int:
+        return len(self.tokens) - len(self.order.prompt)
+
+
+class Scheduler:
+    """The device runs steps in order, so a page or a slot may be given away while a step that uses it is in flight."""
+
+    def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
+        self._limits, self._prefix_caching = limits, prefix_caching
+        self._pool = PagePool(limits.pages)
+        self._free_slots = list(range(limits.slots))
+        self._waiting: OrderedDict[int, Request] = OrderedDict()
+        self._running: dict[int, Request] = {}  # Oldest first.
+        self._preemptions = 0
+
+    @property
+    def load(self) -> Load:
+        return Load(len(self._running), len(self._waiting), self._pool.used, self._preemptions)
+
+    def add(self, order: Add) -> None:
+        """The front end has checked that the request fits in the pool when alone."""
+        self._waiting[order.id] = Request(order, order.prompt + order.output)
+
+    def remove(self, request_id: int) -> None:
+        self._waiting.pop(request_id, None)
+        if request := self._running.pop(request_id, None):
+            self._release(request)
+
+    def schedule(self) -> Step | None:
+        """Spends one budget of tokens: on running requests, oldest first, then on waiting ones."""
+        step, preemptions = Step(), self._preemptions
+        for request in list(self._running.values()):
+            wants_more = request.output_length + request.pending < request.order.max_tokens
+            if wants_more and len(step.tokens) < self._limits.tokens and self._make_room(request):
+                self._advance(request, step)
+        while self._waiting and len(step.tokens) < self._limits.tokens and self._preemptions == preemptions:
+            request = next(iter(self._waiting.values()))
+            if not self._admit(request, step):
+                break
+            self._advance(request, step)
+        return step if step.tokens else None
+
+    def land(self, step: Step, tokens: list[int]) -> Report:
+        """Takes what a step sampled. A token for a request that has ended meanwhile is dropped."""
+        report = Report()
+        for draw, token in zip(step.draws, tokens, strict=True):
+            request = self._running.get(draw.request_id) or self._waiting.get(draw.request_id)
+            if request is None:
+                continue
+            report.ids.append(draw.request_id)
+            report.tokens.append(token)
+            if request.cached and not request.output_length:
+                report.cached[draw.request_id] = request.cached
+            request.pending -= 1
+            request.tokens.append(token)
+            if token == NOT_A_NUMBER:
+                self._pool.forget(request.pages)
+                self.remove(draw.request_id)
+            elif token in request.order.stop_ids or request.output_length == request.order.max_tokens:
+                self._publish(request)
+                self.remove(draw.request_id)
+        return report
+
+    def _admit(self, request: Request, step: Step) -> bool:
+        """Gives a request a slot and the pages of its whole prompt, if each running one can still grow by a page."""
+        if not self._free_slots or request.pending:  # One that was pre-empted may have a token still on its way.
+            return False
+        size = self._limits.page_size
+        # The last token is always computed, since its logits are needed.
+        shared = self._pool.find(self._keys(request)[: (len(request.tokens) - 1) // size])
+        fresh = -(-len(request.tokens) // size) - len(shared)
+        pages = self._pool.take(fresh, shared=shared, leaving=len(self._running))
+        if pages is None:
+            return False
+        if request.slot < 0:  # Its own pages, found again after a pre-emption, are no saving to report.
+            request.cached = len(shared) * size
+        request.slot, request.pages = self._free_slots.pop(), pages
+        request.computed, request.published = len(shared) * size, len(shared)
+        self._running[request.order.id] = self._waiting.pop(request.order.id)
+        step.admissions.append(Admission(request.slot, list(pages), request.order.sampling))
+        return True
+
+    def _make_room(self, request: Request) -> bool:
+        """Finds a page for the request's next token, pre-empting the youngest. False if it was itself pre-empted."""
+        while request.pages and request.computed == len(request.pages) * self._limits.page_size:
+            if page := self._pool.take(1):
+                request.pages += page
+            else:
+                self._preempt()
+        return bool(request.pages)
+
+    def _preempt(self) -> None:
+        request_id, request = self._running.popitem()
+        self._release(request)
+        self._waiting[request_id] = request
+        self._waiting.move_to_end(request_id, last=False)
+        self._preemptions += 1
+
+    def _release(self, request: Request) -> None:
+        self._pool.release(request.pages)
+        self._free_slots.append(request.slot)
+        request.pages, request.computed = [], 0
+
+    def _advance(self, request: Request, step: Step) -> None:
+        known = len(request.tokens) + request.pending
+        start, end = request.computed, min(known, request.computed + self._limits.tokens - len(step.tokens))
+        tokens = request.tokens[start:end] or [LAST_SAMPLED]
+        step.add_row(request.slot, tokens, end, request.pages[(end - 1) // self._limits.page_size])
+        if end == known:
+            step.add_draw(request.order.id)
+            request.pending += 1
+        request.computed = end
+        self._publish(request)
+
+    def _publish(self, request: Request) -> None:
+        """Offers full pages as soon as they are scheduled: a layer writes all of a step's KV before it reads any."""
+        full = min(request.computed, len(request.tokens)) // self._limits.page_size
+        if self._prefix_caching and full > request.published:
+            keys = self._keys(request)
+            for index in range(request.published, full):
+                self._pool.publish(request.pages[index], keys[index])
+            request.published = full
+
+    def _keys(self, request: Request) -> list[bytes]:
+        keys, size = request.keys, self._limits.page_size
+        if self._prefix_caching:
+            for start in range(len(keys) * size, len(request.tokens) - size + 1, size):
+                keys.append(page_key(keys[-1] if keys else b"", request.tokens[start : start + size]))
+        return keys

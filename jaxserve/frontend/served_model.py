@@ -1,0 +1,74 @@
+"""All that the front end knows of the model: its shape, its tokenizer, its template and its defaults."""
+
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxserve.architecture import Architecture
+from jaxserve.checkpoint import hub
+from jaxserve.checkpoint.hf_config import Generation, read_architecture, read_generation
+from jaxserve.checkpoint.tensors import Safetensors, weight_files
+from jaxserve.checkpoint.tokenizer_config import read_tokenizer_config
+from jaxserve.config import Config
+from jaxserve.errors import StartupError
+from jaxserve.frontend.chat_template import ChatTemplate, template_source
+from jaxserve.frontend.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
+from jaxserve.models.weights import published_shapes
+from jaxserve_client.errors import InvalidRequestError
+from jaxserve_client.requests import Chat, CheckedPrompt
+
+log = logging.getLogger("jaxserve")
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    folder: Path
+    architecture: Architecture
+    generation: Generation
+    tokenizer: Tokenizer
+    template: ChatTemplate | None
+    eos_ids: frozenset[int]
+
+    def encode(self, prompt: CheckedPrompt) -> list[int]:
+        if isinstance(prompt, list):
+            return prompt
+        if isinstance(prompt, Chat):
+            if self.template is None:
+                raise InvalidRequestError("the model has no chat template: send text, or start with --chat-template")
+            return self.tokenizer.encode(self.template.render(prompt), False)  # A template writes its own BOS.
+        ids = self.tokenizer.encode(prompt, True)
+        # A text that starts with BOS is given no second one.
+        doubled = len(ids) > 1 and ids[0] == ids[1] and self.tokenizer.encode("", True)[:1] == ids[:1]
+        return ids[1:] if doubled else ids
+
+
+def open_model(config: Config) -> ServedModel:
+    """Finds every mistake that the small files can show before it downloads the weights, and reads none of those."""
+    own_tokenizer = config.tokenizer in (None, config.model)
+    source = hub.locate(config.model, config.revision, hub.MODEL_FILES + (hub.TOKENIZER_FILES if own_tokenizer else ()))
+    architecture, generation = read_architecture(source.folder), read_generation(source.folder)
+    if (config.max_model_len or 0) > architecture.max_length:
+        problem = f"--max-model-len is {config.max_model_len}, but the model allows {architecture.max_length} tokens"
+        raise StartupError(problem, f"--max-model-len {architecture.max_length}")
+
+    folder = source.folder if own_tokenizer else hub.locate(str(config.tokenizer), None, hub.TOKENIZER_FILES).folder
+    about = read_tokenizer_config(folder)
+    tokenizer = load_tokenizer(folder, about, prefer_slow=config.tokenizer_mode == "slow")
+    if tokenizer is None:
+        if config.load_format != "dummy" or config.tokenizer:
+            problem = f"{folder} has neither tokenizer.json nor tokenizer.model"
+            raise StartupError(problem, "--tokenizer, with an id or a folder that has one")
+        log.warning("%s has no tokenizer, so prompts must be token ids and replies have no text", folder)
+        tokenizer = NO_TOKENIZER
+    text = template_source(config.chat_template) if config.chat_template else about.template
+    template = ChatTemplate(text, about.named_tokens) if text else None
+    eos_ids = {*generation.eos_ids, tokenizer.special.get(about.named_tokens.get("eos_token", ""))}
+
+    if config.load_format == "dummy":
+        log.warning("--load-format dummy: the weights are made up, so replies are noise")
+    else:
+        source.fetch(weight_files(source.folder))
+        if unused := Safetensors(source.folder).check(published_shapes(architecture)):
+            log.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
+    known_eos = frozenset(token for token in eos_ids if token is not None)
+    return ServedModel(source.folder, architecture, generation, tokenizer, template, known_eos)

@@ -1,0 +1,30 @@
+"""Finds stop strings in text as it arrives, holding back only what may yet become one."""
+
+from collections.abc import Sequence
+
+
+class StopStrings:
+    def __init__(self, stops: Sequence[str], *, include: bool) -> None:
+        self._stops, self._include = stops, include
+        self._tail = ""  # The longest end of the text that a stop string starts with.
+
+    def push(self, text: str) -> tuple[str, str | None]:
+        """The text that may be sent now, and the stop string that ended it, if one did."""
+        if not self._stops:
+            return text, None
+        sent = len(self._tail) if self._include else 0  # With `include`, there is no reason to hold anything back.
+        text = self._tail + text
+        # The first to be complete wins, so it does not matter how the text was cut into tokens.
+        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if found:
+            end, start, stop = min(found)
+            self._tail = ""
+            return text[sent : end if self._include else start], stop
+        start = 0
+        while start < len(text) and not any(stop.startswith(text[start:]) for stop in self._stops):
+            start += 1
+        self._tail = text[start:]
+        return text[sent:] if self._include else text[:start], None
+
+    def flush(self) -> str:
+        return "" if self._include else self._tail

@@ -1,0 +1,102 @@
+"""What the front end and the engine say to each other: typed MessagePack, each message behind its length."""
+
+import struct
+
+import msgspec
+
+from jaxserve.architecture import Architecture
+from jaxserve.config import Config
+
+
+class Sampling(msgspec.Struct, frozen=True):
+    """The part of a request's sampling that runs on the device, with every default filled in."""
+
+    temperature: float = 0.0  # 0 is greedy.
+    top_k: int = 0  # 0 is off.
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0  # Draws depend on the seed and the position alone, so a resumed request draws the same numbers.
+
+
+class Start(msgspec.Struct, tag=True):
+    config: Config
+    architecture: Architecture
+    folder: str
+    set_aside: dict[str, str]  # Kernels that ended an earlier engine, and how.
+
+
+class Add(msgspec.Struct, tag=True):
+    id: int
+    prompt: list[int]
+    output: list[int]  # Made already, by an earlier engine perhaps. It counts towards `max_tokens`.
+    max_tokens: int
+    stop_ids: frozenset[int]
+    sampling: Sampling
+
+
+class Abort(msgspec.Struct, tag=True):
+    id: int
+
+
+class Progress(msgspec.Struct, tag=True):
+    stage: str
+    done: int = 0
+    total: int = 0
+    kernel: str | None = None  # On trial: if the engine dies or hangs now, this kernel is to blame.
+
+
+class Notice(msgspec.Struct, tag=True):
+    """A choice that the engine made and the user should hear of."""
+
+    text: str
+    warning: bool = False
+
+
+class Refusal(msgspec.Struct, tag=True):
+    """The engine cannot start with these settings."""
+
+    problem: str
+    fix: str
+
+
+class Ready(msgspec.Struct, tag=True):
+    device: str
+    devices: int
+    dtype: str
+    attention_backend: str
+    max_length: int
+    kv_tokens: int
+    weight_bytes: int  # On each device.
+    kv_bytes: int
+
+
+class Load(msgspec.Struct):
+    running: int = 0
+    waiting: int = 0
+    used_pages: int = 0
+    preemptions: int = 0  # Since the start.
+
+
+NOT_A_NUMBER = -1  # Stands in for a token when the logits were not finite. It ends the request.
+
+
+class Report(msgspec.Struct, tag=True):
+    """One for each turn of the engine's loop, tokens or not, so that silence means a hang."""
+
+    ids: list[int] = []
+    tokens: list[int] = []  # One for each id.
+    cached: dict[int, int] = {}  # Prompt tokens taken from the prefix cache, with a request's first token.
+    load: Load = msgspec.field(default_factory=Load)
+
+
+ToEngine = Start | Add | Abort
+FromEngine = Progress | Notice | Refusal | Ready | Report
+
+HEADER = struct.Struct("<I")
+decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode
+decode_from_engine = msgspec.msgpack.Decoder(FromEngine).decode
+
+
+def frame(message: ToEngine | FromEngine) -> bytes:
+    body = msgspec.msgpack.encode(message)
+    return HEADER.pack(len(body)) + body

@@ -1,0 +1,156 @@
+"""Llama, and its variations Mistral, Qwen2 and Qwen3, over a ragged batch and a paged KV pool."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.sharding import Mesh
+
+from jaxserve.architecture import Architecture
+from jaxserve.models import rope
+from jaxserve_kernels.attention import paged
+from jaxserve_kernels.matmul import Matmul
+from jaxserve_sharding.mesh import sharding, spec
+from jaxserve_sharding.padding import HeadSplit
+
+POOL_AXES = (None, "kv_heads")  # [pages, kv_heads, 2, page_size, dim]
+
+Weights = Mapping[str, Any]  # Arrays, or their shapes alone, under the names that `list_weights` gives.
+
+
+@dataclass(frozen=True)
+class Runtime:
+    """Where the model runs, and with which kernels."""
+
+    mesh: Mesh
+    matmul: Matmul
+    attention: paged.Attention
+
+
+class Batch(NamedTuple):
+    """What a layer needs to know of the step's tokens."""
+
+    positions: jax.Array
+    pages: jax.Array
+    rotation: rope.Rotation
+    plan: Any  # Attention's, for this layer's window.
+
+
+class Linear(nnx.Module):
+    def __init__(self, weights: Weights, name: str, matmul: Matmul) -> None:
+        self.weight = nnx.Param(weights[f"{name}.weight"])
+        self.bias = nnx.Param(weights[f"{name}.bias"]) if f"{name}.bias" in weights else None
+        self.matmul = matmul
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        y = self.matmul(x, self.weight[...], x.dtype)
+        return y if self.bias is None else y + self.bias[...]
+
+
+class RmsNorm(nnx.Module):
+    def __init__(self, scale: Any, eps: float) -> None:
+        self.scale = nnx.Param(scale)
+        self.eps = eps
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        wide = x.astype(jnp.float32)
+        normed = wide * jax.lax.rsqrt(jnp.square(wide).mean(-1, keepdims=True) + self.eps)
+        return (normed * self.scale[...]).astype(x.dtype)
+
+
+class Attention(nnx.Module):
+    def __init__(self, model: Architecture, weights: Weights, name: str, window: int | None, runtime: Runtime) -> None:
+        self.qkv = Linear(weights, f"{name}.qkv", runtime.matmul)
+        self.q_norm = RmsNorm(weights[f"{name}.q_norm"], model.norm_eps) if model.qk_norm else None
+        self.k_norm = RmsNorm(weights[f"{name}.k_norm"], model.norm_eps) if model.qk_norm else None
+        self.output = Linear(weights, f"{name}.output", runtime.matmul)
+        self.window, self.runtime = window, runtime
+
+    def __call__(self, x: jax.Array, pool: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        _, kv_heads, _, _, dim = pool.shape
+        qkv = self.qkv(x).reshape(len(x), kv_heads, -1, dim)  # Each KV head follows its group of query heads.
+        q, k, v = qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1]
+        if self.q_norm is not None and self.k_norm is not None:
+            q, k = self.q_norm(q), self.k_norm(k)
+        q, k = rope.rotate(q, batch.rotation), rope.rotate(k, batch.rotation)
+
+        def own_heads(q: jax.Array, k: jax.Array, v: jax.Array, pool: jax.Array, batch: Batch) -> Any:
+            pool = paged.write(pool, k, v, batch.pages, batch.positions)
+            return self.runtime.attention.attend(q, pool, batch.plan, window=self.window), pool
+
+        heads, pages = spec(None, "kv_heads"), spec(*POOL_AXES)
+        attended, pool = jax.shard_map(
+            own_heads,
+            mesh=self.runtime.mesh,
+            in_specs=(heads, heads, heads, pages, spec()),
+            out_specs=(heads, pages),
+            check_vma=False,
+        )(q, k, v, pool, batch)
+        return self.output(attended.reshape(len(x), -1)), pool
+
+
+class Mlp(nnx.Module):
+    def __init__(self, weights: Weights, name: str, runtime: Runtime) -> None:
+        self.gate_up = Linear(weights, f"{name}.gate_up", runtime.matmul)
+        self.down = Linear(weights, f"{name}.down", runtime.matmul)
+        self.devices = runtime.mesh.size
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        both = self.gate_up(x).reshape(len(x), self.devices, 2, -1).astype(jnp.float32)
+        gated = jax.nn.silu(both[:, :, 0]) * both[:, :, 1]
+        return self.down(gated.astype(x.dtype).reshape(len(x), -1))
+
+
+class Layer(nnx.Module):
+    def __init__(self, model: Architecture, weights: Weights, index: int, runtime: Runtime) -> None:
+        name = f"layers.{index}"
+        self.attention_norm = RmsNorm(weights[f"{name}.attention_norm"], model.norm_eps)
+        self.attention = Attention(model, weights, name, model.windows[index], runtime)
+        self.mlp_norm = RmsNorm(weights[f"{name}.mlp_norm"], model.norm_eps)
+        self.mlp = Mlp(weights, name, runtime)
+        self.whole = sharding(runtime.mesh)
+
+    @jax.jit  # Layers that are alike are traced once.
+    def __call__(self, x: jax.Array, pool: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
+        """x is [tokens, embed] and whole on every device, which takes one all-reduce after each half of the layer."""
+        attended, pool = self.attention(self.attention_norm(x), pool, batch)
+        x = jax.lax.with_sharding_constraint(x + attended, self.whole)
+        return jax.lax.with_sharding_constraint(x + self.mlp(self.mlp_norm(x)), self.whole), pool
+
+
+class Llama(nnx.Module):
+    def __init__(self, model: Architecture, weights: Weights, runtime: Runtime) -> None:
+        self.embedding = nnx.Param(weights["embedding.weight"])
+        self.layers = nnx.List([Layer(model, weights, index, runtime) for index in range(len(model.windows))])
+        self.norm = RmsNorm(weights["norm"], model.norm_eps)
+        self.head = None if model.tied_embeddings else nnx.Param(weights["head.weight"])
+        self.model, self.runtime = model, runtime
+
+    def __call__(
+        self, tokens: jax.Array, pools: list[jax.Array], rows: paged.Rows
+    ) -> tuple[jax.Array, list[jax.Array]]:
+        """Takes the tokens of all requests end to end, and a pool for each layer. Returns [tokens, embed]."""
+        model, page_size = self.model, pools[0].shape[3]
+        group = HeadSplit.best(model.heads, model.kv_heads, self.runtime.mesh.size).group
+        positions, pages = paged.locate(rows, len(tokens), page_size)
+        rotation = rope.rotation(model.rope, model.head_dim, positions)
+        plans = {
+            window: self.runtime.attention.plan(
+                rows, tokens=len(tokens), group=group, page_size=page_size, window=window
+            )
+            for window in dict.fromkeys(model.windows)
+        }
+        x, pools = self.embedding[...][tokens], list(pools)
+        for index, window in enumerate(model.windows):
+            x, pools[index] = self.layers[index](x, pools[index], Batch(positions, pages, rotation, plans[window]))
+        return x, pools
+
+    def logits(self, hidden: jax.Array) -> jax.Array:
+        """Returns [rows, padded vocabulary] in float32, split across the devices. Padding is -inf."""
+        head = self.embedding if self.head is None else self.head
+        logits = self.runtime.matmul(self.norm(hidden), head[...], jnp.float32)
+        logits = jnp.where(jnp.arange(logits.shape[1]) < self.model.vocab, logits, -jnp.inf)
+        return jax.lax.with_sharding_constraint(logits, sharding(self.runtime.mesh, None, "vocab"))

@@ -1,0 +1,63 @@
+"""Decides which platform the engine runs on, and writes the environment that tells JAX so."""
+
+import contextlib
+import logging
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+from jaxserve.config import Config
+
+log = logging.getLogger("jaxserve")
+
+
+def has_nvidia_gpu(root: Path = Path("/")) -> bool:
+    """True also for a GPU with no driver: that must be an error to fix, not a quiet move to the CPU."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    if any(root.glob("dev/nvidia[0-9]*")) or (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
+        return True
+    for device in root.glob("sys/bus/pci/devices/*"):
+        with contextlib.suppress(OSError):
+            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text()[:4] == "0x03":
+                return True
+    return False
+
+
+def engine_environment(config: Config) -> dict[str, str]:
+    """Ours, with defaults that the user's own variables override, and settings that nothing may."""
+    defaults = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1"}
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        defaults["JAX_COMPILATION_CACHE_DIR"] = _compile_cache()
+    fixed = {
+        # The engine must find what its parent found, even in a notebook that changed sys.path.
+        "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
+        "PYTHONUNBUFFERED": "1",
+        "JAX_PLATFORMS": config.device,
+        "JAX_ENABLE_X64": "0",
+        "JAX_THREEFRY_PARTITIONABLE": "1",  # Or a seed would draw other numbers on another mesh.
+    }
+    if config.device == "cpu":
+        fixed["JAX_NUM_CPU_DEVICES"] = str(config.tensor_parallel_size)
+    else:
+        fixed["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory_utilization)
+        # JAX takes its share of every GPU that it sees, so it sees only those that the mesh uses.
+        defaults["JAX_CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(config.tensor_parallel_size)))
+    environment = defaults | dict(os.environ) | fixed
+    if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None):
+        log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")
+    return environment
+
+
+def _compile_cache() -> str:
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxserve" / "compiled"
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        log.warning(
+            "every start will compile, as %s cannot be written (%s); set JAX_COMPILATION_CACHE_DIR", folder, error
+        )
+        return ""
+    return str(folder)
