@@ -43,7 +43,9 @@ def usable_bytes(device: Any, count: int) -> int:
     """What one of `count` devices may hold. On a GPU it is JAX's arena, which --gpu-memory-utilization sized."""
     if device.platform == "cpu":
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // count
-    return int(device.memory_stats()["bytes_limit"])
+    if not (limit := (device.memory_stats() or {}).get("bytes_limit")):
+        raise StartupError("JAX's allocator does not say how much memory it has", "unset XLA_PYTHON_CLIENT_ALLOCATOR")
+    return int(limit)
 
 
 def choose_dtype(asked: str, published: str, major: int | None, tell: Callable[[Notice], None]) -> str:

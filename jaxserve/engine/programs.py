@@ -87,7 +87,10 @@ class Programs:
         self, program: Callable[..., Any], arguments: Any, packed: np.ndarray, *, donate: tuple[int, ...], results: Any
     ) -> Lowered:
         shape = jax.ShapeDtypeStruct(packed.shape, packed.dtype, sharding=self._whole)
-        return jax.jit(program, donate_argnums=donate, out_shardings=results).lower(*arguments, shape)
+        # A GPU that the KV pool fills looks short of memory to XLA, which would recompute values to save some.
+        options = {"xla_disable_hlo_passes": "rematerialization"} if self.limits.gpu else None
+        jitted = jax.jit(program, donate_argnums=donate, out_shardings=results, compiler_options=options)
+        return jitted.lower(*arguments, shape)
 
     def _module(self, weights: list[jax.Array]) -> Llama:
         return Llama(self.model, dict(zip(self._names, weights, strict=True)), self.runtime)

@@ -1,5 +1,6 @@
 """Holds the device's arrays and launches steps on them. No method waits for the device."""
 
+import functools
 import os
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -69,5 +70,7 @@ class Runner:
             self._run_sample(Step(), size).block_until_ready()
 
 
-def _zeros(shape: Any) -> jax.Array:
-    return jnp.zeros(shape.shape, shape.dtype, device=shape.sharding)
+@functools.partial(jax.jit, static_argnums=0)
+def _zeros(like: Any) -> Any:
+    """Compiled, so that each device fills its own shard: otherwise the first makes a spare one to copy from."""
+    return jax.lax.with_sharding_constraint(jnp.zeros(like.shape, like.dtype), like.sharding)

@@ -1,6 +1,7 @@
 """Decides which platform the engine runs on, and writes the environment that tells JAX so."""
 
 import contextlib
+import dataclasses
 import logging
 import os
 import sys
@@ -10,6 +11,12 @@ from pathlib import Path
 from jaxserve.config import Config
 
 log = logging.getLogger("jaxserve")
+
+
+def resolve_device(config: Config) -> Config:
+    if config.device != "auto":
+        return config
+    return dataclasses.replace(config, device="cuda" if has_nvidia_gpu() else "cpu")
 
 
 def has_nvidia_gpu(root: Path = Path("/")) -> bool:
@@ -43,7 +50,10 @@ def engine_environment(config: Config) -> dict[str, str]:
     else:
         fixed["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory_utilization)
         # JAX takes its share of every GPU that it sees, so it sees only those that the mesh uses.
-        defaults["JAX_CUDA_VISIBLE_DEVICES"] = ",".join(map(str, range(config.tensor_parallel_size)))
+        count, visible = config.tensor_parallel_size, os.environ.get("CUDA_VISIBLE_DEVICES")
+        fixed["CUDA_VISIBLE_DEVICES"] = ",".join(
+            map(str, range(count)) if visible is None else visible.split(",")[:count]
+        )
     environment = defaults | dict(os.environ) | fixed
     if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None):
         log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")

@@ -1,7 +1,6 @@
 """Brings an engine to ready, then passes on its reports until it dies or hangs."""
 
 import asyncio
-import dataclasses
 import logging
 from collections.abc import Callable
 from pathlib import Path
@@ -10,7 +9,7 @@ from jaxserve.architecture import Architecture
 from jaxserve.config import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.messages import Abort, Add, Notice, Progress, Ready, Refusal, Report, Start
-from jaxserve.supervisor.environment import engine_environment, has_nvidia_gpu
+from jaxserve.supervisor.environment import engine_environment, resolve_device
 from jaxserve.supervisor.process import EngineProcess
 from jaxserve.supervisor.stages import Stages
 from jaxserve_sharding.memory import format_bytes
@@ -23,10 +22,8 @@ _TICK = 0.1
 
 class Supervisor:
     def __init__(self, config: Config) -> None:
-        if config.device == "auto":
-            config = dataclasses.replace(config, device="cuda" if has_nvidia_gpu() else "cpu")
-        self._config = config
-        self._environment = engine_environment(config)
+        self._config = resolve_device(config)
+        self._environment = engine_environment(self._config)
         self._engine: EngineProcess | None = None
         self._silence = 0.0
 

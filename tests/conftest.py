@@ -1,0 +1,42 @@
+"""Sets up JAX for the tests' own process, and holds the fixtures that start engines and servers."""
+
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+from tests.support.servers import Server
+
+# Engines that tests start inherit this. It lies outside the clone, so that a second run compiles nothing.
+os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache" / "jaxserve" / "tests"))
+jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_num_cpu_devices", 16)
+
+hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("seeded")
+
+
+@pytest.fixture
+def serve(tmp_path):
+    """Starts `jaxserve serve` for one test."""
+    servers = []
+
+    def start(*arguments, **options):
+        servers.append(Server(tmp_path / f"server-{len(servers)}", *arguments, **options))
+        return servers[-1]
+
+    yield start
+    for server in servers:
+        server.close()
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    """llama3-tiny on two devices, shared by every test that leaves it as it found it."""
+    flags = ["-tp", "2", "--served-model-name", "tiny", "alias"]
+    with Server(tmp_path_factory.mktemp("shared") / "server", "llama3-tiny", *flags) as started:
+        yield started.ready()

@@ -1,0 +1,125 @@
+"""Greedy tokens from the whole engine, in float32, against those of transformers."""
+
+import jax
+import pytest
+
+from jaxserve.messages import Sampling
+from tests.support import engines
+from tests.support.checkpoints import CHECKPOINTS, SMOLLM2, expected, smollm2_folder, variant
+
+slow = pytest.mark.slow
+
+
+def check_every_way(engine, cases, page_size, preempts):
+    """All at once with an empty cache, then from the prefix cache, then each alone, then resumed in mid-reply."""
+    wanted = [case["token_ids"] for case in cases]
+    assert engines.run(engine, [engines.order(case) for case in cases])[0] == wanted
+    assert engines.run(engine, [engines.order(case) for case in cases * 2])[0] == wanted * 2
+    assert (engine.scheduler.load.preemptions > 0) == preempts
+    for case in cases:
+        outputs, cached = engines.run(engine, [engines.order(case)])
+        assert outputs == [case["token_ids"]]
+        assert preempts or cached == [(len(case["prompt_token_ids"]) - 1) // page_size * page_size]
+    resumed = [engines.order(case, done=len(case["token_ids"]) // 2) for case in cases]
+    assert engines.run(engine, resumed)[0] == wanted
+
+
+# Every model meets every device count. A budget of 16 tokens or less takes prompts in small chunks, and one of more
+# than 32 takes the other loop of XLA's attention.
+@pytest.mark.parametrize(
+    ("name", "devices", "budget", "page_size", "small_pool"),
+    [
+        ("llama3-tiny", 1, 256, 16, False),
+        ("llama3-tiny", 16, 7, 4, True),
+        ("mistral-tiny", 3, 48, 4, True),
+        ("mistral-tiny", 2, 13, 16, False),
+        ("qwen2-tiny", 3, 16, 5, False),
+        ("qwen3-tiny", 2, 48, 2, True),
+        pytest.param("llama3-tiny", 2, 48, 4, True, marks=slow),
+        pytest.param("llama3-tiny", 3, 16, 32, False, marks=slow),
+        pytest.param("mistral-tiny", 1, 5, 4, True, marks=slow),
+        pytest.param("mistral-tiny", 16, 48, 16, False, marks=slow),
+        pytest.param("qwen2-tiny", 1, 48, 1, True, marks=slow),
+        pytest.param("qwen2-tiny", 2, 256, 16, False, marks=slow),
+        pytest.param("qwen2-tiny", 16, 16, 4, True, marks=slow),
+        pytest.param("qwen3-tiny", 1, 3, 16, False, marks=slow),
+        pytest.param("qwen3-tiny", 3, 16, 4, True, marks=slow),
+        pytest.param("qwen3-tiny", 16, 48, 8, False, marks=slow),
+    ],
+)
+def test_tiny_models_give_the_reference_tokens(name, devices, budget, page_size, small_pool):
+    engine = engines.start(
+        CHECKPOINTS / name,
+        tensor_parallel_size=devices,
+        max_num_batched_tokens=budget,
+        block_size=page_size,
+        num_gpu_blocks_override=212 // page_size if small_pool else None,
+    )
+    check_every_way(engine, expected(name)["cases"], page_size, preempts=small_pool)
+
+
+@slow
+@pytest.mark.parametrize(("devices", "budget", "pages"), [(1, 128, None), (2, 64, None), (3, 32, 24)])
+def test_smollm2_gives_the_reference_tokens(devices, budget, pages):
+    folder = smollm2_folder()
+    settings = {"max_num_seqs": 16, "max_num_batched_tokens": budget, "num_gpu_blocks_override": pages or 400}
+    engine = engines.start(folder, tensor_parallel_size=devices, **settings)
+    short, long = SMOLLM2["cases"][:-1], SMOLLM2["cases"][-1:]
+    if (
+        pages
+    ):  # A pool that holds the long chat would hold all the others at once, so that one has an engine of its own.
+        check_every_way(engine, short, 16, preempts=True)
+        engine = engines.start(folder, tensor_parallel_size=devices, **settings | {"num_gpu_blocks_override": 96})
+    check_every_way(engine, long if pages else short + long, 16, preempts=False)
+
+
+def test_a_window_on_some_layers_holds_with_chunks_and_the_prefix_cache(tmp_path):
+    folder, case = variant("window-by-layer-types", tmp_path)
+    check_every_way(engines.start(folder, max_num_batched_tokens=48), [case], 16, preempts=False)
+
+
+@pytest.fixture(scope="module")
+def cramped():
+    settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 44, "enable_prefix_caching": False}
+    return engines.start(CHECKPOINTS / "llama3-tiny", **settings)
+
+
+def test_a_seeded_request_gets_the_same_tokens_alone_in_a_full_batch_preempted_and_resumed(cramped):
+    case = expected("llama3-tiny")["cases"][0]
+    samplings = [Sampling(1.0 + seed / 4, top_k=seed * 9, top_p=1 - seed / 30, seed=seed) for seed in range(8)]
+    alone = [engines.run(cramped, [engines.order(case, sampling)])[0][0] for sampling in samplings]
+    assert len({tuple(tokens) for tokens in [*alone, case["token_ids"]]}) == 9
+    before = cramped.scheduler.load.preemptions
+    together, cached = engines.run(cramped, [engines.order(case, sampling) for sampling in samplings])
+    assert together == alone
+    assert cramped.scheduler.load.preemptions > before and not any(cached)
+    resumed = engines.order(case | {"token_ids": alone[3]}, samplings[3], done=10)
+    assert engines.run(cramped, [resumed])[0] == [alone[3]]
+
+
+def test_serving_compiles_nothing(cramped):
+    compiles = []
+
+    def listen(event, seconds, **_):
+        if "compile" in event:
+            compiles.append(event)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    try:
+        for count in (1, 2, 3, 9):
+            cases = (expected("llama3-tiny")["cases"] * 3)[:count]
+            engines.run(cramped, [engines.order(case, Sampling(count % 2, count, 0.9, 0.01)) for case in cases])
+        assert compiles == []
+        jax.jit(lambda x: x + 1)(0)
+        assert compiles, "the listener does not hear compiles"
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
+def test_a_step_on_a_cpu_makes_no_copy_of_the_pool(dtype):
+    programs = engines.programs(CHECKPOINTS / "qwen2-tiny", dtype, pages=50_000)
+    memory = programs.lower_forward(64).compile().memory_analysis()
+    layer = programs.memory.pools[0].size * programs.memory.pools[0].dtype.itemsize
+    assert memory.alias_size_in_bytes > 2 * layer
+    assert memory.temp_size_in_bytes < layer / 20

@@ -1,0 +1,196 @@
+"""The scheduler, the page pool, the packing and the loop, over a device that is simulated in Python.
+
+The device's "KV" for a token is a hash of everything before it, read back through the page table. So a page that is
+shared, reused or freed wrongly changes the output, which is compared with that of a plain loop over one request.
+"""
+
+import zlib
+
+import numpy as np
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxserve.engine import batch
+from jaxserve.engine.batch import Limits
+from jaxserve.engine.loop import Engine
+from jaxserve.engine.scheduler import Scheduler
+from jaxserve.messages import NOT_A_NUMBER, Add, Sampling
+
+VOCAB = 5  # Small, so that prefixes often match and stop ids often come.
+
+
+def digest(context, token):
+    return zlib.crc32(np.array([*context, token], np.int64).tobytes())
+
+
+def alone(order):
+    kv, output = [], list(order.output)
+    for token in order.prompt + output:
+        kv.append(digest(kv, token))
+    while len(output) < order.max_tokens:
+        output.append((kv[-1] + order.sampling.seed) % VOCAB)
+        if output[-1] in order.stop_ids:
+            break
+        kv.append(digest(kv, output[-1]))
+    return output
+
+
+class Device:
+    def __init__(self, limits):
+        self.limits, self.computed, self.spoil = limits, 0, False
+        self.pool = np.zeros((limits.pages + 1, limits.page_size), np.int64)
+        self.table = np.zeros((limits.slots + 1, limits.table_width), int)
+        self.last, self.seed = np.zeros((2, limits.slots + 1), int)
+
+    def forward(self, step):
+        limits, size = self.limits, self.limits.page_size
+        for admission in step.admissions:
+            slots, words, pages = batch.unpack_admissions(batch.pack_admissions([admission], limits))
+            self.table[slots], self.seed[slots] = pages, batch.unpack_sampling(words.copy())[-1][:, 0]
+        assert len(step.tokens) <= limits.tokens
+        bucket = batch.bucket(limits.token_buckets, len(step.tokens))
+        tokens, *rows = batch.unpack_forward(batch.pack_forward(step, bucket, limits), bucket)
+        self.hidden = []
+        for slot, count, length, last_page in zip(*rows, strict=True):
+            self.table[slot, max(length - 1, 0) // size] = last_page
+            for position in range(length - count, length):
+                token = tokens[len(self.hidden)]
+                context = self.pool[self.table[slot]].ravel()[:position]
+                self.hidden.append(digest(context, self.last[slot] if token == batch.LAST_SAMPLED else token))
+                self.pool[self.table[slot, position // size], position % size] = self.hidden[-1]
+        self.computed += len(self.hidden)
+        return np.zeros(())
+
+    def sample(self, step):
+        size = batch.bucket(self.limits.draw_buckets, len(step.draws))
+        slots, places, _ = batch.unpack_draws(batch.pack_draws(step.draws, size, self.limits))
+        self.last[slots] = NOT_A_NUMBER if self.spoil else (np.array(self.hidden)[places] + self.seed[slots]) % VOCAB
+        return self.last[slots]
+
+
+class Harness:
+    def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True):
+        self.limits = Limits(tokens, slots, pages, page_size, max_length=pages * page_size)
+        self.device = Device(self.limits)
+        self.scheduler = Scheduler(self.limits, prefix_caching=caching)
+        self.engine = Engine(self.scheduler, self.device)
+        self.orders, self.outputs, self.cached = [], [], {}
+
+    def add(self, prompt, max_tokens, output=(), stop_ids=(), seed=0):
+        order = Add(len(self.orders), list(prompt), list(output), max_tokens, frozenset(stop_ids), Sampling(seed=seed))
+        self.orders.append(order)
+        self.outputs.append(list(output))
+        self.scheduler.add(order)
+        return order.id
+
+    def turn(self):
+        report = self.engine.turn()
+        self.cached |= report.cached
+        for request_id, token in zip(report.ids, report.tokens, strict=True):
+            self.outputs[request_id].append(token)
+        return report
+
+    def finish(self):
+        # Even if each token made needed its whole context computed again, one token a step, this would be enough.
+        for _ in range(10 + sum(order.max_tokens * (self.limits.max_length + 2) for order in self.orders)):
+            if self.engine.idle:
+                return
+            self.turn()
+        raise AssertionError("some request never finished")
+
+
+@settings(max_examples=400)
+@given(random=st.randoms(use_true_random=True), caching=st.booleans())
+def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching):
+    harness = Harness(
+        *(random.randint(1, most) for most in (20, 6)), random.randint(4, 14), random.randint(1, 5), caching
+    )
+    longest, aborted = harness.limits.max_length, {}
+    for _ in range(random.randint(1, 120)):
+        action = random.random()
+        if action < 0.25:
+            earlier = random.randrange(len(harness.orders)) if harness.orders else None
+            stem = [] if earlier is None else harness.orders[earlier].prompt + harness.outputs[earlier]
+            prompt = stem[: random.randint(0, longest)] + random.choices(range(VOCAB), k=longest)
+            prompt = prompt[: random.randint(1, random.choice([longest // 2, longest - 1]))]
+            count = random.randint(1, longest - len(prompt))
+            made = random.choices(range(VOCAB), k=random.choice([0, 0, count // 2]))
+            harness.add(prompt, count, made, random.choice([(), (), (0,)]), random.randrange(VOCAB))
+        elif action < 0.32 and harness.orders:
+            victim = random.randrange(len(harness.orders))
+            harness.scheduler.remove(victim)
+            aborted.setdefault(victim, len(harness.outputs[victim]))
+        else:
+            harness.turn()
+    harness.finish()
+    for order, output in zip(harness.orders, harness.outputs, strict=True):
+        assert output == alone(order)[: aborted.get(order.id)]
+    assert harness.scheduler.load.used_pages == 0
+
+    # Every page and every slot can still be had.
+    whole = harness.add([1] * (longest - 1), 1)
+    harness.finish()
+    assert harness.outputs[whole] == alone(harness.orders[whole])
+    assert sorted(harness.scheduler._free_slots) == list(range(harness.limits.slots))
+
+
+def test_more_long_requests_than_the_pool_holds_all_finish_without_thrashing():
+    harness = Harness(pages=16, caching=False)
+    for seed in range(8):
+        harness.add([seed % VOCAB] * 8, 40, seed=seed)
+    harness.finish()
+    assert harness.outputs == [alone(order) for order in harness.orders]
+    assert harness.scheduler.load.preemptions > 0
+    assert harness.device.computed < 2 * 8 * 48
+
+
+def test_running_requests_get_a_token_in_every_step_of_a_long_prompt():
+    harness = Harness(tokens=8, pages=40)
+    first = harness.add([1], 30)
+    harness.turn()
+    harness.add([2] * 100, 1)
+    assert [harness.turn().ids for _ in range(12)] == [[first]] * 12
+
+
+def test_an_abort_frees_the_pages_at_once_even_with_a_step_in_flight():
+    harness = Harness()
+    request = harness.add([1] * 20, 30)
+    assert harness.turn().load.used_pages == 5
+    harness.scheduler.remove(request)
+    report = harness.turn()
+    assert (report.ids, report.load.used_pages) == ([], 0)
+
+
+def test_requests_that_arrive_together_compute_their_common_prefix_once():
+    harness = Harness()
+    for last in range(3):
+        harness.add([1] * 16 + [last], 1)
+    harness.finish()
+    assert harness.cached == {1: 16, 2: 16}
+    assert harness.device.computed == 16 + 3
+
+
+def test_the_next_turn_of_a_conversation_reuses_the_last_reply():
+    harness = Harness()
+    harness.add([1] * 6, 11)
+    harness.finish()
+    harness.add([1] * 6 + harness.outputs[0] + [2], 1)
+    harness.finish()
+    assert harness.cached == {1: 16}
+
+
+def test_the_least_recently_used_prefix_is_the_one_evicted():
+    harness = Harness(pages=5)
+    for token in (1, 2, 1, 3, 1, 2):  # Each prompt caches two pages, and needs a third.
+        harness.add([token] * 9, 1)
+        harness.finish()
+    assert harness.cached == {2: 8, 4: 8}
+
+
+def test_a_request_that_met_nan_leaves_nothing_in_the_cache():
+    harness = Harness()
+    for harness.device.spoil in (True, False):
+        harness.add([1] * 9, 3)
+        harness.finish()
+    assert harness.outputs == [[NOT_A_NUMBER], alone(harness.orders[1])]
+    assert harness.cached == {}

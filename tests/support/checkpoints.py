@@ -1,0 +1,45 @@
+"""The tiny checkpoints, their reference outputs, and edited copies of them."""
+
+import json
+import shutil
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  Lets safetensors read bfloat16.
+from huggingface_hub import snapshot_download
+from safetensors.numpy import load_file, save_file
+
+CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
+PLAIN = ["llama3-tiny", "mistral-tiny", "qwen2-tiny", "qwen3-tiny"]
+VARIANTS = json.loads((CHECKPOINTS / "variants.json").read_text())["variants"]
+SMOLLM2 = json.loads((CHECKPOINTS / "smollm2-135m.json").read_text(encoding="utf-8"))
+
+
+def expected(name):
+    return json.loads((CHECKPOINTS / name / "expected.json").read_text(encoding="utf-8"))
+
+
+def smollm2_folder():
+    files = ["config.json", "model.safetensors"]
+    return Path(snapshot_download(SMOLLM2["model"], revision=SMOLLM2["revision"], allow_patterns=files))
+
+
+def copy(name, into):
+    return Path(shutil.copytree(CHECKPOINTS / name, into / name))
+
+
+def edit_json(path, changes=(), remove=()):
+    content = json.loads(path.read_text(encoding="utf-8")) | dict(changes)
+    path.write_text(json.dumps({key: value for key, value in content.items() if key not in remove}))
+
+
+def edit_tensors(path, edit):
+    tensors = {name: tensor.copy() for name, tensor in load_file(path).items()}
+    edit(tensors)
+    save_file(tensors, path)
+
+
+def variant(name, into):
+    """The folder of a variant, and its one reference case."""
+    folder = copy(VARIANTS[name]["base"], into)
+    edit_json(folder / "config.json", VARIANTS[name]["set"], VARIANTS[name]["remove"])
+    return folder, VARIANTS[name]["case"]

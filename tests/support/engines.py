@@ -1,0 +1,49 @@
+"""The real engine inside the tests' own process."""
+
+import itertools
+
+import jax
+
+from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.config import Config
+from jaxserve.engine.batch import Limits
+from jaxserve.engine.programs import Programs
+from jaxserve.engine.startup import start_engine
+from jaxserve.messages import Add, Sampling, Start
+from jaxserve.models.llama import Runtime
+from jaxserve_kernels import matmul
+from jaxserve_kernels.attention import xla
+from jaxserve_sharding.mesh import make_mesh
+
+GREEDY = Sampling()
+_ids = itertools.count()
+
+
+def start(folder, **settings):
+    config = Config(**{"model": str(folder), "device": "cpu", "dtype": "float32", "max_num_seqs": 8} | settings)
+    return start_engine(Start(config, read_architecture(folder), str(folder), {}), lambda message: None)[0]
+
+
+def order(case, sampling=GREEDY, done=0):
+    """Asks for as many tokens as the reference has, with the first `done` of them already made."""
+    tokens = case["token_ids"]
+    return Add(next(_ids), case["prompt_token_ids"], tokens[:done], len(tokens), frozenset(), sampling)
+
+
+def run(engine, orders):
+    """Each order's output, and how many of its prompt's tokens came from the cache."""
+    outputs, cached = {order.id: list(order.output) for order in orders}, {order.id: 0 for order in orders}
+    for each in orders:
+        engine.scheduler.add(each)
+    while not engine.idle:
+        report = engine.turn()
+        cached |= report.cached
+        for request_id, token in zip(report.ids, report.tokens, strict=True):
+            outputs[request_id].append(token)
+    assert engine.scheduler.load.used_pages == 0
+    return list(outputs.values()), list(cached.values())
+
+
+def programs(folder, dtype, *, devices=1, pages=16):
+    runtime = Runtime(make_mesh(jax.devices()[:devices]), matmul.on_cpu, xla.FOR_CPU)
+    return Programs(read_architecture(folder), runtime, Limits(64, 4, pages, 16, 256), dtype)

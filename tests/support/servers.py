@@ -1,0 +1,102 @@
+"""Real `jaxserve` processes on loopback, and the means to watch them."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+import textwrap
+import time
+import urllib.error
+import urllib.request
+
+from jaxserve import Client
+from tests.support.checkpoints import CHECKPOINTS
+
+# Few buckets, and the same ones in every test, so that engines find each other's programs in the cache.
+SMALL = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 16}
+JAXSERVE = [sys.executable, "-m", "jaxserve"]
+
+# Makes each step of the engine take a while, so that a test can act in mid-stream.
+SLOW_STEPS = """
+    import time
+    from jaxserve.engine.loop import Engine
+    turn = Engine.turn
+    Engine.turn = lambda self: (time.sleep(0.02), turn(self))[1]
+"""
+
+
+def until(condition, seconds=120):
+    """Waits for something that must happen. The limit only keeps a failure from hanging."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.02)
+    return result
+
+
+def alive(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True).stdout.strip()
+    return bool(state) and not state.startswith("Z")
+
+
+def jaxserve(*arguments, env=None, **options):
+    command = [*JAXSERVE, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}), **options)
+
+
+def in_engine(folder, code):
+    """The environment in which an engine, and no other process, first runs `code`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    body = textwrap.indent(textwrap.dedent(code), "    ")
+    (folder / "sitecustomize.py").write_text(f"import sys\nif 'jaxserve.engine' in sys.orig_argv:\n{body}")
+    return {"PYTHONPATH": str(folder)}
+
+
+class Server:
+    def __init__(self, folder, model, *flags, engine_code=None, env=None, small=True):
+        folder.mkdir()
+        self._log = folder / "log"
+        model = CHECKPOINTS / model if (CHECKPOINTS / model).exists() else model
+        defaults = [f"--{name}={value}" for name, value in SMALL.items()] if small else ["--device=cpu"]
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*JAXSERVE, "serve", str(model), "--port=0", "--grpc-port=0", *defaults, *map(str, flags)],
+                env=os.environ | (env or {}) | (in_engine(folder, engine_code) if engine_code else {}),
+                stdout=log,
+                stderr=log,
+            )
+        self.client = None
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def ready(self):
+        until(lambda: "Ready." in self.log or self.process.poll() is not None, 500)
+        assert "Ready." in self.log, self.log
+        self.address, self.http_address = re.search(r"gRPC on (\S+), HTTP on (\S+)", self.log).groups()
+        self.engine_pid = int(re.search(r"engine ready \(pid (\d+)", self.log)[1])
+        self.client = Client(self.address)
+        return self
+
+    def get(self, route):
+        try:
+            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
+                f"http://{self.http_address}{route}"
+            ) as reply:
+                return reply.status, json.load(reply)
+        except urllib.error.HTTPError as error:
+            return error.code, json.load(error)
+
+    def close(self):
+        if self.client:
+            self.client.close()
+        self.process.kill()
+        self.process.wait()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.close()
