@@ -47,7 +47,7 @@ class Choice:
 
 def _whole(value: object, low: int, high: int, expected: str, *, in_bytes: bool = False) -> int:
     if match := re.fullmatch(r"([-+]?\d[\d_]{0,30}(?:\.\d+)?) ?([a-zA-Z]*)", str(value).strip()):
-        unit = _COUNT_UNITS.get(match[2]) or (in_bytes and _BYTE_UNITS.get(match[2].lower()))
+        unit = _COUNT_UNITS.get(match[2]) or (_BYTE_UNITS.get(match[2].lower(), 0) if in_bytes else 0)
         number = Decimal(match[1].replace("_", "")) * unit
         # Without a unit, 32.768 is more likely a European thousand than a fraction; 32.000 is too.
         if unit and (unit > 1 or not re.search(r"\.(?!0$)", match[1])) and low <= number <= high:

@@ -81,7 +81,8 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
 
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
     values = {field.name: getattr(message, field.name) for field in fields(ModelInfo)}
-    return ModelInfo(**values | {"names": list(message.names)})
+    values["names"] = list(message.names)
+    return ModelInfo(**values)
 
 
 def decode_error(error: Any, address: str) -> errors.JaxserveError:

@@ -39,9 +39,9 @@ async def _answering(request: Message, context: Context) -> AsyncIterator[None]:
 
 def _refuse_unknown_fields(message: Message) -> None:
     """Protobuf would drop what a newer client asked for without a word."""
-    for unknown in UnknownFieldSet(message):
+    if len(unknown := UnknownFieldSet(message)):
         raise InvalidRequestError(
-            f"this server does not know field {unknown.field_number} of {message.DESCRIPTOR.name}"
+            f"this server does not know field {unknown[0].field_number} of {message.DESCRIPTOR.name}"
         )
     for field, value in message.ListFields():
         if field.message_type:

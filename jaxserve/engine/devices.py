@@ -1,6 +1,7 @@
 """Opens the devices, and picks the type that suits them."""
 
 import importlib.util
+import logging
 import os
 import re
 import time
@@ -18,6 +19,15 @@ from jaxserve_kernels import matmul
 
 def open_devices(device: str, count: int) -> list[Any]:
     """The supervisor has told JAX, through the environment, which platform to use and how many CPU devices to make."""
+    causes: list[BaseException] = []
+
+    def keep_cause(record: logging.LogRecord) -> bool:
+        """JAX logs why a plugin did not load, with a traceback, and later raises an error that does not say."""
+        if record.exc_info and record.exc_info[1]:
+            causes.append(record.exc_info[1])
+        return not record.exc_info
+
+    logging.getLogger("jax._src.xla_bridge").addFilter(keep_cause)
     try:
         devices = jax.devices(device)
     except Exception as error:  # With no usable driver, JAX raises a bare AssertionError.
@@ -26,8 +36,9 @@ def open_devices(device: str, count: int) -> list[Any]:
         if not any(map(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))):
             fix = "install jaxserve with its cuda12 extra, or pass --device cpu"
             raise StartupError("JAX cannot use an NVIDIA GPU: its CUDA plugin is not installed", fix) from None
-        fix = "check that nvidia-smi shows a GPU and a driver from 525 up, or pass --device cpu"
-        raise StartupError(f"JAX cannot use an NVIDIA GPU: {str(error) or 'it found no driver'}", fix) from None
+        cause = str(causes[0] if causes else error)[:400] or "it found no driver"
+        fix = "check that the cuda12 extra is installed and nvidia-smi shows driver 525 or later, or pass --device cpu"
+        raise StartupError(f"JAX cannot use an NVIDIA GPU ({cause})", fix) from None
     if len(devices) < count:
         problem = f"--tensor-parallel-size is {count}, but only {len(devices)} GPUs are visible"
         raise StartupError(problem, f"--tensor-parallel-size {len(devices)}, or check CUDA_VISIBLE_DEVICES")

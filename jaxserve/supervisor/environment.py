@@ -55,7 +55,7 @@ def engine_environment(config: Config) -> dict[str, str]:
             map(str, range(count)) if visible is None else visible.split(",")[:count]
         )
     environment = defaults | dict(os.environ) | fixed
-    if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", None):
+    if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", ""):
         log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")
     return environment
 

@@ -34,8 +34,14 @@ VARIANTS = {
         "qwen3-tiny",
         {
             "rope_parameters": {
-                "rope_type": "yarn", "rope_theta": 10000.0, "beta_fast": 8, "beta_slow": 2, **YARN,
-                "truncate": False, "mscale": 1.5, "mscale_all_dim": 0.5,
+                "rope_type": "yarn",
+                "rope_theta": 10000.0,
+                "beta_fast": 8,
+                "beta_slow": 2,
+                **YARN,
+                "truncate": False,
+                "mscale": 1.5,
+                "mscale_all_dim": 0.5,
             }
         },
         [],

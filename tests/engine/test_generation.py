@@ -80,7 +80,12 @@ def test_a_window_on_some_layers_holds_with_chunks_and_the_prefix_cache(tmp_path
 
 @pytest.fixture(scope="module")
 def cramped():
-    settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 44, "enable_prefix_caching": False}
+    settings = {
+        "max_num_batched_tokens": 16,
+        "block_size": 4,
+        "num_gpu_blocks_override": 44,
+        "enable_prefix_caching": False,
+    }
     return engines.start(CHECKPOINTS / "llama3-tiny", **settings)
 
 

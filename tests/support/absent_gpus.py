@@ -43,11 +43,17 @@ H100 = {
     "registers_per_core_limit": 65536,
     "registers_per_block_limit": 65536,
     "max_blocks_per_multiprocessor": 32,
-    "block_dim_limit_x": 2**31 - 1, "block_dim_limit_y": 65535, "block_dim_limit_z": 65535,
-    "thread_dim_limit_x": 1024, "thread_dim_limit_y": 1024, "thread_dim_limit_z": 64,
+    "block_dim_limit_x": 2**31 - 1,
+    "block_dim_limit_y": 65535,
+    "block_dim_limit_z": 65535,
+    "thread_dim_limit_x": 1024,
+    "thread_dim_limit_y": 1024,
+    "thread_dim_limit_z": 64,
     "device_address_bits": 64,
     "collective_memory_granularity": 2**21,
-    "driver_version": '"12.9.0"', "runtime_version": '"12.9.0"', "dnn_version": '"9.23.0"',
+    "driver_version": '"12.9.0"',
+    "runtime_version": '"12.9.0"',
+    "dnn_version": '"9.23.0"',
 }
 
 

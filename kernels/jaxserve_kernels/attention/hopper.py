@@ -72,7 +72,7 @@ class HopperAttention:
         page_size, dtype = pool.shape[3], queries.dtype
         lines = queries.swapaxes(0, 1).reshape(kv_heads, tokens * group, dim)
         lines = jnp.pad(lines, ((0, 0), (0, -tokens * group % TILE), (0, 0)))
-        swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))
+        swizzled = (plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
         arrivals = plgpu.Barrier(num_arrivals=ceil_div(BLOCK, page_size), num_barriers=STAGES)
         attended = plgpu.kernel(
             partial(_kernel, group=group, window=window),

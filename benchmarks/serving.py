@@ -1,0 +1,113 @@
+"""Starts `jaxserve serve` and measures it over gRPC: start-up time, output tokens a second, and time to first token.
+
+Arguments that this script does not know go to the server.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import os
+import random
+import re
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator
+from typing import NamedTuple
+
+from jaxserve import AsyncClient
+
+
+class Workload(NamedTuple):
+    streams: int
+    prompt: int
+    output: int
+    prefix: int = 0  # Tokens before the prompt that all streams share, and that the server has seen.
+
+    def __str__(self) -> str:
+        shared = f"a cached prefix of {self.prefix} + " if self.prefix else ""
+        return f"{self.streams} x ({shared}{self.prompt} in, {self.output} out)"
+
+
+WORKLOADS = [Workload(1, 64, 128), Workload(16, 128, 128), Workload(4, 1024, 16), Workload(16, 16, 32, prefix=1024)]
+
+
+@contextlib.asynccontextmanager
+async def launched(arguments: list[str], cache: str) -> AsyncIterator[tuple[AsyncClient, float]]:
+    """A client of a new server, and the seconds from its launch to its first token."""
+    start = time.perf_counter()
+    server = await asyncio.create_subprocess_exec(
+        *(sys.executable, "-m", "jaxserve", "serve", *arguments, "--host=127.0.0.1", "--port=0", "--grpc-port=0"),
+        env=os.environ | {"JAX_COMPILATION_CACHE_DIR": cache},
+        stdout=asyncio.subprocess.DEVNULL,
+        stderr=asyncio.subprocess.PIPE,
+    )
+    assert server.stderr
+    try:
+        log = ""
+        while not (address := re.search(r"gRPC on (\S+),", log)):
+            if server.stderr.at_eof():
+                raise SystemExit(log)
+            log += (await server.stderr.readline()).decode()
+        async with AsyncClient(address[1]) as client:
+            await client.generate([1], max_tokens=1)
+            yield client, time.perf_counter() - start
+    finally:
+        if server.returncode is None:
+            server.terminate()
+        await server.communicate()
+
+
+async def measure(client: AsyncClient, workload: Workload, vocab: int, rng: random.Random) -> tuple[float, float]:
+    """Output tokens a second, from the first request to the last token, and the median seconds to a first token."""
+
+    async def stream(prompt: list[int], count: int) -> float:
+        sent = time.perf_counter()
+        chunks = client.stream(prompt, max_tokens=count, temperature=0, ignore_eos=True)
+        arrivals = [time.perf_counter() async for chunk in chunks for _ in chunk.token_ids]
+        if len(arrivals) != count:
+            raise SystemExit(f"asked for {count} tokens and got {len(arrivals)}")
+        return arrivals[0] - sent
+
+    prefix = rng.choices(range(vocab), k=workload.prefix)
+    if prefix:
+        await stream(prefix, 1)
+    prompts = [prefix + rng.choices(range(vocab), k=workload.prompt) for _ in range(workload.streams)]
+    start = time.perf_counter()
+    waits = await asyncio.gather(*(stream(prompt, workload.output) for prompt in prompts))
+    return workload.streams * workload.output / (time.perf_counter() - start), statistics.median(waits)
+
+
+def spread(values: list[float], digits: int = 0) -> str:
+    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+async def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--rounds", type=int, default=5)
+    args, flags = parser.parse_known_args()
+    rng, warm = random.Random(0), []
+    results: dict[Workload, list[tuple[float, float]]] = {workload: [] for workload in WORKLOADS}
+    with tempfile.TemporaryDirectory() as cache:
+        async with launched([args.model, *flags], cache) as (client, cold):
+            info = await client.model_info()
+        for _ in range(args.rounds):
+            async with launched([args.model, *flags], cache) as (client, seconds):
+                warm.append(seconds)
+                for workload in WORKLOADS:
+                    results[workload].append(await measure(client, workload, info.vocab_size, rng))
+
+    print(
+        f"{args.model}, {info.dtype}, {info.tensor_parallel_size} x {info.device}, {info.attention_backend} attention"
+    )
+    print(f"Medians of {args.rounds} rounds, with their range.\n")
+    print("| streams and tokens | output tokens/s | first token, ms |\n| --- | --- | --- |")
+    for workload, rounds in results.items():
+        print(f"| {workload} | {spread([rate for rate, _ in rounds])} | {spread([1e3 * wait for _, wait in rounds])} |")
+    print(f"\nSeconds from launch to first token: {cold:.1f} with no compile cache, {spread(warm, 1)} with it.")
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

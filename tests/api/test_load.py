@@ -1,0 +1,127 @@
+"""Clients that leave, stall or crowd in. The door runs in this process, so that the engine's load can be seen."""
+
+import asyncio
+import dataclasses
+import threading
+
+import grpc
+import pytest
+
+from jaxserve import AsyncClient, DeadlineExceededError, OverloadedError
+from jaxserve.api.grpc_door import open_grpc
+from jaxserve.config import Config
+from jaxserve.frontend.frontend import Frontend
+from jaxserve_client.v1 import inference_pb2 as pb
+from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
+from tests.support.checkpoints import CHECKPOINTS, expected
+from tests.support.servers import SLOW_STEPS, SMALL, in_engine
+
+CASE = expected("llama3-tiny")["cases"][0]
+QUEUE = 12
+
+
+@pytest.fixture(scope="module")
+def door(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
+        patch.syspath_prepend(in_engine(tmp_path_factory.mktemp("slow"), SLOW_STEPS)["PYTHONPATH"])
+        frontend = Frontend(Config(model=str(CHECKPOINTS / "llama3-tiny"), max_num_queued_reqs=QUEUE, **SMALL))
+        listening = open_grpc(frontend, "127.0.0.1", 0)
+        address = f"127.0.0.1:{runner.run(listening.__aenter__())}"
+        runner.run(frontend.start())
+
+        async def with_client(test):
+            async with AsyncClient(address) as client:
+                await test(frontend, client)
+
+        yield lambda test: runner.run(with_client(test))
+        runner.run(frontend.close())
+        runner.run(listening.__aexit__(None, None, None))
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.001)
+
+
+async def answers_rightly(client):
+    return (await client.generate(CASE["prompt"], temperature=0, max_tokens=24)).token_ids == CASE["token_ids"]
+
+
+@pytest.mark.parametrize("how", ["cancel", "disconnect", "deadline"])
+def test_a_client_that_leaves_has_its_pages_freed_within_two_steps(door, how):
+    async def test(frontend, client):
+        async with AsyncClient(client.address) as leaver:
+            task = asyncio.create_task(leaver.generate("a", ignore_eos=True, timeout=1 if how == "deadline" else None))
+            await until(lambda: frontend._streams and frontend.load.used_pages)
+            [stream] = frontend._streams.values()
+            if how == "cancel":
+                task.cancel()
+            elif how == "disconnect":
+                await leaver.close()
+            await until(lambda: not frontend._streams)
+            loads = {id(frontend.load): frontend.load}
+            await until(lambda: not loads.setdefault(id(frontend.load), frontend.load).used_pages)
+            assert len(loads) - 1 <= 2
+            assert len(stream.order.output) < 400  # It was stopped, and did not just finish.
+            [outcome] = await asyncio.gather(task, return_exceptions=True)
+            assert isinstance(outcome, DeadlineExceededError) == (how == "deadline")
+
+    door(test)
+
+
+def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(door):
+    async def test(frontend, client):
+        # A window this small fills after a few tokens, so the server's writes really block.
+        options = [("grpc.http2.lookahead_bytes", 16), ("grpc.http2.bdp_probe", 0)]
+        async with grpc.aio.insecure_channel(client.address, options) as channel:
+            request = pb.GenerateRequest(
+                text=CASE["prompt"], sampling={"temperature": 0, "max_tokens": 80, "ignore_eos": True}
+            )
+            stalled = InferenceServiceStub(channel).Generate(request)
+            messages = [await stalled.read()]
+            assert await answers_rightly(client)
+            await until(lambda: not frontend.load.used_pages)
+            while not messages[-1].finish_reason:
+                messages.append(await stalled.read())
+        tokens = [token for message in messages for token in message.token_ids]
+        assert (len(tokens), tokens[:24]) == (80, CASE["token_ids"])
+        assert len(messages) < 40  # What waited was merged.
+
+    door(test)
+
+
+def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
+    async def test(frontend, client):
+        crowd = [asyncio.create_task(client.generate("a", ignore_eos=True)) for _ in range(QUEUE)]
+        await until(lambda: len(frontend._streams) == QUEUE)
+        with pytest.raises(OverloadedError, match="--max-num-queued-reqs") as refusal:
+            await client.generate("a")
+        assert refusal.value.retry_after > 0 and not any(task.done() for task in crowd)
+        for task in crowd:
+            task.cancel()
+        await until(lambda: not frontend._streams)
+        assert await answers_rightly(client)
+
+    door(test)
+
+
+def test_other_streams_flow_while_a_long_prompt_is_tokenized(door, monkeypatch):
+    async def test(frontend, client):
+        began, may_end, tokenizer = threading.Event(), threading.Event(), frontend._model.tokenizer
+
+        def encode(text, wrap):
+            if len(text) > 10**5:
+                began.set()
+                assert may_end.wait(30)
+            return tokenizer.encode(text, wrap)
+
+        stalling = dataclasses.replace(frontend._model, tokenizer=dataclasses.replace(tokenizer, encode=encode))
+        monkeypatch.setattr(frontend, "_model", stalling)
+        long = asyncio.create_task(client.tokenize("a " * 10**5))
+        await until(began.is_set)
+        assert await answers_rightly(client)
+        may_end.set()
+        assert len(await long) > 10**5
+
+    door(test)

@@ -1,0 +1,64 @@
+"""No device, and not the host, holds more than its share and one tensor."""
+
+import json
+import multiprocessing
+import re
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+from jaxserve.checkpoint import loader
+from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.checkpoint.tensors import Safetensors
+from jaxserve.models.weights import list_weights, numbers_per_device, published_shapes
+from jaxserve_sharding.mesh import make_mesh
+from tests.support.checkpoints import CHECKPOINTS
+
+FOLDER = CHECKPOINTS / "llama3-tiny"
+MODEL = read_architecture(FOLDER)
+
+
+@pytest.mark.parametrize("devices", [2, 8])
+def test_each_device_holds_its_share_and_the_plan_knows_it_to_the_byte(devices):
+    mesh, listed = make_mesh(jax.devices()[:devices]), list_weights(MODEL, devices)
+    held = dict.fromkeys(mesh.devices.flat, 0)
+    for weight in listed.values():
+        for shard in loader.place(weight, Safetensors(FOLDER), mesh, "bfloat16").addressable_shards:
+            held[shard.device] += shard.data.nbytes
+    assert set(held.values()) == {2 * numbers_per_device(listed)}
+    on_disk = sum(path.stat().st_size for path in FOLDER.glob("*.safetensors"))
+    assert max(held.values()) < 1.01 * on_disk / devices
+
+
+def resident(field):
+    return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
+
+
+def peak_while_loading(folder, devices):
+    """On a CPU the host holds every device's share, so all the rest must fit in one tensor."""
+    jax.config.update("jax_platforms", "cpu")
+    jax.config.update("jax_num_cpu_devices", devices)
+    mesh, listed = make_mesh(jax.devices()), list_weights(read_architecture(folder), devices)
+    tensors = Safetensors(folder)
+    loader.place(listed["norm"], tensors, mesh, "float16")
+    before = resident("VmRSS")
+    weights = [loader.place(weight, tensors, mesh, "float16") for weight in listed.values()]
+    return resident("VmHWM") - before, sum(weight.nbytes for weight in weights)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("devices", [1, 4])
+def test_the_hosts_memory_peaks_at_the_weights_and_one_tensor(tmp_path, devices):
+    sizes = {"vocab_size": 32768, "hidden_size": 1024, "intermediate_size": 8192, "head_dim": 64}
+    (tmp_path / "config.json").write_text(json.dumps(json.loads((FOLDER / "config.json").read_text()) | sizes))
+    tensors = {
+        name: np.ones(shape, np.float16) for name, shape in published_shapes(read_architecture(tmp_path)).items()
+    }
+    save_file(tensors, tmp_path / "model.safetensors")
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        peak, held = pool.apply(peak_while_loading, (tmp_path, devices))
+    assert 0.9 * held < peak < held + max(tensor.nbytes for tensor in tensors.values())

@@ -1,0 +1,97 @@
+"""Flags and config files, as people type them."""
+
+from pathlib import Path
+
+import pytest
+
+from jaxserve.cli import main, serve
+from jaxserve.cli.flags import config_from
+from jaxserve.config import SETTINGS, Config, flag
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.fixture
+def parse(monkeypatch, capsys, tmp_path):
+    """Gives the settings that `jaxserve serve` would start with, or else the error that it prints."""
+
+    def run(line, file=None):
+        configs = []
+        monkeypatch.setattr(serve, "run", lambda arguments: configs.append(config_from(arguments)) or 0)
+        if file is not None:
+            (tmp_path / "c.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
+            line += f" --config {tmp_path / 'c.yaml'}"
+        status = main.run(["serve", *line.split()])
+        assert status == (0 if configs else 2)
+        return configs[0] if configs else capsys.readouterr().err
+
+    return run
+
+
+def test_flags_take_dashes_underscores_units_and_vllms_spellings(parse):
+    line = "--model a_b -tp 2 --max_model_len=32k --max-num-seqs 1K --dtype half --kv-cache-memory-bytes 1.5GiB"
+    assert parse(f"{line} --no-enable_prefix_caching --served-model-name x y_z") == Config(
+        model="a_b",
+        tensor_parallel_size=2,
+        max_model_len=32000,
+        max_num_seqs=1024,
+        dtype="float16",
+        kv_cache_memory_bytes=3 * 2**29,
+        enable_prefix_caching=False,
+        served_model_name=("x", "y_z"),
+    )
+
+
+def test_a_flag_beats_the_file(parse):
+    config = parse("m --port 8000 --enable-prefix-caching", "model: f\nport: 1\nseed: 0\nenable-prefix-caching: no")
+    assert config == Config(model="m", seed=0)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_file_as_people_type_it_means_what_it_says(parse, encoding):
+    text = (
+        "# Ours\r\nmodel: m\r\nrevision: 0123\r\nmax_model_len: '8_192'\r\nenable-prefix-caching: Off\r\ntokenizer:\r\n"
+    )
+    assert parse("", (text + "served-model-name: [1.10, no]\r\n").encode(encoding)) == Config(
+        model="m", revision="0123", max_model_len=8192, enable_prefix_caching=False, served_model_name=("1.10", "no")
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "file", "words"),
+    [
+        ("", None, "no model was given"),
+        ("a --model b", None, "two models"),
+        ("m --max-model-length 5", None, "try: --max-model-len"),
+        ("m --port 70000", None, "--port cannot be '70000'"),
+        ("m -tp 0", None, "--tensor-parallel-size cannot be '0'"),
+        ("m --max-model-len 4GiB", None, "a whole number"),
+        ("m --max-model-len 32.768", None, "a whole number"),
+        ("m --gpu-memory-utilization 90", None, "such as 0.9"),
+        ("m --step-timeout nan", None, "--step-timeout"),
+        ("m --dtype int8", None, "one of auto, bfloat16"),
+        ("m --port", None, "expected one argument"),
+        ("m --kv-cache-memory-bytes 1G --num-gpu-blocks-override 9", None, "give one"),
+        ("m --config absent.yaml", None, "absent.yaml cannot be read"),
+        ("m", "max-num-seq: 4", "try: max-num-seqs"),
+        ("m", "port: 1\nport: 2", "given twice"),
+        ("m", "max-num-seqs: 1\nmax_num_seqs: 2", "given twice"),
+        ("m", "port: [1, 2]", "port cannot be"),
+        ("m", "listening:\n  port: 1", "line 2"),
+        ("m", "port=1", "name: value"),
+        ("m", "port: 1\n\tseed: 2", "line 2"),
+    ],
+)
+def test_a_mistake_is_one_line_and_a_fix(parse, line, file, words):
+    problem, fix = parse(line, file).splitlines()
+    assert problem.startswith("error: ") and fix.startswith("  try: ") and words in problem + fix
+
+
+@pytest.mark.parametrize("preset", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_preset_is_a_whole_config(parse, preset):
+    assert isinstance(parse(f"--config {preset}"), Config)
+
+
+def test_the_manual_lists_every_flag():
+    manual = (ROOT / "docs" / "serving.md").read_text()
+    assert [name for name in SETTINGS if f"`{flag(name)}" not in manual] == []

@@ -1,0 +1,69 @@
+"""The start-up check, with a stand-in for the Pallas kernel on a described GPU."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxserve.engine.kernel_choice import choose_attention
+from jaxserve.errors import StartupError
+from jaxserve.messages import Notice
+from jaxserve_kernels.attention import backends, xla
+from jaxserve_kernels.attention.paged import Shapes
+
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Pallas needs a jax for Python 3.12")
+SHAPES = Shapes(1, 4, 64, 16, "bfloat16")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    fault: str | None
+
+    def plan(self, rows, **options):
+        if self.fault == "compile":
+            raise RuntimeError("no kernel image\nis available")
+        return xla.FOR_CPU.plan(rows._replace(lengths=rows.lengths + (self.fault == "reads-too-far")), **options)
+
+    def attend(self, queries, pool, plan, *, window):
+        pool = jnp.roll(pool, 1, axis=0) if self.fault == "wrong-page" else pool
+        return xla.FOR_CPU.attend(queries, pool, plan, window=None if self.fault == "no-window" else window)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def run(asked="auto", fault=None, capability=9, shapes=SHAPES):
+        told = []
+        monkeypatch.setattr(backends, "load", lambda name, gpu: xla.FOR_GPU if name == "xla" else Kernel(fault))
+        name = choose_attention(asked, shapes, [None, 40], capability, {}, told.append)
+        return name, [message.text for message in told if isinstance(message, Notice)]
+
+    return run
+
+
+def test_pallas_is_the_default_on_hopper_and_xla_on_a_cpu(choose):
+    assert choose() == ("pallas", [])
+    assert choose(capability=None) == ("xla", [])
+
+
+@pytest.mark.parametrize("fault", ["compile", "reads-too-far", "wrong-page", "no-window"])
+def test_a_faulty_kernel_is_set_aside_in_one_line_unless_it_was_named(choose, fault):
+    name, [line] = choose(fault=fault)
+    assert name == "xla"
+    assert "FAILED ITS CHECK" in line and "\n" not in line
+    with pytest.raises(StartupError, match="--attention-backend pallas cannot serve"):
+        choose("pallas", fault)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shapes", "words"),
+    [
+        (8, SHAPES, "Hopper"),
+        (9, SHAPES._replace(dim=80), "not 80"),
+        (9, SHAPES._replace(dtype="float32"), "not float32"),
+        (9, SHAPES._replace(page_size=24), "not 24"),
+    ],
+)
+def test_where_the_kernel_does_not_apply_the_log_says_why(choose, capability, shapes, words):
+    name, [line] = choose(capability=capability, shapes=shapes)
+    assert name == "xla" and words in line

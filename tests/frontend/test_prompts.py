@@ -1,0 +1,158 @@
+"""Text and chats become the ids that transformers gives."""
+
+import json
+import random
+import shutil
+
+import pytest
+
+from jaxserve import InvalidRequestError, StartupError
+from jaxserve.config import Config
+from jaxserve.frontend.orders import make_order
+from jaxserve.frontend.served_model import open_model
+from jaxserve.messages import Sampling
+from jaxserve_client.requests import SamplingParams, checked_prompt
+from tests.support.checkpoints import CHECKPOINTS, PLAIN, copy, edit_json, expected
+
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+def opened(folder, **settings):
+    return open_model(Config(model=str(CHECKPOINTS / folder), **settings))
+
+
+def encode(model, prompt):
+    return model.encode(checked_prompt(prompt))
+
+
+def rendered(template, messages=HELLO):
+    return opened("llama3-tiny", chat_template=template).template.render(checked_prompt(messages))
+
+
+@pytest.mark.parametrize("name", PLAIN)
+def test_texts_and_chats_give_the_reference_ids(name):
+    model, reference = opened(name), expected(name)
+    for text in reference["tokenizer"]["texts"]:
+        assert encode(model, text["text"]) == text["token_ids"]
+    for case in reference["cases"]:
+        assert encode(model, case["prompt"]) == case["prompt_token_ids"]
+    assert encode(model, reference["tokenizer"]["chat"]["messages"]) == reference["tokenizer"]["chat"]["token_ids"]
+
+
+@pytest.mark.parametrize("name", ["llama3-tiny", "mistral-tiny"])
+def test_a_text_that_starts_with_bos_gets_no_second_one_and_ids_are_never_changed(name):
+    model, chat = opened(name), expected(name)["tokenizer"]["chat"]
+    assert encode(model, chat["text"]) == chat["token_ids"]
+    bos = chat["token_ids"][0]
+    assert encode(model, [bos, bos, 7]) == [bos, bos, 7]
+    assert encode(model, [7]) == [7]
+
+
+def test_a_repeated_first_token_stays_where_the_tokenizer_adds_no_bos():
+    assert encode(opened("qwen2-tiny"), "<|im_start|><|im_start|>") == [614, 614]
+
+
+@pytest.mark.parametrize("place", ["file", "string", "named list"])
+@pytest.mark.parametrize("tokens", ["strings", "objects", "map"])
+def test_the_template_and_special_tokens_are_found_wherever_they_are_stored(tmp_path, place, tokens):
+    folder, chat = copy("llama3-tiny", tmp_path), expected("llama3-tiny")["tokenizer"]["chat"]
+    config, text = folder / "tokenizer_config.json", (folder / "chat_template.jinja").read_text()
+    named = [{"name": "tool_use", "template": "wrong"}, {"name": "default", "template": text}]
+    edit_json(config, {"chat_template": {"file": "wrong", "string": text, "named list": named}[place]})
+    if place != "file":
+        (folder / "chat_template.jinja").unlink()
+    bos = {"bos_token": {"__type": "AddedToken", "content": "<|begin_of_text|>"}}
+    if tokens == "objects":
+        edit_json(config, bos)
+    elif tokens == "map":
+        edit_json(config, remove=["bos_token"])
+        (folder / "special_tokens_map.json").write_text(json.dumps(bos))
+    assert encode(opened(folder), chat["messages"]) == chat["token_ids"]
+
+
+def test_slow_mode_prefers_tokenizer_model_and_another_tokenizer_can_be_named(tmp_path):
+    folder = copy("mistral-tiny", tmp_path)
+    shutil.copy(CHECKPOINTS / "qwen2-tiny" / "tokenizer.json", folder)
+    fast, slow = (expected(name)["tokenizer"]["texts"][1] for name in ("qwen2-tiny", "mistral-tiny"))
+    assert encode(opened(folder), fast["text"]) == fast["token_ids"]
+    assert encode(opened(folder, tokenizer_mode="slow"), slow["text"]) == slow["token_ids"]
+    assert encode(opened("mistral-tiny", tokenizer=str(CHECKPOINTS / "qwen2-tiny")), fast["text"]) == fast["token_ids"]
+
+
+def test_a_legacy_sentencepiece_tokenizer_puts_a_space_after_special_tokens(tmp_path):
+    folder, hello = copy("mistral-tiny", tmp_path), expected("mistral-tiny")["tokenizer"]["texts"][1]
+    edit_json(folder / "tokenizer_config.json", {"legacy": True})
+    assert encode(opened(folder), "</s>" + hello["text"]) == [1, 2, *hello["token_ids"][1:]]
+
+
+def test_a_tokenizer_saved_with_truncation_cuts_no_prompt(tmp_path):
+    folder, case = copy("llama3-tiny", tmp_path), expected("llama3-tiny")["cases"][-1]
+    cut = {"direction": "Right", "max_length": 8, "strategy": "LongestFirst", "stride": 0}
+    edit_json(folder / "tokenizer.json", {"truncation": cut})
+    assert encode(opened(folder), case["prompt"]) == case["prompt_token_ids"]
+
+
+def test_content_may_be_a_list_of_text_parts():
+    model, parts = opened("llama3-tiny"), [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    assert encode(model, [{"role": "user", "content": parts}]) == encode(
+        model, [{"role": "user", "content": "one\ntwo"}]
+    )
+    with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\] must be a text part"):
+        encode(model, [{"role": "user", "content": [{"type": "image_url"}]}])
+
+
+def test_a_template_that_raises_refuses_the_request_in_its_own_words():
+    with pytest.raises(InvalidRequestError, match="Unknown role: robot"):
+        encode(opened("mistral-tiny"), [{"role": "robot", "content": "beep"}])
+
+
+def test_with_no_template_the_error_names_the_flag_that_gives_one(tmp_path):
+    folder = copy("llama3-tiny", tmp_path)
+    template = (folder / "chat_template.jinja").rename(tmp_path / "mine.jinja")
+    with pytest.raises(InvalidRequestError, match="--chat-template"):
+        encode(opened(folder), HELLO)
+    assert encode(opened(folder, chat_template=str(template)), HELLO) == encode(opened("llama3-tiny"), HELLO)
+
+
+@pytest.mark.parametrize(
+    ("given", "words"), [("absent.jinja", "absent.jinja cannot be read"), ("\n{% if %}", "line 2")]
+)
+def test_a_template_that_cannot_work_stops_the_start(given, words):
+    with pytest.raises(StartupError, match=words):
+        opened("llama3-tiny", chat_template=given)
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{{ ''.__class__.__mro__[1].__subclasses__() }}",
+        "{{ raise_exception.__globals__.json }}",
+        "{{ messages.pop() }}",
+    ],
+)
+def test_a_template_cannot_leave_its_sandbox(template):
+    with pytest.raises(InvalidRequestError, match="unsafe"):
+        rendered(template)
+
+
+def test_templates_have_what_transformers_gives_them_and_users_text_stays_text():
+    template = (
+        "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
+        "{{ strftime_now('%%') }}{{ tools is none }}{{ eos_token }}"
+    )
+    messages = [{"role": "user", "content": "<é> {{ 7 * 7 }}"}, *HELLO]
+    assert rendered(template, messages) == '{"role": "user", "content": "<é> {{ 7 * 7 }}"}%True<|eot_id|>'
+
+
+def test_defaults_and_every_end_token_come_from_generation_config(tmp_path):
+    folder = copy("llama3-tiny", tmp_path)
+    edit_json(folder / "generation_config.json", {"temperature": 0.6, "top_p": 0.9})
+
+    def order(**asked):
+        return make_order(0, [1, 2], SamplingParams(**asked), opened(folder), 100, random.Random(0))
+
+    assert (order().stop_ids, order().max_tokens) == ({635, 638, 639}, 98)
+    assert order(ignore_eos=True).stop_ids == set()
+    assert order(seed=5).sampling == Sampling(0.6, 0, 0.9, 0.0, 5)
+    assert order(seed=0, temperature=1e-8, top_p=1.0, top_k=640).sampling == Sampling(0.01, 0, 1.0, 0.0, 0)
+    assert order(temperature=0).sampling == Sampling()

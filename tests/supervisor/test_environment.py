@@ -1,0 +1,53 @@
+import pytest
+
+from jaxserve.config import Config
+from jaxserve.supervisor.environment import engine_environment, has_nvidia_gpu
+
+
+@pytest.fixture(autouse=True)
+def no_gpu_choice(monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.mark.parametrize(
+    ("files", "found"),
+    [
+        ({}, False),
+        ({"dev/nvidia3": ""}, True),
+        ({"sys/bus/pci/devices/a/vendor": "0x10de\n", "sys/bus/pci/devices/a/class": "0x030200\n"}, True),
+        ({"sys/bus/pci/devices/a/vendor": "0x10de\n", "sys/bus/pci/devices/a/class": "0x060400\n"}, False),
+        ({"sys/bus/pci/devices/a/vendor": "0x8086\n", "sys/bus/pci/devices/a/class": "0x030000\n"}, False),
+    ],
+    ids=["nothing", "driver", "gpu-without-driver", "nvidia-bridge", "other-gpu"],
+)
+def test_a_gpu_is_found_even_without_its_driver_unless_the_user_hid_it(tmp_path, monkeypatch, files, found):
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    assert has_nvidia_gpu(tmp_path) == found
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert not has_nvidia_gpu(tmp_path)
+
+
+def test_an_engine_sees_only_the_gpus_of_its_mesh_and_cannot_move_to_the_cpu(monkeypatch):
+    config = Config(model="m", device="cuda", tensor_parallel_size=2, gpu_memory_utilization=0.5)
+    assert engine_environment(config)["CUDA_VISIBLE_DEVICES"] == "0,1"
+    for name, value in {
+        "CUDA_VISIBLE_DEVICES": "5,3,1",
+        "JAX_PLATFORMS": "cuda,cpu",
+        "XLA_PYTHON_CLIENT_MEM_FRACTION": ".1",
+    }.items():
+        monkeypatch.setenv(name, value)
+    environment = engine_environment(config)
+    assert (environment["CUDA_VISIBLE_DEVICES"], environment["JAX_PLATFORMS"]) == ("5,3", "cuda")
+    assert {name: value for name, value in environment.items() if "MEM_FRACTION" in name} == {
+        "XLA_CLIENT_MEM_FRACTION": "0.5"
+    }
+
+
+def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, monkeypatch, caplog):
+    (tmp_path / "file").touch()
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
+    assert engine_environment(Config(model="m", device="cpu"))["JAX_COMPILATION_CACHE_DIR"] == ""
+    assert "every start will compile" in caplog.text
