@@ -94,8 +94,10 @@ async def main() -> None:
         async with launched([args.model, *flags], cache) as (client, cold):
             info = await client.model_info()
         for _ in range(args.rounds):
-            async with launched([args.model, *flags], cache) as (client, seconds):
+            async with launched([args.model, *flags], cache) as (_, seconds):
                 warm.append(seconds)
+        async with launched([args.model, *flags], cache) as (client, _):
+            for _ in range(args.rounds + 1):
                 for workload in WORKLOADS:
                     results[workload].append(await measure(client, workload, info.vocab_size, rng))
 
@@ -104,7 +106,7 @@ async def main() -> None:
     )
     print(f"Medians of {args.rounds} rounds, with their range.\n")
     print("| streams and tokens | output tokens/s | first token, ms |\n| --- | --- | --- |")
-    for workload, rounds in results.items():
+    for workload, (_, *rounds) in results.items():  # The first round runs each program for the first time.
         print(f"| {workload} | {spread([rate for rate, _ in rounds])} | {spread([1e3 * wait for _, wait in rounds])} |")
     print(f"\nSeconds from launch to first token: {cold:.1f} with no compile cache, {spread(warm, 1)} with it.")
 
