@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve import values
+from jaxserve import values, vllm_flags
 from jaxserve.errors import StartupError
 
 
@@ -19,9 +19,16 @@ class Config:
     host: str = _setting("listening", "127.0.0.1", values.text, "address to listen on")
     port: int = _setting("listening", 8000, values.port, "HTTP port; 0 picks a free one")
     grpc_port: int = _setting("listening", 50051, values.port, "gRPC port; 0 picks a free one")
+    allowed_origins: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "origins that CORS allows")
+    allowed_methods: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "methods that CORS allows")
+    allowed_headers: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "headers that CORS allows")
+    allow_credentials: bool = _setting(
+        "listening", False, values.switch, "let browsers send credentials across origins"
+    )
 
     model: str = _setting("model", "", values.text, "Hugging Face id, or a folder in that layout")
     revision: str | None = _setting("model", None, values.text, "branch, tag or commit of a Hugging Face id")
+    download_dir: str | None = _setting("model", None, values.text, "folder in place of Hugging Face's own cache")
     tokenizer: str | None = _setting("model", None, values.text, "id or folder of a tokenizer other than the model's")
     tokenizer_mode: str = _setting(
         "model", "auto", values.Choice("auto", "slow"), "auto prefers tokenizer.json, slow prefers tokenizer.model"
@@ -35,12 +42,16 @@ class Config:
         "type of weights, activations and KV",
     )
     max_model_len: int | None = _setting(
-        "model", None, values.count, "most tokens in a prompt and its reply (default: the longest that fits)"
+        "model", None, values.length, "most tokens in a prompt and its reply (default: the longest that fits)"
     )
     load_format: str = _setting(
         "model", "auto", values.Choice("auto", "dummy", safetensors="auto"), "dummy makes up weights, for benchmarks"
     )
     seed: int | None = _setting("model", None, values.integer, "fixes the seeds picked for requests that give none")
+    generation_config: str = _setting(
+        "model", "auto", values.Choice("auto", "vllm"), "vllm ignores the sampling defaults of generation_config.json"
+    )
+    max_logprobs: int = _setting("model", 20, values.count, "most of the likeliest tokens that a request may ask for")
 
     device: str = _setting(
         "placement", "auto", values.Choice("auto", "cuda", "cpu"), "auto is cuda if the machine has an NVIDIA GPU"
@@ -67,6 +78,11 @@ class Config:
         values.Choice("auto", "xla", "pallas", "pallas-interpret"),
         "auto is pallas where it can run and passes its check, else xla",
     )
+    enforce_eager: bool = _setting("kernels", False, values.switch, "use no CUDA graphs")
+    disable_custom_all_reduce: bool = _setting("kernels", False, values.switch, "use NCCL, not XLA's own all-reduce")
+
+    disable_log_requests: bool = _setting("logging", False, values.switch, "no line for each request")
+    disable_log_stats: bool = _setting("logging", False, values.switch, "no line every few seconds under load")
 
     step_timeout: float = _setting(
         "faults", 60.0, values.duration, "seconds after which a silent engine counts as hung"
@@ -75,7 +91,9 @@ class Config:
 
     def __post_init__(self) -> None:
         if not self.model:
-            raise StartupError("no model was given", "jaxserve serve HuggingFaceTB/SmolLM2-135M-Instruct")
+            raise StartupError("no model was given", "HuggingFaceTB/SmolLM2-135M-Instruct as the first argument")
+        if self.port and self.port == self.grpc_port:
+            raise StartupError(f"--port and --grpc-port are both {self.port}", "a port for each")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise StartupError(
                 "--kv-cache-memory-bytes and --num-gpu-blocks-override both size the KV pool", "give one"
@@ -98,6 +116,11 @@ def parse_settings(given: Mapping[str, Any], describe: Callable[[str], str]) -> 
     parsed = {}
     for key, value in given.items():
         name = key.lstrip("-").replace("-", "_")
+        if value is not None and (opposite := _opposite(name)):
+            name, value = opposite, not _parsed(values.switch, value, describe(name))
+        if name in vllm_flags.ALL:
+            vllm_flags.answer(name, value, describe(name))
+            continue
         if name not in SETTINGS:
             close = difflib.get_close_matches(name.lower(), SETTINGS, n=1, cutoff=0.75)
             fix = describe(close[0]) if close else "jaxserve serve --help, which lists the settings"
@@ -105,8 +128,20 @@ def parse_settings(given: Mapping[str, Any], describe: Callable[[str], str]) -> 
         if name in parsed:
             raise StartupError(f"{describe(name)} is given twice", "keep one")
         if value is not None:
-            try:
-                parsed[name] = SETTINGS[name].metadata["parse"](value)
-            except values.Expected as expected:
-                raise StartupError(f"{describe(name)} cannot be {value!r}", str(expected)) from None
+            parsed[name] = _parsed(SETTINGS[name].metadata["parse"], value, describe(name))
     return parsed
+
+
+def _opposite(name: str) -> str | None:
+    """The switch that `name` turns off."""
+    plain = name.removeprefix("no_")
+    if plain != name and plain in SETTINGS and SETTINGS[plain].metadata["parse"] is values.switch:
+        return plain
+    return "disable_log_requests" if name == "enable_log_requests" else None
+
+
+def _parsed(parse: Callable[[Any], Any], value: Any, name: str) -> Any:
+    try:
+        return parse(value)
+    except values.Expected as expected:
+        raise StartupError(f"{name} cannot be {value!r}", str(expected)) from None

@@ -15,14 +15,29 @@ class Sampling(msgspec.Struct, frozen=True):
     top_k: int = 0  # 0 is off.
     top_p: float = 1.0
     min_p: float = 0.0
-    seed: int = 0  # Draws depend on the seed and the position alone, so a resumed request draws the same numbers.
+    # Draws depend on these and the position alone, so a resumed request draws the same numbers.
+    seed: int = 0
+    choice: int = 0
+    repetition_penalty: float = 1.0
+    frequency_penalty: float = 0.0
+    presence_penalty: float = 0.0
+    logit_bias: dict[int, float] = {}
+    min_tokens: int = 0
+    early_ids: frozenset[int] = frozenset()  # Cannot be drawn before `min_tokens` are made.
+    logprobs: int | None = None  # How many of the best tokens to report beside the drawn one.
+
+    @property
+    def adjusts(self) -> bool:
+        """Whether the logits are changed token by token, which takes a history on the device."""
+        penalised = self.repetition_penalty != 1 or self.frequency_penalty or self.presence_penalty
+        return bool(penalised or self.logit_bias or self.min_tokens)
 
 
 class Start(msgspec.Struct, tag=True):
     config: Config
     architecture: Architecture
     folder: str
-    set_aside: dict[str, str]  # Kernels that ended an earlier engine, and how.
+    set_aside: dict[str, str]  # Kernels that failed their check in an earlier engine, and how.
 
 
 class Add(msgspec.Struct, tag=True):
@@ -32,6 +47,8 @@ class Add(msgspec.Struct, tag=True):
     max_tokens: int
     stop_ids: frozenset[int]
     sampling: Sampling
+    prompt_logprobs: int | None = None
+    cache_salt: str = ""  # Only requests with the same salt share pages.
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -64,10 +81,20 @@ class Ready(msgspec.Struct, tag=True):
     devices: int
     dtype: str
     attention_backend: str
+    set_aside: list[str]  # Kernels that failed their check.
     max_length: int
     kv_tokens: int
     weight_bytes: int  # On each device.
     kv_bytes: int
+
+
+class Score(msgspec.Struct, array_like=True, gc=False):
+    """How likely the model found one token, by its raw logits, and which tokens it found likeliest."""
+
+    logprob: float
+    rank: int
+    best_ids: list[int]
+    best_logprobs: list[float]
 
 
 class Load(msgspec.Struct):
@@ -85,7 +112,9 @@ class Report(msgspec.Struct, tag=True):
 
     ids: list[int] = []
     tokens: list[int] = []  # One for each id.
-    cached: dict[int, int] = {}  # Prompt tokens taken from the prefix cache, with a request's first token.
+    scores: dict[int, Score] = {}  # Of those tokens, for the requests that asked.
+    prompt_scores: dict[int, list[Score]] = {}  # The next of a prompt's, which start at its second token.
+    started: dict[int, int] = {}  # Requests that ran for the first time, and their tokens from the prefix cache.
     load: Load = msgspec.field(default_factory=Load)
 
 

@@ -1,5 +1,6 @@
 """Reads the values of settings, whether they come as text or as Python objects."""
 
+import json
 import math
 import numbers
 import os
@@ -26,6 +27,19 @@ def text(value: object) -> str:
 
 def names(value: object) -> tuple[str, ...]:
     return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
+
+
+def header_list(value: object) -> tuple[str, ...]:
+    """vLLM takes these as one JSON list."""
+    given = names(value)
+    if given and given[0].startswith("["):
+        try:
+            given = names(json.loads(" ".join(given)))
+        except ValueError:
+            raise Expected("""a JSON list, such as '["https://example.com"]'""") from None
+    if not all(re.fullmatch(r"[!-~]+", name) for name in given):
+        raise Expected("names in ASCII, with no space")
+    return given
 
 
 def switch(value: object) -> bool:
@@ -60,7 +74,12 @@ def integer(value: object) -> int:
 
 
 def count(value: object) -> int:
-    return _whole(value, 1, 2**31 - 1, "a whole number from 1 up, such as 4096 or 32k")
+    return _whole(value, 1, 2**31 - 1, "a whole number from 1 up")
+
+
+def length(value: object) -> int | None:
+    """vLLM spells the longest that fits as auto or -1."""
+    return None if str(value).strip().lower() in ("auto", "-1") else count(value)
 
 
 def size(value: object) -> int:

@@ -11,7 +11,7 @@ from jaxserve_client.errors import (
     UnavailableError,
 )
 from jaxserve_client.grpc_clients import AsyncClient, Client
-from jaxserve_client.replies import Chunk, ModelInfo, Reply, Usage
+from jaxserve_client.replies import Chunk, Logprob, ModelInfo, Reply, Usage
 
 __all__ = [
     "AsyncClient",
@@ -21,6 +21,7 @@ __all__ = [
     "InternalError",
     "InvalidRequestError",
     "JaxserveError",
+    "Logprob",
     "ModelInfo",
     "ModelNotFoundError",
     "OverloadedError",

@@ -6,32 +6,27 @@ from contextlib import aclosing, closing
 from typing import Any, TypeVar
 
 from jaxserve_client.replies import Chunk, ModelInfo, Reply, join
-from jaxserve_client.requests import Prompt, Request, checked_request, checked_timeout
+from jaxserve_client.requests import Prompt, Request, checked_prompt, checked_request, checked_timeout
 
 Self = TypeVar("Self")
 
 
 class Calls(ABC):
-    def stream(
-        self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None, **sampling: Any
-    ) -> Generator[Chunk, None, None]:
+    def stream(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> Generator[Chunk, None, None]:
         """Yields the reply as it is made. Closing or dropping the generator stops the work.
 
         A prompt is a string, a list of token ids or a list of chat messages. `timeout` is in seconds, for the whole
-        reply. The sampling keywords are max_tokens, temperature, top_p, top_k, min_p, seed, stop, stop_token_ids,
-        include_stop_str_in_output, ignore_eos and skip_special_tokens.
+        reply. The keywords are vLLM's, such as max_tokens, temperature, stop, n and logprobs; docs/api.md lists them.
         """
-        return self._stream(checked_request(prompt, sampling, model), checked_timeout(timeout))
+        return self._stream(checked_request([checked_prompt(prompt)], keywords), checked_timeout(timeout))
 
-    def generate(
-        self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None, **sampling: Any
-    ) -> Reply:
+    def generate(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> Reply:
         """Returns the whole reply. Takes what `stream` does."""
-        with closing(self.stream(prompt, model=model, timeout=timeout, **sampling)) as chunks:
+        with closing(self.stream(prompt, timeout=timeout, **keywords)) as chunks:
             return join(list(chunks))
 
     @abstractmethod
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """The token ids that `generate` would use for this prompt."""
 
     @abstractmethod
@@ -54,21 +49,17 @@ class Calls(ABC):
 
 
 class AsyncCalls(ABC):
-    def stream(
-        self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None, **sampling: Any
-    ) -> AsyncGenerator[Chunk, None]:
+    def stream(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> AsyncGenerator[Chunk, None]:
         """As `Client.stream`. Cancelling the task that reads it stops the work too."""
-        return self._stream(checked_request(prompt, sampling, model), checked_timeout(timeout))
+        return self._stream(checked_request([checked_prompt(prompt)], keywords), checked_timeout(timeout))
 
-    async def generate(
-        self, prompt: Prompt, *, model: str | None = None, timeout: float | None = None, **sampling: Any
-    ) -> Reply:
+    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> Reply:
         """Returns the whole reply. Takes what `stream` does."""
-        async with aclosing(self.stream(prompt, model=model, timeout=timeout, **sampling)) as chunks:
+        async with aclosing(self.stream(prompt, timeout=timeout, **keywords)) as chunks:
             return join([chunk async for chunk in chunks])
 
     @abstractmethod
-    async def tokenize(self, prompt: Prompt) -> list[int]:
+    async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """The token ids that `generate` would use for this prompt."""
 
     @abstractmethod

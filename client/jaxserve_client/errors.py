@@ -6,7 +6,11 @@ class JaxserveError(Exception):
 
 
 class InvalidRequestError(JaxserveError, ValueError):
-    """The request is wrong, and sending it again will not help."""
+    """The request is wrong, and sending it again will not help. `param` is the field at fault, if one is."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.param = param
 
 
 class ModelNotFoundError(JaxserveError):

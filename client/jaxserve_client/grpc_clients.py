@@ -1,5 +1,6 @@
 """Clients of a jaxserve server, over gRPC."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
@@ -7,11 +8,11 @@ from typing import Any
 
 import grpc
 
-from jaxserve_client import wire
+from jaxserve_client import checks, wire
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import UnavailableError
 from jaxserve_client.replies import Chunk, ModelInfo
-from jaxserve_client.requests import Prompt, Request, checked_ids, checked_prompt
+from jaxserve_client.requests import CheckedPrompt, Prompt, Request, checked_options, checked_prompt
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
 
@@ -28,8 +29,10 @@ _OPTIONS = [
 class _Connection:
     def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
         """`address` is HOST:PORT of the server's gRPC port. Nothing is sent before the first call."""
-        if address.startswith(("http://", "https://")):
-            raise ValueError(f"{address} is a URL; give HOST:PORT of the gRPC port, such as {DEFAULT_ADDRESS}")
+        if not isinstance(address, str) or address.startswith(("http://", "https://")):
+            raise ValueError(
+                f"the address must be HOST:PORT of the gRPC port, such as {DEFAULT_ADDRESS}, not {address!r}"
+            )
         self.address = address
         self._closed = False
 
@@ -41,10 +44,20 @@ class _Connection:
             yield
         except grpc.RpcError as error:
             raise wire.decode_error(error, self.address) from None
+        except asyncio.CancelledError:
+            if self._closed:  # Closing a channel cancels its calls, though nobody cancelled the tasks that read them.
+                raise UnavailableError("this client is closed") from None
+            raise
+
+
+def _tokenize_request(prompt: CheckedPrompt, options: dict[str, Any]) -> pb.TokenizeRequest:
+    return pb.TokenizeRequest(**wire.encode_prompt(prompt, checked_options(options)))
 
 
 def _detokenize_request(token_ids: Sequence[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
-    return pb.DetokenizeRequest(token_ids=checked_ids("token_ids", token_ids), skip_special_tokens=skip_special_tokens)
+    return pb.DetokenizeRequest(
+        token_ids=checks.token_ids("token_ids", token_ids), skip_special_tokens=skip_special_tokens
+    )
 
 
 class Client(_Connection, Calls):
@@ -63,11 +76,11 @@ class Client(_Connection, Calls):
             finally:
                 call.cancel()
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         if isinstance(checked := checked_prompt(prompt), list):
             return checked
         with self._typed_errors():
-            return list(self._stub.Tokenize(pb.TokenizeRequest(**wire.encode_prompt(checked))).token_ids)
+            return list(self._stub.Tokenize(_tokenize_request(checked, options)).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         with self._typed_errors():
@@ -102,11 +115,11 @@ class AsyncClient(_Connection, AsyncCalls):
             finally:
                 call.cancel()
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
+    async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         if isinstance(checked := checked_prompt(prompt), list):
             return checked
         with self._typed_errors():
-            return list((await self._stub.Tokenize(pb.TokenizeRequest(**wire.encode_prompt(checked)))).token_ids)
+            return list((await self._stub.Tokenize(_tokenize_request(checked, options))).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         with self._typed_errors():

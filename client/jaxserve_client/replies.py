@@ -1,16 +1,16 @@
 """What calls return."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(frozen=True, slots=True)
 class Usage:
     prompt_tokens: int
-    completion_tokens: int
+    completion_tokens: int  # Of all choices.
     cached_tokens: int = 0  # The prompt tokens that came from the prefix cache.
 
     @property
@@ -19,23 +19,46 @@ class Usage:
 
 
 @dataclass(frozen=True, slots=True)
+class Logprob:
+    """How likely the model found a token, by its raw logits."""
+
+    token_id: int
+    piece: bytes  # Its text in UTF-8, which may be only a part of a character.
+    logprob: float | None  # None for a prompt's first token, which nothing predicts.
+    rank: int  # 1 is the likeliest.
+    top: Sequence["Logprob"] = ()  # The likeliest tokens at this position, best first.
+
+    @property
+    def text(self) -> str:
+        return self.piece.decode(errors="replace")
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
-    """What is new since the last chunk. Only a stream's last one has `finish_reason`, `stop_reason` and `usage`."""
+    """What is new in the choice `index`. Only a choice's last chunk has `finish_reason`, `stop_reason` and `usage`."""
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None
-    usage: Usage | None = None
+    stop_reason: str | int | None = None  # The stop string or id; None for the model's own end tokens.
+    usage: Usage | None = None  # Of the whole request so far.
+    index: int = 0
+    logprobs: list[Logprob] | None = None  # One for each of `token_ids`.
+    prompt_logprobs: list[Logprob] | None = None  # One for each prompt token, on a choice's first chunk.
 
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """`choices` has each choice whole, as one chunk. The other fields are those of the first."""
+
     text: str
     token_ids: list[int]
     finish_reason: FinishReason
-    stop_reason: str | int | None  # The stop string or id; None for the model's own end tokens.
+    stop_reason: str | int | None
     usage: Usage
+    logprobs: list[Logprob] | None
+    prompt_logprobs: list[Logprob] | None
+    choices: list[Chunk] = field(repr=False)
 
 
 @dataclass(frozen=True, slots=True)
@@ -53,7 +76,21 @@ class ModelInfo:
 
 def join(chunks: Sequence[Chunk]) -> Reply:
     """Takes a whole stream."""
-    last = chunks[-1]
-    assert last.finish_reason and last.usage
-    token_ids = [token for chunk in chunks for token in chunk.token_ids]
-    return Reply("".join(chunk.text for chunk in chunks), token_ids, last.finish_reason, last.stop_reason, last.usage)
+    by_choice: dict[int, list[Chunk]] = {}
+    for chunk in chunks:
+        by_choice.setdefault(chunk.index, []).append(chunk)
+    choices = [_join_choice(by_choice[index]) for index in sorted(by_choice)]
+    first, usage = choices[0], chunks[-1].usage
+    assert first.finish_reason and usage
+    ending = first.finish_reason, first.stop_reason
+    return Reply(first.text, first.token_ids, *ending, usage, first.logprobs, first.prompt_logprobs, choices)
+
+
+def _join_choice(chunks: Sequence[Chunk]) -> Chunk:
+    return replace(
+        chunks[-1],
+        text="".join(chunk.text for chunk in chunks),
+        token_ids=[token for chunk in chunks for token in chunk.token_ids],
+        logprobs=[logprob for chunk in chunks for logprob in chunk.logprobs or ()] or None,
+        prompt_logprobs=chunks[0].prompt_logprobs,
+    )

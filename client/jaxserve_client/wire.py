@@ -1,17 +1,20 @@
 """Translates requests, replies and errors to protobuf and back, for the SDK and the server alike."""
 
+import json
 from dataclasses import asdict, fields
 from typing import Any
 
 import grpc
 
-from jaxserve_client import errors
-from jaxserve_client.replies import Chunk, FinishReason, ModelInfo, Usage
-from jaxserve_client.requests import Chat, CheckedPrompt, Prompt, Request, checked_request
+from jaxserve_client import checks, errors
+from jaxserve_client.keywords import PromptOptions
+from jaxserve_client.replies import Chunk, FinishReason, Logprob, ModelInfo, Usage
+from jaxserve_client.requests import Chat, CheckedPrompt, Request, checked_chat, checked_prompt, checked_request
 from jaxserve_client.v1 import inference_pb2 as pb
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 RETRY_TRAILER = "grpc-retry-pushback-ms"
+PARAM_TRAILER = "jaxserve-param"
 
 STATUS_CODES: dict[type[errors.JaxserveError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
@@ -29,37 +32,63 @@ _FINISH_REASONS: dict[FinishReason | None, Any] = {
 _FINISH_NAMES = {number: name for name, number in _FINISH_REASONS.items()}
 
 
-def encode_prompt(prompt: CheckedPrompt) -> dict[str, Any]:
-    """The one field of a message's `prompt`."""
+def encode_prompt(prompt: CheckedPrompt, options: PromptOptions) -> dict[str, Any]:
+    """The fields that GenerateRequest and TokenizeRequest share."""
+    variables = options.chat_template_kwargs
+    shared = {"prompt_options": vars(options) | {"chat_template_kwargs": json.dumps(variables) if variables else None}}
     if isinstance(prompt, str):
-        return {"text": prompt}
-    return {"chat": asdict(prompt)} if isinstance(prompt, Chat) else {"token_ids": {"ids": prompt}}
+        return shared | {"text": prompt}
+    return shared | ({"chat": asdict(prompt)} if isinstance(prompt, Chat) else {"token_ids": {"ids": prompt}})
 
 
-def decode_prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> Prompt:
+def decode_prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[CheckedPrompt, dict[str, Any]]:
+    """The prompt, and the keywords of its options."""
+    keywords = {field.name: value for field, value in message.prompt_options.ListFields()}
+    if "chat_template_kwargs" in keywords:
+        try:
+            keywords["chat_template_kwargs"] = json.loads(keywords["chat_template_kwargs"])
+        except (ValueError, RecursionError):
+            raise checks.invalid("chat_template_kwargs", "is not JSON") from None
     kind = message.WhichOneof("prompt")
     if kind is None:
         choices = ", ".join(choice.name for choice in message.DESCRIPTOR.oneofs_by_name["prompt"].fields)
-        raise errors.InvalidRequestError(f"the request has no prompt; set one of {choices}")
+        raise checks.invalid("prompt", f"is missing; set one of {choices}")
     if kind == "chat":
-        return [{"role": turn.role, "content": turn.content} for turn in message.chat.messages]
-    return message.text if kind == "text" else list(getattr(message, kind).ids)
+        turns = [{"role": turn.role, "content": turn.content, "name": turn.name} for turn in message.chat.messages]
+        return checked_chat(turns), keywords
+    return checked_prompt(message.text if kind == "text" else getattr(message, kind).ids), keywords
 
 
 def encode_request(request: Request) -> pb.GenerateRequest:
-    sampling = pb.SamplingParams(**vars(request.sampling))
-    return pb.GenerateRequest(**encode_prompt(request.prompt), sampling=sampling, model=request.model)
+    [prompt], sampling = request.prompts, pb.SamplingParams(**vars(request.sampling))
+    shared = encode_prompt(prompt, request.options)
+    return pb.GenerateRequest(**shared, sampling=sampling, model=request.model, request_id=request.request_id)
 
 
 def decode_request(message: pb.GenerateRequest) -> Request:
-    keywords = {field.name: value for field, value in message.sampling.ListFields()}
-    for name in ("stop", "stop_token_ids"):
-        keywords[name] = list(keywords.get(name, ()))
-    return checked_request(decode_prompt(message), keywords, message.model or None)
+    prompt, keywords = decode_prompt(message)
+    keywords |= {field.name: value for field, value in message.sampling.ListFields()}
+    return checked_request(
+        [prompt], keywords | {"model": message.model or None, "request_id": message.request_id or None}
+    )
+
+
+def _encode_logprob(given: Logprob) -> pb.Logprob:
+    top = map(_encode_logprob, given.top)
+    return pb.Logprob(token_id=given.token_id, piece=given.piece, logprob=given.logprob, rank=given.rank, top=top)
+
+
+def _decode_logprob(message: pb.Logprob) -> Logprob:
+    logprob = message.logprob if message.HasField("logprob") else None
+    return Logprob(message.token_id, message.piece, logprob, message.rank, tuple(map(_decode_logprob, message.top)))
 
 
 def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
-    message = pb.GenerateResponse(text=chunk.text, token_ids=chunk.token_ids)
+    message = pb.GenerateResponse(text=chunk.text, token_ids=chunk.token_ids, index=chunk.index)
+    if chunk.logprobs:
+        message.logprobs.extend(map(_encode_logprob, chunk.logprobs))
+    if chunk.prompt_logprobs:
+        message.prompt_logprobs.extend(map(_encode_logprob, chunk.prompt_logprobs))
     if chunk.usage:
         message.finish_reason = _FINISH_REASONS[chunk.finish_reason]
         message.usage.CopyFrom(pb.Usage(**asdict(chunk.usage)))
@@ -71,12 +100,17 @@ def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
 
 
 def decode_chunk(message: pb.GenerateResponse) -> Chunk:
-    if not message.finish_reason:
-        return Chunk(message.text, list(message.token_ids))
-    stop = message.WhichOneof("stop_reason")
-    usage = Usage(message.usage.prompt_tokens, message.usage.completion_tokens, message.usage.cached_tokens)
-    finish = _FINISH_NAMES.get(message.finish_reason, "stop")  # A later server may know more ways to stop.
-    return Chunk(message.text, list(message.token_ids), finish, stop and getattr(message, stop), usage)
+    stop, used = message.WhichOneof("stop_reason"), message.usage
+    return Chunk(
+        text=message.text,
+        token_ids=list(message.token_ids),
+        finish_reason=_FINISH_NAMES.get(message.finish_reason, "stop"),  # A later server may know more ways to stop.
+        stop_reason=stop and getattr(message, stop),
+        usage=Usage(used.prompt_tokens, used.completion_tokens, used.cached_tokens) if message.finish_reason else None,
+        index=message.index,
+        logprobs=list(map(_decode_logprob, message.logprobs)) or None,
+        prompt_logprobs=list(map(_decode_logprob, message.prompt_logprobs)) or None,
+    )
 
 
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
@@ -87,12 +121,16 @@ def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
 
 def decode_error(error: Any, address: str) -> errors.JaxserveError:
     code, details = error.code(), error.details() or error.code().name
+    trailers = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416  It is no true mapping.
+    if code == grpc.StatusCode.INVALID_ARGUMENT:
+        return errors.InvalidRequestError(details, trailers.get(PARAM_TRAILER))
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
-        pushback = next((value for key, value in error.trailing_metadata() or () if key == RETRY_TRAILER), None)
-        if pushback is None:  # gRPC itself uses this code, for a message that is too large.
+        if RETRY_TRAILER not in trailers:  # gRPC itself uses this code, for a message that is too large.
             return errors.InvalidRequestError(f"the request is too large: {details}")
-        return errors.OverloadedError(details, int(pushback) / 1000)
+        return errors.OverloadedError(details, int(trailers[RETRY_TRAILER]) / 1000)
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
+        if "HTTP/2" in details or "http1" in details:
+            details = "it does not speak gRPC there; is that its HTTP port?"
         return errors.UnavailableError(f"the server at {address} is unavailable: {details}")
     kind = next((kind for kind, known in STATUS_CODES.items() if known == code), None)
     return kind(details) if kind else errors.InternalError(f"{code.name}: {details}")

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from dataclasses import asdict
+from functools import partial
 from typing import Any
 
 import grpc
@@ -14,27 +15,17 @@ from grpc_reflection.v1alpha import reflection
 
 from jaxserve.api.listening import address, cannot_listen, check_free
 from jaxserve.frontend.frontend import Frontend, State
-from jaxserve_client import wire
+from jaxserve.frontend.generation import count_logprobs
+from jaxserve.frontend.threads import off_loop_if_long
+from jaxserve_client import checks, wire
 from jaxserve_client.errors import InvalidRequestError, JaxserveError, OverloadedError
-from jaxserve_client.requests import checked_ids, checked_prompt
+from jaxserve_client.requests import checked_options
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1 import inference_pb2_grpc
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 Context = Any  # grpc.aio.ServicerContext, which takes type arguments only in the stubs.
-
-
-@contextlib.asynccontextmanager
-async def _answering(request: Message, context: Context) -> AsyncIterator[None]:
-    try:
-        _refuse_unknown_fields(request)
-        yield
-    except JaxserveError as error:
-        retry = [(wire.RETRY_TRAILER, str(int(error.retry_after * 1000)))] if isinstance(error, OverloadedError) else []
-        # The message travels in a trailer, percent-encoded, and clients drop trailers of over 8 KiB.
-        details = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
-        await context.abort(wire.STATUS_CODES[type(error)], details, tuple(retry))
 
 
 def _refuse_unknown_fields(message: Message) -> None:
@@ -44,7 +35,7 @@ def _refuse_unknown_fields(message: Message) -> None:
             f"this server does not know field {unknown[0].field_number} of {message.DESCRIPTOR.name}"
         )
     for field, value in message.ListFields():
-        if field.message_type:
+        if field.message_type and not field.message_type.GetOptions().map_entry:
             for inner in [value] if isinstance(value, Message) else value:
                 _refuse_unknown_fields(inner)
 
@@ -53,28 +44,41 @@ class _Inference(inference_pb2_grpc.InferenceServiceServicer):
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
 
+    @contextlib.asynccontextmanager
+    async def _answering(self, request: Message, context: Context) -> AsyncIterator[None]:
+        try:
+            _refuse_unknown_fields(request)
+            yield
+        except JaxserveError as error:
+            self._frontend.metrics.on_error(error)
+            trailers = []
+            if isinstance(error, OverloadedError):
+                trailers.append((wire.RETRY_TRAILER, str(int(error.retry_after * 1000))))
+            elif isinstance(error, InvalidRequestError) and error.param:
+                trailers.append((wire.PARAM_TRAILER, error.param))
+            # The message travels in a trailer, percent-encoded, and clients drop trailers of over 8 KiB.
+            details = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
+            await context.abort(wire.STATUS_CODES[type(error)], details, tuple(trailers))
+
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         # Written, not yielded: gRPC leaves a cancelled call's generator to the garbage collector.
-        async with (
-            _answering(request, context),
-            contextlib.aclosing(self._frontend.generate(wire.decode_request(request))) as chunks,
-        ):
+        async with self._answering(request, context), self._frontend.generate(wire.decode_request(request)) as chunks:
             async for chunk in chunks:
-                await context.write(wire.encode_chunk(chunk))
+                await context.write(await off_loop_if_long(count_logprobs(chunk), partial(wire.encode_chunk, chunk)))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
-        async with _answering(request, context):
-            token_ids = await self._frontend.tokenize(checked_prompt(wire.decode_prompt(request)))
-            return pb.TokenizeResponse(token_ids=token_ids)
+        async with self._answering(request, context):
+            prompt, keywords = wire.decode_prompt(request)
+            return pb.TokenizeResponse(token_ids=await self._frontend.tokenize(prompt, checked_options(keywords)))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
-        async with _answering(request, context):
-            token_ids = checked_ids("token_ids", list(request.token_ids))
+        async with self._answering(request, context):
+            token_ids = checks.token_ids("token_ids", request.token_ids)
             text = await self._frontend.detokenize(token_ids, skip_special_tokens=request.skip_special_tokens)
             return pb.DetokenizeResponse(text=text)
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:
-        async with _answering(request, context):
+        async with self._answering(request, context):
             return pb.GetModelInfoResponse(**asdict(self._frontend.model_info()))
 
 

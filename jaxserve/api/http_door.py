@@ -1,14 +1,28 @@
-"""The HTTP door: health, liveness and the list of models."""
+"""The HTTP door: OpenAI's routes, vLLM's for tokens, and those for probes and dashboards."""
 
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator
+from functools import partial
+from typing import Any
 
 from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+from prometheus_client import generate_latest
 
+from jaxserve.api.cors import allow_cross_origin
+from jaxserve.api.http_body import Body, read_body
+from jaxserve.api.http_errors import error_response
 from jaxserve.api.listening import cannot_listen
+from jaxserve.api.openai_chat import ChatCompletion
+from jaxserve.api.openai_completions import Completion
 from jaxserve.frontend.frontend import Frontend
-from jaxserve_client.errors import UnavailableError
+from jaxserve_client import JaxserveError, __version__, checks
+from jaxserve_client.keywords import PROMPT_KEYWORDS, PromptOptions, pick
+from jaxserve_client.requests import checked_chat
+from jaxserve_client.wire import MAX_MESSAGE_BYTES
 
 
 class _Routes:
@@ -16,45 +30,99 @@ class _Routes:
         self._frontend = frontend
         self._created = int(time.time())
 
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.post("/v1/completions", partial(Completion.answer, self._frontend)),
+            web.post("/v1/chat/completions", partial(ChatCompletion.answer, self._frontend)),
+            web.get("/v1/models", self.models),
+            web.get("/v1/models/{name:.+}", self.model),
+            web.post("/tokenize", self.tokenize),
+            web.post("/detokenize", self.detokenize),
+            web.get("/version", self.version),
+            web.get("/health", self.health),
+            web.get("/live", self.live),
+            web.get("/metrics", self.metrics),
+        ]
+
+    @web.middleware
+    async def shape_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        try:
+            return await handler(request)
+        except ConnectionError:
+            return web.Response(status=499)  # The client has gone, so nobody reads this.
+        except Exception as error:
+            if isinstance(error, JaxserveError):
+                self._frontend.metrics.on_error(error)
+            return error_response(error)
+
+    async def models(self, _: web.Request) -> web.Response:
+        return web.json_response({"object": "list", "data": [*map(self._card, self._frontend.config.model_names)]})
+
+    async def model(self, request: web.Request) -> web.Response:
+        self._frontend.check_model(request.match_info["name"])
+        return web.json_response(self._card(request.match_info["name"]))
+
+    async def tokenize(self, request: web.Request) -> web.Response:
+        body = await self._body(request, "prompt", "messages", "return_token_strs", *PROMPT_KEYWORDS)
+        prompt = checked_chat(body["messages"]) if "messages" in body else checks.text("prompt", body.get("prompt"))
+        spelt = checks.switch("return_token_strs", body.get("return_token_strs", False))
+        tokens = await self._frontend.tokenize(prompt, pick(PromptOptions, body))
+        texts = [piece.decode(errors="replace") for piece in self._frontend.pieces(tokens)] if spelt else None
+        limit = self._frontend.model_info().max_model_len
+        return web.json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts})
+
+    async def detokenize(self, request: web.Request) -> web.Response:
+        tokens = checks.token_ids("tokens", (await self._body(request, "tokens")).get("tokens"))
+        return web.json_response(
+            {"prompt": await self._frontend.detokenize(tokens, skip_special_tokens=False, name="tokens")}
+        )
+
+    async def version(self, _: web.Request) -> web.Response:
+        return web.json_response({"version": __version__})
+
     async def health(self, _: web.Request) -> web.Response:
         return self._state(ok=self._frontend.state == "ready")
 
     async def live(self, _: web.Request) -> web.Response:
         return self._state(ok=self._frontend.state != "failed")
 
-    async def models(self, _: web.Request) -> web.Response:
-        try:
-            info = self._frontend.model_info()
-        except UnavailableError as error:
-            body = {"message": str(error), "type": "ServiceUnavailableError", "param": None, "code": 503}
-            return web.json_response({"error": body}, status=503)
-        about = {
-            "object": "model",
-            "created": self._created,
-            "owned_by": "jaxserve",
-            "root": self._frontend.config.model,
-            "parent": None,
-            "max_model_len": info.max_model_len,
-        }
-        return web.json_response({"object": "list", "data": [{"id": name, **about} for name in info.names]})
+    async def metrics(self, _: web.Request) -> web.Response:
+        kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=generate_latest(self._frontend.metrics.registry), headers=kind)
+
+    async def _body(self, request: web.Request, *fields: str) -> Body:
+        body = await read_body(request, {"model", *fields})
+        self._frontend.check_model(checks.text("model", body.get("model", "")))
+        return body
+
+    def _card(self, name: str) -> dict[str, Any]:
+        about = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxserve", "parent": None}
+        return about | {"root": self._frontend.config.model, "max_model_len": self._frontend.model_info().max_model_len}
 
     def _state(self, *, ok: bool) -> web.Response:
         cause = {"cause": self._frontend.failure} if self._frontend.failure else {}
         return web.json_response({"state": self._frontend.state, **cause}, status=200 if ok else 503)
 
 
+def _is_news(record: logging.LogRecord) -> bool:
+    """What is not HTTP gets a 400. aiohttp would also log it, with a traceback and the client's bytes."""
+    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
+
+
 @contextlib.asynccontextmanager
 async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[int]:
     """Listens until the block is left. Gives the port."""
-    routes, app = _Routes(frontend), web.Application()
-    app.add_routes(
-        [web.get("/health", routes.health), web.get("/live", routes.live), web.get("/v1/models", routes.models)]
-    )
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
+    logging.getLogger("aiohttp.server").addFilter(_is_news)
+    routes = _Routes(frontend)
+    app = web.Application(middlewares=[routes.shape_errors], client_max_size=MAX_MESSAGE_BYTES)
+    allow_cross_origin(app, frontend.config)
+    app.add_routes(routes.table())
+    # Cancelling its handler is how a client that disconnects stops its request.
+    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, port).start()
+            await web.TCPSite(runner, host, port, backlog=2048).start()
         except (OSError, UnicodeError) as error:
             raise cannot_listen(host, port, "--port", error) from None
         yield runner.addresses[0][1]

@@ -81,6 +81,8 @@ class Generation(msgspec.Struct):
     top_k: int | None = None
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
+    repetition_penalty: Positive | None = None
+    max_new_tokens: Size | None = None
 
     @property
     def eos_ids(self) -> list[int]:

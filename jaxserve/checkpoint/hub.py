@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from jaxserve.errors import StartupError
 
@@ -24,14 +25,15 @@ class Source:
     name: str
     folder: Path
     commit: str | None  # None for a local folder.
+    cache: str | None = None
 
     def fetch(self, files: Iterable[str]) -> None:
         """Brings more files of the same commit into `folder`. Those that the repository lacks stay absent."""
         if self.commit and (absent := [name for name in files if not (self.folder / name).exists()]):
-            _download(self.name, self.commit, absent)
+            _download(self.name, self.commit, self.cache, absent, progress=True)
 
 
-def locate(name: str, revision: str | None, files: Iterable[str]) -> Source:
+def locate(name: str, revision: str | None, cache: str | None, files: Iterable[str]) -> Source:
     path = Path(name).expanduser()
     if path.is_dir():
         if revision:
@@ -41,15 +43,23 @@ def locate(name: str, revision: str | None, files: Iterable[str]) -> Source:
         raise StartupError(f"{name} is a file", "the folder that holds config.json and the .safetensors files")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise StartupError(f"there is no folder {name}", "check the path, or give a Hugging Face id: owner/name")
-    folder = _download(name, revision, files)
-    return Source(name, folder, folder.name)
+    folder = _download(name, revision, cache, files, progress=False)
+    return Source(name, folder, folder.name, cache)
 
 
-def _download(name: str, revision: str | None, files: Iterable[str]) -> Path:
+def _download(name: str, revision: str | None, cache: str | None, files: Iterable[str], *, progress: bool) -> Path:
     from huggingface_hub import errors, snapshot_download  # Takes a quarter of a second, which a folder is spared.
+    from huggingface_hub.utils.tqdm import tqdm
 
+    class Silent(tqdm):
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options | {"disable": True})
+
+    patterns, bar = [glob.escape(file) for file in files], None if progress else Silent
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=[glob.escape(file) for file in files]))
+        return Path(
+            snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns, tqdm_class=bar)
+        )
     except errors.GatedRepoError:
         fix = f"ask for access at https://huggingface.co/{name}, then set HF_TOKEN"
         raise StartupError(f"{name} is gated, and this machine has no access to it", fix) from None
@@ -59,6 +69,6 @@ def _download(name: str, revision: str | None, files: Iterable[str]) -> Path:
         fix = "check the spelling; for a private model, set HF_TOKEN"
         raise StartupError(f"{name} is neither a folder nor a model on Hugging Face", fix) from None
     except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0]
+        cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")
         fix = "check the spelling, the network and the free disk space; for a private model, set HF_TOKEN"
         raise StartupError(f"{name} is not a folder, and could not be downloaded ({cause})", fix) from None

@@ -19,12 +19,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    fix = "start one with `jaxserve serve MODEL` and wait until it is ready, or give its gRPC port with --server"
     try:
         client = Client(arguments.server)
         client.model_info()
     except (ValueError, UnavailableError) as error:
-        raise StartupError(str(error), fix) from None
+        fix = "start one with `jaxserve serve MODEL`, or give its gRPC port with --server"
+        raise StartupError(str(error), "wait until it is ready" if str(error).endswith("starting") else fix) from None
     history = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
 
     def ask(question: str) -> None:
@@ -51,13 +51,11 @@ def run(arguments: argparse.Namespace) -> int:
                 importlib.import_module("readline")  # Gives `input` its arrow keys.
         while True:
             try:
-                question = input("> " if terminal else "")
+                if (question := input("> " if terminal else "")).strip():
+                    ask(question)
             except EOFError:
                 return 0
-            try:
-                if question.strip():
-                    ask(question)
             except (KeyboardInterrupt, InvalidRequestError) as error:
                 if not terminal:
                     raise
-                print(f"error: {error}" if str(error) else "(stopped)", file=sys.stderr)
+                print(f"error: {error}" if str(error) else " (stopped; Ctrl-D leaves)", file=sys.stderr)

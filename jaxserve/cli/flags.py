@@ -3,10 +3,12 @@
 import argparse
 from typing import Any
 
-from jaxserve import values
+from jaxserve import values, vllm_flags
 from jaxserve.config import SETTINGS, Config, flag, parse_settings
 from jaxserve.config_file import read_config_file
 from jaxserve.errors import StartupError
+
+_HIDDEN = [*vllm_flags.ALL, "enable_log_requests"]
 
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
@@ -16,24 +18,34 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     groups: dict[str, Any] = {}
     for name, setting in SETTINGS.items():
         group, parse, about, short = (setting.metadata[key] for key in ("group", "parse", "about", "short"))
-        options: dict[str, Any] = {"metavar": name.rpartition("_")[2].upper() if parse is not values.count else "N"}
+        options: dict[str, Any] = {
+            "metavar": name.rpartition("_")[2].upper() if parse not in (values.count, values.length) else "N"
+        }
         if parse is values.switch:
             options = {"action": argparse.BooleanOptionalAction}
-        elif parse is values.names:
+        elif parse in (values.names, values.header_list):
             options["nargs"] = "+"
         elif isinstance(parse, values.Choice):
             options["metavar"] = "|".join(parse.choices)
         if setting.default:
-            about += f" (default: {'on' if setting.default is True else setting.default})"
+            shown = " ".join(setting.default) if isinstance(setting.default, tuple) else setting.default
+            about += f" (default: {'on' if shown is True else shown})"
         if group not in groups:
             groups[group] = parser.add_argument_group(group)
         groups[group].add_argument(flag(name), *filter(None, [short]), help=about, **options)
+    parser.epilog = "vLLM's other flags are accepted where they have nothing to do here, and otherwise refused by name."
+    for name in _HIDDEN:
+        spellings = [flag(name), *vllm_flags.SHORT.get(name, [])]
+        if name in vllm_flags.SWITCHES:
+            parser.add_argument(*spellings, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
+        else:
+            parser.add_argument(*spellings, nargs="+" if name in vllm_flags.LISTS else None, help=argparse.SUPPRESS)
 
 
 def config_from(arguments: argparse.Namespace) -> Config:
-    given = {name: getattr(arguments, name) for name in SETTINGS}
+    given = {name: getattr(arguments, name) for name in (*SETTINGS, *_HIDDEN) if getattr(arguments, name) is not None}
     if arguments.given_model:
-        if given["model"] not in (None, arguments.given_model):
+        if given.get("model") not in (None, arguments.given_model):
             raise StartupError(f"two models were given, {arguments.given_model} and {given['model']}", "keep one")
         given["model"] = arguments.given_model
     return Config(**(read_config_file(arguments.config) if arguments.config else {}) | parse_settings(given, flag))

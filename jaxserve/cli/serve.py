@@ -3,16 +3,17 @@
 import argparse
 import asyncio
 import logging
+import os
 import shlex
 import shutil
 import signal
 import sys
 from pathlib import Path
 
-from jaxserve.api.listening import address
+from jaxserve.api.listening import address, is_loopback
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config import Config
-from jaxserve.errors import EngineCrashError
+from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 
 log = logging.getLogger("jaxserve")
@@ -23,7 +24,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    asyncio.run(_serve(config_from(arguments)))
+    config = config_from(arguments)
+    for name in ("VLLM_API_KEY", "JAXSERVE_API_KEY"):
+        if os.environ.get(name):  # A server that was guarded must never come up open.
+            raise StartupError(f"{name} is set, but jaxserve cannot check API keys", "unset it, and guard the ports")
+    asyncio.run(_serve(config))
     return 0
 
 
@@ -67,16 +72,19 @@ async def _serve(config: Config) -> None:
 def _welcome(config: Config, http_port: int, grpc_port: int) -> None:
     listening = address(config.host, grpc_port), address(config.host, http_port)
     log.info("serving %s: gRPC on %s, HTTP on %s", config.model_names[0], *listening)
+    if is_loopback(config.host):
+        log.info("listening on loopback only, so no other machine can connect; --host 0.0.0.0 changes that")
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     grpc, http = address(host, grpc_port), address(host, http_port)
     server = "" if grpc == DEFAULT_ADDRESS else f" --server {grpc}"
     ours = Path(sys.executable).with_name("jaxserve")
     command = "jaxserve" if shutil.which("jaxserve") == str(ours) else shlex.quote(str(ours))
     request = '{"text": "Once upon a time", "sampling": {"max_tokens": 16}}'
+    chat = '{"messages": [{"role": "user", "content": "Hello"}]}'
     print(
         f"\nReady. In another terminal, try:\n"
         f'  {command} chat{server} "Why is the sea salty?"\n'
         f"  grpcurl -plaintext -d '{request}' {grpc} jaxserve.v1.InferenceService/Generate\n"
-        f"  curl http://{http}/v1/models\n",
+        f"  curl http://{http}/v1/chat/completions -d '{chat}'\n",
         flush=True,
     )

@@ -1,25 +1,14 @@
-"""A step as the scheduler writes it, and as the int32 arrays that carry it to the device.
+"""A step as the scheduler writes it, and the limits and buckets that bound it."""
 
-Each `pack` stands beside the `unpack` that a compiled program applies to it. Shapes come from a few buckets, and
-padding points at a spare slot and a spare page.
-"""
-
-import struct
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import numpy as np
-
-from jaxserve.messages import Sampling
+from jaxserve.messages import Add, Score
 
 LAST_SAMPLED = -1  # In place of a token that is still on the device: the one that the row's slot sampled last.
-ADMISSIONS = 8  # Slots rebuilt by one call.
-
-_SAMPLING = struct.Struct("<fffiq")  # temperature, top_p, min_p, top_k, seed
-SAMPLING_WORDS = _SAMPLING.size // 4
 
 
 @dataclass(frozen=True)
@@ -30,6 +19,12 @@ class Limits:
     page_size: int
     max_length: int
     gpu: bool = False
+    max_logprobs: int = 20
+
+    @property
+    def score_chunk(self) -> int:
+        """Prompt tokens whose logits exist at once."""
+        return min(256 if self.gpu else 64, self.token_buckets[-1])
 
     @property
     def table_width(self) -> int:
@@ -63,7 +58,8 @@ def bucket(buckets: Sequence[int], count: int) -> int:
 class Admission(NamedTuple):
     slot: int
     pages: list[int]
-    sampling: Sampling
+    order: Add
+    output: list[int]
 
 
 class Draw(NamedTuple):
@@ -73,6 +69,24 @@ class Draw(NamedTuple):
     slot: int
     place: int
     position: int  # That the new token will have in its sequence.
+    logprobs: int | None
+
+
+class Probe(NamedTuple):
+    """A prompt token to score, by the hidden state at `place`, which is that of the token before it."""
+
+    request_id: int
+    place: int
+    token: int
+    logprobs: int
+
+
+class Outcome(NamedTuple):
+    """What the device made of a step."""
+
+    tokens: list[int]  # One for each draw.
+    scores: list[Score | None]  # One for each draw.
+    prompt_scores: list[Score]  # One for each probe.
 
 
 @dataclass(slots=True)
@@ -81,60 +95,14 @@ class Step:
     tokens: list[int] = field(default_factory=list)  # Of all rows, end to end.
     rows: list[tuple[int, int, int, int]] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
+    probes: list[Probe] = field(default_factory=list)
 
     def add_row(self, slot: int, tokens: list[int], length: int, last_page: int) -> None:
         """A running request grows by at most one page a step, so its last page is all that its slot may lack."""
         self.tokens += tokens
         self.rows.append((slot, len(tokens), length, last_page))
 
-    def add_draw(self, request_id: int) -> None:
+    def add_draw(self, request_id: int, logprobs: int | None) -> None:
         """Asks for the token that follows the last row."""
         slot, _, length, _ = self.rows[-1]
-        self.draws.append(Draw(request_id, slot, len(self.tokens) - 1, length))
-
-
-def _table(lines: Sequence[Sequence[int]], shape: tuple[int, int], limits: Limits) -> np.ndarray:
-    """Lines that each start with a slot, padded with lines for the spare one."""
-    table = np.zeros(shape, np.int32)
-    table[:, 0] = limits.slots
-    if lines:
-        table[: len(lines)] = lines
-    return table
-
-
-def pack_forward(step: Step, tokens: int, limits: Limits) -> np.ndarray:
-    padded = np.zeros(tokens, np.int32)
-    padded[: len(step.tokens)] = step.tokens
-    return np.concatenate([padded, _table(step.rows, (limits.rows(tokens), 4), limits).ravel()])
-
-
-def unpack_forward(packed: Any, tokens: int) -> tuple[Any, ...]:
-    """Tokens; then for each row its slot, its count of tokens, its length and its last page."""
-    return packed[:tokens], *packed[tokens:].reshape(-1, 4).T
-
-
-def pack_draws(draws: Sequence[Draw], size: int, limits: Limits) -> np.ndarray:
-    return _table([draw[1:] for draw in draws], (size, 3), limits)
-
-
-def unpack_draws(packed: Any) -> tuple[Any, ...]:
-    """For each draw its slot, its place and its position."""
-    return tuple(packed.T)
-
-
-def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> np.ndarray:
-    table = _table([], (ADMISSIONS, 1 + SAMPLING_WORDS + limits.table_width), limits)
-    for line, (slot, pages, sampling) in zip(table, admissions, strict=False):
-        words = _SAMPLING.pack(sampling.temperature, sampling.top_p, sampling.min_p, sampling.top_k, sampling.seed)
-        line[: 1 + SAMPLING_WORDS + len(pages)] = [slot, *np.frombuffer(words, np.int32), *pages]
-    return table
-
-
-def unpack_admissions(packed: Any) -> tuple[Any, ...]:
-    """For each admission its slot, its sampling words and its line of the page table."""
-    return packed[:, 0], packed[:, 1 : 1 + SAMPLING_WORDS], packed[:, 1 + SAMPLING_WORDS :]
-
-
-def unpack_sampling(words: Any) -> tuple[Any, ...]:
-    """For each row its temperature, top_p, min_p and top_k, and its seed as two words."""
-    return *words[:, :3].view(np.float32).T, words[:, 3], words[:, 4:].view(np.uint32)
+        self.draws.append(Draw(request_id, slot, len(self.tokens) - 1, length, logprobs))

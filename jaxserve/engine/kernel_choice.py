@@ -15,23 +15,24 @@ def choose_attention(
     capability: int | None,
     set_aside: Mapping[str, str],
     tell: Callable[[Notice | Progress], None],
-) -> str:
-    """`set_aside` holds the kernels that ended an earlier engine during this very check."""
+) -> tuple[str, list[str]]:
+    """The kernel to use, and those that failed. `set_aside` holds any that failed this check in an earlier engine."""
     if asked == "xla" or (asked == "auto" and capability is None):
-        return "xla"
+        return "xla", []
     name = "pallas" if asked == "auto" else asked
     obstacle = backends.obstacle(name, shapes, capability)
     fault = obstacle or set_aside.get(name)
     if not fault:
         tell(Progress("checking the attention kernel", kernel=name))
-        fault = _fault(name, shapes, windows, gpu=capability is not None)
-    if not fault:
-        return name
+        if fault := _fault(name, shapes, windows, gpu=capability is not None):
+            # A bad kernel may have spoilt the CUDA context, so the next one serves from a new process.
+            raise StartupError(fault, "--attention-backend xla")
+        return name, []
     if asked != "auto":
         raise StartupError(f"--attention-backend {name} cannot serve: {fault}", "--attention-backend xla")
     verdict = "does not apply" if obstacle else "FAILED ITS CHECK and is set aside"
     tell(Notice(f"the {name} attention kernel {verdict}: {fault}. The slower xla version serves", warning=True))
-    return "xla"
+    return "xla", [] if obstacle else [name]
 
 
 def _fault(name: str, shapes: Shapes, windows: Collection[int | None], *, gpu: bool) -> str | None:

@@ -1,9 +1,8 @@
 """The engine's loop, which keeps two steps in flight so that the device never waits for the host."""
 
-import jax
-import numpy as np
+from collections.abc import Callable
 
-from jaxserve.engine.batch import Step
+from jaxserve.engine.batch import Outcome, Step
 from jaxserve.engine.runner import Runner
 from jaxserve.engine.scheduler import Scheduler
 from jaxserve.messages import Report
@@ -12,7 +11,7 @@ from jaxserve.messages import Report
 class Engine:
     def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
         self.scheduler, self.runner = scheduler, runner
-        self._in_flight: tuple[Step, jax.Array] | None = None
+        self._in_flight: tuple[Step, Callable[[], Outcome]] | None = None
 
     @property
     def idle(self) -> bool:
@@ -21,12 +20,12 @@ class Engine:
 
     def turn(self) -> Report:
         """Launches the forward pass of step N+1, waits for the tokens of step N, then launches the sampling of N+1."""
-        previous, self._in_flight = self._in_flight, None
-        if step := self.scheduler.schedule():
-            self._in_flight = step, self.runner.forward(step)
-        tokens = np.asarray(previous[1]).ravel()[: len(previous[0].draws)].tolist() if previous else []
-        if step and step.draws:
-            self._in_flight = step, self.runner.sample(step)
-        report = self.scheduler.land(previous[0], tokens) if previous else Report()
+        report = Report()
+        if step := self.scheduler.schedule(report):
+            self.runner.forward(step)
+        if self._in_flight:
+            previous, collect = self._in_flight
+            self.scheduler.land(previous, collect(), report)
+        self._in_flight = (step, self.runner.sample(step)) if step else None
         report.load = self.scheduler.load
         return report

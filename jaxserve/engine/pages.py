@@ -6,6 +6,11 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
+def root_key(salt: str) -> bytes:
+    """What comes before a request's first page. By another hash than the pages', so that no salt can imitate one."""
+    return hashlib.blake2s(salt.encode()).digest()
+
+
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
     """Names a full page by its tokens and all before it. A collision would leak one user's KV to another."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()

@@ -1,4 +1,4 @@
-"""The three programs that the device runs: admit, forward and sample.
+"""The programs that the device runs: admit, recall, forward, sample and score.
 
 They are lowered from shapes alone, so they can be compiled before the weights are read, or for GPUs that are absent.
 `forward` is keyed by a bucket of tokens and `sample` by a bucket of draws; a buffer of hidden states joins them, so
@@ -6,7 +6,7 @@ the two counts add and never multiply.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,8 +17,8 @@ from jax import lax
 from jax.stages import Lowered
 
 from jaxserve.architecture import Architecture
-from jaxserve.engine import batch, sampler
-from jaxserve.engine.batch import Limits
+from jaxserve.engine import packing, sampler
+from jaxserve.engine.batch import LAST_SAMPLED, Limits, Step
 from jaxserve.models.llama import POOL_AXES, Llama, Runtime
 from jaxserve.models.weights import list_weights
 from jaxserve_kernels.attention.paged import Rows, deal
@@ -31,7 +31,14 @@ class Slots(NamedTuple):
 
     page_table: jax.Array  # [slots + 1, pages of the longest request]
     last_token: jax.Array  # [slots + 1]
-    sampling: jax.Array  # [slots + 1, words]
+    options: jax.Array  # [slots + 1, words]
+
+
+class Recall(NamedTuple):
+    """For slots whose request adjusts its logits. Fields are [slots + 1, vocabulary], and split as the logits are."""
+
+    history: jax.Array
+    bias: jax.Array
 
 
 class Memory(NamedTuple):
@@ -42,8 +49,10 @@ class Memory(NamedTuple):
 
 
 class Programs:
-    def __init__(self, model: Architecture, runtime: Runtime, limits: Limits, dtype: str) -> None:
-        self.model, self.runtime, self.limits = model, runtime, limits
+    def __init__(
+        self, model: Architecture, runtime: Runtime, limits: Limits, dtype: str, compiler_options: Mapping[str, Any]
+    ) -> None:
+        self.model, self.runtime, self.limits, self._compiler_options = model, runtime, limits, compiler_options
         self._whole = sharding(runtime.mesh)
 
         def shaped(shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
@@ -60,37 +69,56 @@ class Programs:
         self.slots = Slots(
             page_table=shaped((limits.slots + 1, limits.table_width), "int32"),
             last_token=shaped((limits.slots + 1,), "int32"),
-            sampling=shaped((limits.slots + 1, batch.SAMPLING_WORDS), "int32"),
+            options=shaped((limits.slots + 1, packing.OPTION_WORDS), "int32"),
         )
+        table = limits.slots + 1, listed["embedding.weight"].shape[0]
+        self.recall = Recall(shaped(table, "int32", None, "vocab"), shaped(table, "float32", None, "vocab"))
 
     @property
     def state_bytes(self) -> int:
         """What each device holds between steps, besides the weights and the pools."""
-        return sum(math.prod(array.shape) * array.dtype.itemsize for array in (self.memory.hidden, *self.slots))
+        arrays: Any = self.memory.hidden, *self.slots, *self.recall
+        return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
     def lower_admit(self) -> Lowered:
-        packed = batch.pack_admissions([], self.limits)
-        return self._lower(_admit, (self.slots,), packed, donate=(0,), results=self._whole)
+        return self._lower(_admit, [self.slots, packing.pack_admissions([], self.limits)], updates=[0])
+
+    def lower_recall(self) -> Lowered:
+        split = sharding(self.runtime.mesh, "vocab")
+        lines = tuple(jax.ShapeDtypeStruct(table.shape[1:], table.dtype, sharding=split) for table in self.recall)
+        return self._lower(_recall, [self.recall, np.zeros((), np.int32), lines], updates=[0])
 
     def lower_forward(self, tokens: int) -> Lowered:
-        packed = batch.pack_forward(batch.Step(), tokens, self.limits)
-        results = jax.tree.map(lambda array: array.sharding, self.memory), self._whole, self._whole
-        arguments = self.weights, self.memory, self.slots
-        return self._lower(partial(self._forward, tokens), arguments, packed, donate=(1, 2), results=results)
+        arguments = [self.weights, self.memory, self.slots, packing.pack_forward(Step(), tokens, self.limits)]
+        return self._lower(partial(self._forward, tokens), arguments, updates=[1, 2], answers=True)
 
     def lower_sample(self, draws: int) -> Lowered:
-        packed = batch.pack_draws([], draws, self.limits)
-        arguments = self.weights, self.memory.hidden, self.slots
-        return self._lower(self._sample, arguments, packed, donate=(2,), results=self._whole)
+        arguments = [
+            self.weights,
+            self.memory.hidden,
+            self.slots,
+            self.recall,
+            packing.pack_draws([], draws, self.limits),
+        ]
+        return self._lower(self._sample, arguments, updates=[2, 3], answers=True)
+
+    def lower_score(self) -> Lowered:
+        arguments = [self.weights, self.memory.hidden, packing.pack_probes([], self.limits)]
+        return self._lower(self._score, arguments, updates=[], answers=True)
 
     def _lower(
-        self, program: Callable[..., Any], arguments: Any, packed: np.ndarray, *, donate: tuple[int, ...], results: Any
+        self, program: Callable[..., Any], arguments: list[Any], *, updates: list[int], answers: bool = False
     ) -> Lowered:
-        shape = jax.ShapeDtypeStruct(packed.shape, packed.dtype, sharding=self._whole)
-        # A GPU that the KV pool fills looks short of memory to XLA, which would recompute values to save some.
-        options = {"xla_disable_hlo_passes": "rematerialization"} if self.limits.gpu else None
-        jitted = jax.jit(program, donate_argnums=donate, out_shardings=results, compiler_options=options)
-        return jitted.lower(*arguments, shape)
+        """A program returns the arguments that it updates in place, and then perhaps one array for the host."""
+        results = [jax.tree.map(lambda array: array.sharding, arguments[index]) for index in updates]
+        jitted = jax.jit(
+            program,
+            donate_argnums=updates,
+            out_shardings=(*results, self._whole) if answers else tuple(results),
+            compiler_options=dict(self._compiler_options),
+        )
+        from_host = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=self._whole)
+        return jitted.lower(*(from_host(each.shape) if isinstance(each, np.ndarray) else each for each in arguments))
 
     def _module(self, weights: list[jax.Array]) -> Llama:
         return Llama(self.model, dict(zip(self._names, weights, strict=True)), self.runtime)
@@ -99,27 +127,64 @@ class Programs:
         self, size: int, weights: list[jax.Array], memory: Memory, slots: Slots, packed: jax.Array
     ) -> tuple[Memory, Slots, jax.Array]:
         """The last result is only there to be waited on: the others are donated to the next step."""
-        tokens, slot, counts, lengths, last_pages = batch.unpack_forward(packed, size)
+        tokens, slot, counts, lengths, last_pages = packing.unpack_forward(packed, size)
         table = slots.page_table.at[slot, jnp.maximum(lengths - 1, 0) // self.limits.page_size].set(last_pages)
         row, _, _ = deal(counts, jnp.arange(size))
         # A row may follow its NOT_A_NUMBER for one step, before the host hears of it.
-        tokens = jnp.where(tokens == batch.LAST_SAMPLED, jnp.maximum(slots.last_token[slot[row]], 0), tokens)
+        tokens = jnp.where(tokens == LAST_SAMPLED, jnp.maximum(slots.last_token[slot[row]], 0), tokens)
         rows = Rows(jnp.pad(jnp.cumsum(counts), (1, 0)), lengths, slot, table)
         hidden, pools = self._module(weights)(tokens, memory.pools, rows)
         memory = Memory(pools, lax.dynamic_update_slice(memory.hidden, hidden, (0, 0)))
         return memory, slots._replace(page_table=table), hidden[0, 0]
 
     def _sample(
-        self, weights: list[jax.Array], hidden: jax.Array, slots: Slots, packed: jax.Array
-    ) -> tuple[Slots, jax.Array]:
-        slot, places, positions = batch.unpack_draws(packed)
-        options = sampler.Options(*batch.unpack_sampling(slots.sampling[slot]))
-        tokens = sampler.sample(self._module(weights).logits(hidden[places]), options, positions)
-        return slots._replace(last_token=slots.last_token.at[slot].set(tokens)), tokens
+        self, weights: list[jax.Array], hidden: jax.Array, slots: Slots, recall: Recall, packed: jax.Array
+    ) -> tuple[Slots, Recall, jax.Array]:
+        slot, places, positions = packing.unpack_columns(packed)
+        options = sampler.Options(**packing.unpack_options(slots.options[slot]))
+        logits, width = self._module(weights).logits(hidden[places]), self.limits.max_logprobs
+        adjusted = lax.cond(
+            options.adjusts.any(),
+            lambda: sampler.adjust(logits, recall.history[slot], recall.bias[slot], options, positions),
+            lambda: logits,
+        )
+        tokens = sampler.sample(adjusted, options, positions)
+        scores = lax.cond(
+            options.logprobs.any(),
+            lambda: sampler.score(logits, tokens, options.logprobs.max() - 1, width),
+            lambda: jnp.zeros((len(tokens), 2 + 2 * width), jnp.int32),
+        )
+        slots = slots._replace(last_token=slots.last_token.at[slot].set(tokens))
+        recall = recall._replace(history=recall.history.at[slot, tokens].add(packing.ONCE_IN_OUTPUT))
+        return slots, recall, jnp.column_stack([tokens, scores])
+
+    def _score(self, weights: list[jax.Array], hidden: jax.Array, packed: jax.Array) -> tuple[jax.Array]:
+        places, tokens, counts = packing.unpack_columns(packed)
+        logits = self._module(weights).logits(hidden[places])
+        return (jnp.column_stack([tokens, sampler.score(logits, tokens, counts.max(), self.limits.max_logprobs)]),)
 
 
-def _admit(slots: Slots, packed: jax.Array) -> Slots:
-    slot, sampling, pages = batch.unpack_admissions(packed)
-    return slots._replace(
-        page_table=slots.page_table.at[slot].set(pages), sampling=slots.sampling.at[slot].set(sampling)
+def _admit(slots: Slots, packed: jax.Array) -> tuple[Slots]:
+    slot, options, pages = packing.unpack_admissions(packed)
+    return (
+        slots._replace(page_table=slots.page_table.at[slot].set(pages), options=slots.options.at[slot].set(options)),
     )
+
+
+def _recall(recall: Recall, slot: jax.Array, lines: tuple[jax.Array, jax.Array]) -> tuple[Recall]:
+    return (Recall(*(table.at[slot].set(line) for table, line in zip(recall, lines, strict=True))),)
+
+
+def compiler_options(*, gpu: bool, graphs: bool = True, own_all_reduce: bool = True) -> dict[str, Any]:
+    """Options, not XLA_FLAGS: those would reach every program, and a name that XLA does not know ends the process."""
+    if not gpu:
+        return {}
+    # A GPU that the KV pool fills looks short of memory to XLA, which would recompute values to save some.
+    options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
+    if not graphs:
+        options["xla_gpu_enable_command_buffer"] = ""
+    if not own_all_reduce:
+        options["xla_gpu_unsupported_use_all_reduce_one_shot_kernel"] = False
+        if jax.__version_info__ >= (0, 12):
+            options["xla_gpu_experimental_use_collective_kernels"] = ""
+    return options

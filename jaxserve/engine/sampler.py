@@ -1,7 +1,7 @@
-"""Picks each row's next token on the device.
+"""Picks each row's next token on the device, in vLLM's order, and scores tokens.
 
 The vocabulary stays split across the devices: everything here is elementwise or a reduction along it, so there is no
-sort and no gather of logits. A filter runs only when some row of the batch asks for it.
+sort and no gather of logits. Each stage runs only when some row of the batch asks for it.
 """
 
 from typing import NamedTuple
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxserve.engine.packing import EARLY, IN_PROMPT, ONCE_IN_OUTPUT
 from jaxserve.messages import NOT_A_NUMBER
 
 
@@ -19,8 +20,26 @@ class Options(NamedTuple):
     temperature: jax.Array
     top_p: jax.Array
     min_p: jax.Array
+    repetition_penalty: jax.Array
+    frequency_penalty: jax.Array
+    presence_penalty: jax.Array
     top_k: jax.Array
+    choice: jax.Array
+    adjusts: jax.Array
+    min_length: jax.Array  # The first position that may hold one of the early ids.
+    logprobs: jax.Array  # One more than the count of best tokens to report; 0 for no score at all.
     seed: jax.Array  # [rows, 2]
+
+
+def adjust(logits: jax.Array, history: jax.Array, bias: jax.Array, options: Options, positions: jax.Array) -> jax.Array:
+    """Applies min_tokens, logit_bias and the penalties. history and bias are as the logits: [rows, vocabulary]."""
+    early = (history & EARLY > 0) & (positions < options.min_length)[:, None]
+    changed = jnp.where(early, -jnp.inf, logits) + bias
+    counts = history // ONCE_IN_OUTPUT
+    repetition = jnp.where((history & IN_PROMPT > 0) | (counts > 0), options.repetition_penalty[:, None], 1)
+    changed = jnp.where(changed > 0, changed / repetition, changed * repetition)
+    changed -= options.frequency_penalty[:, None] * counts + options.presence_penalty[:, None] * (counts > 0)
+    return jnp.where(options.adjusts[:, None] > 0, changed, logits)  # Other rows have some earlier request's history.
 
 
 def sample(logits: jax.Array, options: Options, positions: jax.Array) -> jax.Array:
@@ -29,7 +48,7 @@ def sample(logits: jax.Array, options: Options, positions: jax.Array) -> jax.Arr
 
     def perturbed() -> jax.Array:
         scaled = (logits - logits.max(1, keepdims=True)) / jnp.where(random, options.temperature, 1)[:, None]
-        scores = jnp.where(kept(jnp.exp(scaled), options), scaled + _gumbel(options.seed, positions, logits), -jnp.inf)
+        scores = jnp.where(kept(jnp.exp(scaled), options), scaled + _gumbel(options, positions, logits), -jnp.inf)
         return jnp.where(random[:, None] & jnp.isfinite(logits), scores, logits)
 
     return _best(lax.cond(random.any(), perturbed, lambda: logits))
@@ -65,20 +84,44 @@ def _heaviest(odds: jax.Array, weights: jax.Array, target: jax.Array, wanted: ja
     return jnp.where(bits >= bar[:, None], odds, 0)
 
 
-def _gumbel(seeds: jax.Array, positions: jax.Array, logits: jax.Array) -> jax.Array:
-    """A token's noise depends on (seed, position, token) alone: not on the batch, the padding or the mesh."""
+def _gumbel(options: Options, positions: jax.Array, logits: jax.Array) -> jax.Array:
+    """A token's noise depends on (seed, choice, position, token) alone: not on the batch, the padding or the mesh."""
 
-    def one_row(seed: jax.Array, position: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), position)
-        return jax.random.gumbel(key, logits.shape[1:])
+    def one_row(seed: jax.Array, choice: jax.Array, position: jax.Array) -> jax.Array:
+        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), choice)
+        return jax.random.gumbel(jax.random.fold_in(key, position), logits.shape[1:])
 
-    return jax.vmap(one_row)(seeds, positions)
+    return jax.vmap(one_row)(options.seed, options.choice, positions)
+
+
+def _first_peak(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The highest score and its first index, by two reductions: across devices, argmax would be an all-gather."""
+    vocabulary, peak = scores.shape[1], scores.max(1)
+    return peak, jnp.where(scores == peak[:, None], jnp.arange(vocabulary), vocabulary).min(1)
 
 
 def _best(scores: jax.Array) -> jax.Array:
-    """The first highest score's index, by two reductions: across devices, argmax would be an all-gather."""
-    vocabulary = scores.shape[1]
-    scores = jnp.where(jnp.isnan(scores), jnp.inf, scores)  # A reduction across devices may lose a NaN.
-    peak = scores.max(1)
-    first = jnp.where(scores == peak[:, None], jnp.arange(vocabulary), vocabulary).min(1)
-    return jnp.where(jnp.isfinite(peak), first, NOT_A_NUMBER)
+    peak, index = _first_peak(jnp.where(jnp.isnan(scores), jnp.inf, scores))  # A collective may lose a NaN.
+    return jnp.where(jnp.isfinite(peak), index, NOT_A_NUMBER)
+
+
+def score(logits: jax.Array, tokens: jax.Array, count: jax.Array, width: int) -> jax.Array:
+    """For each row: its token's rank and logprob, `width` best tokens, and their logprobs, all as int32 words.
+
+    Only the first `count` of the best are found, one in each pass.
+    """
+    ids = jnp.arange(logits.shape[1])
+    total = jax.nn.logsumexp(logits, axis=1)
+    own = jnp.where(ids == tokens[:, None], logits, 0).sum(1)
+    rank = 1 + (logits > own[:, None]).sum(1)
+
+    def find_next(index: jax.Array, found: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        peak, token, best_ids, best = found
+        left = (logits < peak[:, None]) | ((logits == peak[:, None]) & (ids > token[:, None]))
+        peak, token = _first_peak(jnp.where(left, logits, -jnp.inf))
+        return peak, token, best_ids.at[:, index].set(token), best.at[:, index].set(peak - total)
+
+    rows = len(logits)
+    none = jnp.full(rows, jnp.inf), jnp.zeros(rows, jnp.int32), jnp.zeros((rows, width), jnp.int32)
+    *_, best_ids, best = lax.fori_loop(0, count, find_next, (*none, jnp.zeros((rows, width))))
+    return jnp.column_stack([rank, (own - total).view(jnp.int32), best_ids, best.view(jnp.int32)])

@@ -3,8 +3,8 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from jaxserve.engine.batch import LAST_SAMPLED, Admission, Limits, Step
-from jaxserve.engine.pages import PagePool, page_key
+from jaxserve.engine.batch import LAST_SAMPLED, Admission, Limits, Outcome, Probe, Step
+from jaxserve.engine.pages import PagePool, page_key, root_key
 from jaxserve.messages import NOT_A_NUMBER, Add, Load, Report
 
 
@@ -18,11 +18,15 @@ class Request:
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # Of its full pages.
     published: int = 0  # Pages that the prefix cache has been told of.
-    cached: int = 0  # Prompt tokens that the prefix cache supplied.
+    probed: int = 0  # Prompt tokens whose hidden states have been asked to score the next.
 
     @property
     def output_length(self) -> int:
         return len(self.tokens) - len(self.order.prompt)
+
+    @property
+    def owes_scores(self) -> bool:
+        return self.order.prompt_logprobs is not None and self.probed < len(self.order.prompt) - 1
 
 
 class Scheduler:
@@ -49,7 +53,7 @@ class Scheduler:
         if request := self._running.pop(request_id, None):
             self._release(request)
 
-    def schedule(self) -> Step | None:
+    def schedule(self, report: Report) -> Step | None:
         """Spends one budget of tokens: on running requests, oldest first, then on waiting ones."""
         step, preemptions = Step(), self._preemptions
         for request in list(self._running.values()):
@@ -58,22 +62,27 @@ class Scheduler:
                 self._advance(request, step)
         while self._waiting and len(step.tokens) < self._limits.tokens and self._preemptions == preemptions:
             request = next(iter(self._waiting.values()))
+            first_time = request.slot < 0
             if not self._admit(request, step):
                 break
+            if first_time:
+                report.started[request.order.id] = request.computed
             self._advance(request, step)
         return step if step.tokens else None
 
-    def land(self, step: Step, tokens: list[int]) -> Report:
-        """Takes what a step sampled. A token for a request that has ended meanwhile is dropped."""
-        report = Report()
-        for draw, token in zip(step.draws, tokens, strict=True):
+    def land(self, step: Step, outcome: Outcome, report: Report) -> None:
+        """Takes what a step made. What is for a request that has ended meanwhile is dropped."""
+        for probe, prompt_score in zip(step.probes, outcome.prompt_scores, strict=True):
+            if probe.request_id in self._running or probe.request_id in self._waiting:
+                report.prompt_scores.setdefault(probe.request_id, []).append(prompt_score)
+        for draw, token, score in zip(step.draws, outcome.tokens, outcome.scores, strict=True):
             request = self._running.get(draw.request_id) or self._waiting.get(draw.request_id)
             if request is None:
                 continue
             report.ids.append(draw.request_id)
             report.tokens.append(token)
-            if request.cached and not request.output_length:
-                report.cached[draw.request_id] = request.cached
+            if score:
+                report.scores[draw.request_id] = score
             request.pending -= 1
             request.tokens.append(token)
             if token == NOT_A_NUMBER:
@@ -82,25 +91,24 @@ class Scheduler:
             elif token in request.order.stop_ids or request.output_length == request.order.max_tokens:
                 self._publish(request)
                 self.remove(draw.request_id)
-        return report
 
     def _admit(self, request: Request, step: Step) -> bool:
         """Gives a request a slot and the pages of its whole prompt, if each running one can still grow by a page."""
         if not self._free_slots or request.pending:  # One that was pre-empted may have a token still on its way.
             return False
         size = self._limits.page_size
-        # The last token is always computed, since its logits are needed.
-        shared = self._pool.find(self._keys(request)[: (len(request.tokens) - 1) // size])
+        # The cache holds no hidden states, and those of the last token and of any still to be scored are needed.
+        reusable = request.probed if request.owes_scores else len(request.tokens) - 1
+        shared = self._pool.find(self._keys(request)[: reusable // size])
         fresh = -(-len(request.tokens) // size) - len(shared)
         pages = self._pool.take(fresh, shared=shared, leaving=len(self._running))
         if pages is None:
             return False
-        if request.slot < 0:  # Its own pages, found again after a pre-emption, are no saving to report.
-            request.cached = len(shared) * size
         request.slot, request.pages = self._free_slots.pop(), pages
         request.computed, request.published = len(shared) * size, len(shared)
         self._running[request.order.id] = self._waiting.pop(request.order.id)
-        step.admissions.append(Admission(request.slot, list(pages), request.order.sampling))
+        output = request.tokens[len(request.order.prompt) :]
+        step.admissions.append(Admission(request.slot, list(pages), request.order, output))
         return True
 
     def _make_room(self, request: Request) -> bool:
@@ -128,12 +136,22 @@ class Scheduler:
         known = len(request.tokens) + request.pending
         start, end = request.computed, min(known, request.computed + self._limits.tokens - len(step.tokens))
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
+        if request.owes_scores:
+            self._probe(request, step, start, end)
         step.add_row(request.slot, tokens, end, request.pages[(end - 1) // self._limits.page_size])
         if end == known:
-            step.add_draw(request.order.id)
+            step.add_draw(request.order.id, request.order.sampling.logprobs)
             request.pending += 1
         request.computed = end
         self._publish(request)
+
+    def _probe(self, request: Request, step: Step, start: int, end: int) -> None:
+        order, place = request.order, len(step.tokens) - start
+        positions = range(request.probed, min(end, len(order.prompt) - 1))
+        step.probes += (
+            Probe(order.id, place + at, order.prompt[at + 1], order.prompt_logprobs or 0) for at in positions
+        )
+        request.probed += len(positions)
 
     def _publish(self, request: Request) -> None:
         """Offers full pages as soon as they are scheduled: a layer writes all of a step's KV before it reads any."""
@@ -148,5 +166,6 @@ class Scheduler:
         keys, size = request.keys, self._limits.page_size
         if self._prefix_caching:
             for start in range(len(keys) * size, len(request.tokens) - size + 1, size):
-                keys.append(page_key(keys[-1] if keys else b"", request.tokens[start : start + size]))
+                previous = keys[-1] if keys else root_key(request.order.cache_salt)
+                keys.append(page_key(previous, request.tokens[start : start + size]))
         return keys

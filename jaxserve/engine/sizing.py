@@ -24,7 +24,11 @@ def working_bytes(programs: Programs) -> int:
     Two forward passes may be in flight, but they run one after the other and so share their temporaries.
     """
     limits = programs.limits
-    largest = programs.lower_forward(limits.token_buckets[-1]), programs.lower_sample(limits.draw_buckets[-1])
+    largest = (
+        programs.lower_forward(limits.token_buckets[-1]),
+        programs.lower_sample(limits.draw_buckets[-1]),
+        programs.lower_score(),
+    )
     analyses = [lowered.compile().memory_analysis() for lowered in largest]
     return sum(analysis.temp_size_in_bytes for analysis in analyses if analysis) + programs.state_bytes + GPU_HEADROOM
 
@@ -76,4 +80,6 @@ def _fit(config: Config, model: Architecture, budget: Budget, gpu: bool) -> Limi
             fixes.append("a smaller model, or --dtype bfloat16")
         raise StartupError(str(error), ", or ".join(fixes)) from None
     tokens = min(config.max_num_batched_tokens or (8192 if gpu else 512), slots * pool.max_length)
-    return Limits(tokens, slots, pool.pages, config.block_size, pool.max_length, gpu)
+    return Limits(
+        tokens, slots, pool.pages, config.block_size, pool.max_length, gpu, min(config.max_logprobs, model.vocab)
+    )

@@ -5,11 +5,12 @@ from pathlib import Path
 
 from jaxserve.checkpoint import loader
 from jaxserve.checkpoint.tensors import Dummy, Safetensors, Tensors
+from jaxserve.config import flag
 from jaxserve.engine import devices, sizing
 from jaxserve.engine.batch import Limits
 from jaxserve.engine.kernel_choice import choose_attention
 from jaxserve.engine.loop import Engine
-from jaxserve.engine.programs import Programs
+from jaxserve.engine.programs import Programs, compiler_options
 from jaxserve.engine.runner import Runner
 from jaxserve.engine.scheduler import Scheduler
 from jaxserve.errors import StartupError
@@ -37,11 +38,20 @@ def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engi
 
     split = HeadSplit.best(model.heads, model.kv_heads, mesh.size)
     shapes = Shapes(split.local_kv_heads, split.group, model.head_dim, config.block_size, dtype)
-    backend = choose_attention(config.attention_backend, shapes, set(model.windows), capability, start.set_aside, tell)
+    backend, set_aside = choose_attention(
+        config.attention_backend, shapes, set(model.windows), capability, start.set_aside, tell
+    )
     runtime = Runtime(mesh, matmul.on_gpu if gpu else matmul.on_cpu, backends.load(backend, gpu=gpu))
 
+    options = compiler_options(
+        gpu=gpu, graphs=not config.enforce_eager, own_all_reduce=not config.disable_custom_all_reduce
+    )
+    for name in ("enforce_eager", "disable_custom_all_reduce"):
+        if getattr(config, name) and not gpu:
+            tell(Notice(f"{flag(name)} has nothing to do on a CPU: it is about how XLA drives a GPU"))
+
     def programs(limits: Limits) -> Programs:
-        return Programs(model, runtime, limits, dtype)
+        return Programs(model, runtime, limits, dtype, options)
 
     tell(Progress("sizing the KV pool"))
     usable = devices.usable_bytes(device, mesh.size)
@@ -66,6 +76,7 @@ def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engi
         devices=mesh.size,
         dtype=dtype,
         attention_backend=backend,
+        set_aside=set_aside,
         max_length=limits.max_length,
         kv_tokens=limits.pages * limits.page_size,
         weight_bytes=budget.weights,

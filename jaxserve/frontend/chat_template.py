@@ -2,6 +2,7 @@
 
 import json
 import os
+import uuid
 from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
@@ -14,7 +15,8 @@ import jinja2.parser
 import jinja2.sandbox
 
 from jaxserve.errors import StartupError
-from jaxserve_client.errors import InvalidRequestError
+from jaxserve_client.checks import invalid
+from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.requests import Chat
 
 
@@ -51,12 +53,30 @@ class ChatTemplate:
             problem = f"the chat template has a mistake on line {error.lineno}: {error.message}"
             raise StartupError(problem, "a corrected one, with --chat-template") from None
 
-    def render(self, chat: Chat) -> str:
-        messages = [{"role": message.role, "content": message.content} for message in chat.messages]
+    def render(self, chat: Chat, options: PromptOptions) -> str:
+        messages = [
+            {key: value for key, value in vars(turn).items() if value or key != "name"} for turn in chat.messages
+        ]
+        variables = {
+            "tools": None,
+            "documents": None,
+            "add_generation_prompt": True,
+            **(options.chat_template_kwargs or {}),
+        }
+        if options.add_generation_prompt is not None or options.continue_final_message:
+            variables["add_generation_prompt"] = bool(options.add_generation_prompt)
+        if options.continue_final_message:  # The mark shows where the template ends the message, trimmed or not.
+            mark = uuid.uuid4().hex
+            messages[-1]["content"] += mark
         try:
-            return self._template.render(messages=messages, add_generation_prompt=True, tools=None, documents=None)
+            text = self._template.render(variables, messages=messages)
         except Exception as error:  # A template is a program, and may fail in any way on these messages.
-            raise InvalidRequestError(f"the chat template refused the messages: {error}") from None
+            raise invalid("messages", f"were refused by the chat template: {error}") from None
+        if not options.continue_final_message:
+            return text
+        if mark not in text:
+            raise invalid("continue_final_message", "cannot work, because the chat template drops the last message")
+        return text[: text.rindex(mark)]
 
 
 def template_source(given: str) -> str:

@@ -11,7 +11,12 @@ _Utf8 = codecs.getincrementaldecoder("utf-8")
 class Detokenizer:
     """Works on bytes, so a character that is split over tokens comes out whole, when its last byte arrives."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool, spaced: bool = False
+    ) -> None:
+        """`spaced` sets special tokens off by spaces, as vLLM does with a slow tokenizer."""
+        self._spaced = spaced and not skip_special_tokens
+        self._after_special = False
         self._pieces, self._special = tokenizer.pieces, tokenizer.special_ids
         self._skip_special = skip_special_tokens
         self._utf8 = _Utf8(errors="replace")
@@ -22,6 +27,8 @@ class Detokenizer:
     def push(self, token: int) -> str:
         special = token in self._special
         piece = b"" if special and self._skip_special else self._pieces.get(token, b"")
+        if self._spaced and (special or self._after_special):
+            piece, self._after_special = b" " + piece.removeprefix(b" "), special
         if piece and self._strip_space and not special:
             piece, self._strip_space = piece.removeprefix(b" "), False
         if piece and self._in_prompt:

@@ -2,21 +2,21 @@
 
 import asyncio
 import concurrent.futures
-import contextlib
 import os
 import threading
 import weakref
 from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
 from typing import Any, Self, TypeVar
 
-from jaxserve.config import Config, parse_settings
+from jaxserve.config import SETTINGS, Config, parse_settings
 from jaxserve.config_file import read_config_file
 from jaxserve.errors import StartupError
 from jaxserve.frontend.frontend import Frontend
+from jaxserve_client import checks
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import DeadlineExceededError, UnavailableError
 from jaxserve_client.replies import Chunk, ModelInfo
-from jaxserve_client.requests import Prompt, Request, checked_ids, checked_prompt
+from jaxserve_client.requests import Prompt, Request, checked_options, checked_prompt
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -27,7 +27,7 @@ class AsyncLLM(AsyncCalls):
 
     def __init__(self, model: Location | None = None, *, config: Location | None = None, **settings: Any) -> None:
         given = parse_settings({"model": model, **settings}, str)
-        if listening := given.keys() & {"host", "port", "grpc_port"}:
+        if listening := [name for name in given if SETTINGS[name].metadata["group"] == "listening"]:
             raise StartupError(f"an embedded model listens on nothing, so {min(listening)} has no use", "leave it out")
         self._frontend = Frontend(Config(**(read_config_file(config) if config else {}) | given))
         self._starting: asyncio.Task[None] | None = None
@@ -56,28 +56,34 @@ class AsyncLLM(AsyncCalls):
     async def _stream(self, request: Request, timeout: float | None) -> AsyncGenerator[Chunk, None]:
         frontend = await self._started()
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
-        async with contextlib.aclosing(frontend.generate(request)) as chunks:
+        async with frontend.generate(request) as chunks:
             while True:
                 try:
                     async with asyncio.timeout_at(deadline):
-                        chunk = await anext(chunks)
+                        chunk = await anext(chunks, None)
                 except TimeoutError:
                     raise DeadlineExceededError(f"the reply took more than {timeout:g} s") from None
-                yield chunk
-                if chunk.finish_reason:
+                if chunk is None:
                     return
+                yield chunk
 
-    async def tokenize(self, prompt: Prompt) -> list[int]:
-        return await (await self._started()).tokenize(checked_prompt(prompt))
+    async def abort(self, request_id: str) -> None:
+        """Ends the running requests that were given this `request_id`, with the finish reason "abort"."""
+        self._frontend.abort(request_id)
+
+    async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
+        return await (await self._started()).tokenize(checked_prompt(prompt), checked_options(options))
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        ids = checked_ids("token_ids", token_ids)
+        ids = checks.token_ids("token_ids", token_ids)
         return await (await self._started()).detokenize(ids, skip_special_tokens=skip_special_tokens)
 
     async def model_info(self) -> ModelInfo:
         return (await self._started()).model_info()
 
     async def close(self) -> None:
+        if self._frontend.state == "closed" and self._starting and self._starting.get_loop().is_closed():
+            return
         if self._starting and self._starting.cancel():
             await asyncio.wait([self._starting])
         await self._frontend.close()
@@ -121,8 +127,8 @@ class LLM(Calls):
         while chunk := self._call(_next(chunks)):
             yield chunk
 
-    def tokenize(self, prompt: Prompt) -> list[int]:
-        return self._call(self._inner.tokenize(prompt))
+    def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
+        return self._call(self._inner.tokenize(prompt, **options))
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
         return self._call(self._inner.detokenize(token_ids, skip_special_tokens=skip_special_tokens))

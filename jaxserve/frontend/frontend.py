@@ -1,34 +1,37 @@
 """The one front end behind every door: it admits requests, keeps their streams, and knows the server's state."""
 
 import asyncio
-import concurrent.futures
 import contextlib
-import itertools
 import logging
-import random
-import threading
-from collections.abc import AsyncGenerator, Callable, Iterator, Sequence
+import time
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
-from typing import Literal, TypeVar
+from typing import Literal
 
 from jaxserve.config import Config
 from jaxserve.frontend import detokenizer
-from jaxserve.frontend.orders import check_ids, make_order
+from jaxserve.frontend.generation import Generation
+from jaxserve.frontend.metrics import Metrics
+from jaxserve.frontend.orders import Orders, check_ids
 from jaxserve.frontend.served_model import ServedModel, open_model
 from jaxserve.frontend.stream import Stream
-from jaxserve.messages import Abort, Load, Ready, Report
+from jaxserve.frontend.threads import off_loop_if_long, on_daemon_thread
+from jaxserve.frontend.traffic import Traffic
+from jaxserve.messages import Ready
 from jaxserve.supervisor.supervisor import Supervisor
 from jaxserve_client import __version__
+from jaxserve_client.checks import invalid
 from jaxserve_client.errors import ModelNotFoundError, OverloadedError, UnavailableError
-from jaxserve_client.replies import Chunk, ModelInfo
+from jaxserve_client.keywords import PromptOptions
+from jaxserve_client.replies import ModelInfo
 from jaxserve_client.requests import Chat, CheckedPrompt, Request
 
 log = logging.getLogger("jaxserve")
 
-T = TypeVar("T")
 State = Literal["starting", "ready", "draining", "failed", "closed"]
 
-_SHORT = 2000  # Characters or tokens that take less time to work through than to hand to a thread.
+LOG_LOAD_SECONDS = 5
 
 
 class Frontend:
@@ -38,27 +41,28 @@ class Frontend:
         self.config = config
         self.state: State = "starting"
         self.failure: str | None = None
-        self.load = Load()
+        self.metrics = Metrics(config)
         self._supervisor = Supervisor(config)
+        self._traffic = Traffic(self._supervisor.send, self.metrics)
         self._model: ServedModel
         self._ready: Ready
-        self._watcher: asyncio.Task[None] | None = None
-        self._streams: dict[int, Stream] = {}  # Those that the engine still works on.
-        self._open = 0  # Also those being tokenized, and those whose reader has yet to reach the end.
-        self._ids = itertools.count()
-        self._seeds = random.Random(config.seed)
+        self._orders: Orders
+        self._tasks: list[asyncio.Task[None]] = []
+        self._open = 0  # Choices being tokenized, in the engine, or not yet read to their end.
         self._listeners: list[Callable[[State], None]] = []
 
     async def start(self) -> None:
         """Raises StartupError, and then leaves no process behind."""
         try:
             await self._supervisor.spawn()
-            self._model = await _on_daemon_thread(partial(open_model, self.config))
+            self._model = await on_daemon_thread(partial(open_model, self.config))
             self._ready = await self._supervisor.start(self._model.architecture, self._model.folder)
         except BaseException:
             await self.close()
             raise
-        self._watcher = asyncio.create_task(self._watch())
+        self._orders = Orders(self._model, self._ready.max_length, self.config.max_logprobs, self.config.seed)
+        self.metrics.on_ready(self._ready, self._supervisor.stage_seconds)
+        self._tasks = [asyncio.create_task(self._watch()), asyncio.create_task(self._log_load())]
         self._enter("ready")
 
     def on_state(self, listener: Callable[[State], None]) -> None:
@@ -74,44 +78,55 @@ class Frontend:
                     await asyncio.sleep(0.05)
 
     async def close(self) -> None:
-        if self._watcher:
-            self._watcher.cancel()
-        if self.state != "failed":
-            self._enter("closed")
-        self._fail_streams("the server shut down before the reply was complete")
-        await self._supervisor.stop()
+        for task in self._tasks:
+            task.cancel()
+        await self._shut()
+        await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def generate(self, request: Request) -> AsyncGenerator[Chunk, None]:
-        """Closing the generator, or cancelling its reader, takes the request out of the engine."""
+    @contextlib.asynccontextmanager
+    async def generate(self, request: Request) -> AsyncIterator[Generation]:
+        """Entering refuses the request or starts all of it. Leaving takes what is left of it out of the engine."""
+        arrived, params = time.monotonic(), request.sampling
         self._check_state("ready")
-        if request.model is not None and request.model not in self.config.model_names:
-            served = ", ".join(self.config.model_names)
-            raise ModelNotFoundError(f"there is no model {request.model[:200]!r}; this server has {served}")
-        request_id = next(self._ids)
-        with self._place_in_queue():
-            prompt = await self._encode(request.prompt)
+        self.check_model(request.model)
+        with self._places_in_queue(len(request.prompts) * (params.best_of or params.n)):
+            prompts = await self._encode(request.prompts, request.options)
             self._check_state("ready", "draining")
-            order = make_order(request_id, prompt, request.sampling, self._model, self._ready.max_length, self._seeds)
-            stream = self._streams[request_id] = Stream(order, request.sampling, self._model.tokenizer)
-            self._supervisor.send(stream.order)
+            tokenizer = self._model.tokenizer
+            streams = [
+                [Stream(order, params, tokenizer) for order in group] for group in self._orders.make(request, prompts)
+            ]
+            generation = Generation(request.request_id or uuid.uuid4().hex, streams, params, tokenizer)
+            self._traffic.add(generation, arrived)
             try:
-                while not (chunk := await stream.read()).finish_reason:
-                    yield chunk
+                yield generation
             finally:
-                self._drop(request_id)
-        yield chunk
+                self._traffic.abort(generation)
+                if not self.config.disable_log_requests:
+                    _log_request(generation, time.monotonic() - arrived)
 
-    async def tokenize(self, prompt: CheckedPrompt) -> list[int]:
-        self._check_state("ready", "draining")
-        with self._place_in_queue():
-            return await self._encode(prompt)
+    def abort(self, request_id: str) -> None:
+        for generation in {live.generation for live in self._traffic.live.values() if live.generation.id == request_id}:
+            self._traffic.abort(generation)
 
-    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+    def check_model(self, name: str | None) -> None:
+        if name and name not in self.config.model_names:
+            served = ", ".join(self.config.model_names)
+            raise ModelNotFoundError(f"the model {name[:200]!r} does not exist; this server has {served}")
+
+    async def tokenize(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
         self._check_state("ready", "draining")
-        check_ids("token_ids", token_ids, self._model.architecture.vocab)
+        with self._places_in_queue(1):
+            return (await self._encode([prompt], options))[0]
+
+    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool, name: str = "token_ids") -> str:
+        self._check_state("ready", "draining")
+        check_ids(name, token_ids, self._model.architecture.vocab)
         work = partial(detokenizer.decode, self._model.tokenizer, token_ids, skip_special_tokens=skip_special_tokens)
-        with self._place_in_queue():
-            return work() if len(token_ids) < _SHORT else await asyncio.to_thread(work)
+        return await off_loop_if_long(len(token_ids), work)
+
+    def pieces(self, token_ids: Sequence[int]) -> list[bytes]:
+        return [self._model.tokenizer.pieces.get(token, b"") for token in token_ids]
 
     def model_info(self) -> ModelInfo:
         self._check_state("ready", "draining")
@@ -128,7 +143,7 @@ class Frontend:
         )
 
     def _enter(self, state: State) -> None:
-        self.state = state
+        self.state, self.metrics.ready = state, state == "ready"
         for listener in self._listeners:
             listener(state)
 
@@ -137,60 +152,65 @@ class Frontend:
             raise UnavailableError(self.failure or f"the server is {self.state}")
 
     @contextlib.contextmanager
-    def _place_in_queue(self) -> Iterator[None]:
-        if self._open >= self.config.max_num_queued_reqs:
-            raise OverloadedError(f"{self._open} requests are open, which is all that --max-num-queued-reqs allows")
-        self._open += 1
+    def _places_in_queue(self, count: int) -> Iterator[None]:
+        limit = self.config.max_num_queued_reqs
+        if count > limit:
+            raise invalid("n", f"for each prompt makes {count} choices, but --max-num-queued-reqs is {limit}")
+        if self._open + count > limit:
+            raise OverloadedError(f"{self._open} requests are open, and --max-num-queued-reqs is {limit}")
+        self._open += count
         try:
             yield
         finally:
-            self._open -= 1
+            self._open -= count
 
-    async def _encode(self, prompt: CheckedPrompt) -> list[int]:
-        if isinstance(prompt, Chat):
-            size = sum(len(message.role) + len(message.content) + 20 for message in prompt.messages)
-        else:
-            size = len(prompt) if isinstance(prompt, str) else 0
-        return self._model.encode(prompt) if size < _SHORT else await asyncio.to_thread(self._model.encode, prompt)
-
-    def _drop(self, request_id: int) -> None:
-        if self._streams.pop(request_id, None):
-            self._supervisor.send(Abort(request_id))
-
-    def _on_report(self, report: Report) -> None:
-        self.load = report.load
-        for request_id, token in zip(report.ids, report.tokens, strict=True):
-            if stream := self._streams.get(request_id):
-                stream.cached_tokens = report.cached.get(request_id, stream.cached_tokens)
-                stream.push(token)
-                if stream.ended:
-                    self._drop(request_id)
+    async def _encode(self, prompts: Sequence[CheckedPrompt], options: PromptOptions) -> list[list[int]]:
+        size = sum(map(_characters, prompts)) + len(str(options.chat_template_kwargs))
+        return await off_loop_if_long(size, lambda: [self._model.encode(prompt, options) for prompt in prompts])
 
     async def _watch(self) -> None:
         try:
-            self.failure = await self._supervisor.watch(self._on_report, busy=lambda: bool(self._streams))
+            self.failure = await self._supervisor.watch(self._traffic.on_report, busy=lambda: bool(self._traffic.live))
         except Exception as error:  # With nobody relaying reports, every stream would wait for ever.
             log.exception("the front end failed")
             self.failure = f"the front end failed: {error!r}"
-        self._fail_streams(self.failure)
-        self._enter("failed")
+        finally:  # Also when the event loop ends under a model that was never closed.
+            await self._shut()
+
+    async def _shut(self) -> None:
+        self._fail_streams(self.failure or "the server shut down before the reply was complete")
+        self._enter("failed" if self.failure else "closed")
         await self._supervisor.stop()
 
     def _fail_streams(self, cause: str) -> None:
-        while self._streams:
-            self._streams.popitem()[1].fail(UnavailableError(cause))
+        for generation in {live.generation for live in self._traffic.live.values()}:
+            self._traffic.fail(generation, UnavailableError(cause))
+
+    async def _log_load(self) -> None:
+        metrics = self.metrics
+        while not self.config.disable_log_stats:
+            since, prompt, generated = time.monotonic(), metrics.prompt_tokens, metrics.generated_tokens
+            await asyncio.sleep(LOG_LOAD_SECONDS)
+            if self._traffic.live or metrics.generated_tokens > generated:
+                seconds = time.monotonic() - since
+                log.info(
+                    "load: %.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV %.0f%%, %d pre-empted",
+                    *((metrics.prompt_tokens - prompt) / seconds, (metrics.generated_tokens - generated) / seconds),
+                    *(metrics.load.running, metrics.load.waiting, 100 * metrics.kv_usage, metrics.load.preemptions),
+                )
 
 
-async def _on_daemon_thread(work: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, this does not make an interrupted program wait for a download to end."""
-    result: concurrent.futures.Future[T] = concurrent.futures.Future()
-    result.set_running_or_notify_cancel()
+def _characters(prompt: CheckedPrompt) -> int:
+    if isinstance(prompt, Chat):
+        return sum(20 + len(message.role) + len(message.content) + len(message.name) for message in prompt.messages)
+    return 20 + len(prompt) if isinstance(prompt, str) else 0
 
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()
-    return await asyncio.wrap_future(result)
+def _log_request(generation: Generation, seconds: float) -> None:
+    """Never with any of its text."""
+    usage, made = generation.usage, sum(len(stream.tokens) for stream in generation.streams)
+    ending = generation.error or "/".join(sorted({str(stream.finish_reason) for stream in generation.streams}))
+    log.info(
+        "request %s: %d prompt tokens (%d cached), %d generated, %.2f s, %s",
+        *(generation.id, usage.prompt_tokens, usage.cached_tokens, made, seconds, ending),
+    )

@@ -1,64 +1,112 @@
-"""Checks a request against the model and the server's limits, and turns it into an order for the engine."""
+"""Checks a request against the model and the server's limits, and turns it into orders for the engine."""
 
+import itertools
 import random
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import TypeVar
+
+import msgspec
 
 from jaxserve.frontend.served_model import ServedModel
 from jaxserve.messages import Add, Sampling
-from jaxserve_client.errors import InvalidRequestError
-from jaxserve_client.requests import SamplingParams
+from jaxserve_client.checks import invalid
+from jaxserve_client.keywords import SamplingParams
+from jaxserve_client.requests import Chat, Request
 
 T = TypeVar("T")
 
-# Stops are looked for after every token, on the thread that all streams share.
-MAX_STOPS = 256
-MAX_STOP_LENGTH = 1024
 MIN_TEMPERATURE = 0.01  # As in vLLM: dividing by less overflows.
+REPETITION_BOUND = 1e20  # Likewise in float32, for this and its inverse. No choice changes beyond them.
 
 
-def check_ids(name: str, ids: Sequence[int], vocab: int) -> None:
+def check_ids(name: str, ids: Collection[int], vocab: int) -> None:
     if ids and max(ids) >= vocab:
-        raise InvalidRequestError(f"{name} holds the token id {max(ids)}, but the model's ids end at {vocab - 1}")
+        raise invalid(name, f"holds the token id {max(ids)}, but the model's ids end at {vocab - 1}")
 
 
-def make_order(
-    request_id: int,
-    prompt: list[int],
-    params: SamplingParams,
-    model: ServedModel,
-    max_length: int,
-    seeds: random.Random,
-) -> Add:
+class Orders:
     """The pool holds at least `max_length` tokens, so what passes here can always be finished."""
-    vocab, room = model.architecture.vocab, max_length - len(prompt)
-    if not prompt:
-        raise InvalidRequestError("prompt is empty")
-    if room < (params.max_tokens or 1):
-        reply = f"max_tokens is {params.max_tokens}" if params.max_tokens else "a reply needs at least 1"
-        raise InvalidRequestError(
-            f"the prompt has {len(prompt)} tokens and {reply}, but together they may have {max_length} "
-            "(the server's --max-model-len)"
-        )
-    check_ids("prompt", prompt, vocab)
-    check_ids("stop_token_ids", params.stop_token_ids, vocab)
-    if len(params.stop) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in params.stop):
-        raise InvalidRequestError(f"stop may hold {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters each")
 
-    defaults = model.generation
-    temperature = _first(params.temperature, defaults.temperature, 1.0)
-    top_k = _first(params.top_k, defaults.top_k, 0)
-    sampling = Sampling()  # A greedy request carries no filter, so that its batch pays for none.
-    if temperature > 0:
-        sampling = Sampling(
-            temperature=max(temperature, MIN_TEMPERATURE),
-            top_k=top_k if 0 < top_k < vocab else 0,
-            top_p=_first(params.top_p, defaults.top_p, 1.0),
-            min_p=_first(params.min_p, defaults.min_p, 0.0),
-            seed=seeds.getrandbits(63) if params.seed is None or params.seed == -1 else params.seed,
+    def __init__(self, model: ServedModel, max_length: int, max_logprobs: int, seed: int | None) -> None:
+        self._model, self._max_length = model, max_length
+        self._max_logprobs = min(max_logprobs, model.architecture.vocab)
+        self._ids, self._seeds = itertools.count(), random.Random(seed)
+
+    def make(self, request: Request, prompts: list[list[int]]) -> list[list[Add]]:
+        """For each prompt, an order for each choice."""
+        params, model = request.sampling, self._model
+        if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
+            raise invalid("max_tokens", "must be at least 1, unless the prompt is echoed or scored")
+        for name in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, name) or 0) > self._max_logprobs:
+                raise invalid(name, f"may ask for {self._max_logprobs} tokens (the server's --max-logprobs)")
+        check_ids("stop_token_ids", params.stop_token_ids, model.architecture.vocab)
+        # A special token may have no text to match, so as a stop string it is matched by its id.
+        special = model.tokenizer.special
+        stop_ids = frozenset([*params.stop_token_ids, *(special[stop] for stop in params.stop if stop in special)])
+        sampling = self._sampling(params, stop_ids | model.eos_ids)
+        stop_ids |= frozenset() if params.ignore_eos else model.eos_ids
+
+        def choices(prompt: list[int], max_tokens: int) -> list[Add]:
+            seed = self._seeds.getrandbits(63) if params.seed is None or params.seed == -1 else params.seed
+            return [
+                Add(
+                    id=next(self._ids),
+                    prompt=prompt,
+                    output=[],
+                    max_tokens=max_tokens,
+                    stop_ids=stop_ids,
+                    sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
+                    prompt_logprobs=None if choice else params.prompt_logprobs,
+                    cache_salt=params.cache_salt or "",
+                )
+                for choice in range(params.best_of or params.n)
+            ]
+
+        name = "messages" if isinstance(request.prompts[0], Chat) else "prompt"
+        return [choices(*self._fit(name, prompt, params)) for prompt in prompts]
+
+    def _fit(self, name: str, prompt: list[int], params: SamplingParams) -> tuple[list[int], int]:
+        """The prompt, cut only if the request says so, and the most tokens that the engine makes after it."""
+        wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
+        if keep := params.truncate_prompt_tokens:
+            prompt = prompt[-(keep if keep > 0 else max(self._max_length - wanted, 1)) :]
+        if not prompt:
+            raise invalid(name, "is empty")
+        room = self._max_length - len(prompt)
+        if room < wanted:
+            reply = f"the reply needs {wanted}" if params.max_tokens is None else f"max_tokens is {wanted}"
+            limit = f"this model's maximum context length is {self._max_length} tokens (--max-model-len)"
+            raise invalid(name, f"has {len(prompt)} tokens and {reply}, but {limit}")
+        check_ids(name, prompt, self._model.architecture.vocab)
+        if params.max_tokens is None:
+            return prompt, max(min(room, self._model.generation.max_new_tokens or room), wanted)
+        return prompt, max(wanted, 1)
+
+    def _sampling(self, params: SamplingParams, ending_ids: frozenset[int]) -> Sampling:
+        defaults, vocab = self._model.generation, self._model.architecture.vocab
+        check_ids("logit_bias", params.logit_bias or (), vocab)
+        early_ids = frozenset(token for token in ending_ids if params.min_tokens and 0 <= token < vocab)
+        if len(early_ids) == vocab:
+            raise invalid("min_tokens", "cannot be reached, because every token is a stop id")
+        temperature = _first(params.temperature, defaults.temperature, 1.0)
+        top_k = _first(params.top_k, defaults.top_k, 0)
+        repetition = _first(params.repetition_penalty, defaults.repetition_penalty, 1.0)
+        ranks = (params.best_of or 0) > params.n
+        return Sampling(
+            temperature=temperature and max(temperature, MIN_TEMPERATURE),
+            # A greedy request carries no filter, so that its batch pays for none.
+            top_k=top_k if temperature and 0 < top_k < vocab else 0,
+            top_p=_first(params.top_p, defaults.top_p, 1.0) if temperature else 1.0,
+            min_p=_first(params.min_p, defaults.min_p, 0.0) if temperature else 0.0,
+            repetition_penalty=min(max(repetition, 1 / REPETITION_BOUND), REPETITION_BOUND),
+            frequency_penalty=params.frequency_penalty,
+            presence_penalty=params.presence_penalty,
+            logit_bias=dict(params.logit_bias or {}),
+            min_tokens=params.min_tokens,
+            early_ids=early_ids,
+            logprobs=0 if params.logprobs is None and ranks else params.logprobs,
         )
-    stop_ids = frozenset() if params.ignore_eos else model.eos_ids
-    return Add(request_id, prompt, [], params.max_tokens or room, stop_ids, sampling)
 
 
 def _first(asked: T | None, published: T | None, neutral: T) -> T:

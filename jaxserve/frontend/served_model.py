@@ -4,6 +4,8 @@ import logging
 from dataclasses import dataclass
 from pathlib import Path
 
+from msgspec.structs import asdict
+
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.hf_config import Generation, read_architecture, read_generation
@@ -14,7 +16,8 @@ from jaxserve.errors import StartupError
 from jaxserve.frontend.chat_template import ChatTemplate, template_source
 from jaxserve.frontend.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
 from jaxserve.models.weights import published_shapes
-from jaxserve_client.errors import InvalidRequestError
+from jaxserve_client.checks import invalid
+from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.requests import Chat, CheckedPrompt
 
 log = logging.getLogger("jaxserve")
@@ -29,29 +32,45 @@ class ServedModel:
     template: ChatTemplate | None
     eos_ids: frozenset[int]
 
-    def encode(self, prompt: CheckedPrompt) -> list[int]:
+    def encode(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
         if isinstance(prompt, list):
             return prompt
+        wrap = options.add_special_tokens is not False
         if isinstance(prompt, Chat):
             if self.template is None:
-                raise InvalidRequestError("the model has no chat template: send text, or start with --chat-template")
-            return self.tokenizer.encode(self.template.render(prompt), False)  # A template writes its own BOS.
-        ids = self.tokenizer.encode(prompt, True)
+                raise invalid("messages", "need a chat template, and the model has none: start with --chat-template")
+            prompt, wrap = self.template.render(prompt, options), bool(options.add_special_tokens)
+        ids = self.tokenizer.encode(prompt, wrap)
         # A text that starts with BOS is given no second one.
-        doubled = len(ids) > 1 and ids[0] == ids[1] and self.tokenizer.encode("", True)[:1] == ids[:1]
+        doubled = wrap and len(ids) > 1 and ids[0] == ids[1] and self.tokenizer.encode("", True)[:1] == ids[:1]
         return ids[1:] if doubled else ids
 
 
 def open_model(config: Config) -> ServedModel:
     """Finds every mistake that the small files can show before it downloads the weights, and reads none of those."""
     own_tokenizer = config.tokenizer in (None, config.model)
-    source = hub.locate(config.model, config.revision, hub.MODEL_FILES + (hub.TOKENIZER_FILES if own_tokenizer else ()))
+    source = hub.locate(
+        config.model,
+        config.revision,
+        config.download_dir,
+        hub.MODEL_FILES + (hub.TOKENIZER_FILES if own_tokenizer else ()),
+    )
     architecture, generation = read_architecture(source.folder), read_generation(source.folder)
+    if config.generation_config == "vllm":
+        generation = Generation(eos_token_id=generation.eos_token_id)
+    if defaults := {
+        name: value for name, value in asdict(generation).items() if value is not None and name != "eos_token_id"
+    }:
+        log.info("generation_config.json sets these defaults (--generation-config vllm turns them off): %s", defaults)
     if (config.max_model_len or 0) > architecture.max_length:
         problem = f"--max-model-len is {config.max_model_len}, but the model allows {architecture.max_length} tokens"
         raise StartupError(problem, f"--max-model-len {architecture.max_length}")
 
-    folder = source.folder if own_tokenizer else hub.locate(str(config.tokenizer), None, hub.TOKENIZER_FILES).folder
+    folder = (
+        source.folder
+        if own_tokenizer
+        else hub.locate(str(config.tokenizer), None, config.download_dir, hub.TOKENIZER_FILES).folder
+    )
     about = read_tokenizer_config(folder)
     tokenizer = load_tokenizer(folder, about, prefer_slow=config.tokenizer_mode == "slow")
     if tokenizer is None:

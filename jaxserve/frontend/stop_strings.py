@@ -8,7 +8,7 @@ class StopStrings:
         self._stops, self._include = stops, include
         self._tail = ""  # The longest end of the text that a stop string starts with.
 
-    def push(self, text: str) -> tuple[str, str | None]:
+    def push(self, text: str, *, may_stop: bool = True) -> tuple[str, str | None]:
         """The text that may be sent now, and the stop string that ended it, if one did."""
         if not self._stops:
             return text, None
@@ -16,15 +16,18 @@ class StopStrings:
         text = self._tail + text
         # The first to be complete wins, so it does not matter how the text was cut into tokens.
         found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
-        if found:
+        if found and may_stop:
             end, start, stop = min(found)
             self._tail = ""
             return text[sent : end if self._include else start], stop
         start = 0
-        while start < len(text) and not any(stop.startswith(text[start:]) for stop in self._stops):
+        while start < len(text) and not self._may_become_stop(text[start:]):
             start += 1
         self._tail = text[start:]
         return text[sent:] if self._include else text[:start], None
+
+    def _may_become_stop(self, text: str) -> bool:
+        return any(stop.startswith(text) and stop != text for stop in self._stops)
 
     def flush(self) -> str:
         return "" if self._include else self._tail

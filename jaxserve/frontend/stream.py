@@ -1,16 +1,13 @@
-"""One request's reply: takes the engine's tokens, decides where the reply ends, and keeps it for its reader."""
-
-import asyncio
+"""One choice of a reply: takes the engine's tokens, decides where it ends, and keeps what has not been read."""
 
 import msgspec
 
 from jaxserve.frontend.detokenizer import Detokenizer
 from jaxserve.frontend.stop_strings import StopStrings
 from jaxserve.frontend.tokenizer import Tokenizer
-from jaxserve.messages import NOT_A_NUMBER, Add
-from jaxserve_client.errors import InternalError, JaxserveError
-from jaxserve_client.replies import Chunk, FinishReason, Usage
-from jaxserve_client.requests import SamplingParams
+from jaxserve.messages import Add, Score
+from jaxserve_client.keywords import SamplingParams
+from jaxserve_client.replies import FinishReason
 
 
 class Stream:
@@ -18,59 +15,58 @@ class Stream:
 
     def __init__(self, order: Add, params: SamplingParams, tokenizer: Tokenizer) -> None:
         self._order, self._params = order, params
-        self._detokenizer = Detokenizer(tokenizer, order.prompt, skip_special_tokens=params.skip_special_tokens)
+        self._detokenizer = Detokenizer(
+            tokenizer,
+            order.prompt,
+            skip_special_tokens=params.skip_special_tokens,
+            spaced=params.spaces_between_special_tokens and tokenizer.slow,
+        )
         self._stops = StopStrings(params.stop, include=params.include_stop_str_in_output)
-        # A special token may have no text to match, so as a stop string it is matched by its id.
         self._stop_reasons: dict[int, str | int] = {token: token for token in params.stop_token_ids}
         self._stop_reasons |= {tokenizer.special[stop]: stop for stop in params.stop if stop in tokenizer.special}
-        self._stop_ids = order.stop_ids.union(self._stop_reasons)
-        self._tokens: list[int] = []
-        self._tokens_read = 0
         self._unread: list[str] = []
-        self._finish: tuple[FinishReason, str | int | None] | None = None
-        self._error: JaxserveError | None = None
-        self._changed = asyncio.Event()
-        self.cached_tokens = 0
+        self._tokens_read = 0
+        self.id, self.prompt = order.id, order.prompt
+        self.tokens: list[int] = []
+        self.scores: list[Score] = []
+        self.finish_reason: FinishReason | None = None
+        self.stop_reason: str | int | None = None
 
     @property
     def order(self) -> Add:
         """What any engine needs to take the request on from where it stands."""
-        return msgspec.structs.replace(self._order, output=list(self._tokens), stop_ids=self._stop_ids)
+        return msgspec.structs.replace(self._order, output=list(self.tokens))
 
     @property
-    def ended(self) -> bool:
-        return bool(self._finish or self._error)
+    def unopened(self) -> bool:
+        return not self._tokens_read
 
-    def push(self, token: int) -> None:
-        if token == NOT_A_NUMBER:
-            self.fail(InternalError("the model's logits were not finite; in float16, try --dtype bfloat16 or float32"))
+    def push(self, token: int, score: Score | None) -> None:
+        if self._params.max_tokens == 0:  # The engine made a token only in order to go through the prompt.
+            self.finish_reason = "length"
             return
-        self._tokens.append(token)
-        stops = token in self._stop_ids
-        last = stops or len(self._tokens) == self._order.max_tokens
+        self.tokens.append(token)
+        if score:
+            self.scores.append(score)
+        stops = token in self._order.stop_ids
+        last = stops or len(self.tokens) == self._order.max_tokens
         text = self._detokenizer.push(token) if self._params.include_stop_str_in_output or not stops else ""
-        text, stop = self._stops.push(text + self._detokenizer.flush() if last else text)
-        if stop is not None:
-            self._finish = "stop", stop
-        elif last:
-            text += self._stops.flush()
-            self._finish = ("stop", self._stop_reasons.get(token)) if stops else ("length", None)
+        if last:
+            text += self._detokenizer.flush()
+        text, stop = self._stops.push(text, may_stop=len(self.tokens) > self._params.min_tokens)
         self._unread.append(text)
-        self._changed.set()
+        if stop is not None:
+            self.finish_reason, self.stop_reason = "stop", stop
+        elif last:
+            self.end("stop" if stops else "length")
+            self.stop_reason = self._stop_reasons.get(token)
 
-    def fail(self, error: JaxserveError) -> None:
-        self._error = error
-        self._changed.set()
+    def end(self, reason: FinishReason) -> None:
+        self._unread.append(self._stops.flush())
+        self.finish_reason = reason
 
-    async def read(self) -> Chunk:
-        """Waits for something new. An error comes after the tokens that were made before it."""
-        while not self._unread:
-            if self._error:
-                raise self._error
-            self._changed.clear()
-            await self._changed.wait()
-        text, tokens = "".join(self._unread), self._tokens[self._tokens_read :]
-        self._unread, self._tokens_read = [], len(self._tokens)
-        if self._finish is None:
-            return Chunk(text, tokens)
-        return Chunk(text, tokens, *self._finish, Usage(len(self._order.prompt), len(self._tokens), self.cached_tokens))
+    def take(self) -> tuple[str, list[int], list[Score]]:
+        """What is new since the last call."""
+        text, start = "".join(self._unread), self._tokens_read
+        self._unread, self._tokens_read = [], len(self.tokens)
+        return text, self.tokens[start:], self.scores[start:]

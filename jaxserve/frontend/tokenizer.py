@@ -13,7 +13,7 @@ import tokenizers
 from jaxserve.checkpoint.files import damaged, read_json
 from jaxserve.checkpoint.tokenizer_config import TokenizerConfig
 from jaxserve.errors import StartupError
-from jaxserve_client.errors import InvalidRequestError
+from jaxserve_client.checks import invalid
 
 Encode = Callable[[str, bool], list[int]]  # Text, and whether to add what the tokenizer puts around a text (BOS).
 
@@ -26,6 +26,7 @@ class Tokenizer:
     pieces: Mapping[int, bytes]  # A model may have more rows than its tokenizer has pieces.
     special: Mapping[str, int]
     strips_first_space: bool  # SentencePiece puts a space before a text, and takes it off again in decoding.
+    slow: bool = False  # From a tokenizer.model.
 
     @cached_property
     def special_ids(self) -> frozenset[int]:
@@ -40,7 +41,7 @@ def load_tokenizer(folder: Path, config: TokenizerConfig, *, prefer_slow: bool) 
 
 
 def _no_encode(text: str, wrap: bool) -> list[int]:
-    raise InvalidRequestError("this server has no tokenizer, so a prompt must be token ids")
+    raise invalid("prompt", "must be token ids, since this server has no tokenizer")
 
 
 NO_TOKENIZER = Tokenizer(_no_encode, {}, {}, strips_first_space=False)
@@ -48,6 +49,9 @@ NO_TOKENIZER = Tokenizer(_no_encode, {}, {}, strips_first_space=False)
 
 def _from_json(path: Path) -> Tokenizer:
     described = read_json(path, dict[str, Any]) | {"truncation": None, "padding": None}  # A prompt is never cut.
+    added = described.get("added_tokens") or []
+    for token in added:  # Early Llama 2 files normalise special tokens, which then match only at the start of a word.
+        token["normalized"] = token.get("normalized", False) and not token.get("special")
     try:
         library: Any = tokenizers.Tokenizer.from_str(json.dumps(described))
         library = library.compile() if hasattr(library, "compile") else library  # From tokenizers 1.0.
@@ -63,7 +67,6 @@ def _from_json(path: Path) -> Tokenizer:
     else:
         problem = f"{path} has a decoder that is not supported ({', '.join(steps)})"
         raise StartupError(problem, "a byte-level or SentencePiece tokenizer, with --tokenizer")
-    added = described.get("added_tokens") or []
     pieces = {token: to_bytes(piece) for piece, token in library.get_vocab(False).items()}
     pieces |= {token["id"]: token["content"].encode() for token in added}
     metaspace = steps.get("Metaspace", {"prepend_scheme": "never"})
@@ -107,7 +110,7 @@ def _from_sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
                 ids += library.encode(" " + part if prefixed and (index == 0 or config.legacy is not False) else part)
         return before + ids + after if wrap else ids
 
-    return Tokenizer(encode, pieces, special, strips_first_space=prefixed)
+    return Tokenizer(encode, pieces, special, strips_first_space=prefixed, slow=True)
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:

@@ -49,6 +49,7 @@ def engine_environment(config: Config) -> dict[str, str]:
         fixed["JAX_NUM_CPU_DEVICES"] = str(config.tensor_parallel_size)
     else:
         fixed["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory_utilization)
+        fixed["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # An arena that grows by pieces cannot be filled.
         # JAX takes its share of every GPU that it sees, so it sees only those that the mesh uses.
         count, visible = config.tensor_parallel_size, os.environ.get("CUDA_VISIBLE_DEVICES")
         fixed["CUDA_VISIBLE_DEVICES"] = ",".join(

@@ -79,7 +79,7 @@ class EngineProcess:
 
     async def _wait(self, seconds: float) -> None:
         """With a limit, because a process stuck in a GPU's driver can outlast SIGKILL."""
-        await asyncio.wait([self._relay], timeout=seconds)
+        await asyncio.wait([self._relay, asyncio.create_task(self._process.wait())], timeout=seconds)
 
     async def _relay_output(self) -> None:
         output = self._process.stdout
@@ -92,4 +92,3 @@ class EngineProcess:
             if line:
                 self._last_lines.append(line)
                 log.warning("engine: %s", line)
-        await self._process.wait()

@@ -26,13 +26,14 @@ class Supervisor:
         self._environment = engine_environment(self._config)
         self._engine: EngineProcess | None = None
         self._silence = 0.0
+        self.stage_seconds: dict[str, float] = {}
 
     async def spawn(self) -> None:
         """Comes before `start`, so that the engine imports JAX while the checkpoint is found."""
         self._engine = await EngineProcess.spawn(self._environment)
 
     async def start(self, architecture: Architecture, folder: Path) -> Ready:
-        """An engine that a kernel's check ends is followed by one that leaves that kernel alone."""
+        """An engine whose kernel fails its check is followed by one that leaves that kernel alone."""
         set_aside: dict[str, str] = {}
         while not (ready := await self._try_start(Start(self._config, architecture, str(folder), set_aside))):
             await self.stop()
@@ -57,7 +58,7 @@ class Supervisor:
             await self._engine.stop()
 
     async def _try_start(self, start: Start) -> Ready | None:
-        """None if a kernel ended the engine; `start.set_aside` then holds it."""
+        """None if a kernel failed its check; `start.set_aside` then holds it."""
         assert self._engine
         self._engine.send(start)
         kernel = None
@@ -74,6 +75,9 @@ class Supervisor:
                         stages.update(message.stage, message.done, message.total)
                     case Notice():
                         log.log(logging.WARNING if message.warning else logging.INFO, "%s", message.text)
+                    case Refusal() if kernel:
+                        start.set_aside[kernel] = message.problem
+                        return None
                     case Refusal():
                         raise StartupError(message.problem, message.fix)
                     case Ready():
@@ -82,8 +86,11 @@ class Supervisor:
                         start.set_aside[kernel] = f"the engine {cause} while running it"
                         return None
                     case None:
-                        fix = "the engine's own lines above; if memory ran out, a lower --max-num-batched-tokens"
+                        fix = (
+                            "read the engine's lines above; if a GPU's memory ran out, a lower --gpu-memory-utilization"
+                        )
                         raise EngineCrashError(f"while {stages.current}, the engine {cause}", fix)
+        self.stage_seconds = stages.seconds
         _log_summary(message, self._engine.pid, stages.seconds)
         return message
 

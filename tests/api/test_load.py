@@ -2,13 +2,15 @@
 
 import asyncio
 import dataclasses
-import threading
+import json
 
 import grpc
+import openai
 import pytest
 
-from jaxserve import AsyncClient, DeadlineExceededError, OverloadedError
+from jaxserve import AsyncClient, DeadlineExceededError, OverloadedError, UnavailableError
 from jaxserve.api.grpc_door import open_grpc
+from jaxserve.api.http_door import open_http
 from jaxserve.config import Config
 from jaxserve.frontend.frontend import Frontend
 from jaxserve_client.v1 import inference_pb2 as pb
@@ -27,6 +29,8 @@ def door(tmp_path_factory):
         frontend = Frontend(Config(model=str(CHECKPOINTS / "llama3-tiny"), max_num_queued_reqs=QUEUE, **SMALL))
         listening = open_grpc(frontend, "127.0.0.1", 0)
         address = f"127.0.0.1:{runner.run(listening.__aenter__())}"
+        http = open_http(frontend, "127.0.0.1", 0)
+        frontend.http_port = runner.run(http.__aenter__())
         runner.run(frontend.start())
 
         async def with_client(test):
@@ -35,7 +39,8 @@ def door(tmp_path_factory):
 
         yield lambda test: runner.run(with_client(test))
         runner.run(frontend.close())
-        runner.run(listening.__aexit__(None, None, None))
+        for opened in (listening, http):
+            runner.run(opened.__aexit__(None, None, None))
 
 
 async def until(condition):
@@ -53,19 +58,24 @@ def test_a_client_that_leaves_has_its_pages_freed_within_two_steps(door, how):
     async def test(frontend, client):
         async with AsyncClient(client.address) as leaver:
             task = asyncio.create_task(leaver.generate("a", ignore_eos=True, timeout=1 if how == "deadline" else None))
-            await until(lambda: frontend._streams and frontend.load.used_pages)
-            [stream] = frontend._streams.values()
+            await until(lambda: frontend._traffic.live and frontend.metrics.load.used_pages)
+            [(stream, _, _)] = frontend._traffic.live.values()
             if how == "cancel":
                 task.cancel()
             elif how == "disconnect":
                 await leaver.close()
-            await until(lambda: not frontend._streams)
-            loads = {id(frontend.load): frontend.load}
-            await until(lambda: not loads.setdefault(id(frontend.load), frontend.load).used_pages)
+            await until(lambda: not frontend._traffic.live)
+            loads = {id(frontend.metrics.load): frontend.metrics.load}
+            await until(lambda: not loads.setdefault(id(frontend.metrics.load), frontend.metrics.load).used_pages)
             assert len(loads) - 1 <= 2
             assert len(stream.order.output) < 400  # It was stopped, and did not just finish.
             [outcome] = await asyncio.gather(task, return_exceptions=True)
-            assert isinstance(outcome, DeadlineExceededError) == (how == "deadline")
+            assert isinstance(
+                outcome,
+                {"cancel": asyncio.CancelledError, "disconnect": UnavailableError, "deadline": DeadlineExceededError}[
+                    how
+                ],
+            )
 
     door(test)
 
@@ -81,7 +91,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(door):
             stalled = InferenceServiceStub(channel).Generate(request)
             messages = [await stalled.read()]
             assert await answers_rightly(client)
-            await until(lambda: not frontend.load.used_pages)
+            await until(lambda: not frontend.metrics.load.used_pages)
             while not messages[-1].finish_reason:
                 messages.append(await stalled.read())
         tokens = [token for message in messages for token in message.token_ids]
@@ -94,13 +104,19 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(door):
 def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
     async def test(frontend, client):
         crowd = [asyncio.create_task(client.generate("a", ignore_eos=True)) for _ in range(QUEUE)]
-        await until(lambda: len(frontend._streams) == QUEUE)
+        await until(lambda: len(frontend._traffic.live) == QUEUE)
         with pytest.raises(OverloadedError, match="--max-num-queued-reqs") as refusal:
             await client.generate("a")
         assert refusal.value.retry_after > 0 and not any(task.done() for task in crowd)
+        async with openai.AsyncOpenAI(
+            base_url=f"http://127.0.0.1:{frontend.http_port}/v1", api_key="x", max_retries=0
+        ) as http:
+            with pytest.raises(openai.APIStatusError) as busy:
+                await http.completions.create(model="", prompt="a")
+        assert (busy.value.status_code, busy.value.response.headers["Retry-After"]) == (503, "1")
         for task in crowd:
             task.cancel()
-        await until(lambda: not frontend._streams)
+        await until(lambda: not frontend._traffic.live)
         assert await answers_rightly(client)
 
     door(test)
@@ -108,20 +124,36 @@ def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
 
 def test_other_streams_flow_while_a_long_prompt_is_tokenized(door, monkeypatch):
     async def test(frontend, client):
-        began, may_end, tokenizer = threading.Event(), threading.Event(), frontend._model.tokenizer
+        made, tokenizer = [], frontend._model.tokenizer
 
         def encode(text, wrap):
-            if len(text) > 10**5:
-                began.set()
-                assert may_end.wait(30)
-            return tokenizer.encode(text, wrap)
+            """The real one. It notes the tokens that other streams got meanwhile, which needs the GIL to be let go."""
+            before = frontend.metrics.generated_tokens
+            ids = tokenizer.encode(text, wrap)
+            made.append(frontend.metrics.generated_tokens - before)
+            return ids
 
-        stalling = dataclasses.replace(frontend._model, tokenizer=dataclasses.replace(tokenizer, encode=encode))
-        monkeypatch.setattr(frontend, "_model", stalling)
-        long = asyncio.create_task(client.tokenize("a " * 10**5))
-        await until(began.is_set)
-        assert await answers_rightly(client)
-        may_end.set()
-        assert len(await long) > 10**5
+        watched = dataclasses.replace(frontend._model, tokenizer=dataclasses.replace(tokenizer, encode=encode))
+        monkeypatch.setattr(frontend, "_model", watched)
+        beside = client.stream([1], ignore_eos=True)
+        await anext(beside)
+        await client.tokenize("a 1 我." * 1_500_000)
+        await beside.aclose()
+        assert made[0] > 2
+
+    door(test)
+
+
+@pytest.mark.parametrize("stream", [True, False])
+def test_an_http_client_that_disconnects_stops_all_its_choices(door, stream):
+    async def test(frontend, client):
+        before = frontend.metrics.generated_tokens
+        body = json.dumps({"prompt": ["a", "b"], "n": 2, "max_tokens": 400, "ignore_eos": True, "stream": stream})
+        _, writer = await asyncio.open_connection("127.0.0.1", frontend.http_port)
+        writer.write(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
+        await until(lambda: frontend.metrics.load.running == 4)
+        writer.close()
+        await until(lambda: not frontend.metrics.load.used_pages)
+        assert frontend.metrics.generated_tokens - before < 400
 
     door(test)

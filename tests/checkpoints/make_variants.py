@@ -83,7 +83,21 @@ def reference(base, changes, removed):
     return {"base": base, "set": changes, "remove": removed, "case": case}
 
 
+def repetition(penalty, bias):
+    """Greedy tokens for llama3-tiny's long prompt, by transformers' own processors: bias first, as in vLLM."""
+    prompt = json.loads((HERE / "llama3-tiny" / "expected.json").read_text())["cases"][-1]["prompt_token_ids"]
+    options = {
+        "repetition_penalty": penalty,
+        "sequence_bias": [[[token], value] for token, value in bias.items()] or None,
+    }
+    ids = load_float32(HERE / "llama3-tiny").generate(torch.tensor([prompt]), max_new_tokens=NEW_TOKENS, **options)
+    return {"repetition_penalty": penalty, "logit_bias": bias, "token_ids": ids[0, len(prompt) :].tolist()}
+
+
 if __name__ == "__main__":
     make_odd()
     variants = {name: reference(*variant) for name, variant in VARIANTS.items()}
-    write_json(HERE / "variants.json", {"versions": versions(), "variants": variants})
+    write_json(
+        HERE / "variants.json",
+        {"versions": versions(), "variants": variants, "repetition": [repetition(0.5, {}), repetition(1.8, {7: 3.0})]},
+    )

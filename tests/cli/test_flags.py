@@ -95,3 +95,35 @@ def test_every_preset_is_a_whole_config(parse, preset):
 def test_the_manual_lists_every_flag():
     manual = (ROOT / "docs" / "serving.md").read_text()
     assert [name for name in SETTINGS if f"`{flag(name)}" not in manual] == []
+
+
+def test_each_vllm_flag_with_nothing_to_do_gets_one_line_that_says_why(parse, caplog):
+    caplog.set_level("INFO", "jaxserve")
+    idle = [
+        "--swap-space 16",
+        "--worker-use-ray",
+        "--headless",
+        "--enable-chunked-prefill",
+        "--trust-remote-code",
+        "-pp 1",
+    ]
+    assert parse(f"{' '.join(idle)} m --max-model-len auto", "kv_cache_dtype: auto") == Config(model="m")
+    assert len(caplog.messages) == 7 and all("has nothing to do here: " in line for line in caplog.messages)
+    assert all(given.split()[0] in caplog.text for given in idle[:-1])
+
+
+@pytest.mark.parametrize(
+    "line", ["--kv-cache-dtype fp8", "--enable-lora", "--rope-scaling {}", "--api-key hunter2", "--quantization awq"]
+)
+def test_a_vllm_flag_that_would_change_results_is_refused_by_name(parse, line):
+    error = parse(f"m {line}")
+    assert f"{line.split()[0]} is not supported" in error and "hunter2" not in error
+
+
+def test_switches_have_their_opposites_in_a_file_too(parse):
+    config = parse(
+        'm --allowed-origins ["https://a.example"]', "no-enable-prefix-caching: true\nenable-log-requests: false"
+    )
+    assert config == Config(
+        model="m", enable_prefix_caching=False, disable_log_requests=True, allowed_origins=("https://a.example",)
+    )

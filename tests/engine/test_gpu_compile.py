@@ -52,7 +52,7 @@ def test_the_kernel_is_in_every_layer_and_spills_no_register(compiled):
 def test_the_only_collectives_are_all_reduces_two_a_layer_and_one_for_the_embedding(compiled):
     for program in ("decode", "prefill"):
         assert compiled[program]["all_reduces"] == ["bf16"] * (2 * LAYERS + 1)
-    for program in ("decode", "prefill", "sample", "admit"):
+    for program in ("decode", "prefill", "sample", "score", "admit", "recall"):
         assert (compiled[program]["other_collectives"], compiled[program]["sorts"]) == ([], 0)
 
 

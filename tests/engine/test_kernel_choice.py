@@ -32,10 +32,11 @@ class Kernel:
 
 @pytest.fixture
 def choose(monkeypatch):
-    def run(asked="auto", fault=None, capability=9, shapes=SHAPES):
+    def run(asked="auto", fault=None, capability=9, shapes=SHAPES, set_aside=()):
         told = []
         monkeypatch.setattr(backends, "load", lambda name, gpu: xla.FOR_GPU if name == "xla" else Kernel(fault))
-        name = choose_attention(asked, shapes, [None, 40], capability, {}, told.append)
+        name, failed = choose_attention(asked, shapes, [None, 40], capability, dict(set_aside), told.append)
+        assert failed == list(set_aside)
         return name, [message.text for message in told if isinstance(message, Notice)]
 
     return run
@@ -48,11 +49,14 @@ def test_pallas_is_the_default_on_hopper_and_xla_on_a_cpu(choose):
 
 @pytest.mark.parametrize("fault", ["compile", "reads-too-far", "wrong-page", "no-window"])
 def test_a_faulty_kernel_is_set_aside_in_one_line_unless_it_was_named(choose, fault):
-    name, [line] = choose(fault=fault)
+    with pytest.raises(StartupError) as first_engine:
+        choose(fault=fault)
+    set_aside = {"pallas": first_engine.value.problem}
+    name, [line] = choose(set_aside=set_aside)
     assert name == "xla"
     assert "FAILED ITS CHECK" in line and "\n" not in line
     with pytest.raises(StartupError, match="--attention-backend pallas cannot serve"):
-        choose("pallas", fault)
+        choose("pallas", set_aside=set_aside)
 
 
 @pytest.mark.parametrize(

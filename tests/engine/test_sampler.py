@@ -5,20 +5,24 @@ import numpy as np
 import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
-from scipy import stats
+from scipy import special, stats
 
-from jaxserve.engine import sampler
-from jaxserve.messages import NOT_A_NUMBER
+from jaxserve.engine import packing, sampler
+from jaxserve.engine.batch import Admission, Limits
+from jaxserve.messages import NOT_A_NUMBER, Add, Sampling
 from jaxserve_sharding.mesh import make_mesh, sharding
+from tests.support.sampling import adjusted
 
 sample, kept = jax.jit(sampler.sample), jax.jit(sampler.kept)
 
 
-def options(rows, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0, seed=0):
-    floats = (np.full(rows, value, np.float32) for value in (temperature, top_p, min_p))
-    return sampler.Options(
-        *floats, np.full(rows, top_k, np.int32), np.full(rows, seed, np.int64).view(np.uint32).reshape(-1, 2)
-    )
+def options(rows, seed=0, **asked):
+    floats = dict(temperature=1, top_p=1, min_p=0, repetition_penalty=1, frequency_penalty=0, presence_penalty=0)
+    fields = {
+        name: np.full(rows, asked.get(name, floats.get(name, 0)), np.float32 if name in floats else np.int32)
+        for name in sampler.Options._fields
+    }
+    return sampler.Options(**fields | {"seed": np.full(rows, seed, np.int64).view(np.uint32).reshape(-1, 2)})
 
 
 def probabilities(logits, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
@@ -45,11 +49,11 @@ def test_the_filters_keep_the_same_tokens_as_a_sort(seed, top_k, top_p, min_p, t
     logits = logits.round() if ties else logits
     near = [probabilities(logits, 1.0, top_p * nudge, min_p, top_k) > 0 for nudge in (1 - 1e-5, 1, 1 + 1e-5)]
     assume(top_p == 1 or (near[0] == near[2]).all())  # On the very edge, float32 may round either way.
-    ours = kept(np.exp(logits - logits.max())[None], options(1, 1.0, top_p, min_p, top_k))
+    ours = kept(np.exp(logits - logits.max())[None], options(1, top_p=top_p, min_p=min_p, top_k=top_k))
     assert np.asarray(ours[0]).tolist() == near[1].tolist()
 
 
-@pytest.mark.parametrize("vary", ["seed", "position"])
+@pytest.mark.parametrize("vary", ["seed", "choice", "position"])
 @pytest.mark.parametrize(
     "asked",
     [{}, {"temperature": 0.5}, {"temperature": 3.0, "top_k": 5}, {"top_p": 0.8}, {"temperature": 2.0, "min_p": 0.3}],
@@ -57,8 +61,10 @@ def test_the_filters_keep_the_same_tokens_as_a_sort(seed, top_k, top_p, min_p, t
 )
 def test_draws_follow_the_distribution(asked, vary):
     draws, logits = 20000, np.random.default_rng(1).normal(0, 1, 16).astype(np.float32)
-    seeds, positions = (np.arange(draws), np.zeros(draws)) if vary == "seed" else (7, np.arange(draws))
-    tokens = sample(np.tile(logits, (draws, 1)), options(draws, seed=seeds, **asked), positions.astype(np.int32))
+    keys = {"seed": 7, "choice": 0, "position": np.zeros(draws, np.int32), vary: np.arange(draws, dtype=np.int32)}
+    tokens = sample(
+        np.tile(logits, (draws, 1)), options(draws, keys["seed"], choice=keys["choice"], **asked), keys["position"]
+    )
     counts, p = np.bincount(tokens, minlength=16), probabilities(logits, **asked)
     assert not counts[p == 0].any()
     assert stats.chisquare(counts[p > 0], draws * p[p > 0]).pvalue > 1e-3
@@ -84,5 +90,47 @@ def test_logits_that_are_not_finite_fail_their_row_alone(temperature):
     logits = np.tile(np.array([0, 50, 0, 0], np.float32), (4, 1))
     logits[0, 3], logits[1, 2], logits[2] = np.nan, np.inf, np.nan
     split = jax.device_put(logits, sharding(make_mesh(jax.devices()[:2]), None, "vocab"))
-    tokens = sample(split, options(4, temperature, top_p=0.9), np.arange(4))
+    tokens = sample(split, options(4, temperature=temperature, top_p=0.9), np.arange(4))
     assert tokens.tolist() == [NOT_A_NUMBER] * 3 + [1]
+
+
+ids = st.lists(st.integers(0, 19), max_size=12)
+
+
+@given(
+    prompt=ids.filter(bool),
+    output=ids,
+    sampling=st.builds(
+        Sampling,
+        repetition_penalty=st.sampled_from([1.0, 0.5, 1.3]),
+        frequency_penalty=st.sampled_from([0.0, -2.0, 0.2]),
+        presence_penalty=st.sampled_from([0.0, -0.5, 2.0]),
+        logit_bias=st.dictionaries(st.integers(0, 19), st.sampled_from([-100.0, -3.0, 3.0]), max_size=3),
+        min_tokens=st.integers(0, 13),
+        early_ids=ids.map(frozenset),
+    ),
+)
+def test_penalties_bias_and_min_tokens_change_the_logits_as_vllm_does(prompt, output, sampling):
+    logits = np.random.default_rng(len(output)).normal(0, 2, 20).astype(np.float32)
+    admission = Admission(0, [], Add(0, prompt, [], 99, frozenset(), sampling), output)
+    _, words, _ = packing.unpack_admissions(packing.pack_admissions([admission], Limits(2, 1, 1, 1, 1)))
+    history, bias = packing.pack_history(admission, 20)
+    asked = sampler.Options(**packing.unpack_options(jax.numpy.asarray(words[:2])))
+    # The second row asks for nothing, and has the first one's history left over in its slot.
+    ours = jax.jit(sampler.adjust)(
+        *(np.tile(each, (2, 1)) for each in (logits, history, bias)), asked, np.full(2, len(prompt + output))
+    )
+    names = "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "early_ids"
+    wanted = adjusted(logits, prompt, output, **{name: getattr(sampling, name) for name in names})
+    np.testing.assert_allclose(ours, [wanted, logits], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_scores_are_those_of_a_sort_ties_and_padding_included(devices):
+    logits = np.pad(np.random.default_rng(3).normal(0, 2, (6, 40)).round(), ((0, 0), (0, 8)), constant_values=-np.inf)
+    split = jax.device_put(logits.astype(np.float32), sharding(make_mesh(jax.devices()[:devices]), None, "vocab"))
+    words = np.array(jax.jit(sampler.score, static_argnums=3)(split, np.arange(6), 9, 9))
+    for token, (row, line) in enumerate(zip(special.log_softmax(logits, axis=1), words, strict=True)):
+        best = np.argsort(-row, kind="stable")[:9]
+        assert (line[0], line[2:11].tolist()) == (1 + (row > row[token]).sum(), best.tolist())
+        np.testing.assert_allclose(line.view(np.float32)[[1, *range(11, 20)]], row[[token, *best]], atol=1e-5)

@@ -10,11 +10,11 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxserve.engine import batch
-from jaxserve.engine.batch import Limits
+from jaxserve.engine import batch, packing
+from jaxserve.engine.batch import Limits, Outcome
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.scheduler import Scheduler
-from jaxserve.messages import NOT_A_NUMBER, Add, Sampling
+from jaxserve.messages import NOT_A_NUMBER, Add, Sampling, Score
 
 VOCAB = 5  # Small, so that prefixes often match and stop ids often come.
 
@@ -23,10 +23,15 @@ def digest(context, token):
     return zlib.crc32(np.array([*context, token], np.int64).tobytes())
 
 
-def alone(order):
-    kv, output = [], list(order.output)
-    for token in order.prompt + output:
+def states(tokens):
+    kv = []
+    for token in tokens:
         kv.append(digest(kv, token))
+    return kv
+
+
+def alone(order):
+    kv, output = states(order.prompt + order.output), list(order.output)
     while len(output) < order.max_tokens:
         output.append((kv[-1] + order.sampling.seed) % VOCAB)
         if output[-1] in order.stop_ids:
@@ -45,11 +50,11 @@ class Device:
     def forward(self, step):
         limits, size = self.limits, self.limits.page_size
         for admission in step.admissions:
-            slots, words, pages = batch.unpack_admissions(batch.pack_admissions([admission], limits))
-            self.table[slots], self.seed[slots] = pages, batch.unpack_sampling(words.copy())[-1][:, 0]
+            slots, words, pages = packing.unpack_admissions(packing.pack_admissions([admission], limits))
+            self.table[slots], self.seed[slots] = pages, packing.unpack_options(words.copy())["seed"][:, 1]
         assert len(step.tokens) <= limits.tokens
         bucket = batch.bucket(limits.token_buckets, len(step.tokens))
-        tokens, *rows = batch.unpack_forward(batch.pack_forward(step, bucket, limits), bucket)
+        tokens, *rows = packing.unpack_forward(packing.pack_forward(step, bucket, limits), bucket)
         self.hidden = []
         for slot, count, length, last_page in zip(*rows, strict=True):
             self.table[slot, max(length - 1, 0) // size] = last_page
@@ -59,13 +64,14 @@ class Device:
                 self.hidden.append(digest(context, self.last[slot] if token == batch.LAST_SAMPLED else token))
                 self.pool[self.table[slot, position // size], position % size] = self.hidden[-1]
         self.computed += len(self.hidden)
-        return np.zeros(())
 
     def sample(self, step):
         size = batch.bucket(self.limits.draw_buckets, len(step.draws))
-        slots, places, _ = batch.unpack_draws(batch.pack_draws(step.draws, size, self.limits))
+        slots, places, _ = packing.unpack_columns(packing.pack_draws(step.draws, size, self.limits))
         self.last[slots] = NOT_A_NUMBER if self.spoil else (np.array(self.hidden)[places] + self.seed[slots]) % VOCAB
-        return self.last[slots]
+        tokens = self.last[slots[: len(step.draws)]].tolist()
+        probed = [Score(self.hidden[probe.place], probe.token, [], []) for probe in step.probes]
+        return lambda: Outcome(tokens, [None] * len(tokens), probed)
 
 
 class Harness:
@@ -74,10 +80,12 @@ class Harness:
         self.device = Device(self.limits)
         self.scheduler = Scheduler(self.limits, prefix_caching=caching)
         self.engine = Engine(self.scheduler, self.device)
-        self.orders, self.outputs, self.cached = [], [], {}
+        self.orders, self.outputs, self.cached, self.scores = [], [], {}, {}
 
-    def add(self, prompt, max_tokens, output=(), stop_ids=(), seed=0):
-        order = Add(len(self.orders), list(prompt), list(output), max_tokens, frozenset(stop_ids), Sampling(seed=seed))
+    def add(self, prompt, max_tokens, output=(), stop_ids=(), seed=0, **more):
+        order = Add(
+            len(self.orders), list(prompt), list(output), max_tokens, frozenset(stop_ids), Sampling(seed=seed), **more
+        )
         self.orders.append(order)
         self.outputs.append(list(output))
         self.scheduler.add(order)
@@ -85,7 +93,9 @@ class Harness:
 
     def turn(self):
         report = self.engine.turn()
-        self.cached |= report.cached
+        self.cached |= {request_id: count for request_id, count in report.started.items() if count}
+        for request_id, scores in report.prompt_scores.items():
+            self.scores.setdefault(request_id, []).extend((score.logprob, score.rank) for score in scores)
         for request_id, token in zip(report.ids, report.tokens, strict=True):
             self.outputs[request_id].append(token)
         return report
@@ -115,7 +125,14 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
             prompt = prompt[: random.randint(1, random.choice([longest // 2, longest - 1]))]
             count = random.randint(1, longest - len(prompt))
             made = random.choices(range(VOCAB), k=random.choice([0, 0, count // 2]))
-            harness.add(prompt, count, made, random.choice([(), (), (0,)]), random.randrange(VOCAB))
+            harness.add(
+                prompt,
+                count,
+                made,
+                random.choice([(), (), (0,)]),
+                random.randrange(VOCAB),
+                prompt_logprobs=random.choice([None, None, 0]),
+            )
         elif action < 0.32 and harness.orders:
             victim = random.randrange(len(harness.orders))
             harness.scheduler.remove(victim)
@@ -125,6 +142,11 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
     harness.finish()
     for order, output in zip(harness.orders, harness.outputs, strict=True):
         assert output == alone(order)[: aborted.get(order.id)]
+        if order.id not in aborted:  # Each prompt token is scored once, by the state of the one before it.
+            scored = (
+                list(zip(states(order.prompt), order.prompt[1:], strict=False)) if order.prompt_logprobs == 0 else []
+            )
+            assert harness.scores.get(order.id, []) == scored
     assert harness.scheduler.load.used_pages == 0
 
     # Every page and every slot can still be had.
@@ -194,3 +216,11 @@ def test_a_request_that_met_nan_leaves_nothing_in_the_cache():
         harness.finish()
     assert harness.outputs == [[NOT_A_NUMBER], alone(harness.orders[1])]
     assert harness.cached == {}
+
+
+def test_only_requests_with_the_same_salt_share_pages():
+    harness = Harness()
+    for salt in ("", "a", "b", "a", ""):
+        harness.add([1] * 9, 1, cache_salt=salt)
+        harness.finish()
+    assert harness.cached == {3: 8, 4: 8}

@@ -57,7 +57,7 @@ def test_threads_share_a_model_that_was_made_inside_a_running_loop(slow_steps, e
             break
         for _ in range(3):
             llm.generate("a", max_tokens=1)
-        assert llm._inner._frontend.load.running == 0  # Neither of those two goes on.
+        assert llm._inner._frontend.metrics.load.running == 0  # Neither of those two goes on.
         open_stream = llm.stream("a", ignore_eos=True)
         next(open_stream)
     assert not alive(engine_pid())
@@ -84,7 +84,7 @@ def test_the_async_model_starts_on_first_use_and_a_cancelled_task_harms_no_other
             assert (await llm.generate(CASES[1]["prompt"], max_tokens=24, temperature=0)).token_ids == CASES[1][
                 "token_ids"
             ]
-            assert llm._frontend.load.used_pages == 0
+            assert llm._frontend.metrics.load.used_pages == 0
         finally:
             await llm.close()
 
@@ -147,3 +147,29 @@ def test_the_pallas_kernel_generates_the_reference_tokens_through_the_whole_engi
             return await asyncio.gather(*(llm.generate(case["prompt"], max_tokens=8, temperature=0) for case in cases))
 
     assert [reply.token_ids for reply in asyncio.run(use())] == [case["token_ids"][:8] for case in cases]
+
+
+def test_an_async_model_that_is_never_closed_ends_with_its_loop(engine_pid):
+    llm = AsyncLLM(TINY, swap_space=4, **SMALL)
+    assert (
+        asyncio.run(llm.generate(CASES[0]["prompt"], max_tokens=24, temperature=0)).token_ids == CASES[0]["token_ids"]
+    )
+    assert not alive(engine_pid())
+    asyncio.run(llm.close())
+
+
+def test_the_manuals_worker_streams_cumulative_text_and_aborts(slow_steps):
+    manual = (CHECKPOINTS.parents[1] / "docs" / "from-vllm.md").read_text()
+    exec(re.search(r"```python\n(.*?)```", manual, re.S)[1], namespace := {})
+
+    async def use():
+        async with AsyncLLM(TINY, **SMALL) as llm:
+            worker, asked = namespace["Worker"](llm), {"temperature": 0, "max_tokens": 24}
+            outputs = [output async for output in worker.generate_stream(CASES[0]["prompt"], "one", **asked)]
+            assert outputs[-1] == {"text": await llm.detokenize(CASES[0]["token_ids"]), "finish_reason": "length"}
+            assert len(outputs) > 1 and all(outputs[-1]["text"].startswith(output["text"]) for output in outputs)
+            async for output in worker.generate_stream("a", "two", ignore_eos=True):  # noqa: B007
+                await worker.abort("two")
+            assert output["finish_reason"] == "abort"
+
+    asyncio.run(use())

@@ -1,17 +1,16 @@
 """Text and chats become the ids that transformers gives."""
 
 import json
-import random
 import shutil
 
 import pytest
 
 from jaxserve import InvalidRequestError, StartupError
 from jaxserve.config import Config
-from jaxserve.frontend.orders import make_order
+from jaxserve.frontend.orders import Orders
 from jaxserve.frontend.served_model import open_model
 from jaxserve.messages import Sampling
-from jaxserve_client.requests import SamplingParams, checked_prompt
+from jaxserve_client.requests import checked_options, checked_prompt, checked_request
 from tests.support.checkpoints import CHECKPOINTS, PLAIN, copy, edit_json, expected
 
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -21,12 +20,14 @@ def opened(folder, **settings):
     return open_model(Config(model=str(CHECKPOINTS / folder), **settings))
 
 
-def encode(model, prompt):
-    return model.encode(checked_prompt(prompt))
+def encode(model, prompt, **options):
+    return model.encode(checked_prompt(prompt), checked_options(options))
 
 
-def rendered(template, messages=HELLO):
-    return opened("llama3-tiny", chat_template=template).template.render(checked_prompt(messages))
+def rendered(template, messages=HELLO, **options):
+    return opened("llama3-tiny", chat_template=template).template.render(
+        checked_prompt(messages), checked_options(options)
+    )
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -146,13 +147,45 @@ def test_templates_have_what_transformers_gives_them_and_users_text_stays_text()
 
 def test_defaults_and_every_end_token_come_from_generation_config(tmp_path):
     folder = copy("llama3-tiny", tmp_path)
-    edit_json(folder / "generation_config.json", {"temperature": 0.6, "top_p": 0.9})
+    published = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 50}
+    edit_json(folder / "generation_config.json", published)
 
-    def order(**asked):
-        return make_order(0, [1, 2], SamplingParams(**asked), opened(folder), 100, random.Random(0))
+    def order(settings=(), **asked):
+        orders = Orders(opened(folder, **dict(settings)), 100, 20, None)
+        return orders.make(checked_request(["a"], asked), [[1, 2]])[0][0]
 
-    assert (order().stop_ids, order().max_tokens) == ({635, 638, 639}, 98)
+    assert (order().stop_ids, order().max_tokens, order(max_tokens=90).max_tokens) == ({635, 638, 639}, 50, 90)
     assert order(ignore_eos=True).stop_ids == set()
-    assert order(seed=5).sampling == Sampling(0.6, 0, 0.9, 0.0, 5)
-    assert order(seed=0, temperature=1e-8, top_p=1.0, top_k=640).sampling == Sampling(0.01, 0, 1.0, 0.0, 0)
-    assert order(temperature=0).sampling == Sampling()
+    assert order(seed=5).sampling == Sampling(0.6, 0, 0.9, 0.0, 5, repetition_penalty=1.1)
+    assert order(seed=0, temperature=1e-8, top_p=1.0, top_k=640, repetition_penalty=1).sampling == Sampling(0.01)
+    assert order({"generation_config": "vllm"}, seed=0).sampling == Sampling(1.0)
+
+
+def test_a_request_can_steer_the_template():
+    template = (
+        "{% for m in messages %}<{{ m.name }}>{{ m.content | trim }}.{% endfor %}{{ add_generation_prompt }}{{ mood }}"
+    )
+    messages = [
+        {"role": "user", "name": "A", "content": "Hi"},
+        {"role": "assistant", "content": "Hi", "tool_calls": []},
+    ]
+    assert rendered(template, messages, chat_template_kwargs={"mood": [1]}) == "<A>Hi.<>Hi.True[1]"
+    assert rendered(template, messages, add_generation_prompt=False) == "<A>Hi.<>Hi.False"
+    assert rendered(template, messages, continue_final_message=True) == "<A>Hi.<>Hi"
+    model, hello = opened("llama3-tiny"), expected("llama3-tiny")["tokenizer"]["texts"][1]
+    assert encode(model, hello["text"], add_special_tokens=False) == hello["token_ids"][1:]
+    assert encode(model, HELLO, add_special_tokens=True) == encode(model, HELLO)  # Still one BOS.
+
+
+def test_special_tokens_of_an_early_llama_2_tokenizer_json_match_in_mid_text(tmp_path):
+    folder, flags = copy("mistral-tiny", tmp_path), dict.fromkeys(["single_word", "lstrip", "rstrip"], False)
+    vocab = {piece: index for index, piece in enumerate(["</s>", "▁", "a", "<", "/", "s", ">"])}
+    described = {
+        "version": "1.0",
+        "added_tokens": [{"id": 0, "content": "</s>", "special": True, "normalized": True, **flags}],
+        "normalizer": {"type": "Prepend", "prepend": "▁"},
+        "decoder": {"type": "Sequence", "decoders": [{"type": "ByteFallback"}, {"type": "Fuse"}]},
+        "model": {"type": "BPE", "vocab": vocab, "merges": []},
+    }
+    (folder / "tokenizer.json").write_text(json.dumps(described))
+    assert encode(opened(folder), "a</s>") == [1, 2, 0]

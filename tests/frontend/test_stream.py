@@ -10,15 +10,16 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from jaxserve import InternalError, UnavailableError
+from jaxserve import UnavailableError
 from jaxserve.config import Config
 from jaxserve.frontend import detokenizer
+from jaxserve.frontend.generation import Generation
+from jaxserve.frontend.orders import Orders
 from jaxserve.frontend.served_model import open_model
 from jaxserve.frontend.stop_strings import StopStrings
 from jaxserve.frontend.stream import Stream
-from jaxserve.messages import NOT_A_NUMBER, Add, Sampling
 from jaxserve_client.replies import join
-from jaxserve_client.requests import SamplingParams
+from jaxserve_client.requests import checked_request
 from tests.support.checkpoints import CHECKPOINTS, PLAIN, copy, expected
 
 BOTH_KINDS = ["llama3-tiny", "mistral-tiny"]
@@ -36,19 +37,22 @@ def library_decode(path, ids):
 
 
 def opened(name, prompt, count, **asked):
-    order = Add(0, prompt, [], count, model(name).eos_ids, Sampling())
-    return Stream(order, SamplingParams(**asked), model(name).tokenizer)
+    request = checked_request([prompt], {"max_tokens": count, **asked})
+    [[order]] = Orders(model(name), 512, 20, None).make(request, [prompt])
+    stream = Stream(order, request.sampling, model(name).tokenizer)
+    return stream, Generation("id", [[stream]], request.sampling, model(name).tokenizer)
 
 
 def chunks(name, prompt, tokens, **asked):
     """What a reader gets who keeps up with every token."""
 
     async def read():
-        stream, got = opened(name, prompt, len(tokens), **asked), []
+        (stream, generation), got = opened(name, prompt, len(tokens), **asked), []
         for token in tokens:
-            if not stream.ended:
-                stream.push(token)
-                got.append(await stream.read())
+            if not stream.finish_reason:
+                stream.push(token, None)
+                generation.on_change(stream)
+                got.append(await anext(generation))
         return got
 
     return asyncio.run(read())
@@ -98,7 +102,7 @@ def test_a_sentencepiece_style_tokenizer_json_decodes_as_its_library_does(tmp_pa
 @given(text=texts.filter(bool), data=st.data())
 def test_wherever_the_prompt_ends_the_reply_is_the_rest_of_the_text(name, text, data):
     """Also in the middle of a character, which the reply then holds whole, and before a word's space."""
-    ids = model(name).encode(text)
+    ids = model(name).tokenizer.encode(text, True)
     cut = data.draw(st.integers(1, len(ids) - 1))
     before = detokenizer.decode(model(name).tokenizer, ids[:cut], skip_special_tokens=True).rstrip("\ufffd")
     got = chunks(name, ids[:cut], ids[cut:])
@@ -172,17 +176,32 @@ def test_an_id_that_the_tokenizer_lacks_has_no_text():
 
 def test_a_slow_reader_gets_one_merged_chunk_and_then_the_error():
     async def read():
-        stream = opened("llama3-tiny", [634], 10)
+        stream, generation = opened("llama3-tiny", [634], 10)
         for token in (64, 65, 66):
-            stream.push(token)
+            stream.push(token, None)
+            generation.on_change(stream)
         assert stream.order.output == [64, 65, 66]
-        stream.fail(UnavailableError("gone"))
-        assert (await stream.read()).text == "abc"
+        generation.fail(UnavailableError("gone"))
+        assert (await anext(generation)).text == "abc"
         with pytest.raises(UnavailableError):
-            await stream.read()
-        spoiled = opened("llama3-tiny", [634], 10)
-        spoiled.push(NOT_A_NUMBER)
-        with pytest.raises(InternalError, match="not finite"):
-            await spoiled.read()
+            await anext(generation)
 
     asyncio.run(read())
+
+
+def test_no_stop_string_counts_before_min_tokens():
+    reply = join(chunks("llama3-tiny", [634], [64, 65, 64, 65, 66], stop=["ab"], min_tokens=3))
+    assert (reply.text, reply.stop_reason) == ("ab", "ab")
+
+
+@pytest.mark.parametrize(
+    ("name", "spaced", "text"),
+    [("mistral-tiny", True, "a <s> b"), ("mistral-tiny", False, "a<s>b"), ("llama3-tiny", True, "a<|begin_of_text|>b")],
+)
+def test_only_a_slow_tokenizer_sets_special_tokens_off_by_spaces(name, spaced, text):
+    ids = {piece: token for token, piece in model(name).tokenizer.pieces.items()}
+    tokens = [ids[b"a"], *model(name).tokenizer.encode("", True), ids[b"b"]]
+    assert (
+        join(chunks(name, tokens[:1], tokens, skip_special_tokens=False, spaces_between_special_tokens=spaced)).text
+        == text
+    )

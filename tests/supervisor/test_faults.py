@@ -5,6 +5,7 @@ import signal
 import socket
 
 import grpc
+import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
@@ -45,10 +46,15 @@ def grpc_health(address):
 def test_when_the_engine_is_lost_every_stream_and_the_exit_say_why(serve, fault, words):
     server = serve("llama3-tiny", "--step-timeout=3", engine_code=RAISES_ON_SIGNAL).ready()
     streams, _ = begun(server, 4)
+    events = server.openai.completions.create(
+        model="", prompt="a", max_tokens=400, stream=True, extra_body={"ignore_eos": True}
+    )
     os.kill(server.engine_pid, fault)
     for stream in streams:
         with pytest.raises(UnavailableError, match=words):
             list(stream)
+    with pytest.raises(openai.APIError, match=words):
+        list(events)
     assert server.process.wait(60) == 1
     assert words in server.log.splitlines()[-2]
     assert not alive(server.engine_pid)
@@ -121,9 +127,24 @@ KERNEL_ABORTS = """
 """
 
 
-def test_a_kernel_that_kills_the_engine_is_set_aside_and_xla_serves(serve):
-    server = serve("llama3-tiny", engine_code=KERNEL_ABORTS).ready()
-    assert "FAILED ITS CHECK and is set aside: the engine was killed by SIGABRT" in server.log
+# After a CUDA fault, every later call in that process fails too.
+KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
+    def spoil(*_, **__):
+        startup.loader.place = None
+        return "it raised CUDA_ERROR_ILLEGAL_ADDRESS"
+    kernel_choice._fault = spoil
+"""
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [(KERNEL_ABORTS, "the engine was killed by SIGABRT"), (KERNEL_SPOILS_THE_DEVICE, "it raised CUDA")],
+    ids=["kills", "spoils"],
+)
+def test_a_kernel_that_ruins_the_engine_is_set_aside_and_xla_serves(serve, code, cause):
+    server = serve("llama3-tiny", engine_code=code).ready()
+    assert f"FAILED ITS CHECK and is set aside: {cause}" in server.log
+    assert server.metrics()["jaxserve:kernels_set_aside"] == 1
     assert server.client.model_info().attention_backend == "xla"
     assert server.client.generate(CASE["prompt"], temperature=0, max_tokens=24).token_ids == CASE["token_ids"]
 

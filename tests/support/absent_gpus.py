@@ -18,7 +18,7 @@ from jax.experimental.mosaic.gpu import core, utils
 from jaxserve.checkpoint.hf_config import read_architecture
 from jaxserve.config import Config
 from jaxserve.engine import sizing
-from jaxserve.engine.programs import Programs
+from jaxserve.engine.programs import Programs, compiler_options
 from jaxserve.models.llama import Runtime
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends
@@ -97,10 +97,10 @@ def main(folder, backend):
         runtime = Runtime(mesh, matmul.on_gpu, backends.load(backend, gpu=True))
 
         def measure(limits):
-            return sizing.working_bytes(Programs(model, runtime, limits, "bfloat16"))
+            return sizing.working_bytes(Programs(model, runtime, limits, "bfloat16", compiler_options(gpu=True)))
 
         limits, budget = sizing.plan_limits(config, model, "bfloat16", gpu=True, usable=usable, measure=measure)
-        programs = Programs(model, runtime, limits, "bfloat16")
+        programs = Programs(model, runtime, limits, "bfloat16", compiler_options(gpu=True))
         numbers = math.prod(programs.memory.pools[0].shape) // 2
         report = {
             "usable_bytes": usable,
@@ -110,6 +110,8 @@ def main(folder, backend):
             "decode": describe(programs.lower_forward(32), numbers),
             "prefill": describe(programs.lower_forward(limits.tokens), numbers),
             "sample": describe(programs.lower_sample(limits.slots), numbers),
+            "score": describe(programs.lower_score(), numbers),
+            "recall": describe(programs.lower_recall(), numbers),
             "admit": describe(programs.lower_admit(), numbers),
         }
     print(json.dumps(report))

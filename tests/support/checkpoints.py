@@ -11,6 +11,7 @@ from safetensors.numpy import load_file, save_file
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 PLAIN = ["llama3-tiny", "mistral-tiny", "qwen2-tiny", "qwen3-tiny"]
 VARIANTS = json.loads((CHECKPOINTS / "variants.json").read_text())["variants"]
+REPETITION = json.loads((CHECKPOINTS / "variants.json").read_text())["repetition"]
 SMOLLM2 = json.loads((CHECKPOINTS / "smollm2-135m.json").read_text(encoding="utf-8"))
 
 

@@ -37,7 +37,7 @@ def run(engine, orders):
         engine.scheduler.add(each)
     while not engine.idle:
         report = engine.turn()
-        cached |= report.cached
+        cached |= report.started
         for request_id, token in zip(report.ids, report.tokens, strict=True):
             outputs[request_id].append(token)
     assert engine.scheduler.load.used_pages == 0
@@ -46,4 +46,4 @@ def run(engine, orders):
 
 def programs(folder, dtype, *, devices=1, pages=16):
     runtime = Runtime(make_mesh(jax.devices()[:devices]), matmul.on_cpu, xla.FOR_CPU)
-    return Programs(read_architecture(folder), runtime, Limits(64, 4, pages, 16, 256), dtype)
+    return Programs(read_architecture(folder), runtime, Limits(64, 4, pages, 16, 256), dtype, {})

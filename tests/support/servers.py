@@ -1,5 +1,9 @@
 """Real `jaxserve` processes on loopback, and the means to watch them."""
 
+import collections
+import contextlib
+import functools
+import http.client
 import json
 import os
 import re
@@ -7,8 +11,9 @@ import subprocess
 import sys
 import textwrap
 import time
-import urllib.error
-import urllib.request
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve import Client
 from tests.support.checkpoints import CHECKPOINTS
@@ -80,14 +85,31 @@ class Server:
         self.client = Client(self.address)
         return self
 
+    @functools.cached_property
+    def openai(self):
+        return openai.OpenAI(base_url=f"http://{self.http_address}/v1", api_key="none", max_retries=0)
+
+    def http(self, method, route, body=None, headers=()):
+        """The status, headers and body, with no library's help."""
+        with contextlib.closing(http.client.HTTPConnection(self.http_address)) as connection:
+            connection.request(method, route, json.dumps(body) if isinstance(body, dict) else body, dict(headers))
+            reply = connection.getresponse()
+            return reply.status, reply.headers, reply.read()
+
     def get(self, route):
-        try:
-            with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(
-                f"http://{self.http_address}{route}"
-            ) as reply:
-                return reply.status, json.load(reply)
-        except urllib.error.HTTPError as error:
-            return error.code, json.load(error)
+        status, _, body = self.http("GET", route)
+        return status, json.loads(body)
+
+    def samples(self):
+        families = text_string_to_metric_families(self.http("GET", "/metrics")[2].decode())
+        return [sample for family in families for sample in family.samples]
+
+    def metrics(self):
+        """Each name's sum over its labels."""
+        totals = collections.Counter()
+        for sample in self.samples():
+            totals[sample.name] += sample.value
+        return totals
 
     def close(self):
         if self.client:

@@ -24,41 +24,49 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bjaxserve/v1/inference.proto\x12\x0bjaxserve.v1\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\",\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\"2\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.jaxserve.v1.ChatMessage\"\xa8\x03\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\x05\x12\'\n\x1ainclude_stop_str_in_output\x18\t \x01(\x08H\x06\x88\x01\x01\x12\x17\n\nignore_eos\x18\n \x01(\x08H\x07\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x0b \x01(\x08H\x08\x88\x01\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x1d\n\x1b_include_stop_str_in_outputB\r\n\x0b_ignore_eosB\x16\n\x14_skip_special_tokens\"\xb8\x01\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x15.jaxserve.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.jaxserve.v1.ChatH\x00\x12-\n\x08sampling\x18\x04 \x01(\x0b\x32\x1b.jaxserve.v1.SamplingParams\x12\r\n\x05model\x18\x05 \x01(\tB\x08\n\x06prompt\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\xc7\x01\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x30\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x19.jaxserve.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x04 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x05 \x01(\x05H\x00\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.jaxserve.v1.UsageB\r\n\x0bstop_reason\"N\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x11.jaxserve.v1.ChatH\x00\x42\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\xd2\x01\n\x14GetModelInfoResponse\x12\r\n\x05names\x18\x01 \x03(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x1c\n\x14tensor_parallel_size\x18\x06 \x01(\x05\x12\x19\n\x11\x61ttention_backend\x18\x07 \x01(\t\x12\x17\n\x0fkv_cache_tokens\x18\x08 \x01(\x03\x12\x0f\n\x07version\x18\t \x01(\t*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xca\x02\n\x10InferenceService\x12I\n\x08Generate\x12\x1c.jaxserve.v1.GenerateRequest\x1a\x1d.jaxserve.v1.GenerateResponse0\x01\x12G\n\x08Tokenize\x12\x1c.jaxserve.v1.TokenizeRequest\x1a\x1d.jaxserve.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.jaxserve.v1.DetokenizeRequest\x1a\x1f.jaxserve.v1.DetokenizeResponse\x12S\n\x0cGetModelInfo\x12 .jaxserve.v1.GetModelInfoRequest\x1a!.jaxserve.v1.GetModelInfoResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1bjaxserve/v1/inference.proto\x12\x0bjaxserve.v1\"\x17\n\x08TokenIds\x12\x0b\n\x03ids\x18\x01 \x03(\x05\":\n\x0b\x43hatMessage\x12\x0c\n\x04role\x18\x01 \x01(\t\x12\x0f\n\x07\x63ontent\x18\x02 \x01(\t\x12\x0c\n\x04name\x18\x03 \x01(\t\"2\n\x04\x43hat\x12*\n\x08messages\x18\x01 \x03(\x0b\x32\x18.jaxserve.v1.ChatMessage\"\x81\x02\n\rPromptOptions\x12\x1f\n\x12\x61\x64\x64_special_tokens\x18\x01 \x01(\x08H\x00\x88\x01\x01\x12\"\n\x15\x61\x64\x64_generation_prompt\x18\x02 \x01(\x08H\x01\x88\x01\x01\x12#\n\x16\x63ontinue_final_message\x18\x03 \x01(\x08H\x02\x88\x01\x01\x12!\n\x14\x63hat_template_kwargs\x18\x04 \x01(\tH\x03\x88\x01\x01\x42\x15\n\x13_add_special_tokensB\x18\n\x16_add_generation_promptB\x19\n\x17_continue_final_messageB\x17\n\x15_chat_template_kwargs\"\xa8\x08\n\x0eSamplingParams\x12\x17\n\nmax_tokens\x18\x01 \x01(\x05H\x00\x88\x01\x01\x12\x18\n\x0btemperature\x18\x02 \x01(\x01H\x01\x88\x01\x01\x12\x12\n\x05top_p\x18\x03 \x01(\x01H\x02\x88\x01\x01\x12\x12\n\x05top_k\x18\x04 \x01(\x05H\x03\x88\x01\x01\x12\x12\n\x05min_p\x18\x05 \x01(\x01H\x04\x88\x01\x01\x12\x11\n\x04seed\x18\x06 \x01(\x03H\x05\x88\x01\x01\x12\x0c\n\x04stop\x18\x07 \x03(\t\x12\x16\n\x0estop_token_ids\x18\x08 \x03(\x05\x12\'\n\x1ainclude_stop_str_in_output\x18\t \x01(\x08H\x06\x88\x01\x01\x12\x17\n\nignore_eos\x18\n \x01(\x08H\x07\x88\x01\x01\x12 \n\x13skip_special_tokens\x18\x0b \x01(\x08H\x08\x88\x01\x01\x12\x17\n\nmin_tokens\x18\x0c \x01(\x05H\t\x88\x01\x01\x12\x0e\n\x01n\x18\r \x01(\x05H\n\x88\x01\x01\x12\x14\n\x07\x62\x65st_of\x18\x0e \x01(\x05H\x0b\x88\x01\x01\x12\x1d\n\x10presence_penalty\x18\x0f \x01(\x01H\x0c\x88\x01\x01\x12\x1e\n\x11\x66requency_penalty\x18\x10 \x01(\x01H\r\x88\x01\x01\x12\x1f\n\x12repetition_penalty\x18\x11 \x01(\x01H\x0e\x88\x01\x01\x12>\n\nlogit_bias\x18\x12 \x03(\x0b\x32*.jaxserve.v1.SamplingParams.LogitBiasEntry\x12\x15\n\x08logprobs\x18\x13 \x01(\x05H\x0f\x88\x01\x01\x12\x1c\n\x0fprompt_logprobs\x18\x14 \x01(\x05H\x10\x88\x01\x01\x12*\n\x1dspaces_between_special_tokens\x18\x15 \x01(\x08H\x11\x88\x01\x01\x12#\n\x16truncate_prompt_tokens\x18\x16 \x01(\x05H\x12\x88\x01\x01\x12\x17\n\ncache_salt\x18\x17 \x01(\tH\x13\x88\x01\x01\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x01:\x02\x38\x01\x42\r\n\x0b_max_tokensB\x0e\n\x0c_temperatureB\x08\n\x06_top_pB\x08\n\x06_top_kB\x08\n\x06_min_pB\x07\n\x05_seedB\x1d\n\x1b_include_stop_str_in_outputB\r\n\x0b_ignore_eosB\x16\n\x14_skip_special_tokensB\r\n\x0b_min_tokensB\x04\n\x02_nB\n\n\x08_best_ofB\x13\n\x11_presence_penaltyB\x14\n\x12_frequency_penaltyB\x15\n\x13_repetition_penaltyB\x0b\n\t_logprobsB\x12\n\x10_prompt_logprobsB \n\x1e_spaces_between_special_tokensB\x19\n\x17_truncate_prompt_tokensB\r\n\x0b_cache_salt\"\x80\x02\n\x0fGenerateRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12*\n\ttoken_ids\x18\x02 \x01(\x0b\x32\x15.jaxserve.v1.TokenIdsH\x00\x12!\n\x04\x63hat\x18\x03 \x01(\x0b\x32\x11.jaxserve.v1.ChatH\x00\x12-\n\x08sampling\x18\x04 \x01(\x0b\x32\x1b.jaxserve.v1.SamplingParams\x12\r\n\x05model\x18\x05 \x01(\t\x12\x32\n\x0eprompt_options\x18\x06 \x01(\x0b\x32\x1a.jaxserve.v1.PromptOptions\x12\x12\n\nrequest_id\x18\x07 \x01(\tB\x08\n\x06prompt\"}\n\x07Logprob\x12\x10\n\x08token_id\x18\x01 \x01(\x05\x12\r\n\x05piece\x18\x02 \x01(\x0c\x12\x14\n\x07logprob\x18\x03 \x01(\x02H\x00\x88\x01\x01\x12\x0c\n\x04rank\x18\x04 \x01(\x05\x12!\n\x03top\x18\x05 \x03(\x0b\x32\x14.jaxserve.v1.LogprobB\n\n\x08_logprob\"P\n\x05Usage\x12\x15\n\rprompt_tokens\x18\x01 \x01(\x05\x12\x19\n\x11\x63ompletion_tokens\x18\x02 \x01(\x05\x12\x15\n\rcached_tokens\x18\x03 \x01(\x05\"\xad\x02\n\x10GenerateResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\x12\x30\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x19.jaxserve.v1.FinishReason\x12\x15\n\x0bstop_string\x18\x04 \x01(\tH\x00\x12\x17\n\rstop_token_id\x18\x05 \x01(\x05H\x00\x12!\n\x05usage\x18\x06 \x01(\x0b\x32\x12.jaxserve.v1.Usage\x12\r\n\x05index\x18\x07 \x01(\x05\x12&\n\x08logprobs\x18\x08 \x03(\x0b\x32\x14.jaxserve.v1.Logprob\x12-\n\x0fprompt_logprobs\x18\t \x03(\x0b\x32\x14.jaxserve.v1.LogprobB\r\n\x0bstop_reason\"\x82\x01\n\x0fTokenizeRequest\x12\x0e\n\x04text\x18\x01 \x01(\tH\x00\x12!\n\x04\x63hat\x18\x02 \x01(\x0b\x32\x11.jaxserve.v1.ChatH\x00\x12\x32\n\x0eprompt_options\x18\x03 \x01(\x0b\x32\x1a.jaxserve.v1.PromptOptionsB\x08\n\x06prompt\"%\n\x10TokenizeResponse\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\"C\n\x11\x44\x65tokenizeRequest\x12\x11\n\ttoken_ids\x18\x01 \x03(\x05\x12\x1b\n\x13skip_special_tokens\x18\x02 \x01(\x08\"\"\n\x12\x44\x65tokenizeResponse\x12\x0c\n\x04text\x18\x01 \x01(\t\"\x15\n\x13GetModelInfoRequest\"\xd2\x01\n\x14GetModelInfoResponse\x12\r\n\x05names\x18\x01 \x03(\t\x12\x15\n\rmax_model_len\x18\x02 \x01(\x05\x12\x12\n\nvocab_size\x18\x03 \x01(\x05\x12\r\n\x05\x64type\x18\x04 \x01(\t\x12\x0e\n\x06\x64\x65vice\x18\x05 \x01(\t\x12\x1c\n\x14tensor_parallel_size\x18\x06 \x01(\x05\x12\x19\n\x11\x61ttention_backend\x18\x07 \x01(\t\x12\x17\n\x0fkv_cache_tokens\x18\x08 \x01(\x03\x12\x0f\n\x07version\x18\t \x01(\t*_\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x32\xca\x02\n\x10InferenceService\x12I\n\x08Generate\x12\x1c.jaxserve.v1.GenerateRequest\x1a\x1d.jaxserve.v1.GenerateResponse0\x01\x12G\n\x08Tokenize\x12\x1c.jaxserve.v1.TokenizeRequest\x1a\x1d.jaxserve.v1.TokenizeResponse\x12M\n\nDetokenize\x12\x1e.jaxserve.v1.DetokenizeRequest\x1a\x1f.jaxserve.v1.DetokenizeResponse\x12S\n\x0cGetModelInfo\x12 .jaxserve.v1.GetModelInfoRequest\x1a!.jaxserve.v1.GetModelInfoResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'jaxserve_client.v1.inference_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_FINISHREASON']._serialized_start=1525
-  _globals['_FINISHREASON']._serialized_end=1620
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._loaded_options = None
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_FINISHREASON']._serialized_start=2793
+  _globals['_FINISHREASON']._serialized_end=2888
   _globals['_TOKENIDS']._serialized_start=44
   _globals['_TOKENIDS']._serialized_end=67
   _globals['_CHATMESSAGE']._serialized_start=69
-  _globals['_CHATMESSAGE']._serialized_end=113
-  _globals['_CHAT']._serialized_start=115
-  _globals['_CHAT']._serialized_end=165
-  _globals['_SAMPLINGPARAMS']._serialized_start=168
-  _globals['_SAMPLINGPARAMS']._serialized_end=592
-  _globals['_GENERATEREQUEST']._serialized_start=595
-  _globals['_GENERATEREQUEST']._serialized_end=779
-  _globals['_USAGE']._serialized_start=781
-  _globals['_USAGE']._serialized_end=861
-  _globals['_GENERATERESPONSE']._serialized_start=864
-  _globals['_GENERATERESPONSE']._serialized_end=1063
-  _globals['_TOKENIZEREQUEST']._serialized_start=1065
-  _globals['_TOKENIZEREQUEST']._serialized_end=1143
-  _globals['_TOKENIZERESPONSE']._serialized_start=1145
-  _globals['_TOKENIZERESPONSE']._serialized_end=1182
-  _globals['_DETOKENIZEREQUEST']._serialized_start=1184
-  _globals['_DETOKENIZEREQUEST']._serialized_end=1251
-  _globals['_DETOKENIZERESPONSE']._serialized_start=1253
-  _globals['_DETOKENIZERESPONSE']._serialized_end=1287
-  _globals['_GETMODELINFOREQUEST']._serialized_start=1289
-  _globals['_GETMODELINFOREQUEST']._serialized_end=1310
-  _globals['_GETMODELINFORESPONSE']._serialized_start=1313
-  _globals['_GETMODELINFORESPONSE']._serialized_end=1523
-  _globals['_INFERENCESERVICE']._serialized_start=1623
-  _globals['_INFERENCESERVICE']._serialized_end=1953
+  _globals['_CHATMESSAGE']._serialized_end=127
+  _globals['_CHAT']._serialized_start=129
+  _globals['_CHAT']._serialized_end=179
+  _globals['_PROMPTOPTIONS']._serialized_start=182
+  _globals['_PROMPTOPTIONS']._serialized_end=439
+  _globals['_SAMPLINGPARAMS']._serialized_start=442
+  _globals['_SAMPLINGPARAMS']._serialized_end=1506
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_start=1110
+  _globals['_SAMPLINGPARAMS_LOGITBIASENTRY']._serialized_end=1158
+  _globals['_GENERATEREQUEST']._serialized_start=1509
+  _globals['_GENERATEREQUEST']._serialized_end=1765
+  _globals['_LOGPROB']._serialized_start=1767
+  _globals['_LOGPROB']._serialized_end=1892
+  _globals['_USAGE']._serialized_start=1894
+  _globals['_USAGE']._serialized_end=1974
+  _globals['_GENERATERESPONSE']._serialized_start=1977
+  _globals['_GENERATERESPONSE']._serialized_end=2278
+  _globals['_TOKENIZEREQUEST']._serialized_start=2281
+  _globals['_TOKENIZEREQUEST']._serialized_end=2411
+  _globals['_TOKENIZERESPONSE']._serialized_start=2413
+  _globals['_TOKENIZERESPONSE']._serialized_end=2450
+  _globals['_DETOKENIZEREQUEST']._serialized_start=2452
+  _globals['_DETOKENIZEREQUEST']._serialized_end=2519
+  _globals['_DETOKENIZERESPONSE']._serialized_start=2521
+  _globals['_DETOKENIZERESPONSE']._serialized_end=2555
+  _globals['_GETMODELINFOREQUEST']._serialized_start=2557
+  _globals['_GETMODELINFOREQUEST']._serialized_end=2578
+  _globals['_GETMODELINFORESPONSE']._serialized_start=2581
+  _globals['_GETMODELINFORESPONSE']._serialized_end=2791
+  _globals['_INFERENCESERVICE']._serialized_start=2891
+  _globals['_INFERENCESERVICE']._serialized_end=3221
 # @@protoc_insertion_point(module_scope)

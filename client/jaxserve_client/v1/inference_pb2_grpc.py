@@ -29,7 +29,7 @@ class InferenceServiceStub(object):
     """Text generation with one model.
 
     Errors use the canonical codes:
-    INVALID_ARGUMENT    the request is wrong, and the message names the field
+    INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or its engine has died
@@ -68,7 +68,7 @@ class InferenceServiceServicer(object):
     """Text generation with one model.
 
     Errors use the canonical codes:
-    INVALID_ARGUMENT    the request is wrong, and the message names the field
+    INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or its engine has died
@@ -136,7 +136,7 @@ class InferenceService(object):
     """Text generation with one model.
 
     Errors use the canonical codes:
-    INVALID_ARGUMENT    the request is wrong, and the message names the field
+    INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or its engine has died

@@ -168,7 +168,7 @@ def _kernel(
         @pl.when(start + BLOCK > work.length)
         def _() -> None:  # A weight of zero would not silence a NaN in the unused part of a page.
             values[...] = jnp.where(iota((BLOCK, dim), 0) < work.length - start, values[...], 0)
-            plgpu.commit_smem()
+            plgpu.commit_smem()  # wgmma would not see the store without this fence. The interpreter does not check it.
 
         mix = pl.run_state(lambda into: plgpu.wgmma(into, weights.astype(dtype), values))
         mixed = mix(plgpu.ACC.init(mixed * spread(old, dim)))

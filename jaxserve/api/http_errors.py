@@ -1,0 +1,46 @@
+"""Errors in OpenAI's shape."""
+
+import http
+import logging
+import math
+from typing import Any
+
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+
+from jaxserve_client import errors
+from jaxserve_client.wire import MAX_MESSAGE_BYTES
+
+log = logging.getLogger("jaxserve")
+
+_STATUSES: dict[type[Exception], int] = {
+    errors.InvalidRequestError: 400,
+    errors.ModelNotFoundError: 404,
+    errors.OverloadedError: 503,
+    errors.UnavailableError: 503,
+    errors.InternalError: 500,
+}
+_TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    if isinstance(error, web.HTTPRequestEntityTooLarge):
+        status, message = 413, f"the body may have {MAX_MESSAGE_BYTES} bytes"
+    elif isinstance(error, web.HTTPException):
+        status, message = error.status, error.reason
+    elif isinstance(error, web.RequestPayloadError | HttpProcessingError):
+        status, message = 400, "the body cannot be read with its Content-Encoding or Transfer-Encoding"
+    elif type(error) in _STATUSES:
+        status, message = _STATUSES[type(error)], str(error)
+    else:
+        log.error("a request met a fault in the server", exc_info=error)
+        status, message = 500, "the server met a fault; its log has the details"
+    kind = _TYPES.get(status, http.HTTPStatus(status).phrase.replace(" ", "") + "Error")
+    param = "model" if isinstance(error, errors.ModelNotFoundError) else getattr(error, "param", None)
+    return {"error": {"message": message, "type": kind, "param": param, "code": status}}
+
+
+def error_response(error: Exception) -> web.Response:
+    body = error_body(error)
+    retry = {"Retry-After": str(math.ceil(error.retry_after))} if isinstance(error, errors.OverloadedError) else {}
+    return web.json_response(body, status=body["error"]["code"], headers=retry)

@@ -1,0 +1,53 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Sequence
+
+from jaxserve.api.http_body import Body
+from jaxserve.api.openai_reply import Json, OpenAiReply, prompt_logprobs
+from jaxserve_client import checks
+from jaxserve_client.replies import Chunk, Logprob
+from jaxserve_client.requests import CheckedPrompt, checked_chat
+
+
+class ChatCompletion(OpenAiReply):
+    FIELDS = ("messages", "max_completion_tokens", "top_logprobs")
+    PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _read(self, body: Body, keywords: Json) -> Sequence[CheckedPrompt]:
+        if "max_completion_tokens" in body:
+            keywords["max_tokens"] = checks.whole(1)("max_completion_tokens", body["max_completion_tokens"])
+        top = checks.whole(0, self._frontend.config.max_logprobs)("top_logprobs", body.get("top_logprobs", 0))
+        wanted = checks.switch("logprobs", body.get("logprobs", False))
+        if top and not wanted:
+            raise checks.invalid("top_logprobs", "needs logprobs: true")
+        keywords["logprobs"] = top if wanted else None
+        chat = checked_chat(body.get("messages"))
+        last = chat.messages[-1]
+        goes_on = keywords.get("continue_final_message") or keywords.get("add_generation_prompt") is False
+        self._role = last.role if goes_on else "assistant"
+        self._echoed = last.content if self._echo and last.role == self._role else ""
+        return [chat]
+
+    def _opening(self) -> list[Json]:
+        delta = {"role": self._role, "content": self._echoed}
+        choices = [
+            {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            for index in range(self._request.sampling.n)
+        ]
+        return [{"choices": [choice], **self._prompt_ids()} for choice in choices]
+
+    def _content(self, chunk: Chunk) -> Json:
+        wanted = self._request.sampling.logprobs is not None
+        entries = [self._entry(own) | {"top_logprobs": [*map(self._entry, own.top)]} for own in chunk.logprobs or ()]
+        choice = self._choice(chunk) | {"logprobs": {"content": entries} if wanted else None}
+        scored = {"prompt_logprobs": prompt_logprobs(chunk.prompt_logprobs)} if chunk.prompt_logprobs else {}
+        if self._streams:
+            return {"choices": [choice | {"delta": {"content": chunk.text}}], **scored}
+        message = {"role": self._role, "content": self._echoed + chunk.text}
+        return {"choices": [choice | {"message": message}], **scored, **self._prompt_ids()}
+
+    def _entry(self, logprob: Logprob) -> Json:
+        return {"token": self._token(logprob), "logprob": logprob.logprob, "bytes": list(logprob.piece)}
+
+    def _prompt_ids(self) -> Json:
+        return {"prompt_token_ids": self._generation.prompts[0]} if self._with_ids else {}

@@ -1,0 +1,110 @@
+"""The int32 arrays that carry a step to the device, and its outcome back.
+
+Each `pack` stands beside the `unpack` that a compiled program applies to it. Padding points at a spare slot and a
+spare page.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jaxserve.engine.batch import Admission, Draw, Limits, Outcome, Probe, Step
+from jaxserve.messages import Score
+
+ADMISSIONS = 8  # Slots rebuilt by one call.
+
+# A slot's options, as 32-bit words. `sampler.Options` has the same fields.
+_OPTIONS = np.dtype(
+    [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
+    + [(name, np.float32) for name in ("repetition_penalty", "frequency_penalty", "presence_penalty")]
+    + [(name, np.int32) for name in ("top_k", "choice", "adjusts", "min_length", "logprobs")]
+    + [("seed", np.uint32, 2)]
+)
+OPTION_WORDS = _OPTIONS.itemsize // 4
+
+# A slot's history has a word for each token of the vocabulary: these two flags, and above them its count in the output.
+IN_PROMPT, EARLY, ONCE_IN_OUTPUT = 1, 2, 4
+
+
+def _table(lines: Sequence[Sequence[int]], shape: tuple[int, int], limits: Limits) -> np.ndarray:
+    """Lines that each start with a slot, padded with lines for the spare one."""
+    table = np.zeros(shape, np.int32)
+    table[:, 0] = limits.slots
+    if lines:
+        table[: len(lines)] = lines
+    return table
+
+
+def pack_forward(step: Step, tokens: int, limits: Limits) -> np.ndarray:
+    padded = np.zeros(tokens, np.int32)
+    padded[: len(step.tokens)] = step.tokens
+    return np.concatenate([padded, _table(step.rows, (limits.rows(tokens), 4), limits).ravel()])
+
+
+def unpack_forward(packed: Any, tokens: int) -> tuple[Any, ...]:
+    """Tokens; then for each row its slot, its count of tokens, its length and its last page."""
+    return packed[:tokens], *packed[tokens:].reshape(-1, 4).T
+
+
+def pack_draws(draws: Sequence[Draw], size: int, limits: Limits) -> np.ndarray:
+    return _table([draw[1:4] for draw in draws], (size, 3), limits)
+
+
+def pack_probes(probes: Sequence[Probe], limits: Limits) -> np.ndarray:
+    return np.array([probe[1:] for probe in probes] + [(0, 0, 0)] * (limits.score_chunk - len(probes)), np.int32)
+
+
+def unpack_columns(packed: Any) -> tuple[Any, ...]:
+    """For each draw its slot, place and position; or for each probe its place, token and count of logprobs."""
+    return tuple(packed.T)
+
+
+def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> np.ndarray:
+    table = _table([], (ADMISSIONS, 1 + OPTION_WORDS + limits.table_width), limits)
+    for line, (slot, pages, order, _) in zip(table, admissions, strict=False):
+        sampling = order.sampling
+        derived = {
+            "min_length": len(order.prompt) + sampling.min_tokens if sampling.min_tokens else 0,
+            "logprobs": 0 if sampling.logprobs is None else sampling.logprobs + 1,
+            "seed": divmod(sampling.seed % 2**64, 2**32),
+        }
+        options = tuple(derived[name] if name in derived else getattr(sampling, name) for name in _OPTIONS.names or ())
+        line[: 1 + OPTION_WORDS + len(pages)] = [slot, *np.array([options], _OPTIONS).view(np.int32), *pages]
+    return table
+
+
+def unpack_admissions(packed: Any) -> tuple[Any, ...]:
+    """For each admission its slot, its option words and its line of the page table."""
+    return packed[:, 0], packed[:, 1 : 1 + OPTION_WORDS], packed[:, 1 + OPTION_WORDS :]
+
+
+def unpack_options(words: Any) -> dict[str, Any]:
+    *scalars, seed = _OPTIONS.names or ()
+    options = {name: words[:, index].view(_OPTIONS[name]) for index, name in enumerate(scalars)}
+    return options | {seed: words[:, len(scalars) :].view(np.uint32)}
+
+
+def pack_history(admission: Admission, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
+    """A slot's history and its bias, each as long as the padded vocabulary."""
+    sampling, bias = admission.order.sampling, np.zeros(vocabulary, np.float32)
+    history = np.bincount(np.array(admission.output, np.int32), minlength=vocabulary).astype(np.int32) * ONCE_IN_OUTPUT
+    history[admission.order.prompt] |= IN_PROMPT
+    history[list(sampling.early_ids)] |= EARLY
+    bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
+    return history, bias
+
+
+def unpack_outcome(step: Step, drawn: np.ndarray | None, probed: Sequence[np.ndarray]) -> Outcome:
+    """A line of either is a token, its rank, its logprob, the best tokens and their logprobs."""
+
+    def score(line: np.ndarray, count: int) -> Score:
+        ids, logprobs = line[3:].reshape(2, -1)[:, :count]
+        return Score(float(line.view(np.float32)[2]), int(line[1]), ids.tolist(), logprobs.view(np.float32).tolist())
+
+    lines = (line for chunk in probed for line in chunk)
+    prompt_scores = [score(line, probe.logprobs) for probe, line in zip(step.probes, lines, strict=False)]
+    if drawn is None:
+        return Outcome([], [], prompt_scores)
+    scores = [None if draw.logprobs is None else score(drawn[i], draw.logprobs) for i, draw in enumerate(step.draws)]
+    return Outcome(drawn[: len(step.draws), 0].tolist(), scores, prompt_scores)

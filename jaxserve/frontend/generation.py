@@ -1,0 +1,108 @@
+"""A request being answered: the streams of all its prompts and choices, read as one sequence of chunks."""
+
+import asyncio
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+from jaxserve.frontend.stream import Stream
+from jaxserve.frontend.threads import off_loop_if_long
+from jaxserve.frontend.tokenizer import Tokenizer
+from jaxserve.messages import Score
+from jaxserve_client.errors import JaxserveError
+from jaxserve_client.keywords import SamplingParams
+from jaxserve_client.replies import Chunk, Logprob, Usage
+
+
+@dataclass
+class _Prompt:
+    first_index: int
+    streams: Sequence[Stream]
+    scores: list[Score] = field(default_factory=list)
+
+
+class Generation:
+    """Choice c of prompt p has the index p * n + c."""
+
+    def __init__(
+        self, request_id: str, streams: Sequence[Sequence[Stream]], params: SamplingParams, tokenizer: Tokenizer
+    ) -> None:
+        self.id, self._params, self._pieces = request_id, params, tokenizer.pieces
+        self.prompts = [group[0].prompt for group in streams]
+        self.streams = [stream for group in streams for stream in group]
+        groups = [_Prompt(index * params.n, group) for index, group in enumerate(streams)]
+        self._places = {stream: (group, choice) for group in groups for choice, stream in enumerate(group.streams)}
+        self._prompt_tokens, self._completion_tokens, self._cached_tokens = sum(map(len, self.prompts)), 0, 0
+        self._readable: dict[Stream, int] = {}  # With each one's index.
+        self._unfinished = len(streams) * params.n
+        self._changed = asyncio.Event()
+        self.error: JaxserveError | None = None
+
+    @property
+    def usage(self) -> Usage:
+        """Counts the tokens that have been read, and those of choices that `best_of` dropped."""
+        return Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
+
+    def on_start(self, stream: Stream, cached_tokens: int) -> None:
+        if self._places[stream][1] == 0:  # The other choices find the prompt that the first has just computed.
+            self._cached_tokens += cached_tokens
+
+    def on_prompt_scores(self, stream: Stream, scores: list[Score]) -> None:
+        """They are asked of the first choice alone, which is through its prompt before any other has a token."""
+        self._places[stream][0].scores += scores
+
+    def on_change(self, stream: Stream) -> None:
+        prompt, choice = self._places[stream]
+        if len(prompt.streams) == self._params.n:
+            self._readable[stream] = prompt.first_index + choice
+        elif stream.finish_reason and all(each.finish_reason for each in prompt.streams):
+            ranked = sorted(prompt.streams, key=lambda each: -sum(score.logprob for score in each.scores))
+            self._readable |= zip(ranked[: self._params.n], itertools.count(prompt.first_index))
+            self._completion_tokens += sum(len(dropped.tokens) for dropped in ranked[self._params.n :])
+        self._changed.set()
+
+    def fail(self, error: JaxserveError) -> None:
+        self.error = self.error or error
+        self._changed.set()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Chunk:
+        """An error comes after the tokens that were made before it."""
+        if not self._unfinished:
+            raise StopAsyncIteration
+        while not self._readable:
+            if self.error:
+                raise self.error
+            self._changed.clear()
+            await self._changed.wait()
+        stream = next(iter(self._readable))
+        index, first = self._readable.pop(stream), stream.unopened
+        text, tokens, scores = stream.take()
+        self._completion_tokens += len(tokens)
+        self._unfinished -= bool(stream.finish_reason)
+        ending = stream.finish_reason, stream.stop_reason, self.usage if stream.finish_reason else None
+        logprobs = prompt_logprobs = None
+        if self._params.logprobs is not None:
+            logprobs = await self._described(tokens, scores)
+        if self._params.prompt_logprobs is not None and first:
+            start = Logprob(stream.prompt[0], self._pieces.get(stream.prompt[0], b""), None, 0)
+            prompt_logprobs = [start, *await self._described(stream.prompt[1:], self._places[stream][0].scores)]
+        return Chunk(text, tokens, *ending, index, logprobs or None, prompt_logprobs)
+
+    async def _described(self, tokens: list[int], scores: list[Score]) -> list[Logprob]:
+        size = len(scores) and len(scores) * (1 + len(scores[0].best_ids))
+        return await off_loop_if_long(size, partial(list, map(self._logprob, tokens, scores)))
+
+    def _logprob(self, token: int, score: Score) -> Logprob:
+        best = enumerate(zip(score.best_ids, score.best_logprobs, strict=True), 1)
+        top = tuple(Logprob(other, self._pieces.get(other, b""), logprob, rank) for rank, (other, logprob) in best)
+        return Logprob(token, self._pieces.get(token, b""), score.logprob, score.rank, top)
+
+
+def count_logprobs(chunk: Chunk) -> int:
+    """What writing a chunk out mostly costs."""
+    return sum(len(each) * (1 + len(each[-1].top)) for each in (chunk.logprobs, chunk.prompt_logprobs) if each)
