@@ -10,6 +10,7 @@ from jaxserve_client.checks import LARGEST, SMALLEST, Check, invalid, real, swit
 T = TypeVar("T", "SamplingParams", "PromptOptions")
 
 MAX_CHOICES = 128
+_LONGEST = {"logit_bias": 16384, "stop_token_ids": 4096, "cache_salt": 1024}  # Each choice carries a copy.
 
 # Older clients of vLLM send these with every request.
 BEAM_SEARCH_DEFAULTS = {"use_beam_search": False, "length_penalty": 1.0, "early_stopping": False}
@@ -57,8 +58,9 @@ class SamplingParams:
             raise invalid("best_of", f"is {self.best_of}, which is less than n, {self.n}")
         if self.truncate_prompt_tokens == 0:
             raise checks.refuse("truncate_prompt_tokens", "-1 or at least 1", 0)
-        if len(self.cache_salt or "") > 1024:
-            raise invalid("cache_salt", "may have 1024 characters")
+        for name, most in _LONGEST.items():
+            if len(getattr(self, name) or ()) > most:
+                raise invalid(name, f"may have a length of {most}, not {len(getattr(self, name))}")
 
 
 @dataclass(frozen=True)

@@ -2,10 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import asdict
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import grpc
 from google.protobuf.message import Message
@@ -25,7 +25,12 @@ from jaxserve_client.v1 import inference_pb2_grpc
 
 SERVICE = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
+T = TypeVar("T")
 Context = Any  # grpc.aio.ServicerContext, which takes type arguments only in the stubs.
+
+
+async def _reading(message: Any, read: Callable[[Any], T]) -> T:
+    return await off_loop_if_long(message.ByteSize() // 32, partial(read, message))
 
 
 def _refuse_unknown_fields(message: Message) -> None:
@@ -47,7 +52,7 @@ class _Inference(inference_pb2_grpc.InferenceServiceServicer):
     @contextlib.asynccontextmanager
     async def _answering(self, request: Message, context: Context) -> AsyncIterator[None]:
         try:
-            _refuse_unknown_fields(request)
+            await _reading(request, _refuse_unknown_fields)
             yield
         except JaxserveError as error:
             self._frontend.metrics.on_error(error)
@@ -62,13 +67,16 @@ class _Inference(inference_pb2_grpc.InferenceServiceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
         # Written, not yielded: gRPC leaves a cancelled call's generator to the garbage collector.
-        async with self._answering(request, context), self._frontend.generate(wire.decode_request(request)) as chunks:
+        async with (
+            self._answering(request, context),
+            self._frontend.generate(await _reading(request, wire.decode_request)) as chunks,
+        ):
             async for chunk in chunks:
                 await context.write(await off_loop_if_long(count_logprobs(chunk), partial(wire.encode_chunk, chunk)))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: Context) -> pb.TokenizeResponse:
         async with self._answering(request, context):
-            prompt, keywords = wire.decode_prompt(request)
+            prompt, keywords = await _reading(request, wire.decode_prompt)
             return pb.TokenizeResponse(token_ids=await self._frontend.tokenize(prompt, checked_options(keywords)))
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:

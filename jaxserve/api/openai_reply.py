@@ -55,7 +55,7 @@ class OpenAiReply(ABC):
         given = checks.identifier(
             "request_id", http.headers.get("X-Request-Id") or body.get("request_id", uuid.uuid4().hex)
         )
-        reply = await off_loop_if_long((http.content_length or 0) // 32, partial(cls, frontend, body, given))
+        reply = await off_loop_if_long(http.content.total_bytes // 32, partial(cls, frontend, body, given))
         async with frontend.generate(reply._request) as reply._generation:
             await reply._begin()
             return await (reply._send_events(http) if reply._streams else reply._send_whole())

@@ -148,6 +148,8 @@ class Programs:
             lambda: sampler.adjust(logits, recall.history[slot], recall.bias[slot], options, positions),
             lambda: logits,
         )
+        # Left to itself, jax 0.11 gathers the result of a condition.
+        adjusted = lax.with_sharding_constraint(adjusted, sharding(self.runtime.mesh, None, "vocab"))
         tokens = sampler.sample(adjusted, options, positions)
         scores = lax.cond(
             options.logprobs.any(),
@@ -185,6 +187,6 @@ def compiler_options(*, gpu: bool, graphs: bool = True, own_all_reduce: bool = T
         options["xla_gpu_enable_command_buffer"] = ""
     if not own_all_reduce:
         options["xla_gpu_unsupported_use_all_reduce_one_shot_kernel"] = False
-        if jax.__version_info__ >= (0, 12):
+        if jax.__version_info__ >= (0, 11, 2):
             options["xla_gpu_experimental_use_collective_kernels"] = ""
     return options

@@ -4,6 +4,7 @@ The vocabulary stays split across the devices: everything here is elementwise or
 sort and no gather of logits. Each stage runs only when some row of the batch asks for it.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -46,42 +47,40 @@ def sample(logits: jax.Array, options: Options, positions: jax.Array) -> jax.Arr
     """logits are [rows, vocabulary]. A row whose logits hold NaN or +inf gives NOT_A_NUMBER."""
     random = options.temperature > 0
 
-    def perturbed() -> jax.Array:
+    def draw() -> jax.Array:
         scaled = (logits - logits.max(1, keepdims=True)) / jnp.where(random, options.temperature, 1)[:, None]
         scores = jnp.where(kept(jnp.exp(scaled), options), scaled + _gumbel(options, positions, logits), -jnp.inf)
-        return jnp.where(random[:, None] & jnp.isfinite(logits), scores, logits)
+        return _best(jnp.where(random[:, None] & jnp.isfinite(logits), scores, logits))
 
-    return _best(lax.cond(random.any(), perturbed, lambda: logits))
+    return lax.cond(random.any(), draw, lambda: _best(logits))
 
 
 def kept(odds: jax.Array, options: Options) -> jax.Array:
     """Which tokens survive min_p, top_k and top_p, in that order. odds are probabilities over the best one."""
-
-    def top_k(odds: jax.Array) -> jax.Array:
-        return _heaviest(odds, jnp.ones_like(odds), options.top_k.astype(jnp.float32), options.top_k > 0)
-
-    def top_p(odds: jax.Array) -> jax.Array:
-        return _heaviest(odds, odds, options.top_p * odds.sum(1), options.top_p < 1)
-
     odds = jnp.where(odds >= options.min_p[:, None], odds, 0)
-    odds = lax.cond((options.top_k > 0).any(), top_k, lambda odds: odds, odds)
-    return lax.cond((options.top_p < 1).any(), top_p, lambda odds: odds, odds) > 0
+    odds = _heaviest(odds, options.top_k > 0, lambda odds: (jnp.ones_like(odds), options.top_k))
+    return _heaviest(odds, options.top_p < 1, lambda odds: (odds, options.top_p * odds.sum(1))) > 0
 
 
-def _heaviest(odds: jax.Array, weights: jax.Array, target: jax.Array, wanted: jax.Array) -> jax.Array:
-    """Zeroes all but the fewest best tokens whose weights reach `target`. Ties stay, and so does the best token.
+def _heaviest(
+    odds: jax.Array, wanted: jax.Array, weigh: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+) -> jax.Array:
+    """Zeroes all but the fewest best tokens whose weights reach a target. Ties stay, and so does the best token.
 
     Floats from 0 to 1 order as their 30 low bits do, so the bar is found exactly, one bit in each pass.
     """
-    bits = odds.view(jnp.int32)
+    no_bar = jnp.zeros(len(odds), jnp.int32)
 
-    def raise_bar(index: jax.Array, bar: jax.Array) -> jax.Array:
-        higher = bar | (1 << (29 - index))
-        reached = jnp.where(bits >= higher[:, None], weights, 0).sum(1)
-        return jnp.where(wanted & (reached >= target) & (reached > 0), higher, bar)
+    def find_bar() -> jax.Array:
+        def raise_bar(index: jax.Array, bar: jax.Array) -> jax.Array:
+            higher = bar | (1 << (29 - index))
+            reached = jnp.where(odds.view(jnp.int32) >= higher[:, None], weights, 0).sum(1)
+            return jnp.where(wanted & (reached >= target) & (reached > 0), higher, bar)
 
-    bar = lax.fori_loop(0, 30, raise_bar, jnp.zeros(len(odds), jnp.int32))
-    return jnp.where(bits >= bar[:, None], odds, 0)
+        weights, target = weigh(odds)
+        return lax.fori_loop(0, 30, raise_bar, no_bar)
+
+    return jnp.where(odds.view(jnp.int32) >= lax.cond(wanted.any(), find_bar, lambda: no_bar)[:, None], odds, 0)
 
 
 def _gumbel(options: Options, positions: jax.Array, logits: jax.Array) -> jax.Array:

@@ -119,7 +119,7 @@ def test_a_seed_repeats_a_reply_and_no_seed_does_not(server):
                 "truncate_prompt_tokens": [0, -2],
                 "max_tokens": [0, -1, 511, 2**31 - 1],
                 "stop": [[""], ["x"] * 257, ["x" * 1025]],
-                "stop_token_ids": [[640], [-1]],
+                "stop_token_ids": [[640], [-1], [1] * 4097],
             }.items()
             for value in values
         ),

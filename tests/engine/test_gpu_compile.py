@@ -59,3 +59,7 @@ def test_the_only_collectives_are_all_reduces_two_a_layer_and_one_for_the_embedd
 def test_the_pool_fills_the_gpu_and_the_largest_step_still_fits(compiled):
     peak = compiled["prefill"]["argument_bytes"] + compiled["prefill"]["temp_bytes"] + compiled["sample"]["temp_bytes"]
     assert 0.98 * compiled["usable_bytes"] < peak < compiled["usable_bytes"]
+
+
+def test_enforce_eager_and_disable_custom_all_reduce_reach_the_compiler(compiled):
+    assert (compiled["default_flags"], compiled["safe_flags"]) == ([True, True], [False, False])

@@ -8,10 +8,12 @@ import json
 import math
 import re
 import sys
+import tempfile
 from pathlib import Path
 from unittest import mock
 
 import jax
+import msgspec
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core, utils
 
@@ -89,6 +91,14 @@ def describe(lowered, pool_numbers):
     }
 
 
+def graphs_and_all_reduces(programs):
+    """Whether a decode step is captured in CUDA graphs, and whether it uses XLA's own all-reduce."""
+    with tempfile.TemporaryDirectory() as folder:
+        text = programs.lower_forward(8).compile({"xla_dump_to": folder}).as_text()
+        thunks = "".join(path.read_text() for path in Path(folder).glob("*thunk*.txt"))
+    return ["CommandBuffer" in thunks, "__triton_collective" in text]
+
+
 def main(folder, backend):
     model = read_architecture(Path(folder))
     config = Config(model=folder, tensor_parallel_size=2, max_model_len=16000)
@@ -114,6 +124,13 @@ def main(folder, backend):
             "recall": describe(programs.lower_recall(), numbers),
             "admit": describe(programs.lower_admit(), numbers),
         }
+        shallow = msgspec.structs.replace(model, windows=(None,))
+        report["default_flags"], report["safe_flags"] = (
+            graphs_and_all_reduces(
+                Programs(shallow, runtime, limits, "bfloat16", compiler_options(gpu=True, graphs=on, own_all_reduce=on))
+            )
+            for on in (True, False)
+        )
     print(json.dumps(report))
 
 
