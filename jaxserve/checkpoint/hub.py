@@ -53,7 +53,7 @@ def _download(name: str, revision: str | None, cache: str | None, files: Iterabl
 
     class Silent(tqdm):
         def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})
+            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
 
     patterns, bar = [glob.escape(file) for file in files], None if progress else Silent
     try:
