@@ -31,7 +31,10 @@ class Config:
     download_dir: str | None = _setting("model", None, values.text, "folder in place of Hugging Face's own cache")
     tokenizer: str | None = _setting("model", None, values.text, "id or folder of a tokenizer other than the model's")
     tokenizer_mode: str = _setting(
-        "model", "auto", values.Choice("auto", "slow"), "auto prefers tokenizer.json, slow prefers tokenizer.model"
+        "model",
+        "auto",
+        values.Choice("auto", "slow", hf="auto"),
+        "auto prefers tokenizer.json, slow prefers tokenizer.model",
     )
     chat_template: str | None = _setting("model", None, values.text, "Jinja file, or the template itself")
     served_model_name: tuple[str, ...] = _setting("model", (), values.names, "names to answer to, in place of MODEL")

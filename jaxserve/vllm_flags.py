@@ -40,6 +40,11 @@ _IDLE_VALUES = {
     "max_parallel_loading_workers": _NO_WORKERS,
     "max_seq_len_to_capture": _NO_GRAPHS,
     "max_context_len_to_capture": _NO_GRAPHS,
+    "cudagraph_capture_sizes": _NO_GRAPHS,
+    "max_cudagraph_capture_size": _NO_GRAPHS,
+    "model_impl": "there is one implementation of each model",
+    "stream_interval": "tokens are sent at once, and merged only for a client that falls behind",
+    "disable_access_log_for_endpoints": _NO_ACCESS_LOG,
     "compilation_config": "XLA compiles every program, and has no use for torch.compile's options",
     "num_scheduler_steps": _IN_FLIGHT,
     "scheduler_delay_factor": _NO_PHASES,
@@ -90,13 +95,14 @@ _UNSUPPORTED_SWITCHES = (
 )
 _FIXES = {
     "api_key": "leave it out, and check keys in a proxy in front of the server",
+    "kv_cache_dtype": "leave it out: the KV pool has the type of --dtype",
     "hf_token": "set HF_TOKEN",
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides"), "make the change in a copy of config.json"),
     "override_generation_config": "make the change in a copy of generation_config.json",
 }
 
 SWITCHES = {*_IDLE_SWITCHES, *_UNSUPPORTED_SWITCHES, "enable_log_requests"}
-LISTS = {"api_key", "lora_modules", "logits_processors"}
+LISTS = {"cudagraph_capture_sizes", "api_key", "lora_modules", "logits_processors"}
 SHORT = {
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
@@ -114,7 +120,5 @@ def answer(name: str, value: object, shown: str) -> None:
     reason = _IDLE_SWITCHES.get(name) or _IDLE_VALUES.get(name)
     if not reason and str(value).lower() not in harmless:
         but = f" except as {' or '.join(harmless)}" if _UNSUPPORTED_VALUES.get(name) else ""
-        raise StartupError(
-            f"{shown} is not supported{but}, and would change what is served", _FIXES.get(name, "leave it out")
-        )
+        raise StartupError(f"{shown} is not supported{but}", _FIXES.get(name, "leave it out"))
     log.info("%s has nothing to do here: %s", shown, reason or "that value is how jaxserve always works")

@@ -98,9 +98,10 @@ def checked_chat(messages: Any) -> Chat:
 def _message(name: str, given: Any) -> Message:
     if not isinstance(given, Mapping):
         raise refuse(name, "an object with role and content", given)
-    for key in given.keys() - {"role", "content", "name"}:
-        if given[key]:  # A reply that a client sends back carries empty `tool_calls`, `refusal` and the like.
-            raise invalid(name, f"has {str(key)[:100]!r}, but only role, content and name are supported")
+    # A reply that a client sends back carries more keys, such as `id` or `annotations`. Only these would be missed.
+    for key in ("tool_calls", "tool_call_id", "function_call", "audio"):
+        if given.get(key):
+            raise invalid(name, f"has {key}, which is not supported")
     if not given.get("role"):
         raise invalid(name, "has no role")
     content = "" if given.get("content") is None and given["role"] == "assistant" else given.get("content")
@@ -112,6 +113,8 @@ def _message(name: str, given: Any) -> Message:
 
 
 def _part(name: str, part: Any) -> str:
-    if not isinstance(part, Mapping) or part.get("type") != "text":
+    if isinstance(part, str):
+        return checks.text(name, part)
+    if not isinstance(part, Mapping) or part.get("type") not in ("text", "input_text", "output_text"):
         raise refuse(name, 'a text part, {"type": "text", "text": ...}', part)
     return checks.text(f"{name}.text", part.get("text"))

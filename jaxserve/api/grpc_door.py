@@ -17,7 +17,7 @@ from jaxserve.api.listening import address, cannot_listen, check_free
 from jaxserve.frontend.frontend import Frontend, State
 from jaxserve.frontend.generation import count_logprobs
 from jaxserve.frontend.threads import off_loop_if_long
-from jaxserve_client import checks, wire
+from jaxserve_client import wire
 from jaxserve_client.errors import InvalidRequestError, JaxserveError, OverloadedError
 from jaxserve_client.requests import checked_options
 from jaxserve_client.v1 import inference_pb2 as pb
@@ -81,8 +81,7 @@ class _Inference(inference_pb2_grpc.InferenceServiceServicer):
 
     async def Detokenize(self, request: pb.DetokenizeRequest, context: Context) -> pb.DetokenizeResponse:
         async with self._answering(request, context):
-            token_ids = checks.token_ids("token_ids", request.token_ids)
-            text = await self._frontend.detokenize(token_ids, skip_special_tokens=request.skip_special_tokens)
+            text = await self._frontend.detokenize(request.token_ids, skip_special_tokens=request.skip_special_tokens)
             return pb.DetokenizeResponse(text=text)
 
     async def GetModelInfo(self, request: pb.GetModelInfoRequest, context: Context) -> pb.GetModelInfoResponse:

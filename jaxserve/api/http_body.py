@@ -47,10 +47,15 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
 _warned_of: set[str] = set()
 
 
+def size(request: web.Request) -> int:
+    """Of a body that has been read, as `off_loop_if_long` counts."""
+    return request.content.total_bytes // 32
+
+
 async def read_body(request: web.Request, used: Collection[str]) -> Body:
     """The fields in `used` that are not null."""
     data = await request.read()
-    body = await off_loop_if_long(len(data) // 32, partial(_parse, data))
+    body = await off_loop_if_long(size(request), partial(_parse, data))
     for name, value in body.items():
         if name in _UNSUPPORTED and value and value not in _UNSUPPORTED[name]:
             raise invalid(name, "is not supported by this server")

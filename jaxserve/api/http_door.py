@@ -7,18 +7,20 @@ from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
+import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from jaxserve.api.cors import allow_cross_origin
-from jaxserve.api.http_body import Body, read_body
+from jaxserve.api.http_body import Body, read_body, size
 from jaxserve.api.http_errors import error_response
 from jaxserve.api.listening import cannot_listen
 from jaxserve.api.openai_chat import ChatCompletion
 from jaxserve.api.openai_completions import Completion
 from jaxserve.frontend.frontend import Frontend
+from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve_client import JaxserveError, __version__, checks
 from jaxserve_client.keywords import PROMPT_KEYWORDS, PromptOptions, pick
 from jaxserve_client.requests import checked_chat
@@ -40,6 +42,7 @@ class _Routes:
             web.post("/detokenize", self.detokenize),
             web.get("/version", self.version),
             web.get("/health", self.health),
+            web.route("*", "/ping", self.health),
             web.get("/live", self.live),
             web.get("/metrics", self.metrics),
         ]
@@ -64,17 +67,27 @@ class _Routes:
 
     async def tokenize(self, request: web.Request) -> web.Response:
         body = await self._body(request, "prompt", "messages", "return_token_strs", *PROMPT_KEYWORDS)
-        prompt = checked_chat(body["messages"]) if "messages" in body else checks.text("prompt", body.get("prompt"))
         spelt = checks.switch("return_token_strs", body.get("return_token_strs", False))
-        tokens = await self._frontend.tokenize(prompt, pick(PromptOptions, body))
-        texts = [piece.decode(errors="replace") for piece in self._frontend.pieces(tokens)] if spelt else None
-        limit = self._frontend.model_info().max_model_len
-        return web.json_response({"count": len(tokens), "max_model_len": limit, "tokens": tokens, "token_strs": texts})
+        chat = (
+            await off_loop_if_long(size(request), partial(checked_chat, body["messages"]))
+            if "messages" in body
+            else None
+        )
+        tokens = await self._frontend.tokenize(
+            chat or checks.text("prompt", body.get("prompt")), pick(PromptOptions, body)
+        )
+        about = {"count": len(tokens), "max_model_len": self._frontend.model_info().max_model_len, "tokens": tokens}
+
+        def encode() -> bytes:
+            texts = [piece.decode(errors="replace") for piece in self._frontend.pieces(tokens)] if spelt else None
+            return msgspec.json.encode(about | {"token_strs": texts})
+
+        return web.Response(body=await off_loop_if_long(len(tokens), encode), content_type="application/json")
 
     async def detokenize(self, request: web.Request) -> web.Response:
-        tokens = checks.token_ids("tokens", (await self._body(request, "tokens")).get("tokens"))
+        given = (await self._body(request, "tokens")).get("tokens")
         return web.json_response(
-            {"prompt": await self._frontend.detokenize(tokens, skip_special_tokens=False, name="tokens")}
+            {"prompt": await self._frontend.detokenize(given, skip_special_tokens=False, name="tokens")}
         )
 
     async def version(self, _: web.Request) -> web.Response:

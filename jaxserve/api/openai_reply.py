@@ -1,5 +1,6 @@
 """What completions and chat completions share: the request's common fields, and a reply sent whole or as events."""
 
+import contextlib
 import time
 import uuid
 from abc import ABC, abstractmethod
@@ -10,13 +11,13 @@ from typing import Any, ClassVar
 import msgspec
 from aiohttp import web
 
-from jaxserve.api.http_body import Body, read_body
+from jaxserve.api.http_body import Body, read_body, size
 from jaxserve.api.http_errors import error_body
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.generation import Generation, count_logprobs
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve_client import checks
-from jaxserve_client.errors import JaxserveError
+from jaxserve_client.errors import InvalidRequestError, JaxserveError
 from jaxserve_client.replies import Chunk, Logprob, Usage, join
 from jaxserve_client.requests import REQUEST_KEYWORDS, CheckedPrompt, Request, checked_request
 
@@ -52,10 +53,10 @@ class OpenAiReply(ABC):
     @classmethod
     async def answer(cls, frontend: Frontend, http: web.Request) -> web.StreamResponse:
         body = await read_body(http, {*REQUEST_KEYWORDS, *_SWITCHES, "stream_options", *cls.FIELDS})
-        given = checks.identifier(
-            "request_id", http.headers.get("X-Request-Id") or body.get("request_id", uuid.uuid4().hex)
-        )
-        reply = await off_loop_if_long(http.content.total_bytes // 32, partial(cls, frontend, body, given))
+        given = body.get("request_id", uuid.uuid4().hex)
+        with contextlib.suppress(InvalidRequestError):  # A proxy may have set the header, so a bad one fails nothing.
+            given = checks.identifier("X-Request-Id", http.headers.get("X-Request-Id"))
+        reply = await off_loop_if_long(size(http), partial(cls, frontend, body, given))
         async with frontend.generate(reply._request) as reply._generation:
             await reply._begin()
             return await (reply._send_events(http) if reply._streams else reply._send_whole())

@@ -59,7 +59,8 @@ def kept(odds: jax.Array, options: Options) -> jax.Array:
     """Which tokens survive min_p, top_k and top_p, in that order. odds are probabilities over the best one."""
     odds = jnp.where(odds >= options.min_p[:, None], odds, 0)
     odds = _heaviest(odds, options.top_k > 0, lambda odds: (jnp.ones_like(odds), options.top_k))
-    return _heaviest(odds, options.top_p < 1, lambda odds: (odds, options.top_p * odds.sum(1))) > 0
+    cuts = (options.top_p < 1) & (options.temperature > 0)  # The options of padding are all zeros, top_p too.
+    return _heaviest(odds, cuts, lambda odds: (odds, options.top_p * odds.sum(1))) > 0
 
 
 def _heaviest(

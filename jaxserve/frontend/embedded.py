@@ -12,7 +12,6 @@ from jaxserve.config import SETTINGS, Config, parse_settings
 from jaxserve.config_file import read_config_file
 from jaxserve.errors import StartupError
 from jaxserve.frontend.frontend import Frontend
-from jaxserve_client import checks
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import DeadlineExceededError, UnavailableError
 from jaxserve_client.replies import Chunk, ModelInfo
@@ -69,14 +68,13 @@ class AsyncLLM(AsyncCalls):
 
     async def abort(self, request_id: str) -> None:
         """Ends the running requests that were given this `request_id`, with the finish reason "abort"."""
-        self._frontend.abort(request_id)
+        (await self._started()).abort(request_id)
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         return await (await self._started()).tokenize(checked_prompt(prompt), checked_options(options))
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        ids = checks.token_ids("token_ids", token_ids)
-        return await (await self._started()).detokenize(ids, skip_special_tokens=skip_special_tokens)
+        return await (await self._started()).detokenize(token_ids, skip_special_tokens=skip_special_tokens)
 
     async def model_info(self) -> ModelInfo:
         return (await self._started()).model_info()

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 from jaxserve.config import Config
 from jaxserve.frontend import detokenizer
@@ -20,7 +20,7 @@ from jaxserve.frontend.threads import off_loop_if_long, on_daemon_thread
 from jaxserve.frontend.traffic import Traffic
 from jaxserve.messages import Ready
 from jaxserve.supervisor.supervisor import Supervisor
-from jaxserve_client import __version__
+from jaxserve_client import __version__, checks
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import ModelNotFoundError, OverloadedError, UnavailableError
 from jaxserve_client.keywords import PromptOptions
@@ -49,6 +49,7 @@ class Frontend:
         self._orders: Orders
         self._tasks: list[asyncio.Task[None]] = []
         self._open = 0  # Choices being tokenized, in the engine, or not yet read to their end.
+        self._tokenizing: dict[object, str | None] = {}  # The ids of requests on their way in. Aborting removes one.
         self._listeners: list[Callable[[State], None]] = []
 
     async def start(self) -> None:
@@ -89,8 +90,17 @@ class Frontend:
         arrived, params = time.monotonic(), request.sampling
         self._check_state("ready")
         self.check_model(request.model)
-        with self._places_in_queue(len(request.prompts) * (params.best_of or params.n)):
-            prompts = await self._encode(request.prompts, request.options)
+        count, limit = len(request.prompts) * (params.best_of or params.n), self.config.max_num_queued_reqs
+        if count > limit:
+            name = "prompt" if len(request.prompts) > limit else "n"
+            raise invalid(name, f"makes {count} choices in all, but --max-num-queued-reqs is {limit}")
+        with self._places_in_queue(count):
+            ticket = object()
+            self._tokenizing[ticket] = request.request_id
+            try:
+                prompts = await self._encode(request.prompts, request.options)
+            finally:
+                aborted = self._tokenizing.pop(ticket, ticket) is ticket
             self._check_state("ready", "draining")
             tokenizer = self._model.tokenizer
             streams = [
@@ -99,13 +109,17 @@ class Frontend:
             generation = Generation(request.request_id or uuid.uuid4().hex, streams, params, tokenizer)
             self._traffic.add(generation, arrived)
             try:
+                if aborted:
+                    self._traffic.abort(generation)
                 yield generation
+                self.metrics.on_answered(max(len(stream.tokens) for stream in generation.streams))
             finally:
                 self._traffic.abort(generation)
                 if not self.config.disable_log_requests:
                     _log_request(generation, time.monotonic() - arrived)
 
     def abort(self, request_id: str) -> None:
+        self._tokenizing = {ticket: name for ticket, name in self._tokenizing.items() if name != request_id}
         for generation in {live.generation for live in self._traffic.live.values() if live.generation.id == request_id}:
             self._traffic.abort(generation)
 
@@ -119,11 +133,16 @@ class Frontend:
         with self._places_in_queue(1):
             return (await self._encode([prompt], options))[0]
 
-    async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool, name: str = "token_ids") -> str:
+    async def detokenize(self, token_ids: Any, *, skip_special_tokens: bool, name: str = "token_ids") -> str:
+        """Checks the ids too, which for a long list is work of its own."""
+
+        def work() -> str:
+            ids = checks.token_ids(name, token_ids)
+            check_ids(name, ids, self._model.architecture.vocab)
+            return detokenizer.decode(self._model.tokenizer, ids, skip_special_tokens=skip_special_tokens)
+
         self._check_state("ready", "draining")
-        check_ids(name, token_ids, self._model.architecture.vocab)
-        work = partial(detokenizer.decode, self._model.tokenizer, token_ids, skip_special_tokens=skip_special_tokens)
-        return await off_loop_if_long(len(token_ids), work)
+        return await off_loop_if_long(len(token_ids) if isinstance(token_ids, Sequence) else 0, work)
 
     def pieces(self, token_ids: Sequence[int]) -> list[bytes]:
         return [self._model.tokenizer.pieces.get(token, b"") for token in token_ids]
@@ -154,8 +173,6 @@ class Frontend:
     @contextlib.contextmanager
     def _places_in_queue(self, count: int) -> Iterator[None]:
         limit = self.config.max_num_queued_reqs
-        if count > limit:
-            raise invalid("n", f"for each prompt makes {count} choices, but --max-num-queued-reqs is {limit}")
         if self._open + count > limit:
             raise OverloadedError(f"{self._open} requests are open, and --max-num-queued-reqs is {limit}")
         self._open += count

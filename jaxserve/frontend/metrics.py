@@ -62,6 +62,10 @@ class Metrics:
         self._queue = histogram("request_queue_time_seconds", "From arrival to the first step.", _REQUEST)
         self._prefill = histogram("request_prefill_time_seconds", "From the first step to the first token.", _REQUEST)
         self._decode = histogram("request_decode_time_seconds", "From the first token to the last.", _REQUEST)
+        self._inference = histogram(
+            "request_inference_time_seconds", "From the first step to the last token.", _REQUEST
+        )
+        self._longest = histogram("request_max_num_generation_tokens", "Tokens of a request's longest choice.", _TOKENS)
         self._prompt_sizes = histogram("request_prompt_tokens", "Prompt tokens of a request.", _TOKENS)
         self._reply_sizes = histogram("request_generation_tokens", "Tokens generated for a request.", _TOKENS)
 
@@ -114,8 +118,12 @@ class Metrics:
             self._queue.observe(clock.started - clock.arrived)
             self._prefill.observe(clock.first_token - clock.started)
             self._decode.observe(clock.last_token - clock.first_token)
+            self._inference.observe(clock.last_token - clock.started)
             self._prompt_sizes.observe(prompt_tokens)
             self._reply_sizes.observe(reply_tokens)
+
+    def on_answered(self, longest_choice: int) -> None:
+        self._longest.observe(longest_choice)
 
     def on_error(self, error: Exception) -> None:
         self._errors(type(error).__name__).inc()

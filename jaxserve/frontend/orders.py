@@ -18,6 +18,10 @@ T = TypeVar("T")
 MIN_TEMPERATURE = 0.01  # As in vLLM: dividing by less overflows.
 REPETITION_BOUND = 1e20  # Likewise in float32, for this and its inverse. No choice changes beyond them.
 
+# Each choice carries its own copy of these to the engine, so what counts is their size times the number of choices.
+MAX_PROMPT_TOKENS = 2**23
+MAX_LIST_ENTRIES = 2**18
+
 
 def check_ids(name: str, ids: Collection[int], vocab: int) -> None:
     if ids and max(ids) >= vocab:
@@ -64,7 +68,14 @@ class Orders:
             ]
 
         name = "messages" if isinstance(request.prompts[0], Chat) else "prompt"
-        return [choices(*self._fit(name, prompt, params)) for prompt in prompts]
+        fitted, each = [self._fit(name, prompt, params) for prompt in prompts], params.best_of or params.n
+        if each * sum(len(prompt) for prompt, _ in fitted) > MAX_PROMPT_TOKENS:
+            raise invalid(name, f"may have {MAX_PROMPT_TOKENS} tokens in all, counted once for each choice")
+        lists = {field: len(getattr(params, field) or ()) for field in ("logit_bias", "stop_token_ids", "stop")}
+        if each * len(prompts) * sum(lists.values()) > MAX_LIST_ENTRIES:
+            complaint = f"is too long: lists may have {MAX_LIST_ENTRIES} entries in all, counted once for each choice"
+            raise invalid(max(lists, key=lists.__getitem__), complaint)
+        return [choices(prompt, max_tokens) for prompt, max_tokens in fitted]
 
     def _fit(self, name: str, prompt: list[int], params: SamplingParams) -> tuple[list[int], int]:
         """The prompt, cut only if the request says so, and the most tokens that the engine makes after it."""

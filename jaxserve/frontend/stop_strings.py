@@ -12,10 +12,11 @@ class StopStrings:
         """The text that may be sent now, and the stop string that ended it, if one did."""
         if not self._stops:
             return text, None
-        sent = len(self._tail) if self._include else 0  # With `include`, there is no reason to hold anything back.
-        text = self._tail + text
-        # The first to be complete wins, so it does not matter how the text was cut into tokens.
-        found = [(start + len(stop), start, stop) for stop in self._stops if (start := text.find(stop)) >= 0]
+        old, text = len(self._tail), self._tail + text
+        sent = old if self._include else 0  # With `include`, there is no reason to hold anything back.
+        # A match must end in the new text. The first to end wins, so it does not matter how tokens cut the text.
+        starts = ((text.find(stop, max(old - len(stop) + 1, 0)), stop) for stop in self._stops)
+        found = [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
         if found and may_stop:
             end, start, stop = min(found)
             self._tail = ""

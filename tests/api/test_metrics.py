@@ -24,8 +24,9 @@ def test_vllms_metrics_count_what_happened_and_the_log_holds_no_prompt(serve):
         "inter_token_latency_seconds_count": 23,
         "request_prompt_tokens_sum": 302,
         "request_generation_tokens_sum": 25,
+        "request_max_num_generation_tokens_sum": 25,
         **{f"{name}_seconds_count": 2 for name in ("time_to_first_token", "e2e_request_latency")},
-        **{f"request_{name}_time_seconds_count": 2 for name in ("queue", "prefill", "decode")},
+        **{f"request_{name}_time_seconds_count": 2 for name in ("queue", "prefill", "decode", "inference")},
     }
     totals = dict(server.metrics())
     assert {name: totals[f"vllm:{name}"] for name in counted} == counted

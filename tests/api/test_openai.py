@@ -192,6 +192,8 @@ def test_models_tokens_and_version(server):
         ("/v1/completions", {"prompt": "a", "min_tokens": 17}, 400, "min_tokens"),
         ("/v1/completions", {"prompt": "a", "n": 3, "best_of": 2}, 400, "best_of"),
         ("/v1/completions", {"prompt": ["a"] * 99, "n": 99}, 400, "n"),
+        ("/v1/completions", {"prompt": ["a"] * 5000}, 400, "prompt"),
+        ("/v1/completions", {"prompt": "a", "n": 128, "stop_token_ids": [1] * 4096}, 400, "stop_token_ids"),
         ("/v1/completions", {"prompt": "a", "logit_bias": {"x": 1}}, 400, "logit_bias"),
         ("/v1/completions", {"prompt": "a", "stream": "yes"}, 400, "stream"),
         ("/v1/completions", {"prompt": "a", "stream_options": {"include_usage": True}}, 400, "stream_options"),

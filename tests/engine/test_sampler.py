@@ -134,3 +134,8 @@ def test_scores_are_those_of_a_sort_ties_and_padding_included(devices):
         best = np.argsort(-row, kind="stable")[:9]
         assert (line[0], line[2:11].tolist()) == (1 + (row > row[token]).sum(), best.tolist())
         np.testing.assert_allclose(line.view(np.float32)[[1, *range(11, 20)]], row[[token, *best]], atol=1e-5)
+
+
+def test_the_zeros_of_a_padding_row_ask_for_no_filter():
+    odds = np.array([[1, 0.5, 0.25]], np.float32)
+    assert kept(odds, options(1, temperature=0, top_p=0)).all()

@@ -171,5 +171,10 @@ def test_the_manuals_worker_streams_cumulative_text_and_aborts(slow_steps):
             async for output in worker.generate_stream("a", "two", ignore_eos=True):  # noqa: B007
                 await worker.abort("two")
             assert output["finish_reason"] == "abort"
+            # A prompt this long is still being tokenized when the abort comes.
+            early = asyncio.create_task(llm.generate("a " * 5000, truncate_prompt_tokens=9, request_id="three"))
+            await asyncio.sleep(0)
+            await worker.abort("three")
+            assert (await early).finish_reason == "abort"
 
     asyncio.run(use())

@@ -94,7 +94,7 @@ def test_a_tokenizer_saved_with_truncation_cuts_no_prompt(tmp_path):
 
 
 def test_content_may_be_a_list_of_text_parts():
-    model, parts = opened("llama3-tiny"), [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    model, parts = opened("llama3-tiny"), [{"type": "text", "text": "one"}, "two"]
     assert encode(model, [{"role": "user", "content": parts}]) == encode(
         model, [{"role": "user", "content": "one\ntwo"}]
     )

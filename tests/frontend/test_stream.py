@@ -192,6 +192,8 @@ def test_a_slow_reader_gets_one_merged_chunk_and_then_the_error():
 def test_no_stop_string_counts_before_min_tokens():
     reply = join(chunks("llama3-tiny", [634], [64, 65, 64, 65, 66], stop=["ab"], min_tokens=3))
     assert (reply.text, reply.stop_reason) == ("ab", "ab")
+    reply = join(chunks("llama3-tiny", [634], [64, 66, 66], stop=["a", "abb"], min_tokens=1))
+    assert (reply.text, reply.finish_reason) == ("acc", "length")
 
 
 @pytest.mark.parametrize(
