@@ -44,7 +44,7 @@ class Recall(NamedTuple):
 class Memory(NamedTuple):
     """What `forward` updates in place, apart from the slots."""
 
-    pools: list[jax.Array]  # For each layer, [pages + 1, kv_heads, 2, page_size, dim].
+    pools: list[jax.Array]  # One for each layer.
     hidden: jax.Array  # [most tokens in a step, embed]
 
 
@@ -61,7 +61,7 @@ class Programs:
         listed = list_weights(model, runtime.mesh.size)
         kv_heads = HeadSplit.best(model.heads, model.kv_heads, runtime.mesh.size).kv_heads
         pool_dtype = runtime.attention.pool_dtype(dtype)
-        pool = shaped((limits.pages + 1, kv_heads, 2, limits.page_size, model.head_dim), pool_dtype, *POOL_AXES)
+        pool = shaped((limits.pages + 1, kv_heads * 2 * limits.page_size, model.head_dim), pool_dtype, *POOL_AXES)
         self._names = list(listed)
         # A flat list: a call that walks a module's graph, or even a dict, costs milliseconds.
         self.weights = [shaped(weight.shape, dtype, *weight.axes) for weight in listed.values()]

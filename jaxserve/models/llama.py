@@ -16,7 +16,9 @@ from jaxserve_kernels.matmul import Matmul
 from jaxserve_sharding.mesh import sharding, spec
 from jaxserve_sharding.padding import HeadSplit
 
-POOL_AXES = (None, "kv_heads")  # [pages, kv_heads, 2, page_size, dim]
+# A pool is held as [pages, kv_heads * 2 * page_size, dim], and unfolded for the kernels. With a single KV head a device,
+# XLA would give the axis of length 1 a layout of its own, and copy the pool to get back.
+POOL_AXES = (None, "kv_heads")
 
 Weights = Mapping[str, Any]  # Arrays, or their shapes alone, under the names that `list_weights` gives.
 
@@ -67,19 +69,21 @@ class Attention(nnx.Module):
         self.q_norm = RmsNorm(weights[f"{name}.q_norm"], model.norm_eps) if model.qk_norm else None
         self.k_norm = RmsNorm(weights[f"{name}.k_norm"], model.norm_eps) if model.qk_norm else None
         self.output = Linear(weights, f"{name}.output", runtime.matmul)
-        self.window, self.runtime = window, runtime
+        self.window, self.runtime, self.dim = window, runtime, model.head_dim
+        self.kv_heads = HeadSplit.best(model.heads, model.kv_heads, runtime.mesh.size).kv_heads
 
     def __call__(self, x: jax.Array, pool: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        _, kv_heads, _, _, dim = pool.shape
-        qkv = self.qkv(x).reshape(len(x), kv_heads, -1, dim)  # Each KV head follows its group of query heads.
+        qkv = self.qkv(x).reshape(len(x), self.kv_heads, -1, self.dim)  # Each KV head follows its group of query heads.
         q, k, v = qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
         q, k = rope.rotate(q, batch.rotation), rope.rotate(k, batch.rotation)
 
         def own_heads(q: jax.Array, k: jax.Array, v: jax.Array, pool: jax.Array, batch: Batch) -> Any:
-            pool = paged.write(pool, k, v, batch.pages, batch.positions)
-            return self.runtime.attention.attend(q, pool, batch.plan, window=self.window), pool
+            unfolded = pool.reshape(len(pool), k.shape[1], 2, -1, self.dim)
+            unfolded = paged.write(unfolded, k, v, batch.pages, batch.positions)
+            attended = self.runtime.attention.attend(q, unfolded, batch.plan, window=self.window)
+            return attended, unfolded.reshape(pool.shape)
 
         heads, pages = spec(None, "kv_heads"), spec(*POOL_AXES)
         attended, pool = jax.shard_map(
@@ -133,8 +137,9 @@ class Llama(nnx.Module):
         self, tokens: jax.Array, pools: list[jax.Array], rows: paged.Rows
     ) -> tuple[jax.Array, list[jax.Array]]:
         """Takes the tokens of all requests end to end, and a pool for each layer. Returns [tokens, embed]."""
-        model, page_size = self.model, pools[0].shape[3]
-        group = HeadSplit.best(model.heads, model.kv_heads, self.runtime.mesh.size).group
+        model = self.model
+        split = HeadSplit.best(model.heads, model.kv_heads, self.runtime.mesh.size)
+        group, page_size = split.group, pools[0].shape[1] // (2 * split.kv_heads)
         positions, pages = paged.locate(rows, len(tokens), page_size)
         rotation = rope.rotation(model.rope, model.head_dim, positions)
         plans = {

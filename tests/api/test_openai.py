@@ -348,13 +348,6 @@ def test_users_command_lines_serve_their_chinese_request_with_one_bos(serve, tmp
         model=name, prompt=prompt, extra_body={"top_k": -1} | IDS, **asked
     ).choices
     assert choice.prompt_token_ids == case["prompt_token_ids"]
-    # Penalties change nothing until the reference first repeats a token.
-    fresh = next(
-        index
-        for index, token in enumerate([*case["token_ids"], None])
-        if token is None or token in case["token_ids"][:index]
-    )
-    assert choice.token_ids[:fresh] == case["token_ids"][:fresh] and len(set(choice.token_ids)) > len(
-        set(case["token_ids"])
-    )
+    # These penalties lower only tokens that are in the output, and the reference repeats none.
+    assert choice.token_ids == case["token_ids"] and len(set(case["token_ids"])) == 24
     assert ("INFO request " in server.log) == (line == SECOND_LINE)

@@ -121,10 +121,13 @@ def test_serving_compiles_nothing(cramped):
         jax.monitoring.unregister_event_duration_listener(listen)
 
 
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
-def test_a_step_on_a_cpu_makes_no_copy_of_the_pool(dtype):
-    programs = engines.programs(CHECKPOINTS / "qwen2-tiny", dtype, pages=50_000)
+# On two devices, each has a single KV head.
+@pytest.mark.parametrize(
+    ("dtype", "devices"), [("bfloat16", 1), ("bfloat16", 2), ("float16", 1), ("float32", 1), ("float32", 2)]
+)
+def test_a_step_on_a_cpu_makes_no_copy_of_the_pool(dtype, devices):
+    programs = engines.programs(CHECKPOINTS / "qwen2-tiny", dtype, devices=devices, pages=50_000)
     memory = programs.lower_forward(64).compile().memory_analysis()
-    layer = programs.memory.pools[0].size * programs.memory.pools[0].dtype.itemsize
+    layer = programs.memory.pools[0].size * programs.memory.pools[0].dtype.itemsize // devices
     assert memory.alias_size_in_bytes > 2 * layer
     assert memory.temp_size_in_bytes < layer / 20
