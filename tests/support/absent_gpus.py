@@ -77,9 +77,12 @@ def describe(lowered, pool_numbers):
     compiled = lowered.compile()
     text, memory = compiled.as_text(), compiled.memory_analysis()
     operations = re.findall(r"= \w+\[([\d,]+)\]\S* ([\w-]+)\(", text)
+    # By channel, since the text shows a large all-reduce twice: in its asynchronous wrapper too.
+    found = re.findall(r"= \(*(\w+)\[.* all-reduce(?:-start)?\(.*channel_id=(\d+)", text)
+    all_reduces = {channel: dtype for dtype, channel in found}
     return {
         "kernels": len(re.findall(r'custom_call_target="mosaic_gpu', text)),
-        "all_reduces": re.findall(r"= \(?(\w+)\[.* all-reduce(?:-start)?\(", text),
+        "all_reduces": list(all_reduces.values()),
         "other_collectives": re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter)[\w-]*\(", text),
         "sorts": len(re.findall(r" sort\(", text)),
         "pool_operations": sorted(
