@@ -137,4 +137,4 @@ def test_the_work_planned_follows_the_tokens_in_use_and_not_the_limits():
         return int(xla.FOR_CPU.plan(rows, tokens=16, group=1, page_size=16, window=None).turns)
 
     assert turns([256] * 16, 32) == turns([256] * 16, 512)
-    assert turns([64 * 49] + [64] * 15, 512) == turns([256] * 16, 512)  # The same 4096 tokens, nearly all in one row.
+    assert turns([128 * 17] + [128] * 15, 512) == turns([256] * 16, 512)  # The same 4096 tokens, nearly all in one row.

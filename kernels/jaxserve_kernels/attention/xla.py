@@ -2,7 +2,7 @@
 
 Both loops turn as often as the step's own tokens require, whatever the pool's size and the length limit, and a long row
 does not make its neighbours pay for its length. Index arithmetic stays in the plan, because what stands in `attend` is
-compiled and run once for every layer. Only the plan grows with the length limit: to 2 ms a step at 128k, on a CPU.
+compiled and run once for every layer. Only the plan grows with the length limit, and it is made once a step.
 """
 
 from dataclasses import dataclass
@@ -112,7 +112,7 @@ class XlaAttention:
 
 
 # A CPU wants work that stays in its cache. On a GPU each turn of a loop waits for the host, so turns are few and big.
-FOR_CPU = XlaAttention(piece_block=64, piece_widths=(2, 16), tile=64, tile_block=128, small_batch=32, widen=True)
+FOR_CPU = XlaAttention(piece_block=128, piece_widths=(2, 16), tile=64, tile_block=128, small_batch=32, widen=True)
 FOR_GPU = XlaAttention(piece_block=256, piece_widths=(32, 128), tile=512, tile_block=1024, small_batch=8, widen=False)
 
 
