@@ -16,7 +16,7 @@ from jaxserve_kernels.matmul import Matmul
 from jaxserve_sharding.mesh import sharding, spec
 from jaxserve_sharding.padding import HeadSplit
 
-# A pool is held as [pages, kv_heads * 2 * page_size, dim], and unfolded for the kernels. With a single KV head a device,
+# A pool is held as [pages, kv_heads * 2 * page_size, dim], and unfolded for the kernels. With one KV head a device,
 # XLA would give the axis of length 1 a layout of its own, and copy the pool to get back.
 POOL_AXES = (None, "kv_heads")
 
