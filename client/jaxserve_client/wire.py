@@ -130,7 +130,7 @@ def decode_error(error: Any, address: str) -> errors.JaxserveError:
         return errors.OverloadedError(details, int(trailers[RETRY_TRAILER]) / 1000)
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         if "HTTP/2" in details or "http1" in details:
-            details = "it does not speak gRPC there; is that its HTTP port?"
+            details = "that port does not speak gRPC, and may be the HTTP one"
         return errors.UnavailableError(f"the server at {address} is unavailable: {details}")
     kind = next((kind for kind, known in STATUS_CODES.items() if known == code), None)
     return kind(details) if kind else errors.InternalError(f"{code.name}: {details}")
