@@ -5,16 +5,13 @@ Arguments that this script does not know go to the server.
 
 import argparse
 import asyncio
-import contextlib
-import os
 import random
-import re
 import statistics
-import sys
 import tempfile
 import time
-from collections.abc import AsyncIterator
 from typing import NamedTuple
+
+from launch import MODEL, launched, spread
 
 from jaxserve import AsyncClient
 
@@ -33,30 +30,12 @@ class Workload(NamedTuple):
 WORKLOADS = [Workload(1, 64, 128), Workload(16, 128, 128), Workload(4, 1024, 16), Workload(16, 16, 32, prefix=1024)]
 
 
-@contextlib.asynccontextmanager
-async def launched(arguments: list[str], cache: str) -> AsyncIterator[tuple[AsyncClient, float]]:
-    """A client of a new server, and the seconds from its launch to its first token."""
+async def start_seconds(arguments: list[str], cache: str) -> float:
+    """From a server's launch to its first token."""
     start = time.perf_counter()
-    server = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "jaxserve", "serve", *arguments, "--host=127.0.0.1", "--port=0", "--grpc-port=0"),
-        env=os.environ | {"JAX_COMPILATION_CACHE_DIR": cache},
-        stdout=asyncio.subprocess.DEVNULL,
-        stderr=asyncio.subprocess.PIPE,
-    )
-    assert server.stderr
-    try:
-        log = ""
-        while not (address := re.search(r"gRPC on (\S+),", log)):
-            if server.stderr.at_eof():
-                raise SystemExit(log)
-            log += (await server.stderr.readline()).decode()
-        async with AsyncClient(address[1]) as client:
-            await client.generate([1], max_tokens=1)
-            yield client, time.perf_counter() - start
-    finally:
-        if server.returncode is None:
-            server.terminate()
-        await server.communicate()
+    async with launched(arguments, cache) as server:
+        await server.client.generate([1], max_tokens=1)
+        return time.perf_counter() - start
 
 
 async def measure(client: AsyncClient, workload: Workload, vocab: int, rng: random.Random) -> tuple[float, float]:
@@ -79,24 +58,17 @@ async def measure(client: AsyncClient, workload: Workload, vocab: int, rng: rand
     return workload.streams * workload.output / (time.perf_counter() - start), statistics.median(waits)
 
 
-def spread(values: list[float], digits: int = 0) -> str:
-    return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
-
-
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     args, flags = parser.parse_known_args()
-    rng, warm = random.Random(0), []
+    rng = random.Random(0)
     results: dict[Workload, list[tuple[float, float]]] = {workload: [] for workload in WORKLOADS}
     with tempfile.TemporaryDirectory() as cache:
-        async with launched([args.model, *flags], cache) as (client, cold):
-            info = await client.model_info()
-        for _ in range(args.rounds):
-            async with launched([args.model, *flags], cache) as (_, seconds):
-                warm.append(seconds)
-        async with launched([args.model, *flags], cache) as (client, _):
+        cold, *warm = [await start_seconds([args.model, *flags], cache) for _ in range(args.rounds + 1)]
+        async with launched([args.model, *flags], cache) as server:
+            client, info = server.client, await server.client.model_info()
             for _ in range(args.rounds + 1):
                 for workload in WORKLOADS:
                     results[workload].append(await measure(client, workload, info.vocab_size, rng))

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from jaxserve.frontend.embedded import LLM, AsyncLLM
     from jaxserve_client import (
         AsyncClient,
+        AuthenticationError,
         Chunk,
         Client,
         DeadlineExceededError,
@@ -28,6 +29,7 @@ __all__ = [
     "LLM",
     "AsyncClient",
     "AsyncLLM",
+    "AuthenticationError",
     "Chunk",
     "Client",
     "DeadlineExceededError",

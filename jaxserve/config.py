@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -9,9 +10,12 @@ from typing import Any
 from jaxserve import values, vllm_flags
 from jaxserve.errors import StartupError
 
+KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set stands in for --api-key.
+
 
 def _setting(group: str, default: Any, parse: Callable[[Any], Any], about: str, *, short: str | None = None) -> Any:
-    return dataclasses.field(default=default, metadata={"group": group, "parse": parse, "about": about, "short": short})
+    metadata = {"group": group, "parse": parse, "about": about, "short": short}
+    return dataclasses.field(default=default, repr=parse is not values.keys, metadata=metadata)
 
 
 @dataclass(frozen=True)
@@ -19,6 +23,16 @@ class Config:
     host: str = _setting("listening", "127.0.0.1", values.text, "address to listen on")
     port: int = _setting("listening", 8000, values.port, "HTTP port; 0 picks a free one")
     grpc_port: int = _setting("listening", 50051, values.port, "gRPC port; 0 picks a free one")
+    api_key: tuple[str, ...] = _setting(
+        "listening",
+        (),
+        values.keys,
+        "keys, of which a client must send one (default: JAXSERVE_API_KEY or VLLM_API_KEY)",
+    )
+    ssl_certfile: str | None = _setting(
+        "listening", None, values.text, "PEM certificate chain; both ports then use TLS"
+    )
+    ssl_keyfile: str | None = _setting("listening", None, values.text, "its private key, unless it is in the same file")
     allowed_origins: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "origins that CORS allows")
     allowed_methods: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "methods that CORS allows")
     allowed_headers: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "headers that CORS allows")
@@ -93,14 +107,18 @@ class Config:
     shutdown_timeout: float = _setting("faults", 30.0, values.seconds, "seconds that open streams get after SIGTERM")
 
     def __post_init__(self) -> None:
-        if not self.model:
-            raise StartupError("no model was given", "HuggingFaceTB/SmolLM2-135M-Instruct as the first argument")
+        if self.ssl_keyfile and not self.ssl_certfile:
+            raise StartupError("--ssl-keyfile is given without --ssl-certfile", "give both")
         if self.port and self.port == self.grpc_port:
             raise StartupError(f"--port and --grpc-port are both {self.port}", "a port for each")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             raise StartupError(
                 "--kv-cache-memory-bytes and --num-gpu-blocks-override both size the KV pool", "give one"
             )
+
+    def require_model(self) -> None:
+        if not self.model:
+            raise StartupError("no model was given", "HuggingFaceTB/SmolLM2-135M-Instruct as the first argument")
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -112,6 +130,13 @@ SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def key_from_environment() -> tuple[str, ...]:
+    for name in KEY_VARIABLES:
+        if os.environ.get(name):
+            return _parsed(values.keys, os.environ[name], name)
+    return ()
 
 
 def parse_settings(given: Mapping[str, Any], describe: Callable[[str], str]) -> dict[str, Any]:
@@ -130,7 +155,7 @@ def parse_settings(given: Mapping[str, Any], describe: Callable[[str], str]) -> 
             raise StartupError(f"{describe(name)} is not a setting", fix)
         if name in parsed:
             raise StartupError(f"{describe(name)} is given twice", "keep one")
-        if value is not None:
+        if value is not None or name == "api_key":  # A key that was left blank must not mean an open server.
             parsed[name] = _parsed(SETTINGS[name].metadata["parse"], value, describe(name))
     return parsed
 
@@ -147,4 +172,5 @@ def _parsed(parse: Callable[[Any], Any], value: Any, name: str) -> Any:
     try:
         return parse(value)
     except values.Expected as expected:
-        raise StartupError(f"{name} cannot be {value!r}", str(expected)) from None
+        complaint = "is empty or malformed" if parse is values.keys else f"cannot be {value!r}"
+        raise StartupError(f"{name} {complaint}", str(expected)) from None

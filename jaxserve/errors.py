@@ -1,5 +1,7 @@
 """Why a server did not start."""
 
+from collections.abc import Sequence
+
 from jaxserve_client.errors import JaxserveError
 
 
@@ -13,3 +15,7 @@ class StartupError(JaxserveError):
 
 class EngineCrashError(StartupError):
     """The engine ended by itself, through no mistake in the settings or the checkpoint."""
+
+    def __init__(self, problem: str, fix: str, last_lines: Sequence[str] = ()) -> None:
+        super().__init__(problem, fix)
+        self.last_lines = last_lines

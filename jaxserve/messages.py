@@ -38,6 +38,15 @@ class Start(msgspec.Struct, tag=True):
     architecture: Architecture
     folder: str
     set_aside: dict[str, str]  # Kernels that failed their check in an earlier engine, and how.
+    working_bytes: int | None = None  # As the first engine measured them, so that every later one has the same pool.
+    hurry: bool = False  # Streams are waiting, and the engine before this one left these very programs in the cache.
+
+
+class Examine(msgspec.Struct, tag=True):
+    """In place of Start: try the devices, say what worked, and load nothing."""
+
+    config: Config
+    architecture: Architecture | None
 
 
 class Add(msgspec.Struct, tag=True):
@@ -49,6 +58,7 @@ class Add(msgspec.Struct, tag=True):
     sampling: Sampling
     prompt_logprobs: int | None = None
     cache_salt: str = ""  # Only requests with the same salt share pages.
+    scored: int = 0  # How many of the prompt's scores an earlier engine has reported.
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -60,6 +70,7 @@ class Progress(msgspec.Struct, tag=True):
     done: int = 0
     total: int = 0
     kernel: str | None = None  # On trial: if the engine dies or hangs now, this kernel is to blame.
+    deadline: float = 1800  # Seconds until the next message, after which the engine counts as hung.
 
 
 class Notice(msgspec.Struct, tag=True):
@@ -76,6 +87,12 @@ class Refusal(msgspec.Struct, tag=True):
     fix: str
 
 
+class Passed(msgspec.Struct, tag=True):
+    """The answer to Examine: what each trial showed."""
+
+    trials: dict[str, str]
+
+
 class Ready(msgspec.Struct, tag=True):
     device: str
     devices: int
@@ -83,8 +100,10 @@ class Ready(msgspec.Struct, tag=True):
     attention_backend: str
     set_aside: list[str]  # Kernels that failed their check.
     max_length: int
+    slots: int
     kv_tokens: int
     weight_bytes: int  # On each device.
+    working_bytes: int
     kv_bytes: int
 
 
@@ -118,8 +137,12 @@ class Report(msgspec.Struct, tag=True):
     load: Load = msgspec.field(default_factory=Load)
 
 
-ToEngine = Start | Add | Abort
-FromEngine = Progress | Notice | Refusal | Ready | Report
+class Heartbeat(msgspec.Struct, tag=True):
+    """Takes the place of reports while the engine has nothing to do."""
+
+
+ToEngine = Start | Examine | Add | Abort
+FromEngine = Progress | Notice | Refusal | Passed | Ready | Report | Heartbeat
 
 HEADER = struct.Struct("<I")
 decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode

@@ -29,6 +29,14 @@ def names(value: object) -> tuple[str, ...]:
     return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
 
 
+def keys(value: object) -> tuple[str, ...]:
+    """A secret that was made from a file often ends in a newline."""
+    given = tuple(key.strip() for key in names(value))
+    if not given or not all(re.fullmatch(r"[ -~]+", key) for key in given):
+        raise Expected("a key of printable ASCII characters")
+    return given
+
+
 def header_list(value: object) -> tuple[str, ...]:
     """vLLM takes these as one JSON list."""
     given = names(value)

@@ -68,6 +68,7 @@ _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     "nnodes": ("1",),
     "node_rank": ("0",),
     "quantization": ("none",),
+    "ssl_cert_reqs": ("0",),
     "kv_cache_dtype": ("auto",),
     "cpu_offload_gb": ("0", "0.0"),
     "scheduling_policy": ("fcfs",),
@@ -77,7 +78,7 @@ _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     "runner": ("auto", "generate"),
     "config_format": ("auto", "hf"),
     "chat_template_content_format": ("auto", "string"),
-    **dict.fromkeys(("api_key", "ssl_certfile", "ssl_keyfile", "ssl_ca_certs", "root_path", "middleware"), ()),
+    **dict.fromkeys(("ssl_ca_certs", "ssl_ciphers", "root_path", "middleware"), ()),
     **dict.fromkeys(("master_addr", "master_port", "lora_modules", "speculative_config", "speculative_model"), ()),
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides", "override_generation_config"), ()),
     **dict.fromkeys(("tool_call_parser", "reasoning_parser", "logits_processors", "kv_transfer_config"), ()),
@@ -85,6 +86,7 @@ _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
 }
 _UNSUPPORTED_SWITCHES = (
     "enable_lora",
+    "enable_ssl_refresh",
     "enable_auto_tool_choice",
     "disable_sliding_window",
     "skip_tokenizer_init",
@@ -94,7 +96,7 @@ _UNSUPPORTED_SWITCHES = (
     "enable_sleep_mode",
 )
 _FIXES = {
-    "api_key": "leave it out, and check keys in a proxy in front of the server",
+    **dict.fromkeys(("ssl_ca_certs", "ssl_cert_reqs"), "--api-key, or check clients' certificates in a proxy"),
     "kv_cache_dtype": "leave it out: the KV pool has the type of --dtype",
     "hf_token": "set HF_TOKEN",
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides"), "make the change in a copy of config.json"),
@@ -102,7 +104,7 @@ _FIXES = {
 }
 
 SWITCHES = {*_IDLE_SWITCHES, *_UNSUPPORTED_SWITCHES, "enable_log_requests"}
-LISTS = {"cudagraph_capture_sizes", "api_key", "lora_modules", "logits_processors"}
+LISTS = {"cudagraph_capture_sizes", "lora_modules", "logits_processors"}
 SHORT = {
     "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],

@@ -2,6 +2,7 @@
 
 from jaxserve_client._version import __version__
 from jaxserve_client.errors import (
+    AuthenticationError,
     DeadlineExceededError,
     InternalError,
     InvalidRequestError,
@@ -15,6 +16,7 @@ from jaxserve_client.replies import Chunk, Logprob, ModelInfo, Reply, Usage
 
 __all__ = [
     "AsyncClient",
+    "AuthenticationError",
     "Chunk",
     "Client",
     "DeadlineExceededError",

@@ -13,6 +13,10 @@ class InvalidRequestError(JaxserveError, ValueError):
         self.param = param
 
 
+class AuthenticationError(JaxserveError):
+    """The server needs an API key, and got none or a wrong one."""
+
+
 class ModelNotFoundError(JaxserveError):
     """The server has no model of that name."""
 
@@ -26,7 +30,7 @@ class OverloadedError(JaxserveError):
 
 
 class UnavailableError(JaxserveError):
-    """The server cannot be reached, is starting or stopping, or has lost its engine."""
+    """The server cannot be reached, is starting or stopping, or has given up on its engine."""
 
 
 class DeadlineExceededError(JaxserveError, TimeoutError):

@@ -1,9 +1,14 @@
 """Clients of a jaxserve server, over gRPC."""
 
 import asyncio
+import os
+import re
+import threading
+import time
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 import grpc
@@ -11,6 +16,7 @@ import grpc
 from jaxserve_client import checks, wire
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import UnavailableError
+from jaxserve_client.failover import ResumableStream, Servers, Tries
 from jaxserve_client.replies import Chunk, ModelInfo
 from jaxserve_client.requests import CheckedPrompt, Prompt, Request, checked_options, checked_prompt
 from jaxserve_client.v1 import inference_pb2 as pb
@@ -23,31 +29,88 @@ _OPTIONS = [
     # gRPC's own back-off grows to two minutes, for which a server that has come up would still seem down.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
+    # Pings find a server that has frozen, or vanished without closing the connection.
+    ("grpc.keepalive_time_ms", 10_000),
+    ("grpc.keepalive_timeout_ms", 10_000),
+    ("grpc.http2.ping_timeout_ms", 10_000),
+    ("grpc.http2.max_pings_without_data", 0),
 ]
 
 
 class _Connection:
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        """`address` is HOST:PORT of the server's gRPC port. Nothing is sent before the first call."""
-        if not isinstance(address, str) or address.startswith(("http://", "https://")):
-            raise ValueError(
-                f"the address must be HOST:PORT of the gRPC port, such as {DEFAULT_ADDRESS}, not {address!r}"
-            )
-        self.address = address
+    _GRPC: ModuleType
+
+    def __init__(
+        self,
+        address: str | Sequence[str] = DEFAULT_ADDRESS,
+        *,
+        api_key: str | None = None,
+        tls: bool = False,
+        ca_file: str | os.PathLike[str] | None = None,
+        resume_timeout: float = 60,
+    ) -> None:
+        """`address` is HOST:PORT of a server's gRPC port, or a list of servers of the same model.
+
+        `tls` trusts the usual authorities; `ca_file` turns TLS on and trusts that PEM file. A stream whose server is
+        lost goes on wherever it can, if a server takes it within `resume_timeout` seconds. Nothing is sent before the
+        first call.
+        """
+        addresses = list(address) if isinstance(address, list | tuple) and address else [address]
+        for each in addresses:
+            if not isinstance(each, str) or not each or each.startswith(("http://", "https://")):
+                raise ValueError(f"an address is HOST:PORT of the gRPC port, such as {DEFAULT_ADDRESS}, not {each!r}")
+        if api_key is not None and not (isinstance(api_key, str) and re.fullmatch("[ -~]+", api_key.strip())):
+            raise ValueError("the API key is empty, or is not printable ASCII")
+        patience = checks.real(0, float("inf"), "a number of seconds")("resume_timeout", resume_timeout)
+        self.address = str(addresses[0])
+        self._servers = Servers([*map(str, addresses)], patience)
+        self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
+        self._credentials = (
+            grpc.ssl_channel_credentials(_trusted(ca_file)) if checks.switch("tls", tls) or ca_file else None
+        )
+        self._channels: list[Any] = []
+        self._stubs: dict[str, Any] = {}
+        self._lock = threading.Lock()
         self._closed = False
 
+    def _stub(self, tries: Tries) -> Any:
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("this client is closed")
+            if (address := tries.address) not in self._stubs:
+                self._channels.append(
+                    self._GRPC.secure_channel(address, self._credentials, _OPTIONS)
+                    if self._credentials
+                    else self._GRPC.insecure_channel(address, _OPTIONS)
+                )
+                self._stubs[address] = InferenceServiceStub(self._channels[-1])
+            return self._stubs[address]
+
+    def _end(self) -> list[Any]:
+        """The channels to close."""
+        with self._lock:
+            self._closed = True
+            return self._channels
+
     @contextmanager
-    def _typed_errors(self) -> Iterator[None]:
-        if self._closed:
-            raise UnavailableError("this client is closed")
+    def _unless_closed(self) -> Iterator[None]:
+        """Closing a channel cancels its calls, though nobody cancelled the tasks that read them."""
         try:
             yield
-        except grpc.RpcError as error:
-            raise wire.decode_error(error, self.address) from None
-        except asyncio.CancelledError:
-            if self._closed:  # Closing a channel cancels its calls, though nobody cancelled the tasks that read them.
+        except (grpc.RpcError, asyncio.CancelledError):
+            if self._closed:
                 raise UnavailableError("this client is closed") from None
             raise
+
+
+def _trusted(ca_file: str | os.PathLike[str] | None) -> bytes | None:
+    try:
+        certificates = Path(ca_file).expanduser().read_bytes() if ca_file else None
+    except OSError as error:
+        raise ValueError(f"{ca_file} cannot be read: {error.strerror}") from None
+    if certificates is not None and b"BEGIN CERTIFICATE" not in certificates:
+        raise ValueError(f"{ca_file} holds no PEM certificate")
+    return certificates
 
 
 def _tokenize_request(prompt: CheckedPrompt, options: dict[str, Any]) -> pb.TokenizeRequest:
@@ -63,72 +126,92 @@ def _detokenize_request(token_ids: Sequence[int], skip_special_tokens: bool) -> 
 class Client(_Connection, Calls):
     """A blocking client. Many threads may share one."""
 
-    def __init__(self, address: str = DEFAULT_ADDRESS) -> None:
-        super().__init__(address)
-        self._channel = grpc.insecure_channel(address, _OPTIONS)
-        self._stub = InferenceServiceStub(self._channel)
+    _GRPC = grpc
 
     def _stream(self, request: Request, timeout: float | None) -> Generator[Chunk, None, None]:
-        with self._typed_errors():
-            call = self._stub.Generate(wire.encode_request(request), timeout=timeout)
+        stream = ResumableStream(self._servers, request, timeout)
+        while not stream.done:
+            call = self._stub(stream).Generate(stream.message(), timeout=stream.timeout, metadata=self._metadata)
             try:
-                yield from map(wire.decode_chunk, call)
+                with self._unless_closed():
+                    stream.on_headers(call.initial_metadata())
+                    yield from filter(None, map(stream.on_message, call))
+                return
+            except grpc.RpcError as error:
+                time.sleep(0 if stream.done else stream.on_error(error))
             finally:
                 call.cancel()
+
+    def _call(self, method: str, message: Any) -> Any:
+        tries = Tries(self._servers)
+        while True:
+            try:
+                with self._unless_closed():
+                    answer = getattr(self._stub(tries), method)(message, metadata=self._metadata)
+                tries.on_progress()
+                return answer
+            except grpc.RpcError as error:
+                tries.on_error(error)
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         if isinstance(checked := checked_prompt(prompt), list):
             return checked
-        with self._typed_errors():
-            return list(self._stub.Tokenize(_tokenize_request(checked, options)).token_ids)
+        return list(self._call("Tokenize", _tokenize_request(checked, options)).token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        with self._typed_errors():
-            return str(self._stub.Detokenize(_detokenize_request(token_ids, skip_special_tokens)).text)
+        return str(self._call("Detokenize", _detokenize_request(token_ids, skip_special_tokens)).text)
 
     def model_info(self) -> ModelInfo:
-        with self._typed_errors():
-            return wire.decode_model_info(self._stub.GetModelInfo(pb.GetModelInfoRequest()))
+        return wire.decode_model_info(self._call("GetModelInfo", pb.GetModelInfoRequest()))
 
     def close(self) -> None:
-        self._closed = True
-        self._channel.close()
+        for channel in self._end():
+            channel.close()
 
 
 class AsyncClient(_Connection, AsyncCalls):
     """An asyncio client. It belongs to the event loop that makes its first call."""
 
-    @cached_property
-    def _channel(self) -> grpc.aio.Channel:
-        return grpc.aio.insecure_channel(self.address, _OPTIONS)
-
-    @cached_property
-    def _stub(self) -> Any:
-        return InferenceServiceStub(self._channel)
+    _GRPC = grpc.aio
 
     async def _stream(self, request: Request, timeout: float | None) -> AsyncGenerator[Chunk, None]:
-        with self._typed_errors():
-            call = self._stub.Generate(wire.encode_request(request), timeout=timeout)
+        stream = ResumableStream(self._servers, request, timeout)
+        while not stream.done:
+            call = self._stub(stream).Generate(stream.message(), timeout=stream.timeout, metadata=self._metadata)
             try:
-                async for message in call:
-                    yield wire.decode_chunk(message)
+                with self._unless_closed():
+                    stream.on_headers(await call.initial_metadata())
+                    async for message in call:
+                        if chunk := stream.on_message(message):
+                            yield chunk
+                return
+            except grpc.RpcError as error:
+                await asyncio.sleep(0 if stream.done else stream.on_error(error))
             finally:
                 call.cancel()
+
+    async def _call(self, method: str, message: Any) -> Any:
+        tries = Tries(self._servers)
+        while True:
+            try:
+                with self._unless_closed():
+                    answer = await getattr(self._stub(tries), method)(message, metadata=self._metadata)
+                tries.on_progress()
+                return answer
+            except grpc.RpcError as error:
+                tries.on_error(error)
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         if isinstance(checked := checked_prompt(prompt), list):
             return checked
-        with self._typed_errors():
-            return list((await self._stub.Tokenize(_tokenize_request(checked, options))).token_ids)
+        return list((await self._call("Tokenize", _tokenize_request(checked, options))).token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        with self._typed_errors():
-            return str((await self._stub.Detokenize(_detokenize_request(token_ids, skip_special_tokens))).text)
+        return str((await self._call("Detokenize", _detokenize_request(token_ids, skip_special_tokens))).text)
 
     async def model_info(self) -> ModelInfo:
-        with self._typed_errors():
-            return wire.decode_model_info(await self._stub.GetModelInfo(pb.GetModelInfoRequest()))
+        return wire.decode_model_info(await self._call("GetModelInfo", pb.GetModelInfoRequest()))
 
     async def close(self) -> None:
-        self._closed = True
-        await self._channel.close(None)
+        for channel in self._end():
+            await channel.close(None)

@@ -44,6 +44,13 @@ class Request:
     model: str | None = None
     request_id: str | None = None
     echo: bool = False  # The prompt is given back, so a reply of no tokens is of use.
+    resume: Sequence[Sequence[int]] = ()  # For each choice, the tokens that the client has already. Only gRPC has it.
+
+    def __post_init__(self) -> None:
+        if self.resume and (self.sampling.best_of or 0) > self.sampling.n:
+            raise invalid("resume", "cannot be used with best_of; send the request again with the same seed")
+        if len(self.resume) > self.sampling.n:
+            raise invalid("resume", f"has {len(self.resume)} choices, but n is {self.sampling.n}")
 
 
 def checked_request(prompts: Sequence[CheckedPrompt], keywords: Mapping[str, Any], *, echo: bool = False) -> Request:

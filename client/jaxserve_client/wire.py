@@ -1,7 +1,7 @@
 """Translates requests, replies and errors to protobuf and back, for the SDK and the server alike."""
 
 import json
-from dataclasses import asdict, fields
+from dataclasses import asdict, fields, replace
 from typing import Any
 
 import grpc
@@ -15,9 +15,12 @@ from jaxserve_client.v1 import inference_pb2 as pb
 MAX_MESSAGE_BYTES = 16 * 2**20
 RETRY_TRAILER = "grpc-retry-pushback-ms"
 PARAM_TRAILER = "jaxserve-param"
+STATE_TRAILER = "jaxserve-state"
+SEED_HEADER = "jaxserve-seed"
 
 STATUS_CODES: dict[type[errors.JaxserveError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
+    errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
     errors.ModelNotFoundError: grpc.StatusCode.NOT_FOUND,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
@@ -62,15 +65,16 @@ def decode_prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[Che
 def encode_request(request: Request) -> pb.GenerateRequest:
     [prompt], sampling = request.prompts, pb.SamplingParams(**vars(request.sampling))
     shared = encode_prompt(prompt, request.options)
-    return pb.GenerateRequest(**shared, sampling=sampling, model=request.model, request_id=request.request_id)
+    names: dict[str, Any] = {"model": request.model, "request_id": request.request_id}
+    return pb.GenerateRequest(**shared | names, sampling=sampling, resume=[{"ids": ids} for ids in request.resume])
 
 
 def decode_request(message: pb.GenerateRequest) -> Request:
     prompt, keywords = decode_prompt(message)
     keywords |= {field.name: value for field, value in message.sampling.ListFields()}
-    return checked_request(
-        [prompt], keywords | {"model": message.model or None, "request_id": message.request_id or None}
-    )
+    names = {"model": message.model or None, "request_id": message.request_id or None}
+    resume = [checks.token_ids("resume", choice.ids) for choice in message.resume]
+    return replace(checked_request([prompt], keywords | names), resume=resume)
 
 
 def _encode_logprob(given: Logprob) -> pb.Logprob:
@@ -119,9 +123,13 @@ def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
     return ModelInfo(**values)
 
 
+def as_dict(metadata: Any) -> dict[str, Any]:
+    return {key: value for key, value in metadata or ()}  # noqa: C416  It is no true mapping.
+
+
 def decode_error(error: Any, address: str) -> errors.JaxserveError:
     code, details = error.code(), error.details() or error.code().name
-    trailers = {key: value for key, value in error.trailing_metadata() or ()}  # noqa: C416  It is no true mapping.
+    trailers = as_dict(error.trailing_metadata())
     if code == grpc.StatusCode.INVALID_ARGUMENT:
         return errors.InvalidRequestError(details, trailers.get(PARAM_TRAILER))
     if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
@@ -131,6 +139,12 @@ def decode_error(error: Any, address: str) -> errors.JaxserveError:
     if code in (grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.CANCELLED):
         if "HTTP/2" in details or "http1" in details:
             details = "that port does not speak gRPC, and may be the HTTP one"
+        elif "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details:
+            details = "its certificate is not from a trusted authority, or is not for that host name"
+        elif "WRONG_VERSION_NUMBER" in details:
+            details = "it does not speak TLS"
+        elif "failed to connect" in details and ("Socket closed" in details or "reset by peer" in details):
+            details = "it closed the connection at once, as a server with TLS does to a client without tls=True"
         return errors.UnavailableError(f"the server at {address} is unavailable: {details}")
     kind = next((kind for kind, known in STATUS_CODES.items() if known == code), None)
     return kind(details) if kind else errors.InternalError(f"{code.name}: {details}")

@@ -2,7 +2,7 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from dataclasses import asdict
 from functools import partial
 from typing import Any, TypeVar
@@ -13,12 +13,19 @@ from google.protobuf.unknown_fields import UnknownFieldSet
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from jaxserve.api.guard import Keys, load_tls
 from jaxserve.api.listening import address, cannot_listen, check_free
 from jaxserve.frontend.frontend import Frontend, State
 from jaxserve.frontend.generation import count_logprobs
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve_client import wire
-from jaxserve_client.errors import InvalidRequestError, JaxserveError, OverloadedError
+from jaxserve_client.errors import (
+    AuthenticationError,
+    InvalidRequestError,
+    JaxserveError,
+    OverloadedError,
+    UnavailableError,
+)
 from jaxserve_client.requests import checked_options
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1 import inference_pb2_grpc
@@ -45,6 +52,39 @@ def _refuse_unknown_fields(message: Message) -> None:
                 _refuse_unknown_fields(inner)
 
 
+async def _refuse(frontend: Frontend, error: JaxserveError, context: Context) -> None:
+    frontend.metrics.on_error(error)
+    trailers = []
+    if isinstance(error, OverloadedError):
+        trailers.append((wire.RETRY_TRAILER, str(int(error.retry_after * 1000))))
+    elif isinstance(error, InvalidRequestError) and error.param:
+        trailers.append((wire.PARAM_TRAILER, error.param))
+    elif isinstance(error, UnavailableError):
+        trailers.append((wire.STATE_TRAILER, frontend.state))
+    # The message travels in a trailer, percent-encoded, and clients drop trailers of over 8 KiB.
+    details = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
+    await context.abort(wire.STATUS_CODES[type(error)], details, tuple(trailers))
+
+
+class _KeyCheck(grpc.aio.ServerInterceptor):
+    """Guards every service but health, before a request is parsed."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend, self._keys = frontend, Keys(frontend.config.api_key)
+
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        try:
+            if not handler_call_details.method.startswith(f"/{health.SERVICE_NAME}/"):
+                self._keys.check(dict(handler_call_details.invocation_metadata).get("authorization"))
+        except AuthenticationError as error:
+
+            async def refuse(_: object, context: Context, error: JaxserveError = error) -> None:
+                await _refuse(self._frontend, error, context)
+
+            return grpc.stream_stream_rpc_method_handler(refuse)
+        return await continuation(handler_call_details)
+
+
 class _Inference(inference_pb2_grpc.InferenceServiceServicer):
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
@@ -55,22 +95,20 @@ class _Inference(inference_pb2_grpc.InferenceServiceServicer):
             await _reading(request, _refuse_unknown_fields)
             yield
         except JaxserveError as error:
-            self._frontend.metrics.on_error(error)
-            trailers = []
-            if isinstance(error, OverloadedError):
-                trailers.append((wire.RETRY_TRAILER, str(int(error.retry_after * 1000))))
-            elif isinstance(error, InvalidRequestError) and error.param:
-                trailers.append((wire.PARAM_TRAILER, error.param))
-            # The message travels in a trailer, percent-encoded, and clients drop trailers of over 8 KiB.
-            details = str(error).encode(errors="replace")[:2000].decode(errors="ignore")
-            await context.abort(wire.STATUS_CODES[type(error)], details, tuple(trailers))
+            await _refuse(self._frontend, error, context)
 
     async def Generate(self, request: pb.GenerateRequest, context: Context) -> None:
+        async with self._answering(request, context):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(None) as cut_off:
+                    return await self._write_reply(request, context, hang_up=partial(cut_off.reschedule, 0))
+            # Raised out here, so that the reply is freed while the status waits for a client that may never read it.
+            raise UnavailableError("the stream was cut off, because it was not being read and the queue was full")
+
+    async def _write_reply(self, request: pb.GenerateRequest, context: Context, hang_up: Callable[[], None]) -> None:
         # Written, not yielded: gRPC leaves a cancelled call's generator to the garbage collector.
-        async with (
-            self._answering(request, context),
-            self._frontend.generate(await _reading(request, wire.decode_request)) as chunks,
-        ):
+        async with self._frontend.generate(await _reading(request, wire.decode_request), hang_up) as chunks:
+            await context.send_initial_metadata([(wire.SEED_HEADER, str(chunks.streams[0].seed))])
             async for chunk in chunks:
                 await context.write(await off_loop_if_long(count_logprobs(chunk), partial(wire.encode_chunk, chunk)))
 
@@ -92,14 +130,22 @@ class _Inference(inference_pb2_grpc.InferenceServiceServicer):
 @contextlib.asynccontextmanager
 async def open_grpc(frontend: Frontend, host: str, port: int) -> AsyncIterator[int]:
     """Listens until the block is left. Gives the port."""
+    tls = load_tls(frontend.config)
     server = grpc.aio.server(
+        interceptors=[_KeyCheck(frontend)] if frontend.config.api_key else [],
         options=[
             ("grpc.so_reuseport", 0),  # Or a second server on the same port would quietly take half of the calls.
             ("grpc.max_receive_message_length", wire.MAX_MESSAGE_BYTES),
             # gRPC cancels calls at random once 1000 wait for Python. The front end's own limit answers with a reason.
             ("grpc.server.max_pending_requests", 2**20),
             ("grpc.server.max_pending_requests_hard_limit", 2**20),
-        ]
+            # Pings find a client that has vanished without closing its connection. Clients may ping too.
+            ("grpc.keepalive_time_ms", 30_000),
+            ("grpc.keepalive_timeout_ms", 30_000),
+            ("grpc.http2.max_pings_without_data", 0),
+            ("grpc.http2.min_ping_interval_without_data_ms", 1000),
+            ("grpc.keepalive_permit_without_calls", 1),
+        ],
     )
     inference_pb2_grpc.add_InferenceServiceServicer_to_server(_Inference(frontend), server)
     statuses = health.aio.HealthServicer()
@@ -121,7 +167,10 @@ async def open_grpc(frontend: Frontend, host: str, port: int) -> AsyncIterator[i
     await publish(frontend.state)
     check_free(host, port, "--grpc-port")
     try:
-        port = server.add_insecure_port(address(host, port))
+        if tls:
+            port = server.add_secure_port(address(host, port), grpc.ssl_server_credentials([(tls.key, tls.chain)]))
+        else:
+            port = server.add_insecure_port(address(host, port))
     except RuntimeError as error:
         raise cannot_listen(host, port, "--grpc-port", error) from None
     await server.start()

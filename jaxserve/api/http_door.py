@@ -14,6 +14,7 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from jaxserve.api.cors import allow_cross_origin
+from jaxserve.api.guard import Keys, load_tls
 from jaxserve.api.http_body import Body, read_body, size
 from jaxserve.api.http_errors import error_response
 from jaxserve.api.listening import cannot_listen
@@ -26,10 +27,13 @@ from jaxserve_client.keywords import PROMPT_KEYWORDS, PromptOptions, pick
 from jaxserve_client.requests import checked_chat
 from jaxserve_client.wire import MAX_MESSAGE_BYTES
 
+_NEED_NO_KEY = ("/health", "/ping", "/live", "/metrics")
+
 
 class _Routes:
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
+        self._keys = Keys(frontend.config.api_key)
         self._created = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
@@ -57,6 +61,12 @@ class _Routes:
             if isinstance(error, JaxserveError):
                 self._frontend.metrics.on_error(error)
             return error_response(error)
+
+    @web.middleware
+    async def check_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path not in _NEED_NO_KEY:
+            self._keys.check(request.headers.get("Authorization"))
+        return await handler(request)
 
     async def models(self, _: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [*map(self._card, self._frontend.config.model_names)]})
@@ -113,7 +123,7 @@ class _Routes:
         return about | {"root": self._frontend.config.model, "max_model_len": self._frontend.model_info().max_model_len}
 
     def _state(self, *, ok: bool) -> web.Response:
-        cause = {"cause": self._frontend.failure} if self._frontend.failure else {}
+        cause = {"cause": self._frontend.cause} if self._frontend.cause else {}
         return web.json_response({"state": self._frontend.state, **cause}, status=200 if ok else 503)
 
 
@@ -126,16 +136,18 @@ def _is_news(record: logging.LogRecord) -> bool:
 async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[int]:
     """Listens until the block is left. Gives the port."""
     logging.getLogger("aiohttp.server").addFilter(_is_news)
-    routes = _Routes(frontend)
+    routes, tls = _Routes(frontend), load_tls(frontend.config)
     app = web.Application(middlewares=[routes.shape_errors], client_max_size=MAX_MESSAGE_BYTES)
     allow_cross_origin(app, frontend.config)
+    if frontend.config.api_key:
+        app.middlewares.append(routes.check_key)  # After CORS, since a browser sends no key with its preflight.
     app.add_routes(routes.table())
     # Cancelling its handler is how a client that disconnects stops its request.
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
     await runner.setup()
     try:
         try:
-            await web.TCPSite(runner, host, port, backlog=2048).start()
+            await web.TCPSite(runner, host, port, backlog=2048, ssl_context=tls.context if tls else None).start()
         except (OSError, UnicodeError) as error:
             raise cannot_listen(host, port, "--port", error) from None
         yield runner.addresses[0][1]

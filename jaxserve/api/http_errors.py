@@ -15,6 +15,7 @@ log = logging.getLogger("jaxserve")
 
 _STATUSES: dict[type[Exception], int] = {
     errors.InvalidRequestError: 400,
+    errors.AuthenticationError: 401,
     errors.ModelNotFoundError: 404,
     errors.OverloadedError: 503,
     errors.UnavailableError: 503,
@@ -42,5 +43,11 @@ def error_body(error: Exception) -> dict[str, Any]:
 
 def error_response(error: Exception) -> web.Response:
     body = error_body(error)
-    retry = {"Retry-After": str(math.ceil(error.retry_after))} if isinstance(error, errors.OverloadedError) else {}
-    return web.json_response(body, status=body["error"]["code"], headers=retry)
+    headers = {}
+    if isinstance(error, errors.OverloadedError):
+        headers["Retry-After"] = str(math.ceil(error.retry_after))
+    elif isinstance(error, errors.AuthenticationError):
+        headers["WWW-Authenticate"] = "Bearer"
+    elif isinstance(error, errors.InternalError):
+        headers["X-Should-Retry"] = "false"  # Or OpenAI's clients would send a request that kills engines twice more.
+    return web.json_response(body, status=body["error"]["code"], headers=headers)

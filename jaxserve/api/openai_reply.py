@@ -14,7 +14,7 @@ from aiohttp import web
 from jaxserve.api.http_body import Body, read_body, size
 from jaxserve.api.http_errors import error_body
 from jaxserve.frontend.frontend import Frontend
-from jaxserve.frontend.generation import Generation, count_logprobs
+from jaxserve.frontend.generation import KEEP_ALIVE, Generation, count_logprobs
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve_client import checks
 from jaxserve_client.errors import InvalidRequestError, JaxserveError
@@ -57,7 +57,8 @@ class OpenAiReply(ABC):
         with contextlib.suppress(InvalidRequestError):  # A proxy may have set the header, so a bad one fails nothing.
             given = checks.identifier("X-Request-Id", http.headers.get("X-Request-Id"))
         reply = await off_loop_if_long(size(http), partial(cls, frontend, body, given))
-        async with frontend.generate(reply._request) as reply._generation:
+        hang_up = http.transport.abort if reply._streams and http.transport else None
+        async with frontend.generate(reply._request, hang_up) as reply._generation:
             await reply._begin()
             return await (reply._send_events(http) if reply._streams else reply._send_whole())
 
@@ -121,7 +122,10 @@ class OpenAiReply(ABC):
             for content in self._opening():
                 await send(content)
             async for chunk in generation:
-                await send(await off_loop_if_long(count_logprobs(chunk), partial(self._content, chunk)))
+                if chunk is KEEP_ALIVE:
+                    await response.write(b": keep-alive\n\n")
+                else:
+                    await send(await off_loop_if_long(count_logprobs(chunk), partial(self._content, chunk)))
             if self._with_usage:
                 await send({"choices": []}, usage=True)
         except JaxserveError as error:

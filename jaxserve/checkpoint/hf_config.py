@@ -130,6 +130,12 @@ def read_architecture(folder: Path) -> Architecture:
     )
 
 
+def check_length(model: Architecture, asked: int | None) -> None:
+    if asked and asked > model.max_length:
+        problem = f"--max-model-len is {asked}, but the model allows {model.max_length} tokens"
+        raise StartupError(problem, f"--max-model-len {model.max_length}")
+
+
 def _unsupported(path: Path, what: str, supported: str) -> StartupError:
     return StartupError(f"{path} asks for {what}, which is not supported", f"a model with {supported}")
 

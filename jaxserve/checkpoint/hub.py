@@ -27,9 +27,13 @@ class Source:
     commit: str | None  # None for a local folder.
     cache: str | None = None
 
+    def absent(self, files: Iterable[str]) -> list[str]:
+        """Those that are still to be downloaded."""
+        return [name for name in files if self.commit and not (self.folder / name).exists()]
+
     def fetch(self, files: Iterable[str]) -> None:
         """Brings more files of the same commit into `folder`. Those that the repository lacks stay absent."""
-        if self.commit and (absent := [name for name in files if not (self.folder / name).exists()]):
+        if absent := self.absent(files):
             _download(self.name, self.commit, self.cache, absent, progress=True)
 
 

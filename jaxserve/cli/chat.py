@@ -5,26 +5,46 @@ import contextlib
 import importlib
 import sys
 
+from jaxserve.config import key_from_environment
 from jaxserve.errors import StartupError
-from jaxserve_client import Client, InvalidRequestError, UnavailableError
+from jaxserve_client import AuthenticationError, Client, InvalidRequestError, UnavailableError
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="what to ask")
-    parser.add_argument("--server", metavar="HOST:PORT", default=DEFAULT_ADDRESS, help="default: %(default)s")
+    parser.add_argument(
+        "--server",
+        metavar="HOST:PORT",
+        default=DEFAULT_ADDRESS,
+        help="several may be given, with commas (default: %(default)s)",
+    )
+    parser.add_argument("--api-key", metavar="KEY", help="default: JAXSERVE_API_KEY or VLLM_API_KEY")
+    parser.add_argument("--tls", action="store_true", help="connect with TLS, trusting the usual authorities")
+    parser.add_argument("--ca-file", metavar="FILE", help="connect with TLS, trusting this PEM certificate")
     parser.add_argument("--system-prompt", metavar="TEXT", help="the conversation's system message")
     parser.add_argument("--max-tokens", metavar="N", type=int, help="default: until the context is full")
     parser.add_argument("--temperature", metavar="T", type=float, help="0 is greedy (default: the model's own)")
 
 
-def run(arguments: argparse.Namespace) -> int:
+def _connect(arguments: argparse.Namespace) -> Client:
+    key = next(iter(key_from_environment()), None) if arguments.api_key is None else arguments.api_key
+    addresses = [address.strip() for address in arguments.server.split(",")]
     try:
-        client = Client(arguments.server)
+        client = Client(addresses, api_key=key, tls=arguments.tls, ca_file=arguments.ca_file)
         client.model_info()
-    except (ValueError, UnavailableError) as error:
-        fix = "start one with `jaxserve serve MODEL`, or give its gRPC port with --server"
+    except ValueError as error:
+        raise StartupError(str(error), "jaxserve chat --help") from None
+    except AuthenticationError as error:
+        raise StartupError(str(error), "the server's key, in --api-key or JAXSERVE_API_KEY") from None
+    except UnavailableError as error:
+        fix = "start one with `jaxserve serve MODEL`, or give its gRPC port with --server, and --tls if it has TLS"
         raise StartupError(str(error), "wait until it is ready" if str(error).endswith("starting") else fix) from None
+    return client
+
+
+def run(arguments: argparse.Namespace) -> int:
+    client = _connect(arguments)
     history = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
 
     def ask(question: str) -> None:

@@ -4,7 +4,7 @@ import argparse
 from typing import Any
 
 from jaxserve import values, vllm_flags
-from jaxserve.config import SETTINGS, Config, flag, parse_settings
+from jaxserve.config import SETTINGS, Config, flag, key_from_environment, parse_settings
 from jaxserve.config_file import read_config_file
 from jaxserve.errors import StartupError
 
@@ -23,7 +23,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         }
         if parse is values.switch:
             options = {"action": argparse.BooleanOptionalAction}
-        elif parse in (values.names, values.header_list):
+        elif parse in (values.names, values.keys, values.header_list):
             options["nargs"] = "+"
         elif isinstance(parse, values.Choice):
             options["metavar"] = "|".join(parse.choices)
@@ -42,10 +42,15 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
             parser.add_argument(*spellings, nargs="+" if name in vllm_flags.LISTS else None, help=argparse.SUPPRESS)
 
 
-def config_from(arguments: argparse.Namespace) -> Config:
+def config_from(arguments: argparse.Namespace, *, needs_model: bool = True) -> Config:
     given = {name: getattr(arguments, name) for name in (*SETTINGS, *_HIDDEN) if getattr(arguments, name) is not None}
     if arguments.given_model:
         if given.get("model") not in (None, arguments.given_model):
             raise StartupError(f"two models were given, {arguments.given_model} and {given['model']}", "keep one")
         given["model"] = arguments.given_model
-    return Config(**(read_config_file(arguments.config) if arguments.config else {}) | parse_settings(given, flag))
+    settings = (read_config_file(arguments.config) if arguments.config else {}) | parse_settings(given, flag)
+    settings["api_key"] = settings.get("api_key") or key_from_environment()
+    config = Config(**settings)
+    if needs_model:
+        config.require_model()
+    return config

@@ -1,15 +1,18 @@
 """Parses the command line, runs a subcommand, and turns errors into a message and an exit status."""
 
 import argparse
+import contextlib
 import difflib
+import importlib
 import logging
 import os
 import sys
 from typing import NoReturn
 
-from jaxserve.cli import chat, serve
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve_client import InvalidRequestError, JaxserveError, __version__
+
+COMMANDS = ("serve", "chat", "plan", "doctor")
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,7 +36,8 @@ def run(words: list[str]) -> int:
     parser = _Parser(prog="jaxserve", description="A JAX inference server for Llama-family models.")
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name, command in {"serve": serve, "chat": chat}.items():
+    for name in [name for name in COMMANDS if [name] == words[:1]] or COMMANDS:  # None waits for another's imports.
+        command = importlib.import_module(f"jaxserve.cli.{name}")
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, parser=subparser)
@@ -67,4 +71,7 @@ def _unknown(word: str, parser: argparse.ArgumentParser) -> StartupError:
 def main() -> NoReturn:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", handlers=[_Stderr()])
     logging.getLogger("jaxserve").setLevel(logging.INFO)
-    os._exit(run(sys.argv[1:]))  # An orderly exit would wait for the threads of an interrupted download.
+    status = run(sys.argv[1:])
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+    os._exit(status)  # An orderly exit would wait for the threads of an interrupted download.

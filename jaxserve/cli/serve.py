@@ -2,18 +2,24 @@
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import os
+import resource
 import shlex
 import shutil
 import signal
 import sys
 from pathlib import Path
 
+from jaxserve.api.grpc_door import open_grpc
+from jaxserve.api.http_door import open_http
 from jaxserve.api.listening import address, is_loopback
 from jaxserve.cli.flags import add_flags, config_from
-from jaxserve.config import Config
+from jaxserve.config import KEY_VARIABLES, Config
 from jaxserve.errors import EngineCrashError, StartupError
+from jaxserve.frontend.frontend import OPEN, Frontend
+from jaxserve.supervisor.death import write_termination_log
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 
 log = logging.getLogger("jaxserve")
@@ -24,25 +30,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = config_from(arguments)
-    for name in ("VLLM_API_KEY", "JAXSERVE_API_KEY"):
-        if os.environ.get(name):  # A server that was guarded must never come up open.
-            raise StartupError(f"{name} is set, but jaxserve cannot check API keys", "unset it, and guard the ports")
-    asyncio.run(_serve(config))
+    with contextlib.suppress(ValueError, OSError):  # The usual 1024 is fewer connections than the queue has places.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    try:
+        asyncio.run(_serve(config_from(arguments)))
+    except StartupError as error:
+        write_termination_log(str(error), error.last_lines if isinstance(error, EngineCrashError) else ())
+        raise
     return 0
 
 
 async def _serve(config: Config) -> None:
-    # Imported here, so that `jaxserve chat` and `--help` do not wait for them.
-    from jaxserve.api.grpc_door import open_grpc
-    from jaxserve.api.http_door import open_http
-    from jaxserve.frontend.frontend import Frontend
-
     frontend = Frontend(config)
     drain, stop = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, stop.set)
-    loop.add_signal_handler(signal.SIGTERM, lambda: (drain if frontend.state == "ready" else stop).set())
+    loop.add_signal_handler(signal.SIGTERM, lambda: (drain if frontend.state in OPEN else stop).set())
     frontend.on_state(lambda state: stop.set() if state == "failed" else None)
 
     async def live(http_port: int, grpc_port: int) -> None:
@@ -66,7 +69,7 @@ async def _serve(config: Config) -> None:
     if not life.cancelled():
         life.result()
     if frontend.failure:
-        raise EngineCrashError(frontend.failure, "start the server again; the engine's own lines, if any, are above")
+        raise frontend.failure
 
 
 def _welcome(config: Config, http_port: int, grpc_port: int) -> None:
@@ -74,17 +77,28 @@ def _welcome(config: Config, http_port: int, grpc_port: int) -> None:
     log.info("serving %s: gRPC on %s, HTTP on %s", config.model_names[0], *listening)
     if is_loopback(config.host):
         log.info("listening on loopback only, so no other machine can connect; --host 0.0.0.0 changes that")
+    elif not config.api_key:
+        log.warning("anyone who can reach these ports may use the model; --api-key changes that")
+    if blank := [name for name in KEY_VARIABLES if name in os.environ and not config.api_key]:
+        log.warning("%s is empty, so no API key is asked for", blank[0])
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(config.host, config.host)
     grpc, http = address(host, grpc_port), address(host, http_port)
-    server = "" if grpc == DEFAULT_ADDRESS else f" --server {grpc}"
     ours = Path(sys.executable).with_name("jaxserve")
-    command = "jaxserve" if shutil.which("jaxserve") == str(ours) else shlex.quote(str(ours))
+    chat = ["jaxserve" if shutil.which("jaxserve") == str(ours) else shlex.quote(str(ours)), "chat"]
+    chat += [] if grpc == DEFAULT_ADDRESS else [f"--server {grpc}"]
+    grpcurl, curl, scheme = ["grpcurl", "-plaintext"], ["curl"], "http"
+    if config.ssl_certfile:
+        trusted, scheme = shlex.quote(config.ssl_certfile), "https"
+        chat, grpcurl, curl = [*chat, "--ca-file", trusted], ["grpcurl -cacert", trusted], ["curl --cacert", trusted]
+    if config.api_key:
+        header = '-H "Authorization: Bearer $KEY"'
+        chat, grpcurl, curl = [*chat, '--api-key "$KEY"'], [*grpcurl, header], [*curl, header]
     request = '{"text": "Once upon a time", "sampling": {"max_tokens": 16}}'
-    chat = '{"messages": [{"role": "user", "content": "Hello"}]}'
+    messages = '{"messages": [{"role": "user", "content": "Hello"}]}'
     print(
         f"\nReady. In another terminal, try:\n"
-        f'  {command} chat{server} "Why is the sea salty?"\n'
-        f"  grpcurl -plaintext -d '{request}' {grpc} jaxserve.v1.InferenceService/Generate\n"
-        f"  curl http://{http}/v1/chat/completions -d '{chat}'\n",
+        f'  {" ".join(chat)} "Why is the sea salty?"\n'
+        f"  {' '.join(grpcurl)} -d '{request}' {grpc} jaxserve.v1.InferenceService/Generate\n"
+        f"  {' '.join(curl)} {scheme}://{http}/v1/chat/completions -d '{messages}'\n",
         flush=True,
     )

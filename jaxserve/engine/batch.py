@@ -87,6 +87,7 @@ class Outcome(NamedTuple):
     tokens: list[int]  # One for each draw.
     scores: list[Score | None]  # One for each draw.
     prompt_scores: list[Score]  # One for each probe.
+    finite: bool = True  # If not, some of the KV that the step wrote may be NaN.
 
 
 @dataclass(slots=True)
@@ -96,6 +97,7 @@ class Step:
     rows: list[tuple[int, int, int, int]] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
+    published: list[int] = field(default_factory=list)  # Pages that the prefix cache took on trust.
 
     def add_row(self, slot: int, tokens: list[int], length: int, last_page: int) -> None:
         """A running request grows by at most one page a step, so its last page is all that its slot may lack."""

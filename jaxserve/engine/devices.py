@@ -1,8 +1,6 @@
 """Opens the devices, and picks the type that suits them."""
 
-import importlib.util
 import logging
-import os
 import re
 import time
 from collections.abc import Callable
@@ -11,10 +9,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import Mesh
 
+from jaxserve.config import Config
+from jaxserve.engine.sizing import gpu_dtype, host_bytes
 from jaxserve.errors import StartupError
-from jaxserve.messages import Notice
+from jaxserve.messages import Notice, Progress
 from jaxserve_kernels import matmul
+from jaxserve_sharding.mesh import make_mesh
+
+
+def open_mesh(
+    config: Config, published: str, tell: Callable[[Notice | Progress], None]
+) -> tuple[Mesh, int | None, str]:
+    """The mesh, its devices' `capability`, and the type to compute in."""
+    if config.attention_backend == "pallas-interpret" and config.tensor_parallel_size > 1:
+        raise StartupError("Mosaic's interpreter runs on one device only", "--tensor-parallel-size 1")
+    tell(Progress("opening the devices", deadline=300))
+    mesh = make_mesh(open_devices(config.device, config.tensor_parallel_size))
+    major = capability(mesh.devices.flat[0])
+    return mesh, major, choose_dtype(config.dtype, published, major, tell)
 
 
 def open_devices(device: str, count: int) -> list[Any]:
@@ -33,11 +47,8 @@ def open_devices(device: str, count: int) -> list[Any]:
     except Exception as error:  # With no usable driver, JAX raises a bare AssertionError.
         if device == "cpu":
             raise
-        if not any(map(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))):
-            fix = "install jaxserve with its cuda12 extra, or pass --device cpu"
-            raise StartupError("JAX cannot use an NVIDIA GPU: its CUDA plugin is not installed", fix) from None
         cause = str(causes[0] if causes else error)[:400] or "it found no driver"
-        fix = "check that the cuda12 extra is installed and nvidia-smi shows driver 525 or later, or pass --device cpu"
+        fix = "install jaxserve with its cuda12 extra, then run jaxserve doctor; or pass --device cpu"
         raise StartupError(f"JAX cannot use an NVIDIA GPU ({cause})", fix) from None
     if len(devices) < count:
         problem = f"--tensor-parallel-size is {count}, but only {len(devices)} GPUs are visible"
@@ -53,28 +64,27 @@ def capability(device: Any) -> int | None:
 def usable_bytes(device: Any, count: int) -> int:
     """What one of `count` devices may hold. On a GPU it is JAX's arena, which --gpu-memory-utilization sized."""
     if device.platform == "cpu":
-        return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // count
+        return host_bytes() // count
     if not (limit := (device.memory_stats() or {}).get("bytes_limit")):
         raise StartupError("JAX's allocator does not say how much memory it has", "unset XLA_PYTHON_CLIENT_ALLOCATOR")
     return int(limit)
 
 
 def choose_dtype(asked: str, published: str, major: int | None, tell: Callable[[Notice], None]) -> str:
-    if asked == "bfloat16" and major is not None and major < 8:
-        raise StartupError(f"a GPU of compute capability {major} has no bfloat16", "--dtype float16")
-    if asked != "auto":
-        return asked
     if major is not None:
-        dtype = "float16" if major < 8 or published == "float16" else "bfloat16"
-        if dtype != published:
+        dtype = gpu_dtype(asked, published, major)
+        if asked == "auto" and dtype != published:
             tell(Notice(f"the checkpoint is {published}, and --dtype auto on this GPU is {dtype}"))
         return dtype
+    if asked != "auto":
+        return asked
     if published not in ("bfloat16", "float16"):
         return "float32"
     if published == "bfloat16" and has_bfloat16_instructions():
         return published
     times = {dtype: time_product(dtype) for dtype in (published, "float32")}
-    dtype = min(times, key=times.__getitem__)
+    # A tie must not go by chance, or the next start would compile everything again.
+    dtype = "float32" if times["float32"] < 0.8 * times[published] else published
     measured = ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in times.items())
     tell(Notice(f"XLA has no {published} instructions to use on this CPU; --dtype auto takes {dtype} ({measured})"))
     return dtype

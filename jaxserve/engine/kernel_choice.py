@@ -7,6 +7,12 @@ from jaxserve.messages import Notice, Progress
 from jaxserve_kernels.attention import backends, check
 from jaxserve_kernels.attention.paged import Shapes
 
+KERNEL_DEADLINE = 180.0  # A kernel that waits on a barrier which never fires hangs for good. Compiling counts.
+
+
+def cannot_serve(name: str, fault: str) -> StartupError:
+    return StartupError(f"--attention-backend {name} cannot serve: {fault}", "--attention-backend xla")
+
 
 def choose_attention(
     asked: str,
@@ -23,13 +29,13 @@ def choose_attention(
     obstacle = backends.obstacle(name, shapes, capability)
     fault = obstacle or set_aside.get(name)
     if not fault:
-        tell(Progress("checking the attention kernel", kernel=name))
+        tell(Progress("checking the attention kernel", kernel=name, deadline=KERNEL_DEADLINE))
         if fault := _fault(name, shapes, windows, gpu=capability is not None):
             # A bad kernel may have spoilt the CUDA context, so the next one serves from a new process.
             raise StartupError(fault, "--attention-backend xla")
         return name, []
     if asked != "auto":
-        raise StartupError(f"--attention-backend {name} cannot serve: {fault}", "--attention-backend xla")
+        raise cannot_serve(name, fault)
     verdict = "does not apply" if obstacle else "FAILED ITS CHECK and is set aside"
     tell(Notice(f"the {name} attention kernel {verdict}: {fault}. The slower xla version serves", warning=True))
     return "xla", [] if obstacle else [name]

@@ -7,9 +7,11 @@ from jaxserve import messages
 from jaxserve.messages import HEADER, FromEngine, ToEngine
 
 
-class Link:
-    """Raises ConnectionError once the front end has gone."""
+class LinkClosed(Exception):
+    """The front end has gone."""
 
+
+class Link:
     def __init__(self, descriptor: int) -> None:
         self._socket = socket.socket(fileno=descriptor)
         self._buffer = bytearray()
@@ -17,14 +19,21 @@ class Link:
         self._poll.register(self._socket, select.POLLIN)
 
     def send(self, message: FromEngine) -> None:
-        self._socket.sendall(messages.frame(message))
+        try:
+            self._socket.sendall(messages.frame(message))
+        except ConnectionError:
+            raise LinkClosed from None
 
-    def receive(self, *, wait: bool) -> list[ToEngine]:
-        """The messages that have arrived; with `wait`, at least one."""
+    def receive(self, *, wait: float | None) -> list[ToEngine]:
+        """The messages that have arrived. If there is none, it waits this many seconds for one, or for ever."""
         received: list[ToEngine] = []
-        while self._poll.poll(None if wait and not received else 0):
-            if not (data := self._socket.recv(1 << 20)):
-                raise ConnectionResetError("the front end closed the link")
+        while self._poll.poll(0 if received else None if wait is None else 1000 * wait):
+            try:
+                data = self._socket.recv(1 << 20)
+            except ConnectionError:
+                data = b""
+            if not data:
+                raise LinkClosed
             self._buffer += data
             while len(self._buffer) >= HEADER.size:
                 end = HEADER.size + HEADER.unpack_from(self._buffer)[0]

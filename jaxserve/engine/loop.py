@@ -21,7 +21,7 @@ class Engine:
     def turn(self) -> Report:
         """Launches the forward pass of step N+1, waits for the tokens of step N, then launches the sampling of N+1."""
         report = Report()
-        if step := self.scheduler.schedule(report):
+        if step := self.scheduler.schedule(report, self.runner.executables.most_tokens):
             self.runner.forward(step)
         if self._in_flight:
             previous, collect = self._in_flight

@@ -95,7 +95,7 @@ def pack_history(admission: Admission, vocabulary: int) -> tuple[np.ndarray, np.
     return history, bias
 
 
-def unpack_outcome(step: Step, drawn: np.ndarray | None, probed: Sequence[np.ndarray]) -> Outcome:
+def unpack_outcome(step: Step, drawn: np.ndarray | None, probed: Sequence[np.ndarray], *, finite: bool) -> Outcome:
     """A line of either is a token, its rank, its logprob, the best tokens and their logprobs."""
 
     def score(line: np.ndarray, count: int) -> Score:
@@ -105,6 +105,6 @@ def unpack_outcome(step: Step, drawn: np.ndarray | None, probed: Sequence[np.nda
     lines = (line for chunk in probed for line in chunk)
     prompt_scores = [score(line, probe.logprobs) for probe, line in zip(step.probes, lines, strict=False)]
     if drawn is None:
-        return Outcome([], [], prompt_scores)
+        return Outcome([], [], prompt_scores, finite)
     scores = [None if draw.logprobs is None else score(drawn[i], draw.logprobs) for i, draw in enumerate(step.draws)]
-    return Outcome(drawn[: len(step.draws), 0].tolist(), scores, prompt_scores)
+    return Outcome(drawn[: len(step.draws), 0].tolist(), scores, prompt_scores, finite)

@@ -17,6 +17,7 @@ from jax import lax
 from jax.stages import Lowered
 
 from jaxserve.architecture import Architecture
+from jaxserve.config import Config
 from jaxserve.engine import packing, sampler
 from jaxserve.engine.batch import LAST_SAMPLED, Limits, Step
 from jaxserve.models.llama import POOL_AXES, Llama, Runtime
@@ -74,11 +75,17 @@ class Programs:
         table = limits.slots + 1, listed["embedding.weight"].shape[0]
         self.recall = Recall(shaped(table, "int32", None, "vocab"), shaped(table, "float32", None, "vocab"))
 
-    @property
-    def state_bytes(self) -> int:
-        """What each device holds between steps, besides the weights and the pools."""
-        arrays: Any = self.memory.hidden, *self.slots, *self.recall
-        return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
+    def working_bytes(self) -> int:
+        """What a device needs besides weights and KV: its state, and by the compiler's own count, the largest step.
+
+        Two forward passes may be in flight, but they run one after the other and so share their temporaries.
+        """
+        state: Any = self.memory.hidden, *self.slots, *self.recall
+        held = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in state)
+        tokens, draws = self.limits.token_buckets[-1], self.limits.draw_buckets[-1]
+        largest = self.lower_forward(tokens), self.lower_sample(draws), self.lower_score()
+        analyses = [lowered.compile().memory_analysis() for lowered in largest]
+        return held + sum(analysis.temp_size_in_bytes for analysis in analyses if analysis)
 
     def lower_admit(self) -> Lowered:
         return self._lower(_admit, [self.slots, packing.pack_admissions([], self.limits)], updates=[0])
@@ -126,7 +133,7 @@ class Programs:
     def _forward(
         self, size: int, weights: list[jax.Array], memory: Memory, slots: Slots, packed: jax.Array
     ) -> tuple[Memory, Slots, jax.Array]:
-        """The last result is only there to be waited on: the others are donated to the next step."""
+        """The last result says whether all hidden states are finite. The others are donated to the next step."""
         tokens, slot, counts, lengths, last_pages = packing.unpack_forward(packed, size)
         table = slots.page_table.at[slot, jnp.maximum(lengths - 1, 0) // self.limits.page_size].set(last_pages)
         row, _, _ = deal(counts, jnp.arange(size))
@@ -135,7 +142,7 @@ class Programs:
         rows = Rows(jnp.pad(jnp.cumsum(counts), (1, 0)), lengths, slot, table)
         hidden, pools = self._module(weights)(tokens, memory.pools, rows)
         memory = Memory(pools, lax.dynamic_update_slice(memory.hidden, hidden, (0, 0)))
-        return memory, slots._replace(page_table=table), hidden[0, 0]
+        return memory, slots._replace(page_table=table), jnp.isfinite(hidden).all()
 
     def _sample(
         self, weights: list[jax.Array], hidden: jax.Array, slots: Slots, recall: Recall, packed: jax.Array
@@ -177,15 +184,15 @@ def _recall(recall: Recall, slot: jax.Array, lines: tuple[jax.Array, jax.Array])
     return (Recall(*(table.at[slot].set(line) for table, line in zip(recall, lines, strict=True))),)
 
 
-def compiler_options(*, gpu: bool, graphs: bool = True, own_all_reduce: bool = True) -> dict[str, Any]:
+def compiler_options(config: Config) -> dict[str, Any]:
     """Options, not XLA_FLAGS: those would reach every program, and a name that XLA does not know ends the process."""
-    if not gpu:
+    if config.device == "cpu":
         return {}
     # A GPU that the KV pool fills looks short of memory to XLA, which would recompute values to save some.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
-    if not graphs:
+    if config.enforce_eager:
         options["xla_gpu_enable_command_buffer"] = ""
-    if not own_all_reduce:
+    if config.disable_custom_all_reduce:
         options["xla_gpu_unsupported_use_all_reduce_one_shot_kernel"] = False
         if jax.__version_info__ >= (0, 11, 2):
             options["xla_gpu_experimental_use_collective_kernels"] = ""

@@ -46,32 +46,34 @@ class Scheduler:
 
     def add(self, order: Add) -> None:
         """The front end has checked that the request fits in the pool when alone."""
-        self._waiting[order.id] = Request(order, order.prompt + order.output)
+        self._waiting[order.id] = Request(order, order.prompt + order.output, probed=order.scored)
 
     def remove(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
         if request := self._running.pop(request_id, None):
             self._release(request)
 
-    def schedule(self, report: Report) -> Step | None:
+    def schedule(self, report: Report, budget: int) -> Step | None:
         """Spends one budget of tokens: on running requests, oldest first, then on waiting ones."""
         step, preemptions = Step(), self._preemptions
         for request in list(self._running.values()):
             wants_more = request.output_length + request.pending < request.order.max_tokens
-            if wants_more and len(step.tokens) < self._limits.tokens and self._make_room(request):
-                self._advance(request, step)
-        while self._waiting and len(step.tokens) < self._limits.tokens and self._preemptions == preemptions:
+            if wants_more and len(step.tokens) < budget and self._make_room(request):
+                self._advance(request, step, budget)
+        while self._waiting and len(step.tokens) < budget and self._preemptions == preemptions:
             request = next(iter(self._waiting.values()))
             first_time = request.slot < 0
             if not self._admit(request, step):
                 break
             if first_time:
                 report.started[request.order.id] = request.computed
-            self._advance(request, step)
+            self._advance(request, step, budget)
         return step if step.tokens else None
 
     def land(self, step: Step, outcome: Outcome, report: Report) -> None:
         """Takes what a step made. What is for a request that has ended meanwhile is dropped."""
+        if not outcome.finite:  # The request at fault may be in mid-prompt, or gone.
+            self._pool.forget(step.published)
         for probe, prompt_score in zip(step.probes, outcome.prompt_scores, strict=True):
             if probe.request_id in self._running or probe.request_id in self._waiting:
                 report.prompt_scores.setdefault(probe.request_id, []).append(prompt_score)
@@ -132,9 +134,9 @@ class Scheduler:
         self._free_slots.append(request.slot)
         request.pages, request.computed = [], 0
 
-    def _advance(self, request: Request, step: Step) -> None:
+    def _advance(self, request: Request, step: Step, budget: int) -> None:
         known = len(request.tokens) + request.pending
-        start, end = request.computed, min(known, request.computed + self._limits.tokens - len(step.tokens))
+        start, end = request.computed, min(known, request.computed + budget - len(step.tokens))
         tokens = request.tokens[start:end] or [LAST_SAMPLED]
         if request.owes_scores:
             self._probe(request, step, start, end)
@@ -143,7 +145,7 @@ class Scheduler:
             step.add_draw(request.order.id, request.order.sampling.logprobs)
             request.pending += 1
         request.computed = end
-        self._publish(request)
+        step.published += self._publish(request)
 
     def _probe(self, request: Request, step: Step, start: int, end: int) -> None:
         order, place = request.order, len(step.tokens) - start
@@ -153,14 +155,15 @@ class Scheduler:
         )
         request.probed += len(positions)
 
-    def _publish(self, request: Request) -> None:
+    def _publish(self, request: Request) -> list[int]:
         """Offers full pages as soon as they are scheduled: a layer writes all of a step's KV before it reads any."""
-        full = min(request.computed, len(request.tokens)) // self._limits.page_size
-        if self._prefix_caching and full > request.published:
-            keys = self._keys(request)
-            for index in range(request.published, full):
-                self._pool.publish(request.pages[index], keys[index])
-            request.published = full
+        first, full = request.published, min(request.computed, len(request.tokens)) // self._limits.page_size
+        if not self._prefix_caching or full <= first:
+            return []
+        keys, request.published = self._keys(request), full
+        for index in range(first, full):
+            self._pool.publish(request.pages[index], keys[index])
+        return request.pages[first:full]
 
     def _keys(self, request: Request) -> list[bytes]:
         keys, size = request.keys, self._limits.page_size

@@ -1,40 +1,37 @@
 """Brings an engine from settings to ready, telling the front end of each stage."""
 
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+import jax
 
 from jaxserve.checkpoint import loader
 from jaxserve.checkpoint.tensors import Dummy, Safetensors, Tensors
 from jaxserve.config import flag
-from jaxserve.engine import devices, sizing
+from jaxserve.engine import devices, sizing, trials
 from jaxserve.engine.batch import Limits
+from jaxserve.engine.executables import Executables
 from jaxserve.engine.kernel_choice import choose_attention
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.programs import Programs, compiler_options
-from jaxserve.engine.runner import Runner
+from jaxserve.engine.runner import Runner, empty_state
 from jaxserve.engine.scheduler import Scheduler
-from jaxserve.errors import StartupError
 from jaxserve.messages import FromEngine, Notice, Progress, Ready, Start
 from jaxserve.models.llama import Runtime
 from jaxserve.models.weights import list_weights, published_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends
 from jaxserve_kernels.attention.paged import Shapes
-from jaxserve_sharding.mesh import make_mesh
 from jaxserve_sharding.padding import HeadSplit
 
 
 def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engine, Ready]:
     config, model = start.config, start.architecture
-    if config.attention_backend == "pallas-interpret" and config.tensor_parallel_size > 1:
-        raise StartupError("Mosaic's interpreter runs on one device only", "--tensor-parallel-size 1")
-
-    tell(Progress("opening the devices"))
-    mesh = make_mesh(devices.open_devices(config.device, config.tensor_parallel_size))
-    device = mesh.devices.flat[0]
-    capability = devices.capability(device)
-    gpu = capability is not None
-    dtype = devices.choose_dtype(config.dtype, model.dtype, capability, tell)
+    mesh, capability, dtype = devices.open_mesh(config, model.dtype, tell)
+    device, gpu, options = mesh.devices.flat[0], capability is not None, compiler_options(config)
+    if mesh.size > 1:
+        trials.check_all_reduce(mesh, dtype, options, tell)
 
     split = HeadSplit.best(model.heads, model.kv_heads, mesh.size)
     shapes = Shapes(split.local_kv_heads, split.group, model.head_dim, config.block_size, dtype)
@@ -43,9 +40,6 @@ def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engi
     )
     runtime = Runtime(mesh, matmul.on_gpu if gpu else matmul.on_cpu, backends.load(backend, gpu=gpu))
 
-    options = compiler_options(
-        gpu=gpu, graphs=not config.enforce_eager, own_all_reduce=not config.disable_custom_all_reduce
-    )
     for name in ("enforce_eager", "disable_custom_all_reduce"):
         if getattr(config, name) and not gpu:
             tell(Notice(f"{flag(name)} has nothing to do on a CPU: it is about how XLA drives a GPU"))
@@ -53,24 +47,23 @@ def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engi
     def programs(limits: Limits) -> Programs:
         return Programs(model, runtime, limits, dtype, options)
 
+    def measure(limits: Limits) -> int:
+        return start.working_bytes or programs(limits).working_bytes() + sizing.GPU_HEADROOM
+
     tell(Progress("sizing the KV pool"))
     usable = devices.usable_bytes(device, mesh.size)
-    limits, budget = sizing.plan_limits(
-        config, model, dtype, gpu=gpu, usable=usable, measure=lambda limits: sizing.working_bytes(programs(limits))
-    )
+    limits, budget = sizing.plan_limits(config, model, dtype, gpu=gpu, usable=usable, measure=measure)
     if limits.max_length < (config.max_model_len or model.max_length):
         text = f"requests are limited to {limits.max_length} tokens, all that the KV pool holds"
         tell(Notice(f"{text}; the model allows {model.max_length} (see --kv-cache-memory-bytes)", warning=True))
 
     dummy = config.load_format == "dummy"
     tensors: Tensors = Dummy(published_shapes(model), dtype) if dummy else Safetensors(Path(start.folder))
-    listed, weights = list_weights(model, mesh.size), []
-    for done, weight in enumerate(listed.values()):
-        tell(Progress("loading weights", done, len(listed)))
-        weights.append(loader.place(weight, tensors, mesh, dtype))
-
-    tell(Progress("compiling"))
-    runner = Runner(programs(limits), weights, lambda done, total: tell(Progress("compiling", done, total)))
+    runner = _make_runner(programs(limits), tensors, dtype, tell, hurry=start.hurry)
+    tell(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
+    runner.warm_up()
+    if start.hurry:
+        runner.executables.load_rest()
     ready = Ready(
         device=device.device_kind,
         devices=mesh.size,
@@ -78,8 +71,33 @@ def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engi
         attention_backend=backend,
         set_aside=set_aside,
         max_length=limits.max_length,
+        slots=limits.slots,
         kv_tokens=limits.pages * limits.page_size,
         weight_bytes=budget.weights,
+        working_bytes=budget.working,
         kv_bytes=limits.pages * budget.page,
     )
     return Engine(Scheduler(limits, prefix_caching=config.enable_prefix_caching), runner), ready
+
+
+def _make_runner(
+    programs: Programs, tensors: Tensors, dtype: str, tell: Callable[[FromEngine], None], *, hurry: bool
+) -> Runner:
+    def load_weights() -> list[jax.Array]:
+        mesh, weights = programs.runtime.mesh, []
+        listed = list_weights(programs.model, mesh.size)
+        for done, weight in enumerate(listed.values()):
+            tell(Progress("loading weights", done, len(listed)))
+            weights.append(loader.place(weight, tensors, mesh, dtype))
+        return weights
+
+    if hurry:
+        cached = ThreadPoolExecutor(1).submit(Executables, programs, lambda *_: None, all_buckets=False)
+        weights, state = load_weights(), empty_state(programs)
+        tell(Progress("compiling"))
+        return Runner(programs.limits, cached.result(), weights, state)
+    weights = load_weights()
+    tell(Progress("compiling"))
+    executables = Executables(programs, lambda done, total: tell(Progress("compiling", done, total)))
+    # The pools come last, because a GPU's compiler borrows memory to time its candidates.
+    return Runner(programs.limits, executables, weights, empty_state(programs))

@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Self
 
+import msgspec
+
 from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve.frontend.tokenizer import Tokenizer
-from jaxserve.messages import Score
+from jaxserve.messages import Add, Score
 from jaxserve_client.errors import JaxserveError
 from jaxserve_client.keywords import SamplingParams
 from jaxserve_client.replies import Chunk, Logprob, Usage
+
+KEEP_ALIVE = Chunk("", [])  # Stands in for tokens while there are none, so that proxies keep the connection.
 
 
 @dataclass
@@ -34,10 +38,12 @@ class Generation:
         self.streams = [stream for group in streams for stream in group]
         groups = [_Prompt(index * params.n, group) for index, group in enumerate(streams)]
         self._places = {stream: (group, choice) for group in groups for choice, stream in enumerate(group.streams)}
-        self._prompt_tokens, self._completion_tokens, self._cached_tokens = sum(map(len, self.prompts)), 0, 0
+        self._prompt_tokens, self._cached_tokens = sum(map(len, self.prompts)), 0
+        self._completion_tokens = sum(len(stream.tokens) for stream in self.streams)  # A resumed request has some.
         self._readable: dict[Stream, int] = {}  # With each one's index.
         self._unfinished = len(streams) * params.n
         self._changed = asyncio.Event()
+        self._unread_ticks, self._nudged = 0, False
         self.error: JaxserveError | None = None
 
     @property
@@ -45,12 +51,30 @@ class Generation:
         """Counts the tokens that have been read, and those of choices that `best_of` dropped."""
         return Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
 
+    @property
+    def stalled(self) -> bool:
+        """Whether the engine has done its part, and the reader has stopped taking what is left."""
+        return self._unread_ticks > 1 and bool(self.error or all(stream.finish_reason for stream in self.streams))
+
+    def tick(self) -> None:
+        """A reader that has had nothing since the last tick gets KEEP_ALIVE."""
+        self._unread_ticks += 1
+        if self._unread_ticks > 1:
+            self._nudged = True
+            self._changed.set()
+
+    def order(self, stream: Stream) -> Add:
+        """The prompt's scores are asked of its first open choice, which is through it before any other has a token."""
+        prompt, wanted = self._places[stream][0], self._params.prompt_logprobs
+        if wanted is None or stream is not next(each for each in prompt.streams if not each.finish_reason):
+            return stream.order
+        return msgspec.structs.replace(stream.order, prompt_logprobs=wanted, scored=len(prompt.scores))
+
     def on_start(self, stream: Stream, cached_tokens: int) -> None:
         if self._places[stream][1] == 0:  # The other choices find the prompt that the first has just computed.
             self._cached_tokens += cached_tokens
 
     def on_prompt_scores(self, stream: Stream, scores: list[Score]) -> None:
-        """They are asked of the first choice alone, which is through its prompt before any other has a token."""
         self._places[stream][0].scores += scores
 
     def on_change(self, stream: Stream) -> None:
@@ -77,8 +101,12 @@ class Generation:
         while not self._readable:
             if self.error:
                 raise self.error
+            if self._nudged:
+                self._unread_ticks, self._nudged = 0, False
+                return KEEP_ALIVE
             self._changed.clear()
             await self._changed.wait()
+        self._unread_ticks, self._nudged = 0, False
         stream = next(iter(self._readable))
         index, first = self._readable.pop(stream), stream.unopened
         text, tokens, scores = stream.take()

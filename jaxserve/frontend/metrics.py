@@ -50,6 +50,9 @@ class Metrics:
         self._steps = self._make(Counter, "jaxserve:engine_turns", "Turns of the engine's loop.")
         self._finished = self._family(Counter, "vllm:request_success", "Requests ended.", "finished_reason")
         self._errors = self._family(Counter, "jaxserve:request_errors", "Requests refused or failed.", "error")
+        self._deaths = self._make(Counter, "jaxserve:engine_deaths", "Engines that died or hung.")
+        self._culprits = self._make(Counter, "jaxserve:killer_requests", "Requests failed for killing engines.")
+        self._about_engine: list[Gauge] = []
         for reason in ("stop", "length", "abort"):
             self._finished(reason)
 
@@ -73,11 +76,18 @@ class Metrics:
     def kv_usage(self) -> float:
         return self.load.used_pages / self._pages
 
-    def on_ready(self, ready: Ready, stage_seconds: dict[str, float]) -> None:
+    def on_ready(self, ready: Ready, stage_seconds: dict[str, float], *, safe_mode: bool) -> None:
         config, self._pages = self._config, ready.kv_tokens // self._config.block_size
+        self.load = Load()
+        while self._about_engine:
+            self.registry.unregister(self._about_engine.pop())
+
+        def family(name: str, about: str, *labels: str) -> Gauge:
+            self._about_engine.append(Gauge(name, about, ["model_name", *labels], registry=self.registry))
+            return self._about_engine[-1]
 
         def info(name: str, about: str, value: float = 1, **labels: object) -> None:
-            self._family(Gauge, name, about, *labels)(*labels.values()).set(value)
+            family(name, about, *labels).labels(config.model_names[0], *labels.values()).set(value)
 
         sizes = {"block_size": config.block_size, "num_gpu_blocks": self._pages}
         info("vllm:cache_config_info", "The KV pool.", 1, **sizes, enable_prefix_caching=config.enable_prefix_caching)
@@ -86,9 +96,17 @@ class Metrics:
         about = {name: getattr(ready, name) for name in ("device", "devices", "dtype", "attention_backend")}
         info("jaxserve:engine_info", "What the engine runs on.", 1, **about)
         info("jaxserve:kernels_set_aside", "Kernels that failed their check at start-up.", len(ready.set_aside))
-        stages = self._family(Gauge, "jaxserve:startup_seconds", "Time in each stage of the start.", "stage")
+        info("jaxserve:safe_mode", "1 while the engine runs in the slower safe mode, after crashes.", safe_mode)
+        stages = family("jaxserve:startup_seconds", "Time in each stage of the engine's start.", "stage")
         for stage, seconds in stage_seconds.items():
-            stages(stage).set(seconds)
+            stages.labels(config.model_names[0], stage).set(seconds)
+
+    def on_death(self) -> None:
+        self._deaths.inc()
+        self.load = Load(waiting=self.load.running + self.load.waiting)
+
+    def on_culprit(self) -> None:
+        self._culprits.inc()
 
     def on_report(self, load: Load, tokens: int) -> None:
         self._preemptions.inc(load.preemptions - self.load.preemptions)

@@ -44,6 +44,8 @@ class Orders:
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
                 raise invalid(name, f"may ask for {self._max_logprobs} tokens (the server's --max-logprobs)")
+        for tokens in request.resume:
+            check_ids("resume", tokens, model.architecture.vocab)
         check_ids("stop_token_ids", params.stop_token_ids, model.architecture.vocab)
         # A special token may have no text to match, so as a stop string it is matched by its id.
         special = model.tokenizer.special
@@ -61,7 +63,6 @@ class Orders:
                     max_tokens=max_tokens,
                     stop_ids=stop_ids,
                     sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
-                    prompt_logprobs=None if choice else params.prompt_logprobs,
                     cache_salt=params.cache_salt or "",
                 )
                 for choice in range(params.best_of or params.n)

@@ -8,7 +8,7 @@ from msgspec.structs import asdict
 
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint import hub
-from jaxserve.checkpoint.hf_config import Generation, read_architecture, read_generation
+from jaxserve.checkpoint.hf_config import Generation, check_length, read_architecture, read_generation
 from jaxserve.checkpoint.tensors import Safetensors, weight_files
 from jaxserve.checkpoint.tokenizer_config import read_tokenizer_config
 from jaxserve.config import Config
@@ -46,7 +46,7 @@ class ServedModel:
         return ids[1:] if doubled else ids
 
 
-def open_model(config: Config) -> ServedModel:
+def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
     """Finds every mistake that the small files can show before it downloads the weights, and reads none of those."""
     own_tokenizer = config.tokenizer in (None, config.model)
     source = hub.locate(
@@ -62,9 +62,7 @@ def open_model(config: Config) -> ServedModel:
         name: value for name, value in asdict(generation).items() if value is not None and name != "eos_token_id"
     }:
         log.info("generation_config.json sets these defaults (--generation-config vllm turns them off): %s", defaults)
-    if (config.max_model_len or 0) > architecture.max_length:
-        problem = f"--max-model-len is {config.max_model_len}, but the model allows {architecture.max_length} tokens"
-        raise StartupError(problem, f"--max-model-len {architecture.max_length}")
+    check_length(architecture, config.max_model_len)
 
     folder = (
         source.folder
@@ -85,7 +83,7 @@ def open_model(config: Config) -> ServedModel:
 
     if config.load_format == "dummy":
         log.warning("--load-format dummy: the weights are made up, so replies are noise")
-    else:
+    elif download_weights or not source.absent(weight_files(source.folder)):
         source.fetch(weight_files(source.folder))
         if unused := Safetensors(source.folder).check(published_shapes(architecture)):
             log.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])

@@ -1,11 +1,14 @@
 """One choice of a reply: takes the engine's tokens, decides where it ends, and keeps what has not been read."""
 
+from collections.abc import Sequence
+
 import msgspec
 
 from jaxserve.frontend.detokenizer import Detokenizer
 from jaxserve.frontend.stop_strings import StopStrings
 from jaxserve.frontend.tokenizer import Tokenizer
 from jaxserve.messages import Add, Score
+from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import SamplingParams
 from jaxserve_client.replies import FinishReason
 
@@ -26,7 +29,7 @@ class Stream:
         self._stop_reasons |= {tokenizer.special[stop]: stop for stop in params.stop if stop in tokenizer.special}
         self._unread: list[str] = []
         self._tokens_read = 0
-        self.id, self.prompt = order.id, order.prompt
+        self.id, self.prompt, self.seed = order.id, order.prompt, order.sampling.seed
         self.tokens: list[int] = []
         self.scores: list[Score] = []
         self.finish_reason: FinishReason | None = None
@@ -40,6 +43,14 @@ class Stream:
     @property
     def unopened(self) -> bool:
         return not self._tokens_read
+
+    def replay(self, tokens: Sequence[int]) -> None:
+        """Takes tokens that the client has already. Text that was held back from it then is held back again."""
+        for count, token in enumerate(tokens):
+            if self.finish_reason:
+                raise invalid("resume", f"has {len(tokens)} tokens for a choice that ends after {count}")
+            self.push(token, None)
+        self.take()
 
     def push(self, token: int, score: Score | None) -> None:
         if self._params.max_tokens == 0:  # The engine made a token only in order to go through the prompt.
@@ -67,6 +78,6 @@ class Stream:
 
     def take(self) -> tuple[str, list[int], list[Score]]:
         """What is new since the last call."""
-        text, start = "".join(self._unread), self._tokens_read
+        text, tokens = "".join(self._unread), self.tokens[self._tokens_read :]
         self._unread, self._tokens_read = [], len(self.tokens)
-        return text, self.tokens[start:], self.scores[start:]
+        return text, tokens, self.scores[-len(tokens) :] if tokens else []  # Replayed tokens have no scores.

@@ -1,5 +1,8 @@
-"""The streams that the engine works on: sends their orders, hands them its reports, and keeps count."""
+"""The streams that engines work on: sends their orders, hands them reports, and carries them over to a new engine."""
 
+import itertools
+import logging
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,8 +10,16 @@ from typing import NamedTuple
 from jaxserve.frontend.generation import Generation
 from jaxserve.frontend.metrics import Clock, Metrics
 from jaxserve.frontend.stream import Stream
-from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Report
+from jaxserve.frontend.suspects import CLEARING_TOKENS, Suspects
+from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Ready, Report, Sampling
 from jaxserve_client.errors import InternalError, JaxserveError
+
+log = logging.getLogger("jaxserve")
+
+# The id of a harmless request that opens a trial. An engine that dies of it would die of any, so nobody is blamed.
+CONTROL = -1
+
+_NOT_FINITE = "the model's logits were not finite; in float16, try --dtype bfloat16 or float32"
 
 
 class Live(NamedTuple):
@@ -20,12 +31,44 @@ class Live(NamedTuple):
 class Traffic:
     def __init__(self, send: Callable[[Add | Abort], None], metrics: Metrics) -> None:
         self._send, self._metrics = send, metrics
-        self.live: dict[int, Live] = {}
+        self.live: dict[int, Live] = {}  # Oldest first.
+        self._suspects = Suspects(lambda key: len(self.live[key].stream.tokens) if key in self.live else None)
+        self._held: set[int] | None = set()  # Not yet given to the engine. None while it gets every stream at once.
+        self._awaits_control = False
+        self.made_tokens = False  # By the present engine.
 
     def add(self, generation: Generation, arrived: float) -> None:
         for stream in generation.streams:
+            if stream.finish_reason:  # Its client has resumed it from its last token.
+                generation.on_change(stream)
+                continue
             self.live[stream.id] = Live(stream, generation, Clock(arrived))
-            self._send(stream.order)
+            if self._held is None:
+                self._send(generation.order(stream))
+            else:
+                self._held.add(stream.id)
+
+    def on_death(self, cause: str, slots: int) -> int:
+        """Holds every stream for the next engine. If a request is found to blame, returns how many it killed."""
+        self._held = set(self.live)
+        # An engine admits requests in order, so only as many of the oldest as it has slots can have been in a step.
+        if not (culprit := self._suspects.on_death(itertools.islice(self.live, slots))):
+            return 0
+        generation = self.live[culprit.id].generation
+        log.error(
+            "request %s has killed %d engines, and is failed so that others can go on", generation.id, culprit.deaths
+        )
+        self._metrics.on_culprit()
+        self.fail(generation, InternalError(f"this request killed {culprit.deaths} engines in a row; last, {cause}"))
+        return culprit.deaths
+
+    def on_new_engine(self, ready: Ready) -> None:
+        self.made_tokens, self._awaits_control = False, self._suspects.in_trial
+        if self._awaits_control:
+            log.warning("requests go to this engine one at a time, in case one of them kills engines")
+            self._send(Add(CONTROL, [0], [], min(CLEARING_TOKENS, ready.max_length - 1), frozenset(), Sampling()))
+        else:
+            self._release()
 
     def abort(self, generation: Generation) -> None:
         """Ends those of its streams that have not ended."""
@@ -43,26 +86,46 @@ class Traffic:
 
     def on_report(self, report: Report) -> None:
         now = time.monotonic()
-        self._metrics.on_report(report.load, sum(map(self.live.__contains__, report.ids)))
+        tokens = sum(map(self.live.__contains__, report.ids))
+        self._metrics.on_report(report.load, tokens)
+        self.made_tokens |= tokens > 0
         for stream_id, cached in report.started.items():
-            if live := self.live.get(stream_id):
-                self._metrics.on_start(live.clock, now, len(live.stream.prompt), cached)
-                live.generation.on_start(live.stream, cached)
+            if (live := self.live.get(stream_id)) and not live.clock.started:
+                prompt = len(live.stream.prompt)  # A resumed stream's output may be in the cache too.
+                self._metrics.on_start(live.clock, now, prompt, min(cached, prompt))
+                live.generation.on_start(live.stream, min(cached, prompt))
         for stream_id, scores in report.prompt_scores.items():
             if live := self.live.get(stream_id):
                 live.generation.on_prompt_scores(live.stream, scores)
+                if any(math.isnan(score.logprob) for score in scores):
+                    self.fail(live.generation, InternalError(_NOT_FINITE))
         for stream_id, token in zip(report.ids, report.tokens, strict=True):
             if not (live := self.live.get(stream_id)):
                 continue
             if token == NOT_A_NUMBER:
-                cause = "the model's logits were not finite; in float16, try --dtype bfloat16 or float32"
-                self.fail(live.generation, InternalError(cause))
+                self.fail(live.generation, InternalError(_NOT_FINITE))
                 continue
             live.stream.push(token, report.scores.get(stream_id))
             live.generation.on_change(live.stream)
             self._metrics.on_token(live.clock, now)
             if live.stream.finish_reason:
                 self._end(live)
+        if self._held is not None:
+            self._awaits_control &= CONTROL not in report.ids or report.load.running > 0
+            if not self._awaits_control:
+                self._release()
+
+    def _release(self) -> None:
+        """Gives the engine the next suspect, or with no trial going on, every stream that waits."""
+        assert self._held is not None
+        called = self._suspects.call_next()
+        if self._suspects.in_trial:
+            keys = [] if called is None else [called]
+            self._held.difference_update(keys)
+        else:
+            keys, self._held = [key for key in self.live if key in self._held], None
+        for stream, generation, _ in map(self.live.__getitem__, keys):
+            self._send(generation.order(stream))
 
     def _end(self, live: Live) -> None:
         stream = live.stream

@@ -8,7 +8,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jaxserve.config import Config
+from jaxserve.config import KEY_VARIABLES, Config
 
 log = logging.getLogger("jaxserve")
 
@@ -55,7 +55,8 @@ def engine_environment(config: Config) -> dict[str, str]:
         fixed["CUDA_VISIBLE_DEVICES"] = ",".join(
             map(str, range(count)) if visible is None else visible.split(",")[:count]
         )
-    environment = defaults | dict(os.environ) | fixed
+    inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
+    environment = defaults | inherited | fixed
     if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", ""):
         log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")
     return environment

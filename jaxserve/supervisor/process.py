@@ -7,22 +7,40 @@ import os
 import signal
 import socket
 import sys
+import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Coroutine, Mapping
+from typing import Any, TypeVar
 
 from jaxserve import messages
-from jaxserve.messages import HEADER, FromEngine, ToEngine
+from jaxserve.messages import HEADER, FromEngine, Notice, Passed, Progress, Ready, Refusal, Report, ToEngine
+from jaxserve.supervisor.death import Death, count_oom_kills
+from jaxserve.supervisor.signs import read_signs
 
 log = logging.getLogger("jaxserve")
+
+T = TypeVar("T")
+
+_TICK = 0.1
 
 
 class EngineProcess:
     def __init__(
-        self, process: asyncio.subprocess.Process, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+        self,
+        process: asyncio.subprocess.Process,
+        reader: asyncio.StreamReader,
+        writer: asyncio.StreamWriter,
+        *,
+        gpu: bool,
     ) -> None:
-        self._process, self._reader, self._writer = process, reader, writer
-        self._last_lines: deque[str] = deque(maxlen=50)
+        self._process, self._reader, self._writer, self._gpu = process, reader, writer, gpu
+        self._last_lines: deque[tuple[float, str]] = deque(maxlen=200)
         self._relay = asyncio.create_task(self._relay_output())
+        self._exit = asyncio.create_task(process.wait())
+        self._oom_kills = count_oom_kills()
+        self._silence = 0.0
+        self.progress = Progress("starting the engine", deadline=300)
+        self.heard = time.monotonic()  # When its last message came.
 
     @classmethod
     async def spawn(cls, environment: Mapping[str, str]) -> "EngineProcess":
@@ -37,49 +55,96 @@ class EngineProcess:
                 stderr=asyncio.subprocess.STDOUT,
                 start_new_session=True,  # Ctrl-C is for the front end, which decides when the engine ends.
             )
-        return cls(process, *await asyncio.open_connection(sock=ours))
+        return cls(process, *await asyncio.open_connection(sock=ours), gpu=environment["JAX_PLATFORMS"] == "cuda")
 
     @property
     def pid(self) -> int:
         return self._process.pid
 
+    @property
+    def ended(self) -> bool:
+        return self._process.returncode is not None or self._reader.at_eof()
+
     def send(self, message: ToEngine) -> None:
-        """Never blocks. What is sent to a dead engine is lost, and `receive` reports the death."""
+        """Never blocks. What is sent to a dead engine is lost, and whoever listens hears of the death."""
         if not self._writer.is_closing():
             self._writer.write(messages.frame(message))
 
-    async def receive(self) -> FromEngine | None:
+    async def follow_start(self, show: Callable[[Progress | Notice], None]) -> Ready | Passed | Refusal | Death:
+        async def listen() -> Ready | Passed | Refusal | None:
+            while isinstance(message := await self._receive(), Progress | Notice):
+                self.progress = message if isinstance(message, Progress) else self.progress
+                show(message)
+            assert message is None or isinstance(message, Ready | Passed | Refusal)
+            return message
+
+        return await self._unless_dead(listen())
+
+    async def watch(self, on_report: Callable[[Report], None], step_timeout: float) -> Death:
+        async def listen() -> None:
+            while message := await self._receive():
+                if isinstance(message, Report):
+                    on_report(message)
+
+        self.progress = Progress("serving", deadline=step_timeout)
+        return await self._unless_dead(listen())
+
+    async def stop(self, wait: float = 5) -> None:
+        """The engine holds nothing worth saving."""
+        self._signal(signal.SIGKILL)
+        self._writer.transport.abort()
+        await self._wait(wait)
+
+    async def _receive(self) -> FromEngine | None:
         """None once the engine has closed its socket, which it does only by ending."""
         try:
             [size] = HEADER.unpack(await self._reader.readexactly(HEADER.size))
             message: FromEngine = messages.decode_from_engine(await self._reader.readexactly(size))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
+        self._silence, self.heard = 0, time.monotonic()
         return message
 
-    async def cause_of_death(self) -> str:
-        """For after `receive` has returned None. It completes the sentence "The engine ..."."""
-        await self._wait(2)
-        status = self._process.returncode
-        if status is None:
-            return "closed its socket"
-        if status < 0:
-            name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-            hint = " (the kernel sends that when memory runs out)" if name == "SIGKILL" else ""
-            return f"was killed by {name}{hint}"
-        return f"exited with status {status}" + (f": {self._last_lines[-1][:300]}" if self._last_lines else "")
+    async def _unless_dead(self, listen: Coroutine[Any, Any, T | None]) -> T | Death:
+        listening, self._silence = asyncio.create_task(listen), 0
+        try:
+            # Ticks are counted, not the clock, so that a stall of this process is not blamed on the engine.
+            while not listening.done() and self._silence < self.progress.deadline:
+                self._silence += _TICK
+                await asyncio.wait([listening], timeout=_TICK)
+        finally:
+            hung = listening.cancel()
+        return (None if hung else listening.result()) or await self._examine_death(hung=hung)
 
-    async def stop(self) -> None:
-        """The engine holds nothing worth saving."""
+    async def _examine_death(self, *, hung: bool) -> Death:
+        if hung:
+            self._signal(signal.SIGUSR2)  # It prints its stack, if it can.
+        await self._wait(0.3 if hung else 2)
+        stage, status, name = self.progress.stage, self._process.returncode, None
+        if hung and stage == "serving":
+            how = f"finished no step in {self.progress.deadline:g} s (--step-timeout)"
+        elif hung:
+            how = f"hung for {self.progress.deadline:g} s"
+        elif status is None:
+            how = "closed its socket"
+        elif status < 0:
+            name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
+            how = f"was killed by {name}"
+        else:
+            how = f"exited with status {status}"
+        # A warning that the engine outlived is not what killed it.
+        recent = [line for when, line in self._last_lines if when > self.heard - 1]
+        sign = read_signs(stage, name, recent, gpu=self._gpu, hung=hung, oom_kill=count_oom_kills() > self._oom_kills)
+        return Death(stage, how, sign, [line for _, line in self._last_lines])
+
+    def _signal(self, number: int) -> None:
         if self._process.returncode is None:
             with contextlib.suppress(ProcessLookupError):
-                self._process.kill()
-        self._writer.transport.abort()
-        await self._wait(5)
+                os.kill(self.pid, number)  # Popen's own way may reap the process before asyncio does.
 
     async def _wait(self, seconds: float) -> None:
         """With a limit, because a process stuck in a GPU's driver can outlast SIGKILL."""
-        await asyncio.wait([self._relay, asyncio.create_task(self._process.wait())], timeout=seconds)
+        await asyncio.wait([self._relay, self._exit], timeout=seconds)
 
     async def _relay_output(self) -> None:
         output = self._process.stdout
@@ -89,6 +154,6 @@ class EngineProcess:
                 line = (await output.readline()).decode(errors="replace").rstrip()
             except ValueError:
                 line = "(a line of over 64 KiB)"
-            if line:
-                self._last_lines.append(line)
+            if line and not line.startswith("Extension modules: "):  # Python lists them all after a fatal signal.
+                self._last_lines.append((time.monotonic(), line))
                 log.warning("engine: %s", line)

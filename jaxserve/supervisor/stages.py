@@ -7,6 +7,8 @@ import time
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
+from jaxserve import messages
+
 log = logging.getLogger("jaxserve")
 
 
@@ -36,7 +38,11 @@ class Stages:
         if not self._bar.disable:
             self._bar.stop()
 
-    def update(self, stage: str, done: int, total: int) -> None:
+    def show(self, message: messages.Progress | messages.Notice) -> None:
+        if isinstance(message, messages.Notice):
+            log.log(logging.WARNING if message.warning else logging.INFO, "%s", message.text)
+            return
+        stage, done, total = message.stage, message.done, message.total
         begins = stage != self.current
         if begins:
             self._end_stage()

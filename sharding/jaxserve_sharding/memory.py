@@ -9,12 +9,6 @@ def format_bytes(count: int) -> str:
     return f"{count / GIB:.1f} GiB" if abs(count) >= GIB else f"{count / 2**20:.1f} MiB"
 
 
-class DoesNotFit(Exception):
-    def __init__(self, problem: str, longest: int) -> None:
-        super().__init__(problem)
-        self.longest = longest  # The most tokens that would fit; it may be none.
-
-
 @dataclass(frozen=True)
 class Budget:
     """Bytes on one device."""
@@ -23,6 +17,18 @@ class Budget:
     weights: int
     working: int
     page: int  # One page, across all layers.
+
+    @property
+    def room(self) -> int:
+        """The pages that fit beside the spare one."""
+        return max((self.usable - self.weights - self.working) // self.page - 1, 0)
+
+
+class DoesNotFit(Exception):
+    def __init__(self, problem: str, budget: Budget, longest: int) -> None:
+        super().__init__(problem)
+        self.budget = budget
+        self.longest = longest  # The most tokens that would fit; it may be none.
 
 
 @dataclass(frozen=True)
@@ -39,7 +45,7 @@ def plan_pool(
     It has exactly `pages` if that is given. Otherwise it takes what memory is left, up to `cap` pages; the cap gives
     way to a length that may not be shortened.
     """
-    room = max((budget.usable - budget.weights - budget.working) // budget.page - 1, 0)
+    room = budget.room
     least = 1 if may_shorten else -(-length // page_size)
     needed = max(least, pages or 0)
     if needed > room:
@@ -48,11 +54,12 @@ def plan_pool(
         raise DoesNotFit(
             f"the model needs {format_bytes(budget.weights)} a device for weights{working} and "
             f"{format_bytes(needed * budget.page)} for {purpose}; {format_bytes(budget.usable)} is usable",
+            budget,
             room * page_size,
         )
     if pages is None:
         pages = room if cap is None else min(room, max(cap, least))
     elif pages < least:
         problem = f"the KV pool was set to {pages * page_size} tokens, too few for one request of {length}"
-        raise DoesNotFit(problem, pages * page_size)
+        raise DoesNotFit(problem, budget, pages * page_size)
     return Pool(pages, min(length, pages * page_size))

@@ -1,6 +1,7 @@
 """Clients that leave, stall or crowd in. The door runs in this process, so that the engine's load can be seen."""
 
 import asyncio
+import contextlib
 import dataclasses
 import json
 
@@ -26,6 +27,7 @@ QUEUE = 12
 def door(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.syspath_prepend(in_engine(tmp_path_factory.mktemp("slow"), SLOW_STEPS)["PYTHONPATH"])
+        patch.setattr("jaxserve.frontend.frontend.TICK_SECONDS", 0.2)
         frontend = Frontend(Config(model=str(CHECKPOINTS / "llama3-tiny"), max_num_queued_reqs=QUEUE, **SMALL))
         listening = open_grpc(frontend, "127.0.0.1", 0)
         address = f"127.0.0.1:{runner.run(listening.__aenter__())}"
@@ -118,6 +120,34 @@ def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
             task.cancel()
         await until(lambda: not frontend._traffic.live)
         assert await answers_rightly(client)
+
+    door(test)
+
+
+@pytest.mark.parametrize("kind", ["grpc", "http"])
+def test_a_client_that_never_reads_its_finished_reply_gives_way_when_the_queue_is_full(door, kind, caplog):
+    async def test(frontend, client):
+        asked = {"n": QUEUE, "max_tokens": 30, "ignore_eos": True, "logprobs": 20, "prompt_logprobs": 20}
+        options = [("grpc.http2.lookahead_bytes", 16), ("grpc.http2.bdp_probe", 0)]
+        async with grpc.aio.insecure_channel(client.address, options) as channel:
+            if kind == "grpc":
+                stalled = InferenceServiceStub(channel).Generate(pb.GenerateRequest(text="a", sampling=asked))
+            else:  # Its reply is some megabytes, which is more than the sockets hold.
+                body = json.dumps({"prompt": [5] * 400, "stream": True, **asked})
+                stalled, writer = await asyncio.open_connection("127.0.0.1", frontend.http_port)
+                writer.write(
+                    f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode()
+                )
+            await until(lambda: frontend._admission._stalled)
+            assert await answers_rightly(client)
+            assert "its client has stopped reading" in caplog.text
+            if kind == "grpc":
+                with pytest.raises(grpc.RpcError, match="cut off"):
+                    while await stalled.read():
+                        pass
+            else:
+                with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
+                    assert b"[DONE]" not in await stalled.read()
 
     door(test)
 

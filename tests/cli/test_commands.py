@@ -29,7 +29,7 @@ def test_a_port_that_another_server_has_is_named_with_its_flag(server, flag):
 @pytest.mark.skipif(has_nvidia_gpu(), reason="this machine has a GPU")
 def test_a_gpu_that_jax_cannot_use_is_an_error_and_not_a_move_to_the_cpu():
     done = jaxserve("serve", TINY, "--port=0", "--grpc-port=0", "--device=cuda")
-    assert refused(done, "JAX cannot use an NVIDIA GPU"), done.stderr
+    assert refused(done, "the NVIDIA driver cannot be used"), done.stderr
 
 
 def test_a_small_pool_shortens_the_context_aloud_whatever_kubernetes_sets(serve):

@@ -57,6 +57,28 @@ def test_a_file_as_people_type_it_means_what_it_says(parse, encoding):
     )
 
 
+def test_a_typed_file_gives_the_clean_files_result(parse):
+    clean = "max-model-len: 32000\nkv-cache-memory-bytes: 4294967296\nenforce-eager: true\nallow-credentials: true\n"
+    typed = "\ufeffmax_model_len: 32k\r\nkv_cache_memory_bytes : 4GiB \r\nenforce_eager: yes\r\nallow-credentials: True"
+    wanted = Config(
+        model="m", max_model_len=32000, kv_cache_memory_bytes=2**32, enforce_eager=True, allow_credentials=True
+    )
+    assert parse("m", typed) == parse("m", clean) == wanted
+
+
+def test_a_key_comes_from_the_flag_the_file_or_either_variable_and_is_never_shown(parse, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "v")
+    assert parse("m").api_key == ("v",)
+    monkeypatch.setenv("JAXSERVE_API_KEY", "j\n")
+    assert [parse("m").api_key, parse("m", "api-key: 0123").api_key] == [("j",), ("0123",)]
+    assert parse("m --api-key a b", "api-key: f").api_key == ("a", "b")
+    shown = [repr(parse("m --api-key hunter2")), parse("m --api-key hunter2é"), parse("m --apikey=hunter2")]
+    shown += [
+        parse("m", text) for text in ("api-key: 'hunter2", "api-key: [hunter2", "api-key:hunter2", "api-key: *hunter2")
+    ]
+    assert not [text for text in shown if "hunter2" in text]
+
+
 @pytest.mark.parametrize(
     ("line", "file", "words"),
     [
@@ -73,6 +95,8 @@ def test_a_file_as_people_type_it_means_what_it_says(parse, encoding):
         ("m --port", None, "expected one argument"),
         ("m --kv-cache-memory-bytes 1G --num-gpu-blocks-override 9", None, "give one"),
         ("m --config absent.yaml", None, "absent.yaml cannot be read"),
+        ("m", "api-key:", "api-key is empty"),
+        ("m --ssl-keyfile k", None, "without --ssl-certfile"),
         ("m", "max-num-seq: 4", "try: max-num-seqs"),
         ("m", "port: 1\nport: 2", "given twice"),
         ("m", "max-num-seqs: 1\nmax_num_seqs: 2", "given twice"),
@@ -113,7 +137,7 @@ def test_each_vllm_flag_with_nothing_to_do_gets_one_line_that_says_why(parse, ca
 
 
 @pytest.mark.parametrize(
-    "line", ["--kv-cache-dtype fp8", "--enable-lora", "--rope-scaling {}", "--api-key hunter2", "--quantization awq"]
+    "line", ["--kv-cache-dtype fp8", "--enable-lora", "--rope-scaling {}", "--hf-token hunter2", "--quantization awq"]
 )
 def test_a_vllm_flag_that_would_change_results_is_refused_by_name(parse, line):
     error = parse(f"m {line}")

@@ -5,6 +5,7 @@ shared, reused or freed wrongly changes the output, which is compared with that 
 """
 
 import zlib
+from types import SimpleNamespace
 
 import numpy as np
 from hypothesis import given, settings
@@ -43,6 +44,7 @@ def alone(order):
 class Device:
     def __init__(self, limits):
         self.limits, self.computed, self.spoil = limits, 0, False
+        self.executables = SimpleNamespace(most_tokens=limits.tokens)
         self.pool = np.zeros((limits.pages + 1, limits.page_size), np.int64)
         self.table = np.zeros((limits.slots + 1, limits.table_width), int)
         self.last, self.seed = np.zeros((2, limits.slots + 1), int)
@@ -71,7 +73,7 @@ class Device:
         self.last[slots] = NOT_A_NUMBER if self.spoil else (np.array(self.hidden)[places] + self.seed[slots]) % VOCAB
         tokens = self.last[slots[: len(step.draws)]].tolist()
         probed = [Score(self.hidden[probe.place], probe.token, [], []) for probe in step.probes]
-        return lambda: Outcome(tokens, [None] * len(tokens), probed)
+        return lambda: Outcome(tokens, [None] * len(tokens), probed, finite=not self.spoil)
 
 
 class Harness:
@@ -215,6 +217,19 @@ def test_a_request_that_met_nan_leaves_nothing_in_the_cache():
         harness.add([1] * 9, 3)
         harness.finish()
     assert harness.outputs == [[NOT_A_NUMBER], alone(harness.orders[1])]
+    assert harness.cached == {}
+
+
+def test_nan_in_a_prompt_that_is_given_up_before_its_first_token_stays_out_of_the_cache_too():
+    harness = Harness(tokens=8)
+    harness.device.spoil = True
+    given_up = harness.add([1] * 30, 3)
+    harness.turn()
+    harness.scheduler.remove(given_up)
+    harness.finish()
+    harness.device.spoil = False
+    harness.add([1] * 30, 3)
+    harness.finish()
     assert harness.cached == {}
 
 

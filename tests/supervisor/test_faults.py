@@ -1,77 +1,35 @@
-"""Real signals and real deaths. Faults are put into the engine from here, by a `sitecustomize`."""
+"""Starting and stopping, with real signals and real deaths. Faults are put in by a `sitecustomize`."""
 
 import os
 import signal
-import socket
 
-import grpc
-import openai
 import pytest
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from jaxserve import Client, UnavailableError
 from tests.support.checkpoints import expected
-from tests.support.servers import SLOW_STEPS, alive, until
+from tests.support.servers import SLOW_STEPS, alive, free_ports, until
 
 CASE = expected("llama3-tiny")["cases"][0]
 
-RAISES_ON_SIGNAL = f"""{SLOW_STEPS}
-    import signal
-    def fail(*_): raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS")
-    signal.signal(signal.SIGUSR1, fail)
-"""
 
-
-def begun(server, count, **asked):
-    streams = [server.client.stream(CASE["prompt"], temperature=0, ignore_eos=True, **asked) for _ in range(count)]
+def begun(client, count, **asked):
+    streams = [client.stream(CASE["prompt"], temperature=0, ignore_eos=True, **asked) for _ in range(count)]
     return streams, [next(stream).token_ids for stream in streams]
 
 
-def grpc_health(address):
-    with grpc.insecure_channel(address) as channel:
-        answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), wait_for_ready=True)
-    return answer.ServingStatus.Name(answer.status)
-
-
-@pytest.mark.parametrize(
-    ("fault", "words"),
-    [
-        (signal.SIGKILL, "killed by SIGKILL"),
-        (signal.SIGABRT, "killed by SIGABRT"),
-        (signal.SIGUSR1, "status 1: RuntimeError: CUDA_ERROR_ILLEGAL_ADDRESS"),
-        (signal.SIGSTOP, "no step in 3 s"),
-    ],
-    ids=["killed", "aborts", "raises", "hangs"],
-)
-def test_when_the_engine_is_lost_every_stream_and_the_exit_say_why(serve, fault, words):
-    server = serve("llama3-tiny", "--step-timeout=3", engine_code=RAISES_ON_SIGNAL).ready()
-    streams, _ = begun(server, 4)
-    events = server.openai.completions.create(
-        model="", prompt="a", max_tokens=400, stream=True, extra_body={"ignore_eos": True}
-    )
-    os.kill(server.engine_pid, fault)
-    for stream in streams:
-        with pytest.raises(UnavailableError, match=words):
-            list(stream)
-    with pytest.raises(openai.APIError, match=words):
-        list(events)
-    assert server.process.wait(60) == 1
-    assert words in server.log.splitlines()[-2]
-    assert not alive(server.engine_pid)
-
-
-def test_sigterm_lets_open_streams_finish_and_takes_no_new_one(serve):
-    server = serve("llama3-tiny", engine_code=SLOW_STEPS).ready()
-    streams, tokens = begun(server, 2, max_tokens=150)
+def test_sigterm_lets_open_streams_finish_even_if_the_engine_dies_and_takes_no_new_one(serve):
+    server = serve("llama3-tiny", "--shutdown-timeout=300", engine_code=SLOW_STEPS).ready()
+    streams, tokens = begun(server.client, 2, max_tokens=150)
     server.process.terminate()
     until(lambda: server.get("/health") == (503, {"state": "draining"}))
-    assert server.get("/live")[0] == 200 and grpc_health(server.address) == "NOT_SERVING"
+    assert server.get("/live")[0] == 200 and server.grpc_health() == "NOT_SERVING"
     with pytest.raises(UnavailableError, match="draining"):
         server.client.generate("a")
+    os.kill(server.engine_pid, signal.SIGKILL)
     for stream, first in zip(streams, tokens, strict=True):
         whole = first + [token for chunk in stream for token in chunk.token_ids]
         assert (len(whole), whole[:24]) == (150, CASE["token_ids"])
-    assert server.process.wait(60) == 0 and not alive(server.engine_pid)
+    assert server.process.wait(60) == 0 and not alive(server.engine_pid) and server.log.count("engine ready") == 2
 
 
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
@@ -79,11 +37,14 @@ def test_ctrl_c_or_the_end_of_the_drain_ends_streams_with_an_error(serve, stop):
     server = serve(
         "llama3-tiny", f"--shutdown-timeout={0.1 if stop == signal.SIGTERM else 99}", engine_code=SLOW_STEPS
     ).ready()
-    [stream], _ = begun(server, 1)
-    server.process.send_signal(stop)
-    with pytest.raises(UnavailableError, match="shut down"):
-        list(stream)
-    assert server.process.wait(60) == 0 and not alive(server.engine_pid) and "Traceback" not in server.log
+    until(lambda: len(server.children()) == 2)
+    engines = server.children()
+    with Client(server.address, resume_timeout=0) as client:
+        [stream], _ = begun(client, 1)
+        server.process.send_signal(stop)
+        with pytest.raises(UnavailableError, match="shut down"):
+            list(stream)
+    assert server.process.wait(60) == 0 and not any(map(alive, engines)) and "Traceback" not in server.log
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGTERM])
@@ -94,27 +55,59 @@ def test_a_starting_server_says_so_and_leaves_no_engine_however_it_ends(serve, t
         note = pathlib.Path({str(tmp_path / "pid")!r})
         loader.place = lambda *_: (note.write_text(str(os.getpid())), time.sleep(600))
     """
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-        http, port = one.getsockname()[1], two.getsockname()[1]
+    http, port = free_ports()
     server = serve("llama3-tiny", f"--port={http}", f"--grpc-port={port}", engine_code=stuck)
-    server.http_address = f"127.0.0.1:{http}"
+    server.http_address, server.address = f"127.0.0.1:{http}", f"127.0.0.1:{port}"
     pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
     assert [server.get(route) for route in ("/health", "/live")] == [
         (503, {"state": "starting"}),
         (200, {"state": "starting"}),
     ]
-    assert server.get("/v1/models")[0] == 503 and grpc_health(f"127.0.0.1:{port}") == "NOT_SERVING"
+    assert server.get("/v1/models")[0] == 503 and server.grpc_health() == "NOT_SERVING"
     with Client(f"127.0.0.1:{port}") as client, pytest.raises(UnavailableError, match="starting"):
         client.generate("a")
+    os.kill(pid, signal.SIGSTOP)  # So that it cannot end by any doing of its own.
     server.process.send_signal(stop)
     until(lambda: not alive(pid))
 
 
-def test_an_engine_that_dies_while_starting_is_reported_with_its_stage(serve):
-    dies = "import os\nfrom jaxserve.checkpoint import loader\nloader.place = lambda *_: os.abort()"
+def test_an_engine_that_dies_while_starting_is_reported_with_its_stage_and_its_last_words(serve):
+    dies = "import os\nfrom jaxserve.checkpoint import loader\nloader.place = lambda *_: (print('so long'), os.abort())"
     server = serve("llama3-tiny", engine_code=dies)
     assert server.process.wait(120) == 1
-    assert "error: while loading weights, the engine was killed by SIGABRT" in server.log
+    problem, fix = server.log.splitlines()[-2:]
+    assert problem == "error: while loading weights, the engine was killed by SIGABRT." and "jaxserve doctor" in fix
+    for report in (server.log, server.termination_log.read_text()):
+        assert "killed by SIGABRT" in report and "| so long" in report
+
+
+def test_an_engine_that_cannot_import_its_packages_says_so(serve):
+    server = serve("llama3-tiny", engine_code="sys.modules['jaxserve_kernels'] = None")
+    assert server.process.wait(120) == 1
+    assert "could not import a package" in server.log.splitlines()[-2] and "jaxserve_kernels" in server.log
+
+
+WRONG_SUMS = """
+    import jax
+    jit = jax.jit
+    from jaxserve.engine import trials
+    class Lossy:
+        device_put = staticmethod(jax.device_put)
+        jit = staticmethod(lambda add_up, **options: jit(lambda parts: add_up(parts[1:]), **options))
+    trials.jax = Lossy
+"""
+ALL_REDUCE_HANGS = f"""{WRONG_SUMS}
+    import time
+    trials.DEADLINE, Lossy.jit = 1, lambda *_, **__: time.sleep(600)
+"""
+
+
+@pytest.mark.parametrize(("code", "how"), [(WRONG_SUMS, "exited with status 1"), (ALL_REDUCE_HANGS, "hung for 1 s")])
+def test_a_mesh_whose_all_reduce_is_wrong_or_hangs_never_serves(serve, code, how):
+    server = serve("llama3-tiny", "-tp", 2, engine_code=code)
+    assert server.process.wait(120) == 1
+    assert f"error: while checking the all-reduce, the engine {how}: a collective between" in server.log
+    assert "in check_all_reduce" in server.log  # Its traceback, or where it stood.
 
 
 KERNEL_ABORTS = """

@@ -22,6 +22,7 @@ from jaxserve.config import Config
 from jaxserve.engine import sizing
 from jaxserve.engine.programs import Programs, compiler_options
 from jaxserve.models.llama import Runtime
+from jaxserve.supervisor.supervisor import in_safe_mode
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends
 from jaxserve_sharding.mesh import make_mesh
@@ -104,20 +105,22 @@ def graphs_and_all_reduces(programs):
 
 def main(folder, backend):
     model = read_architecture(Path(folder))
-    config = Config(model=folder, tensor_parallel_size=2, max_model_len=16000)
+    config = Config(model=folder, tensor_parallel_size=2, max_model_len=16000, device="cuda")
+    options = compiler_options(config)
     usable = int(H100_BYTES * config.gpu_memory_utilization)
     with absent_h100s(2) as mesh:
         runtime = Runtime(mesh, matmul.on_gpu, backends.load(backend, gpu=True))
 
         def measure(limits):
-            return sizing.working_bytes(Programs(model, runtime, limits, "bfloat16", compiler_options(gpu=True)))
+            return Programs(model, runtime, limits, "bfloat16", options).working_bytes() + sizing.GPU_HEADROOM
 
         limits, budget = sizing.plan_limits(config, model, "bfloat16", gpu=True, usable=usable, measure=measure)
-        programs = Programs(model, runtime, limits, "bfloat16", compiler_options(gpu=True))
+        programs = Programs(model, runtime, limits, "bfloat16", options)
         numbers = math.prod(programs.memory.pools[0].shape) // 2
         report = {
             "usable_bytes": usable,
             "weight_bytes": budget.weights,
+            "working_bytes": budget.working,
             "kv_tokens": limits.pages * limits.page_size,
             "layer_pool_bytes": 2 * numbers,
             "decode": describe(programs.lower_forward(32), numbers),
@@ -129,10 +132,8 @@ def main(folder, backend):
         }
         shallow = msgspec.structs.replace(model, windows=(None,))
         report["default_flags"], report["safe_flags"] = (
-            graphs_and_all_reduces(
-                Programs(shallow, runtime, limits, "bfloat16", compiler_options(gpu=True, graphs=on, own_all_reduce=on))
-            )
-            for on in (True, False)
+            graphs_and_all_reduces(Programs(shallow, runtime, limits, "bfloat16", compiler_options(each)))
+            for each in (config, in_safe_mode(config))
         )
     print(json.dumps(report))
 

@@ -7,12 +7,15 @@ import http.client
 import json
 import os
 import re
+import socket
 import subprocess
 import sys
 import textwrap
 import time
 
+import grpc
 import openai
+from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve import Client
@@ -50,24 +53,35 @@ def jaxserve(*arguments, env=None, **options):
     return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}), **options)
 
 
-def in_engine(folder, code):
-    """The environment in which an engine, and no other process, first runs `code`."""
+def free_ports():
+    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
+        return one.getsockname()[1], two.getsockname()[1]
+
+
+def in_engine(folder, code, server_code="pass"):
+    """The environment in which an engine first runs `code`, and the command that starts it runs `server_code`."""
     folder.mkdir(parents=True, exist_ok=True)
-    body = textwrap.indent(textwrap.dedent(code), "    ")
-    (folder / "sitecustomize.py").write_text(f"import sys\nif 'jaxserve.engine' in sys.orig_argv:\n{body}")
+    engine, server = (textwrap.indent(textwrap.dedent(each), "    ") for each in (code, server_code))
+    (folder / "sitecustomize.py").write_text(
+        f"import sys\nif 'jaxserve.engine' in sys.orig_argv:\n{engine}\nelif 'jaxserve' in sys.orig_argv:\n{server}"
+    )
     return {"PYTHONPATH": str(folder)}
 
 
 class Server:
-    def __init__(self, folder, model, *flags, engine_code=None, env=None, small=True):
+    def __init__(self, folder, model, *flags, engine_code="pass", server_code="", env=None, small=True):
         folder.mkdir()
-        self._log = folder / "log"
+        self._log, self.termination_log = folder / "log", folder / "termination-log"
+        self.termination_log.touch()
+        server_code = textwrap.dedent(server_code) + (
+            f"\nfrom jaxserve.supervisor import death\ndeath.TERMINATION_LOG = {str(self.termination_log)!r}"
+        )
         model = CHECKPOINTS / model if (CHECKPOINTS / model).exists() else model
         defaults = [f"--{name}={value}" for name, value in SMALL.items()] if small else ["--device=cpu"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*JAXSERVE, "serve", str(model), "--port=0", "--grpc-port=0", *defaults, *map(str, flags)],
-                env=os.environ | (env or {}) | (in_engine(folder, engine_code) if engine_code else {}),
+                env=os.environ | (env or {}) | in_engine(folder, engine_code, server_code),
                 stdout=log,
                 stderr=log,
             )
@@ -81,9 +95,22 @@ class Server:
         until(lambda: "Ready." in self.log or self.process.poll() is not None, 500)
         assert "Ready." in self.log, self.log
         self.address, self.http_address = re.search(r"gRPC on (\S+), HTTP on (\S+)", self.log).groups()
-        self.engine_pid = int(re.search(r"engine ready \(pid (\d+)", self.log)[1])
         self.client = Client(self.address)
         return self
+
+    @property
+    def engine_pid(self):
+        """Of the last engine to become ready."""
+        return int(re.findall(r"engine ready \(pid (\d+)", self.log)[-1])
+
+    def children(self):
+        listed = subprocess.run(["ps", "-o", "pid=", "--ppid", str(self.process.pid)], capture_output=True, text=True)
+        return [*map(int, listed.stdout.split())]
+
+    def grpc_health(self):
+        with grpc.insecure_channel(self.address) as channel:
+            answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), wait_for_ready=True)
+        return answer.ServingStatus.Name(answer.status)
 
     @functools.cached_property
     def openai(self):

@@ -30,9 +30,10 @@ class InferenceServiceStub(object):
 
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
+    UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
-    UNAVAILABLE         the server is starting or stopping, or its engine has died
+    UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
     INTERNAL            this request failed, and others may not have
     """
 
@@ -69,14 +70,18 @@ class InferenceServiceServicer(object):
 
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
+    UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
-    UNAVAILABLE         the server is starting or stopping, or its engine has died
+    UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
     INTERNAL            this request failed, and others may not have
     """
 
     def Generate(self, request, context):
         """Streams a reply. Cancelling the call, or passing its deadline, stops the work.
+
+        The response header `jaxserve-seed` says that the request was accepted, and with which seed. If the engine dies, the
+        stream pauses and goes on. While it has nothing to send, an empty response comes every 5 seconds as a keep-alive.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -137,9 +142,10 @@ class InferenceService(object):
 
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
+    UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
-    UNAVAILABLE         the server is starting or stopping, or its engine has died
+    UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
     INTERNAL            this request failed, and others may not have
     """
 

@@ -40,12 +40,28 @@ def run(attention: Attention, queries: jax.Array, pool: jax.Array, rows: Rows, w
     return attention.attend(queries, pool, plan, window=window)
 
 
-def disagreement(candidate: Attention, reference: Attention, shapes: Shapes, window: int | None) -> str | None:
-    """How `candidate` differs from `reference` on the default device, or None if they agree."""
+def dense(queries: jax.Array, pool: jax.Array, rows: Rows, window: int | None) -> np.ndarray:
+    """Attention in NumPy, one request at a time, which owes nothing to the device."""
+    q, stored = np.asarray(queries, np.float32), np.asarray(pool, np.float32)
+    offsets, lengths, slots, table = map(np.asarray, rows)
+    attended = np.zeros_like(q)
+    for start, end, length, slot in zip(offsets[:-1], offsets[1:], lengths, slots, strict=True):
+        if end > start:
+            keys, values = np.concatenate(stored[table[slot]], axis=2)[:, :, :length].swapaxes(0, 1)
+            distance = np.arange(length - (end - start), length)[:, None, None, None] - np.arange(length)
+            scores = np.einsum("thgd,hsd->thgs", q[start:end], keys) / np.sqrt(q.shape[-1])
+            weights = np.exp(scores) * (distance >= 0) * (distance < (window or length))
+            attended[start:end] = np.einsum("thgs,hsd->thgd", weights / weights.sum(-1, keepdims=True), values)
+    return attended
+
+
+def disagreement(candidate: Attention, reference: Attention | None, shapes: Shapes, window: int | None) -> str | None:
+    """How `candidate` differs from `reference`, or else from NumPy, on the default device. None if they agree."""
     page = shapes.page_size
     # Decode rows on both sides of a page's edge and past the window, a fresh prompt, and a chunk in mid-prompt.
     spans = [(1, 1), (1, page), (1, page + 1), (1, (window or 0) + 200), (35, 35), (21, 2 * page + 150)]
     batch = random_batch(shapes, spans, tokens=64, rows=8)
-    ours, theirs = (np.asarray(run(version, *batch, window), np.float32) for version in (candidate, reference))
+    ours = np.asarray(run(candidate, *batch, window), np.float32)
+    theirs = np.asarray(run(reference, *batch, window), np.float32) if reference else dense(*batch, window)
     error = float(np.abs(ours - theirs).max())
     return None if error <= TOLERANCE else f"its result is off by {error:.3g}, and {TOLERANCE} is allowed"

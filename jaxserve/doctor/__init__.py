@@ -1,0 +1,1 @@
+"""Checks a machine: describes it, judges the description, and tries the devices."""

@@ -1,0 +1,62 @@
+"""Compiles an engine's programs, or loads them from the compile cache."""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from jax.stages import Compiled
+
+from jaxserve.engine.batch import bucket
+from jaxserve.engine.programs import Programs
+
+
+class Executables:
+    """They refuse a shape that they were not compiled for, so a step cannot compile.
+
+    Even from the cache, a bucket takes about a second to trace and load. So an engine that streams are waiting for can
+    begin with one bucket of each program, large enough for every slot, and load the others while it serves.
+    """
+
+    def __init__(self, programs: Programs, progress: Callable[[int, int], None], *, all_buckets: bool = True) -> None:
+        self._programs, limits = programs, programs.limits
+        tokens = limits.token_buckets if all_buckets else [bucket(limits.token_buckets, limits.rows(limits.tokens))]
+        draws = limits.draw_buckets if all_buckets else limits.draw_buckets[-1:]
+        # Tracing holds the GIL and XLA does not, so each program compiles while the next ones are traced.
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
+            forward = {size: threads.submit(programs.lower_forward(size).compile) for size in reversed(tokens)}
+            sample = {size: threads.submit(programs.lower_sample(size).compile) for size in draws}
+            lowerings = programs.lower_admit, programs.lower_recall, programs.lower_score
+            single = [threads.submit(lower().compile) for lower in lowerings]
+            jobs = [*forward.values(), *sample.values(), *single]
+            for done, job in enumerate(jobs, 1):
+                job.result()
+                progress(done, len(jobs))
+        # By bucket, smallest first. Each is replaced and never changed, since another thread may be adding to it.
+        self.forward = {size: forward[size].result() for size in tokens}
+        self.sample = {size: sample[size].result() for size in draws}
+        self.admit, self.recall, self.score = (job.result() for job in single)
+        self.rest: Future[None] | None = None
+
+    @property
+    def most_tokens(self) -> int:
+        """That a step can have by now."""
+        if self.rest and self.rest.done():
+            self.rest.result()
+        return min(next(reversed(self.forward)), self._programs.limits.tokens)
+
+    def load_rest(self) -> None:
+        self.rest = ThreadPoolExecutor(1).submit(self._load_rest)
+
+    def _load_rest(self) -> None:
+        """The smallest comes first, for a lone stream, and then the largest, for prompts."""
+        programs, sizes = self._programs, self._programs.limits.token_buckets
+        for size in (sizes[0], sizes[-1], *sizes):
+            if size not in self.forward:
+                self.forward = _with(self.forward, size, programs.lower_forward(size).compile())
+        for size in programs.limits.draw_buckets:
+            if size not in self.sample:
+                self.sample = _with(self.sample, size, programs.lower_sample(size).compile())
+
+
+def _with(programs: dict[int, Compiled], size: int, program: Compiled) -> dict[int, Compiled]:
+    return dict(sorted((programs | {size: program}).items()))

@@ -1,0 +1,77 @@
+"""`jaxserve plan`. Llama-3.1-8B has 8,030,261,248 parameters, and 128 KiB of KV for each token."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from jaxserve.cli import main
+from tests.support.checkpoints import CHECKPOINTS
+
+LLAMA_8B = str(CHECKPOINTS / "llama-3.1-8b-shape")
+
+
+@pytest.fixture
+def plan(capsys):
+    def run(line):
+        status = main.run(["plan", LLAMA_8B, "--json", *line.split()])
+        made = json.loads(capsys.readouterr().out)
+        assert status == (0 if made["fits"] else 1)
+        return made
+
+    return run
+
+
+def test_llama_8b_on_an_h20_has_the_published_weights_and_about_vllms_pool(plan):
+    made = plan("--gpu H20 --max-num-seqs 32 --max-model-len 32768 --swap-space 16")
+    assert made["fits"] and made["weights_bytes_per_device"] == 2 * 8_030_261_248 and made["advice"] == []
+    assert made["kv_cache_tokens"] == pytest.approx(574_400, rel=0.02)
+    assert made["kv_cache_bytes_per_device"] == made["kv_cache_tokens"] * 128 * 1024
+    parts = sum(made[f"{part}_bytes_per_device"] for part in ("weights", "working", "kv_cache"))
+    assert 0.999 * 0.9 * 95 * 2**30 < parts <= 0.9 * 95 * 2**30
+
+
+@pytest.mark.parametrize(
+    ("line", "among"),
+    [
+        ("--gpu v100-16gb", "--tensor-parallel-size 2"),
+        ("--gpu v100-32gb --max-model-len 100k", "--gpu a100-40gb"),
+        ("--gpu a100-40gb --dtype float32 --max-model-len 32k", "--dtype auto"),
+        ("--gpu h100 --gpu-memory-utilization 0.1", "--tensor-parallel-size 4"),
+    ],
+)
+def test_each_piece_of_advice_makes_it_fit_and_a_smaller_change_would_not(plan, line, among):
+    made = plan(line)
+    assert not made["fits"] and among in made["advice"]
+    for advice in made["advice"]:
+        assert plan(f"{line} {advice}")["fits"]
+        name, value = advice.split()
+        less = {"--max-model-len": 64, "--gpu-memory-utilization": -0.01}.get(name)
+        assert not less or not plan(f"{line} {name} {type(less)(value) + less}")["fits"]
+
+
+def test_a_context_that_is_shortened_is_told_with_what_would_restore_it(plan):
+    made = plan("--gpu v100-32gb")
+    assert made["dtype"] == "float16" and made["max_model_len"] == made["kv_cache_tokens"] < 131072
+    assert made["advice"] == ["--tensor-parallel-size 2 would hold the model's whole 131072 tokens"]
+
+
+@pytest.mark.parametrize(
+    ("line", "words"),
+    [
+        ("", "--gpu with one of"),
+        ("--gpu a100", "a100-40gb"),
+        ("--gpu v100-16gb --dtype bfloat16", "--dtype float16"),
+        ("--gpu h100 --max-model-len 1M", "the model allows"),
+    ],
+)
+def test_a_mistake_is_exit_2(capsys, line, words):
+    assert main.run(["plan", LLAMA_8B, *line.split()]) == 2 and words in capsys.readouterr().err
+
+
+def test_the_table_needs_no_jax():
+    command = [sys.executable, "-X", "importtime", "-m", "jaxserve", "plan", LLAMA_8B, "--gpu", "h20"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    assert "jaxlib" not in done.stderr
+    assert all(words in done.stdout for words in ("14.96 GiB", "working memory", "KV pool", "131,072", "at once"))

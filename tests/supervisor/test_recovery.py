@@ -1,0 +1,192 @@
+"""Engines that die in service, under real clients. Faults are put in by signals and a `sitecustomize`."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import grpc
+import openai
+import pytest
+
+from jaxserve import Client, UnavailableError
+from jaxserve_client.replies import join
+from jaxserve_client.v1 import inference_pb2 as pb
+from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
+from tests.support.checkpoints import CHECKPOINTS, expected
+from tests.support.servers import SLOW_STEPS, Server, alive, until
+
+CASES = expected("llama3-tiny")["cases"]
+
+# Files in the server's folder steer these. With `hold`, a new engine waits before it is ready. With `broken`, every
+# step aborts. A request with the salt "poison" aborts the step that admits it.
+FAULTS = f"""{SLOW_STEPS}
+    import os, pathlib, signal
+    from jaxserve.engine.runner import Runner
+    here = pathlib.Path(__file__).parent
+    def fail(*_): raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS in a secret place")
+    signal.signal(signal.SIGUSR1, fail)
+    def warm_up(self):
+        while (here / "hold").exists(): time.sleep(0.02)
+    def forward(self, step, forward=Runner.forward):
+        if (here / "broken").exists() or any(each.order.cache_salt == "poison" for each in step.admissions):
+            os.abort()
+        forward(self, step)
+    Runner.warm_up, Runner.forward = warm_up, forward
+"""
+QUICK = """
+    from jaxserve.frontend import frontend
+    from jaxserve.supervisor import restarts, supervisor
+    frontend.TICK_SECONDS, supervisor.SPARE_AFTER_SECONDS = 0.1, 0
+    restarts.PAUSES = tuple(pause / 10 for pause in restarts.PAUSES)
+"""
+
+ASKED = [
+    {"temperature": 0},
+    {"temperature": 1.3, "seed": 1, "top_p": 0.9, "n": 2, "logprobs": 2},
+    {"temperature": 0.8, "seed": 2, "repetition_penalty": 1.3, "frequency_penalty": 0.7, "min_tokens": 50},
+    {"temperature": 0, "presence_penalty": 1.5, "logit_bias": {7: 3}, "stop": ["e e e e e e", "the end"]},
+]
+
+
+@pytest.fixture(scope="module")
+def frail(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("frail") / "server"
+    with Server(folder, "llama3-tiny", "--step-timeout=4", engine_code=FAULTS, server_code=QUICK) as server:
+        server.folder = folder
+        yield server.ready()
+
+
+def streams_of(client):
+    prompts = (case["prompt"] for case in CASES * 2)
+    return [
+        client.stream(prompt, max_tokens=60, ignore_eos=True, **asked)
+        for prompt, asked in zip(prompts, ASKED, strict=False)
+    ]
+
+
+def gist(chunks):
+    reply = join(chunks)
+    choices = [(each.token_ids, each.text, each.finish_reason, len(each.logprobs or ())) for each in reply.choices]
+    return choices, reply.usage.prompt_tokens, reply.usage.completion_tokens
+
+
+@pytest.fixture(scope="module")
+def undisturbed(frail):
+    with ThreadPoolExecutor() as threads:
+        gists = [*map(gist, threads.map(list, streams_of(frail.client)))]
+    assert gists[0][0][0][0][:24] == CASES[0]["token_ids"]
+    return gists
+
+
+@pytest.mark.parametrize(
+    ("fault", "cause"),
+    [
+        (signal.SIGKILL, "was killed by SIGKILL: something outside jaxserve ended it"),
+        (signal.SIGABRT, "was killed by SIGABRT"),
+        (signal.SIGUSR1, "exited with status 1: a GPU kernel made an illegal memory access"),
+        (signal.SIGSTOP, "finished no step in 4 s (--step-timeout)"),
+    ],
+    ids=["killed", "aborts", "raises", "hangs"],
+)
+def test_streams_outlive_their_engine_with_the_tokens_of_an_undisturbed_run(frail, undisturbed, fault, cause):
+    before, old, cause = frail.metrics(), frail.engine_pid, f"while serving, the engine {cause}"
+    events = frail.openai.completions.create(
+        model="", prompt=CASES[0]["prompt"], max_tokens=60, temperature=0, stream=True, extra_body={"ignore_eos": True}
+    )
+    streams = streams_of(frail.client)
+    firsts = [[next(stream), next(stream)] for stream in streams]
+    (frail.folder / "hold").touch()
+    os.kill(old, fault)
+    until(lambda: frail.get("/health")[0] != 200)
+    assert frail.get("/health") == (503, {"state": "recovering", "cause": cause})
+    assert frail.get("/live")[0] == 200 and frail.grpc_health() == "NOT_SERVING"
+    with ThreadPoolExecutor() as threads:
+        newcomer = threads.submit(frail.client.generate, CASES[1]["prompt"], temperature=0, max_tokens=24)
+        until(newcomer.running)
+        (frail.folder / "hold").unlink()
+        assert newcomer.result().token_ids == CASES[1]["token_ids"]
+    assert [gist([*first, *stream]) for first, stream in zip(firsts, streams, strict=True)] == undisturbed
+    assert "".join(event.choices[0].text for event in events) == undisturbed[0][0][0][1]
+
+    assert frail.get("/health") == (200, {"state": "ready"}) and not alive(old)
+    assert cause in frail.log and cause in frail.termination_log.read_text()
+    assert ("a secret place" in frail.termination_log.read_text()) == (fault == signal.SIGUSR1)
+    counted = frail.metrics() - before
+    assert counted["jaxserve:engine_deaths_total"] == 1 and counted["vllm:request_success_total"] == 7
+    assert counted["vllm:generation_tokens_total"] == 60 + 24 + sum(made for _, _, made in undisturbed)
+
+
+def test_a_frozen_engine_is_found_with_nothing_to_do_and_keep_alives_hold_both_doors(frail):
+    (frail.folder / "hold").touch()
+    os.kill(frail.engine_pid, signal.SIGSTOP)
+    until(lambda: frail.get("/health")[1]["state"] == "recovering")
+    asked = {"temperature": 0, "max_tokens": 24}
+    with (
+        grpc.insecure_channel(frail.address) as channel,
+        frail.openai.completions.with_streaming_response.create(
+            model="", prompt=CASES[0]["prompt"], stream=True, extra_body={"return_token_ids": True}, **asked
+        ) as response,
+    ):
+        call = InferenceServiceStub(channel).Generate(pb.GenerateRequest(text=CASES[0]["prompt"], sampling=asked))
+        lines = filter(None, response.iter_lines())
+        assert [next(call), next(call)] == [pb.GenerateResponse()] * 2
+        assert [next(lines), next(lines)] == [": keep-alive"] * 2
+        (frail.folder / "hold").unlink()
+        events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
+        assert [token for event in events for token in event["choices"][0]["token_ids"]] == CASES[0]["token_ids"]
+        assert [token for message in call for token in message.token_ids] == CASES[0]["token_ids"]
+
+
+def test_a_prompt_that_was_half_scored_is_scored_once(frail):
+    asked = {"prompt": [3 + index % 500 for index in range(480)], "prompt_logprobs": 1, "max_tokens": 1, "n": 2}
+    whole = frail.client.generate(**asked).prompt_logprobs
+    with ThreadPoolExecutor() as threads:
+        turns = frail.metrics()["jaxserve:engine_turns_total"]
+        reply = threads.submit(frail.client.generate, **asked)
+        until(lambda: frail.metrics()["jaxserve:engine_turns_total"] > turns + 4)
+        os.kill(frail.engine_pid, signal.SIGKILL)
+        for choice in reply.result().choices:
+            assert [each.logprob for each in choice.prompt_logprobs[1:]] == pytest.approx(
+                [each.logprob for each in whole[1:]], abs=1e-3
+            )
+
+
+def test_a_request_that_keeps_killing_engines_fails_alone_and_is_not_sent_again(frail, undisturbed):
+    before = frail.metrics()
+    streams = streams_of(frail.client)
+    firsts = [next(stream) for stream in streams]
+    with pytest.raises(openai.InternalServerError, match=r"this request killed 4 engines in a row; last, .*SIGABRT"):
+        frail.openai.with_options(max_retries=2).completions.create(
+            model="", prompt="a", extra_body={"cache_salt": "poison"}
+        )
+    assert [gist([first, *stream]) for first, stream in zip(firsts, streams, strict=True)] == undisturbed
+    counted = frail.metrics() - before
+    assert (counted["jaxserve:engine_deaths_total"], counted["jaxserve:killer_requests_total"]) == (4, 1)
+    assert frail.metrics()["jaxserve:safe_mode"] == 0
+
+
+def test_engines_that_die_of_any_request_end_the_server_with_the_cause_and_no_request_is_blamed(serve):
+    server = serve("llama3-tiny", engine_code=FAULTS, server_code=QUICK).ready()
+    (server.termination_log.parent / "broken").touch()
+    with Client(server.address, resume_timeout=0) as client, pytest.raises(UnavailableError, match="SIGABRT"):
+        client.generate("a")
+    assert server.process.wait(60) == 1
+    problem = "gave up after 6 engines in a row died: while serving, the engine was killed by SIGABRT"
+    assert problem in server.log.splitlines()[-2] and problem in server.termination_log.read_text()
+    assert "another engine in 0.4 s" in server.log and not alive(server.engine_pid)
+
+
+@pytest.mark.slow
+def test_a_short_soak_loses_nothing():
+    soak = [
+        sys.executable,
+        CHECKPOINTS.parents[1] / "benchmarks" / "soak.py",
+        "--requests=200",
+        "--kills=3",
+        "--device=cpu",
+    ]
+    done = subprocess.run(soak, capture_output=True, text=True)
+    assert done.returncode == 0 and "lost 0, wrong 0" in done.stdout, done.stdout + done.stderr
