@@ -19,18 +19,18 @@ class Server:
     url: str
 
     def __init__(self, log: asyncio.StreamReader) -> None:
-        self._log = ""
+        self.log = ""
         self._reader = asyncio.create_task(self._read(log))
 
     async def _read(self, log: asyncio.StreamReader) -> None:
         async for line in log:
-            self._log += line.decode()
+            self.log += line.decode()
 
     async def found(self, pattern: str, count: int = 1) -> Any:
         """Waits for the log's `count`th match."""
-        while len(matches := re.findall(pattern, self._log)) < count:
+        while len(matches := re.findall(pattern, self.log)) < count:
             if self._reader.done():
-                raise SystemExit(f"the server ended:\n{self._log[-3000:]}")
+                raise SystemExit(f"the server ended:\n{self.log[-3000:]}")
             await asyncio.sleep(0.02)
         return matches[count - 1]
 

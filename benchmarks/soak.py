@@ -132,6 +132,8 @@ async def soak(server: Server, doors: Doors, args: argparse.Namespace) -> bool:
     )
     print(f"pre-empted {await doors.metric('vllm:num_preemptions_total'):.0f}, KV in use at the end {held[0]:.0%}")
     print(f"the front end's memory: {early / 2**20:.1f} MiB in the second quarter, {late / 2**20:.1f} in the last")
+    if deaths != args.kills:
+        print(server.log, file=sys.stderr)
     return not (tally["lost"] or tally["wrong"] or any(held)) and deaths == args.kills and late < MOST_GROWTH * early
 
 

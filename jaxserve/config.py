@@ -118,7 +118,8 @@ class Config:
 
     def require_model(self) -> None:
         if not self.model:
-            raise StartupError("no model was given", "HuggingFaceTB/SmolLM2-135M-Instruct as the first argument")
+            fix = "MODEL before --api-key, which takes several keys" if len(self.api_key) > 1 else None
+            raise StartupError("no model was given", fix or "HuggingFaceTB/SmolLM2-135M-Instruct as the first argument")
 
     @property
     def model_names(self) -> tuple[str, ...]:

@@ -22,7 +22,7 @@ def read_config_file(location: str | os.PathLike[str]) -> dict[str, Any]:
         raise StartupError(f"--config {path} cannot be read: {error.strerror}", "check the path") from None
     except yaml.YAMLError as error:
         cause = re.sub(r'in "<byte string>", (line \d+, column \d+):.*?\^', r"at \1;", str(error), flags=re.S)
-        cause = re.sub(r" '[^']{2,}'(?= at line)", "", cause)  # It may be a key.
+        cause = re.sub(r" '[^']{2,}'(?=\s+at line)", "", cause)  # It may be a key.
         raise StartupError(f"{path} is not valid YAML: {cause.rstrip(';')}", _FIX) from None
     if root is None:
         return {}

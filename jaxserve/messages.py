@@ -49,6 +49,15 @@ class Examine(msgspec.Struct, tag=True):
     architecture: Architecture | None
 
 
+class Rehearse(msgspec.Struct, tag=True):
+    """In place of Start: compile for GPUs that are not there."""
+
+    config: Config
+    architecture: Architecture
+    gpu: str
+    cuda: tuple[int, int]  # The newest that their driver supports.
+
+
 class Add(msgspec.Struct, tag=True):
     id: int
     prompt: list[int]
@@ -91,6 +100,19 @@ class Passed(msgspec.Struct, tag=True):
     """The answer to Examine: what each trial showed."""
 
     trials: dict[str, str]
+
+
+class Rehearsed(msgspec.Struct, tag=True):
+    """The answer to Rehearse. Bytes are those of one device."""
+
+    attention_backend: str
+    temp_bytes: int
+    working_bytes: int
+    all_reduces: int  # In one forward pass.
+    decode_tokens: int  # The rest describes the forward pass and the sampling of a step of this size.
+    decode_cuda_graphs: int
+    decode_launches_outside_graphs: int
+    decode_nccl_calls: int
 
 
 class Ready(msgspec.Struct, tag=True):
@@ -141,8 +163,9 @@ class Heartbeat(msgspec.Struct, tag=True):
     """Takes the place of reports while the engine has nothing to do."""
 
 
-ToEngine = Start | Examine | Add | Abort
-FromEngine = Progress | Notice | Refusal | Passed | Ready | Report | Heartbeat
+ToEngine = Start | Examine | Rehearse | Add | Abort
+Answer = Ready | Passed | Rehearsed | Refusal  # To the first message.
+FromEngine = Progress | Notice | Answer | Report | Heartbeat
 
 HEADER = struct.Struct("<I")
 decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode

@@ -101,9 +101,9 @@ class ResumableStream(Tries):
 
     def on_message(self, message: pb.GenerateResponse) -> Chunk | None:
         """None for a keep-alive, and for the end of a choice that had ended before the stream was resumed."""
+        self.on_progress()
         if message.index in self._finished or not (message.token_ids or message.finish_reason):
             return None
-        self.on_progress()
         chunk = wire.decode_chunk(message)
         self._tokens[chunk.index] += chunk.token_ids
         if chunk.finish_reason:

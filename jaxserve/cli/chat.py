@@ -39,7 +39,8 @@ def _connect(arguments: argparse.Namespace) -> Client:
         raise StartupError(str(error), "the server's key, in --api-key or JAXSERVE_API_KEY") from None
     except UnavailableError as error:
         fix = "start one with `jaxserve serve MODEL`, or give its gRPC port with --server, and --tls if it has TLS"
-        raise StartupError(str(error), "wait until it is ready" if str(error).endswith("starting") else fix) from None
+        fixes = {"is starting": "wait until it is ready", "its certificate": "--ca-file, with the server's certificate"}
+        raise StartupError(str(error), next((fixes[sign] for sign in fixes if sign in str(error)), fix)) from None
     return client
 
 

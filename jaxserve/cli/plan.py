@@ -1,9 +1,13 @@
 """Says whether and how a model fits on a kind of GPU. Needs only its config.json."""
 
 import argparse
+import asyncio
 import dataclasses
 import json
+import re
 from dataclasses import dataclass
+
+import msgspec
 
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint import hub
@@ -11,8 +15,12 @@ from jaxserve.checkpoint.hf_config import check_length, read_architecture
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config import Config
 from jaxserve.engine import sizing
-from jaxserve.errors import StartupError
-from jaxserve_sharding.gpus import GPUS, Gpu
+from jaxserve.errors import EngineCrashError, StartupError
+from jaxserve.messages import Refusal, Rehearse, Rehearsed
+from jaxserve.supervisor.death import Death
+from jaxserve.supervisor.environment import rehearsal_environment
+from jaxserve.supervisor.errand import run_errand
+from jaxserve_sharding.gpus import GPUS, Gpu, cuda_of_driver
 from jaxserve_sharding.memory import GIB
 
 SHORT_REQUEST = 2048  # Tokens; a typical chat, for the second figure of concurrency.
@@ -41,8 +49,12 @@ class Plan:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--gpu", metavar="NAME", help=", ".join(GPUS))
     parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    parser.add_argument("--compile", action="store_true", help="compile for those GPUs, with the compile extra")
+    parser.add_argument(
+        "--driver-version", metavar="N", help="of their driver, such as 535, for --compile (default: 575)"
+    )
     add_flags(parser)
-    parser.usage = "%(prog)s MODEL --gpu NAME [flags of serve] [--json]"
+    parser.usage = "%(prog)s MODEL --gpu NAME [flags of serve] [--compile] [--json]"
 
 
 def run(arguments: argparse.Namespace) -> int:
@@ -54,17 +66,50 @@ def run(arguments: argparse.Namespace) -> int:
         raise StartupError("plan is for GPUs, but --device is cpu", "--device cuda")
     model = read_architecture(hub.locate(config.model, config.revision, config.download_dir, ["config.json"]).folder)
     check_length(model, config.max_model_len)
-    plan = make_plan(config, model, gpu)
-    print(json.dumps(dataclasses.asdict(plan), indent=2) if arguments.json else _table(plan, config, model))
+    if arguments.driver_version and not arguments.compile:
+        raise StartupError("--driver-version matters only to the compiler", "add --compile")
+    plan, compiled = make_plan(config, model, gpu), None
+    if arguments.compile:
+        cuda = _cuda(arguments.driver_version or "575")
+        if plan.weights_bytes_per_device < plan.usable_bytes_per_device:
+            compiled = _compile(config, model, gpu, cuda)
+            plan = make_plan(config, model, gpu, compiled.working_bytes)
+    if arguments.json:
+        more = {"compiled": compiled and msgspec.structs.asdict(compiled)} if arguments.compile else {}
+        print(json.dumps(dataclasses.asdict(plan) | more, indent=2))
+    else:
+        print(_table(plan, config, model, compiled))
     return 0 if plan.fits else 1
 
 
-def make_plan(config: Config, model: Architecture, gpu: Gpu) -> Plan:
+def _cuda(driver: str) -> tuple[int, int]:
+    if not (number := re.fullmatch(r"[rR]?(\d{3})(\.\d+)*", driver.strip())):
+        raise StartupError(f"--driver-version cannot be {driver!r}", "what nvidia-smi shows, such as 535 or 535.104.05")
+    if not (cuda := cuda_of_driver(int(number[1]))):
+        fix = "525 or later; with NVIDIA's cuda-compat-12-8 package, 570"
+        raise StartupError(f"driver {driver} is too old for CUDA 12", fix)
+    return cuda
+
+
+def _compile(config: Config, model: Architecture, gpu: Gpu, cuda: tuple[int, int]) -> Rehearsed:
+    question = Rehearse(dataclasses.replace(config, device="cuda", api_key=()), model, gpu.name, cuda)
+    outcome = asyncio.run(run_errand(rehearsal_environment(), question))
+    if isinstance(outcome, Refusal):
+        raise StartupError(outcome.problem, outcome.fix)
+    if isinstance(outcome, Death):
+        raise EngineCrashError(outcome.summary, outcome.sign.fix)
+    assert isinstance(outcome, Rehearsed)
+    return outcome
+
+
+def make_plan(config: Config, model: Architecture, gpu: Gpu, working: int | None = None) -> Plan:
+    """`working` takes the place of the estimate."""
     dtype = sizing.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
-    usable = int(gpu.memory * config.gpu_memory_utilization)
+    usable = gpu.share(config.gpu_memory_utilization)
+    measure = (lambda _: working) if working else None
     common = gpu.name, config.tensor_parallel_size, dtype, usable
     try:
-        limits, budget = sizing.plan_limits(config, model, dtype, gpu=True, usable=usable)
+        limits, budget = sizing.plan_limits(config, model, dtype, gpu=True, usable=usable, measure=measure)
     except sizing.NoRoom as refusal:
         larger = (other for other in sorted(GPUS.values(), key=lambda each: each.memory) if other.memory > gpu.memory)
         elsewhere = [f"--gpu {other.name}" for other in larger if _fits(config, model, dtype, other)]
@@ -87,13 +132,13 @@ def make_plan(config: Config, model: Architecture, gpu: Gpu) -> Plan:
 
 def _fits(config: Config, model: Architecture, dtype: str, gpu: Gpu) -> bool:
     try:
-        sizing.plan_limits(config, model, dtype, gpu=True, usable=int(gpu.memory * config.gpu_memory_utilization))
+        sizing.plan_limits(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization))
     except sizing.NoRoom:
         return False
     return True
 
 
-def _table(plan: Plan, config: Config, model: Architecture) -> str:
+def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed | None) -> str:
     def size(count: int, note: str = "") -> tuple[str, str]:
         return f"{count / GIB:.2f} GiB", note
 
@@ -101,7 +146,7 @@ def _table(plan: Plan, config: Config, model: Architecture) -> str:
     rows = {
         "usable, on each GPU": size(plan.usable_bytes_per_device, share),
         "  weights": size(plan.weights_bytes_per_device),
-        "  working memory": size(plan.working_bytes_per_device, "an estimate"),
+        "  working memory": size(plan.working_bytes_per_device, "by the compiler" if compiled else "an estimate"),
     }
     if plan.fits:
         rows["  KV pool"] = size(plan.kv_cache_bytes_per_device, f"{plan.kv_cache_tokens:,} tokens across the GPUs")
@@ -110,6 +155,16 @@ def _table(plan: Plan, config: Config, model: Architecture) -> str:
             held = plan.kv_cache_tokens // length
             note = f"--max-num-seqs is the limit; the pool holds {held:,}" if held > plan.max_num_seqs else ""
             rows[f"requests of {length:,} at once"] = f"{min(held, plan.max_num_seqs):,}", note
+    if compiled:
+        outside = (
+            f"and {compiled.decode_launches_outside_graphs} launches outside them, for {compiled.decode_tokens} streams"
+        )
+        rows |= {
+            "attention, as compiled": (compiled.attention_backend, ""),
+            "all-reduces in a step": (str(compiled.all_reduces), ""),
+            "CUDA graphs in a decode step": (str(compiled.decode_cuda_graphs), outside),
+            "NCCL calls in it": (str(compiled.decode_nccl_calls), ""),
+        }
     verdict = "fits" if plan.fits else "does not fit"
     lines = [f"{config.model} {verdict} on {plan.devices} x {plan.gpu}, in {plan.dtype}.", ""]
     lines += [f"{name:<30}{value:>12}   {note}".rstrip() for name, (value, note) in rows.items()]

@@ -14,8 +14,9 @@ async def insist(config: Config) -> None:
     if config.device != "cuda":
         return
     findings = rules.judge(await machine.describe(config.tensor_parallel_size), config)
-    if failure := next((finding for finding in findings if finding.status == "fail"), None):
+    # pip's records may be wrong about a plugin that works, so there the engine's own start decides.
+    if failure := next((each for each in findings if each.status == "fail" and each.check != "plugin"), None):
         raise StartupError(failure.detail, str(failure.fix))
     for finding in findings:
-        if finding.status == "warn":
+        if finding.fix:
             log.warning("%s; try: %s", finding.detail, finding.fix)

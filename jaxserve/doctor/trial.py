@@ -3,11 +3,10 @@
 from jaxserve.architecture import Architecture
 from jaxserve.config import Config
 from jaxserve.doctor.finding import Finding
-from jaxserve.messages import Examine, Passed, Ready, Refusal
+from jaxserve.messages import Examine, Passed, Refusal
 from jaxserve.supervisor.death import Death
 from jaxserve.supervisor.environment import engine_environment
-from jaxserve.supervisor.process import EngineProcess
-from jaxserve.supervisor.stages import Stages
+from jaxserve.supervisor.errand import run_errand
 from jaxserve.supervisor.supervisor import in_safe_mode
 
 
@@ -28,12 +27,7 @@ async def try_devices(config: Config, model: Architecture | None) -> list[Findin
 
 async def _examine(config: Config, model: Architecture | None) -> Passed | Refusal | Death:
     # It takes only the memory that it uses, so that it can run beside a server.
-    engine = await EngineProcess.spawn(engine_environment(config) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"})
-    try:
-        engine.send(Examine(config, model))
-        with Stages(engine.progress.stage) as stages:
-            outcome = await engine.follow_start(stages.show)
-    finally:
-        await engine.stop()
-    assert not isinstance(outcome, Ready)
+    environment = engine_environment(config) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    outcome = await run_errand(environment, Examine(config, model))
+    assert isinstance(outcome, Passed | Refusal | Death)
     return outcome

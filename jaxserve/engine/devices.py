@@ -1,6 +1,7 @@
 """Opens the devices, and picks the type that suits them."""
 
 import logging
+import os
 import re
 import time
 from collections.abc import Callable
@@ -16,19 +17,23 @@ from jaxserve.engine.sizing import gpu_dtype, host_bytes
 from jaxserve.errors import StartupError
 from jaxserve.messages import Notice, Progress
 from jaxserve_kernels import matmul
+from jaxserve_kernels.attention.backends import Target
+from jaxserve_sharding import gpus
 from jaxserve_sharding.mesh import make_mesh
 
 
-def open_mesh(
-    config: Config, published: str, tell: Callable[[Notice | Progress], None]
-) -> tuple[Mesh, int | None, str]:
-    """The mesh, its devices' `capability`, and the type to compute in."""
+def open_mesh(config: Config, published: str, tell: Callable[[Notice | Progress], None]) -> tuple[Mesh, Target, str]:
+    """The mesh, its devices as the kernels see them, and the type to compute in."""
     if config.attention_backend == "pallas-interpret" and config.tensor_parallel_size > 1:
         raise StartupError("Mosaic's interpreter runs on one device only", "--tensor-parallel-size 1")
     tell(Progress("opening the devices", deadline=300))
     mesh = make_mesh(open_devices(config.device, config.tensor_parallel_size))
-    major = capability(mesh.devices.flat[0])
-    return mesh, major, choose_dtype(config.dtype, published, major, tell)
+    device = mesh.devices.flat[0]
+    if (major := capability(device)) is None:
+        target = Target(None, os.cpu_count() or 1, gpus.HOPPER)  # For Mosaic's interpreter.
+    else:
+        target = Target(major, getattr(device, "core_count", 0) or 132, gpus.tiles_for(device.device_kind, major))
+    return mesh, target, choose_dtype(config.dtype, published, major, tell)
 
 
 def open_devices(device: str, count: int) -> list[Any]:

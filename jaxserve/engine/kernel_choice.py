@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Mapping
 from jaxserve.errors import StartupError
 from jaxserve.messages import Notice, Progress
 from jaxserve_kernels.attention import backends, check
+from jaxserve_kernels.attention.backends import Target
 from jaxserve_kernels.attention.paged import Shapes
 
 KERNEL_DEADLINE = 180.0  # A kernel that waits on a barrier which never fires hangs for good. Compiling counts.
@@ -18,19 +19,26 @@ def choose_attention(
     asked: str,
     shapes: Shapes,
     windows: Collection[int | None],
-    capability: int | None,
+    target: Target,
     set_aside: Mapping[str, str],
     tell: Callable[[Notice | Progress], None],
+    *,
+    present: bool = True,
 ) -> tuple[str, list[str]]:
-    """The kernel to use, and those that failed. `set_aside` holds any that failed this check in an earlier engine."""
-    if asked == "xla" or (asked == "auto" and capability is None):
+    """The kernel to use, and those that failed. `set_aside` holds any that failed this check in an earlier engine.
+
+    Nothing can be checked on a device that is not `present`.
+    """
+    if asked == "xla" or (asked == "auto" and target.capability is None):
         return "xla", []
     name = "pallas" if asked == "auto" else asked
-    obstacle = backends.obstacle(name, shapes, capability)
+    obstacle = backends.obstacle(name, shapes, target.capability)
     fault = obstacle or set_aside.get(name)
+    if not fault and not present:
+        return name, []
     if not fault:
         tell(Progress("checking the attention kernel", kernel=name, deadline=KERNEL_DEADLINE))
-        if fault := _fault(name, shapes, windows, gpu=capability is not None):
+        if fault := _fault(name, shapes, windows, target):
             # A bad kernel may have spoilt the CUDA context, so the next one serves from a new process.
             raise StartupError(fault, "--attention-backend xla")
         return name, []
@@ -41,9 +49,9 @@ def choose_attention(
     return "xla", [] if obstacle else [name]
 
 
-def _fault(name: str, shapes: Shapes, windows: Collection[int | None], *, gpu: bool) -> str | None:
+def _fault(name: str, shapes: Shapes, windows: Collection[int | None], target: Target) -> str | None:
     try:
-        candidate, reference = backends.load(name, gpu=gpu), backends.load("xla", gpu=gpu)
+        candidate, reference = (backends.load(each, target._replace(cores=check.CORES)) for each in (name, "xla"))
         return next(filter(None, (check.disagreement(candidate, reference, shapes, w) for w in windows)), None)
     except Exception as error:  # Whatever a compiler or a driver raises, the answer is the same.
         return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"

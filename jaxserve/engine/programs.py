@@ -6,7 +6,7 @@ the two counts add and never multiply.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.stages import Lowered
+from jax.stages import Compiled, Lowered
 
 from jaxserve.architecture import Architecture
 from jaxserve.config import Config
@@ -25,6 +25,9 @@ from jaxserve.models.weights import list_weights
 from jaxserve_kernels.attention.paged import Rows, deal
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.padding import HeadSplit
+
+_GRAPHS = "xla_gpu_enable_command_buffer"
+_KNOWS_GRAPH_KINDS = jax.__version_info__ >= (0, 11, 2)
 
 
 class Slots(NamedTuple):
@@ -75,17 +78,15 @@ class Programs:
         table = limits.slots + 1, listed["embedding.weight"].shape[0]
         self.recall = Recall(shaped(table, "int32", None, "vocab"), shaped(table, "float32", None, "vocab"))
 
-    def working_bytes(self) -> int:
-        """What a device needs besides weights and KV: its state, and by the compiler's own count, the largest step.
-
-        Two forward passes may be in flight, but they run one after the other and so share their temporaries.
-        """
-        state: Any = self.memory.hidden, *self.slots, *self.recall
-        held = sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in state)
+    def lower_largest(self) -> list[Lowered]:
         tokens, draws = self.limits.token_buckets[-1], self.limits.draw_buckets[-1]
-        largest = self.lower_forward(tokens), self.lower_sample(draws), self.lower_score()
-        analyses = [lowered.compile().memory_analysis() for lowered in largest]
-        return held + sum(analysis.temp_size_in_bytes for analysis in analyses if analysis)
+        return [self.lower_forward(tokens), self.lower_sample(draws), self.lower_score()]
+
+    @property
+    def state_bytes(self) -> int:
+        """What each device holds between steps, besides the weights and the pools."""
+        arrays: Any = self.memory.hidden, *self.slots, *self.recall
+        return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
     def lower_admit(self) -> Lowered:
         return self._lower(_admit, [self.slots, packing.pack_admissions([], self.limits)], updates=[0])
@@ -107,22 +108,33 @@ class Programs:
             self.recall,
             packing.pack_draws([], draws, self.limits),
         ]
-        return self._lower(self._sample, arguments, updates=[2, 3], answers=True)
+        return self._lower(self._sample, arguments, updates=[2, 3], answers=True, loops=True)
 
     def lower_score(self) -> Lowered:
         arguments = [self.weights, self.memory.hidden, packing.pack_probes([], self.limits)]
-        return self._lower(self._score, arguments, updates=[], answers=True)
+        return self._lower(self._score, arguments, updates=[], answers=True, loops=True)
 
     def _lower(
-        self, program: Callable[..., Any], arguments: list[Any], *, updates: list[int], answers: bool = False
+        self,
+        program: Callable[..., Any],
+        arguments: list[Any],
+        *,
+        updates: list[int],
+        answers: bool = False,
+        loops: bool = False,
     ) -> Lowered:
-        """A program returns the arguments that it updates in place, and then perhaps one array for the host."""
+        """A program returns the arguments that it updates in place, and then perhaps one array for the host.
+
+        With `loops`, those go into its CUDA graph too. Outside one, the host would wait for the device at every turn
+        and every condition around them, and could not prepare the next step meanwhile.
+        """
+        options = {_GRAPHS: _with_loops()} if loops and self._compiler_options and _KNOWS_GRAPH_KINDS else {}
         results = [jax.tree.map(lambda array: array.sharding, arguments[index]) for index in updates]
         jitted = jax.jit(
             program,
             donate_argnums=updates,
             out_shardings=(*results, self._whole) if answers else tuple(results),
-            compiler_options=dict(self._compiler_options),
+            compiler_options=options | dict(self._compiler_options),
         )
         from_host = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=self._whole)
         return jitted.lower(*(from_host(each.shape) if isinstance(each, np.ndarray) else each for each in arguments))
@@ -136,12 +148,13 @@ class Programs:
         """The last result says whether all hidden states are finite. The others are donated to the next step."""
         tokens, slot, counts, lengths, last_pages = packing.unpack_forward(packed, size)
         table = slots.page_table.at[slot, jnp.maximum(lengths - 1, 0) // self.limits.page_size].set(last_pages)
-        row, _, _ = deal(counts, jnp.arange(size))
+        row, _, real = deal(counts, jnp.arange(size))
         # A row may follow its NOT_A_NUMBER for one step, before the host hears of it.
         tokens = jnp.where(tokens == LAST_SAMPLED, jnp.maximum(slots.last_token[slot[row]], 0), tokens)
         rows = Rows(jnp.pad(jnp.cumsum(counts), (1, 0)), lengths, slot, table)
         hidden, pools = self._module(weights)(tokens, memory.pools, rows)
-        memory = Memory(pools, lax.dynamic_update_slice(memory.hidden, hidden, (0, 0)))
+        # A scatter, because XLA would make the update of a slice a copy outside the CUDA graph.
+        memory = Memory(pools, memory.hidden.at[jnp.where(real, jnp.arange(size), len(memory.hidden))].set(hidden))
         return memory, slots._replace(page_table=table), jnp.isfinite(hidden).all()
 
     def _sample(
@@ -184,6 +197,18 @@ def _recall(recall: Recall, slot: jax.Array, lines: tuple[jax.Array, jax.Array])
     return (Recall(*(table.at[slot].set(line) for table, line in zip(recall, lines, strict=True))),)
 
 
+def temp_bytes(largest: Iterable[Compiled]) -> int:
+    """By the compiler's own count. Two forward passes may be in flight, but they run in turn and share theirs."""
+    analyses = [program.memory_analysis() for program in largest]
+    return sum(analysis.temp_size_in_bytes for analysis in analyses if analysis)
+
+
+def _with_loops() -> str:
+    """What XLA puts in graphs by default, and WHILE. An option replaces the list, where a flag could add to it."""
+    kinds = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
+    return f"{kinds},COLLECTIVES_KERNEL" if jax.__version_info__ >= (0, 12) else kinds
+
+
 def compiler_options(config: Config) -> dict[str, Any]:
     """Options, not XLA_FLAGS: those would reach every program, and a name that XLA does not know ends the process."""
     if config.device == "cpu":
@@ -191,7 +216,7 @@ def compiler_options(config: Config) -> dict[str, Any]:
     # A GPU that the KV pool fills looks short of memory to XLA, which would recompute values to save some.
     options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
     if config.enforce_eager:
-        options["xla_gpu_enable_command_buffer"] = ""
+        options[_GRAPHS] = ""
     if config.disable_custom_all_reduce:
         options["xla_gpu_unsupported_use_all_reduce_one_shot_kernel"] = False
         if jax.__version_info__ >= (0, 11, 2):

@@ -6,15 +6,20 @@ from jaxserve.engine.link import Link
 from jaxserve.engine.startup import start_engine
 from jaxserve.engine.trials import examine
 from jaxserve.errors import StartupError
-from jaxserve.messages import Abort, Add, Examine, Heartbeat, Refusal, Start
+from jaxserve.messages import Abort, Add, Examine, Heartbeat, Refusal, Rehearse, Start
 
 
 def serve(link: Link) -> None:
     gc.disable()  # Tracing makes many objects, and nearly all of them stay.
-    [first] = link.receive(wait=None)
+    first, *_ = link.receive(wait=None)  # Only aborts can follow it, and there is nothing yet to abort.
     try:
         if isinstance(first, Examine):
             link.send(examine(first, link.send))
+            return
+        if isinstance(first, Rehearse):
+            from jaxserve.engine.rehearsal import rehearse  # Imports Mosaic, which a CPU engine is spared.
+
+            link.send(rehearse(first, link.send))
             return
         assert isinstance(first, Start)
         engine, ready = start_engine(first, link.send)

@@ -17,6 +17,7 @@ from jaxserve_sharding.padding import HeadSplit, even_spans
 CPU_POOL_CAP = 2 * GIB  # Across all host devices. A CPU's memory is shared with everything else on the machine.
 GPU_HEADROOM = GIB // 2  # For the gaps between allocations, and the compiler's and libraries' scratch space.
 MOST_UTILIZATION = 0.95  # That is ever advised: CUDA's context and NCCL need the rest.
+USEFUL_LENGTH = 4096  # With no --max-model-len, a change that leaves a shorter context is not advised.
 
 ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
@@ -76,10 +77,10 @@ def changes_that_fit(config: Config, model: Architecture, dtype: str, usable: in
         changed = dataclasses.replace(config, **{name: value})
         try:
             share = int(memory * changed.gpu_memory_utilization)
-            _plan(changed, model, "float16" if name == "dtype" else dtype, True, share, None)
+            limits, _ = _plan(changed, model, "float16" if name == "dtype" else dtype, True, share, None)
         except DoesNotFit:
             return False
-        return True
+        return limits.max_length >= (config.max_model_len or min(model.max_length, USEFUL_LENGTH))
 
     hundredths = range(int(100 * config.gpu_memory_utilization) + 1, round(100 * MOST_UTILIZATION) + 1)
     candidates: dict[str, Iterable[Any]] = {
@@ -89,6 +90,8 @@ def changes_that_fit(config: Config, model: Architecture, dtype: str, usable: in
         "tensor_parallel_size": [each for each in (2, 4, 8, 16, 32, 64) if each > config.tensor_parallel_size],
     }
     found = {name: next(filter(partial(fits, name), values), None) for name, values in candidates.items()}
+    if (count := found["tensor_parallel_size"] or 0) > 8:
+        found["tensor_parallel_size"] = f"{count} (which is {count // 8} hosts of 8 GPUs)"
     return [f"{flag(name)} {value}" for name, value in found.items() if value]
 
 
@@ -108,7 +111,7 @@ def _plan(
         # The step's needs do not depend on the pool's size. A pool of one page leaves the compiler room to work.
         estimate = partial(estimate_working_bytes, model, devices, dtype)
         count = measure if measure and budget.room else estimate
-        budget = dataclasses.replace(budget, working=count(_limits(config, model, 1, length, gpu)))
+        budget = dataclasses.replace(budget, working=count(limits_for(config, model, 1, length, gpu)))
     cap = min(_slots(config, gpu) * -(-length // config.block_size), CPU_POOL_CAP // (budget.page * devices))
     pages = config.num_gpu_blocks_override
     if config.kv_cache_memory_bytes:
@@ -121,14 +124,14 @@ def _plan(
         pages=pages,
         cap=None if gpu else cap,
     )
-    return _limits(config, model, pool.pages, pool.max_length, gpu), budget
+    return limits_for(config, model, pool.pages, pool.max_length, gpu), budget
 
 
 def _slots(config: Config, gpu: bool) -> int:
     return config.max_num_seqs or (256 if gpu else 32)
 
 
-def _limits(config: Config, model: Architecture, pages: int, length: int, gpu: bool) -> Limits:
+def limits_for(config: Config, model: Architecture, pages: int, length: int, gpu: bool) -> Limits:
     slots = _slots(config, gpu)
     tokens = min(config.max_num_batched_tokens or (8192 if gpu else 512), slots * length)
     return Limits(tokens, slots, pages, config.block_size, length, gpu, min(config.max_logprobs, model.vocab))

@@ -14,31 +14,28 @@ from jaxserve.engine.batch import Limits
 from jaxserve.engine.executables import Executables
 from jaxserve.engine.kernel_choice import choose_attention
 from jaxserve.engine.loop import Engine
-from jaxserve.engine.programs import Programs, compiler_options
+from jaxserve.engine.programs import Programs, compiler_options, temp_bytes
 from jaxserve.engine.runner import Runner, empty_state
 from jaxserve.engine.scheduler import Scheduler
 from jaxserve.messages import FromEngine, Notice, Progress, Ready, Start
-from jaxserve.models.llama import Runtime
+from jaxserve.models.llama import Runtime, attention_shapes
 from jaxserve.models.weights import list_weights, published_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends
-from jaxserve_kernels.attention.paged import Shapes
-from jaxserve_sharding.padding import HeadSplit
 
 
 def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engine, Ready]:
     config, model = start.config, start.architecture
-    mesh, capability, dtype = devices.open_mesh(config, model.dtype, tell)
-    device, gpu, options = mesh.devices.flat[0], capability is not None, compiler_options(config)
+    mesh, target, dtype = devices.open_mesh(config, model.dtype, tell)
+    device, gpu, options = mesh.devices.flat[0], target.capability is not None, compiler_options(config)
     if mesh.size > 1:
         trials.check_all_reduce(mesh, dtype, options, tell)
 
-    split = HeadSplit.best(model.heads, model.kv_heads, mesh.size)
-    shapes = Shapes(split.local_kv_heads, split.group, model.head_dim, config.block_size, dtype)
+    shapes = attention_shapes(model, mesh.size, config.block_size, dtype)
     backend, set_aside = choose_attention(
-        config.attention_backend, shapes, set(model.windows), capability, start.set_aside, tell
+        config.attention_backend, shapes, set(model.windows), target, start.set_aside, tell
     )
-    runtime = Runtime(mesh, matmul.on_gpu if gpu else matmul.on_cpu, backends.load(backend, gpu=gpu))
+    runtime = Runtime(mesh, matmul.on_gpu if gpu else matmul.on_cpu, backends.load(backend, target))
 
     for name in ("enforce_eager", "disable_custom_all_reduce"):
         if getattr(config, name) and not gpu:
@@ -48,7 +45,10 @@ def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engi
         return Programs(model, runtime, limits, dtype, options)
 
     def measure(limits: Limits) -> int:
-        return start.working_bytes or programs(limits).working_bytes() + sizing.GPU_HEADROOM
+        if start.working_bytes:
+            return start.working_bytes
+        trial = programs(limits)
+        return temp_bytes(each.compile() for each in trial.lower_largest()) + trial.state_bytes + sizing.GPU_HEADROOM
 
     tell(Progress("sizing the KV pool"))
     usable = devices.usable_bytes(device, mesh.size)

@@ -11,11 +11,11 @@ from jaxserve.engine import devices
 from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, cannot_serve
 from jaxserve.engine.programs import compiler_options
 from jaxserve.messages import Examine, FromEngine, Passed, Progress
+from jaxserve.models.llama import attention_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, check
 from jaxserve_kernels.attention.paged import Shapes
 from jaxserve_sharding.mesh import sharding
-from jaxserve_sharding.padding import HeadSplit
 
 DEADLINE = 120.0  # For each trial. NCCL's first call finds the links between GPUs, which can take tens of seconds.
 
@@ -55,24 +55,27 @@ def check_product(mesh: Mesh, dtype: str, tell: Tell) -> None:
 def examine(order: Examine, tell: Tell) -> Passed:
     """With no model, the kernel is tried at the shapes of Llama-3.1-8B."""
     config, model = order.config, order.architecture
-    mesh, capability, dtype = devices.open_mesh(config, model.dtype if model else "bfloat16", tell)
-    gpu = capability is not None
+    mesh, target, dtype = devices.open_mesh(config, model.dtype if model else "bfloat16", tell)
+    gpu = target.capability is not None
     check_product(mesh, dtype, tell)
     trials = {"product": f"right in {dtype} on {mesh.size} x {mesh.devices.flat[0].device_kind}"}
     if mesh.size > 1:
         check_all_reduce(mesh, dtype, compiler_options(config), tell)
         trials["collective"] = f"an all-reduce across {mesh.size} devices gives the right sums"
 
-    heads, kv_heads, dim = (model.heads, model.kv_heads, model.head_dim) if model else (32, 8, 128)
-    split = HeadSplit.best(heads, kv_heads, mesh.size)
-    shapes = Shapes(split.local_kv_heads, split.group, dim, config.block_size, dtype)
+    shapes = (
+        attention_shapes(model, mesh.size, config.block_size, dtype)
+        if model
+        else Shapes(8, 4, 128, config.block_size, dtype)
+    )
     name = "pallas" if config.attention_backend == "auto" else config.attention_backend
-    obstacle = backends.obstacle(name, shapes, capability)
+    obstacle = backends.obstacle(name, shapes, target.capability)
     if obstacle and config.attention_backend != "auto":
         raise cannot_serve(name, obstacle)
     name = "xla" if obstacle else name
     tell(Progress("checking the attention kernel", kernel=name, deadline=KERNEL_DEADLINE))
-    if fault := check.disagreement(backends.load(name, gpu=gpu), None, shapes, model.windows[0] if model else None):
+    candidate = backends.load(name, target._replace(cores=check.CORES))
+    if fault := check.disagreement(candidate, None, shapes, model.windows[0] if model else None):
         raise RuntimeError(f"{name} attention is wrong: {fault}")
     why = f" (pallas does not apply: {obstacle})" if obstacle and gpu else ""
     return Passed(trials | {"kernel": f"{name} attention matches NumPy{why}"})

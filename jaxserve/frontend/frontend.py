@@ -197,7 +197,7 @@ class Frontend:
         try:
             while True:
                 death = await supervisor.watch(traffic.on_report)
-                explained = traffic.on_death(death.cause, self._ready.slots)
+                explained = traffic.on_death(death, self._ready.slots)
                 self._on_ready(await supervisor.recover(death, made_tokens=traffic.made_tokens, explained=explained))
         except EngineCrashError as error:
             self.failure = error

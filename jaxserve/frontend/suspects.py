@@ -33,11 +33,11 @@ class Suspects:
     def in_trial(self) -> bool:
         return bool(self._line or self._on_trial)
 
-    def on_death(self, running: Iterable[int]) -> Suspect | None:
+    def on_death(self, running: Iterable[int], *, from_outside: bool = False) -> Suspect | None:
         """Takes the streams that may have been in a step. Returns the one to blame, if it has now been found."""
         held = {suspect.id: suspect for suspect in self._suspects if not self._cleared(suspect)}
         tried, self._on_trial = self._on_trial, None
-        if tried and tried.id in held:
+        if tried and tried.id in held and not from_outside:
             tried.strikes += 2 if self._tokens_of(tried.id) == tried.mark else 1
         self._suspects = [held.get(stream_id) or Suspect(stream_id) for stream_id in running]
         for suspect in self._suspects:

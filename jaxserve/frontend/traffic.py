@@ -12,6 +12,8 @@ from jaxserve.frontend.metrics import Clock, Metrics
 from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.suspects import CLEARING_TOKENS, Suspects
 from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Ready, Report, Sampling
+from jaxserve.supervisor.death import Death
+from jaxserve.supervisor.signs import OUTSIDE
 from jaxserve_client.errors import InternalError, JaxserveError
 
 log = logging.getLogger("jaxserve")
@@ -48,18 +50,21 @@ class Traffic:
             else:
                 self._held.add(stream.id)
 
-    def on_death(self, cause: str, slots: int) -> int:
+    def on_death(self, death: Death, slots: int) -> int:
         """Holds every stream for the next engine. If a request is found to blame, returns how many it killed."""
         self._held = set(self.live)
         # An engine admits requests in order, so only as many of the oldest as it has slots can have been in a step.
-        if not (culprit := self._suspects.on_death(itertools.islice(self.live, slots))):
+        running = itertools.islice(self.live, slots)
+        if not (culprit := self._suspects.on_death(running, from_outside=death.sign is OUTSIDE)):
             return 0
         generation = self.live[culprit.id].generation
         log.error(
             "request %s has killed %d engines, and is failed so that others can go on", generation.id, culprit.deaths
         )
         self._metrics.on_culprit()
-        self.fail(generation, InternalError(f"this request killed {culprit.deaths} engines in a row; last, {cause}"))
+        self.fail(
+            generation, InternalError(f"this request killed {culprit.deaths} engines in a row; last, {death.cause}")
+        )
         return culprit.deaths
 
     def on_new_engine(self, ready: Ready) -> None:

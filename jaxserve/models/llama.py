@@ -41,6 +41,11 @@ class Batch(NamedTuple):
     plan: Any  # Attention's, for this layer's window.
 
 
+def attention_shapes(model: Architecture, devices: int, page_size: int, dtype: str) -> paged.Shapes:
+    split = HeadSplit.best(model.heads, model.kv_heads, devices)
+    return paged.Shapes(split.local_kv_heads, split.group, model.head_dim, page_size, dtype)
+
+
 class Linear(nnx.Module):
     def __init__(self, weights: Weights, name: str, matmul: Matmul) -> None:
         self.weight = nnx.Param(weights[f"{name}.weight"])
@@ -139,13 +144,12 @@ class Llama(nnx.Module):
         """Takes the tokens of all requests end to end, and a pool for each layer. Returns [tokens, embed]."""
         model = self.model
         split = HeadSplit.best(model.heads, model.kv_heads, self.runtime.mesh.size)
-        group, page_size = split.group, pools[0].shape[1] // (2 * split.kv_heads)
+        page_size = pools[0].shape[1] // (2 * split.kv_heads)
+        shapes = attention_shapes(model, self.runtime.mesh.size, page_size, self.embedding.dtype.name)
         positions, pages = paged.locate(rows, len(tokens), page_size)
         rotation = rope.rotation(model.rope, model.head_dim, positions)
         plans = {
-            window: self.runtime.attention.plan(
-                rows, tokens=len(tokens), group=group, page_size=page_size, window=window
-            )
+            window: self.runtime.attention.plan(rows, tokens=len(tokens), shapes=shapes, window=window)
             for window in dict.fromkeys(model.windows)
         }
         x, pools = self.embedding[...][tokens], list(pools)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.util
 import logging
 import os
 import sys
@@ -9,8 +10,12 @@ import tempfile
 from pathlib import Path
 
 from jaxserve.config import KEY_VARIABLES, Config
+from jaxserve.errors import StartupError
 
 log = logging.getLogger("jaxserve")
+
+# In Mosaic's interpreter, a warpgroup that waits holds one of XLA's threads. With one for each core, they can run out.
+INTERPRETER_ENVIRONMENT = {"PJRT_NPROC": "16"}
 
 
 def resolve_device(config: Config) -> Config:
@@ -47,6 +52,7 @@ def engine_environment(config: Config) -> dict[str, str]:
     }
     if config.device == "cpu":
         fixed["JAX_NUM_CPU_DEVICES"] = str(config.tensor_parallel_size)
+        fixed |= INTERPRETER_ENVIRONMENT if config.attention_backend == "pallas-interpret" else {}
     else:
         fixed["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory_utilization)
         fixed["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # An arena that grows by pieces cannot be filled.
@@ -60,6 +66,21 @@ def engine_environment(config: Config) -> dict[str, str]:
     if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", ""):
         log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")
     return environment
+
+
+def rehearsal_environment() -> dict[str, str]:
+    """For an engine that compiles for absent GPUs. It touches no real one, and takes nothing from the cache."""
+    nvidia = importlib.util.find_spec("nvidia")
+    folders = (nvidia and nvidia.submodule_search_locations) or []
+    ptxas = [path.parent for folder in folders for path in sorted(Path(folder).glob("*/bin/ptxas"))]
+    if not ptxas or not any(map(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))):
+        problem = "compiling for a GPU needs JAX's CUDA plugin and ptxas, which are not installed"
+        raise StartupError(problem, "install jaxserve with its compile extra")
+    return engine_environment(Config(device="cpu")) | {
+        "PATH": os.pathsep.join([str(ptxas[-1]), os.environ.get("PATH", "")]),
+        "CUDA_VISIBLE_DEVICES": "",
+        "JAX_ENABLE_COMPILATION_CACHE": "0",
+    }
 
 
 def _compile_cache() -> str:

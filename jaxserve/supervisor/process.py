@@ -13,7 +13,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from jaxserve import messages
-from jaxserve.messages import HEADER, FromEngine, Notice, Passed, Progress, Ready, Refusal, Report, ToEngine
+from jaxserve.messages import HEADER, Answer, FromEngine, Notice, Progress, Report, ToEngine
 from jaxserve.supervisor.death import Death, count_oom_kills
 from jaxserve.supervisor.signs import read_signs
 
@@ -70,12 +70,12 @@ class EngineProcess:
         if not self._writer.is_closing():
             self._writer.write(messages.frame(message))
 
-    async def follow_start(self, show: Callable[[Progress | Notice], None]) -> Ready | Passed | Refusal | Death:
-        async def listen() -> Ready | Passed | Refusal | None:
+    async def follow_start(self, show: Callable[[Progress | Notice], None]) -> Answer | Death:
+        async def listen() -> Answer | None:
             while isinstance(message := await self._receive(), Progress | Notice):
                 self.progress = message if isinstance(message, Progress) else self.progress
                 show(message)
-            assert message is None or isinstance(message, Ready | Passed | Refusal)
+            assert message is None or isinstance(message, Answer)
             return message
 
         return await self._unless_dead(listen())

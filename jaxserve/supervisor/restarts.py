@@ -7,6 +7,7 @@ from typing import NamedTuple
 PAUSES = (0.0, 0.0, 1.0, 2.0, 4.0)
 STEADY_SECONDS = 60  # An engine that had no token to make ends a row of deaths by living this long.
 CRASHES, CRASH_WINDOW = 3, 600  # This many crashes in service, within this many seconds, bring safe mode.
+MOST_CULPRITS = 3  # With no token made between them. If every request kills engines, the fault is not theirs.
 
 
 class _Loss(NamedTuple):
@@ -19,6 +20,7 @@ class Restarts:
         self._gpu = gpu
         self._crashed_starting = False
         self._in_service: list[_Loss] = []
+        self._culprits = 0
         self.in_a_row = 0
 
     def on_failed_start(self, *, crash: bool) -> None:
@@ -28,12 +30,16 @@ class Restarts:
 
     def on_death(self, now: float, *, crash: bool, made_tokens: bool, lived: float) -> None:
         self._in_service.append(_Loss(now, crash))
-        self.in_a_row = 1 if made_tokens or lived >= STEADY_SECONDS else self.in_a_row + 1
+        if made_tokens or lived >= STEADY_SECONDS:
+            self.in_a_row = self._culprits = 0
+        self.in_a_row += 1
 
     def explain(self, deaths: int) -> None:
         """The last deaths in service were the work of one request, which is gone."""
-        del self._in_service[-deaths:]
-        self.in_a_row = 1
+        self._culprits += 1
+        if self._culprits <= MOST_CULPRITS:
+            del self._in_service[-deaths:]
+            self.in_a_row = 1
 
     @property
     def pause(self) -> float | None:

@@ -12,7 +12,7 @@ import msgspec
 from jaxserve.architecture import Architecture
 from jaxserve.config import Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.messages import Abort, Add, Passed, Ready, Refusal, Report, Start
+from jaxserve.messages import Abort, Add, Ready, Refusal, Report, Start
 from jaxserve.supervisor import signs
 from jaxserve.supervisor.death import Death
 from jaxserve.supervisor.environment import engine_environment, resolve_device
@@ -119,7 +119,7 @@ class Supervisor:
             engine.send(msgspec.structs.replace(self._start, config=config, hurry=hurry))
             with Stages(engine.progress.stage) as stages:
                 outcome = await engine.follow_start(stages.show)
-            assert not isinstance(outcome, Passed)
+            assert isinstance(outcome, Ready | Refusal | Death)
             if isinstance(outcome, Ready):
                 self.stage_seconds, self._ready_since = stages.seconds, time.monotonic()
                 _log_summary(outcome, engine.pid, stages.seconds)

@@ -4,12 +4,15 @@ import asyncio
 import random
 import signal
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import grpc
 import pytest
 
 from jaxserve import AsyncClient, Client, DeadlineExceededError, UnavailableError
+from jaxserve_client import failover
 from jaxserve_client.replies import join
+from jaxserve_client.requests import checked_request
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.checkpoints import expected
@@ -123,3 +126,14 @@ def test_a_stream_with_no_seed_waits_for_its_server_to_return_and_others_give_up
             reply = join([first, *rest.result()])
     picked = random.Random(1).getrandbits(63)
     assert gist(reply) == gist(back.client.generate(CASE["prompt"], seed=picked, **SAMPLED | {"max_tokens": 200}))
+
+
+def test_a_server_that_holds_a_resumed_stream_alive_renews_the_clients_patience(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(failover, "time", clock)
+    lost = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata())
+    stream = failover.ResumableStream(failover.Servers(["a", "b", "c"], 60), checked_request(["x"], {}), None)
+    stream.on_headers([("jaxserve-seed", "1")])
+    for now, following in ((0, "b"), (500, "c")):  # noqa: B007  The clock reads it.
+        assert stream.on_message(pb.GenerateResponse()) is None
+        assert (stream.on_error(lost), stream.address) == (0, following)

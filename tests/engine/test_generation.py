@@ -58,19 +58,24 @@ def test_tiny_models_give_the_reference_tokens(name, devices, budget, page_size,
     check_every_way(engine, expected(name)["cases"], page_size, preempts=small_pool)
 
 
+# With the test that serves them over gRPC on two devices, these chats meet each mesh and each way of running.
 @slow
-@pytest.mark.parametrize(("devices", "budget", "pages"), [(1, 128, None), (2, 64, None), (3, 32, 24)])
-def test_smollm2_gives_the_reference_tokens(devices, budget, pages):
-    folder = smollm2_folder()
-    settings = {"max_num_seqs": 16, "max_num_batched_tokens": budget, "num_gpu_blocks_override": pages or 400}
-    engine = engines.start(folder, tensor_parallel_size=devices, **settings)
-    short, long = SMOLLM2["cases"][:-1], SMOLLM2["cases"][-1:]
-    if (
-        pages
-    ):  # A pool that holds the long chat would hold all the others at once, so that one has an engine of its own.
-        check_every_way(engine, short, 16, preempts=True)
-        engine = engines.start(folder, tensor_parallel_size=devices, **settings | {"num_gpu_blocks_override": 96})
-    check_every_way(engine, long if pages else short + long, 16, preempts=False)
+def test_smollm2_gives_the_reference_tokens_all_at_once_and_then_alone_from_the_cache():
+    settings = {"max_num_seqs": 16, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 400}
+    engine, cases = engines.start(smollm2_folder(), **settings), SMOLLM2["cases"]
+    assert engines.run(engine, [*map(engines.order, cases)])[0] == [case["token_ids"] for case in cases]
+    for case in cases:
+        cached = (len(case["prompt_token_ids"]) - 1) // 16 * 16
+        assert engines.run(engine, [engines.order(case)]) == ([case["token_ids"]], [cached])
+
+
+@slow
+def test_smollm2_gives_the_reference_tokens_on_three_devices_in_small_chunks_with_preemption():
+    settings = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 24}
+    engine = engines.start(smollm2_folder(), tensor_parallel_size=3, **settings)
+    short = SMOLLM2["cases"][:-1]  # A pool that holds the long chat would hold all the others at once.
+    assert engines.run(engine, [*map(engines.order, short)])[0] == [case["token_ids"] for case in short]
+    assert engine.scheduler.load.preemptions
 
 
 def test_a_window_on_some_layers_holds_with_chunks_and_the_prefix_cache(tmp_path):

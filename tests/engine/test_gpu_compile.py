@@ -1,65 +1,162 @@
-"""Llama-3.1-8B's real programs, compiled for two H100s that are not there."""
+"""The engine's real programs, compiled by `jaxserve plan --compile` for GPUs that are not there.
+
+What is asserted is read from the dumps of XLA, Mosaic and ptxas. Layers are alike, so most cases compile a few.
+"""
 
 import importlib.util
 import json
-import os
+import math
 import re
-import subprocess
-import sys
-from pathlib import Path
+from types import SimpleNamespace
 
 import jax
 import pytest
 
-from tests.support.checkpoints import CHECKPOINTS
+from tests.support.checkpoints import copy, edit_json
+from tests.support.servers import jaxserve
 
 pytestmark = [
     pytest.mark.slow,
     pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the compile extra"),
-    pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Pallas needs a jax for Python 3.12"),
+    pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="these are the figures of jax 0.12"),
 ]
-LAYERS = 32
+
+# As published, where they differ from Llama-3.1-8B.
+LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+MISTRAL_7B = {"architectures": ["MistralForCausalLM"], "vocab_size": 32000, "sliding_window": 4096}
+CASES = {
+    "8b-2-h100": ({}, 32, "--gpu h100 -tp 2 --max-model-len 16000"),
+    "8b-1-h20": ({}, 2, "--gpu h20 --max-model-len 32768"),
+    "8b-1-h20-driver-535": ({}, 2, "--gpu h20 --max-model-len 32768 --driver-version=535.104.05"),
+    "70b-4-a100": (LLAMA_70B, 2, "--gpu a100-80gb -tp 4"),
+    "7b-4-v100": (MISTRAL_7B, 2, "--gpu v100-16gb -tp 4 --dtype float16 --max-model-len 32768"),
+}
+PAGES = 33_333
+SHARED_MEMORY = {"h100": 232_448, "h20": 232_448, "a100-80gb": 166_912}
 
 
-@pytest.fixture(scope="module", params=["pallas", "xla"])
-def compiled(request):
-    ptxas = Path(importlib.util.find_spec("nvidia.cuda_nvcc").submodule_search_locations[0], "bin")
-    environment = {"JAX_PLATFORMS": "cpu", "MOSAIC_GPU_DUMP_PTXAS": "1", "PATH": f"{ptxas}:{os.environ['PATH']}"}
-    command = [sys.executable, "-m", "tests.support.absent_gpus", CHECKPOINTS / "llama-3.1-8b-shape", request.param]
-    done = subprocess.run(
-        command, env=os.environ | environment, cwd=CHECKPOINTS.parents[1], capture_output=True, text=True
-    )
+def compile_case(folder, changes, layers, flags):
+    model, xla, mosaic = copy("llama-3.1-8b-shape", folder), folder / "xla", folder / "mosaic"
+    edit_json(model / "config.json", changes | {"num_hidden_layers": layers})
+    xla.mkdir(), mosaic.mkdir()
+    line = ["plan", model, *flags.split(), "--json", f"--num-gpu-blocks-override={PAGES}"]
+    dumps = {"XLA_FLAGS": f"--xla_dump_to={xla}", "MOSAIC_GPU_DUMP_TO": str(mosaic), "MOSAIC_GPU_DUMP_PTXAS": "1"}
+    done = jaxserve(*line, "--compile", env=dumps)
     assert done.returncode == 0, done.stderr[-3000:]
-    report = json.loads(re.search(r"^\{.*\}$", done.stdout, re.M)[0])
-    return report | {"backend": request.param, "spills": re.findall(r"(\d+) bytes spill", done.stdout + done.stderr)}
+    plan = json.loads(done.stdout)
+
+    def texts(where, pattern):
+        return [path.read_text() for path in where.glob(pattern)]
+
+    return SimpleNamespace(
+        plan=plan,
+        compiled=plan["compiled"],
+        layers=layers,
+        flags=flags,
+        log=done.stderr,
+        estimate=json.loads(jaxserve(*[word for word in line if not str(word).startswith("--driver")]).stdout),
+        forwards=texts(xla, "**/*forward*after_optimizations.txt"),
+        samplers=texts(xla, "**/*_s[ac]*after_optimizations.txt"),
+        decode_launches=texts(xla, "decode-*/*thunk_sequence_after_thunk_passes.txt"),
+        ptxas=texts(mosaic, "*.ptxas"),
+        ptx=texts(mosaic, "*.ptx"),
+        resources=texts(mosaic, "*.resources.txt"),
+    )
 
 
-@pytest.mark.parametrize("program", ["decode", "prefill"])
-def test_a_step_updates_the_pool_in_place(compiled, program):
-    step = compiled[program]
-    assert "scatter" in step["pool_operations"]
-    assert set(step["pool_operations"]) <= {"parameter", "bitcast", "fusion", "scatter", "get-tuple-element"}
-    assert step["aliased_bytes"] > LAYERS * compiled["layer_pool_bytes"]
-    assert step["temp_bytes"] < compiled["layer_pool_bytes"] / 2  # No room for a copy of even one layer's keys.
+@pytest.fixture(scope="module", params=CASES)
+def case(request, tmp_path_factory):
+    made = compile_case(tmp_path_factory.mktemp("compiled"), *CASES[request.param])
+    assert (len(made.forwards), len(made.samplers)) == (2, 3)
+    return made
 
 
-def test_the_kernel_is_in_every_layer_and_spills_no_register(compiled):
-    pallas = compiled["backend"] == "pallas"
-    assert compiled["decode"]["kernels"] == compiled["prefill"]["kernels"] == (LAYERS if pallas else 0)
-    assert set(compiled["spills"]) == ({"0"} if pallas else set())
+def fate_of_large_arguments(text):
+    """The operations of the entry that take a matrix of weights or a pool, or a view of one, and how large a result
+    each makes beside that argument."""
+    held, fates = {}, []
+    for name, shape, operation, rest in re.findall(r"%(\S+) = (.*?) ([\w-]+)\((.*)", text[text.index("\nENTRY ") :]):
+        sizes = [math.prod(map(int, dims.split(","))) for dims in re.findall(r"\[([\d,]+)\]", shape)]
+        taken = [held[each] for each in re.findall(r"%([\w.-]+)", rest.partition(")")[0]) if each in held]
+        if (
+            operation == "parameter"
+            and re.search(r'op_name="(weights|memory.pools)', rest)
+            and "," in shape.split("]")[0]
+        ):
+            held[name] = sizes[0]
+        elif taken and (operation == "bitcast" or "scatter" in name) and sizes[0] in taken:
+            held[name] = sizes[0]  # A view, or a write in place.
+        elif taken and operation not in ("tuple", "while"):
+            product = "gemm" in name or "cublas" in rest or "dot" in name
+            fates.append("product" if product else "copy" if set(sizes) & set(taken) else "read")
+    return fates
 
 
-def test_the_only_collectives_are_all_reduces_two_a_layer_and_one_for_the_embedding(compiled):
-    for program in ("decode", "prefill"):
-        assert compiled[program]["all_reduces"] == ["bf16"] * (2 * LAYERS + 1)
-    for program in ("decode", "prefill", "sample", "score", "admit", "recall"):
-        assert (compiled[program]["other_collectives"], compiled[program]["sorts"]) == ([], 0)
+def test_each_gpu_gets_its_kernels_in_every_layer_with_no_spill_and_within_its_shared_memory(case):
+    gpu = case.plan["gpu"]
+    if gpu not in SHARED_MEMORY:
+        assert case.compiled["attention_backend"] == "xla" and "The slower xla version serves" in case.log
+        assert not any("mosaic_gpu" in text for text in case.forwards)
+        return
+    assert case.compiled["attention_backend"] == "pallas"
+    assert [text.count('custom_call_target="mosaic_gpu') for text in case.forwards] == [2 * case.layers] * 2
+    assert case.ptxas and set(re.findall(r"(\d+) bytes spill", "".join(case.ptxas))) == {"0"}
+    assert "serialized" not in "".join(case.ptxas)  # What ptxas says when it takes the asynchrony out of wgmma.
+    sizes = [int(re.search(r"smem_scratch_bytes=(\d+)", text)[1]) for text in case.resources]
+    assert sizes and max(sizes) + 1024 <= SHARED_MEMORY[gpu]  # The barriers come on top.
+    ptx, hopper = "".join(case.ptx), gpu != "a100-80gb"
+    assert set(re.findall(r"\.target (\w+)", ptx)) == {"sm_90a" if hopper else "sm_80"}
+    assert ["wgmma." in ptx, "cp.async.bulk" in ptx, "cp.async.cg" in ptx, "mma.sync" in ptx] == [
+        hopper,
+        hopper,
+        not hopper,
+        True,
+    ]
 
 
-def test_the_pool_fills_the_gpu_and_the_largest_step_still_fits(compiled):
-    peak = compiled["prefill"]["argument_bytes"] + compiled["prefill"]["temp_bytes"] + compiled["sample"]["temp_bytes"]
-    assert 0.98 * compiled["usable_bytes"] < peak < compiled["usable_bytes"]
+def test_a_layer_has_four_products_and_no_weight_or_pool_is_copied_or_transposed(case):
+    for text in case.forwards:
+        fates = fate_of_large_arguments(text)
+        assert fates.count("product") == 4 * case.layers and "copy" not in fates
+        assert text.partition("\n")[0].count("may-alias") > case.layers  # Each pool is updated in place.
+    assert all(set(fate_of_large_arguments(text)) == {"product"} for text in case.samplers)
 
 
-def test_enforce_eager_and_disable_custom_all_reduce_reach_the_compiler(compiled):
-    assert (compiled["default_flags"], compiled["safe_flags"]) == ([True, True], [False, False])
+def test_the_only_collectives_are_all_reduces_two_a_layer_and_one_for_the_embedding_and_nothing_is_sorted(case):
+    wanted = 2 * case.layers + 1 if case.plan["devices"] > 1 else 0
+    assert case.compiled["all_reduces"] == wanted
+    for text in case.forwards:
+        found = re.findall(r"= \(*(\w+)\[.* all-reduce(?:-start)?\(.*channel_id=(\d+)", text)
+        assert [*{channel: dtype for dtype, channel in found}.values()] == [
+            "f16" if "v100" in case.flags else "bf16"
+        ] * wanted
+    for text in case.forwards + case.samplers:
+        assert not re.findall(
+            r" (all-gather|all-to-all|collective-permute|reduce-scatter|sort)[\w-]*\(|RadixSort", text
+        )
+
+
+def test_a_decode_step_on_hopper_is_two_graphs_with_no_nccl_call_unless_the_driver_is_old(case):
+    figures = [case.compiled[f"decode_{name}"] for name in ("cuda_graphs", "launches_outside_graphs", "nccl_calls")]
+    if "driver" in case.flags:
+        assert figures[1] > 5 * case.layers and figures[2] == 0
+    elif case.plan["gpu"] in ("h100", "h20"):
+        assert figures == [2, 0, 0]
+        assert [re.findall(r"^\d+: (\w+)", text, re.M) for text in case.decode_launches] == [["kCommandBuffer"]] * 2
+        assert ("kCollectiveKernel" in "".join(case.decode_launches)) == (case.plan["devices"] > 1)
+    else:
+        assert figures[2] >= 2 * case.layers
+
+
+def test_the_plan_takes_the_compilers_figure_and_the_estimate_is_near_it(case):
+    working = case.plan["working_bytes_per_device"]
+    assert working == case.compiled["working_bytes"] > case.compiled["temp_bytes"] > 0
+    assert case.estimate["working_bytes_per_device"] == pytest.approx(working, rel=0.25)
+
+
+def test_safe_mode_has_no_graph_no_pallas_and_no_all_reduce_of_xlas_own_and_fits_beside_the_same_pool(tmp_path):
+    flags = "--gpu h100 -tp 2 --attention-backend xla --enforce-eager --disable-custom-all-reduce"
+    safe = compile_case(tmp_path, {}, 1, flags)
+    assert safe.compiled["decode_cuda_graphs"] == 0 and safe.compiled["decode_nccl_calls"] > 3
+    assert not re.findall("mosaic_gpu|__triton_collective", "".join(safe.forwards + safe.samplers))
+    assert safe.compiled["working_bytes"] < safe.estimate["working_bytes_per_device"] + 2**27

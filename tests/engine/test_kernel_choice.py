@@ -11,6 +11,7 @@ from jaxserve.errors import StartupError
 from jaxserve.messages import Notice
 from jaxserve_kernels.attention import backends, xla
 from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_sharding.gpus import HOPPER
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Pallas needs a jax for Python 3.12")
 SHAPES = Shapes(1, 4, 64, 16, "bfloat16")
@@ -34,16 +35,18 @@ class Kernel:
 def choose(monkeypatch):
     def run(asked="auto", fault=None, capability=9, shapes=SHAPES, set_aside=()):
         told = []
-        monkeypatch.setattr(backends, "load", lambda name, gpu: xla.FOR_GPU if name == "xla" else Kernel(fault))
-        name, failed = choose_attention(asked, shapes, [None, 40], capability, dict(set_aside), told.append)
+        monkeypatch.setattr(backends, "load", lambda name, target: xla.FOR_GPU if name == "xla" else Kernel(fault))
+        name, failed = choose_attention(
+            asked, shapes, [None, 40], backends.Target(capability, 132, HOPPER), dict(set_aside), told.append
+        )
         assert failed == list(set_aside)
         return name, [message.text for message in told if isinstance(message, Notice)]
 
     return run
 
 
-def test_pallas_is_the_default_on_hopper_and_xla_on_a_cpu(choose):
-    assert choose() == ("pallas", [])
+def test_pallas_is_the_default_on_hopper_and_ampere_and_xla_on_a_cpu(choose):
+    assert choose() == choose(capability=8) == ("pallas", [])
     assert choose(capability=None) == ("xla", [])
 
 
@@ -62,7 +65,8 @@ def test_a_faulty_kernel_is_set_aside_in_one_line_unless_it_was_named(choose, fa
 @pytest.mark.parametrize(
     ("capability", "shapes", "words"),
     [
-        (8, SHAPES, "Hopper"),
+        (7, SHAPES, "Hopper or Ampere"),
+        (8, SHAPES._replace(page_size=8), "not 8"),
         (9, SHAPES._replace(dim=80), "not 80"),
         (9, SHAPES._replace(dtype="float32"), "not float32"),
         (9, SHAPES._replace(page_size=24), "not 24"),

@@ -45,3 +45,10 @@ def test_one_that_kills_each_engine_after_its_first_token_is_found_too():
 @given(st.integers(1, 12), st.lists(st.integers(0, 40), max_size=3))
 def test_three_deaths_of_other_causes_blame_nobody_whenever_they_come(count, gaps):
     assert serve(count, lambda _, steps: bool(gaps) and steps == gaps[-1] and gaps.pop() >= 0)[0] == []
+
+
+def test_kills_from_outside_blame_nobody_however_many():
+    suspects = Suspects(lambda key: 0)
+    for _ in range(10):
+        assert suspects.on_death([7], from_outside=True) is None
+        suspects.call_next()

@@ -114,7 +114,7 @@ KERNEL_ABORTS = """
     import os
     from jaxserve.engine import kernel_choice, startup
     choose = startup.choose_attention
-    startup.choose_attention = lambda asked, shapes, windows, _, *rest: choose(asked, shapes, windows, 9, *rest)
+    startup.choose_attention = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
     kernel_choice.backends.obstacle = lambda *_: None
     kernel_choice._fault = lambda *_, **__: os.abort()
 """

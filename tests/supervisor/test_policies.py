@@ -75,3 +75,14 @@ def test_a_gpu_engine_that_crashes_again_and_again_brings_safe_mode_unless_a_req
     assert restarts.safe_mode == safe
     restarts.explain(2)
     assert not restarts.safe_mode
+
+
+def test_a_server_on_which_every_request_is_blamed_ends():
+    restarts, blamed = Restarts(gpu=False), 0
+    while restarts.in_a_row == 0 or restarts.pause is not None:
+        for _ in range(4):
+            restarts.on_death(0, crash=True, made_tokens=False, lived=1)
+        restarts.explain(4)
+        blamed += 1
+        assert blamed < 10
+    assert blamed > 3

@@ -1,5 +1,6 @@
 """Engines that die in service, under real clients. Faults are put in by signals and a `sitecustomize`."""
 
+import contextlib
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ import grpc
 import openai
 import pytest
 
-from jaxserve import Client, UnavailableError
+from jaxserve import Client, DeadlineExceededError, UnavailableError
 from jaxserve_client.replies import join
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
@@ -138,6 +139,18 @@ def test_a_frozen_engine_is_found_with_nothing_to_do_and_keep_alives_hold_both_d
         events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
         assert [token for event in events for token in event["choices"][0]["token_ids"]] == CASES[0]["token_ids"]
         assert [token for message in call for token in message.token_ids] == CASES[0]["token_ids"]
+
+
+def test_clients_that_leave_while_the_next_engine_imports_do_it_no_harm(frail):
+    before, old = frail.metrics(), frail.engine_pid
+    for pid in sorted(frail.children(), key=old.__eq__):  # The spare too, so that the next one starts from nothing.
+        os.kill(pid, signal.SIGKILL)
+        until(lambda pid=pid: not alive(pid))
+    while frail.engine_pid == old and frail.process.poll() is None:
+        with contextlib.suppress(DeadlineExceededError):
+            frail.client.generate("a", timeout=0.1)
+    assert frail.client.generate(CASES[0]["prompt"], temperature=0, max_tokens=24).token_ids == CASES[0]["token_ids"]
+    assert (frail.metrics() - before)["jaxserve:engine_deaths_total"] == 1
 
 
 def test_a_prompt_that_was_half_scored_is_scored_once(frail):

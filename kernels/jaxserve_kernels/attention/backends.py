@@ -1,17 +1,27 @@
 """The versions of attention by name, and what each needs of the device and the model."""
 
+from typing import NamedTuple
+
 import jax
 
 from jaxserve_kernels.attention import xla
-from jaxserve_kernels.attention.paged import Attention, Shapes
+from jaxserve_kernels.attention.paged import Attention, Shapes, Tuning
+
+
+class Target(NamedTuple):
+    """What the kernels know of a device."""
+
+    capability: int | None  # A GPU's major one; None on a CPU.
+    cores: int
+    tuning: Tuning
 
 
 def obstacle(name: str, shapes: Shapes, capability: int | None) -> str | None:
-    """Why this version cannot serve, or None if it can. `capability` is the GPU's major one, None on a CPU."""
+    """Why this version cannot serve, or None if it can."""
     if name == "xla":
         return None
-    if name == "pallas" and capability != 9:
-        return "it needs a Hopper GPU (H100, H200 or H20)"
+    if name == "pallas" and capability not in (8, 9):
+        return "it needs a Hopper or Ampere GPU, such as an H100, H20 or A100"
     if name == "pallas-interpret" and capability is not None:
         return "the interpreter runs on a CPU"
     if jax.__version_info__ < ((0, 12) if name == "pallas-interpret" else (0, 11, 2)):
@@ -20,14 +30,17 @@ def obstacle(name: str, shapes: Shapes, capability: int | None) -> str | None:
         return f"it needs bfloat16 or float16, not {shapes.dtype}"
     if shapes.dim not in (64, 128):
         return f"it needs a head size of 64 or 128, not {shapes.dim}"
-    if shapes.page_size not in (8, 16, 32) and shapes.page_size % 64:
-        return f"it needs pages of 8, 16, 32 or a multiple of 64 tokens, not {shapes.page_size}"
+    if shapes.group > 64:
+        return f"it needs at most 64 heads for each KV head, not {shapes.group}"
+    small = (16, 32, 64) if capability == 8 else (8, 16, 32, 64)
+    if shapes.page_size not in small and shapes.page_size % 128:
+        return f"it needs pages of {', '.join(map(str, small))} or a multiple of 128 tokens, not {shapes.page_size}"
     return None
 
 
-def load(name: str, *, gpu: bool) -> Attention:
+def load(name: str, target: Target) -> Attention:
     if name == "xla":
-        return xla.FOR_GPU if gpu else xla.FOR_CPU
-    from jaxserve_kernels.attention.hopper import HopperAttention  # Slow to import, and an old jax cannot.
+        return xla.FOR_CPU if target.capability is None else xla.FOR_GPU
+    from jaxserve_kernels.attention.pallas.attention import PallasAttention  # Slow to import, and an old jax cannot.
 
-    return HopperAttention(interpret=name == "pallas-interpret")
+    return PallasAttention(target.capability != 8, target.cores, target.tuning, interpret=name == "pallas-interpret")

@@ -13,6 +13,8 @@ from jaxserve_kernels.attention.paged import Attention, Rows, Shapes, ceil_div
 # a short row by ten times this.
 TOLERANCE = 0.04
 
+CORES = 2  # A kernel on trial is told of so few, so that each has several items of this small batch.
+
 
 def random_batch(
     shapes: Shapes, spans: Sequence[tuple[int, int]], *, tokens: int, rows: int, seed: int = 0
@@ -36,7 +38,9 @@ def random_batch(
 
 @partial(jax.jit, static_argnames=("attention", "window"))
 def run(attention: Attention, queries: jax.Array, pool: jax.Array, rows: Rows, window: int | None) -> jax.Array:
-    plan = attention.plan(rows, tokens=len(queries), group=queries.shape[2], page_size=pool.shape[3], window=window)
+    tokens, kv_heads, group, dim = queries.shape
+    shapes = Shapes(kv_heads, group, dim, pool.shape[3], queries.dtype.name)
+    plan = attention.plan(rows, tokens=tokens, shapes=shapes, window=window)
     return attention.attend(queries, pool, plan, window=window)
 
 
@@ -58,8 +62,8 @@ def dense(queries: jax.Array, pool: jax.Array, rows: Rows, window: int | None) -
 def disagreement(candidate: Attention, reference: Attention | None, shapes: Shapes, window: int | None) -> str | None:
     """How `candidate` differs from `reference`, or else from NumPy, on the default device. None if they agree."""
     page = shapes.page_size
-    # Decode rows on both sides of a page's edge and past the window, a fresh prompt, and a chunk in mid-prompt.
-    spans = [(1, 1), (1, page), (1, page + 1), (1, (window or 0) + 200), (35, 35), (21, 2 * page + 150)]
+    # Decode rows on both sides of a page's edge, and one that is split; a fresh prompt, and chunks in mid-prompt.
+    spans = [(1, 1), (1, page), (1, page + 1), (1, (window or 0) + 900), (35, 35), (21, 2 * page + 400), (3, 130)]
     batch = random_batch(shapes, spans, tokens=64, rows=8)
     ours = np.asarray(run(candidate, *batch, window), np.float32)
     theirs = np.asarray(run(reference, *batch, window), np.float32) if reference else dense(*batch, window)

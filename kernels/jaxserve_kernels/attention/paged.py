@@ -25,6 +25,21 @@ class Shapes(NamedTuple):
     dtype: str
 
 
+class Tuning(Protocol):
+    """The sizes of the Pallas kernels on one kind of GPU. Blocks count tokens of context."""
+
+    @property
+    def decode_block(self) -> int: ...
+    @property
+    def decode_stages(self) -> int: ...
+    @property
+    def decode_items_per_core(self) -> int: ...
+    @property
+    def prefill_block(self) -> int: ...
+    @property
+    def prefill_stages(self) -> int: ...
+
+
 class Rows(NamedTuple):
     """The requests of one step. Row r has the tokens offsets[r]:offsets[r + 1], which end its sequence."""
 
@@ -51,13 +66,18 @@ class Attention(Protocol):
     def pool_dtype(self, dtype: str) -> str:
         """The type to hold a pool's bits in."""
 
-    def plan(self, rows: Rows, *, tokens: int, group: int, page_size: int, window: int | None) -> Any: ...
+    def plan(self, rows: Rows, *, tokens: int, shapes: Shapes, window: int | None) -> Any: ...
 
     def attend(self, queries: jax.Array, pool: jax.Array, plan: Any, *, window: int | None) -> jax.Array: ...
 
 
-def ceil_div(count: Count, size: int) -> Count:
+def ceil_div(count: Count, size: Count | int) -> Count:
     return (count + size - 1) // size
+
+
+def take(array: jax.Array, indices: jax.Array) -> jax.Array:
+    """Plain indexing adds checks for negative indices, which XLA takes seconds to compile across all the layers."""
+    return array.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
 def deal(counts: jax.Array, items: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:

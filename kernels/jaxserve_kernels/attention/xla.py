@@ -1,4 +1,4 @@
-"""Ragged paged attention in plain XLA: the reference, and the path for CPUs and for GPUs before Hopper.
+"""Ragged paged attention in plain XLA: the reference, and the path for CPUs and for GPUs before Ampere.
 
 Both loops turn as often as the step's own tokens require, whatever the pool's size and the length limit, and a long row
 does not make its neighbours pay for its length. Index arithmetic stays in the plan, because what stands in `attend` is
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve_kernels.attention.paged import HIDDEN, KEYS, VALUES, Rows, ceil_div, deal, first_visible
+from jaxserve_kernels.attention.paged import HIDDEN, KEYS, VALUES, Rows, Shapes, ceil_div, deal, first_visible, take
 
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Highest score, sum of weights, weighted sum of values.
 
@@ -60,7 +60,8 @@ class XlaAttention:
         # To scatter into 16-bit floats, XLA's CPU compiler widens the whole pool. Integers it leaves alone.
         return "uint16" if self.widen and dtype != "float32" else dtype
 
-    def plan(self, rows: Rows, *, tokens: int, group: int, page_size: int, window: int | None) -> Plan:
+    def plan(self, rows: Rows, *, tokens: int, shapes: Shapes, window: int | None) -> Plan:
+        page_size = shapes.page_size
         if tokens <= self.small_batch:
             token = jnp.arange(tokens)
             row, _, alone = deal(rows.counts, token)
@@ -134,7 +135,7 @@ class _Context:
         sheets = (pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]) * 2
 
         def read(which: int) -> jax.Array:
-            stored = _take(self.pool.reshape(-1, page_size, dim), sheets + which)
+            stored = take(self.pool.reshape(-1, page_size, dim), sheets + which)
             return lax.bitcast_convert_type(stored, self.dtype).astype(queries.dtype).reshape(-1, kv_heads, size, dim)
 
         def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
@@ -155,9 +156,9 @@ def _attend_alone(queries: jax.Array, context: _Context, plan: Plan) -> jax.Arra
 
     def turn(index: jax.Array, state: Softmax) -> Softmax:
         query, token, position, pages = (_at(field, index) for field in plan.pieces)
-        peak, total, mixed = context.meet(_take(queries, token), position[:, None], position, pages)
+        peak, total, mixed = context.meet(take(queries, token), position[:, None], position, pages)
         new_peak = state[0].at[query].max(peak, wrap_negative_indices=False)
-        old, new = jnp.exp(state[0] - new_peak), jnp.exp(peak - _take(new_peak, query))
+        old, new = jnp.exp(state[0] - new_peak), jnp.exp(peak - take(new_peak, query))
         return (
             new_peak,
             (state[1] * old).at[query].add(total * new, wrap_negative_indices=False),
@@ -209,10 +210,5 @@ def _empty(shape: tuple[int, ...]) -> Softmax:
     return column + HIDDEN, column, jnp.zeros(shape, jnp.float32)
 
 
-# Plain indexing adds checks for negative indices, which XLA takes seconds to compile across all the layers.
 def _at(array: jax.Array, index: jax.Array) -> jax.Array:
     return lax.dynamic_index_in_dim(array, index, keepdims=False, allow_negative_indices=False)
-
-
-def _take(array: jax.Array, indices: jax.Array) -> jax.Array:
-    return array.at[indices].get(mode="clip", wrap_negative_indices=False)

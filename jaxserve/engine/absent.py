@@ -1,0 +1,69 @@
+"""GPUs that are not there, for which programs can be compiled but not run. Needs the `compile` extra.
+
+A process can do this for one architecture only, because Mosaic keeps the first target that it sees.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from unittest import mock
+
+from jax.experimental import topologies
+from jax.experimental.mosaic.gpu import core, utils
+from jax.sharding import Mesh
+
+from jaxserve_sharding.gpus import Gpu
+from jaxserve_sharding.mesh import make_mesh
+
+GPUS_A_HOST = 8
+
+
+@contextlib.contextmanager
+def absent_gpus(gpu: Gpu, count: int, cuda: tuple[int, int] = (12, 9)) -> Iterator[Mesh]:
+    """`cuda` is the newest that the driver supports."""
+    hosts = count // GPUS_A_HOST if count % GPUS_A_HOST == 0 else 1
+    topology = topologies.get_topology_desc(
+        platform="cuda", target_config=_target(gpu, cuda), topology=f"{hosts}x1x{count // hosts}"
+    )
+    with contextlib.ExitStack() as stack:
+        for module in (core, utils):  # Mosaic would ask the default device, which is a CPU. This hook is private.
+            if hasattr(module, "_infer_arch"):
+                stack.enter_context(mock.patch.object(module, "_infer_arch", return_value=gpu.capability))
+        yield make_mesh(topology.devices)
+
+
+def _target(gpu: Gpu, cuda: tuple[int, int]) -> str:
+    """XLA's GpuTargetConfigProto, as text."""
+    major = gpu.capability[0]
+    features = "feature_extension: ACCELERATED_FEATURES" if major == 9 else ""
+    fields = {
+        "cuda_compute_capability": f"{{ major: {major} {features} }}",
+        "device_interconnect_info": f"{{ active_links: {6 * (major - 6)} }}",
+        "core_count": gpu.cores,
+        "fpus_per_core": 128 if major == 9 else 64,
+        "clock_rate_ghz": 1.5,
+        "device_memory_size": gpu.memory,
+        "memory_bandwidth": gpu.bandwidth * 10**9,
+        "l2_cache_size": {7: 6, 8: 40, 9: 50}[major] * 2**20,
+        "shared_memory_per_block": 48 * 1024,
+        "shared_memory_per_block_optin": gpu.shared_memory,
+        "shared_memory_per_core": gpu.shared_memory + (1024 if major > 7 else 0),
+        "threads_per_warp": 32,
+        "threads_per_block_limit": 1024,
+        "threads_per_core_limit": 2048,
+        "registers_per_core_limit": 65536,
+        "registers_per_block_limit": 65536,
+        "max_blocks_per_multiprocessor": 32,
+        "block_dim_limit_x": 2**31 - 1,
+        "block_dim_limit_y": 65535,
+        "block_dim_limit_z": 65535,
+        "thread_dim_limit_x": 1024,
+        "thread_dim_limit_y": 1024,
+        "thread_dim_limit_z": 64,
+        "device_address_bits": 64,
+        "collective_memory_granularity": 2**21,
+        "driver_version": '"{}.{}.0"'.format(*cuda),
+        "runtime_version": '"12.9.0"',
+        "dnn_version": '"9.10.0"' if major == 7 else '"9.23.0"',
+    }
+    device = " ".join(f"{name}: {value}" for name, value in fields.items())
+    return f'gpu_device_info {{ {device} }} platform_name: "CUDA" device_description_str: "{gpu.kind}"'

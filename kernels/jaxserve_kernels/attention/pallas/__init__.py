@@ -1,0 +1,1 @@
+"""Ragged paged attention for Hopper and Ampere GPUs, in Pallas on Mosaic GPU."""

@@ -1,0 +1,97 @@
+"""Cuts a step's attention into items of work, one for each thread block. This runs once a step, in plain XLA.
+
+For one KV head, the queries of the batch form a matrix with a line for each (token, head of its group). An item is a
+tile of those lines, which belong to one request, against a run of blocks of that request's context. So all the heads of
+a group share each read of their keys and values. A tile's other lines get results that nobody reads.
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve_kernels.attention.paged import Rows, ceil_div, deal, first_visible
+
+ALIGNMENT = 8  # A swizzled copy starts on a multiple of this many lines.
+LEAST_BLOCKS = 2  # In a part of a split context: fewer would not overlap a load with a product.
+MERGE_WORK = 2048  # Parts that the merge may read, over all rows and KV heads, unless that is under four a row.
+
+
+class Item(NamedTuple):
+    """Fields are [items] in a plan, and scalars in a kernel. An item past the step's work has no blocks."""
+
+    line: jax.Array  # Where its tile starts.
+    origin: jax.Array  # That line's own number in its sequence: position * group + head.
+    first_block: jax.Array
+    blocks: jax.Array
+    length: jax.Array  # Of its request's whole context.
+    slot: jax.Array
+
+
+class Splits(NamedTuple):
+    """Work for tokens that attend alone. A long context is cut into parts, whose results are merged."""
+
+    items: jax.Array  # [items, fields]
+    parts: jax.Array  # [rows, most parts], the items of each row
+    used: jax.Array  # [rows, most parts], which of those are real
+
+
+class Tiles(NamedTuple):
+    """Work for chunks of prompts, longest contexts first."""
+
+    items: jax.Array  # [items, fields]
+    total: jax.Array  # How many are real.
+    places: jax.Array  # [tokens, group], each line's place among the items' tiles laid end to end
+
+
+def split_contexts(
+    positions: jax.Array,
+    slots: jax.Array,
+    tokens: jax.Array,
+    alone: jax.Array,
+    *,
+    group: int,
+    window: int | None,
+    block: int,
+    wanted: int,
+    most_parts: int,
+) -> Splits:
+    """Makes about `wanted` items of equal size, or one for each row if there are more rows than that."""
+    first = first_visible(positions, window) // block
+    blocks = jnp.where(alone, positions // block + 1 - first, 0)
+    even = jnp.maximum(ceil_div(blocks.sum(), wanted), LEAST_BLOCKS)
+    counts = jnp.minimum(ceil_div(blocks, even), most_parts)
+    row, number, real = deal(counts, jnp.arange(min(wanted + len(blocks), len(blocks) * most_parts)))
+    begin, end = (blocks[row] * edge // jnp.maximum(counts[row], 1) for edge in (number, number + 1))
+    items = Item(
+        line=tokens[row] * group,
+        origin=positions[row] * group,
+        first_block=first[row] + begin,
+        blocks=jnp.where(real, end - begin, 0),
+        length=positions[row] + 1,
+        slot=slots[row],
+    )
+    used = jnp.arange(most_parts) < counts[:, None]
+    parts = (jnp.cumsum(counts) - counts)[:, None] + jnp.arange(most_parts)
+    return Splits(jnp.stack(items, axis=1), jnp.where(used, parts, 0), used)
+
+
+def tile_prompts(rows: Rows, *, tokens: int, group: int, window: int | None, tile: int, block: int) -> Tiles:
+    """Only a request's last tile is partly empty, and no tile meets a block that the mask would hide whole."""
+    begin, end = rows.offsets[:-1] * group, rows.offsets[1:] * group
+    start = begin // ALIGNMENT * ALIGNMENT
+    counts = jnp.where(rows.counts > 1, ceil_div(end - start, tile), 0)
+    most_rows = min(len(counts), tokens // 2)
+    row, number, real = deal(counts, jnp.arange((tokens * group + most_rows * (ALIGNMENT + tile - 2)) // tile))
+    line = (
+        start[row] + (counts[row] - 1 - number) * tile
+    )  # From the last, so that short items fill the gaps at the end.
+    shift = (rows.lengths - rows.offsets[1:])[row] * group  # From a line's place in the batch to its own number.
+    first = first_visible((jnp.maximum(line, begin[row]) + shift) // group, window) // block
+    last = (jnp.minimum(line + tile, end[row]) - 1 + shift) // group // block
+    items = Item(line, line + shift, first, jnp.where(real, last + 1 - first, 0), rows.lengths[row], rows.slots[row])
+
+    row, _, _ = deal(rows.counts, jnp.arange(tokens))
+    own = jnp.arange(tokens * group).reshape(tokens, group) - start[row, None]
+    places = (jnp.cumsum(counts)[row, None] - 1 - own // tile) * tile + own % tile
+    return Tiles(jnp.stack(items, axis=1), counts.sum(), places)

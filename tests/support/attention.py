@@ -1,0 +1,39 @@
+"""Dense attention in float64 NumPy, and how far a version of attention is from it."""
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxserve_kernels.attention import check
+
+# Rounding a result of up to 4, and its weights, to the type; float32 has only the order of sums to differ by.
+TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+def dense(queries, pool, rows, window):
+    queries, pool = np.asarray(queries, np.float64), np.asarray(pool, np.float64)
+    offsets, lengths, slots, table = map(np.asarray, rows)
+    out = np.zeros_like(queries)
+    for begin, end, length, slot in zip(offsets, offsets[1:], lengths, slots, strict=False):
+        keys, values = np.concatenate(list(pool[table[slot]]), axis=2).swapaxes(0, 1)
+        for token in range(begin, end):
+            position = length - (end - token)
+            seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
+            scores = np.einsum("hgd,hsd->hgs", queries[token], keys[:, seen]) / np.sqrt(queries.shape[-1])
+            weights = np.exp(scores - scores.max(-1, keepdims=True))
+            out[token] = np.einsum("hgs,hsd->hgd", weights / weights.sum(-1, keepdims=True), values[:, seen])
+    return out
+
+
+def error(attention, shapes, spans, window, tokens, rows=8, table_width=None):
+    queries, pool, described = check.random_batch(shapes, spans, tokens=tokens, rows=rows)
+    if table_width:  # One shape for all of a property test's examples, so that it compiles once.
+        table = described.page_table
+        described = described._replace(
+            page_table=jnp.asarray(np.pad(table, ((0, 0), (0, table_width - table.shape[1]))))
+        )
+        pool = np.asarray(pool)
+        pool = np.concatenate(
+            [pool, np.full((rows * table_width + 1 - len(pool), *pool.shape[1:]), np.nan, pool.dtype)]
+        )
+    result = np.asarray(check.run(attention, queries, pool, described, window), np.float64)
+    return np.abs(result - dense(queries, pool, described, window)).max()

@@ -1,0 +1,77 @@
+"""Runs the Pallas kernels in Mosaic's interpreter, or lowers them. A failure can wedge the process."""
+
+import contextlib
+import os
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+
+from jaxserve.supervisor.environment import INTERPRETER_ENVIRONMENT
+from jaxserve_kernels.attention import backends, check, paged
+from jaxserve_sharding import gpus
+from tests.support.attention import error
+
+
+def _patches(version, fault):
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    from jaxserve_kernels.attention.pallas import blocks, mma
+
+    kernel, mask, pages, wait = mma.MmaKernel, blocks.Blocks.mask, blocks.Blocks.pages, plgpu.barrier_wait
+    if version == "ampere":  # The interpreter has no cp.async, so this checks the arithmetic alone.
+        yield plgpu, "copy_gmem_to_smem", lambda source, into, **_: into.__setitem__(..., source[...])
+        yield plgpu, "wait_gmem_to_smem", lambda _: None
+    if version == "ampere-with-tma":
+        yield (
+            mma,
+            "MmaKernel",
+            lambda blocks, tile, stages, _, interpreter: kernel(blocks, tile, stages, True, interpreter),
+        )
+    if fault == "mask":
+        yield blocks.Blocks, "mask", lambda self, scores, origin, *rest: mask(self, scores, origin - self.group, *rest)
+    if fault == "page":
+        yield blocks.Blocks, "pages", lambda *given: [*pages(*given)[:1] * 2, *pages(*given)[2:]]
+    if fault == "tail":
+        yield blocks.Blocks, "wipe_tail", lambda *_: None
+    if fault == "wait":  # The wait for a block comes after its use, where the fence is.
+        late = []
+        yield plgpu, "barrier_wait", late.append
+        yield plgpu, "commit_smem", lambda: wait(late.pop())
+
+
+def interpret(version, shapes, spans, window, tokens, fault=None, **tiles):
+    """The largest difference from dense attention, and whether a race was found."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    os.environ.update(INTERPRETER_ENVIRONMENT)
+    jax.config.update("jax_platforms", "cpu")
+    jax.clear_caches()
+    hopper = version == "hopper"
+    target = backends.Target(9 if hopper else 8, 2, (gpus.HOPPER if hopper else gpus.AMPERE)._replace(**tiles))
+    with contextlib.ExitStack() as stack:
+        for patch in _patches(version, fault):
+            stack.enter_context(mock.patch.object(*patch))
+        try:
+            difference = error(backends.load("pallas-interpret", target), shapes, spans, window, tokens)
+        except jax.errors.JaxRuntimeError as failure:
+            if "RACE DETECTED" not in str(failure):
+                raise
+            return float("nan"), True
+    return difference, gpu_callbacks.get_races().races_found
+
+
+def lower(gpu_name, shapes, window):
+    """How many kernels a mixed batch has, once Mosaic has given every value a layout."""
+    from jax.experimental.mosaic.gpu import utils
+
+    os.environ.update(INTERPRETER_ENVIRONMENT)  # The process is shared with `interpret`.
+    jax.config.update("jax_platforms", "cpu")
+    gpu = gpus.GPUS[gpu_name]
+    attention = backends.load("pallas", backends.Target(gpu.capability[0], gpu.cores, gpu.tiles))
+    queries = jnp.zeros((64, shapes.kv_heads, shapes.group, shapes.dim), shapes.dtype)
+    pool = jnp.zeros((9, shapes.kv_heads, 2, shapes.page_size, shapes.dim), shapes.dtype)
+    rows = paged.Rows(*(jnp.zeros(shape, jnp.int32) for shape in (9, 8, 8, (8, 64))))
+    with mock.patch.object(utils, "_infer_arch", return_value=gpu.capability):
+        traced = check.run.trace(attention, queries, pool, rows, window)
+        return traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
