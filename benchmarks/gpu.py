@@ -67,7 +67,7 @@ class Case(NamedTuple):
 
 class Scale(NamedTuple):
     cases: list[Case]
-    sweep: dict[str, list[int]]
+    sweep: list[dict[str, int]]  # Changes to the table's sizes.
     layers: int  # Each has its own KV, so that none finds the last one's in L2.
     rounds: int
     model: str
@@ -78,12 +78,15 @@ class Scale(NamedTuple):
 
 FULL = Scale(
     [Case(1, 1, 32768, 1, 16), Case(1, 1, 8192), Case(32, 1, 2048), Case(256, 1, 1024), Case(1, 4096, 4096)],
-    {"decode_block": [64, 128], "decode_stages": [2, 3, 4], "decode_items_per_core": [2, 3, 6, 12]}
-    | {"prefill_block": [64, 128], "prefill_stages": [2, 3, 4]},
+    [
+        *({"decode_block": block, "decode_stages": stages} for block, stages in ((64, 3), (64, 4), (128, 2))),
+        *({"decode_items_per_core": count} for count in (2, 3, 12)),
+        *({"prefill_block": 64, "prefill_stages": stages} for stages in (2, 3, 4)),
+    ],
     *(8, 20, "llama-3.1-8b-shape", (1, 32, 256), 512, 8192),
 )
 TOY = Scale(
-    [Case(1, 1, 80, 1, 2, 64), Case(1, 16, 16, 1, 2, 64)], {"decode_stages": [3]}, 1, 1, "llama3-tiny", (1, 2), 8, 16
+    [Case(1, 1, 80, 1, 2, 64), Case(1, 16, 16, 1, 2, 64)], [{"decode_stages": 3}], 1, 1, "llama3-tiny", (1, 2), 8, 16
 )
 
 Job = tuple[Any, tuple[Any, ...]]  # A lowered program, and its arguments.
@@ -106,12 +109,22 @@ class Bench:
 
         def layers(queries: jax.Array, pools: list[jax.Array], rows: Rows) -> jax.Array:
             plan = attention.plan(rows, tokens=self._tokens, shapes=self._shapes, window=None)
+            attend = jax.jit(partial(attention.attend, window=None))  # Or Mosaic would lay out each layer's kernels.
             for pool in pools:
-                queries = queries + attention.attend(queries, pool, plan, window=None)
+                queries = queries + attend(queries, pool, plan)
             return queries
 
         arguments = self._queries, self._pools, self._rows
         return jax.jit(layers).lower(*arguments), arguments
+
+    def alone(self, attention: Any) -> Job:
+        """The one Pallas kernel."""
+        plan = jax.jit(partial(attention.plan, tokens=self._tokens, shapes=self._shapes, window=None))(self._rows)
+        kernel = jax.jit(partial(getattr(attention, self._case.phase), group=self._case.group, window=None))
+        arguments = attention.lines(self._queries), self._pools, plan
+        return jax.jit(lambda lines, pools, plan: [kernel(lines, pool, plan) for pool in pools]).lower(
+            *arguments
+        ), arguments
 
     def dense(self, implementation: Any) -> Job:
         """On keys and values that lie in one piece, which is the easier task."""
@@ -154,39 +167,40 @@ def time_all(makers: dict[Any, Callable[[], Job]], scale: Scale) -> dict[Any, fl
 
 def kernels(scale: Scale, target: backends.Target, gpu: gpus.Gpu, dtype: str, toy: bool) -> Iterator[str]:
     tiles, name = gpus.Tiles(*target.tuning), "pallas-interpret" if toy else "pallas"
-    changes = [
-        (field, value) for field, values in scale.sweep.items() for value in values if value != getattr(tiles, field)
-    ]
-    ratios: dict[tuple[str, int], list[float]] = {change: [] for change in changes}
-    yield "| attention, one layer | Pallas | cuDNN, unpaged | XLA |\n| --- | --- | --- | --- |"
+    ratios: dict[gpus.Tiles, list[float]] = {tiles._replace(**change): [] for change in scale.sweep}
+    ratios.pop(tiles, None)
+
+    def changed(other: gpus.Tiles) -> dict[str, int]:
+        return {field: value for field, value in other._asdict().items() if value != getattr(tiles, field)}
+
+    yield "| attention, one layer | Pallas kernel alone | with its plan and merge | cuDNN, unpaged | XLA |"
+    yield "| --- | --- | --- | --- | --- |"
     for case in scale.cases:
         bench = Bench(case, scale, dtype)
         makers: dict[Any, Callable[[], Job]] = {
+            "alone": partial(bench.alone, backends.load(name, target)),
             "pallas": partial(bench.paged, backends.load(name, target)),
             "cudnn": partial(bench.dense, "xla" if toy else "cudnn"),
             "xla": partial(bench.paged, backends.load("xla", target)),
         }
-        for field, value in changes:
-            if field.startswith(case.phase):
-                changed = target._replace(tuning=tiles._replace(**{field: value}))
-                makers[field, value] = partial(bench.paged, backends.load(name, changed))
+        for other in ratios:
+            if case.phase in min(changed(other)):
+                makers[other] = partial(bench.paged, backends.load(name, target._replace(tuning=other)))
         times = time_all(makers, scale)
-        cells = [each if isinstance(each, str) else case.share(each, gpu) for each in list(times.values())[:3]]
+        cells = [each if isinstance(each, str) else case.share(each, gpu) for each in list(times.values())[:4]]
         yield f"| {case.phase}: {case.rows} x {case.length}, {case.kv_heads} KV heads | {' | '.join(cells)} |"
         for change in ratios.keys() & times.keys():
             own, base = times[change], times["pallas"]
             ratios[change].append(np.inf if isinstance(own, str) or isinstance(base, str) else own / base)
 
-    yield "\n| one size changed | time over the table's, in each case |\n| --- | --- |"
-    for (field, value), each in ratios.items():
-        yield f"| {field} = {value} | {', '.join(f'{ratio:.2f}' for ratio in each)} |"
-    gains = {change: mean for change, each in ratios.items() if (mean := float(np.exp(np.log(each).mean()))) < 0.98}
-    best = [
-        min(own, key=gains.__getitem__)
-        for phase in ("decode", "prefill")
-        if (own := [c for c in gains if phase in c[0]])
-    ]
-    yield f"\nThe best, with one change for each phase, for {gpu.name} in gpus.py: {tiles._replace(**dict(best))}\n"
+    yield "\n| sizes changed | time over the table's, in each case |\n| --- | --- |"
+    for other, each in ratios.items():
+        yield f"| {changed(other)} | {', '.join(f'{ratio:.2f}' for ratio in each)} |"
+    means, best = {other: np.exp(np.log(each).mean()) for other, each in ratios.items()}, tiles
+    for phase in ("decode", "prefill"):
+        if gains := [other for other in ratios if phase in min(changed(other)) and means[other] < 0.98]:
+            best = best._replace(**changed(min(gains, key=means.__getitem__)))
+    yield f"\nThe best for {gpu.name}, to go in gpus.py: {best}\n"
 
 
 def whole_engine(scale: Scale, config: Config, gpu: gpus.Gpu) -> Iterator[str]:

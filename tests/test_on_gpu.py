@@ -6,7 +6,6 @@ import sys
 
 import jax
 import msgspec
-import numpy as np
 import pytest
 
 from jaxserve.config import Config
@@ -33,7 +32,8 @@ BATCHES = [
     (Shapes(8, 4, 128, 16, "bfloat16"), MIXED, None, 1100),  # More tiles than SMs.
     (Shapes(1, 16, 128, 16, "bfloat16"), [(1, 32768)], None, 8),
     (Shapes(3, 3, 64, 32, "float16"), MIXED, 500, 1100),
-    (Shapes(1, 8, 128, 128, "float16"), MIXED, 4096, 2048),
+    (Shapes(1, 8, 128, 128, "float16"), MIXED, 2048, 2048),
+    (Shapes(1, 4, 128, 16, "bfloat16"), [*EDGES * 20, (1, 20000), (50, 50)], None, 256, 256),
     (Shapes(2, 1, 64, 16, "bfloat16"), EDGES, 20, 16),
 ]
 
@@ -47,9 +47,8 @@ def test_attention_matches_dense_attention(device, backend, batch):
     if obstacle := backends.obstacle(backend, shapes, target.capability):
         pytest.skip(obstacle)
     with jax.default_device(mesh.devices.flat[0]):
-        # More than once, since a race shows only now and then.
-        errors = [error(backends.load(backend, target), *batch) for _ in range(2)]
-    assert np.max(errors) < TOLERANCES[shapes.dtype]
+        runs = 50 if device == "cuda" else 2  # A race shows only now and then.
+        assert error(backends.load(backend, target), *batch, runs=runs) < TOLERANCES[shapes.dtype]
 
 
 @pytest.mark.parametrize(("device", "name"), on_both(*((name,) for name in PLAIN)))
@@ -64,6 +63,19 @@ def test_the_engine_gives_the_reference_tokens_also_through_the_samplers_loops(d
     for sampling in (engines.GREEDY, one_choice, msgspec.structs.replace(one_choice, top_k=0, top_p=1e-6)):
         outputs, _ = engines.run(engine, [engines.order(case, sampling) for case in cases])
         assert outputs == [case["token_ids"] for case in cases]
+
+
+@pytest.mark.gpu
+def test_the_kernels_give_the_reference_tokens_inside_the_real_step():
+    settings = {"max_num_batched_tokens": 32, "num_gpu_blocks_override": 64, "dtype": "float16"}
+    if devices.capability(jax.devices()[0]) not in (8, 9):
+        pytest.skip("this GPU has no Pallas kernel")
+    engine = engines.start(CHECKPOINTS / "qwen3-tiny", device="cuda", attention_backend="pallas", **settings)
+    cases = [
+        case for case in expected("qwen3-tiny")["cases"] if min(case["margins"]) > 0.04
+    ]  # Wide enough for 16 bits.
+    assert cases
+    assert engines.run(engine, [*map(engines.order, cases)])[0] == [case["token_ids"] for case in cases]
 
 
 @pytest.mark.parametrize(("device", "share"), on_both((0.3,)))

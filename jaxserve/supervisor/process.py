@@ -36,7 +36,6 @@ class EngineProcess:
         self._process, self._reader, self._writer, self._gpu = process, reader, writer, gpu
         self._last_lines: deque[tuple[float, str]] = deque(maxlen=200)
         self._relay = asyncio.create_task(self._relay_output())
-        self._exit = asyncio.create_task(process.wait())
         self._oom_kills = count_oom_kills()
         self._silence = 0.0
         self.progress = Progress("starting the engine", deadline=300)
@@ -144,7 +143,7 @@ class EngineProcess:
 
     async def _wait(self, seconds: float) -> None:
         """With a limit, because a process stuck in a GPU's driver can outlast SIGKILL."""
-        await asyncio.wait([self._relay, self._exit], timeout=seconds)
+        await asyncio.wait([self._relay, asyncio.create_task(self._process.wait())], timeout=seconds)
 
     async def _relay_output(self) -> None:
         output = self._process.stdout

@@ -48,7 +48,8 @@ def test_each_piece_of_advice_makes_it_fit_and_a_smaller_change_would_not(plan, 
         assert plan(f"{line} {advice}")["fits"]
         name, value = advice.split()
         less = {"--max-model-len": 64, "--gpu-memory-utilization": -0.01}.get(name)
-        assert not less or not plan(f"{line} {name} {type(less)(value) + less}")["fits"]
+        # With no length given, a context of under 4096 tokens is too short to advise. One that does not fit has none.
+        assert not less or plan(f"{line} {name} {type(less)(value) + less}")["max_model_len"] < 4096
 
 
 def test_a_context_that_is_shortened_is_told_with_what_would_restore_it(plan):

@@ -107,6 +107,7 @@ def test_a_gpu_engine_that_crashes_while_starting_is_followed_by_one_in_safe_mod
     assert server.metrics()["jaxserve:safe_mode"] == 1
 
 
+@pytest.mark.slow
 def test_a_crash_in_safe_mode_too_ends_the_start(serve, driver):
     always = ALL_REDUCE_CRASHES.replace("if unsafe", "if True")
     server = serve("llama3-tiny", "--device=cuda", "-tp", 2, env=driver, engine_code=always, server_code=PLUGIN)
@@ -114,6 +115,7 @@ def test_a_crash_in_safe_mode_too_ends_the_start(serve, driver):
     assert "a collective between the devices failed" in server.log.splitlines()[-2]
 
 
+@pytest.mark.slow
 def test_the_third_crash_in_service_brings_safe_mode(serve, driver):
     server = serve("llama3-tiny", "--device=cuda", env=driver, engine_code=CPUS_FOR_GPUS, server_code=PLUGIN).ready()
     for safe in (0, 0, 1):

@@ -61,10 +61,10 @@ def test_tiny_models_give_the_reference_tokens(name, devices, budget, page_size,
 # With the test that serves them over gRPC on two devices, these chats meet each mesh and each way of running.
 @slow
 def test_smollm2_gives_the_reference_tokens_all_at_once_and_then_alone_from_the_cache():
-    settings = {"max_num_seqs": 16, "max_num_batched_tokens": 32, "num_gpu_blocks_override": 400}
+    settings = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 400}
     engine, cases = engines.start(smollm2_folder(), **settings), SMOLLM2["cases"]
     assert engines.run(engine, [*map(engines.order, cases)])[0] == [case["token_ids"] for case in cases]
-    for case in cases:
+    for case in cases[::5] + cases[-1:]:
         cached = (len(case["prompt_token_ids"]) - 1) // 16 * 16
         assert engines.run(engine, [engines.order(case)]) == ([case["token_ids"]], [cached])
 

@@ -112,6 +112,10 @@ def test_each_gpu_gets_its_kernels_in_every_layer_with_no_spill_and_within_its_s
         not hopper,
         True,
     ]
+    if not hopper:  # A block is eight copies, each a group of its own, and one block may still be on its way.
+        for kernel in case.ptx:
+            assert set(re.findall(r"cp.async.wait_group\s+(\d+)", kernel)) == {"0", "8"}
+            assert kernel.count("cp.async.commit_group") == 3 * 8
 
 
 def test_a_layer_has_four_products_and_no_weight_or_pool_is_copied_or_transposed(case):

@@ -98,7 +98,7 @@ def test_the_async_model_starts_on_first_use_and_a_cancelled_task_harms_no_other
         ({"max_num_seqs": 0}, "max_num_seqs cannot be 0"),
         ({"port": 8000}, "listens on nothing"),
         ({"max_model_len": 4096}, "the model allows 512"),
-        ({"device": "cpu", "attention_backend": "pallas"}, "needs a Hopper GPU"),
+        ({"device": "cpu", "attention_backend": "pallas"}, "needs a Hopper or Ampere GPU"),
     ],
 )
 def test_a_mistake_in_the_keywords_is_a_startup_error(settings, words):

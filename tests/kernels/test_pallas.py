@@ -26,6 +26,13 @@ BATCHES = {
     "window-big-pages": (Shapes(1, 1, 128, 128, "float16"), [(1, 300), (140, 520), (1, 129)], 50, 144),
     "window-small-pages": (Shapes(1, 7, 64, 8, "float16"), [(12, 540), (1, 592), (1, 5)], 300, 16),
     "window-of-one": (Shapes(1, 2, 128, 32, "bfloat16"), [(64, 64)], 1, 64),
+    "long-among-many": (
+        Shapes(1, 2, 64, 64, "float16"),
+        [*((1, n) for n in range(1, 11)), (1, 1500), (2, 9)],
+        None,
+        16,
+        16,
+    ),
     "wide-group": (Shapes(1, 24, 64, 32, "float16"), [(1, 130), (1, 3)], None, 16),
 }
 
@@ -45,6 +52,7 @@ def apart():
         ("ampere", "mixed", {}),
         *(pytest.param("hopper", name, {}, marks=slow) for name in ("window-big-pages", "window-of-one", "wide-group")),
         pytest.param("hopper", "group-across-tiles", {"prefill_block": 64, "prefill_stages": 3}, marks=slow),
+        pytest.param("hopper", "long-among-many", {}, marks=slow),
         pytest.param("ampere-with-tma", "window-big-pages", {}, marks=slow),
         pytest.param("ampere", "split", {"decode_block": 128, "decode_stages": 3}, marks=slow),
     ],
@@ -56,13 +64,16 @@ def test_the_kernels_match_dense_attention_without_a_race(apart, version, batch,
 
 
 DECODE = Shapes(1, 4, 64, 16, "float16"), [(1, 40)], None, 8
-PREFILL = Shapes(1, 4, 64, 16, "float16"), [(12, 40)], None, 16
+PREFILL = Shapes(3, 4, 64, 16, "float16"), [(12, 40)], None, 16
 
 
-@pytest.mark.parametrize(("fault", "batch"), [("mask", PREFILL), ("page", DECODE), ("tail", PREFILL), ("wait", DECODE)])
+@pytest.mark.parametrize(
+    ("fault", "batch"),
+    [("mask", PREFILL), ("page", DECODE), ("tail", PREFILL), ("wait", DECODE), ("store-wait", PREFILL)],
+)
 def test_a_kernel_that_is_broken_on_purpose_fails_that_test(apart, fault, batch):
-    difference, raced = apart(pallas.interpret, "hopper", *batch, fault)
-    assert not difference < TOLERANCES["float16"] and raced == (fault == "wait")
+    difference, raced = apart(pallas.interpret, "hopper", *batch, fault=fault)
+    assert not difference < TOLERANCES["float16"] and raced == ("wait" in fault)
 
 
 @slow
@@ -95,9 +106,14 @@ _plan = jax.jit(
 
 
 @pytest.mark.parametrize("gpu", ["h100", "h20", "a100-80gb"])
-def test_one_long_stream_with_one_kv_head_fills_the_gpu_evenly(gpu):
-    blocks = np.asarray(planned(gpu, [(1, 32768)], Shapes(1, 16, 128, 16, "bfloat16")).splits.items)[:, 3]
-    assert np.count_nonzero(blocks) >= GPUS[gpu].cores and np.ptp(blocks[blocks > 0]) <= 1
+@pytest.mark.parametrize(("kv_heads", "neighbours", "bucket"), [(1, 0, 8), (1, 0, 256), (8, 40, 256)])
+def test_one_long_stream_fills_the_gpu_evenly_also_with_one_kv_head_or_in_a_large_batch(
+    gpu, kv_heads, neighbours, bucket
+):
+    spans, shapes = [(1, 100)] * neighbours + [(1, 32768)], Shapes(kv_heads, 16, 128, 16, "bfloat16")
+    items = np.asarray(planned(gpu, spans, shapes, tokens=bucket, rows=bucket).splits.items)
+    blocks = items[(items[:, 4] == 32768) & (items[:, 3] > 0), 3]
+    assert len(blocks) * kv_heads >= GPUS[gpu].cores and np.ptp(blocks) <= 1
 
 
 @pytest.mark.parametrize("window", [None, 1000])
@@ -105,11 +121,12 @@ def test_one_long_stream_with_one_kv_head_fills_the_gpu_evenly(gpu):
 @given(st.lists(st.tuples(st.just(1) | st.integers(1, 32), st.integers(0, 32000)), min_size=1, max_size=16))
 def test_any_batch_reads_each_block_that_it_sees_once_for_each_tile_and_no_other(window, drawn):
     spans, group = [(count, count + before) for count, before in drawn], 7
-    plan = planned("h100", spans, Shapes(2, group, 128, 16, "bfloat16"), window, tokens=512, rows=16)
+    plan = planned("h100", spans, Shapes(2, group, 128, 16, "bfloat16"), window, tokens=512, rows=64)
     splits, tiles, token = np.asarray(plan.splits.items), np.asarray(plan.tiles.items), 0
+    merged = [parts[used] for merge in plan.splits.merges for parts, used in zip(*map(np.asarray, merge), strict=True)]
     assert np.count_nonzero(tiles[:, 3]) == plan.tiles.total
     for row, (count, length) in enumerate(spans):
-        parts = splits[np.asarray(plan.splits.parts[row])[np.asarray(plan.splits.used[row])]]
+        parts = splits[merged[int(plan.row[token])]]
         read = [block for _, _, first, blocks, _, _ in parts for block in range(first, first + blocks)]
         first_seen = max(length - window, 0) if window else 0
         assert read == (list(range(first_seen // 64, (length - 1) // 64 + 1)) if count == 1 else [])

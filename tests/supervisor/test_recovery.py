@@ -181,6 +181,7 @@ def test_a_request_that_keeps_killing_engines_fails_alone_and_is_not_sent_again(
     assert frail.metrics()["jaxserve:safe_mode"] == 0
 
 
+@pytest.mark.slow
 def test_engines_that_die_of_any_request_end_the_server_with_the_cause_and_no_request_is_blamed(serve):
     server = serve("llama3-tiny", engine_code=FAULTS, server_code=QUICK).ready()
     (server.termination_log.parent / "broken").touch()

@@ -24,7 +24,7 @@ def dense(queries, pool, rows, window):
     return out
 
 
-def error(attention, shapes, spans, window, tokens, rows=8, table_width=None):
+def error(attention, shapes, spans, window, tokens, rows=8, table_width=None, runs=1):
     queries, pool, described = check.random_batch(shapes, spans, tokens=tokens, rows=rows)
     if table_width:  # One shape for all of a property test's examples, so that it compiles once.
         table = described.page_table
@@ -35,5 +35,6 @@ def error(attention, shapes, spans, window, tokens, rows=8, table_width=None):
         pool = np.concatenate(
             [pool, np.full((rows * table_width + 1 - len(pool), *pool.shape[1:]), np.nan, pool.dtype)]
         )
-    result = np.asarray(check.run(attention, queries, pool, described, window), np.float64)
-    return np.abs(result - dense(queries, pool, described, window)).max()
+    wanted = dense(queries, pool, described, window)
+    results = (np.asarray(check.run(attention, queries, pool, described, window), np.float64) for _ in range(runs))
+    return np.max([np.abs(result - wanted).max() for result in results])

@@ -16,7 +16,7 @@ from tests.support.attention import error
 def _patches(version, fault):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jaxserve_kernels.attention.pallas import blocks, mma
+    from jaxserve_kernels.attention.pallas import blocks, mma, work
 
     kernel, mask, pages, wait = mma.MmaKernel, blocks.Blocks.mask, blocks.Blocks.pages, plgpu.barrier_wait
     if version == "ampere":  # The interpreter has no cp.async, so this checks the arithmetic alone.
@@ -28,6 +28,10 @@ def _patches(version, fault):
             "MmaKernel",
             lambda blocks, tile, stages, _, interpreter: kernel(blocks, tile, stages, True, interpreter),
         )
+    yield work, "MERGE_WORK", 64  # So that a batch of 16 rows is a large one.
+    yield work, "LONG_ROWS", 2
+    if fault == "store-wait":
+        yield plgpu, "wait_smem_to_gmem", lambda *_, **__: None
     if fault == "mask":
         yield blocks.Blocks, "mask", lambda self, scores, origin, *rest: mask(self, scores, origin - self.group, *rest)
     if fault == "page":
@@ -40,7 +44,7 @@ def _patches(version, fault):
         yield plgpu, "commit_smem", lambda: wait(late.pop())
 
 
-def interpret(version, shapes, spans, window, tokens, fault=None, **tiles):
+def interpret(version, shapes, spans, window, tokens, rows=8, fault=None, **tiles):
     """The largest difference from dense attention, and whether a race was found."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
@@ -53,7 +57,7 @@ def interpret(version, shapes, spans, window, tokens, fault=None, **tiles):
         for patch in _patches(version, fault):
             stack.enter_context(mock.patch.object(*patch))
         try:
-            difference = error(backends.load("pallas-interpret", target), shapes, spans, window, tokens)
+            difference = error(backends.load("pallas-interpret", target), shapes, spans, window, tokens, rows)
         except jax.errors.JaxRuntimeError as failure:
             if "RACE DETECTED" not in str(failure):
                 raise

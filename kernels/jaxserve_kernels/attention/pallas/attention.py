@@ -18,7 +18,7 @@ class Plan(NamedTuple):
     splits: work.Splits
     tiles: work.Tiles | None
     page_table: jax.Array
-    row: jax.Array  # [tokens], each one's row of `splits`
+    row: jax.Array  # [tokens], each one's place among the merges' rows
     alone: jax.Array  # [tokens]
     real: jax.Array  # [tokens], false for padding
 
@@ -42,7 +42,6 @@ class PallasAttention:
             token, row, alone, place = rows.offsets[:-1], jnp.arange(len(rows.lengths)), rows.counts == 1, owner
             sizes = {"tile": self._prefill_tile, "block": tuning.prefill_block}
             tiles = work.tile_prompts(rows, tokens=tokens, group=group, window=window, **sizes)
-        longest = ceil_div(rows.page_table.shape[1] * shapes.page_size, tuning.decode_block * work.LEAST_BLOCKS)
         splits = work.split_contexts(
             token + (rows.lengths - rows.offsets[1:])[row],
             rows.slots[row],
@@ -52,47 +51,70 @@ class PallasAttention:
             window=window,
             block=tuning.decode_block,
             wanted=ceil_div(self.cores * tuning.decode_items_per_core, shapes.kv_heads),
-            most_parts=min(max(work.MERGE_WORK // (len(token) * shapes.kv_heads), 4), longest),
+            kv_heads=shapes.kv_heads,
+            longest=rows.page_table.shape[1] * shapes.page_size,
         )
-        return Plan(splits, tiles, rows.page_table, place, alone[place], real)
+        return Plan(splits, tiles, rows.page_table, splits.places[place], alone[place], real)
 
     def attend(self, queries: jax.Array, pool: jax.Array, plan: Plan, *, window: int | None) -> jax.Array:
-        tokens, kv_heads, group, dim = queries.shape
-        tuning, interpreter, tile = self.tuning, _interpreter() if self.interpret else None, self._prefill_tile
-        lines = queries.swapaxes(0, 1).reshape(kv_heads, tokens * group, dim)
-        lines = jnp.pad(lines, ((0, 0), (0, tile + -tokens * group % work.ALIGNMENT), (0, 0)))
-        given = lines, pool, plan.page_table
-
-        def blocks(size: int) -> Blocks:
-            return Blocks(size, pool.shape[3], dim, group, window)
-
-        height = next(height for height in mma.HEIGHTS if height >= group)
-        decode = mma.MmaKernel(blocks(tuning.decode_block), height, tuning.decode_stages, self.hopper, interpreter)
-        attended = _merge(*decode(*given, plan.splits.items), plan.splits, group)
+        _, kv_heads, group, dim = queries.shape
+        given = self.lines(queries), pool, plan, group, window
+        parts, weights = self.decode(*given)
+        merged = jnp.concatenate([_merge(parts, weights, merge, group) for merge in plan.splits.merges])
+        attended = take(merged, plan.row)
         if plan.tiles:
-            context, stages = blocks(tuning.prefill_block), tuning.prefill_stages
-            if self.hopper:
-                tiled = wgmma.WgmmaKernel(context, stages, self.cores, interpreter)(*given, *plan.tiles[:2])
-            else:
-                tiled, _ = mma.MmaKernel(context, tile, stages, False, interpreter)(*given, plan.tiles.items)
-            first = jnp.arange(kv_heads)[:, None] * (tiled.shape[1] * tile)
+            tiled = self.prefill(*given)
+            first = jnp.arange(kv_heads)[:, None] * (tiled.shape[1] * tiled.shape[2])
             chunks = take(tiled.reshape(-1, dim), first + plan.tiles.places[:, None])
-            attended = jnp.where(plan.alone[:, None, None, None], take(attended, plan.row), chunks)
+            attended = jnp.where(plan.alone[:, None, None, None], attended, chunks)
         return jnp.where(plan.real[:, None, None, None], attended, 0)
+
+    def lines(self, queries: jax.Array) -> jax.Array:
+        """[kv_heads, lines, dim], with room for a tile that starts on the last line."""
+        tokens, kv_heads, group, dim = queries.shape
+        lines = queries.swapaxes(0, 1).reshape(kv_heads, tokens * group, dim)
+        return jnp.pad(lines, ((0, 0), (0, self._prefill_tile + -tokens * group % work.ALIGNMENT), (0, 0)))
+
+    def decode(
+        self, lines: jax.Array, pool: jax.Array, plan: Plan, group: int, window: int | None
+    ) -> tuple[jax.Array, jax.Array]:
+        blocks = Blocks(self.tuning.decode_block, pool.shape[3], pool.shape[4], group, window)
+        height = next(height for height in mma.HEIGHTS if height >= group)
+        kernel = mma.MmaKernel(blocks, height, self.tuning.decode_stages, self.hopper, self._interpreter)
+        return kernel(lines, pool, plan.page_table, plan.splits.items)
+
+    def prefill(self, lines: jax.Array, pool: jax.Array, plan: Plan, group: int, window: int | None) -> jax.Array:
+        assert plan.tiles
+        blocks, stages = (
+            Blocks(self.tuning.prefill_block, pool.shape[3], pool.shape[4], group, window),
+            self.tuning.prefill_stages,
+        )
+        given = lines, pool, plan.page_table, plan.tiles.items
+        if self.hopper:
+            return wgmma.WgmmaKernel(blocks, stages, self.cores, self._interpreter)(*given, plan.tiles.total)
+        return mma.MmaKernel(blocks, self._prefill_tile, stages, False, self._interpreter)(*given)[0]
+
+    @property
+    def _interpreter(self) -> Any:
+        if not self.interpret:
+            return None
+        from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # Public only from jax 0.12.
+
+        return InterpretGPUParams(detect_races=True)
 
     @property
     def _prefill_tile(self) -> int:
         return wgmma.TILE if self.hopper else mma.HEIGHTS[-1]
 
 
-def _merge(parts: jax.Array, weights: jax.Array, splits: work.Splits, group: int) -> jax.Array:
+def _merge(parts: jax.Array, weights: jax.Array, merge: work.Merge, group: int) -> jax.Array:
     """Each row's parts, averaged by their total weights: [rows, kv_heads, group, dim]."""
     kv_heads, items, tile, dim = parts.shape
     # [rows, kv_heads, group, most parts]
-    lines = (jnp.arange(kv_heads)[:, None, None] * items + splits.parts[:, None, None]) * tile + jnp.arange(group)[
+    lines = (jnp.arange(kv_heads)[:, None, None] * items + merge.parts[:, None, None]) * tile + jnp.arange(group)[
         :, None
     ]
-    used = splits.used[:, None, None]
+    used = merge.used[:, None, None]
     results = jnp.where(used[..., None], take(parts.reshape(-1, dim), lines), 0).astype(jnp.float32)
     peaks = jnp.broadcast_to(jnp.where(used, take(weights.ravel(), lines), HIDDEN)[..., None], results.shape)
 
@@ -104,9 +126,3 @@ def _merge(parts: jax.Array, weights: jax.Array, splits: work.Splits, group: int
     # One reduction is one kernel, where a softmax and a sum would be four in every layer.
     _, total, mixed = lax.reduce((peaks, jnp.ones_like(results), results), (HIDDEN, 0.0, 0.0), join, [3])
     return (mixed / total).astype(parts.dtype)
-
-
-def _interpreter() -> Any:
-    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # Public only from jax 0.12.
-
-    return InterpretGPUParams(detect_races=True)

@@ -14,7 +14,8 @@ from jaxserve_kernels.attention.paged import Rows, ceil_div, deal, first_visible
 
 ALIGNMENT = 8  # A swizzled copy starts on a multiple of this many lines.
 LEAST_BLOCKS = 2  # In a part of a split context: fewer would not overlap a load with a product.
-MERGE_WORK = 2048  # Parts that the merge may read, over all rows and KV heads, unless that is under four a row.
+MERGE_WORK = 2048  # Parts that one merge may read, over its rows and KV heads, unless that is under four a row.
+LONG_ROWS = 8  # In a large batch, this many of the longest rows have a merge of their own, and so may have many parts.
 
 
 class Item(NamedTuple):
@@ -28,12 +29,19 @@ class Item(NamedTuple):
     slot: jax.Array
 
 
+class Merge(NamedTuple):
+    """Fields are [rows, most parts]."""
+
+    parts: jax.Array  # The items of each row.
+    used: jax.Array  # Which of those are real.
+
+
 class Splits(NamedTuple):
     """Work for tokens that attend alone. A long context is cut into parts, whose results are merged."""
 
     items: jax.Array  # [items, fields]
-    parts: jax.Array  # [rows, most parts], the items of each row
-    used: jax.Array  # [rows, most parts], which of those are real
+    merges: list[Merge]
+    places: jax.Array  # [rows], each one's place among the merges' rows laid end to end
 
 
 class Tiles(NamedTuple):
@@ -54,14 +62,25 @@ def split_contexts(
     window: int | None,
     block: int,
     wanted: int,
-    most_parts: int,
+    kv_heads: int,
+    longest: int,
 ) -> Splits:
     """Makes about `wanted` items of equal size, or one for each row if there are more rows than that."""
+
+    def most_parts(rows: int) -> int:
+        return min(max(MERGE_WORK // (rows * kv_heads), 4), ceil_div(longest, block * LEAST_BLOCKS), wanted)
+
     first = first_visible(positions, window) // block
     blocks = jnp.where(alone, positions // block + 1 - first, 0)
     even = jnp.maximum(ceil_div(blocks.sum(), wanted), LEAST_BLOCKS)
-    counts = jnp.minimum(ceil_div(blocks, even), most_parts)
-    row, number, real = deal(counts, jnp.arange(min(wanted + len(blocks), len(blocks) * most_parts)))
+    rows, few, many = jnp.arange(len(blocks)), most_parts(len(blocks)), most_parts(LONG_ROWS)
+    tiers, most, places = [(rows, few)], jnp.full_like(rows, few), rows
+    if many > 2 * few:
+        rank = ((blocks > blocks[:, None]) | ((blocks == blocks[:, None]) & (rows < rows[:, None]))).sum(1)
+        tiers.append((jnp.where(rank == rows[:LONG_ROWS, None], rows, 0).sum(1), many))
+        most, places = jnp.where(rank < LONG_ROWS, many, few), jnp.where(rank < LONG_ROWS, len(rows) + rank, rows)
+    counts = jnp.minimum(ceil_div(blocks, even), most)
+    row, number, real = deal(counts, jnp.arange(min(wanted + len(rows), sum(len(own) * parts for own, parts in tiers))))
     begin, end = (blocks[row] * edge // jnp.maximum(counts[row], 1) for edge in (number, number + 1))
     items = Item(
         line=tokens[row] * group,
@@ -71,9 +90,11 @@ def split_contexts(
         length=positions[row] + 1,
         slot=slots[row],
     )
-    used = jnp.arange(most_parts) < counts[:, None]
-    parts = (jnp.cumsum(counts) - counts)[:, None] + jnp.arange(most_parts)
-    return Splits(jnp.stack(items, axis=1), jnp.where(used, parts, 0), used)
+    merges = []
+    for own, parts in tiers:
+        used = jnp.arange(parts) < counts[own, None]
+        merges.append(Merge(jnp.where(used, (jnp.cumsum(counts) - counts)[own, None] + jnp.arange(parts), 0), used))
+    return Splits(jnp.stack(items, axis=1), merges, places)
 
 
 def tile_prompts(rows: Rows, *, tokens: int, group: int, window: int | None, tile: int, block: int) -> Tiles:
