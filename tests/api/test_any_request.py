@@ -66,6 +66,7 @@ def beside_a_stream(server, send):
     assert tokens + [token for chunk in stream for token in chunk.token_ids] == CASE["token_ids"]
 
 
+@pytest.mark.slow
 @settings(max_examples=300)
 @given(
     route=st.sampled_from(["/v1/completions", "/v1/chat/completions"] * 3 + ["/tokenize", "/detokenize"]),
@@ -99,6 +100,7 @@ def stub(server):
         yield InferenceServiceStub(channel)
 
 
+@pytest.mark.slow
 @settings(max_examples=200)
 @given(
     prompt=st.one_of(

@@ -83,6 +83,7 @@ def test_a_sick_driver_is_named_and_takes_nothing_down(driver, status, words):
     assert not ok and words in checks["driver"]["detail"] and checks["devices"]["status"] == "skip"
 
 
+@pytest.mark.slow
 def test_a_crash_in_the_all_reduce_on_two_h100s_is_found_with_the_flags_that_avoid_it(driver, tmp_path):
     ok, checks = doctor("--device=cuda", "-tp", 2, env=driver | in_engine(tmp_path, ALL_REDUCE_CRASHES, PLUGIN))
     assert checks["gpus"]["detail"] == "2 x NVIDIA H100 80GB HBM3, compute capability 9.0"
@@ -98,6 +99,7 @@ def test_serve_runs_the_cheap_checks_itself(driver, tmp_path):
     assert done.returncode == 2 and done.stderr.startswith("error: GPU 0 has 79.0 GiB free of 80.0 GiB, but")
 
 
+@pytest.mark.slow
 def test_a_gpu_engine_that_crashes_while_starting_is_followed_by_one_in_safe_mode(serve, driver):
     server = serve(
         "llama3-tiny", "--device=cuda", "-tp", 2, env=driver, engine_code=ALL_REDUCE_CRASHES, server_code=PLUGIN

@@ -29,9 +29,9 @@ def check_every_way(engine, cases, page_size, preempts):
 @pytest.mark.parametrize(
     ("name", "devices", "budget", "page_size", "small_pool"),
     [
-        ("llama3-tiny", 1, 256, 16, False),
+        pytest.param("llama3-tiny", 1, 256, 16, False, marks=slow),
         ("llama3-tiny", 16, 7, 4, True),
-        ("mistral-tiny", 3, 48, 4, True),
+        pytest.param("mistral-tiny", 3, 48, 4, True, marks=slow),
         ("mistral-tiny", 2, 13, 16, False),
         ("qwen2-tiny", 3, 16, 5, False),
         ("qwen3-tiny", 2, 48, 2, True),
@@ -78,6 +78,7 @@ def test_smollm2_gives_the_reference_tokens_on_three_devices_in_small_chunks_wit
     assert engine.scheduler.load.preemptions
 
 
+@pytest.mark.slow
 def test_a_window_on_some_layers_holds_with_chunks_and_the_prefix_cache(tmp_path):
     folder, case = variant("window-by-layer-types", tmp_path)
     check_every_way(engines.start(folder, max_num_batched_tokens=48), [case], 16, preempts=False)

@@ -102,6 +102,7 @@ ALL_REDUCE_HANGS = f"""{WRONG_SUMS}
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("code", "how"), [(WRONG_SUMS, "exited with status 1"), (ALL_REDUCE_HANGS, "hung for 1 s")])
 def test_a_mesh_whose_all_reduce_is_wrong_or_hangs_never_serves(serve, code, how):
     server = serve("llama3-tiny", "-tp", 2, engine_code=code)
@@ -129,6 +130,7 @@ KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "cause"),
     [(KERNEL_ABORTS, "the engine was killed by SIGABRT"), (KERNEL_SPOILS_THE_DEVICE, "it raised CUDA")],
@@ -142,12 +144,14 @@ def test_a_kernel_that_ruins_the_engine_is_set_aside_and_xla_serves(serve, code,
     assert server.client.generate(CASE["prompt"], temperature=0, max_tokens=24).token_ids == CASE["token_ids"]
 
 
+@pytest.mark.slow
 def test_a_named_kernel_that_kills_the_engine_is_never_replaced(serve):
     server = serve("llama3-tiny", "--attention-backend=pallas", engine_code=KERNEL_ABORTS)
     assert server.process.wait(120) == 2
     assert "error: --attention-backend pallas cannot serve: the engine was killed by SIGABRT" in server.log
 
 
+@pytest.mark.slow
 def test_a_second_start_takes_every_program_from_the_disk(serve, tmp_path):
     env = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "JAX_EXPLAIN_CACHE_MISSES": "1"}
     logs = [serve("qwen2-tiny", "--max-num-batched-tokens=2", env=env).ready().log for _ in range(2)]

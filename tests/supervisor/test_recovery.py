@@ -141,6 +141,7 @@ def test_a_frozen_engine_is_found_with_nothing_to_do_and_keep_alives_hold_both_d
         assert [token for message in call for token in message.token_ids] == CASES[0]["token_ids"]
 
 
+@pytest.mark.slow
 def test_clients_that_leave_while_the_next_engine_imports_do_it_no_harm(frail):
     before, old = frail.metrics(), frail.engine_pid
     for pid in sorted(frail.children(), key=old.__eq__):  # The spare too, so that the next one starts from nothing.
