@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 from unittest import mock
 
 import jax
@@ -45,7 +46,7 @@ def _patches(version, fault):
 
 
 def interpret(version, shapes, spans, window, tokens, rows=8, fault=None, **tiles):
-    """The largest difference from dense attention, and whether a race was found."""
+    """The largest difference from dense attention, and whether a race or a copy left in flight was found."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
     os.environ.update(INTERPRETER_ENVIRONMENT)
@@ -59,7 +60,7 @@ def interpret(version, shapes, spans, window, tokens, rows=8, fault=None, **tile
         try:
             difference = error(backends.load("pallas-interpret", target), shapes, spans, window, tokens, rows)
         except jax.errors.JaxRuntimeError as failure:
-            if "RACE DETECTED" not in str(failure):
+            if not re.search("RACE DETECTED|Not all copy_smem_to_gmem", str(failure)):
                 raise
             return float("nan"), True
     return difference, gpu_callbacks.get_races().races_found
