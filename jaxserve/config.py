@@ -11,6 +11,7 @@ from jaxserve import values, vllm_flags
 from jaxserve.errors import StartupError
 
 KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set stands in for --api-key.
+SECRET_VARIABLE = "JAXSERVE_CLUSTER_SECRET"
 
 
 def _setting(group: str, default: Any, parse: Callable[[Any], Any], about: str, *, short: str | None = None) -> Any:
@@ -40,7 +41,9 @@ class Config:
         "listening", False, values.switch, "let browsers send credentials across origins"
     )
 
-    model: str = _setting("model", "", values.text, "Hugging Face id, or a folder in that layout")
+    model: str = _setting(
+        "model", "", values.text, "Hugging Face id, a folder in that layout, or one that convert wrote"
+    )
     revision: str | None = _setting("model", None, values.text, "branch, tag or commit of a Hugging Face id")
     download_dir: str | None = _setting("model", None, values.text, "folder in place of Hugging Face's own cache")
     tokenizer: str | None = _setting("model", None, values.text, "id or folder of a tokenizer other than the model's")
@@ -74,6 +77,13 @@ class Config:
         "placement", "auto", values.Choice("auto", "cuda", "cpu"), "auto is cuda if the machine has an NVIDIA GPU"
     )
     tensor_parallel_size: int = _setting("placement", 1, values.count, "devices to split each layer over", short="-tp")
+    pipeline_parallel_size: int = _setting(
+        "placement", 1, values.count, "stages to share the layers among", short="-pp"
+    )
+    nnodes: int = _setting("placement", 1, values.count, "hosts, which each run this command", short="-n")
+    node_rank: int = _setting("placement", 0, values.index, "this host's number; rank 0 serves", short="-r")
+    master_addr: str = _setting("placement", "127.0.0.1", values.host, "address of rank 0, as the others reach it")
+    master_port: int = _setting("placement", 29501, values.fixed_port, "port on which rank 0 meets the others")
 
     gpu_memory_utilization: float = _setting("memory", 0.9, values.fraction, "share of each GPU's memory to take")
     kv_cache_memory_bytes: int | None = _setting("memory", None, values.size, "the KV pool's size on each device: 4GiB")
@@ -105,6 +115,9 @@ class Config:
         "faults", 60.0, values.duration, "seconds after which a silent engine counts as hung"
     )
     shutdown_timeout: float = _setting("faults", 30.0, values.seconds, "seconds that open streams get after SIGTERM")
+    distributed_timeout_seconds: float = _setting(
+        "faults", 600.0, values.duration, "how long to wait for a host that is absent"
+    )
 
     def __post_init__(self) -> None:
         if self.ssl_keyfile and not self.ssl_certfile:
@@ -115,6 +128,30 @@ class Config:
             raise StartupError(
                 "--kv-cache-memory-bytes and --num-gpu-blocks-override both size the KV pool", "give one"
             )
+        self._check_placement()
+
+    def _check_placement(self) -> None:
+        width, stages, hosts = self.tensor_parallel_size, self.pipeline_parallel_size, self.nnodes
+        if self.node_rank >= hosts:
+            fix = f"a rank from 0 to {hosts - 1}" if hosts > 1 else "--nnodes with the number of hosts"
+            raise StartupError(f"--node-rank is {self.node_rank}, but --nnodes is {hosts}", fix)
+        if self.devices % hosts:
+            problem = f"--nnodes is {hosts}, which does not divide the {self.devices} of -tp {width} times -pp {stages}"
+            raise StartupError(problem, "a --tensor-parallel-size that counts the devices of all hosts in a stage")
+        if width % self.devices_a_host and self.devices_a_host % width:
+            problem = f"stages of {width} devices would straddle hosts of {self.devices_a_host}"
+            fix = f"--tensor-parallel-size {self.devices_a_host} --pipeline-parallel-size {hosts}"
+            raise StartupError(problem, fix)
+        if hosts > 1 and self.node_rank == 0 and self.master_port in (self.port, self.grpc_port):
+            raise StartupError(f"--master-port {self.master_port} is also a serving port", "a port for each")
+
+    @property
+    def devices(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    @property
+    def devices_a_host(self) -> int:
+        return self.devices // self.nnodes
 
     def require_model(self) -> None:
         if not self.model:

@@ -33,6 +33,17 @@ class Sampling(msgspec.Struct, frozen=True):
         return bool(penalised or self.logit_bias or self.min_tokens)
 
 
+class Group(msgspec.Struct):
+    """How the engines of several hosts find each other. Every new set of engines gets new ports and passes."""
+
+    rank: int
+    own: str  # This host's IP address, as the others reach it.
+    leader: str  # That of rank 0.
+    coordinator_port: int  # JAX's.
+    step_port: int
+    passes: dict[int, bytes]  # By rank, for the step port. A follower has only its own.
+
+
 class Start(msgspec.Struct, tag=True):
     config: Config
     architecture: Architecture
@@ -40,6 +51,7 @@ class Start(msgspec.Struct, tag=True):
     set_aside: dict[str, str]  # Kernels that failed their check in an earlier engine, and how.
     working_bytes: int | None = None  # As the first engine measured them, so that every later one has the same pool.
     hurry: bool = False  # Streams are waiting, and the engine before this one left these very programs in the cache.
+    group: Group | None = None
 
 
 class Examine(msgspec.Struct, tag=True):
@@ -94,6 +106,7 @@ class Refusal(msgspec.Struct, tag=True):
 
     problem: str
     fix: str
+    kernel: str | None = None  # That it was checking.
 
 
 class Passed(msgspec.Struct, tag=True):
@@ -117,14 +130,14 @@ class Rehearsed(msgspec.Struct, tag=True):
 
 class Ready(msgspec.Struct, tag=True):
     device: str
-    devices: int
+    devices: int  # On all hosts.
     dtype: str
     attention_backend: str
     set_aside: list[str]  # Kernels that failed their check.
     max_length: int
     slots: int
     kv_tokens: int
-    weight_bytes: int  # On each device.
+    weight_bytes: int  # On the device that has most, as with the next two.
     working_bytes: int
     kv_bytes: int
 
@@ -172,6 +185,6 @@ decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode
 decode_from_engine = msgspec.msgpack.Decoder(FromEngine).decode
 
 
-def frame(message: ToEngine | FromEngine) -> bytes:
+def frame(message: msgspec.Struct) -> bytes:
     body = msgspec.msgpack.encode(message)
     return HEADER.pack(len(body)) + body

@@ -85,6 +85,10 @@ def count(value: object) -> int:
     return _whole(value, 1, 2**31 - 1, "a whole number from 1 up")
 
 
+def index(value: object) -> int:
+    return _whole(value, 0, 2**31 - 1, "a whole number from 0 up")
+
+
 def length(value: object) -> int | None:
     """vLLM spells the longest that fits as auto or -1."""
     return None if str(value).strip().lower() in ("auto", "-1") else count(value)
@@ -96,6 +100,17 @@ def size(value: object) -> int:
 
 def port(value: object) -> int:
     return _whole(value, 0, 65535, "a port from 0 to 65535")
+
+
+def fixed_port(value: object) -> int:
+    return _whole(value, 1, 65535, "a port from 1 to 65535")
+
+
+def host(value: object) -> str:
+    name = str(value).strip().removeprefix("[").removesuffix("]")
+    if not re.fullmatch(r"[\w.-]+|[\da-fA-F.]*(:[\da-fA-F.]*){2,}", name, re.ASCII) or name in ("0.0.0.0", "::"):
+        raise Expected("the name or IP address of one host, with no port")
+    return name
 
 
 def _real(value: object, low: float, high: float, expected: str) -> float:

@@ -10,7 +10,7 @@ _NO_SWAP = "a pre-empted request is computed again, and nothing is swapped to th
 _NO_WORKERS = "one engine process drives all of a host's devices"
 _NO_GRAPHS = "XLA captures CUDA graphs for every bucket by itself"
 _NO_PHASES = "prompts are always computed in chunks, beside the running requests"
-_IN_FLIGHT = "two steps are always in flight"
+_IN_FLIGHT = "two steps, or one for each stage, are always in flight"
 _ONE_FRONT_END = "there is always one front end, in a process apart from the engine"
 _NO_ACCESS_LOG = "there is no access log, only a line for each request"
 
@@ -19,7 +19,7 @@ _IDLE_SWITCHES = {
     "worker_use_ray": _NO_WORKERS,
     "engine_use_ray": _NO_WORKERS,
     "ray_workers_use_nsight": _NO_WORKERS,
-    "headless": "on one host the engine always runs under its own front end, and the ports are opened",
+    "headless": "rank 0 always serves, and the other ranks answer only /health and /live",
     "enable_chunked_prefill": _NO_PHASES,
     "trust_remote_code": "a checkpoint's code is never run, and the supported models need none",
     "async_scheduling": _IN_FLIGHT,
@@ -63,10 +63,7 @@ _IDLE_VALUES = {
 
 # Name: the values that ask for nothing but what jaxserve does anyway.
 _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
-    "pipeline_parallel_size": ("1",),
     "data_parallel_size": ("1",),
-    "nnodes": ("1",),
-    "node_rank": ("0",),
     "quantization": ("none",),
     "ssl_cert_reqs": ("0",),
     "kv_cache_dtype": ("auto",),
@@ -79,7 +76,7 @@ _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     "config_format": ("auto", "hf"),
     "chat_template_content_format": ("auto", "string"),
     **dict.fromkeys(("ssl_ca_certs", "ssl_ciphers", "root_path", "middleware"), ()),
-    **dict.fromkeys(("master_addr", "master_port", "lora_modules", "speculative_config", "speculative_model"), ()),
+    **dict.fromkeys(("lora_modules", "speculative_config", "speculative_model"), ()),
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides", "override_generation_config"), ()),
     **dict.fromkeys(("tool_call_parser", "reasoning_parser", "logits_processors", "kv_transfer_config"), ()),
     **dict.fromkeys(("tokenizer_revision", "hf_token", "otlp_traces_endpoint"), ()),
@@ -106,7 +103,6 @@ _FIXES = {
 SWITCHES = {*_IDLE_SWITCHES, *_UNSUPPORTED_SWITCHES, "enable_log_requests"}
 LISTS = {"cudagraph_capture_sizes", "lora_modules", "logits_processors"}
 SHORT = {
-    "pipeline_parallel_size": ["-pp"],
     "data_parallel_size": ["-dp"],
     "quantization": ["-q"],
     "compilation_config": ["-O"],

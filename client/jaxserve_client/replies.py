@@ -72,6 +72,8 @@ class ModelInfo:
     attention_backend: str
     kv_cache_tokens: int
     version: str
+    pipeline_parallel_size: int = 1
+    nnodes: int = 1
 
 
 def join(chunks: Sequence[Chunk]) -> Reply:

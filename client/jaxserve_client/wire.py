@@ -120,6 +120,8 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
     values = {field.name: getattr(message, field.name) for field in fields(ModelInfo)}
     values["names"] = list(message.names)
+    for name in ("pipeline_parallel_size", "nnodes"):  # A server that is older than these sends zeros.
+        values[name] = values[name] or 1
     return ModelInfo(**values)
 
 

@@ -14,12 +14,13 @@ from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
 from jaxserve.api.cors import allow_cross_origin
-from jaxserve.api.guard import Keys, load_tls
+from jaxserve.api.guard import Keys, Tls, load_tls
 from jaxserve.api.http_body import Body, read_body, size
 from jaxserve.api.http_errors import error_response
 from jaxserve.api.listening import cannot_listen
 from jaxserve.api.openai_chat import ChatCompletion
 from jaxserve.api.openai_completions import Completion
+from jaxserve.api.probes import probe_routes
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve_client import JaxserveError, __version__, checks
@@ -45,9 +46,7 @@ class _Routes:
             web.post("/tokenize", self.tokenize),
             web.post("/detokenize", self.detokenize),
             web.get("/version", self.version),
-            web.get("/health", self.health),
-            web.route("*", "/ping", self.health),
-            web.get("/live", self.live),
+            *probe_routes(self._frontend),
             web.get("/metrics", self.metrics),
         ]
 
@@ -103,12 +102,6 @@ class _Routes:
     async def version(self, _: web.Request) -> web.Response:
         return web.json_response({"version": __version__})
 
-    async def health(self, _: web.Request) -> web.Response:
-        return self._state(ok=self._frontend.state == "ready")
-
-    async def live(self, _: web.Request) -> web.Response:
-        return self._state(ok=self._frontend.state != "failed")
-
     async def metrics(self, _: web.Request) -> web.Response:
         kind = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=generate_latest(self._frontend.metrics.registry), headers=kind)
@@ -122,10 +115,6 @@ class _Routes:
         about = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxserve", "parent": None}
         return about | {"root": self._frontend.config.model, "max_model_len": self._frontend.model_info().max_model_len}
 
-    def _state(self, *, ok: bool) -> web.Response:
-        cause = {"cause": self._frontend.cause} if self._frontend.cause else {}
-        return web.json_response({"state": self._frontend.state, **cause}, status=200 if ok else 503)
-
 
 def _is_news(record: logging.LogRecord) -> bool:
     """What is not HTTP gets a 400. aiohttp would also log it, with a traceback and the client's bytes."""
@@ -135,13 +124,19 @@ def _is_news(record: logging.LogRecord) -> bool:
 @contextlib.asynccontextmanager
 async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[int]:
     """Listens until the block is left. Gives the port."""
-    logging.getLogger("aiohttp.server").addFilter(_is_news)
-    routes, tls = _Routes(frontend), load_tls(frontend.config)
+    routes = _Routes(frontend)
     app = web.Application(middlewares=[routes.shape_errors], client_max_size=MAX_MESSAGE_BYTES)
     allow_cross_origin(app, frontend.config)
     if frontend.config.api_key:
         app.middlewares.append(routes.check_key)  # After CORS, since a browser sends no key with its preflight.
     app.add_routes(routes.table())
+    async with listening(app, host, port, load_tls(frontend.config)) as bound:
+        yield bound
+
+
+@contextlib.asynccontextmanager
+async def listening(app: web.Application, host: str, port: int, tls: Tls | None) -> AsyncIterator[int]:
+    logging.getLogger("aiohttp.server").addFilter(_is_news)
     # Cancelling its handler is how a client that disconnects stops its request.
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
     await runner.setup()

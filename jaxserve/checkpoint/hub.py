@@ -9,7 +9,8 @@ from typing import Any
 
 from jaxserve.errors import StartupError
 
-MODEL_FILES = ("config.json", "generation_config.json", "model.safetensors.index.json")
+CONFIG_FILES = ("config.json", "generation_config.json")
+MODEL_FILES = (*CONFIG_FILES, "model.safetensors.index.json")
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from jaxserve.api.guard import load_tls
 from jaxserve.api.listening import address, check_free
 from jaxserve.architecture import Architecture
-from jaxserve.checkpoint.tensors import weight_files
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config import Config
 from jaxserve.doctor import machine, rules
@@ -19,6 +18,8 @@ from jaxserve.doctor.trial import try_devices
 from jaxserve.engine import sizing
 from jaxserve.errors import StartupError
 from jaxserve.frontend.served_model import open_model
+from jaxserve.supervisor import roster
+from jaxserve.supervisor.control import cluster_secret
 from jaxserve.supervisor.environment import resolve_device
 from jaxserve_sharding.memory import format_bytes
 
@@ -45,11 +46,11 @@ def run(arguments: argparse.Namespace) -> int:
 
 
 async def _check(config: Config) -> list[Finding]:
-    described = await machine.describe(config.tensor_parallel_size) if config.device == "cuda" else None
+    described = await machine.describe(config.devices_a_host) if config.device == "cuda" else None
     on_cpu = Finding("device", "ok", "the CPU, so the checks of GPUs are left out; --device cuda runs them")
     findings = rules.judge(described, config) if described else [on_cpu]
     unusable = [each.check for each in findings if each.status == "fail" and each.check in ("driver", "plugin", "gpus")]
-    findings += _listening(config)
+    findings += [*_listening(config), *([_meeting(config)] if config.nnodes > 1 else [])]
     finding, model = _checkpoint(config)
     findings.append(finding)
     if unusable:
@@ -60,7 +61,8 @@ async def _check(config: Config) -> list[Finding]:
 
 
 def _listening(config: Config) -> Iterator[Finding]:
-    for check, port, flag in (("http port", config.port, "--port"), ("grpc port", config.grpc_port, "--grpc-port")):
+    ports = ("http port", config.port, "--port"), ("grpc port", config.grpc_port, "--grpc-port")
+    for check, port, flag in ports[: 1 if config.node_rank else 2]:
         try:
             check_free(config.host, port, flag)
             yield Finding(check, "ok", f"{address(config.host, port)} is free")
@@ -73,6 +75,16 @@ def _listening(config: Config) -> Iterator[Finding]:
         yield Finding.of("tls", error)
 
 
+def _meeting(config: Config) -> Finding:
+    try:
+        cluster_secret(config)
+        if config.node_rank == 0:
+            roster.listen(config).close()
+    except StartupError as error:
+        return Finding.of("hosts", error)
+    return Finding("hosts", "ok", "this host can take its part; the others and the network are checked by serve")
+
+
 def _checkpoint(config: Config) -> tuple[Finding, Architecture | None]:
     if not config.model:
         return Finding("checkpoint", "skip", "no model was given"), None
@@ -80,8 +92,7 @@ def _checkpoint(config: Config) -> tuple[Finding, Architecture | None]:
         model = open_model(config, download_weights=False)
     except StartupError as error:
         return Finding.of("checkpoint", error), None
-    read = config.load_format != "dummy" and all((model.folder / name).exists() for name in weight_files(model.folder))
-    weights = "every tensor is there" if read else "the weights are not on this machine, and were not checked"
+    weights = "every tensor is there" if model.tensors else "the weights are not on this machine, and were not checked"
     return Finding("checkpoint", "ok", f"the config and tokenizer load; {weights}"), model.architecture
 
 
@@ -93,11 +104,10 @@ def _fit(config: Config, model: Architecture, described: machine.Machine | None)
             usable = int(gpu.memory * config.gpu_memory_utilization)
         else:
             dtype = next(each for each in (config.dtype, model.dtype, "float32") if each in sizing.ITEMSIZES)
-            usable = sizing.host_bytes() // config.tensor_parallel_size
-        limits, budget = sizing.plan_limits(config, model, dtype, gpu=bool(described), usable=usable)
+            usable = sizing.host_bytes() // config.devices_a_host
+        limits, budgets = sizing.plan_limits(config, model, dtype, gpu=bool(described), usable=usable)
     except StartupError as error:
         return Finding.of("fit", error)
-    held = (
-        f"{format_bytes(budget.weights)} of weights a device, and about {limits.pages * limits.page_size:,} KV tokens"
-    )
+    weights, tokens = format_bytes(max(budget.weights for budget in budgets)), limits.pages * limits.page_size
+    held = f"{weights} of weights a device, and about {tokens:,} KV tokens"
     return Finding("fit", "ok", held)

@@ -19,7 +19,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     for name, setting in SETTINGS.items():
         group, parse, about, short = (setting.metadata[key] for key in ("group", "parse", "about", "short"))
         options: dict[str, Any] = {
-            "metavar": name.rpartition("_")[2].upper() if parse not in (values.count, values.length) else "N"
+            "metavar": name.rpartition("_")[2].upper()
+            if parse not in (values.count, values.length, values.index)
+            else "N"
         }
         if parse is values.switch:
             options = {"action": argparse.BooleanOptionalAction}

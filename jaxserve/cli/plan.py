@@ -5,7 +5,9 @@ import asyncio
 import dataclasses
 import json
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
@@ -15,15 +17,23 @@ from jaxserve.checkpoint.hf_config import check_length, read_architecture
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config import Config
 from jaxserve.engine import sizing
+from jaxserve.engine.layouts import Layout, advise_layout, list_layouts
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.messages import Refusal, Rehearse, Rehearsed
 from jaxserve.supervisor.death import Death
 from jaxserve.supervisor.environment import rehearsal_environment
 from jaxserve.supervisor.errand import run_errand
 from jaxserve_sharding.gpus import GPUS, Gpu, cuda_of_driver
-from jaxserve_sharding.memory import GIB
+from jaxserve_sharding.memory import GIB, Budget
 
 SHORT_REQUEST = 2048  # Tokens; a typical chat, for the second figure of concurrency.
+
+
+@dataclass(frozen=True)
+class StagePlan:
+    layers: int
+    weights_bytes_per_device: int
+    kv_cache_bytes_per_device: int
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,9 @@ class Plan:
     max_model_len: int = 0
     max_num_seqs: int = 0
     max_concurrency: float = 0  # Requests of `max_model_len` that the pool holds.
+    hosts: int = 1
+    stages: Sequence[StagePlan] = ()
+    layouts: Sequence[Layout] = ()  # Every way to use these GPUs, this one too.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -104,38 +117,48 @@ def _compile(config: Config, model: Architecture, gpu: Gpu, cuda: tuple[int, int
 
 def make_plan(config: Config, model: Architecture, gpu: Gpu, working: int | None = None) -> Plan:
     """`working` takes the place of the estimate."""
+    config = dataclasses.replace(config, nnodes=(hosts := sizing.hosts_of(config)))
     dtype = sizing.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
     usable = gpu.share(config.gpu_memory_utilization)
     measure = (lambda _: working) if working else None
-    common = gpu.name, config.tensor_parallel_size, dtype, usable
+    layouts = list_layouts(config, model, dtype, usable)
+
+    def made(fits: bool, budgets: list[Budget], pages: int, advice: list[str], **more: Any) -> Plan:
+        stages = [
+            StagePlan(len(stage.layers), budget.weights, pages * budget.page)
+            for stage, budget in zip(sizing.stages_of(config, model), budgets, strict=True)
+        ]
+        weights, pool = max(budget.weights for budget in budgets), pages * max(budget.page for budget in budgets)
+        more |= {"kv_cache_bytes_per_device": pool, "hosts": hosts, "stages": stages, "layouts": layouts}
+        return Plan(fits, gpu.name, config.devices, dtype, usable, weights, budgets[0].working, advice, **more)
+
     try:
-        limits, budget = sizing.plan_limits(config, model, dtype, gpu=True, usable=usable, measure=measure)
+        limits, budgets = sizing.plan_limits(config, model, dtype, gpu=True, usable=usable, measure=measure)
     except sizing.NoRoom as refusal:
-        larger = (other for other in sorted(GPUS.values(), key=lambda each: each.memory) if other.memory > gpu.memory)
-        elsewhere = [f"--gpu {other.name}" for other in larger if _fits(config, model, dtype, other)]
-        advice = refusal.advice + elsewhere[:1] or [refusal.fix]
-        return Plan(False, *common, refusal.budget.weights, refusal.budget.working, advice, refusal.problem)
+        elsewhere = [
+            f"--gpu {other.name}"
+            for other in sorted(GPUS.values(), key=lambda each: each.memory)
+            if other.memory > gpu.memory
+            and sizing.useful_limits(config, model, dtype, other.share(config.gpu_memory_utilization))
+        ]
+        rearranged = [layout.flags for layout in layouts if layout.kv_cache_tokens and not layout.is_that_of(config)]
+        advice = rearranged[:1] + refusal.advice + elsewhere[:1] or [refusal.fix]
+        return made(False, refusal.budgets, 0, advice, problem=refusal.problem)
     tokens, advice = limits.pages * limits.page_size, []
     if limits.max_length < (config.max_model_len or model.max_length):
         whole = dataclasses.replace(config, max_model_len=model.max_length)
         changes = sizing.changes_that_fit(whole, model, dtype, usable)
         advice = [f"{change} would hold the model's whole {model.max_length} tokens" for change in changes]
-    return dataclasses.replace(
-        Plan(True, *common, budget.weights, budget.working, advice),
-        kv_cache_bytes_per_device=limits.pages * budget.page,
+    return made(
+        True,
+        budgets,
+        limits.pages,
+        advice + advise_layout(config, model, layouts),
         kv_cache_tokens=tokens,
         max_model_len=limits.max_length,
         max_num_seqs=limits.slots,
         max_concurrency=round(tokens / limits.max_length, 2),
     )
-
-
-def _fits(config: Config, model: Architecture, dtype: str, gpu: Gpu) -> bool:
-    try:
-        sizing.plan_limits(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization))
-    except sizing.NoRoom:
-        return False
-    return True
 
 
 def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed | None) -> str:
@@ -145,7 +168,7 @@ def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed 
     share = f"{config.gpu_memory_utilization:g} of {GPUS[plan.gpu].memory / GIB:.1f} GiB"
     rows = {
         "usable, on each GPU": size(plan.usable_bytes_per_device, share),
-        "  weights": size(plan.weights_bytes_per_device),
+        "  weights": size(plan.weights_bytes_per_device, "in the stage with most" if len(plan.stages) > 1 else ""),
         "  working memory": size(plan.working_bytes_per_device, "by the compiler" if compiled else "an estimate"),
     }
     if plan.fits:
@@ -155,6 +178,9 @@ def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed 
             held = plan.kv_cache_tokens // length
             note = f"--max-num-seqs is the limit; the pool holds {held:,}" if held > plan.max_num_seqs else ""
             rows[f"requests of {length:,} at once"] = f"{min(held, plan.max_num_seqs):,}", note
+    for number, stage in enumerate(plan.stages if len(plan.stages) > 1 else (), 1):
+        pool = f", and {size(stage.kv_cache_bytes_per_device)[0]} of KV" if plan.fits else ""
+        rows[f"stage {number}: {stage.layers} layers"] = size(stage.weights_bytes_per_device, f"of weights{pool}")
     if compiled:
         outside = (
             f"and {compiled.decode_launches_outside_graphs} launches outside them, for {compiled.decode_tokens} streams"
@@ -166,10 +192,16 @@ def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed 
             "NCCL calls in it": (str(compiled.decode_nccl_calls), ""),
         }
     verdict = "fits" if plan.fits else "does not fit"
-    lines = [f"{config.model} {verdict} on {plan.devices} x {plan.gpu}, in {plan.dtype}.", ""]
+    hosts = f" in {plan.hosts} hosts (--nnodes {plan.hosts})" if plan.hosts > 1 else ""
+    lines = [f"{config.model} {verdict} on {plan.devices} x {plan.gpu}{hosts}, in {plan.dtype}.", ""]
     lines += [f"{name:<30}{value:>12}   {note}".rstrip() for name, (value, note) in rows.items()]
+    if len(plan.layouts) > 1 and any(each.kv_cache_tokens for each in plan.layouts):
+        lines += ["", "KV tokens in each layout of these GPUs, by the estimate:"]
+        for each in plan.layouts:
+            layout = f"  -tp {each.tensor_parallel_size} -pp {each.pipeline_parallel_size}"
+            lines.append(f"{layout:<30}{f'{each.kv_cache_tokens:,}' if each.kv_cache_tokens else 'no fit':>12}")
     if plan.problem:
         lines += ["", f"{plan.problem[0].upper()}{plan.problem[1:]}. Any one of these would make it fit:"]
     elif plan.advice:
-        lines += ["", "The context is shorter than the model's own:"]
+        lines += ["", "Worth a look:"]
     return "\n".join([*lines, *(f"  {advice}" for advice in plan.advice)])

@@ -13,12 +13,15 @@ import sys
 from pathlib import Path
 
 from jaxserve.api.grpc_door import open_grpc
-from jaxserve.api.http_door import open_http
+from jaxserve.api.guard import load_tls
+from jaxserve.api.http_door import listening, open_http
 from jaxserve.api.listening import address, is_loopback
+from jaxserve.api.probes import follower_app
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config import KEY_VARIABLES, Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.frontend.frontend import OPEN, Frontend
+from jaxserve.frontend.follower import Follower
+from jaxserve.frontend.frontend import SERVING, Frontend
 from jaxserve.supervisor.death import write_termination_log
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 
@@ -33,7 +36,8 @@ def run(arguments: argparse.Namespace) -> int:
     with contextlib.suppress(ValueError, OSError):  # The usual 1024 is fewer connections than the queue has places.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     try:
-        asyncio.run(_serve(config_from(arguments)))
+        config = config_from(arguments)
+        asyncio.run(_follow(config) if config.node_rank else _serve(config))
     except StartupError as error:
         write_termination_log(str(error), error.last_lines if isinstance(error, EngineCrashError) else ())
         raise
@@ -45,7 +49,9 @@ async def _serve(config: Config) -> None:
     drain, stop = asyncio.Event(), asyncio.Event()
     loop = asyncio.get_running_loop()
     loop.add_signal_handler(signal.SIGINT, stop.set)
-    loop.add_signal_handler(signal.SIGTERM, lambda: (drain if frontend.state in OPEN else stop).set())
+    loop.add_signal_handler(
+        signal.SIGTERM, lambda: (drain if frontend.state in SERVING and not frontend.stopping else stop).set()
+    )
     frontend.on_state(lambda state: stop.set() if state == "failed" else None)
 
     async def live(http_port: int, grpc_port: int) -> None:
@@ -72,9 +78,21 @@ async def _serve(config: Config) -> None:
         raise frontend.failure
 
 
+async def _follow(config: Config) -> None:
+    follower, loop = Follower(config), asyncio.get_running_loop()
+    async with listening(follower_app(follower), config.host, config.port, load_tls(config)) as port:
+        log.info("host %d of %d: /health and /live on %s", config.node_rank, config.nnodes, address(config.host, port))
+        life = asyncio.create_task(follower.run())
+        loop.add_signal_handler(signal.SIGINT, life.cancel)
+        loop.add_signal_handler(signal.SIGTERM, lambda: follower.leave() or life.cancel())
+        await asyncio.wait([life])
+    if not life.cancelled():
+        life.result()
+
+
 def _welcome(config: Config, http_port: int, grpc_port: int) -> None:
-    listening = address(config.host, grpc_port), address(config.host, http_port)
-    log.info("serving %s: gRPC on %s, HTTP on %s", config.model_names[0], *listening)
+    addresses = address(config.host, grpc_port), address(config.host, http_port)
+    log.info("serving %s: gRPC on %s, HTTP on %s", config.model_names[0], *addresses)
     if is_loopback(config.host):
         log.info("listening on loopback only, so no other machine can connect; --host 0.0.0.0 changes that")
     elif not config.api_key:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from jaxserve.config import Config
 from jaxserve.doctor.finding import Finding
 from jaxserve.doctor.machine import Machine
-from jaxserve.engine.sizing import gpu_dtype
+from jaxserve.engine.sizing import gpu_dtype, too_few_gpus
 from jaxserve.errors import StartupError
 from jaxserve_sharding.memory import GIB, format_bytes
 
@@ -101,11 +101,10 @@ def _plugin(machine: Machine) -> Iterator[Finding]:
 
 
 def _gpus(machine: Machine, config: Config) -> Iterator[Finding]:
-    gpus, wanted = machine.driver.gpus, config.tensor_parallel_size
+    gpus = machine.driver.gpus
     names = sorted({gpu.name for gpu in gpus})
-    if len(gpus) < wanted:
-        problem = f"--tensor-parallel-size is {wanted}, but only {len(gpus)} GPUs are visible"
-        yield Finding("gpus", "fail", problem, f"--tensor-parallel-size {len(gpus)}, or check CUDA_VISIBLE_DEVICES")
+    if len(gpus) < config.devices_a_host:
+        yield Finding.of("gpus", too_few_gpus(config, len(gpus)))
     elif len({gpu.capability for gpu in gpus}) > 1:
         problem = f"one program cannot run on both {names[0]} and {names[-1]}"
         yield Finding("gpus", "fail", problem, "pick GPUs of one kind with CUDA_VISIBLE_DEVICES")
@@ -174,7 +173,7 @@ def _free_memory(machine: Machine, config: Config) -> Iterator[Finding]:
 
 
 def _links(machine: Machine, config: Config) -> Iterator[Finding]:
-    if config.tensor_parallel_size == 1:
+    if config.devices_a_host == 1:
         return
     peers, has = all(gpu.reaches_peers for gpu in machine.driver.gpus), format_bytes(machine.free_shared_memory)
     if peers:

@@ -4,6 +4,7 @@ import ctypes
 import faulthandler
 import os
 import signal
+import socket
 import sys
 import traceback
 
@@ -22,15 +23,19 @@ def main() -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # How the supervisor asks a hung engine where it is.
     end_with(int(sys.argv[2]))
-    from jaxserve.engine.link import Link, LinkClosed
+    from jaxserve.engine.link import Link, LinkClosed, PeerLost
+    from jaxserve.messages import decode_to_engine
 
     status = 0
     try:
         from jaxserve.engine.service import serve  # Imports JAX, which a spare engine does before it is needed.
 
-        serve(Link(int(sys.argv[1])))
+        serve(Link(socket.socket(fileno=int(sys.argv[1])), decode_to_engine))
     except LinkClosed:
         pass
+    except PeerLost as lost:
+        print(f"PeerLost: {lost}")
+        status = 1
     except BaseException:
         traceback.print_exc()
         status = 1

@@ -14,13 +14,10 @@ from jax.sharding import Mesh
 from jaxserve_sharding.gpus import Gpu
 from jaxserve_sharding.mesh import make_mesh
 
-GPUS_A_HOST = 8
-
 
 @contextlib.contextmanager
-def absent_gpus(gpu: Gpu, count: int, cuda: tuple[int, int] = (12, 9)) -> Iterator[Mesh]:
+def absent_gpus(gpu: Gpu, count: int, hosts: int, cuda: tuple[int, int] = (12, 9)) -> Iterator[Mesh]:
     """`cuda` is the newest that the driver supports."""
-    hosts = count // GPUS_A_HOST if count % GPUS_A_HOST == 0 else 1
     topology = topologies.get_topology_desc(
         platform="cuda", target_config=_target(gpu, cuda), topology=f"{hosts}x1x{count // hosts}"
     )

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxserve.config import Config
-from jaxserve.engine.sizing import gpu_dtype, host_bytes
+from jaxserve.engine.sizing import gpu_dtype, host_bytes, too_few_gpus
 from jaxserve.errors import StartupError
 from jaxserve.messages import Notice, Progress
 from jaxserve_kernels import matmul
@@ -23,20 +23,31 @@ from jaxserve_sharding.mesh import make_mesh
 
 
 def open_mesh(config: Config, published: str, tell: Callable[[Notice | Progress], None]) -> tuple[Mesh, Target, str]:
-    """The mesh, its devices as the kernels see them, and the type to compute in."""
-    if config.attention_backend == "pallas-interpret" and config.tensor_parallel_size > 1:
-        raise StartupError("Mosaic's interpreter runs on one device only", "--tensor-parallel-size 1")
+    """A mesh of every host's devices, those as the kernels see them, and the type to compute in."""
+    if config.attention_backend == "pallas-interpret" and config.devices > 1:
+        raise StartupError("Mosaic's interpreter runs on one device only", "-tp 1 -pp 1")
     tell(Progress("opening the devices", deadline=300))
-    mesh = make_mesh(open_devices(config.device, config.tensor_parallel_size))
-    device = mesh.devices.flat[0]
+    found = open_devices(config.device)
+    if len(found) < config.devices:
+        raise too_few_gpus(config, sum(each.process_index == jax.process_index() for each in found))
+    mesh = make_mesh(sorted(found, key=lambda each: (each.process_index, each.id))[: config.devices])
+    device = mesh.local_devices[0]
     if (major := capability(device)) is None:
         target = Target(None, os.cpu_count() or 1, gpus.HOPPER)  # For Mosaic's interpreter.
     else:
-        target = Target(major, getattr(device, "core_count", 0) or 132, gpus.tiles_for(device.device_kind, major))
+        target = Target(major, _cores(device, tell), gpus.tiles_for(device.device_kind, major))
     return mesh, target, choose_dtype(config.dtype, published, major, tell)
 
 
-def open_devices(device: str, count: int) -> list[Any]:
+def _cores(device: Any, tell: Callable[[Notice], None]) -> int:
+    known = gpus.find(device.device_kind)
+    if cores := getattr(device, "core_count", 0) or (known.cores if known else 0):
+        return cores
+    tell(Notice(f"JAX does not say how many SMs a {device.device_kind} has, so the kernels split work as for an H100"))
+    return gpus.GPUS["h100"].cores
+
+
+def open_devices(device: str) -> list[Any]:
     """The supervisor has told JAX, through the environment, which platform to use and how many CPU devices to make."""
     causes: list[BaseException] = []
 
@@ -48,17 +59,13 @@ def open_devices(device: str, count: int) -> list[Any]:
 
     logging.getLogger("jax._src.xla_bridge").addFilter(keep_cause)
     try:
-        devices = jax.devices(device)
+        return jax.devices(device)
     except Exception as error:  # With no usable driver, JAX raises a bare AssertionError.
         if device == "cpu":
             raise
         cause = str(causes[0] if causes else error)[:400] or "it found no driver"
         fix = "install jaxserve with its cuda12 extra, then run jaxserve doctor; or pass --device cpu"
         raise StartupError(f"JAX cannot use an NVIDIA GPU ({cause})", fix) from None
-    if len(devices) < count:
-        problem = f"--tensor-parallel-size is {count}, but only {len(devices)} GPUs are visible"
-        raise StartupError(problem, f"--tensor-parallel-size {len(devices)}, or check CUDA_VISIBLE_DEVICES")
-    return devices[:count]
 
 
 def capability(device: Any) -> int | None:

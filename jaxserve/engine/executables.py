@@ -1,4 +1,4 @@
-"""Compiles an engine's programs, or loads them from the compile cache."""
+"""Compiles a stage's programs, or loads them from the compile cache."""
 
 import os
 from collections.abc import Callable
@@ -21,28 +21,32 @@ class Executables:
         self._programs, limits = programs, programs.limits
         tokens = limits.token_buckets if all_buckets else [bucket(limits.token_buckets, limits.rows(limits.tokens))]
         draws = limits.draw_buckets if all_buckets else limits.draw_buckets[-1:]
+        lowerings = {"admit": programs.lower_admit}
+        if programs.stage.last:
+            lowerings |= {"recall": programs.lower_recall, "score": programs.lower_score}
+        else:
+            draws = []
         # Tracing holds the GIL and XLA does not, so each program compiles while the next ones are traced.
         with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
             forward = {size: threads.submit(programs.lower_forward(size).compile) for size in reversed(tokens)}
             sample = {size: threads.submit(programs.lower_sample(size).compile) for size in draws}
-            lowerings = programs.lower_admit, programs.lower_recall, programs.lower_score
-            single = [threads.submit(lower().compile) for lower in lowerings]
-            jobs = [*forward.values(), *sample.values(), *single]
+            single = {name: threads.submit(lower().compile) for name, lower in lowerings.items()}
+            jobs = [*forward.values(), *sample.values(), *single.values()]
             for done, job in enumerate(jobs, 1):
                 job.result()
                 progress(done, len(jobs))
         # By bucket, smallest first. Each is replaced and never changed, since another thread may be adding to it.
-        self.forward = {size: forward[size].result() for size in tokens}
+        self._forward = {size: forward[size].result() for size in tokens}
         self.sample = {size: sample[size].result() for size in draws}
-        self.admit, self.recall, self.score = (job.result() for job in single)
+        self.single = {name: job.result() for name, job in single.items()}
         self.rest: Future[None] | None = None
 
     @property
-    def most_tokens(self) -> int:
-        """That a step can have by now."""
+    def forward(self) -> dict[int, Compiled]:
+        """Those that are loaded by now. Raises what kept the others from loading."""
         if self.rest and self.rest.done():
             self.rest.result()
-        return min(next(reversed(self.forward)), self._programs.limits.tokens)
+        return self._forward
 
     def load_rest(self) -> None:
         self.rest = ThreadPoolExecutor(1).submit(self._load_rest)
@@ -51,9 +55,9 @@ class Executables:
         """The smallest comes first, for a lone stream, and then the largest, for prompts."""
         programs, sizes = self._programs, self._programs.limits.token_buckets
         for size in (sizes[0], sizes[-1], *sizes):
-            if size not in self.forward:
-                self.forward = _with(self.forward, size, programs.lower_forward(size).compile())
-        for size in programs.limits.draw_buckets:
+            if size not in self._forward:
+                self._forward = _with(self._forward, size, programs.lower_forward(size).compile())
+        for size in programs.limits.draw_buckets if programs.stage.last else ():
             if size not in self.sample:
                 self.sample = _with(self.sample, size, programs.lower_sample(size).compile())
 

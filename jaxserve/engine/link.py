@@ -1,44 +1,58 @@
-"""The engine's end of its socket to the front end."""
+"""The engine's end of a socket: to its supervisor, or to the engine of another host."""
 
 import select
 import socket
+from collections import deque
+from collections.abc import Callable
+from typing import Generic, TypeVar
+
+import msgspec
 
 from jaxserve import messages
-from jaxserve.messages import HEADER, FromEngine, ToEngine
+from jaxserve.messages import HEADER
+
+T = TypeVar("T")
 
 
 class LinkClosed(Exception):
-    """The front end has gone."""
+    """The supervisor has gone."""
 
 
-class Link:
-    def __init__(self, descriptor: int) -> None:
-        self._socket = socket.socket(fileno=descriptor)
+class PeerLost(Exception):
+    def __init__(self, rank: int) -> None:
+        super().__init__(f"the engine of host {rank} has gone")
+
+
+class Link(Generic[T]):
+    def __init__(
+        self, connection: socket.socket, decode: Callable[[bytearray], T], closed: Callable[[], Exception] = LinkClosed
+    ) -> None:
+        self._socket, self._decode, self._closed = connection, decode, closed
         self._buffer = bytearray()
+        self._arrived: deque[T] = deque()
         self._poll = select.poll()  # select() cannot watch the high descriptors that a busy parent hands down.
         self._poll.register(self._socket, select.POLLIN)
 
-    def send(self, message: FromEngine) -> None:
+    def send(self, message: msgspec.Struct) -> None:
         try:
             self._socket.sendall(messages.frame(message))
-        except ConnectionError:
-            raise LinkClosed from None
+        except OSError:
+            raise self._closed() from None
 
-    def receive(self, *, wait: float | None) -> list[ToEngine]:
+    def receive(self, *, wait: float | None, most: int | None = None) -> list[T]:
         """The messages that have arrived. If there is none, it waits this many seconds for one, or for ever."""
-        received: list[ToEngine] = []
-        while self._poll.poll(0 if received else None if wait is None else 1000 * wait):
+        while self._poll.poll(0 if self._arrived else None if wait is None else 1000 * wait):
             try:
                 data = self._socket.recv(1 << 20)
-            except ConnectionError:
+            except OSError:
                 data = b""
             if not data:
-                raise LinkClosed
+                raise self._closed()
             self._buffer += data
             while len(self._buffer) >= HEADER.size:
                 end = HEADER.size + HEADER.unpack_from(self._buffer)[0]
                 if len(self._buffer) < end:
                     break
-                received.append(messages.decode_to_engine(self._buffer[HEADER.size : end]))
+                self._arrived.append(self._decode(self._buffer[HEADER.size : end]))
                 del self._buffer[:end]
-        return received
+        return [self._arrived.popleft() for _ in range(min(len(self._arrived), most or len(self._arrived)))]

@@ -1,17 +1,21 @@
-"""The engine's loop, which keeps two steps in flight so that the device never waits for the host."""
+"""The engine's loop, which keeps several steps in flight so that no stage waits for the host or for another stage."""
 
+from collections import deque
 from collections.abc import Callable
 
-from jaxserve.engine.batch import Outcome, Step
-from jaxserve.engine.runner import Runner
+from jaxserve.engine.batch import Step
+from jaxserve.engine.peers import Finish, Launch
+from jaxserve.engine.pipeline import Pipeline
 from jaxserve.engine.scheduler import Scheduler
 from jaxserve.messages import Report
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, runner: Runner) -> None:
-        self.scheduler, self.runner = scheduler, runner
-        self._in_flight: tuple[Step, Callable[[], Outcome]] | None = None
+    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, relay: Callable[[Launch | Finish], None]) -> None:
+        """`relay` has the other hosts make the same calls on their own stages."""
+        self.scheduler, self.pipeline, self._relay = scheduler, pipeline, relay
+        self._depth = max(2, scheduler.stages)
+        self._in_flight: deque[Step] = deque()
 
     @property
     def idle(self) -> bool:
@@ -19,13 +23,14 @@ class Engine:
         return not (self._in_flight or load.running or load.waiting)
 
     def turn(self) -> Report:
-        """Launches the forward pass of step N+1, waits for the tokens of step N, then launches the sampling of N+1."""
+        """Launches one more step, and unless there is then both room and work for another, waits for the oldest."""
         report = Report()
-        if step := self.scheduler.schedule(report, self.runner.executables.most_tokens):
-            self.runner.forward(step)
-        if self._in_flight:
-            previous, collect = self._in_flight
-            self.scheduler.land(previous, collect(), report)
-        self._in_flight = (step, self.runner.sample(step)) if step else None
+        if step := self.scheduler.schedule(report, self.pipeline.most_tokens):
+            self._relay(Launch(step))
+            self.pipeline.launch(step)
+            self._in_flight.append(step)
+        if self._in_flight and (not step or len(self._in_flight) == self._depth):
+            self._relay(Finish())
+            self.scheduler.land(self._in_flight.popleft(), self.pipeline.finish()(), report)
         report.load = self.scheduler.load
         return report

@@ -2,7 +2,7 @@
 
 They are lowered from shapes alone, so they can be compiled before the weights are read, or for GPUs that are absent.
 `forward` is keyed by a bucket of tokens and `sample` by a bucket of draws; a buffer of hidden states joins them, so
-the two counts add and never multiply.
+the two counts add and never multiply. Each stage of a pipeline has its own, and only the last one samples.
 """
 
 import math
@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.sharding import Sharding
 from jax.stages import Compiled, Lowered
 
 from jaxserve.architecture import Architecture
@@ -24,7 +25,8 @@ from jaxserve.models.llama import POOL_AXES, Llama, Runtime
 from jaxserve.models.weights import list_weights
 from jaxserve_kernels.attention.paged import Rows, deal
 from jaxserve_sharding.mesh import sharding
-from jaxserve_sharding.padding import HeadSplit
+from jaxserve_sharding.padding import HeadSplit, even_spans
+from jaxserve_sharding.stages import Stage
 
 _GRAPHS = "xla_gpu_enable_command_buffer"
 _KNOWS_GRAPH_KINDS = jax.__version_info__ >= (0, 11, 2)
@@ -49,56 +51,73 @@ class Memory(NamedTuple):
     """What `forward` updates in place, apart from the slots."""
 
     pools: list[jax.Array]  # One for each layer.
-    hidden: jax.Array  # [most tokens in a step, embed]
+    hidden: jax.Array | None  # [most tokens in a step, embed], in the last stage.
 
 
 class Programs:
     def __init__(
-        self, model: Architecture, runtime: Runtime, limits: Limits, dtype: str, compiler_options: Mapping[str, Any]
+        self,
+        model: Architecture,
+        stage: Stage,
+        runtime: Runtime,
+        limits: Limits,
+        dtype: str,
+        compiler_options: Mapping[str, Any],
     ) -> None:
-        self.model, self.runtime, self.limits, self._compiler_options = model, runtime, limits, compiler_options
-        self._whole = sharding(runtime.mesh)
-
-        def shaped(shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
-            return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(runtime.mesh, *axes))
-
-        listed = list_weights(model, runtime.mesh.size)
-        kv_heads = HeadSplit.best(model.heads, model.kv_heads, runtime.mesh.size).kv_heads
+        self.model, self.stage, self.runtime, self.limits, self.dtype = model, stage, runtime, limits, dtype
+        self.compiler_options, self._whole = compiler_options, sharding(runtime.mesh)
+        shaped, devices = self._shaped, runtime.mesh.size
+        self.listed = list_weights(model, stage)
+        kv_heads = HeadSplit.best(model.heads, model.kv_heads, devices).kv_heads
         pool_dtype = runtime.attention.pool_dtype(dtype)
         pool = shaped((limits.pages + 1, kv_heads * 2 * limits.page_size, model.head_dim), pool_dtype, *POOL_AXES)
-        self._names = list(listed)
         # A flat list: a call that walks a module's graph, or even a dict, costs milliseconds.
-        self.weights = [shaped(weight.shape, dtype, *weight.axes) for weight in listed.values()]
-        self.memory = Memory([pool] * len(model.windows), shaped((limits.token_buckets[-1], model.embed), dtype))
+        self.weights = [shaped(weight.shape, dtype, *weight.axes) for weight in self.listed.values()]
+        hidden = shaped((limits.token_buckets[-1], model.embed), dtype) if stage.last else None
+        self.memory = Memory([pool] * len(stage.layers), hidden)
         self.slots = Slots(
             page_table=shaped((limits.slots + 1, limits.table_width), "int32"),
             last_token=shaped((limits.slots + 1,), "int32"),
             options=shaped((limits.slots + 1, packing.OPTION_WORDS), "int32"),
         )
-        table = limits.slots + 1, listed["embedding.weight"].shape[0]
-        self.recall = Recall(shaped(table, "int32", None, "vocab"), shaped(table, "float32", None, "vocab"))
+        table = limits.slots + 1, even_spans(model.vocab, devices)[0].size * devices
+        recall = Recall(shaped(table, "int32", None, "vocab"), shaped(table, "float32", None, "vocab"))
+        self.recall = recall if stage.last else None
+
+    def _shaped(self, shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(self.runtime.mesh, *axes))
+
+    def carried(self, tokens: int, *, across: bool) -> Any:
+        """The hidden states between two stages. Across hosts they are split, so that the network carries them once."""
+        split = across and self.model.embed % self.runtime.mesh.size == 0
+        return self._shaped((tokens, self.model.embed), self.dtype, None, "embed_in_transit" if split else "embed")
 
     def lower_largest(self) -> list[Lowered]:
         tokens, draws = self.limits.token_buckets[-1], self.limits.draw_buckets[-1]
-        return [self.lower_forward(tokens), self.lower_sample(draws), self.lower_score()]
+        return [
+            self.lower_forward(tokens),
+            *((self.lower_sample(draws), self.lower_score()) if self.stage.last else ()),
+        ]
 
     @property
     def state_bytes(self) -> int:
         """What each device holds between steps, besides the weights and the pools."""
-        arrays: Any = self.memory.hidden, *self.slots, *self.recall
+        arrays = jax.tree.leaves((self.memory.hidden, self.slots, self.recall))
         return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
     def lower_admit(self) -> Lowered:
         return self._lower(_admit, [self.slots, packing.pack_admissions([], self.limits)], updates=[0])
 
     def lower_recall(self) -> Lowered:
-        split = sharding(self.runtime.mesh, "vocab")
-        lines = tuple(jax.ShapeDtypeStruct(table.shape[1:], table.dtype, sharding=split) for table in self.recall)
+        lines = tuple(self._shaped(table.shape[1:], table.dtype.name, "vocab") for table in self.recall or ())
         return self._lower(_recall, [self.recall, np.zeros((), np.int32), lines], updates=[0])
 
     def lower_forward(self, tokens: int) -> Lowered:
-        arguments = [self.weights, self.memory, self.slots, packing.pack_forward(Step(), tokens, self.limits)]
-        return self._lower(partial(self._forward, tokens), arguments, updates=[1, 2], answers=True)
+        stage, packed = self.stage, packing.pack_forward(Step(), tokens, self.limits)
+        carried = None if stage.first else self.carried(tokens, across=stage.receives_across)
+        answer = self._whole if stage.last else self.carried(tokens, across=stage.sends_across).sharding
+        arguments = [self.weights, self.memory, self.slots, packed, carried]
+        return self._lower(partial(self._forward, tokens), arguments, updates=[1, 2], answer=answer)
 
     def lower_sample(self, draws: int) -> Lowered:
         arguments = [
@@ -108,11 +127,11 @@ class Programs:
             self.recall,
             packing.pack_draws([], draws, self.limits),
         ]
-        return self._lower(self._sample, arguments, updates=[2, 3], answers=True, loops=True)
+        return self._lower(self._sample, arguments, updates=[2, 3], answer=self._whole, loops=True)
 
     def lower_score(self) -> Lowered:
         arguments = [self.weights, self.memory.hidden, packing.pack_probes([], self.limits)]
-        return self._lower(self._score, arguments, updates=[], answers=True, loops=True)
+        return self._lower(self._score, arguments, updates=[], answer=self._whole, loops=True)
 
     def _lower(
         self,
@@ -120,39 +139,48 @@ class Programs:
         arguments: list[Any],
         *,
         updates: list[int],
-        answers: bool = False,
+        answer: Sharding | None = None,
         loops: bool = False,
     ) -> Lowered:
-        """A program returns the arguments that it updates in place, and then perhaps one array for the host.
+        """A program returns the arguments that it updates in place, and then perhaps one more array, its answer.
 
         With `loops`, those go into its CUDA graph too. Outside one, the host would wait for the device at every turn
         and every condition around them, and could not prepare the next step meanwhile.
         """
-        options = {_GRAPHS: _with_loops()} if loops and self._compiler_options and _KNOWS_GRAPH_KINDS else {}
+        options = {_GRAPHS: _with_loops()} if loops and self.compiler_options and _KNOWS_GRAPH_KINDS else {}
         results = [jax.tree.map(lambda array: array.sharding, arguments[index]) for index in updates]
         jitted = jax.jit(
             program,
             donate_argnums=updates,
-            out_shardings=(*results, self._whole) if answers else tuple(results),
-            compiler_options=options | dict(self._compiler_options),
+            out_shardings=(*results, answer) if answer else tuple(results),
+            compiler_options=options | dict(self.compiler_options),
         )
         from_host = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=self._whole)
         return jitted.lower(*(from_host(each.shape) if isinstance(each, np.ndarray) else each for each in arguments))
 
     def _module(self, weights: list[jax.Array]) -> Llama:
-        return Llama(self.model, dict(zip(self._names, weights, strict=True)), self.runtime)
+        return Llama(self.model, self.stage, dict(zip(self.listed, weights, strict=True)), self.runtime)
 
     def _forward(
-        self, size: int, weights: list[jax.Array], memory: Memory, slots: Slots, packed: jax.Array
+        self,
+        size: int,
+        weights: list[jax.Array],
+        memory: Memory,
+        slots: Slots,
+        packed: jax.Array,
+        carried: jax.Array | None,
     ) -> tuple[Memory, Slots, jax.Array]:
-        """The last result says whether all hidden states are finite. The others are donated to the next step."""
+        """The answer is the hidden states for the next stage, or in the last stage whether they are all finite."""
         tokens, slot, counts, lengths, last_pages = packing.unpack_forward(packed, size)
         table = slots.page_table.at[slot, jnp.maximum(lengths - 1, 0) // self.limits.page_size].set(last_pages)
         row, _, real = deal(counts, jnp.arange(size))
         # A row may follow its NOT_A_NUMBER for one step, before the host hears of it.
         tokens = jnp.where(tokens == LAST_SAMPLED, jnp.maximum(slots.last_token[slot[row]], 0), tokens)
         rows = Rows(jnp.pad(jnp.cumsum(counts), (1, 0)), lengths, slot, table)
-        hidden, pools = self._module(weights)(tokens, memory.pools, rows)
+        x = tokens if carried is None else lax.with_sharding_constraint(carried, self._whole)
+        hidden, pools = self._module(weights)(x, memory.pools, rows)
+        if memory.hidden is None:
+            return Memory(pools, None), slots._replace(page_table=table), hidden
         # A scatter, because XLA would make the update of a slice a copy outside the CUDA graph.
         memory = Memory(pools, memory.hidden.at[jnp.where(real, jnp.arange(size), len(memory.hidden))].set(hidden))
         return memory, slots._replace(page_table=table), jnp.isfinite(hidden).all()

@@ -1,5 +1,7 @@
 """Compiles the engine's programs for GPUs that are not there, and says what the compiler made of them."""
 
+import dataclasses
+import itertools
 import os
 import re
 import tempfile
@@ -7,9 +9,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from jax.stages import Compiled
+
 from jaxserve.engine import sizing
 from jaxserve.engine.absent import absent_gpus
 from jaxserve.engine.batch import bucket
+from jaxserve.engine.crossing import lower_crossing
 from jaxserve.engine.kernel_choice import choose_attention
 from jaxserve.engine.programs import Programs, compiler_options, temp_bytes
 from jaxserve.messages import FromEngine, Progress, Rehearse, Rehearsed
@@ -17,13 +22,16 @@ from jaxserve.models.llama import Runtime, attention_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends
 from jaxserve_sharding.gpus import GPUS
+from jaxserve_sharding.mesh import stage_mesh
 
 DECODE_STREAMS = 32
+_NCCL_CALL = r"\d: k(?:AllReduce|AllGather|AllToAll|ReduceScatter|CollectivePermute)(?!Done)"
 
 
 def rehearse(order: Rehearse, tell: Callable[[FromEngine], None]) -> Rehearsed:
     """Buckets differ only in size, so a decode step and the largest step stand for them all."""
-    config, model, gpu = order.config, order.architecture, GPUS[order.gpu]
+    model, gpu = order.architecture, GPUS[order.gpu]
+    config = dataclasses.replace(order.config, nnodes=sizing.hosts_of(order.config))
     dtype = sizing.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
     target = backends.Target(gpu.capability[0], gpu.cores, gpu.tiles)
     shapes = attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
@@ -37,37 +45,47 @@ def rehearse(order: Rehearse, tell: Callable[[FromEngine], None]) -> Rehearsed:
 
     tell(Progress("compiling"))
     with (
-        absent_gpus(gpu, config.tensor_parallel_size, order.cuda) as mesh,
+        absent_gpus(gpu, config.devices, config.nnodes, order.cuda) as mesh,
         tempfile.TemporaryDirectory() as scratch,
         ThreadPoolExecutor(min(os.cpu_count() or 1, 5)) as threads,
     ):
-        runtime = Runtime(mesh, matmul.on_gpu, backends.load(backend, target))
-        programs = Programs(model, runtime, limits, dtype, compiler_options(config))
+        kernels, options = (matmul.on_gpu, backends.load(backend, target)), compiler_options(config)
+        stages = [
+            Programs(model, stage, Runtime(stage_mesh(mesh, stage), *kernels), limits, dtype, options)
+            for stage in sizing.stages_of(config, model)
+        ]
         # Only a dump shows what the device is told to launch. It joins the user's own, if there is one.
         asked = re.search(r"--xla_dump_to=(\S+)", os.environ.get("XLA_FLAGS", ""))
         folder = Path(
             tempfile.mkdtemp(prefix="decode-", dir=asked[1] if asked and Path(asked[1]).is_dir() else scratch)
         )
-        decode = programs.lower_forward(tokens), programs.lower_sample(draws)
-        jobs = [threads.submit(lowered.compile, {"xla_dump_to": str(folder)}) for lowered in decode]
-        jobs += [threads.submit(lowered.compile) for lowered in programs.lower_largest()]
+        decode = [*(stage.lower_forward(tokens) for stage in stages), stages[-1].lower_sample(draws)]
+        decode += [lower_crossing(*pair, tokens) for pair in itertools.pairwise(stages) if pair[0].stage.sends_across]
+        decoding = [threads.submit(lowered.compile, {"xla_dump_to": str(folder)}) for lowered in decode]
+        largest = [[threads.submit(lowered.compile) for lowered in stage.lower_largest()] for stage in stages]
+        jobs = [*decoding, *itertools.chain(*largest)]
         for done, job in enumerate(jobs, 1):
             job.result()
             tell(Progress("compiling", done, len(jobs)))
         launches = "\n".join(map(_launches, folder.glob("*.thunk_sequence.txt")))
-    forward, _, *largest = (job.result() for job in jobs)
-    outermost, temporaries = re.findall(r"^\d+: k(\w+)", launches, re.M), temp_bytes(largest)
+    outermost = re.findall(r"^\d+: k(\w+)", launches, re.M)
+    temporaries = [temp_bytes(job.result() for job in own) for own in largest]
+    working = max(temporary + stage.state_bytes for temporary, stage in zip(temporaries, stages, strict=True))
     return Rehearsed(
         attention_backend=backend,
-        temp_bytes=temporaries,
-        working_bytes=temporaries + programs.state_bytes + sizing.GPU_HEADROOM,
-        # By channel, since the text shows an asynchronous one twice.
-        all_reduces=len(set(re.findall(r" all-reduce(?:-start)?\(.*channel_id=(\d+)", forward.as_text() or ""))),
+        temp_bytes=max(temporaries),
+        working_bytes=working + sizing.spare_bytes(config, model, dtype, limits),
+        all_reduces=sum(_all_reduces(job.result()) for job in decoding[: len(stages)]),
         decode_tokens=tokens,
         decode_cuda_graphs=outermost.count("CommandBuffer"),
         decode_launches_outside_graphs=sum(kind not in ("CommandBuffer", "AsyncDone") for kind in outermost),
-        decode_nccl_calls=len(re.findall(r"\d: k(?:AllReduce|AllGather|AllToAll|ReduceScatter)(?!Done)", launches)),
+        decode_nccl_calls=len(re.findall(_NCCL_CALL, launches)),
     )
+
+
+def _all_reduces(program: Compiled) -> int:
+    """By channel, since the text shows an asynchronous one twice."""
+    return len(set(re.findall(r" all-reduce(?:-start)?\(.*channel_id=(\d+)", program.as_text() or "")))
 
 
 def _launches(before: Path) -> str:

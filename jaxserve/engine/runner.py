@@ -1,4 +1,4 @@
-"""Holds the device's arrays and launches steps on them."""
+"""Holds one stage's arrays and launches steps on them."""
 
 import functools
 from collections.abc import Callable
@@ -10,11 +10,12 @@ import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
 from jaxserve.engine import packing
-from jaxserve.engine.batch import Limits, Outcome, Probe, Step, bucket
+from jaxserve.engine.batch import Outcome, Probe, Step, bucket
 from jaxserve.engine.executables import Executables
 from jaxserve.engine.programs import Memory, Programs, Recall, Slots
+from jaxserve_sharding.mesh import sharding
 
-State = tuple[Memory, Slots, Recall]
+State = tuple[Memory, Slots, Recall | None]
 
 
 def empty_state(programs: Programs) -> State:
@@ -24,23 +25,33 @@ def empty_state(programs: Programs) -> State:
 
 
 class Runner:
-    def __init__(self, limits: Limits, executables: Executables, weights: list[jax.Array], state: State) -> None:
-        self._limits, self.executables, self._weights = limits, executables, weights
+    def __init__(self, programs: Programs, executables: Executables, weights: list[jax.Array], state: State) -> None:
+        self._limits, self.executables, self._weights = programs.limits, executables, weights
         self._memory, self._slots, self._recall = state
+        self.mesh = programs.runtime.mesh
 
-    def forward(self, step: Step) -> None:
+    def forward(self, step: Step, size: int, carried: jax.Array | None) -> jax.Array:
+        """Takes the hidden states of the stage before, if there is one. Returns those for the next, if there is one."""
+        single = self.executables.single
         for start in range(0, len(step.admissions), packing.ADMISSIONS):
             packed = packing.pack_admissions(step.admissions[start : start + packing.ADMISSIONS], self._limits)
-            [self._slots] = self.executables.admit(self._slots, packed)
+            [self._slots] = single["admit"](self._slots, packed)
         for admission in step.admissions:
-            if admission.order.sampling.adjusts:
+            if self._recall and admission.order.sampling.adjusts:
                 lines = packing.pack_history(admission, self._recall.history.shape[1])
-                [self._recall] = self.executables.recall(self._recall, np.int32(admission.slot), lines)
-        self._run_forward(step, bucket(list(self.executables.forward), len(step.tokens)))
+                split = sharding(self.mesh, "vocab")
+                placed = tuple(jax.make_array_from_callback(line.shape, split, line.__getitem__) for line in lines)
+                [self._recall] = single["recall"](self._recall, np.int32(admission.slot), placed)
+        self._memory, self._slots, self._answer = self.executables.forward[size](
+            self._weights, self._memory, self._slots, packing.pack_forward(step, size, self._limits), carried
+        )
+        if self._recall:
+            self._answer.copy_to_host_async()
+        return self._answer
 
     def sample(self, step: Step) -> Callable[[], Outcome]:
-        """Follows the step's `forward`. Returns the function that waits for the step's end."""
-        finite, chunk = self._finite, self._limits.score_chunk
+        """Follows the step's `forward` in the last stage. Returns the function that waits for the step's end."""
+        finite, chunk = self._answer, self._limits.score_chunk
         drawn = self._run_sample(step, bucket(list(self.executables.sample), len(step.draws))) if step.draws else None
         probed = [self._run_score(step.probes[start : start + chunk]) for start in range(0, len(step.probes), chunk)]
 
@@ -49,13 +60,6 @@ class Runner:
             return packing.unpack_outcome(step, *arrays, finite=bool(finite))
 
         return collect
-
-    def _run_forward(self, step: Step, size: int) -> None:
-        packed = packing.pack_forward(step, size, self._limits)
-        self._memory, self._slots, self._finite = self.executables.forward[size](
-            self._weights, self._memory, self._slots, packed
-        )
-        self._finite.copy_to_host_async()
 
     def _run_sample(self, step: Step, size: int) -> jax.Array:
         arguments = self._weights, self._memory.hidden, self._slots, self._recall
@@ -66,14 +70,11 @@ class Runner:
         return drawn
 
     def _run_score(self, probes: list[Probe]) -> jax.Array:
-        return self.executables.score(self._weights, self._memory.hidden, packing.pack_probes(probes, self._limits))[0]
+        packed = packing.pack_probes(probes, self._limits)
+        return self.executables.single["score"](self._weights, self._memory.hidden, packed)[0]
 
-    def warm_up(self) -> None:
-        """On a GPU a program's first run loads its kernels, and may not fit. On a CPU the big ones only take long."""
-        count = None if self._limits.gpu else 1
-        for size in list(self.executables.forward)[:count]:
-            self._run_forward(Step(), size)
-        for size in list(self.executables.sample)[:count]:
+    def warm_up_sampling(self) -> None:
+        for size in list(self.executables.sample)[: None if self._limits.gpu else 1]:
             self._run_sample(Step(), size).block_until_ready()
         if self._limits.gpu:
             self._run_score([]).block_until_ready()

@@ -25,6 +25,10 @@ class Request:
         return len(self.tokens) - len(self.order.prompt)
 
     @property
+    def decodes(self) -> bool:
+        return self.computed == len(self.tokens) - 1
+
+    @property
     def owes_scores(self) -> bool:
         return self.order.prompt_logprobs is not None and self.probed < len(self.order.prompt) - 1
 
@@ -32,8 +36,8 @@ class Request:
 class Scheduler:
     """The device runs steps in order, so a page or a slot may be given away while a step that uses it is in flight."""
 
-    def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
-        self._limits, self._prefix_caching = limits, prefix_caching
+    def __init__(self, limits: Limits, *, prefix_caching: bool, stages: int = 1) -> None:
+        self._limits, self._prefix_caching, self.stages = limits, prefix_caching, stages
         self._pool = PagePool(limits.pages)
         self._free_slots = list(range(limits.slots))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
@@ -54,9 +58,16 @@ class Scheduler:
             self._release(request)
 
     def schedule(self, report: Report, budget: int) -> Step | None:
-        """Spends one budget of tokens: on running requests, oldest first, then on waiting ones."""
+        """Spends one budget of tokens: on running requests, oldest first, then on waiting ones.
+
+        In a pipeline the first stage cannot see what the last has drawn, so a request sits out until its token lands.
+        A step draws for only its share of the requests, which leaves the other stages something to do.
+        """
         step, preemptions = Step(), self._preemptions
+        share = -(-len(self._running) // self.stages)
         for request in list(self._running.values()):
+            if self.stages > 1 and (request.pending or (request.decodes and len(step.draws) >= share)):
+                continue
             wants_more = request.output_length + request.pending < request.order.max_tokens
             if wants_more and len(step.tokens) < budget and self._make_room(request):
                 self._advance(request, step, budget)

@@ -1,15 +1,19 @@
 """What an engine process does with the messages that it gets."""
 
 import gc
+import time
 
 from jaxserve.engine.link import Link
+from jaxserve.engine.loop import Engine
+from jaxserve.engine.peers import Launch, Peers
+from jaxserve.engine.pipeline import Pipeline
 from jaxserve.engine.startup import start_engine
 from jaxserve.engine.trials import examine
 from jaxserve.errors import StartupError
-from jaxserve.messages import Abort, Add, Examine, Heartbeat, Refusal, Rehearse, Start
+from jaxserve.messages import Abort, Add, Examine, Heartbeat, Refusal, Rehearse, Start, ToEngine
 
 
-def serve(link: Link) -> None:
+def serve(link: Link[ToEngine]) -> None:
     gc.disable()  # Tracing makes many objects, and nearly all of them stay.
     first, *_ = link.receive(wait=None)  # Only aborts can follow it, and there is nothing yet to abort.
     try:
@@ -22,7 +26,8 @@ def serve(link: Link) -> None:
             link.send(rehearse(first, link.send))
             return
         assert isinstance(first, Start)
-        engine, ready = start_engine(first, link.send)
+        peers = Peers(first.group, link.send)
+        engine, ready = start_engine(first, link.send, peers)
     except StartupError as error:
         link.send(Refusal(error.problem, error.fix))
         return
@@ -30,6 +35,13 @@ def serve(link: Link) -> None:
     gc.enable()
     link.send(ready)
     beat = min(first.config.step_timeout / 4, 1)
+    if first.group and first.group.rank:
+        _follow(engine.pipeline, peers, link, beat)
+    else:
+        _lead(engine, link, beat)
+
+
+def _lead(engine: Engine, link: Link[ToEngine], beat: float) -> None:
     while True:
         idle = engine.idle
         messages = link.receive(wait=beat if idle else 0)
@@ -40,3 +52,17 @@ def serve(link: Link) -> None:
                 case Abort():
                     engine.scheduler.remove(message.id)
         link.send(Heartbeat() if idle and not messages else engine.turn())
+
+
+def _follow(pipeline: Pipeline, peers: Peers, link: Link[ToEngine], beat: float) -> None:
+    """It waits for each step as rank 0 does, although it has no use for the tokens: that is how a fault comes out."""
+    last_beat = 0.0
+    while True:
+        for order in peers.orders(wait=beat):
+            if isinstance(order, Launch):
+                pipeline.launch(order.step)
+            else:
+                pipeline.finish()()
+        if time.monotonic() - last_beat > beat / 8:
+            last_beat = time.monotonic()
+            link.send(Heartbeat())

@@ -2,70 +2,93 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import jax
 
 from jaxserve.checkpoint import loader
-from jaxserve.checkpoint.tensors import Dummy, Safetensors, Tensors
+from jaxserve.checkpoint.formats import open_tensors
+from jaxserve.checkpoint.tensors import Dummy, Tensors
 from jaxserve.config import flag
-from jaxserve.engine import devices, sizing, trials
+from jaxserve.engine import devices, distributed, sizing, trials
 from jaxserve.engine.batch import Limits
+from jaxserve.engine.crossing import Crossing
 from jaxserve.engine.executables import Executables
 from jaxserve.engine.kernel_choice import choose_attention
 from jaxserve.engine.loop import Engine
+from jaxserve.engine.peers import Peers
+from jaxserve.engine.pipeline import Pipeline
 from jaxserve.engine.programs import Programs, compiler_options, temp_bytes
 from jaxserve.engine.runner import Runner, empty_state
 from jaxserve.engine.scheduler import Scheduler
 from jaxserve.messages import FromEngine, Notice, Progress, Ready, Start
 from jaxserve.models.llama import Runtime, attention_shapes
-from jaxserve.models.weights import list_weights, published_shapes
+from jaxserve.models.weights import published_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends
+from jaxserve_sharding.mesh import stage_mesh
+
+Tell = Callable[[FromEngine], None]
 
 
-def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engine, Ready]:
-    config, model = start.config, start.architecture
+def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[Engine, Ready]:
+    """Whatever a host could find out for itself, and find differently, the hosts settle together."""
+    config, model, peers = start.config, start.architecture, peers or Peers(None, tell)
+    stages = sizing.stages_of(config, model)
+    if start.group:
+        distributed.join(start.group, config)
     mesh, target, dtype = devices.open_mesh(config, model.dtype, tell)
-    device, gpu, options = mesh.devices.flat[0], target.capability is not None, compiler_options(config)
-    if mesh.size > 1:
-        trials.check_all_reduce(mesh, dtype, options, tell)
+    dtype, gpu, options = peers.gather(dtype)[0], target.capability is not None, compiler_options(config)
+    meshes = [stage_mesh(mesh, stage) for stage in stages]
+    for each in meshes:
+        if each.size > 1 and each.local_devices:
+            trials.check_all_reduce(each, dtype, options, tell)
+    if start.group:
+        peers.wait_for_all()
+        trials.report_bandwidth(mesh, options, tell)
 
-    shapes = attention_shapes(model, mesh.size, config.block_size, dtype)
+    shapes = attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
     backend, set_aside = choose_attention(
         config.attention_backend, shapes, set(model.windows), target, start.set_aside, tell
     )
-    runtime = Runtime(mesh, matmul.on_gpu if gpu else matmul.on_cpu, backends.load(backend, target))
+    kernels = matmul.on_gpu if gpu else matmul.on_cpu, backends.load(backend, target)
 
     for name in ("enforce_eager", "disable_custom_all_reduce"):
         if getattr(config, name) and not gpu:
             tell(Notice(f"{flag(name)} has nothing to do on a CPU: it is about how XLA drives a GPU"))
 
-    def programs(limits: Limits) -> Programs:
-        return Programs(model, runtime, limits, dtype, options)
+    def programs(limits: Limits) -> list[Programs]:
+        runtimes = (Runtime(each, *kernels) for each in meshes)
+        return [Programs(model, *each, limits, dtype, options) for each in zip(stages, runtimes, strict=True)]
 
     def measure(limits: Limits) -> int:
         if start.working_bytes:
             return start.working_bytes
-        trial = programs(limits)
-        return temp_bytes(each.compile() for each in trial.lower_largest()) + trial.state_bytes + sizing.GPU_HEADROOM
+        own = max(
+            temp_bytes(each.compile() for each in trial.lower_largest()) + trial.state_bytes
+            for trial in filter(_is_local, programs(limits))
+        )
+        return max(peers.gather(own)) + sizing.spare_bytes(config, model, dtype, limits)
 
     tell(Progress("sizing the KV pool"))
-    usable = devices.usable_bytes(device, mesh.size)
-    limits, budget = sizing.plan_limits(config, model, dtype, gpu=gpu, usable=usable, measure=measure)
+    usable = min(peers.gather(min(devices.usable_bytes(each, config.devices_a_host) for each in mesh.local_devices)))
+    limits, budgets = sizing.plan_limits(config, model, dtype, gpu=gpu, usable=usable, measure=measure)
     if limits.max_length < (config.max_model_len or model.max_length):
         text = f"requests are limited to {limits.max_length} tokens, all that the KV pool holds"
         tell(Notice(f"{text}; the model allows {model.max_length} (see --kv-cache-memory-bytes)", warning=True))
 
     dummy = config.load_format == "dummy"
-    tensors: Tensors = Dummy(published_shapes(model), dtype) if dummy else Safetensors(Path(start.folder))
-    runner = _make_runner(programs(limits), tensors, dtype, tell, hurry=start.hurry)
+    tensors: Tensors = Dummy(published_shapes(model), dtype) if dummy else open_tensors(Path(start.folder))
+    pipeline = _make_pipeline(programs(limits), tensors, tell, hurry=start.hurry)
+    peers.wait_for_all()
     tell(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
-    runner.warm_up()
-    if start.hurry:
+    pipeline.warm_up()
+    peers.wait_for_all()
+    for runner in pipeline.runners if start.hurry else ():
         runner.executables.load_rest()
     ready = Ready(
-        device=device.device_kind,
+        device=mesh.local_devices[0].device_kind,
         devices=mesh.size,
         dtype=dtype,
         attention_backend=backend,
@@ -73,31 +96,53 @@ def start_engine(start: Start, tell: Callable[[FromEngine], None]) -> tuple[Engi
         max_length=limits.max_length,
         slots=limits.slots,
         kv_tokens=limits.pages * limits.page_size,
-        weight_bytes=budget.weights,
-        working_bytes=budget.working,
-        kv_bytes=limits.pages * budget.page,
+        weight_bytes=max(budget.weights for budget in budgets),
+        working_bytes=budgets[0].working,
+        kv_bytes=limits.pages * max(budget.page for budget in budgets),
     )
-    return Engine(Scheduler(limits, prefix_caching=config.enable_prefix_caching), runner), ready
+    scheduler = Scheduler(limits, prefix_caching=config.enable_prefix_caching, stages=len(stages))
+    return Engine(scheduler, pipeline, peers.relay), ready
 
 
-def _make_runner(
-    programs: Programs, tensors: Tensors, dtype: str, tell: Callable[[FromEngine], None], *, hurry: bool
-) -> Runner:
-    def load_weights() -> list[jax.Array]:
-        mesh, weights = programs.runtime.mesh, []
-        listed = list_weights(programs.model, mesh.size)
-        for done, weight in enumerate(listed.values()):
-            tell(Progress("loading weights", done, len(listed)))
-            weights.append(loader.place(weight, tensors, mesh, dtype))
-        return weights
+def _is_local(programs: Programs) -> bool:
+    return bool(programs.runtime.mesh.local_devices)
+
+
+def _make_pipeline(stages: list[Programs], tensors: Tensors, tell: Tell, *, hurry: bool) -> Pipeline:
+    own = [*filter(_is_local, stages)]
+
+    def progress(index: int, done: int, total: int) -> None:
+        stage = f" stage {stages.index(own[index]) + 1} of {len(stages)}" if len(stages) > 1 else ""
+        tell(Progress(f"compiling{stage}", done, total))
 
     if hurry:
-        cached = ThreadPoolExecutor(1).submit(Executables, programs, lambda *_: None, all_buckets=False)
-        weights, state = load_weights(), empty_state(programs)
+        thread = ThreadPoolExecutor(1)
+        cached = [thread.submit(Executables, each, lambda *_: None, all_buckets=False) for each in own]
+    weights = _load_weights(own, tensors, tell)
+    if hurry:
+        states = [*map(empty_state, own)]
         tell(Progress("compiling"))
-        return Runner(programs.limits, cached.result(), weights, state)
-    weights = load_weights()
-    tell(Progress("compiling"))
-    executables = Executables(programs, lambda done, total: tell(Progress("compiling", done, total)))
-    # The pools come last, because a GPU's compiler borrows memory to time its candidates.
-    return Runner(programs.limits, executables, weights, empty_state(programs))
+        executables = [each.result() for each in cached]
+    else:
+        executables = []
+        for index, each in enumerate(own):
+            progress(index, 0, 0)
+            executables.append(Executables(each, partial(progress, index)))
+        # The pools come last, because a GPU's compiler borrows memory to time its candidates.
+        states = [*map(empty_state, own)]
+    first, last = stages.index(own[0]), stages.index(own[-1])
+    inlet = Crossing(stages[first - 1], own[0]) if own[0].stage.receives_across else None
+    outlet = Crossing(own[-1], stages[last + 1]) if own[-1].stage.sends_across else None
+    runners = [Runner(*each) for each in zip(own, executables, weights, states, strict=True)]
+    final = runners.pop() if own[-1].stage.last else None
+    return Pipeline(own[0].limits, runners, final, inlet, outlet)
+
+
+def _load_weights(stages: list[Programs], tensors: Tensors, tell: Tell) -> list[list[jax.Array]]:
+    weights: list[list[jax.Array]] = []
+    for programs in stages:
+        weights.append([])
+        for weight in programs.listed.values():
+            tell(Progress("loading weights", sum(map(len, weights)), sum(len(each.listed) for each in stages)))
+            weights[-1].append(loader.place(weight, tensors, programs.runtime.mesh, programs.dtype))
+    return weights

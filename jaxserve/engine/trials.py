@@ -1,5 +1,7 @@
 """Small computations with known results, which show that the devices work before a model depends on them."""
 
+import dataclasses
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +12,7 @@ from jax.sharding import Mesh
 from jaxserve.engine import devices
 from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, cannot_serve
 from jaxserve.engine.programs import compiler_options
-from jaxserve.messages import Examine, FromEngine, Passed, Progress
+from jaxserve.messages import Examine, FromEngine, Notice, Passed, Progress
 from jaxserve.models.llama import attention_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, check
@@ -22,21 +24,54 @@ DEADLINE = 120.0  # For each trial. NCCL's first call finds the links between GP
 # XLA runs all-reduces of up to 4 MiB with a kernel of its own, and larger ones through NCCL. A step has both kinds.
 _ALL_REDUCE_WIDTHS = (2**12, 2**22)
 
+# NCCL over TCP seldom passes 5 GB/s, and the slowest RDMA in GPU hosts, at 100 Gbit/s, gives about 11.
+RDMA_GIGABYTES_A_SECOND = 8
+
 Tell = Callable[[FromEngine], None]
 
 
 def check_all_reduce(mesh: Mesh, dtype: str, options: dict[str, Any], tell: Tell) -> None:
     """Every device must end up with the right sum. The numbers are small integers, which 16 bits hold exactly."""
     tell(Progress("checking the all-reduce", deadline=DEADLINE))
-    add_up = jax.jit(lambda parts: parts.sum(0, dtype=dtype), out_shardings=sharding(mesh), compiler_options=options)
-    on_gpu = devices.capability(mesh.devices.flat[0]) is not None
+    add_up, on_gpu = _add_up(mesh, dtype, options), devices.capability(mesh.local_devices[0]) is not None
     for width in _ALL_REDUCE_WIDTHS[: None if on_gpu else 1]:
         parts = np.random.default_rng(0).integers(1, 4, (mesh.size, width), np.int8)
-        result = add_up(jax.device_put(parts.astype(dtype), sharding(mesh, "mlp")))
+        result = add_up(
+            jax.make_array_from_callback(parts.shape, sharding(mesh, "mlp"), parts.astype(dtype).__getitem__)
+        )
         expected = parts.sum(0)
         for shard in result.addressable_shards:
             if wrong := np.count_nonzero(np.asarray(shard.data, np.float32) != expected):
                 raise RuntimeError(f"the all-reduce gave wrong sums on {shard.device}: {wrong} of {width}")
+
+
+def report_bandwidth(mesh: Mesh, options: dict[str, Any], tell: Tell) -> None:
+    """Across the devices of all hosts. The figure is the bus bandwidth of nccl-tests, which compares with a link's."""
+    tell(Progress("timing the all-reduce between hosts", deadline=DEADLINE))
+    on_gpu = devices.capability(mesh.local_devices[0]) is not None
+    part, add_up = np.ones((1, 2**24 if on_gpu else 2**19), np.float32), _add_up(mesh, "float32", options)
+    parts = jax.make_array_from_callback((mesh.size, part.size), sharding(mesh, "mlp"), lambda _: part)
+    times = []
+    for _ in range(4):
+        start = time.perf_counter()
+        result = add_up(parts).block_until_ready()
+        times.append(time.perf_counter() - start)
+    if np.any(np.asarray(result) != mesh.size):
+        raise RuntimeError("the all-reduce gave wrong sums between the hosts")
+    tell(judge_bandwidth(2 * (mesh.size - 1) / mesh.size * part.nbytes / min(times) / 1e9, gpu=on_gpu))
+
+
+def judge_bandwidth(gigabytes_a_second: float, *, gpu: bool) -> Notice:
+    text = f"the all-reduce between hosts runs at {gigabytes_a_second:.3g} GB/s"
+    if gigabytes_a_second >= RDMA_GIGABYTES_A_SECOND:
+        return Notice(text)
+    rdma = "give NCCL the RDMA devices (NCCL_DEBUG=INFO shows NET/IB or NET/Socket), or " if gpu else ""
+    fix = f"{rdma}keep each stage within a host with --pipeline-parallel-size, which needs far less"
+    return Notice(f"{text}, which looks like plain TCP; {fix}", warning=True)
+
+
+def _add_up(mesh: Mesh, dtype: str, options: dict[str, Any]) -> Callable[[jax.Array], jax.Array]:
+    return jax.jit(lambda parts: parts.sum(0, dtype=dtype), out_shardings=sharding(mesh), compiler_options=options)
 
 
 def check_product(mesh: Mesh, dtype: str, tell: Tell) -> None:
@@ -53,9 +88,11 @@ def check_product(mesh: Mesh, dtype: str, tell: Tell) -> None:
 
 
 def examine(order: Examine, tell: Tell) -> Passed:
-    """With no model, the kernel is tried at the shapes of Llama-3.1-8B."""
+    """Tries this host's devices alone. With no model, the kernel is tried at the shapes of Llama-3.1-8B."""
     config, model = order.config, order.architecture
-    mesh, target, dtype = devices.open_mesh(config, model.dtype if model else "bfloat16", tell)
+    layout = {"tensor_parallel_size": config.devices_a_host, "pipeline_parallel_size": 1, "nnodes": 1, "node_rank": 0}
+    alone = dataclasses.replace(config, **layout)  # type: ignore[arg-type]
+    mesh, target, dtype = devices.open_mesh(alone, model.dtype if model else "bfloat16", tell)
     gpu = target.capability is not None
     check_product(mesh, dtype, tell)
     trials = {"product": f"right in {dtype} on {mesh.size} x {mesh.devices.flat[0].device_kind}"}
@@ -64,7 +101,7 @@ def examine(order: Examine, tell: Tell) -> Passed:
         trials["collective"] = f"an all-reduce across {mesh.size} devices gives the right sums"
 
     shapes = (
-        attention_shapes(model, mesh.size, config.block_size, dtype)
+        attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
         if model
         else Shapes(8, 4, 128, config.block_size, dtype)
     )

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from jaxserve.config import Config
 from jaxserve.doctor import preflight
-from jaxserve.errors import EngineCrashError
+from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.frontend import detokenizer, logs
 from jaxserve.frontend.admission import Admission, Ticket
 from jaxserve.frontend.generation import Generation
@@ -36,7 +36,7 @@ log = logging.getLogger("jaxserve")
 State = Literal["starting", "ready", "recovering", "draining", "failed", "closed"]
 
 OPEN: tuple[State, ...] = ("ready", "recovering")  # New requests are taken.
-_SERVING: tuple[State, ...] = (*OPEN, "draining")
+SERVING: tuple[State, ...] = (*OPEN, "draining")
 
 TICK_SECONDS = 2.5  # A paused stream gets a keep-alive at every second tick.
 
@@ -46,7 +46,12 @@ class Frontend:
 
     def __init__(self, config: Config) -> None:
         config.require_model()
+        if config.node_rank:
+            raise StartupError(
+                f"only rank 0 takes requests, not rank {config.node_rank}", "jaxserve serve on this host"
+            )
         self.config = config
+        self.stopping = False
         self.state: State = "starting"
         self.cause: str | None = None  # Of the last death, while no engine has followed it. Anyone may see it.
         self.failure: EngineCrashError | None = None
@@ -59,21 +64,25 @@ class Frontend:
         self._orders: Orders
         self._tasks: list[asyncio.Task[None]] = []
         self._listeners: list[Callable[[State], None]] = []
+        self._host_leaving = asyncio.Event()
 
     async def start(self) -> None:
         """Raises StartupError, and then leaves no process behind."""
         try:
             await self._supervisor.spawn()
-            await preflight.insist(self._supervisor.config)
-            self._model = await on_daemon_thread(partial(open_model, self.config))
-            ready = await self._supervisor.start(self._model.architecture, self._model.folder)
-        except BaseException:
+            await self._supervisor.admit_hosts(await preflight.insist(self._supervisor.config), self._host_leaving.set)
+            self._tasks = [asyncio.create_task(self._let_hosts_go())]
+            self._model = model = await on_daemon_thread(partial(open_model, self.config))
+            checkpoint = await on_daemon_thread(model.facts) if self.config.nnodes > 1 else {}
+            ready = await self._supervisor.start(model.architecture, model.folder, checkpoint)
+        except BaseException as error:
+            await self._supervisor.stop(error if isinstance(error, StartupError) else None)
             await self.close()
             raise
         self._orders = Orders(self._model, ready.max_length, self.config.max_logprobs, self.config.seed)
         chores = [self._keep_engine(), self._tick()]
         chores += [] if self.config.disable_log_stats else [logs.log_load(self.metrics)]
-        self._tasks = [*map(asyncio.create_task, chores)]
+        self._tasks += map(asyncio.create_task, chores)
         self._on_ready(ready)
 
     def on_state(self, listener: Callable[[State], None]) -> None:
@@ -81,6 +90,10 @@ class Frontend:
 
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, and gives the open ones this long to finish, on a new engine if need be."""
+        self.stopping = True
+        await self._drain(seconds)
+
+    async def _drain(self, seconds: float) -> None:
         if self.state in OPEN:
             self._enter("draining")
         with contextlib.suppress(TimeoutError):
@@ -111,7 +124,7 @@ class Frontend:
             raise invalid(name, f"makes {count} choices in all, but --max-num-queued-reqs is {limit}")
         with self._admission.admit(Ticket(count, request.request_id, hang_up)) as ticket:
             generation = ticket.generation = await self._prepare(request)
-            self._check_state(_SERVING)
+            self._check_state(SERVING)
             self._traffic.add(generation, arrived)
             try:
                 if ticket.aborted:
@@ -136,7 +149,7 @@ class Frontend:
             raise ModelNotFoundError(f"the model {name[:200]!r} does not exist; this server has {served}")
 
     async def tokenize(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
-        self._check_state(_SERVING)
+        self._check_state(SERVING)
         with self._admission.admit(Ticket(1)):
             return (await self._encode([prompt], options))[0]
 
@@ -148,24 +161,26 @@ class Frontend:
             check_ids(name, ids, self._model.architecture.vocab)
             return detokenizer.decode(self._model.tokenizer, ids, skip_special_tokens=skip_special_tokens)
 
-        self._check_state(_SERVING)
+        self._check_state(SERVING)
         return await off_loop_if_long(len(token_ids) if isinstance(token_ids, Sequence) else 0, work)
 
     def pieces(self, token_ids: Sequence[int]) -> list[bytes]:
         return [self._model.tokenizer.pieces.get(token, b"") for token in token_ids]
 
     def model_info(self) -> ModelInfo:
-        self._check_state(_SERVING)
+        self._check_state(SERVING)
         return ModelInfo(
             names=list(self.config.model_names),
             max_model_len=self._ready.max_length,
             vocab_size=self._model.architecture.vocab,
             dtype=self._ready.dtype,
             device=self._ready.device,
-            tensor_parallel_size=self._ready.devices,
+            tensor_parallel_size=self.config.tensor_parallel_size,
             attention_backend=self._ready.attention_backend,
             kv_cache_tokens=self._ready.kv_tokens,
             version=__version__,
+            pipeline_parallel_size=self.config.pipeline_parallel_size,
+            nnodes=self.config.nnodes,
         )
 
     def _enter(self, state: State) -> None:
@@ -208,6 +223,16 @@ class Frontend:
         finally:  # Also when the event loop ends under a model that was never closed.
             await self._shut()
 
+    async def _let_hosts_go(self) -> None:
+        """A host that is told to stop takes the engine with it, so the streams finish first. Then it is waited for."""
+        while await self._host_leaving.wait():
+            await self._drain(self.config.shutdown_timeout)
+            self._host_leaving.clear()
+            if not self.stopping:
+                dismissed = await self._supervisor.dismiss_leavers()
+                if self.state == "draining" and not self.stopping:
+                    self._enter("recovering" if dismissed or self.cause else "ready")
+
     def _on_ready(self, ready: Ready) -> None:
         self._ready, self.cause = ready, None
         self.metrics.on_ready(ready, self._supervisor.stage_seconds, safe_mode=self._supervisor.safe_mode)
@@ -225,7 +250,7 @@ class Frontend:
         for generation in {live.generation for live in self._traffic.live.values()}:
             self._traffic.fail(generation, self._unavailable("the server shut down before the reply was complete"))
         self._enter("failed" if self.failure else "closed")
-        await self._supervisor.stop()
+        await self._supervisor.stop(self.failure)
 
     async def _tick(self) -> None:
         while True:

@@ -8,10 +8,13 @@ from msgspec.structs import asdict
 
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint import hub
+from jaxserve.checkpoint.converted import is_converted, read_manifest
+from jaxserve.checkpoint.formats import Stored, fetch_tensors
 from jaxserve.checkpoint.hf_config import Generation, check_length, read_architecture, read_generation
-from jaxserve.checkpoint.tensors import Safetensors, weight_files
+from jaxserve.checkpoint.tensors import weight_files
 from jaxserve.checkpoint.tokenizer_config import read_tokenizer_config
 from jaxserve.config import Config
+from jaxserve.engine.sizing import stages_of
 from jaxserve.errors import StartupError
 from jaxserve.frontend.chat_template import ChatTemplate, template_source
 from jaxserve.frontend.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
@@ -26,11 +29,21 @@ log = logging.getLogger("jaxserve")
 @dataclass(frozen=True)
 class ServedModel:
     folder: Path
+    tokenizer_folder: Path
+    tensors: Stored | None  # None if they are made up, or have not been downloaded.
     architecture: Architecture
     generation: Generation
     tokenizer: Tokenizer
     template: ChatTemplate | None
     eos_ids: frozenset[int]
+
+    def facts(self) -> dict[str, str]:
+        """What must be the same on every host."""
+        facts = {f"the model's {name}": str(value) for name, value in asdict(self.architecture).items()}
+        if self.tensors:
+            names = published_shapes(self.architecture)
+            facts |= {f"the digest of the checkpoint's {name}": self.tensors.digest(name) for name in names}
+        return facts
 
     def encode(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
         if isinstance(prompt, list):
@@ -55,6 +68,8 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
         config.download_dir,
         hub.MODEL_FILES + (hub.TOKENIZER_FILES if own_tokenizer else ()),
     )
+    if is_converted(source.folder):
+        read_manifest(source.folder)  # Its other files may be missing, or mean something else in a newer format.
     architecture, generation = read_architecture(source.folder), read_generation(source.folder)
     if config.generation_config == "vllm":
         generation = Generation(eos_token_id=generation.eos_token_id)
@@ -63,6 +78,7 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
     }:
         log.info("generation_config.json sets these defaults (--generation-config vllm turns them off): %s", defaults)
     check_length(architecture, config.max_model_len)
+    stages_of(config, architecture)
 
     folder = (
         source.folder
@@ -81,11 +97,10 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
     template = ChatTemplate(text, about.named_tokens) if text else None
     eos_ids = {*generation.eos_ids, tokenizer.special.get(about.named_tokens.get("eos_token", ""))}
 
+    tensors = None
     if config.load_format == "dummy":
         log.warning("--load-format dummy: the weights are made up, so replies are noise")
     elif download_weights or not source.absent(weight_files(source.folder)):
-        source.fetch(weight_files(source.folder))
-        if unused := Safetensors(source.folder).check(published_shapes(architecture)):
-            log.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
+        tensors = fetch_tensors(source, architecture)
     known_eos = frozenset(token for token in eos_ids if token is not None)
-    return ServedModel(source.folder, architecture, generation, tokenizer, template, known_eos)
+    return ServedModel(source.folder, folder, tensors, architecture, generation, tokenizer, template, known_eos)

@@ -13,7 +13,6 @@ from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.suspects import CLEARING_TOKENS, Suspects
 from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Ready, Report, Sampling
 from jaxserve.supervisor.death import Death
-from jaxserve.supervisor.signs import OUTSIDE
 from jaxserve_client.errors import InternalError, JaxserveError
 
 log = logging.getLogger("jaxserve")
@@ -55,7 +54,7 @@ class Traffic:
         self._held = set(self.live)
         # An engine admits requests in order, so only as many of the oldest as it has slots can have been in a step.
         running = itertools.islice(self.live, slots)
-        if not (culprit := self._suspects.on_death(running, from_outside=death.sign is OUTSIDE)):
+        if not (culprit := self._suspects.on_death(running, from_outside=death.from_outside)):
             return 0
         generation = self.live[culprit.id].generation
         log.error(

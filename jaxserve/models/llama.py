@@ -15,6 +15,7 @@ from jaxserve_kernels.attention import paged
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_sharding.mesh import sharding, spec
 from jaxserve_sharding.padding import HeadSplit
+from jaxserve_sharding.stages import Stage
 
 # A pool is held as [pages, kv_heads * 2 * page_size, dim], and unfolded for the kernels. With one KV head a device,
 # XLA would give the axis of length 1 a layout of its own, and copy the pool to get back.
@@ -131,35 +132,40 @@ class Layer(nnx.Module):
 
 
 class Llama(nnx.Module):
-    def __init__(self, model: Architecture, weights: Weights, runtime: Runtime) -> None:
-        self.embedding = nnx.Param(weights["embedding.weight"])
-        self.layers = nnx.List([Layer(model, weights, index, runtime) for index in range(len(model.windows))])
-        self.norm = RmsNorm(weights["norm"], model.norm_eps)
-        self.head = None if model.tied_embeddings else nnx.Param(weights["head.weight"])
-        self.model, self.runtime = model, runtime
+    """The part of the model that one stage runs, which may be all of it."""
 
-    def __call__(
-        self, tokens: jax.Array, pools: list[jax.Array], rows: paged.Rows
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        """Takes the tokens of all requests end to end, and a pool for each layer. Returns [tokens, embed]."""
-        model = self.model
-        split = HeadSplit.best(model.heads, model.kv_heads, self.runtime.mesh.size)
-        page_size = pools[0].shape[1] // (2 * split.kv_heads)
-        shapes = attention_shapes(model, self.runtime.mesh.size, page_size, self.embedding.dtype.name)
-        positions, pages = paged.locate(rows, len(tokens), page_size)
+    def __init__(self, model: Architecture, stage: Stage, weights: Weights, runtime: Runtime) -> None:
+        self.embedding = nnx.Param(weights["embedding.weight"]) if stage.first else None
+        self.layers = nnx.List([Layer(model, weights, index, runtime) for index in stage.layers])
+        self.norm = RmsNorm(weights["norm"], model.norm_eps) if stage.last else None
+        self.head = nnx.Param(weights["head.weight"]) if "head.weight" in weights else None
+        self.model, self.runtime = model, runtime
+        self.windows = tuple(model.windows[index] for index in stage.layers)
+
+    def __call__(self, x: jax.Array, pools: list[jax.Array], rows: paged.Rows) -> tuple[jax.Array, list[jax.Array]]:
+        """x is the tokens of all requests end to end, or after the first stage their hidden states.
+
+        There is a pool for each layer. Returns [tokens, embed].
+        """
+        model, devices = self.model, self.runtime.mesh.size
+        x = x if self.embedding is None else self.embedding[...][x]
+        page_size = pools[0].shape[1] // (2 * HeadSplit.best(model.heads, model.kv_heads, devices).kv_heads)
+        shapes = attention_shapes(model, devices, page_size, x.dtype.name)
+        positions, pages = paged.locate(rows, len(x), page_size)
         rotation = rope.rotation(model.rope, model.head_dim, positions)
         plans = {
-            window: self.runtime.attention.plan(rows, tokens=len(tokens), shapes=shapes, window=window)
-            for window in dict.fromkeys(model.windows)
+            window: self.runtime.attention.plan(rows, tokens=len(x), shapes=shapes, window=window)
+            for window in dict.fromkeys(self.windows)
         }
-        x, pools = self.embedding[...][tokens], list(pools)
-        for index, window in enumerate(model.windows):
+        pools = list(pools)
+        for index, window in enumerate(self.windows):
             x, pools[index] = self.layers[index](x, pools[index], Batch(positions, pages, rotation, plans[window]))
         return x, pools
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Returns [rows, padded vocabulary] in float32, split across the devices. Padding is -inf."""
         head = self.embedding if self.head is None else self.head
+        assert self.norm is not None and head is not None, "only the last stage makes logits"
         logits = self.runtime.matmul(self.norm(hidden), head[...], jnp.float32)
         logits = jnp.where(jnp.arange(logits.shape[1]) < self.model.vocab, logits, -jnp.inf)
         return jax.lax.with_sharding_constraint(logits, sharding(self.runtime.mesh, None, "vocab"))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from jaxserve.architecture import Architecture
 from jaxserve_sharding.padding import HeadSplit, Span, even_spans
 from jaxserve_sharding.rules import shard_shape, split_axis
+from jaxserve_sharding.stages import Stage
 
 Part = tuple[str, Span]  # A published tensor, and what a shard takes of it along the split axis.
 
@@ -26,8 +27,13 @@ class Weight:
         return shard_shape(self.shape, self.axes, len(self.shards))
 
 
-def list_weights(model: Architecture, devices: int) -> dict[str, Weight]:
+def whole_model(model: Architecture, devices: int) -> Stage:
+    return Stage(range(len(model.windows)), range(devices))
+
+
+def list_weights(model: Architecture, stage: Stage) -> dict[str, Weight]:
     """Matrices are [out, in]. Fused ones are interleaved so that each device's rows are contiguous."""
+    devices = len(stage.devices)
     split = HeadSplit.best(model.heads, model.kv_heads, devices)
     heads = [
         [(q.scaled(model.head_dim), kv.scaled(model.head_dim)) for q, kv in split.spans(d)] for d in range(devices)
@@ -50,8 +56,9 @@ def list_weights(model: Architecture, devices: int) -> dict[str, Weight]:
             weights[f"{name}.bias"] = Weight((size,), axes[:1], named(".bias"))
 
     vocab, mlp = even_spans(model.vocab, devices), even_spans(model.mlp, devices)
-    matrix("embedding", ("vocab", "embed"), [[("model.embed_tokens", span)] for span in vocab])
-    for index in range(len(model.windows)):
+    if stage.first:
+        matrix("embedding", ("vocab", "embed"), [[("model.embed_tokens", span)] for span in vocab])
+    for index in stage.layers:
         ours, theirs = f"layers.{index}", f"model.layers.{index}"
         q, k, v, o = (f"{theirs}.self_attn.{name}_proj" for name in "qkvo")
         gate, up, down = (f"{theirs}.mlp.{name}_proj" for name in ("gate", "up", "down"))
@@ -66,16 +73,18 @@ def list_weights(model: Architecture, devices: int) -> dict[str, Weight]:
         whole(f"{ours}.mlp_norm", f"{theirs}.post_attention_layernorm.weight", model.embed)
         matrix(f"{ours}.gate_up", ("mlp", "embed"), [[(gate, span), (up, span)] for span in mlp], bias=model.mlp_bias)
         matrix(f"{ours}.down", ("embed", "mlp"), [[(down, span)] for span in mlp], bias=model.mlp_bias)
-    whole("norm", "model.norm.weight", model.embed)
-    if not model.tied_embeddings:
-        matrix("head", ("vocab", "embed"), [[("lm_head", span)] for span in vocab])
+    if stage.last:
+        whole("norm", "model.norm.weight", model.embed)
+    if stage.last and not (model.tied_embeddings and stage.first):
+        head = "model.embed_tokens" if model.tied_embeddings else "lm_head"
+        matrix("head", ("vocab", "embed"), [[(head, span)] for span in vocab])
     return weights
 
 
 def published_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
     """The tensors that a checkpoint of this model must hold."""
     shapes = {}
-    for weight in list_weights(model, devices=1).values():
+    for weight in list_weights(model, whole_model(model, devices=1)).values():
         for tensor, span in weight.shards[0]:  # A tensor's last part ends where the tensor does.
             shapes[tensor] = (*weight.shape[: weight.axis], span.stop, *weight.shape[weight.axis + 1 :])
     return shapes

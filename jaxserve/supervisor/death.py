@@ -5,10 +5,11 @@ import logging
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
-from jaxserve.supervisor.signs import HOST_MEMORY, OUTSIDE, Sign
+import msgspec
+
+from jaxserve.supervisor.signs import HOST_LOST, HOST_MEMORY, OUTSIDE, PEER_LOST, Sign
 
 log = logging.getLogger("jaxserve")
 
@@ -16,22 +17,30 @@ TERMINATION_LOG = Path("/dev/termination-log")
 _TERMINATION_LOG_BYTES = 4096  # Kubernetes keeps no more, and of a longer file it keeps the end.
 
 
-@dataclass(frozen=True)
-class Death:
+class Death(msgspec.Struct, frozen=True, tag=True):
     stage: str  # Completes "while ...".
     how: str  # Completes "the engine ...".
     sign: Sign
     lines: Sequence[str] = ()  # The last that it wrote.
+    kernel: str | None = None  # That it was checking.
+    hung: bool = False
+    host: int | None = None  # Its rank, if there are several.
+
+    @property
+    def from_outside(self) -> bool:
+        """Whether no request can have caused it."""
+        return self.sign in (OUTSIDE, HOST_LOST)
 
     @property
     def crash(self) -> bool:
         """Whether the engine brought it on itself."""
-        return self.sign not in (OUTSIDE, HOST_MEMORY)
+        return self.sign not in (OUTSIDE, HOST_LOST, PEER_LOST, HOST_MEMORY)
 
     @property
     def cause(self) -> str:
         """Holds none of the engine's own words, so anyone may be shown it."""
-        return f"while {self.stage}, the engine {self.how}" + (f": {self.sign.cause}" if self.sign.cause else "")
+        where = "" if self.host is None else f" of host {self.host}"
+        return f"while {self.stage}, the engine{where} {self.how}" + (f": {self.sign.cause}" if self.sign.cause else "")
 
     @property
     def summary(self) -> str:
@@ -42,7 +51,8 @@ class Death:
     def report(self) -> None:
         head = f"{self.summary}.\n  try: {self.sign.fix}"
         lines = [f"\n  | {line[:300]}" for line in self.lines[-20:]]
-        log.error("%s%s", head, "".join(["\n  its last lines:", *lines]) if lines else "\n  it wrote nothing")
+        nothing = "" if self.sign == HOST_LOST else "\n  it wrote nothing"
+        log.error("%s%s", head, "".join(["\n  its last lines:", *lines]) if lines else nothing)
         write_termination_log(head, self.lines)
 
 

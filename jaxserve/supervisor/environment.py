@@ -9,13 +9,21 @@ import sys
 import tempfile
 from pathlib import Path
 
-from jaxserve.config import KEY_VARIABLES, Config
+from jaxserve.config import KEY_VARIABLES, SECRET_VARIABLE, Config
 from jaxserve.errors import StartupError
 
 log = logging.getLogger("jaxserve")
 
 # In Mosaic's interpreter, a warpgroup that waits holds one of XLA's threads. With one for each core, they can run out.
 INTERPRETER_ENVIRONMENT = {"PJRT_NPROC": "16"}
+
+_SEVERAL_HOSTS = {
+    # Hosts match their collectives by a hash of the program, source locations and all. One that came from the cache,
+    # or from another folder, would wait for ever for one that did not.
+    "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
+    "JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": "1",
+    "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # It swallows SIGTERM.
+}
 
 
 def resolve_device(config: Config) -> Config:
@@ -51,17 +59,23 @@ def engine_environment(config: Config) -> dict[str, str]:
         "JAX_THREEFRY_PARTITIONABLE": "1",  # Or a seed would draw other numbers on another mesh.
     }
     if config.device == "cpu":
-        fixed["JAX_NUM_CPU_DEVICES"] = str(config.tensor_parallel_size)
+        fixed["JAX_NUM_CPU_DEVICES"] = str(config.devices_a_host)
         fixed |= INTERPRETER_ENVIRONMENT if config.attention_backend == "pallas-interpret" else {}
     else:
         fixed["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory_utilization)
         fixed["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # An arena that grows by pieces cannot be filled.
         # JAX takes its share of every GPU that it sees, so it sees only those that the mesh uses.
-        count, visible = config.tensor_parallel_size, os.environ.get("CUDA_VISIBLE_DEVICES")
+        count, visible = config.devices_a_host, os.environ.get("CUDA_VISIBLE_DEVICES")
         fixed["CUDA_VISIBLE_DEVICES"] = ",".join(
             map(str, range(count)) if visible is None else visible.split(",")[:count]
         )
-    inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
+    inherited = {name: value for name, value in os.environ.items() if name not in (*KEY_VARIABLES, SECRET_VARIABLE)}
+    if config.nnodes > 1:
+        # gRPC would send the calls to JAX's coordinator through a proxy.
+        inherited = {name: value for name, value in inherited.items() if not name.lower().endswith("_proxy")}
+        # XLA would share the tuning of a program among the hosts, and wait for one that has it cached or never runs it.
+        fixed["XLA_FLAGS"] = f"{inherited.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false".strip()
+        fixed |= _SEVERAL_HOSTS
     environment = defaults | inherited | fixed
     if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", ""):
         log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")

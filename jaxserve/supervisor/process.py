@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import logging
 import os
+import re
 import signal
 import socket
 import sys
@@ -13,7 +14,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from typing import Any, TypeVar
 
 from jaxserve import messages
-from jaxserve.messages import HEADER, Answer, FromEngine, Notice, Progress, Report, ToEngine
+from jaxserve.messages import HEADER, Answer, FromEngine, Notice, Progress, Refusal, Report, ToEngine
 from jaxserve.supervisor.death import Death, count_oom_kills
 from jaxserve.supervisor.signs import read_signs
 
@@ -22,6 +23,8 @@ log = logging.getLogger("jaxserve")
 T = TypeVar("T")
 
 _TICK = 0.1
+# Python lists every extension after a fatal signal, and each of Gloo's devices says that it has connected.
+_CHATTER = re.compile(r"^Extension modules: |^\[Gloo\] Rank|connected peer ranks")
 
 
 class EngineProcess:
@@ -74,6 +77,8 @@ class EngineProcess:
             while isinstance(message := await self._receive(), Progress | Notice):
                 self.progress = message if isinstance(message, Progress) else self.progress
                 show(message)
+            if isinstance(message, Refusal):
+                message.kernel = self.progress.kernel
             assert message is None or isinstance(message, Answer)
             return message
 
@@ -88,10 +93,13 @@ class EngineProcess:
         self.progress = Progress("serving", deadline=step_timeout)
         return await self._unless_dead(listen())
 
-    async def stop(self, wait: float = 5) -> None:
+    def kill(self) -> None:
         """The engine holds nothing worth saving."""
         self._signal(signal.SIGKILL)
         self._writer.transport.abort()
+
+    async def stop(self, wait: float = 5) -> None:
+        self.kill()
         await self._wait(wait)
 
     async def _receive(self) -> FromEngine | None:
@@ -134,7 +142,7 @@ class EngineProcess:
         # A warning that the engine outlived is not what killed it.
         recent = [line for when, line in self._last_lines if when > self.heard - 1]
         sign = read_signs(stage, name, recent, gpu=self._gpu, hung=hung, oom_kill=count_oom_kills() > self._oom_kills)
-        return Death(stage, how, sign, [line for _, line in self._last_lines])
+        return Death(stage, how, sign, [line for _, line in self._last_lines], self.progress.kernel, hung)
 
     def _signal(self, number: int) -> None:
         if self._process.returncode is None:
@@ -153,6 +161,6 @@ class EngineProcess:
                 line = (await output.readline()).decode(errors="replace").rstrip()
             except ValueError:
                 line = "(a line of over 64 KiB)"
-            if line and not line.startswith("Extension modules: "):  # Python lists them all after a fatal signal.
+            if line and not _CHATTER.search(line):
                 self._last_lines.append((time.monotonic(), line))
                 log.warning("engine: %s", line)

@@ -43,6 +43,8 @@ INSTRUCTION = Sign(
     "the CPU lacks an instruction", "delete the compile cache, which another kind of machine may have written"
 )
 OUTSIDE = Sign("something outside jaxserve ended it", "look for an out-of-memory kill in dmesg, or for who sent it")
+HOST_LOST = Sign("", "start that host's server again, or mend the network; the group then forms by itself")
+PEER_LOST = Sign("the link to another host's engine broke", "read that host's log, and check the network between them")
 HANG = Sign("", "raise --step-timeout if steps are only slow; if not, run jaxserve doctor")
 UNKNOWN = Sign("", "read the engine's last lines above, and run jaxserve doctor with the same flags")
 
@@ -56,6 +58,7 @@ _IN_OUTPUT = [
     (DEVICE_MEMORY, r"RESOURCE_EXHAUSTED|OUT_OF_MEMORY|[Oo]ut of memory|STATUS_ALLOC_FAILED"),
     (SHARED_MEMORY, r"/dev/shm/nccl"),
     (CUBLAS, r"CUBLAS_STATUS_|cublas\w* (error|failed)"),
+    (PEER_LOST, r"PeerLost|Gloo .* failed|ncclRemoteError|remote process exited|JAX distributed service detected"),
     (COLLECTIVE, r"NCCL (operation|error)|nccl\w+Error|Termination timeout for|all-reduce gave wrong sums"),
     (IMPORT, r"^(ModuleNotFound|Import)Error|No module named"),
 ]

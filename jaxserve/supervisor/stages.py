@@ -56,4 +56,5 @@ class Stages:
 
     def _end_stage(self) -> None:
         now = time.monotonic()
-        self.seconds[self.current], self._since = now - self._since, now
+        self.seconds[self.current] = self.seconds.get(self.current, 0) + now - self._since
+        self._since = now

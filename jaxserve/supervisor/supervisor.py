@@ -1,11 +1,15 @@
-"""Keeps an engine running: starts one, passes on its reports, and replaces it when it dies or hangs."""
+"""Keeps an engine running: starts one, passes on its reports, and replaces it when it dies or hangs.
+
+With several hosts this runs on rank 0, and their engines start, die and are replaced together.
+"""
 
 import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Coroutine, Sequence
 from pathlib import Path
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -14,17 +18,20 @@ from jaxserve.config import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.messages import Abort, Add, Ready, Refusal, Report, Start
 from jaxserve.supervisor import signs
+from jaxserve.supervisor.control import Facts
 from jaxserve.supervisor.death import Death
+from jaxserve.supervisor.engines import Engines
 from jaxserve.supervisor.environment import engine_environment, resolve_device
+from jaxserve.supervisor.facts import host_facts
 from jaxserve.supervisor.process import EngineProcess
 from jaxserve.supervisor.restarts import Restarts
+from jaxserve.supervisor.roster import Roster
 from jaxserve.supervisor.stages import Stages
 from jaxserve_sharding.memory import format_bytes
 
 log = logging.getLogger("jaxserve")
 
-SPARE_AFTER_SECONDS = 1  # The streams that have waited for this engine get the CPU first.
-_TEARDOWN_SECONDS = 30  # A dead engine holds its GPUs' memory until the driver has cleaned up.
+T = TypeVar("T")
 
 
 def in_safe_mode(config: Config) -> Config:
@@ -36,25 +43,42 @@ def in_safe_mode(config: Config) -> Config:
 class Supervisor:
     def __init__(self, config: Config, on_death: Callable[[Death], None]) -> None:
         self.config = dataclasses.replace(resolve_device(config), api_key=())
-        self._environment, self._on_death = engine_environment(self.config), on_death
+        self._engines, self._on_death = Engines(engine_environment(self.config)), on_death
         self._restarts = Restarts(gpu=self.config.device == "cuda")
-        self._engine: EngineProcess | None = None
-        self._spare: EngineProcess | None = None  # Has imported JAX, and has not touched a device.
+        self._roster: Roster | None = None
+        self._checkpoint: Facts = {}
         self._start: Start
         self._ready_since = 0.0
         self.stage_seconds: dict[str, float] = {}
         self.safe_mode = False
 
-    async def spawn(self) -> None:
-        """Comes before `start`, so that the engine imports JAX while the checkpoint is found."""
-        self._spare = self._spare or await EngineProcess.spawn(self._environment)
+    @property
+    def _engine(self) -> EngineProcess:
+        assert self._engines.current
+        return self._engines.current
 
-    async def start(self, architecture: Architecture, folder: Path) -> Ready:
-        """A GPU engine that crashes gets one more try, in safe mode."""
-        self._start = Start(self.config, architecture, str(folder), set_aside={})
+    async def spawn(self) -> None:
+        await self._engines.spawn()
+
+    async def admit_hosts(self, gpus: Sequence[str], on_leaving: Callable[[], None]) -> None:
+        """From now on, if there are other hosts. `on_leaving` hears that one of them waits to be dismissed."""
+        if self.config.nnodes > 1:
+            self._roster = Roster(self.config, host_facts(self.config, gpus), on_leaving)
+            await self._roster.open()
+        elif (self.config.master_addr, self.config.master_port) != (Config.master_addr, Config.master_port):
+            log.info("--master-addr and --master-port have nothing to do here: --nnodes is 1")
+
+    async def dismiss_leavers(self) -> bool:
+        return bool(self._roster and await self._roster.dismiss_leavers())
+
+    async def start(self, architecture: Architecture, folder: Path, checkpoint: Facts) -> Ready:
+        """A GPU engine that crashes gets one more try, in safe mode. A host that goes is waited for."""
+        self._start, self._checkpoint = Start(self.config, architecture, str(folder), set_aside={}), checkpoint
         while not isinstance(outcome := await self._launch(), Ready):
             if isinstance(outcome, Refusal):
                 raise StartupError(outcome.problem, outcome.fix)
+            if outcome.sign == signs.HOST_LOST and self._restarts.pause is not None:
+                continue
             if self.safe_mode or not self._restarts.safe_mode or in_safe_mode(self.config) == self.config:
                 raise EngineCrashError(outcome.summary, outcome.sign.fix, outcome.lines)
         # Accepted requests rely on these, so no later engine may choose otherwise.
@@ -63,23 +87,17 @@ class Supervisor:
         return outcome
 
     def send(self, message: Add | Abort) -> None:
-        assert self._engine
         self._engine.send(message)
 
     async def watch(self, on_report: Callable[[Report], None]) -> Death:
-        """Returns when the engine is lost."""
-        assert self._engine
-        spare = asyncio.create_task(self._prepare_spare())
-        try:
-            death = await self._engine.watch(on_report, self.config.step_timeout)
-        finally:
-            spare.cancel()
+        """Returns when an engine is lost."""
+        death = await self._beside_hosts(self._engines.watch(on_report, self.config.step_timeout))
+        assert isinstance(death, Death)
         self._report(death)
         return death
 
     async def recover(self, death: Death, *, made_tokens: bool, explained: int) -> Ready:
         """Raises EngineCrashError when it gives up. `explained` counts the deaths that a request was found to cause."""
-        assert self._engine
         lived = self._engine.heard - self._ready_since
         self._restarts.on_death(time.monotonic(), crash=death.crash, made_tokens=made_tokens, lived=lived)
         if explained:
@@ -87,7 +105,10 @@ class Supervisor:
         while (pause := self._restarts.pause) is not None:
             log.warning("starting another engine%s; open requests wait for it", f" in {pause:g} s" if pause else "")
             await asyncio.sleep(pause)
-            outcome = await self._launch()
+            try:
+                outcome = await self._launch()
+            except StartupError as absence:
+                raise EngineCrashError(absence.problem, absence.fix) from None
             if isinstance(outcome, Ready):
                 return outcome
             if isinstance(outcome, Refusal):
@@ -99,53 +120,47 @@ class Supervisor:
         problem = f"gave up after {self._restarts.in_a_row} engines in a row died: {death.summary}"
         raise EngineCrashError(problem, death.sign.fix, death.lines)
 
-    async def stop(self) -> None:
-        await asyncio.gather(*(process.stop() for process in (self._engine, self._spare) if process))
+    async def stop(self, error: StartupError | None = None) -> None:
+        """The other hosts end too, with this error."""
+        if self._roster:
+            await self._roster.close(error)
+        await self._engines.stop()
 
-    async def _prepare_spare(self) -> None:
-        await asyncio.sleep(SPARE_AFTER_SECONDS)
-        try:
-            await self.spawn()
-        except OSError as error:
-            log.warning("no spare engine could be started, so a recovery will be slower: %s", error)
+    async def _beside_hosts(self, own: Coroutine[Any, Any, T]) -> T | Death | Refusal:
+        return await (self._roster.beside(own, lambda: self._engine.progress.stage) if self._roster else own)
 
     async def _launch(self) -> Ready | Refusal | Death:
         """An engine whose kernel fails its check is followed by one that leaves that kernel alone."""
         was_safe, config = self.safe_mode, self._choose_mode()
-        cached = self._ready_since and was_safe == self.safe_mode and self._environment["JAX_COMPILATION_CACHE_DIR"]
-        hurry = bool(cached) and self._restarts.in_a_row == 1
+        cache = self._engines.environment["JAX_COMPILATION_CACHE_DIR"]
+        cached = self._ready_since and was_safe == self.safe_mode and cache
+        # Hosts could not agree on the moment from which each further program may be used.
+        hurry = bool(cached) and self._restarts.in_a_row == 1 and not self._roster
         while True:
-            engine = await self._next_engine()
-            engine.send(msgspec.structs.replace(self._start, config=config, hurry=hurry))
+            if self._roster:
+                await self._engines.retire()
+                await self._engines.spawn()
+                await self._roster.complete(self._checkpoint, patient=bool(self._ready_since))
+            engine = await self._engines.next()
+            start = msgspec.structs.replace(self._start, config=config, hurry=hurry)
+            engine.send(self._roster.launch(start) if self._roster else start)
             with Stages(engine.progress.stage) as stages:
-                outcome = await engine.follow_start(stages.show)
+                outcome = await self._beside_hosts(engine.follow_start(stages.show))
             assert isinstance(outcome, Ready | Refusal | Death)
             if isinstance(outcome, Ready):
                 self.stage_seconds, self._ready_since = stages.seconds, time.monotonic()
-                _log_summary(outcome, engine.pid, stages.seconds)
+                log_summary(outcome, config, engine.pid, stages.seconds)
                 return outcome
-            kernel = engine.progress.kernel
             if isinstance(outcome, Refusal):
-                if not kernel:
+                if not outcome.kernel:
                     return outcome
-                self._start.set_aside[kernel] = outcome.problem
+                self._start.set_aside[outcome.kernel] = outcome.problem
                 continue
             self._report(outcome)
-            if not (kernel and outcome.crash):
+            if not (outcome.kernel and outcome.crash):
                 self._restarts.on_failed_start(crash=outcome.crash)
                 return outcome
-            self._start.set_aside[kernel] = f"the engine {outcome.how} while running it"
-
-    async def _next_engine(self) -> EngineProcess:
-        if self._engine:
-            await self._engine.stop(_TEARDOWN_SECONDS)
-            if self._spare and self._spare.ended:  # Whatever ended it while it waited says nothing of the next.
-                await self._spare.stop()
-                self._spare = None
-        await self.spawn()
-        assert self._spare
-        self._engine, self._spare = self._spare, None
-        return self._engine
+            self._start.set_aside[outcome.kernel] = f"the engine {outcome.how} while running it"
 
     def _choose_mode(self) -> Config:
         was, self.safe_mode = self.safe_mode, self._restarts.safe_mode
@@ -166,10 +181,12 @@ class Supervisor:
         self._on_death(death)
 
 
-def _log_summary(ready: Ready, pid: int, seconds: dict[str, float]) -> None:
+def log_summary(ready: Ready, config: Config, pid: int, seconds: dict[str, float]) -> None:
+    layout = f" in {config.pipeline_parallel_size} stages" if config.pipeline_parallel_size > 1 else ""
+    layout += f" on {config.nnodes} hosts" if config.nnodes > 1 else ""
     log.info(
-        "engine ready (pid %d): %d x %s, %s, %s attention",
-        *(pid, ready.devices, ready.device, ready.dtype, ready.attention_backend),
+        "engine ready (pid %d): %d x %s%s, %s, %s attention",
+        *(pid, ready.devices, ready.device, layout, ready.dtype, ready.attention_backend),
     )
     log.info(
         "each device holds %s of weights and %s of KV: %d tokens in all, at most %d a request",

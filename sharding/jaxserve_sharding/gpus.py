@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from jaxserve_sharding.memory import GIB
 
+GPUS_A_HOST = 8  # What a plan assumes where --nnodes does not say.
+
 
 class Tiles(NamedTuple):
     """Chosen by arithmetic. `benchmarks/gpu.py` sweeps them on a real GPU and prints the best."""

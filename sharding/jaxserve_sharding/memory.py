@@ -16,7 +16,7 @@ class Budget:
     usable: int
     weights: int
     working: int
-    page: int  # One page, across all layers.
+    page: int  # One page, across all layers of its stage.
 
     @property
     def room(self) -> int:
@@ -25,9 +25,8 @@ class Budget:
 
 
 class DoesNotFit(Exception):
-    def __init__(self, problem: str, budget: Budget, longest: int) -> None:
+    def __init__(self, problem: str, longest: int) -> None:
         super().__init__(problem)
-        self.budget = budget
         self.longest = longest  # The most tokens that would fit; it may be none.
 
 
@@ -54,12 +53,11 @@ def plan_pool(
         raise DoesNotFit(
             f"the model needs {format_bytes(budget.weights)} a device for weights{working} and "
             f"{format_bytes(needed * budget.page)} for {purpose}; {format_bytes(budget.usable)} is usable",
-            budget,
             room * page_size,
         )
     if pages is None:
         pages = room if cap is None else min(room, max(cap, least))
     elif pages < least:
         problem = f"the KV pool was set to {pages * page_size} tokens, too few for one request of {length}"
-        raise DoesNotFit(problem, budget, pages * page_size)
+        raise DoesNotFit(problem, pages * page_size)
     return Pool(pages, min(length, pages * page_size))

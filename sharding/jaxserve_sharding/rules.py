@@ -11,6 +11,7 @@ RULES: dict[str | None, str | None] = {
     "kv_heads": TENSOR,
     "mlp": TENSOR,
     "vocab": TENSOR,
+    "embed_in_transit": TENSOR,  # Between the stages of two hosts, each device carries a part.
 }
 
 Axes = Sequence[str | None]

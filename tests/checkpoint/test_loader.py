@@ -14,7 +14,7 @@ from safetensors.numpy import save_file
 from jaxserve.checkpoint import loader
 from jaxserve.checkpoint.hf_config import read_architecture
 from jaxserve.checkpoint.tensors import Safetensors
-from jaxserve.models.weights import list_weights, numbers_per_device, published_shapes
+from jaxserve.models.weights import list_weights, numbers_per_device, published_shapes, whole_model
 from jaxserve_sharding.mesh import make_mesh
 from tests.support.checkpoints import CHECKPOINTS
 
@@ -24,7 +24,7 @@ MODEL = read_architecture(FOLDER)
 
 @pytest.mark.parametrize("devices", [2, 8])
 def test_each_device_holds_its_share_and_the_plan_knows_it_to_the_byte(devices):
-    mesh, listed = make_mesh(jax.devices()[:devices]), list_weights(MODEL, devices)
+    mesh, listed = make_mesh(jax.devices()[:devices]), list_weights(MODEL, whole_model(MODEL, devices))
     held = dict.fromkeys(mesh.devices.flat, 0)
     for weight in listed.values():
         for shard in loader.place(weight, Safetensors(FOLDER), mesh, "bfloat16").addressable_shards:
@@ -42,7 +42,8 @@ def peak_while_loading(folder, devices):
     """On a CPU the host holds every device's share, so all the rest must fit in one tensor."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
-    mesh, listed = make_mesh(jax.devices()), list_weights(read_architecture(folder), devices)
+    model = read_architecture(folder)
+    mesh, listed = make_mesh(jax.devices()), list_weights(model, whole_model(model, devices))
     tensors = Safetensors(folder)
     loader.place(listed["norm"], tensors, mesh, "float16")
     before = resident("VmRSS")

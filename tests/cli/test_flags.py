@@ -95,6 +95,13 @@ def test_a_key_comes_from_the_flag_the_file_or_either_variable_and_is_never_show
         ("m --port", None, "expected one argument"),
         ("m --kv-cache-memory-bytes 1G --num-gpu-blocks-override 9", None, "give one"),
         ("m --config absent.yaml", None, "absent.yaml cannot be read"),
+        ("m --node-rank 1", None, "try: --nnodes"),
+        ("m -tp 2 --nnodes 2 --node-rank 2", None, "a rank from 0 to 1"),
+        ("m --nnodes 2", None, "does not divide"),
+        ("m -tp 2 -pp 3 --nnodes 2", None, "try: --tensor-parallel-size 3 --pipeline-parallel-size 2"),
+        ("m --master-addr 10.0.0.1:29501", None, "with no port"),
+        ("m --master-addr 0.0.0.0", None, "one host"),
+        ("m -pp 2 --nnodes 2 --master-port 8000", None, "also a serving port"),
         ("m", "api-key:", "api-key is empty"),
         ("m --ssl-keyfile k", None, "without --ssl-certfile"),
         ("m", "max-num-seq: 4", "try: max-num-seqs"),
@@ -129,7 +136,7 @@ def test_each_vllm_flag_with_nothing_to_do_gets_one_line_that_says_why(parse, ca
         "--headless",
         "--enable-chunked-prefill",
         "--trust-remote-code",
-        "-pp 1",
+        "-dp 1",
     ]
     assert parse(f"{' '.join(idle)} m --max-model-len auto", "kv_cache_dtype: auto") == Config(model="m")
     assert len(caplog.messages) == 7 and all("has nothing to do here: " in line for line in caplog.messages)

@@ -14,8 +14,8 @@ LLAMA_8B = str(CHECKPOINTS / "llama-3.1-8b-shape")
 
 @pytest.fixture
 def plan(capsys):
-    def run(line):
-        status = main.run(["plan", LLAMA_8B, "--json", *line.split()])
+    def run(line, size="8b"):
+        status = main.run(["plan", str(CHECKPOINTS / f"llama-3.1-{size}-shape"), "--json", *line.split()])
         made = json.loads(capsys.readouterr().out)
         assert status == (0 if made["fits"] else 1)
         return made
@@ -55,7 +55,33 @@ def test_each_piece_of_advice_makes_it_fit_and_a_smaller_change_would_not(plan, 
 def test_a_context_that_is_shortened_is_told_with_what_would_restore_it(plan):
     made = plan("--gpu v100-32gb")
     assert made["dtype"] == "float16" and made["max_model_len"] == made["kv_cache_tokens"] < 131072
-    assert made["advice"] == ["--tensor-parallel-size 2 would hold the model's whole 131072 tokens"]
+    assert made["advice"] == [
+        f"--{kind}-parallel-size 2 would hold the model's whole 131072 tokens" for kind in ("tensor", "pipeline")
+    ]
+
+
+def test_stages_hold_all_of_the_weights_once_and_the_fullest_decides_the_pool(plan):
+    made = plan("--gpu a100-40gb -pp 3")
+    stages = made["stages"]
+    assert [stage["layers"] for stage in stages] == [11, 11, 10]
+    assert sum(stage["weights_bytes_per_device"] for stage in stages) == 2 * 8_030_261_248
+    assert made["weights_bytes_per_device"] == stages[0]["weights_bytes_per_device"]
+    assert sum(stage["kv_cache_bytes_per_device"] for stage in stages) == made["kv_cache_tokens"] * 128 * 1024
+    held = stages[0]["weights_bytes_per_device"] + stages[0]["kv_cache_bytes_per_device"]
+    assert 0.999 < (held + made["working_bytes_per_device"]) / made["usable_bytes_per_device"] <= 1
+
+
+def test_405b_is_advised_onto_two_hosts_and_there_into_a_stage_for_each(plan):
+    advice = plan("--gpu h20 -tp 8", "405b")["advice"]
+    assert advice[:2] == ["--tensor-parallel-size 16 --nnodes 2", "--pipeline-parallel-size 2 --nnodes 2"]
+    wide, staged = (plan(f"--gpu h20 -tp 8 {each}", "405b") for each in advice[:2])
+    assert wide["fits"] and wide["hosts"] == 2 and staged["advice"] == []
+    assert wide["advice"][0].startswith("--tensor-parallel-size 8 --pipeline-parallel-size 2 keeps every all-reduce")
+    # Sixteen devices hold each of the 8 KV heads twice.
+    assert staged["kv_cache_tokens"] == pytest.approx(2 * wide["kv_cache_tokens"], rel=0.03)
+    assert [each["kv_cache_tokens"] for each in wide["layouts"][:2]] == [
+        each["kv_cache_tokens"] for each in (wide, staged)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -65,6 +91,7 @@ def test_a_context_that_is_shortened_is_told_with_what_would_restore_it(plan):
         ("--gpu a100", "a100-40gb"),
         ("--gpu v100-16gb --dtype bfloat16", "--dtype float16"),
         ("--gpu h100 --max-model-len 1M", "the model allows"),
+        ("--gpu h100 -pp 33", "only 32 layers"),
     ],
 )
 def test_a_mistake_is_exit_2(capsys, line, words):

@@ -31,7 +31,7 @@ CPUS_FOR_GPUS = """
         unsafe = "xla_gpu_unsupported_use_all_reduce_one_shot_kernel" not in real(config)
         return {}
     programs.compiler_options = options
-    devices.open_devices = lambda _, count: devices.jax.devices()[:count]
+    devices.open_devices = lambda _: devices.jax.devices()
 """
 ALL_REDUCE_CRASHES = f"""{CPUS_FOR_GPUS}
     from jaxserve.engine import trials

@@ -58,6 +58,27 @@ def test_tiny_models_give_the_reference_tokens(name, devices, budget, page_size,
     check_every_way(engine, expected(name)["cases"], page_size, preempts=small_pool)
 
 
+# Four layers in three stages and three in two are uneven. qwen2-tiny has tied embeddings, so both its stages hold them.
+@pytest.mark.parametrize(
+    ("name", "devices", "stages", "small_pool"),
+    [
+        pytest.param("llama3-tiny", 1, 3, True, marks=slow),
+        pytest.param("mistral-tiny", 3, 2, False, marks=slow),
+        ("qwen2-tiny", 1, 2, True),
+    ],
+)
+def test_pipeline_stages_give_the_reference_tokens(name, devices, stages, small_pool):
+    engine = engines.start(
+        CHECKPOINTS / name,
+        tensor_parallel_size=devices,
+        pipeline_parallel_size=stages,
+        max_num_batched_tokens=16,
+        block_size=4,
+        num_gpu_blocks_override=53 if small_pool else None,
+    )
+    check_every_way(engine, expected(name)["cases"], 4, preempts=small_pool)
+
+
 # With the test that serves them over gRPC on two devices, these chats meet each mesh and each way of running.
 @slow
 def test_smollm2_gives_the_reference_tokens_all_at_once_and_then_alone_from_the_cache():

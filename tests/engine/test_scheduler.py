@@ -5,9 +5,10 @@ shared, reused or freed wrongly changes the output, which is compared with that 
 """
 
 import zlib
-from types import SimpleNamespace
+from collections import deque
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -42,12 +43,21 @@ def alone(order):
 
 
 class Device:
-    def __init__(self, limits):
-        self.limits, self.computed, self.spoil = limits, 0, False
-        self.executables = SimpleNamespace(most_tokens=limits.tokens)
+    def __init__(self, limits, stages):
+        self.limits, self.stages, self.computed, self.spoil = limits, stages, 0, False
+        self.most_tokens, self.in_flight = limits.tokens, deque()
         self.pool = np.zeros((limits.pages + 1, limits.page_size), np.int64)
         self.table = np.zeros((limits.slots + 1, limits.table_width), int)
         self.last, self.seed = np.zeros((2, limits.slots + 1), int)
+
+    def launch(self, step):
+        assert self.stages == 1 or batch.LAST_SAMPLED not in step.tokens  # Only the last stage knows what it drew.
+        self.forward(step)
+        self.in_flight.append(self.sample(step))
+        assert len(self.in_flight) <= max(2, self.stages)
+
+    def finish(self):
+        return self.in_flight.popleft()
 
     def forward(self, step):
         limits, size = self.limits, self.limits.page_size
@@ -77,11 +87,11 @@ class Device:
 
 
 class Harness:
-    def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True):
+    def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1):
         self.limits = Limits(tokens, slots, pages, page_size, max_length=pages * page_size)
-        self.device = Device(self.limits)
-        self.scheduler = Scheduler(self.limits, prefix_caching=caching)
-        self.engine = Engine(self.scheduler, self.device)
+        self.device = Device(self.limits, stages)
+        self.scheduler = Scheduler(self.limits, prefix_caching=caching, stages=stages)
+        self.engine = Engine(self.scheduler, self.device, lambda order: None)
         self.orders, self.outputs, self.cached, self.scores = [], [], {}, {}
 
     def add(self, prompt, max_tokens, output=(), stop_ids=(), seed=0, **more):
@@ -112,10 +122,10 @@ class Harness:
 
 
 @settings(max_examples=400)
-@given(random=st.randoms(use_true_random=True), caching=st.booleans())
-def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching):
+@given(random=st.randoms(use_true_random=True), caching=st.booleans(), stages=st.sampled_from([1, 1, 2, 3, 4]))
+def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching, stages):
     harness = Harness(
-        *(random.randint(1, most) for most in (20, 6)), random.randint(4, 14), random.randint(1, 5), caching
+        *(random.randint(1, most) for most in (20, 6)), random.randint(4, 14), random.randint(1, 5), caching, stages
     )
     longest, aborted = harness.limits.max_length, {}
     for _ in range(random.randint(1, 120)):
@@ -174,6 +184,17 @@ def test_running_requests_get_a_token_in_every_step_of_a_long_prompt():
     harness.turn()
     harness.add([2] * 100, 1)
     assert [harness.turn().ids for _ in range(12)] == [[first]] * 12
+
+
+@pytest.mark.parametrize(("stages", "streams"), [(2, 1), (3, 7), (4, 5), (4, 16)])
+def test_in_a_pipeline_no_stream_falls_behind_the_others(stages, streams):
+    harness = Harness(slots=16, pages=400, stages=stages)
+    for seed in range(streams):
+        harness.add([1, seed % VOCAB], 50, seed=seed)
+    while not harness.engine.idle:
+        harness.turn()
+        assert max(map(len, harness.outputs)) - min(map(len, harness.outputs)) <= 1
+    assert harness.outputs == [alone(order) for order in harness.orders]
 
 
 def test_an_abort_frees_the_pages_at_once_even_with_a_step_in_flight():

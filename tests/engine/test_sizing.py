@@ -19,7 +19,7 @@ def plan(usable, gpu=True, working=GIB, **settings):
 
 @pytest.mark.parametrize("working", [GIB, 3 * GIB])
 def test_a_gpu_gives_the_pool_all_that_the_weights_and_the_step_leave(working):
-    limits, budget = plan(70 * GIB, working=working)
+    limits, [budget] = plan(70 * GIB, working=working)
     assert budget.weights == WEIGHTS
     assert 0 <= 70 * GIB - WEIGHTS - working - limits.pages * 16 * TOKEN < 2 * 16 * TOKEN
     assert (limits.max_length, limits.slots, limits.tokens) == (131072, 256, 8192)

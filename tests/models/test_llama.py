@@ -8,7 +8,6 @@ import pytest
 from jaxserve.checkpoint import loader
 from jaxserve.checkpoint.tensors import Safetensors
 from jaxserve.models.llama import Llama
-from jaxserve.models.weights import list_weights
 from jaxserve_kernels.attention.paged import Rows
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, PLAIN, SMOLLM2, VARIANTS, expected, smollm2_folder, variant
@@ -20,10 +19,7 @@ TOLERANCES = {"float32": (1e-3, 1e-4), "float16": (0.08, 0.01), "bfloat16": (0.6
 def check(folder, case, dtype, devices):
     programs = engines.programs(folder, dtype, devices=devices)
     model, runtime, tensors = programs.model, programs.runtime, Safetensors(folder)
-    weights = {
-        name: loader.place(weight, tensors, runtime.mesh, dtype)
-        for name, weight in list_weights(model, devices).items()
-    }
+    weights = {name: loader.place(weight, tensors, runtime.mesh, dtype) for name, weight in programs.listed.items()}
     ids = np.array(case["prompt_token_ids"] + case["token_ids"])
 
     @jax.jit
@@ -32,7 +28,7 @@ def check(folder, case, dtype, devices):
         hidden, _ = llama(jnp.asarray(ids), [jnp.zeros(pool.shape, pool.dtype) for pool in programs.memory.pools], rows)
         return jax.nn.log_softmax(llama.logits(hidden))
 
-    table = np.asarray(logprobs(Llama(model, weights, runtime)))[:-1]
+    table = np.asarray(logprobs(Llama(model, programs.stage, weights, runtime)))[:-1]
     errors = np.abs(table[np.arange(len(table)), ids[1:]] - (case["prompt_logprobs"][1:] + case["logprobs"]))
     print(f"{folder.name} {dtype}: largest {errors.max():.2g}, mean {errors.mean():.2g}")
     assert errors.max() < TOLERANCES[dtype][0]

@@ -25,22 +25,22 @@ CASES = expected("llama3-tiny")["cases"]
 # step aborts. A request with the salt "poison" aborts the step that admits it.
 FAULTS = f"""{SLOW_STEPS}
     import os, pathlib, signal
-    from jaxserve.engine.runner import Runner
+    from jaxserve.engine.pipeline import Pipeline
     here = pathlib.Path(__file__).parent
     def fail(*_): raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS in a secret place")
     signal.signal(signal.SIGUSR1, fail)
     def warm_up(self):
         while (here / "hold").exists(): time.sleep(0.02)
-    def forward(self, step, forward=Runner.forward):
+    def launch(self, step, launch=Pipeline.launch):
         if (here / "broken").exists() or any(each.order.cache_salt == "poison" for each in step.admissions):
             os.abort()
-        forward(self, step)
-    Runner.warm_up, Runner.forward = warm_up, forward
+        launch(self, step)
+    Pipeline.warm_up, Pipeline.launch = warm_up, launch
 """
 QUICK = """
     from jaxserve.frontend import frontend
-    from jaxserve.supervisor import restarts, supervisor
-    frontend.TICK_SECONDS, supervisor.SPARE_AFTER_SECONDS = 0.1, 0
+    from jaxserve.supervisor import engines, restarts
+    frontend.TICK_SECONDS, engines.SPARE_AFTER_SECONDS = 0.1, 0
     restarts.PAUSES = tuple(pause / 10 for pause in restarts.PAUSES)
 """
 

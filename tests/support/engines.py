@@ -11,6 +11,7 @@ from jaxserve.engine.programs import Programs
 from jaxserve.engine.startup import start_engine
 from jaxserve.messages import Add, Sampling, Start
 from jaxserve.models.llama import Runtime
+from jaxserve.models.weights import whole_model
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import xla
 from jaxserve_sharding.mesh import make_mesh
@@ -46,4 +47,5 @@ def run(engine, orders):
 
 def programs(folder, dtype, *, devices=1, pages=16):
     runtime = Runtime(make_mesh(jax.devices()[:devices]), matmul.on_cpu, xla.FOR_CPU)
-    return Programs(read_architecture(folder), runtime, Limits(64, 4, pages, 16, 256), dtype, {})
+    model = read_architecture(folder)
+    return Programs(model, whole_model(model, devices), runtime, Limits(64, 4, pages, 16, 256), dtype, {})

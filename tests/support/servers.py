@@ -98,6 +98,15 @@ class Server:
         self.client = Client(self.address)
         return self
 
+    def following(self):
+        """For a host other than rank 0, once its port is open."""
+        self.http_address = until(lambda: re.search(r"/live on (\S+)", self.log))[1]
+        return self
+
+    def error(self):
+        """Its exit status and its last two lines."""
+        return self.process.wait(120), *self.log.splitlines()[-2:]
+
     @property
     def engine_pid(self):
         """Of the last engine to become ready."""

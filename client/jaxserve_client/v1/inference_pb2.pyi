@@ -207,7 +207,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("names", "max_model_len", "vocab_size", "dtype", "device", "tensor_parallel_size", "attention_backend", "kv_cache_tokens", "version")
+    __slots__ = ("names", "max_model_len", "vocab_size", "dtype", "device", "tensor_parallel_size", "attention_backend", "kv_cache_tokens", "version", "pipeline_parallel_size", "nnodes")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -217,6 +217,8 @@ class GetModelInfoResponse(_message.Message):
     ATTENTION_BACKEND_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_TOKENS_FIELD_NUMBER: _ClassVar[int]
     VERSION_FIELD_NUMBER: _ClassVar[int]
+    PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
+    NNODES_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     max_model_len: int
     vocab_size: int
@@ -226,4 +228,6 @@ class GetModelInfoResponse(_message.Message):
     attention_backend: str
     kv_cache_tokens: int
     version: str
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., attention_backend: _Optional[str] = ..., kv_cache_tokens: _Optional[int] = ..., version: _Optional[str] = ...) -> None: ...
+    pipeline_parallel_size: int
+    nnodes: int
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., attention_backend: _Optional[str] = ..., kv_cache_tokens: _Optional[int] = ..., version: _Optional[str] = ..., pipeline_parallel_size: _Optional[int] = ..., nnodes: _Optional[int] = ...) -> None: ...

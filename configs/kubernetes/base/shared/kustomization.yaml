@@ -1,0 +1,6 @@
+# What all replicas of the group have in common.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources:
+  - service.yaml
+  - disruption-budget.yaml

@@ -1,0 +1,14 @@
+# Leaves out what replicas share, so that it can be included once beside them all.
+apiVersion: kustomize.config.k8s.io/v1alpha1
+kind: Component
+patches:
+  - patch: |
+      $patch: delete
+      apiVersion: v1
+      kind: Service
+      metadata: {name: jaxserve}
+  - patch: |
+      $patch: delete
+      apiVersion: policy/v1
+      kind: PodDisruptionBudget
+      metadata: {name: jaxserve}

@@ -1,0 +1,18 @@
+# SmolLM2-135M in two stages on two pods, with no GPU: everything that a large group does, on any cluster.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [../../base]
+components: [../../components/two-hosts]
+patches:
+  - target: {kind: StatefulSet}
+    patch: |
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --model=HuggingFaceTB/SmolLM2-135M-Instruct}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --device=cpu}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --pipeline-parallel-size=2}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --max-model-len=4096}
+      - op: add
+        path: /spec/template/spec/containers/0/resources
+        value:
+          requests: {cpu: 1, memory: 4Gi}
+          limits: {memory: 4Gi}
+      - {op: replace, path: /spec/volumeClaimTemplates/0/spec/resources/requests/storage, value: 2Gi}

@@ -1,0 +1,31 @@
+"""The routes that say how a host is. They are all that a host other than rank 0 answers."""
+
+from aiohttp import web
+
+from jaxserve.api.http_errors import error_response
+from jaxserve.frontend.follower import Follower
+from jaxserve.frontend.frontend import Frontend
+from jaxserve_client import UnavailableError
+
+
+def probe_routes(host: Frontend | Follower) -> list[web.RouteDef]:
+    def answer(*, ok: bool) -> web.Response:
+        cause = {"cause": host.cause} if host.cause else {}
+        return web.json_response({"state": host.state, **cause}, status=200 if ok else 503)
+
+    async def health(_: web.Request) -> web.Response:
+        return answer(ok=host.state == "ready")
+
+    async def live(_: web.Request) -> web.Response:
+        return answer(ok=host.state != "failed")
+
+    return [web.get("/health", health), web.route("*", "/ping", health), web.get("/live", live)]
+
+
+def follower_app(follower: Follower) -> web.Application:
+    async def elsewhere(_: web.Request) -> web.Response:
+        return error_response(UnavailableError(f"this is rank {follower.config.node_rank}; send requests to rank 0"))
+
+    app = web.Application()
+    app.add_routes([*probe_routes(follower), web.route("*", "/{route:.*}", elsewhere)])
+    return app

@@ -1,0 +1,90 @@
+"""Passes each step through this host's stages. Every host makes the same calls, in the same order."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+
+from jaxserve.engine.batch import Limits, Outcome, Step, bucket
+from jaxserve.engine.crossing import Crossing
+from jaxserve.engine.runner import Runner
+from jaxserve_sharding.mesh import sharding
+
+
+class _Flight(NamedTuple):
+    step: Step
+    size: int
+    hidden: jax.Array | None  # Out of the latest stage that this host has launched for it.
+
+
+class Pipeline:
+    """Devices run what they are given in order, so stages work at the same time with no thread of ours.
+
+    The last stage is given a step only when the one before it has been sampled: both use one buffer of hidden states.
+    Sampling is launched as late as can be, because outside a CUDA graph its conditions make the host wait.
+    """
+
+    def __init__(
+        self,
+        limits: Limits,
+        early: list[Runner],
+        last: Runner | None,
+        inlet: Crossing | None = None,
+        outlet: Crossing | None = None,
+    ) -> None:
+        """`early` are this host's stages but for the model's last. The crossings join them to other hosts'."""
+        self._limits, self._early, self._last, self._inlet, self._outlet = limits, early, last, inlet, outlet
+        self.runners = [*early, last] if last else early
+        self._flights: deque[_Flight] = deque()
+
+    @property
+    def most_tokens(self) -> int:
+        """That a step can have by now."""
+        return min(self._sizes()[-1], self._limits.tokens)
+
+    def launch(self, step: Step, size: int | None = None) -> None:
+        size, hidden = size or bucket(self._sizes(), len(step.tokens)), None
+        for runner in self._early:
+            hidden = runner.forward(step, size, self._bring(hidden, size, runner))
+        if self._outlet and hidden is not None:
+            self._outlet.send(hidden)
+        self._flights.append(_Flight(step, size, hidden))
+        if len(self._flights) == 1:
+            self._feed_last_stage()
+
+    def finish(self) -> Callable[[], Outcome]:
+        """Launches the rest of the oldest step. Returns the function that waits for this host's part of it."""
+        step, _, hidden = self._flights.popleft()
+        if self._last:
+            collect = self._last.sample(step)
+            self._feed_last_stage()
+            return collect
+
+        def wait() -> Outcome:
+            jax.block_until_ready(hidden)
+            return Outcome([], [], [])
+
+        return wait
+
+    def warm_up(self) -> None:
+        """On a GPU a program's first run loads its kernels, and may not fit. On a CPU the big ones only take long."""
+        for size in self._sizes()[: None if self._limits.gpu else 1]:
+            self.launch(Step(), size)
+            self.finish()()
+        if self._last:
+            self._last.warm_up_sampling()
+
+    def _sizes(self) -> list[int]:
+        return sorted(set.intersection(*(set(runner.executables.forward) for runner in self.runners)))
+
+    def _feed_last_stage(self) -> None:
+        if self._last and self._flights:
+            step, size, hidden = self._flights[0]
+            self._last.forward(step, size, self._bring(hidden, size, self._last))
+
+    def _bring(self, hidden: jax.Array | None, size: int, runner: Runner) -> jax.Array | None:
+        """A crossing holds up the devices of both sides, so the receiver joins it only when it needs the step."""
+        if hidden is not None:
+            return jax.device_put(hidden, sharding(runner.mesh, None, "embed"))
+        return self._inlet.receive(size) if self._inlet else None

@@ -1,0 +1,179 @@
+"""Groups of real servers on loopback, each with two CPU devices: what they serve, and what they outlive."""
+
+import os
+import shutil
+import signal
+import socket
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from jaxserve import Client, UnavailableError
+from jaxserve_client.replies import join
+from tests.support.checkpoints import CHECKPOINTS, expected
+from tests.support.servers import SLOW_STEPS, Server, alive, free_ports, jaxserve, until
+
+CASES = expected("llama3-tiny")["cases"]
+SAMPLED = {"temperature": 1.2, "seed": 3, "top_p": 0.9, "repetition_penalty": 1.3, "logprobs": 2, "prompt_logprobs": 1}
+ASKED = [(case["prompt_token_ids"], {"temperature": 0}) for case in CASES] + [(CASES[0]["prompt_token_ids"], SAMPLED)]
+NOTES_ITS_ENVIRONMENT = f"""{SLOW_STEPS}
+    import os, pathlib
+    pathlib.Path(__file__).with_name("environment").write_text(str(dict(os.environ)))
+"""
+
+
+class Group:
+    def __init__(self, folder, *flags):
+        self.folder, self.port, self.started = folder, free_ports()[0], []
+        self._flags = *flags, "--nnodes=2", f"--master-port={self.port}"
+
+    def host(self, rank, *flags, model="llama3-tiny", env=None):
+        env = {"JAXSERVE_CLUSTER_SECRET": "hunter2\n", "NCCL_IB_HCA": "mlx5"} | (env or {})
+        folder, flags = self.folder / str(len(self.started)), (*self._flags, f"--node-rank={rank}", *flags)
+        self.started.append(Server(folder, model, *flags, engine_code=NOTES_ITS_ENVIRONMENT, env=env))
+        return self.started[-1].following() if rank else self.started[-1]
+
+    def open_streams(self):
+        """Each has its first chunk, and most of its tokens still to come."""
+        client = self.leader.client
+        streams = [client.stream(prompt, max_tokens=48, ignore_eos=True, **asked) for prompt, asked in ASKED]
+        with ThreadPoolExecutor() as threads:
+            return [*zip(threads.map(next, streams), streams, strict=True)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        for server in self.started:
+            server.close()
+
+
+def tokens_of(streams):
+    return [join([first, *rest]).token_ids for first, rest in streams]
+
+
+@pytest.fixture(scope="module")
+def wanted(server):
+    """From one host, which other tests hold to the reference. Their first 24 tokens are the reference's own."""
+    asks = (server.client.generate(prompt, max_tokens=48, ignore_eos=True, **asked) for prompt, asked in ASKED)
+    tokens = [reply.token_ids for reply in asks]
+    assert [each[:24] for each in tokens[:3]] == [case["token_ids"] for case in CASES]
+    return tokens
+
+
+@pytest.fixture(scope="module")
+def staged(tmp_path_factory):
+    with Group(tmp_path_factory.mktemp("staged"), "-tp=2", "-pp=2") as group:
+        group.follower = group.host(1)
+        until(lambda: "waiting for host 0" in group.follower.log)
+        assert group.follower.get("/health") == (503, {"state": "starting"})
+        group.leader = group.host(0).ready()
+        yield group
+
+
+def test_two_stages_on_two_hosts_give_the_reference_tokens_and_only_rank_0_serves(staged, wanted):
+    leader, follower = staged.leader, staged.follower
+    assert tokens_of(staged.open_streams()) == wanted
+    info = leader.client.model_info()
+    assert (info.tensor_parallel_size, info.pipeline_parallel_size, info.nnodes) == (2, 2, 2)
+    assert follower.get("/health") == follower.get("/live") == (200, {"state": "ready"})
+    status, body = follower.get("/v1/models")
+    assert status == 503 and "send requests to rank 0" in body["error"]["message"]
+    assert "the all-reduce between hosts runs at" in leader.log and "looks like plain TCP" in leader.log
+    for host in (leader, follower):
+        environment = host.termination_log.with_name("environment").read_text()
+        assert "'NCCL_IB_HCA': 'mlx5'" in environment and "hunter2" not in environment + host.log
+
+
+@pytest.mark.skipif(not shutil.which("ss"), reason="needs iproute2")
+def test_hosts_that_meet_on_loopback_listen_on_nothing_else(staged):
+    pids = [pid for host in (staged.leader, staged.follower) for pid in (host.process.pid, host.engine_pid)]
+    lines = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout.splitlines()
+    addresses = [line.split()[3] for line in lines if any(f"pid={pid}," in line for pid in pids)]
+    assert len(addresses) >= 5 and all("127.0.0.1" in address for address in addresses)
+
+
+def test_callers_that_do_not_belong_are_turned_away_and_harm_nobody(staged, wanted):
+    deaths = staged.leader.metrics()["jaxserve:engine_deaths_total"]
+    for junk in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\x03\0\0\0abc", b"\xff" * 4096):
+        with socket.create_connection(("127.0.0.1", staged.port)) as connection:
+            connection.sendall(junk)
+    callers = {
+        "another JAXSERVE_CLUSTER_SECRET": staged.host(1, env={"JAXSERVE_CLUSTER_SECRET": ""}),
+        "--block-size is 32 on host 1 (127.0.0.1), but 16 on host 0": staged.host(1, "--block-size=32"),
+        "have --node-rank 1": staged.host(1),
+    }
+    for words, caller in callers.items():
+        status, problem, _ = caller.error()
+        assert status == 2 and words in problem
+    assert tokens_of(staged.open_streams()) == wanted
+    assert staged.leader.metrics()["jaxserve:engine_deaths_total"] == deaths and "Traceback" not in staged.leader.log
+
+
+@pytest.mark.parametrize(
+    ("victim", "cause"),
+    [
+        pytest.param("leader's engine", "the engine of host 0 was killed by SIGKILL", marks=pytest.mark.slow),
+        pytest.param("follower's engine", "the engine of host 1 was killed by SIGKILL", marks=pytest.mark.slow),
+        ("follower", "the engine lost host 1, whose link closed"),
+    ],
+)
+def test_streams_outlive_any_engine_and_a_whole_follower_with_the_same_tokens(staged, wanted, victim, cause):
+    leader, follower = staged.leader, staged.follower
+    engines = leader.engine_pid, follower.engine_pid
+    pids = {"leader's engine": engines[0], "follower's engine": engines[1], "follower": follower.process.pid}
+    streams = staged.open_streams()
+    os.kill(pids[victim], signal.SIGKILL)
+    until(lambda: leader.get("/health")[0] == 503)
+    assert cause in leader.get("/health")[1]["cause"] and leader.get("/live")[0] == 200
+    assert leader.metrics()["vllm:num_requests_waiting"] > 0, "the streams ended before the kill"
+    if victim == "follower":
+        staged.follower = staged.host(1)
+    assert tokens_of(streams) == wanted
+    assert not any(map(alive, engines))
+    assert leader.get("/health")[0] == staged.follower.get("/health")[0] == 200
+
+
+@pytest.mark.slow
+def test_a_follower_that_is_told_to_stop_first_sees_the_streams_out_and_is_then_waited_for(staged, wanted):
+    leader, streams = staged.leader, staged.open_streams()
+    staged.follower.process.terminate()
+    until(lambda: leader.get("/health")[1]["state"] == "draining")
+    assert tokens_of(streams) == wanted and staged.follower.process.wait(60) == 0
+    until(lambda: leader.get("/health")[1]["state"] == "recovering")
+    staged.follower = staged.host(1)
+    assert tokens_of(staged.open_streams()) == wanted
+
+
+def test_on_sigterm_the_group_finishes_its_streams_and_ends_whole(staged, wanted):
+    hosts, streams = (staged.follower, staged.leader), staged.open_streams()
+    children = [pid for host in hosts for pid in host.children()]
+    for host in hosts:
+        host.process.terminate()
+        until(lambda host=host: host.get("/health") == (503, {"state": "draining"}))
+    with Client(staged.leader.address, resume_timeout=0) as client, pytest.raises(UnavailableError, match="draining"):
+        client.generate("a")
+    assert tokens_of(streams) == wanted
+    assert [host.process.wait(60) for host in hosts] == [0, 0] and not any(map(alive, children))
+
+
+@pytest.mark.slow
+def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format_and_any_state_of_the_caches(
+    tmp_path, wanted
+):
+    assert jaxserve("convert", CHECKPOINTS / "llama3-tiny", tmp_path / "converted").returncode == 0
+    cache = tmp_path / "cache"
+    with Group(tmp_path, "-tp=4") as group:
+        group.leader = group.host(0)
+        until(lambda: "waiting for host 1" in group.leader.log)
+        follower = group.host(1, model=tmp_path / "converted", env={"JAX_COMPILATION_CACHE_DIR": str(cache)})
+        group.leader.ready()
+        streams = group.open_streams()
+        # Rank 0 now loads a program that the follower must compile again.
+        forwards = sorted(cache.glob("*forward*"))
+        assert len(forwards) == 2, "a follower must keep what it compiles"
+        forwards[0].unlink()
+        os.kill(follower.engine_pid, signal.SIGABRT)
+        assert tokens_of(streams) == wanted
+        assert "while serving, the engine of host 1 was killed by SIGABRT" in group.leader.log

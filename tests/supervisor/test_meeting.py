@@ -1,0 +1,88 @@
+"""Hosts that cannot form a group each say why in one line, before any engine has started."""
+
+import pytest
+
+from jaxserve import LLM
+from jaxserve.config import Config
+from jaxserve.engine.trials import judge_bandwidth
+from jaxserve.errors import StartupError
+from jaxserve.supervisor.facts import host_facts, mismatch
+from tests.support.checkpoints import copy, edit_json, edit_tensors
+from tests.support.servers import free_ports, until
+
+OLDER = "from jaxserve_client import _version; import jaxserve_client; jaxserve_client.__version__ = '0.0.9'"
+
+
+def retrained(folder):
+    def edit(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight"][3, 5] += 1
+
+    edit_tensors(folder / "model.safetensors", edit)
+
+
+@pytest.fixture
+def host(serve):
+    flags = "-tp=2", "--nnodes=2", f"--master-port={free_ports()[0]}"
+    return lambda rank, *more, model="qwen2-tiny", **options: serve(model, *flags, f"-r={rank}", *more, **options)
+
+
+@pytest.mark.parametrize(
+    ("flags", "code", "edit", "words"),
+    [
+        (["--max-model-len=64"], "", None, "--max-model-len is 64 on host 1 (127.0.0.1), but not given on host 0"),
+        ([], OLDER, None, "the version of jaxserve is 0.0.9 on host 1"),
+        ([], "", lambda folder: edit_json(folder / "config.json", {"rms_norm_eps": 0.5}), "norm_eps is 0.5 on host 1"),
+        ([], "", retrained, "the digest of the checkpoint's model.layers.1.mlp.up_proj.weight is"),
+    ],
+    ids=["setting", "version", "config", "weights"],
+)
+def test_a_difference_ends_both_hosts_with_its_name(host, tmp_path, flags, code, edit, words):
+    folder = copy("qwen2-tiny", tmp_path)
+    if edit:
+        edit(folder)
+    for each in (host(0), host(1, *flags, model=folder, server_code=code)):
+        status, problem, fix = each.error()
+        assert status == 2 and words in problem and fix.startswith("  try: ")
+        assert "opening the devices" not in each.log and "Traceback" not in each.log
+
+
+def test_a_follower_that_cannot_start_tells_rank_0_why(host, tmp_path):
+    folder, leader = copy("qwen2-tiny", tmp_path), host(0)
+    (folder / "model.safetensors").write_bytes(b"cut")
+    until(lambda: "waiting for host 1" in leader.log)
+    assert host(1, model=folder).error()[0] == 2
+    status, problem, _ = leader.error()
+    assert status == 2 and "host 1 cannot start" in problem and "model.safetensors is cut off" in problem
+
+
+@pytest.mark.parametrize(("rank", "words"), [(0, "host 1 did not join at 127.0.0.1"), (1, "host 0 did not answer")])
+def test_an_absent_host_is_named(host, rank, words):
+    status, problem, fix = host(rank, "--distributed-timeout-seconds=1").error()
+    assert status == 2 and words in problem and f"--node-rank {1 - rank}" in fix
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_off_loopback_there_must_be_a_secret(host, rank):
+    alone = host(rank, "--master-addr=192.0.2.1", env={"JAXSERVE_CLUSTER_SECRET": " "})  # Refused before any call.
+    status, problem, _ = alone.error()
+    assert status == 2 and "JAXSERVE_CLUSTER_SECRET is not set" in problem
+
+
+def test_hosts_may_differ_in_where_they_listen_and_keep_the_model_but_not_in_their_gpus():
+    group = {"device": "cuda", "tensor_parallel_size": 2, "nnodes": 2}
+    ours = host_facts(Config(model="a", served_model_name=("x",), **group), ["NVIDIA H20"])
+    theirs = Config(model="/b", node_rank=1, port=1, master_addr="other-name", **group)
+    assert mismatch(ours, host_facts(theirs, ["NVIDIA H20"]), "host 1") is None
+    error = mismatch(ours, host_facts(theirs, ["NVIDIA H200"]), "host 1")
+    assert error.problem == "the kind of device is NVIDIA H200 on host 1, but NVIDIA H20 on host 0"
+
+
+def test_only_a_bandwidth_that_tcp_could_give_is_a_warning():
+    slow, fast = (judge_bandwidth(figure, gpu=True) for figure in (2.5, 45))
+    assert slow.warning and "2.5 GB/s" in slow.text and "NCCL_DEBUG=INFO" in slow.text
+    assert not fast.warning and "45 GB/s" in fast.text
+
+
+def test_an_embedded_model_cannot_be_a_follower():
+    with pytest.raises(StartupError, match="jaxserve serve"):
+        LLM("m", tensor_parallel_size=2, nnodes=2, node_rank=1)
