@@ -21,6 +21,7 @@ os.environ.setdefault("XLA_CLIENT_MEM_FRACTION", "0.9")
 import jax
 import jax.numpy as jnp
 import numpy as np
+from gpu_products import products
 
 from jaxserve.checkpoint.hf_config import read_architecture
 from jaxserve.config import Config
@@ -259,7 +260,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true")
     parser.add_argument("--gpu", choices=gpus.GPUS, help="whose limits to use, if the table lacks this one")
-    parser.add_argument("--only", choices=["kernels", "engine"])
+    parser.add_argument("--only", choices=["kernels", "products", "engine"])
     args, began = parser.parse_args(), time.perf_counter()
     logging.basicConfig()
     scale = TOY if args.toy else FULL
@@ -283,6 +284,7 @@ def main() -> None:
     )
     parts = {
         "kernels": kernels(scale, target, gpu, "float16" if args.toy else dtype, args.toy),
+        "products": products(target, "float16" if args.toy else dtype, toy=args.toy),
         "engine": whole_engine(scale, config, gpu),
     }
     for line in itertools.chain(*(lines for name, lines in parts.items() if args.only in (None, name))):

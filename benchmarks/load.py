@@ -17,11 +17,12 @@ import jax
 from launch import spread
 from safetensors.numpy import save_file
 
-from jaxserve.checkpoint import loader
 from jaxserve.checkpoint.formats import open_tensors
 from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.checkpoint.loader import Loader
 from jaxserve.checkpoint.tensors import Dummy
-from jaxserve.models.weights import list_weights, published_shapes, whole_model
+from jaxserve.models.matrices import whole_model
+from jaxserve.models.weights import list_weights, published_shapes
 from jaxserve_sharding.mesh import make_mesh
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "checkpoints"
@@ -46,9 +47,9 @@ def evict(folder: Path) -> None:
 
 def load(folder: Path, devices: int) -> float:
     model, mesh, began = read_architecture(folder), make_mesh(jax.devices()[:devices]), time.perf_counter()
-    tensors = open_tensors(folder)
+    loader = Loader(model, open_tensors(folder), "bfloat16")
     for weight in list_weights(model, whole_model(model, devices)).values():
-        loader.place(weight, tensors, mesh, "bfloat16")
+        loader.place(weight, mesh)
     return time.perf_counter() - began
 
 

@@ -61,6 +61,18 @@ class Config:
         values.Choice("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
         "type of weights, activations and KV",
     )
+    quantization: str | None = _setting(
+        "model",
+        None,
+        values.Choice(
+            *("gptq", "awq", "compressed-tensors", "fp8", "int8", "none"),
+            **dict.fromkeys(("gptq_marlin", "marlin"), "gptq"),
+            awq_marlin="awq",
+            compressed_tensors="compressed-tensors",
+        ),
+        "must agree with the checkpoint, from which it is detected; int8 quantises a plain one as it loads",
+        short="-q",
+    )
     max_model_len: int | None = _setting(
         "model", None, values.length, "most tokens in a prompt and its reply (default: the longest that fits)"
     )
@@ -105,8 +117,24 @@ class Config:
         values.Choice("auto", "xla", "pallas", "pallas-interpret"),
         "auto is pallas where it can run and passes its check, else xla",
     )
+    linear_backend: str = _setting(
+        "kernels",
+        "auto",
+        values.Choice("auto", "xla", "pallas", "pallas-interpret"),
+        "the same, for products with weights that are quantised in groups",
+    )
     enforce_eager: bool = _setting("kernels", False, values.switch, "use no CUDA graphs")
     disable_custom_all_reduce: bool = _setting("kernels", False, values.switch, "use NCCL, not XLA's own all-reduce")
+
+    enable_lora: bool = _setting("adapters", False, values.switch, "make room for LoRA adapters")
+    lora_modules: tuple[str, ...] = _setting(
+        "adapters", (), values.adapters, "adapters, each as NAME=PATH with a folder or a Hugging Face id"
+    )
+    max_loras: int = _setting("adapters", 4, values.count, "most adapters in a step; others wait to be swapped in")
+    max_lora_rank: int = _setting("adapters", 16, values.count, "highest rank of an adapter")
+    lora_folder: str | None = _setting(
+        "adapters", None, values.text, "lets clients load adapters from within this folder, and unload any"
+    )
 
     disable_log_requests: bool = _setting("logging", False, values.switch, "no line for each request")
     disable_log_stats: bool = _setting("logging", False, values.switch, "no line every few seconds under load")
@@ -128,6 +156,9 @@ class Config:
             raise StartupError(
                 "--kv-cache-memory-bytes and --num-gpu-blocks-override both size the KV pool", "give one"
             )
+        for name in ("lora_modules", "lora_folder"):
+            if getattr(self, name) and not self.enable_lora:
+                raise StartupError(f"{flag(name)} is given without --enable-lora", "add --enable-lora")
         self._check_placement()
 
     def _check_placement(self) -> None:
@@ -144,6 +175,10 @@ class Config:
             raise StartupError(problem, fix)
         if hosts > 1 and self.node_rank == 0 and self.master_port in (self.port, self.grpc_port):
             raise StartupError(f"--master-port {self.master_port} is also a serving port", "a port for each")
+
+    @property
+    def interprets(self) -> bool:
+        return "pallas-interpret" in (self.attention_backend, self.linear_backend)
 
     @property
     def devices(self) -> int:

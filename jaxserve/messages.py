@@ -80,10 +80,38 @@ class Add(msgspec.Struct, tag=True):
     prompt_logprobs: int | None = None
     cache_salt: str = ""  # Only requests with the same salt share pages.
     scored: int = 0  # How many of the prompt's scores an earlier engine has reported.
+    adapter: str = ""  # The key of one that this engine has been given.
 
 
 class Abort(msgspec.Struct, tag=True):
     id: int
+
+
+class Factor(msgspec.Struct, array_like=True):
+    dtype: str
+    rank: int
+    data: bytes  # [rank, in] for the first factor and [rank, out] for the second.
+
+
+class LowRank(msgspec.Struct, array_like=True):
+    """What an adapter adds to one matrix: `scale` times the product of two factors."""
+
+    a: Factor
+    b: Factor
+    scale: float
+
+
+class Adapter(msgspec.Struct, tag=True):
+    """It travels whole, so that no engine and no other host depends on its files."""
+
+    key: str  # A hash of the rest.
+    modules: dict[str, LowRank]  # By their published names.
+
+
+class Forget(msgspec.Struct, tag=True):
+    """No request uses this adapter any more, or will."""
+
+    key: str
 
 
 class Progress(msgspec.Struct, tag=True):
@@ -119,6 +147,7 @@ class Rehearsed(msgspec.Struct, tag=True):
     """The answer to Rehearse. Bytes are those of one device."""
 
     attention_backend: str
+    linear_backend: str
     temp_bytes: int
     working_bytes: int
     all_reduces: int  # In one forward pass.
@@ -133,6 +162,7 @@ class Ready(msgspec.Struct, tag=True):
     devices: int  # On all hosts.
     dtype: str
     attention_backend: str
+    quantization: str | None  # In words.
     set_aside: list[str]  # Kernels that failed their check.
     max_length: int
     slots: int
@@ -176,7 +206,8 @@ class Heartbeat(msgspec.Struct, tag=True):
     """Takes the place of reports while the engine has nothing to do."""
 
 
-ToEngine = Start | Examine | Rehearse | Add | Abort
+Order = Add | Abort | Adapter | Forget
+ToEngine = Start | Examine | Rehearse | Order
 Answer = Ready | Passed | Rehearsed | Refusal  # To the first message.
 FromEngine = Progress | Notice | Answer | Report | Heartbeat
 

@@ -50,6 +50,21 @@ def header_list(value: object) -> tuple[str, ...]:
     return given
 
 
+def adapters(value: object) -> tuple[str, ...]:
+    """Each as NAME=PATH. vLLM also takes a JSON object."""
+    given = []
+    for each in names(value):
+        try:
+            entry = json.loads(each) if each.lstrip().startswith("{") else None
+            name, path = (text(entry["name"]), text(entry["path"])) if entry else each.split("=", 1)
+        except (ValueError, KeyError):
+            name = path = ""
+        if not name.strip() or not path.strip() or "=" in name:
+            raise Expected("NAME=PATH for each adapter")
+        given.append(f"{name.strip()}={path.strip()}")
+    return tuple(given)
+
+
 def switch(value: object) -> bool:
     if (word := str(value).strip().lower()) not in _SWITCHES:
         raise Expected("true or false")

@@ -31,6 +31,7 @@ _IDLE_SWITCHES = {
     "disable_fastapi_docs": "there are no documentation routes",
     "enable_prompt_tokens_details": "usage always counts cached tokens",
     "enable_request_id_headers": "X-Request-Id is always sent",
+    "fully_sharded_loras": "an adapter is split as its matrix is, and needs no collective of its own",
     "use_tqdm_on_load": "a terminal always gets progress bars",
 }
 _IDLE_VALUES = {
@@ -58,13 +59,13 @@ _IDLE_VALUES = {
     "max_log_len": "prompts are never logged",
     "guided_decoding_backend": "requests for structured output are refused",
     "limit_mm_per_prompt": "the supported models take only text",
-    **dict.fromkeys(("max_loras", "max_lora_rank", "max_cpu_loras"), "it matters only with --enable-lora"),
+    "max_cpu_loras": "every adapter that is loaded stays in the host's memory",
 }
 
 # Name: the values that ask for nothing but what jaxserve does anyway.
 _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     "data_parallel_size": ("1",),
-    "quantization": ("none",),
+    "lora_dtype": ("auto",),
     "ssl_cert_reqs": ("0",),
     "kv_cache_dtype": ("auto",),
     "cpu_offload_gb": ("0", "0.0"),
@@ -76,13 +77,12 @@ _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     "config_format": ("auto", "hf"),
     "chat_template_content_format": ("auto", "string"),
     **dict.fromkeys(("ssl_ca_certs", "ssl_ciphers", "root_path", "middleware"), ()),
-    **dict.fromkeys(("lora_modules", "speculative_config", "speculative_model"), ()),
+    **dict.fromkeys(("speculative_config", "speculative_model"), ()),
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides", "override_generation_config"), ()),
     **dict.fromkeys(("tool_call_parser", "reasoning_parser", "logits_processors", "kv_transfer_config"), ()),
     **dict.fromkeys(("tokenizer_revision", "hf_token", "otlp_traces_endpoint"), ()),
 }
 _UNSUPPORTED_SWITCHES = (
-    "enable_lora",
     "enable_ssl_refresh",
     "enable_auto_tool_choice",
     "disable_sliding_window",
@@ -101,10 +101,9 @@ _FIXES = {
 }
 
 SWITCHES = {*_IDLE_SWITCHES, *_UNSUPPORTED_SWITCHES, "enable_log_requests"}
-LISTS = {"cudagraph_capture_sizes", "lora_modules", "logits_processors"}
+LISTS = {"cudagraph_capture_sizes", "logits_processors"}
 SHORT = {
     "data_parallel_size": ["-dp"],
-    "quantization": ["-q"],
     "compilation_config": ["-O"],
 }
 ALL = [*_IDLE_SWITCHES, *_IDLE_VALUES, *_UNSUPPORTED_SWITCHES, *_UNSUPPORTED_VALUES]

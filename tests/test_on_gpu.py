@@ -13,6 +13,9 @@ from jaxserve.engine import devices
 from jaxserve.messages import Sampling
 from jaxserve_kernels.attention import backends
 from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.quantised import backends as products
+from jaxserve_kernels.quantised.check import disagreement
+from jaxserve_kernels.quantised.form import Shape
 from tests.support import engines
 from tests.support.attention import TOLERANCES, error
 from tests.support.checkpoints import CHECKPOINTS, PLAIN, expected
@@ -78,6 +81,42 @@ def test_the_kernels_give_the_reference_tokens_inside_the_real_step():
     assert engines.run(engine, [*map(engines.order, cases)])[0] == [case["token_ids"] for case in cases]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize(
+    "shape",
+    [
+        Shape(6144, 4096, 4, 128, False),
+        Shape(4096, 11008, 4, 32, True),
+        Shape(4160, 1536, 4, 16, False),
+        Shape(4096, 4096, 8, 128, True),
+    ],
+)
+def test_the_linear_kernel_matches_numpy(shape, dtype):
+    _, target, _ = devices.open_mesh(Config(device="cuda", dtype="float16"), "float16", lambda _: None)
+    if obstacle := products.obstacle("pallas", {shape}, dtype, target.capability):
+        pytest.skip(obstacle)
+    assert disagreement(products.load("pallas", target, dtype).kernel, shape, dtype, (1, 16, 24, 200) * 5) is None
+
+
+@pytest.mark.parametrize(
+    ("device", "name", "most"),
+    on_both(
+        ("llama3-tiny-w4a16", 0.08),
+        ("llama3-tiny-w8a16", 0.08),
+        ("llama3-tiny-w8a8", 0.7),
+        ("llama3-tiny-fp8-dynamic", 0.7),
+    ),
+)
+def test_quantised_checkpoints_score_a_prompt_as_their_references_do_in_float16(device, name, most):
+    settings = {"max_num_batched_tokens": 16, "num_gpu_blocks_override": 64, "dtype": "float16"}
+    engine, case, scores = engines.start(CHECKPOINTS / name, device=device, **settings), expected(name)["cases"][1], []
+    engine.scheduler.add(order := msgspec.structs.replace(engines.order(case), prompt_logprobs=0))
+    while not engine.idle:
+        scores += engine.turn().prompt_scores.get(order.id, [])
+    assert [score.logprob for score in scores] == pytest.approx(case["prompt_logprobs"][1:], abs=most)
+
+
 @pytest.mark.parametrize(("device", "share"), on_both((0.3,)))
 def test_doctor_passes(device, share):
     done = jaxserve(
@@ -92,4 +131,4 @@ def test_the_gpu_benchmark_runs_at_toy_size():
         [sys.executable, CHECKPOINTS.parents[1] / "benchmarks" / "gpu.py", "--toy"], capture_output=True, text=True
     )
     assert done.returncode == 0 and "failed" not in done.stdout, done.stdout + done.stderr
-    assert all(words in done.stdout for words in ("| decode", "| prefill", "The best", "| 1 stream"))
+    assert all(words in done.stdout for words in ("| decode", "| prefill", "The best", "| 4-bit", "| 1 stream"))

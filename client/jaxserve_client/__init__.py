@@ -8,6 +8,7 @@ from jaxserve_client.errors import (
     InvalidRequestError,
     JaxserveError,
     ModelNotFoundError,
+    NotAllowedError,
     OverloadedError,
     UnavailableError,
 )
@@ -26,6 +27,7 @@ __all__ = [
     "Logprob",
     "ModelInfo",
     "ModelNotFoundError",
+    "NotAllowedError",
     "OverloadedError",
     "Reply",
     "UnavailableError",

@@ -17,6 +17,10 @@ class AuthenticationError(JaxserveError):
     """The server needs an API key, and got none or a wrong one."""
 
 
+class NotAllowedError(JaxserveError):
+    """The server's operator has not turned this call on."""
+
+
 class ModelNotFoundError(JaxserveError):
     """The server has no model of that name."""
 

@@ -123,6 +123,14 @@ def _detokenize_request(token_ids: Sequence[int], skip_special_tokens: bool) -> 
     )
 
 
+def _load_request(name: str, path: str | os.PathLike[str], replace: bool) -> pb.LoadAdapterRequest:
+    return pb.LoadAdapterRequest(
+        lora_name=checks.text("name", name),
+        lora_path=checks.text("path", os.fspath(path)),
+        load_inplace=checks.switch("replace", replace),
+    )
+
+
 class Client(_Connection, Calls):
     """A blocking client. Many threads may share one."""
 
@@ -163,6 +171,13 @@ class Client(_Connection, Calls):
 
     def model_info(self) -> ModelInfo:
         return wire.decode_model_info(self._call("GetModelInfo", pb.GetModelInfoRequest()))
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        """On one server. `path` is a folder within its --lora-folder."""
+        self._call("LoadAdapter", _load_request(name, path, replace))
+
+    def unload_adapter(self, name: str) -> None:
+        self._call("UnloadAdapter", pb.UnloadAdapterRequest(lora_name=checks.text("name", name)))
 
     def close(self) -> None:
         for channel in self._end():
@@ -211,6 +226,13 @@ class AsyncClient(_Connection, AsyncCalls):
 
     async def model_info(self) -> ModelInfo:
         return wire.decode_model_info(await self._call("GetModelInfo", pb.GetModelInfoRequest()))
+
+    async def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        """On one server. `path` is a folder within its --lora-folder."""
+        await self._call("LoadAdapter", _load_request(name, path, replace))
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._call("UnloadAdapter", pb.UnloadAdapterRequest(lora_name=checks.text("name", name)))
 
     async def close(self) -> None:
         for channel in self._end():

@@ -74,6 +74,7 @@ class ModelInfo:
     version: str
     pipeline_parallel_size: int = 1
     nnodes: int = 1
+    adapters: list[str] = field(default_factory=list)  # Those of `names` that are LoRA adapters.
 
 
 def join(chunks: Sequence[Chunk]) -> Reply:

@@ -21,6 +21,7 @@ SEED_HEADER = "jaxserve-seed"
 STATUS_CODES: dict[type[errors.JaxserveError], grpc.StatusCode] = {
     errors.InvalidRequestError: grpc.StatusCode.INVALID_ARGUMENT,
     errors.AuthenticationError: grpc.StatusCode.UNAUTHENTICATED,
+    errors.NotAllowedError: grpc.StatusCode.PERMISSION_DENIED,
     errors.ModelNotFoundError: grpc.StatusCode.NOT_FOUND,
     errors.OverloadedError: grpc.StatusCode.RESOURCE_EXHAUSTED,
     errors.UnavailableError: grpc.StatusCode.UNAVAILABLE,
@@ -119,7 +120,7 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
 
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:
     values = {field.name: getattr(message, field.name) for field in fields(ModelInfo)}
-    values["names"] = list(message.names)
+    values["names"], values["adapters"] = list(message.names), list(message.adapters)
     for name in ("pipeline_parallel_size", "nnodes"):  # A server that is older than these sends zeros.
         values[name] = values[name] or 1
     return ModelInfo(**values)

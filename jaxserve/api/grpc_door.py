@@ -126,6 +126,16 @@ class _Inference(inference_pb2_grpc.InferenceServiceServicer):
         async with self._answering(request, context):
             return pb.GetModelInfoResponse(**asdict(self._frontend.model_info()))
 
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
+        async with self._answering(request, context):
+            await self._frontend.adapters.load(request.lora_name, request.lora_path, replace=request.load_inplace)
+            return pb.LoadAdapterResponse()
+
+    async def UnloadAdapter(self, request: pb.UnloadAdapterRequest, context: Context) -> pb.UnloadAdapterResponse:
+        async with self._answering(request, context):
+            self._frontend.adapters.unload(request.lora_name)
+            return pb.UnloadAdapterResponse()
+
 
 @contextlib.asynccontextmanager
 async def open_grpc(frontend: Frontend, host: str, port: int) -> AsyncIterator[int]:

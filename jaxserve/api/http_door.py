@@ -43,6 +43,8 @@ class _Routes:
             web.post("/v1/chat/completions", partial(ChatCompletion.answer, self._frontend)),
             web.get("/v1/models", self.models),
             web.get("/v1/models/{name:.+}", self.model),
+            web.post("/v1/load_lora_adapter", self.load_adapter),
+            web.post("/v1/unload_lora_adapter", self.unload_adapter),
             web.post("/tokenize", self.tokenize),
             web.post("/detokenize", self.detokenize),
             web.get("/version", self.version),
@@ -68,11 +70,23 @@ class _Routes:
         return await handler(request)
 
     async def models(self, _: web.Request) -> web.Response:
-        return web.json_response({"object": "list", "data": [*map(self._card, self._frontend.config.model_names)]})
+        return web.json_response({"object": "list", "data": [*map(self._card, self._frontend.model_info().names)]})
 
     async def model(self, request: web.Request) -> web.Response:
         self._frontend.check_model(request.match_info["name"])
         return web.json_response(self._card(request.match_info["name"]))
+
+    async def load_adapter(self, request: web.Request) -> web.Response:
+        body = await read_body(request, {"lora_name", "lora_path", "load_inplace"})
+        name, path = (checks.text(field, body.get(field, "")) for field in ("lora_name", "lora_path"))
+        replace = checks.switch("load_inplace", body.get("load_inplace", False))
+        await self._frontend.adapters.load(name, path, replace=replace)
+        return web.Response(text=f"Success: LoRA adapter '{name}' added successfully.")
+
+    async def unload_adapter(self, request: web.Request) -> web.Response:
+        name = checks.text("lora_name", (await read_body(request, {"lora_name"})).get("lora_name", ""))
+        self._frontend.adapters.unload(name)
+        return web.Response(text=f"Success: LoRA adapter '{name}' removed successfully.")
 
     async def tokenize(self, request: web.Request) -> web.Response:
         body = await self._body(request, "prompt", "messages", "return_token_strs", *PROMPT_KEYWORDS)
@@ -112,8 +126,14 @@ class _Routes:
         return body
 
     def _card(self, name: str) -> dict[str, Any]:
-        about = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxserve", "parent": None}
-        return about | {"root": self._frontend.config.model, "max_model_len": self._frontend.model_info().max_model_len}
+        config, adapter = self._frontend.config, self._frontend.adapters.named.get(name)
+        about = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxserve"}
+        origin = (
+            {"root": adapter.path, "parent": config.model_names[0]}
+            if adapter
+            else {"root": config.model, "parent": None}
+        )
+        return about | origin | {"max_model_len": self._frontend.model_info().max_model_len}
 
 
 def _is_news(record: logging.LogRecord) -> bool:

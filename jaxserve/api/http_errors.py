@@ -16,6 +16,7 @@ log = logging.getLogger("jaxserve")
 _STATUSES: dict[type[Exception], int] = {
     errors.InvalidRequestError: 400,
     errors.AuthenticationError: 401,
+    errors.NotAllowedError: 403,
     errors.ModelNotFoundError: 404,
     errors.OverloadedError: 503,
     errors.UnavailableError: 503,

@@ -19,12 +19,12 @@ from jaxserve_sharding.memory import format_bytes
 
 
 def check_destination(out: Path) -> None:
-    if out.exists() and (not out.is_dir() or any(out.iterdir())):
-        raise StartupError(f"{out} exists already, and convert overwrites nothing", "another OUT, or remove it")
-    if out.exists() and (os.path.ismount(out) or out.samefile(".")):
-        raise StartupError(
-            f"{out} is in use as a mount or as the working folder", f"a new folder in it: {out / 'model'}"
-        )
+    with _writing(out):
+        if out.exists() and (not out.is_dir() or any(out.iterdir())):
+            raise StartupError(f"{out} exists already, and convert overwrites nothing", "another OUT, or remove it")
+        if out.exists() and (os.path.ismount(out) or out.samefile(".")):
+            problem = f"{out} is in use as a mount or as the working folder"
+            raise StartupError(problem, f"a new folder in it: {out / 'model'}")
 
 
 def write(
@@ -41,7 +41,7 @@ def write(
         nonlocal done
         progress(done, total)
         done += sizes[name]
-        return tensors.read(name, (slice(None),))
+        return tensors.read(name, ())
 
     with _staged(out) as folder:
         if (free := shutil.disk_usage(folder).free) < total:
@@ -63,30 +63,45 @@ def write(
 
 
 @contextlib.contextmanager
-def _staged(out: Path) -> Iterator[Path]:
-    """What a killed run has left there is cleared, and what a running one holds is not."""
-    folder = out.with_name(f"{out.name}.partial")
+def _writing(out: Path) -> Iterator[None]:
     try:
+        yield
+    except OSError as error:
+        raise StartupError(f"{out} cannot be written: {error}", "check its disk and its permissions") from None
+
+
+@contextlib.contextmanager
+def _staged(out: Path) -> Iterator[Path]:
+    """A folder is cleared only if its manifest shows that a run left it unfinished, and no run holds that."""
+    folder, unfinished = out.with_name(f"{out.name}.partial"), msgspec.json.encode(Manifest(FORMAT))
+    marker = folder / MANIFEST
+    with _writing(out):
         folder.mkdir(parents=True, exist_ok=True)
-        if any(folder.iterdir()) and not (folder / MANIFEST).exists():
-            raise StartupError(f"{folder} is in the way, and is not one that convert has left", "move it")
-        with (folder / MANIFEST).open("ab") as manifest:
+        if any(folder.iterdir()) and not (marker.exists() and marker.read_bytes() in (b"", unfinished)):
+            raise StartupError(f"{folder} is in the way, and is not one that convert has left unfinished", "move it")
+        with marker.open("ab") as held:
             try:
-                fcntl.flock(manifest, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(held, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 raise StartupError(f"another jaxserve convert is writing {out}", "wait for it") from None
             try:
-                (folder / MANIFEST).write_bytes(msgspec.json.encode(Manifest(FORMAT)))
-                for left in set(folder.iterdir()) - {folder / MANIFEST}:
-                    shutil.rmtree(left) if left.is_dir() else left.unlink()
+                marker.write_bytes(unfinished)
+                _clear(folder)
                 yield folder
-                _flush(folder / MANIFEST, folder)
+                _flush(marker, folder)
                 folder.rename(out)
-                _flush(out.parent)
-            finally:
-                shutil.rmtree(folder, ignore_errors=True)
-    except OSError as error:
-        raise StartupError(f"{out} cannot be written: {error}", "check its disk and its permissions") from None
+            except BaseException as error:
+                with contextlib.suppress(OSError):
+                    _clear(folder)
+                    if isinstance(error, Exception):  # After a signal Orbax may still be writing, so the marker stays.
+                        shutil.rmtree(folder)
+                raise
+        _flush(out.parent)
+
+
+def _clear(folder: Path) -> None:
+    for left in set(folder.iterdir()) - {folder / MANIFEST}:
+        shutil.rmtree(left) if left.is_dir() else left.unlink()
 
 
 def _flush(*paths: Path) -> None:

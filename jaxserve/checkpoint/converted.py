@@ -69,7 +69,7 @@ class Converted:
     """Opening reads the manifest alone."""
 
     def __init__(self, folder: Path) -> None:
-        self._weights, self._entries = folder / WEIGHTS, read_manifest(folder).tensors
+        self._weights, self._entries = folder.resolve() / WEIGHTS, read_manifest(folder).tensors
         self.headers = {name: Header(self._weights, each.dtype, each.shape) for name, each in self._entries.items()}
         self._opened: dict[str, Any] = {}
 

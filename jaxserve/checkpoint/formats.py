@@ -3,25 +3,79 @@
 import logging
 from pathlib import Path
 
+import numpy as np
+from msgspec.structs import replace
+
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint.converted import Converted, is_converted
 from jaxserve.checkpoint.hub import Source
-from jaxserve.checkpoint.tensors import Safetensors, check_headers, weight_files
+from jaxserve.checkpoint.quant_formats import index_name, is_stored_plain, stored_tensors
+from jaxserve.checkpoint.tensors import FLOATS, Expected, Safetensors, check_headers, weight_files
+from jaxserve.errors import StartupError
 from jaxserve.models.weights import published_shapes
 
 log = logging.getLogger("jaxserve")
 
 Stored = Safetensors | Converted
 
+# Older checkpoints store RoPE's frequencies, and tied ones often store the embedding twice. An index that changes no
+# order is not read, and activations are scaled token by token, which needs no stored scale.
+_OF_NO_USE = (
+    "inv_freq",
+    "lm_head.weight",
+    "g_idx",
+    "weight_shape",
+    "weight_zero_point",
+    "input_scale",
+    "input_zero_point",
+)
+
 
 def open_tensors(folder: Path) -> Stored:
     return Converted(folder) if is_converted(folder) else Safetensors(folder)
 
 
-def fetch_tensors(source: Source, model: Architecture) -> Stored:
-    """Downloads them if need be, and checks their headers against the model."""
+def expected_tensors(model: Architecture) -> dict[str, Expected]:
+    expected, shapes = {name: Expected(shape) for name, shape in published_shapes(model).items()}, model.matrices()
+    for module, scheme in model.schemes:
+        del expected[f"{module}.weight"]
+        expected |= stored_tensors(module, scheme, shapes[module])
+    return expected
+
+
+def fetch_tensors(source: Source, model: Architecture) -> tuple[Stored, Architecture]:
+    """Downloads them if need be, and checks them against the model. Returns that as the tensors show it to be."""
     source.fetch(weight_files(source.folder))
     tensors = open_tensors(source.folder)
-    if unused := check_headers(source.folder, tensors.headers, published_shapes(model)):
+    model = _settle(model, tensors, source.folder)
+    expected = expected_tensors(model)
+    check_headers(source.folder, tensors.headers, expected)
+    unused = [name for name in tensors.headers if name not in expected and not name.endswith(_OF_NO_USE)]
+    # Older GPTQ files have a bias of zeros for every matrix.
+    biases = [name for name in unused if name.endswith(".bias") and tensors.headers[name].dtype in FLOATS]
+    if real := next((name for name in biases if tensors.read(name, ()).any()), None):
+        problem = f"{source.folder} has a {real} that is not zero, but its config.json declares no such bias"
+        raise StartupError(problem, "the config.json that came with these weights")
+    if unused := [name for name in unused if name not in biases]:
         log.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
-    return tensors
+    return tensors, model
+
+
+def _settle(model: Architecture, tensors: Stored, folder: Path) -> Architecture:
+    """Settings do not always say which matrices were left alone, nor which have an order, and never which share one."""
+    schemes, shapes = [], model.matrices()
+    orders: dict[tuple[str, bytes], int] = {}
+    for module, scheme in model.schemes:
+        if scheme.layout != "float" and is_stored_plain(module, tensors.headers):
+            continue
+        if scheme.group and (name := index_name(module, scheme)) in tensors.headers:
+            check_headers(folder, tensors.headers, {name: Expected((shapes[module][1],), ("I32", "I64"))})
+            groups, usual = tensors.read(name, ()), np.arange(shapes[module][1]) // scheme.group
+            if not np.array_equal(np.sort(groups), usual):
+                problem = f"{name} in {folder} does not give each group {scheme.group} columns"
+                raise StartupError(problem, "the quantisation settings that came with these weights")
+            block = module.rpartition(".")[0]
+            number = orders.setdefault((block, groups.tobytes()), 1 + sum(each == block for each, _ in orders))
+            scheme = replace(scheme, order=0 if np.array_equal(groups, usual) else number)
+        schemes.append((module, scheme))
+    return replace(model, schemes=tuple(schemes))

@@ -2,13 +2,15 @@
 
 import math
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import msgspec
 from msgspec import UNSET, UnsetType
 
 from jaxserve.architecture import Architecture, Rope
 from jaxserve.checkpoint.files import read_json
+from jaxserve.checkpoint.quant_config import with_quantization
+from jaxserve.config import Config
 from jaxserve.errors import StartupError
 
 FAMILIES = {
@@ -25,7 +27,6 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 class _Identity(msgspec.Struct):
     architectures: list[str] | None = None
     model_type: str | None = None
-    quantization_config: dict[str, Any] | None = None
 
 
 class _Rope(msgspec.Struct):
@@ -95,7 +96,9 @@ def read_generation(folder: Path) -> Generation:
     return generation
 
 
-def read_architecture(folder: Path) -> Architecture:
+def read_architecture(folder: Path, config: Config | None = None) -> Architecture:
+    """With the quantisation and the room for adapters that `config` asks for."""
+    config = config or Config()
     path = folder / "config.json"
     if not path.exists():
         raise StartupError(f"{folder} has no config.json", "a model in the Hugging Face layout")
@@ -110,7 +113,7 @@ def read_architecture(folder: Path) -> Architecture:
     rope = _rope(path, raw)
     stretched = {"linear": raw.max_position_embeddings, "yarn": rope.original_length}.get(rope.kind, 0) * rope.factor
     attention_bias = raw.attention_bias and family in ("llama", "qwen3")
-    return Architecture(
+    model = Architecture(
         vocab=raw.vocab_size,
         embed=raw.hidden_size,
         mlp=raw.intermediate_size,
@@ -127,7 +130,10 @@ def read_architecture(folder: Path) -> Architecture:
         qk_norm=family == "qwen3",
         tied_embeddings=raw.tie_word_embeddings,
         dtype=raw.dtype or raw.torch_dtype or "float32",
+        adapter_slots=config.max_loras * config.enable_lora,
+        adapter_rank=config.max_lora_rank * config.enable_lora,
     )
+    return with_quantization(model, folder, None if config.quantization == "none" else config.quantization)
 
 
 def check_length(model: Architecture, asked: int | None) -> None:
@@ -142,9 +148,6 @@ def _unsupported(path: Path, what: str, supported: str) -> StartupError:
 
 def _family(path: Path) -> str:
     identity = read_json(path, _Identity)
-    if identity.quantization_config:
-        method = identity.quantization_config.get("quant_method")
-        raise _unsupported(path, f"{method} quantisation", "bfloat16, float16 or float32 weights")
     name = identity.architectures[0] if identity.architectures else identity.model_type or "(none)"
     if name not in (*FAMILIES, *FAMILIES.values()):
         raise _unsupported(path, f"the architecture {name}", "one of " + ", ".join(FAMILIES))

@@ -9,7 +9,7 @@ from typing import Any
 
 from jaxserve.errors import StartupError
 
-CONFIG_FILES = ("config.json", "generation_config.json")
+CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
 MODEL_FILES = (*CONFIG_FILES, "model.safetensors.index.json")
 TOKENIZER_FILES = (
     "tokenizer.json",

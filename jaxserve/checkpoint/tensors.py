@@ -19,7 +19,8 @@ Shapes = Mapping[str, tuple[int, ...]]
 
 
 class Tensors(Protocol):
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray: ...
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        """An empty index reads all of it."""
 
 
 class Header(NamedTuple):
@@ -28,23 +29,29 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
 
 
-DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32"}
+FLOATS = ("BF16", "F16", "F32")
+DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": "float8_e4m3fn"}
+DTYPES |= {"I8": "int8", "I32": "int32", "I64": "int64"}
 
 
-def check_headers(folder: Path, headers: Mapping[str, Header], expected: Shapes) -> list[str]:
-    """Raises unless every expected tensor is there and usable. Returns the names of those that nothing expects."""
-    for name, shape in expected.items():
+class Expected(NamedTuple):
+    shape: tuple[int, ...] | None
+    dtypes: tuple[str, ...] = FLOATS
+    or_single: bool = False  # One number, of any shape, may stand for all.
+
+
+def check_headers(folder: Path, headers: Mapping[str, Header], expected: Mapping[str, Expected]) -> None:
+    """Raises unless every expected tensor is there and usable."""
+    for name, (shape, dtypes, or_single) in expected.items():
         if name not in headers:
-            fix = "download the checkpoint again, and check that it is not quantised and that config.json is its own"
+            fix = "download the checkpoint again, and check that config.json is its own, with its quantisation"
             raise StartupError(f"{folder} lacks the tensor {name}", fix)
         path, dtype, found = headers[name]
-        if dtype not in DTYPES:
-            raise StartupError(f"{name} in {path} has the type {dtype}", "bfloat16, float16 or float32 weights")
-        if found != shape:
-            problem = f"{name} in {path} has the shape {list(found)}, but config.json implies {list(shape)}"
+        if dtype not in dtypes:
+            raise StartupError(f"{name} in {path} has the type {dtype}", " or ".join(map(DTYPES.__getitem__, dtypes)))
+        if shape not in (None, found) and not (or_single and math.prod(found) == 1):
+            problem = f"{name} in {path} has the shape {list(found)}, but config.json implies {list(shape or ())}"
             raise StartupError(problem, "the config.json that came with these weights")
-    # Older checkpoints store RoPE's frequencies, and tied ones often store the embedding twice.
-    return [name for name in headers if name not in expected and not name.endswith(("inv_freq", "lm_head.weight"))]
 
 
 class _Index(msgspec.Struct):
@@ -60,9 +67,9 @@ def weight_files(folder: Path) -> list[str]:
 class Safetensors:
     """Opening reads the headers alone."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, files: list[str] | None = None) -> None:
         self.headers: dict[str, Header] = {}
-        files = weight_files(folder)
+        files = files or weight_files(folder)
         if files == ["model.safetensors"] and not (folder / files[0]).exists():
             pickles = sorted(path.name for pattern in ("*.bin", "*.pth", "*.pt") for path in folder.glob(pattern))
             raise StartupError(
@@ -79,15 +86,23 @@ class Safetensors:
     def digest(self, name: str) -> str:
         """Of a small tensor, or of a large one's first, middle and last rows: enough to tell two models apart."""
         shape = self.headers[name].shape
-        rows = shape[0] if math.prod(shape) <= 2**17 else max(2**14 // math.prod(shape[1:]), 1)
-        starts = sorted({0, (shape[0] - rows) // 2, shape[0] - rows})
-        sample = b"".join(self.read(name, (slice(start, start + rows),)).tobytes() for start in starts)
+        pieces: list[tuple[slice, ...]] = [()]
+        if math.prod(shape) > 2**17:
+            rows = max(2**14 // math.prod(shape[1:]), 1)
+            pieces = [(slice(at, at + rows),) for at in sorted({0, (shape[0] - rows) // 2, shape[0] - rows})]
+        sample = b"".join(self.read(name, index).tobytes() for index in pieces)
         return hashlib.sha256(sample).hexdigest()[:12]
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        path, dtype, shape = self.headers[name]
         # The file is mapped for one read at a time, or all of it would come to count as this process's memory.
-        with _opened(self.headers[name].file) as file:
-            return np.asarray(file.get_slice(name)[index])
+        with _opened(path) as file:
+            if dtype != "F8_E4M3":
+                return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))
+            with path.open("rb") as raw:  # The library cannot give this type to NumPy.
+                size = int.from_bytes(raw.read(8), "little")
+                start = 8 + size + msgspec.json.decode(raw.read(size))[name]["data_offsets"][0]
+            return np.array(np.memmap(path, np.uint8, "r", start, shape)[index]).view(DTYPES[dtype])
 
 
 @contextlib.contextmanager
@@ -110,3 +125,11 @@ class Dummy:
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         shape = np.broadcast_to(0, self._shapes[name])[index].shape
         return np.ones(shape, self._noise.dtype) if name.endswith("norm.weight") else np.resize(self._noise, shape)
+
+    def quantised(self, field: str, shape: tuple[int, ...], dtype: str, inputs: int) -> np.ndarray:
+        """One device's array of a quantised matrix."""
+        if field == "columns":
+            return np.random.default_rng(0).permutation(shape[0]).astype(dtype) % inputs
+        if field != "values":
+            return np.full(shape, 8 if field == "zeros" else 2e-4, dtype)
+        return np.resize(self._noise.view(dtype) if dtype == "uint16" else (self._noise * 1000).astype(dtype), shape)

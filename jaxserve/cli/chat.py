@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--ca-file", metavar="FILE", help="connect with TLS, trusting this PEM certificate")
     parser.add_argument("--system-prompt", metavar="TEXT", help="the conversation's system message")
     parser.add_argument("--max-tokens", metavar="N", type=int, help="default: until the context is full")
+    parser.add_argument("--model", metavar="NAME", help="an adapter (default: the model itself)")
     parser.add_argument("--temperature", metavar="T", type=float, help="0 is greedy (default: the model's own)")
 
 
@@ -50,7 +51,9 @@ def run(arguments: argparse.Namespace) -> int:
 
     def ask(question: str) -> None:
         turn, answer = {"role": "user", "content": question}, ""
-        chunks = client.stream([*history, turn], max_tokens=arguments.max_tokens, temperature=arguments.temperature)
+        chunks = client.stream(
+            [*history, turn], model=arguments.model, max_tokens=arguments.max_tokens, temperature=arguments.temperature
+        )
         try:
             for chunk in chunks:
                 print(chunk.text, end="", flush=True)

@@ -8,10 +8,10 @@ import time
 from pathlib import Path
 
 from jaxserve.checkpoint import conversion, hub
+from jaxserve.checkpoint.formats import expected_tensors
 from jaxserve.config import SETTINGS, Config, flag, parse_settings
 from jaxserve.frontend.served_model import open_model
 from jaxserve.messages import Progress
-from jaxserve.models.weights import published_shapes
 from jaxserve.supervisor.stages import Stages
 from jaxserve_sharding.memory import format_bytes
 
@@ -33,13 +33,14 @@ def run(arguments: argparse.Namespace) -> int:
     conversion.check_destination(out)
     model = open_model(config)
     assert model.tensors
+    needed = expected_tensors(model.architecture)  # With every index, also one that shows there to be no order.
     files = {name: model.folder / name for name in hub.CONFIG_FILES}
     files |= {name: model.tokenizer_folder / name for name in hub.TOKENIZER_FILES}
     with Stages("preparing") as stages:
         size = conversion.write(
             out,
             model.tensors,
-            list(published_shapes(model.architecture)),
+            [name for name in model.tensors.headers if name in needed or name.endswith("g_idx")],
             {name: path for name, path in files.items() if path.exists()},
             lambda done, total: stages.show(Progress("writing weights, in MiB", done >> 20, total >> 20)),
         )

@@ -103,7 +103,9 @@ def _fit(config: Config, model: Architecture, described: machine.Machine | None)
             dtype = sizing.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
             usable = int(gpu.memory * config.gpu_memory_utilization)
         else:
-            dtype = next(each for each in (config.dtype, model.dtype, "float32") if each in sizing.ITEMSIZES)
+            dtype = next(
+                each for each in (config.dtype, model.dtype, "float32") if each in ("bfloat16", "float16", "float32")
+            )
             usable = sizing.host_bytes() // config.devices_a_host
         limits, budgets = sizing.plan_limits(config, model, dtype, gpu=bool(described), usable=usable)
     except StartupError as error:

@@ -25,7 +25,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         }
         if parse is values.switch:
             options = {"action": argparse.BooleanOptionalAction}
-        elif parse in (values.names, values.keys, values.header_list):
+        elif parse in (values.names, values.keys, values.header_list, values.adapters):
             options["nargs"] = "+"
         elif isinstance(parse, values.Choice):
             options["metavar"] = "|".join(parse.choices)

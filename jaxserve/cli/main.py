@@ -10,7 +10,7 @@ import sys
 from typing import NoReturn
 
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve_client import InvalidRequestError, JaxserveError, __version__
+from jaxserve_client import InvalidRequestError, JaxserveError, ModelNotFoundError, __version__
 
 COMMANDS = ("serve", "chat", "plan", "doctor", "convert")
 
@@ -51,7 +51,7 @@ def run(words: list[str]) -> int:
         return int(arguments.run(arguments))
     except JaxserveError as error:
         print(f"error: {error}", file=sys.stderr)
-        users_mistake = isinstance(error, StartupError | InvalidRequestError) and not isinstance(
+        users_mistake = isinstance(error, StartupError | InvalidRequestError | ModelNotFoundError) and not isinstance(
             error, EngineCrashError
         )
         return 2 if users_mistake else 1

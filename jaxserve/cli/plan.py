@@ -77,7 +77,9 @@ def run(arguments: argparse.Namespace) -> int:
         raise StartupError(problem, f"--gpu with one of {', '.join(GPUS)}")
     if config.device == "cpu":
         raise StartupError("plan is for GPUs, but --device is cpu", "--device cuda")
-    model = read_architecture(hub.locate(config.model, config.revision, config.download_dir, ["config.json"]).folder)
+    model = read_architecture(
+        hub.locate(config.model, config.revision, config.download_dir, hub.CONFIG_FILES).folder, config
+    )
     check_length(model, config.max_model_len)
     if arguments.driver_version and not arguments.compile:
         raise StartupError("--driver-version matters only to the compiler", "add --compile")
@@ -182,18 +184,21 @@ def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed 
         pool = f", and {size(stage.kv_cache_bytes_per_device)[0]} of KV" if plan.fits else ""
         rows[f"stage {number}: {stage.layers} layers"] = size(stage.weights_bytes_per_device, f"of weights{pool}")
     if compiled:
+        packed = any(scheme.packed for _, scheme in model.schemes)
         outside = (
             f"and {compiled.decode_launches_outside_graphs} launches outside them, for {compiled.decode_tokens} streams"
         )
         rows |= {
             "attention, as compiled": (compiled.attention_backend, ""),
+            **({"packed products, as compiled": (compiled.linear_backend, "")} if packed else {}),
             "all-reduces in a step": (str(compiled.all_reduces), ""),
             "CUDA graphs in a decode step": (str(compiled.decode_cuda_graphs), outside),
             "NCCL calls in it": (str(compiled.decode_nccl_calls), ""),
         }
     verdict = "fits" if plan.fits else "does not fit"
+    quantised = f" with {model.quantization} weights" if model.quantization else ""
     hosts = f" in {plan.hosts} hosts (--nnodes {plan.hosts})" if plan.hosts > 1 else ""
-    lines = [f"{config.model} {verdict} on {plan.devices} x {plan.gpu}{hosts}, in {plan.dtype}.", ""]
+    lines = [f"{config.model} {verdict} on {plan.devices} x {plan.gpu}{hosts}, in {plan.dtype}{quantised}.", ""]
     lines += [f"{name:<30}{value:>12}   {note}".rstrip() for name, (value, note) in rows.items()]
     if len(plan.layouts) > 1 and any(each.kv_cache_tokens for each in plan.layouts):
         lines += ["", "KV tokens in each layout of these GPUs, by the estimate:"]

@@ -60,6 +60,7 @@ class Admission(NamedTuple):
     pages: list[int]
     order: Add
     output: list[int]
+    adapter_slot: int = 0  # Counted from 1.
 
 
 class Draw(NamedTuple):
@@ -92,6 +93,7 @@ class Outcome(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
+    installs: list[tuple[int, str]] = field(default_factory=list)  # Adapters' slots, and their keys.
     admissions: list[Admission] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # Of all rows, end to end.
     rows: list[tuple[int, int, int, int]] = field(default_factory=list)

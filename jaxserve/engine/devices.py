@@ -24,7 +24,7 @@ from jaxserve_sharding.mesh import make_mesh
 
 def open_mesh(config: Config, published: str, tell: Callable[[Notice | Progress], None]) -> tuple[Mesh, Target, str]:
     """A mesh of every host's devices, those as the kernels see them, and the type to compute in."""
-    if config.attention_backend == "pallas-interpret" and config.devices > 1:
+    if config.interprets and config.devices > 1:
         raise StartupError("Mosaic's interpreter runs on one device only", "-tp 1 -pp 1")
     tell(Progress("opening the devices", deadline=300))
     found = open_devices(config.device)

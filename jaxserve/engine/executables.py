@@ -21,7 +21,7 @@ class Executables:
         self._programs, limits = programs, programs.limits
         tokens = limits.token_buckets if all_buckets else [bucket(limits.token_buckets, limits.rows(limits.tokens))]
         draws = limits.draw_buckets if all_buckets else limits.draw_buckets[-1:]
-        lowerings = {"admit": programs.lower_admit}
+        lowerings = {"admit": programs.lower_admit} | ({"install": programs.lower_install} if programs.adapted else {})
         if programs.stage.last:
             lowerings |= {"recall": programs.lower_recall, "score": programs.lower_score}
         else:

@@ -1,57 +1,122 @@
-"""Picks the attention kernel. A Pallas kernel serves only after it has matched XLA's on this device."""
+"""Picks the kernels. A Pallas kernel serves only after it has given right results on this device."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
 
+from jaxserve.architecture import Architecture
+from jaxserve.config import Config
 from jaxserve.errors import StartupError
 from jaxserve.messages import Notice, Progress
-from jaxserve_kernels.attention import backends, check
+from jaxserve.models.llama import attention_shapes
+from jaxserve.models.matrices import list_matrices, whole_model
+from jaxserve_kernels import matmul
+from jaxserve_kernels.attention import backends, check, paged
 from jaxserve_kernels.attention.backends import Target
-from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.quantised import backends as products
+from jaxserve_kernels.quantised import check as product_check
+from jaxserve_kernels.quantised.form import BLOCK, Shape
 
 KERNEL_DEADLINE = 180.0  # A kernel that waits on a barrier which never fires hangs for good. Compiling counts.
 
-
-def cannot_serve(name: str, fault: str) -> StartupError:
-    return StartupError(f"--attention-backend {name} cannot serve: {fault}", "--attention-backend xla")
+Tell = Callable[[Notice | Progress], None]
 
 
-def choose_attention(
-    asked: str,
-    shapes: Shapes,
-    windows: Collection[int | None],
+class Kernels(NamedTuple):
+    attention: str
+    linear: str
+    set_aside: list[str]  # Those that failed their check.
+
+    def load(self, target: Target, dtype: str) -> tuple[matmul.Matmul, paged.Attention, products.Products]:
+        plain = matmul.on_cpu if target.capability is None else matmul.on_gpu
+        return plain, backends.load(self.attention, target), products.load(self.linear, target, dtype)
+
+
+def cannot_serve(name: str, fault: str, kind: str = "attention") -> StartupError:
+    return StartupError(f"--{kind}-backend {name} cannot serve: {fault}", f"--{kind}-backend xla")
+
+
+def choose_kernels(
+    config: Config,
+    model: Architecture,
+    dtype: str,
     target: Target,
     set_aside: Mapping[str, str],
-    tell: Callable[[Notice | Progress], None],
+    tell: Tell,
     *,
     present: bool = True,
-) -> tuple[str, list[str]]:
-    """The kernel to use, and those that failed. `set_aside` holds any that failed this check in an earlier engine.
+) -> Kernels:
+    """`set_aside` holds any that failed in an earlier engine. A device that is not `present` checks none."""
+    failed, on_trial = [], target._replace(cores=check.CORES)
 
-    Nothing can be checked on a device that is not `present`.
-    """
-    if asked == "xla" or (asked == "auto" and target.capability is None):
-        return "xla", []
-    name = "pallas" if asked == "auto" else asked
-    obstacle = backends.obstacle(name, shapes, target.capability)
-    fault = obstacle or set_aside.get(name)
-    if not fault and not present:
-        return name, []
-    if not fault:
-        tell(Progress("checking the attention kernel", kernel=name, deadline=KERNEL_DEADLINE))
-        if fault := _fault(name, shapes, windows, target):
-            # A bad kernel may have spoilt the CUDA context, so the next one serves from a new process.
-            raise StartupError(fault, "--attention-backend xla")
-        return name, []
-    if asked != "auto":
-        raise cannot_serve(name, fault)
-    verdict = "does not apply" if obstacle else "FAILED ITS CHECK and is set aside"
-    tell(Notice(f"the {name} attention kernel {verdict}: {fault}. The slower xla version serves", warning=True))
-    return "xla", [] if obstacle else [name]
+    def choose(
+        kind: str, asked: str, obstacle_of: Callable[[str], str | None], fault_of: Callable[[str], str | None]
+    ) -> str:
+        if asked == "xla" or (asked == "auto" and target.capability is None):
+            return "xla"
+        name = "pallas" if asked == "auto" else asked
+        key, obstacle = name if kind == "attention" else f"{name} {kind}", obstacle_of(name)
+        if not (fault := obstacle or set_aside.get(key)):
+            if present:
+                tell(Progress(f"checking the {kind} kernel", kernel=key, deadline=KERNEL_DEADLINE))
+                if fault := _unless_raised(fault_of, name):
+                    # A bad kernel may have spoilt the CUDA context, so the next one serves from a new process.
+                    raise StartupError(fault, f"--{kind}-backend xla")
+            return name
+        if asked != "auto":
+            tell(Progress("choosing the kernels"))  # The kernel that was on trial before is not to blame for this.
+            raise cannot_serve(name, fault, kind)
+        verdict = "does not apply" if obstacle else "FAILED ITS CHECK and is set aside"
+        tell(Notice(f"the {name} {kind} kernel {verdict}: {fault}. The slower xla version serves", warning=True))
+        failed.extend([] if obstacle else [key])
+        return "xla"
+
+    heads = attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
+
+    def attention_fault(name: str) -> str | None:
+        candidate, reference = (backends.load(each, on_trial) for each in (name, "xla"))
+        return next(
+            filter(None, (check.disagreement(candidate, reference, heads, w) for w in set(model.windows))), None
+        )
+
+    attention = choose(
+        "attention",
+        config.attention_backend,
+        lambda name: backends.obstacle(name, heads, target.capability),
+        attention_fault,
+    )
+    if not (shapes := packed_shapes(model, config.tensor_parallel_size)):
+        if config.linear_backend not in ("auto", "xla"):
+            tell(Notice("--linear-backend has nothing to do here: no weights are quantised in groups"))
+        return Kernels(attention, "xla", failed)
+    linear = choose(
+        "linear",
+        config.linear_backend,
+        lambda name: products.obstacle(name, shapes, dtype, target.capability),
+        lambda name: linear_fault(name, shapes, dtype, on_trial),
+    )
+    if linear != "xla" and (left := min((shape for shape in shapes if not products.takes(shape)), default=None)):
+        text = (
+            f"matrices of {left.out} x {left.columns} in groups of {left.group} do not suit the {linear} linear kernel"
+        )
+        tell(Notice(f"{text}, so the slower xla version multiplies them", warning=True))
+    return Kernels(attention, linear, failed)
 
 
-def _fault(name: str, shapes: Shapes, windows: Collection[int | None], target: Target) -> str | None:
+def packed_shapes(model: Architecture, devices: int) -> set[Shape]:
+    matrices = list_matrices(model, whole_model(model, devices)).values()
+    return {shape for matrix in matrices if (shape := matrix.packed_shape)}
+
+
+def linear_fault(name: str, shapes: set[Shape], dtype: str, target: Target) -> str | None:
+    """Each kind of matrix, with few rows and with many. They are small: the code is the same at any size."""
+    kernel = products.load(name, target, dtype).kernel
+    assert kernel
+    small = sorted({shape._replace(out=128, columns=9 * BLOCK) for shape in shapes if products.takes(shape)})
+    return next(filter(None, (product_check.disagreement(kernel, shape, dtype, (5, 64)) for shape in small)), None)
+
+
+def _unless_raised(fault_of: Callable[[str], str | None], name: str) -> str | None:
     try:
-        candidate, reference = (backends.load(each, target._replace(cores=check.CORES)) for each in (name, "xla"))
-        return next(filter(None, (check.disagreement(candidate, reference, shapes, w) for w in windows)), None)
+        return fault_of(name)
     except Exception as error:  # Whatever a compiler or a driver raises, the answer is the same.
         return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"

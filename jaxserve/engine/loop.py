@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable
 
 from jaxserve.engine.batch import Step
-from jaxserve.engine.peers import Finish, Launch
+from jaxserve.engine.peers import Finish, Launch, Replayed
 from jaxserve.engine.pipeline import Pipeline
 from jaxserve.engine.scheduler import Scheduler
-from jaxserve.messages import Report
+from jaxserve.messages import Abort, Add, Order, Report
 
 
 class Engine:
-    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, relay: Callable[[Launch | Finish], None]) -> None:
+    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, relay: Callable[[Replayed], None]) -> None:
         """`relay` has the other hosts make the same calls on their own stages."""
         self.scheduler, self.pipeline, self._relay = scheduler, pipeline, relay
         self._depth = max(2, scheduler.stages)
@@ -21,6 +21,15 @@ class Engine:
     def idle(self) -> bool:
         load = self.scheduler.load
         return not (self._in_flight or load.running or load.waiting)
+
+    def take(self, order: Order) -> None:
+        if isinstance(order, Add):
+            self.scheduler.add(order)
+        elif isinstance(order, Abort):
+            self.scheduler.remove(order.id)
+        else:
+            self._relay(order)
+            self.pipeline.keep(order)
 
     def turn(self) -> Report:
         """Launches one more step, and unless there is then both room and work for another, waits for the oldest."""

@@ -18,7 +18,7 @@ ADMISSIONS = 8  # Slots rebuilt by one call.
 _OPTIONS = np.dtype(
     [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(name, np.float32) for name in ("repetition_penalty", "frequency_penalty", "presence_penalty")]
-    + [(name, np.int32) for name in ("top_k", "choice", "adjusts", "min_length", "logprobs")]
+    + [(name, np.int32) for name in ("top_k", "choice", "adjusts", "min_length", "logprobs", "adapter")]
     + [("seed", np.uint32, 2)]
 )
 OPTION_WORDS = _OPTIONS.itemsize // 4
@@ -62,11 +62,12 @@ def unpack_columns(packed: Any) -> tuple[Any, ...]:
 
 def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> np.ndarray:
     table = _table([], (ADMISSIONS, 1 + OPTION_WORDS + limits.table_width), limits)
-    for line, (slot, pages, order, _) in zip(table, admissions, strict=False):
+    for line, (slot, pages, order, _, adapter_slot) in zip(table, admissions, strict=False):
         sampling = order.sampling
         derived = {
             "min_length": len(order.prompt) + sampling.min_tokens if sampling.min_tokens else 0,
             "logprobs": 0 if sampling.logprobs is None else sampling.logprobs + 1,
+            "adapter": adapter_slot,
             "seed": divmod(sampling.seed % 2**64, 2**32),
         }
         options = tuple(derived[name] if name in derived else getattr(sampling, name) for name in _OPTIONS.names or ())

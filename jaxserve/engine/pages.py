@@ -6,9 +6,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 
-def root_key(salt: str) -> bytes:
+def root_key(salt: str, adapter: str) -> bytes:
     """What comes before a request's first page. By another hash than the pages', so that no salt can imitate one."""
-    return hashlib.blake2s(salt.encode()).digest()
+    return hashlib.blake2s(f"{adapter}:{salt}".encode()).digest()
 
 
 def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:

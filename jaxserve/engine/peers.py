@@ -13,7 +13,7 @@ import msgspec
 
 from jaxserve.engine.batch import Step
 from jaxserve.engine.link import Link, PeerLost
-from jaxserve.messages import Group, Progress
+from jaxserve.messages import Adapter, Forget, Group, Progress
 
 T = TypeVar("T")
 
@@ -32,7 +32,8 @@ class _Values(msgspec.Struct, tag=True):
     values: list[Any]
 
 
-Order = Launch | Finish | _Values
+Replayed = Launch | Finish | Adapter | Forget
+Order = Replayed | _Values
 _decode = msgspec.msgpack.Decoder(Order).decode
 
 

@@ -9,12 +9,14 @@ import jax
 from jaxserve.engine.batch import Limits, Outcome, Step, bucket
 from jaxserve.engine.crossing import Crossing
 from jaxserve.engine.runner import Runner
+from jaxserve.messages import Adapter, Forget
 from jaxserve_sharding.mesh import sharding
 
 
 class _Flight(NamedTuple):
     step: Step
     size: int
+    installs: list[tuple[int, Adapter]]
     hidden: jax.Array | None  # Out of the latest stage that this host has launched for it.
 
 
@@ -37,6 +39,13 @@ class Pipeline:
         self._limits, self._early, self._last, self._inlet, self._outlet = limits, early, last, inlet, outlet
         self.runners = [*early, last] if last else early
         self._flights: deque[_Flight] = deque()
+        self._adapters: dict[str, Adapter] = {}
+
+    def keep(self, order: Adapter | Forget) -> None:
+        if isinstance(order, Adapter):
+            self._adapters[order.key] = order
+        else:
+            del self._adapters[order.key]
 
     @property
     def most_tokens(self) -> int:
@@ -44,18 +53,19 @@ class Pipeline:
         return min(self._sizes()[-1], self._limits.tokens)
 
     def launch(self, step: Step, size: int | None = None) -> None:
-        size, hidden = size or bucket(self._sizes(), len(step.tokens)), None
+        installs = [(slot, self._adapters[key]) for slot, key in step.installs]
+        flight = _Flight(step, size or bucket(self._sizes(), len(step.tokens)), installs, None)
         for runner in self._early:
-            hidden = runner.forward(step, size, self._bring(hidden, size, runner))
-        if self._outlet and hidden is not None:
-            self._outlet.send(hidden)
-        self._flights.append(_Flight(step, size, hidden))
+            flight = flight._replace(hidden=self._forward(runner, flight))
+        if self._outlet and flight.hidden is not None:
+            self._outlet.send(flight.hidden)
+        self._flights.append(flight)
         if len(self._flights) == 1:
             self._feed_last_stage()
 
     def finish(self) -> Callable[[], Outcome]:
         """Launches the rest of the oldest step. Returns the function that waits for this host's part of it."""
-        step, _, hidden = self._flights.popleft()
+        step, *_, hidden = self._flights.popleft()
         if self._last:
             collect = self._last.sample(step)
             self._feed_last_stage()
@@ -80,11 +90,14 @@ class Pipeline:
 
     def _feed_last_stage(self) -> None:
         if self._last and self._flights:
-            step, size, hidden = self._flights[0]
-            self._last.forward(step, size, self._bring(hidden, size, self._last))
+            self._forward(self._last, self._flights[0])
 
-    def _bring(self, hidden: jax.Array | None, size: int, runner: Runner) -> jax.Array | None:
-        """A crossing holds up the devices of both sides, so the receiver joins it only when it needs the step."""
-        if hidden is not None:
-            return jax.device_put(hidden, sharding(runner.mesh, None, "embed"))
-        return self._inlet.receive(size) if self._inlet else None
+    def _forward(self, runner: Runner, flight: _Flight) -> jax.Array:
+        """A crossing holds up the devices of both sides, so the receiver joins it only now that it needs the step."""
+        for slot, adapter in flight.installs:
+            runner.install(slot, adapter)
+        if flight.hidden is not None:
+            carried = jax.device_put(flight.hidden, sharding(runner.mesh, None, "embed"))
+        else:
+            carried = self._inlet.receive(flight.size) if self._inlet else None
+        return runner.forward(flight.step, flight.size, carried)

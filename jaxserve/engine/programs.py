@@ -1,4 +1,4 @@
-"""The programs that the device runs: admit, recall, forward, sample and score.
+"""The programs that the device runs: admit, install, recall, forward, sample and score.
 
 They are lowered from shapes alone, so they can be compiled before the weights are read, or for GPUs that are absent.
 `forward` is keyed by a bucket of tokens and `sample` by a bucket of draws; a buffer of hidden states joins them, so
@@ -21,8 +21,9 @@ from jaxserve.architecture import Architecture
 from jaxserve.config import Config
 from jaxserve.engine import packing, sampler
 from jaxserve.engine.batch import LAST_SAMPLED, Limits, Step
-from jaxserve.models.llama import POOL_AXES, Llama, Runtime
-from jaxserve.models.weights import list_weights
+from jaxserve.models.linear import Runtime
+from jaxserve.models.llama import POOL_AXES, Llama
+from jaxserve.models.weights import ADAPTER_FIELDS, list_weights
 from jaxserve_kernels.attention.paged import Rows, deal
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.padding import HeadSplit, even_spans
@@ -72,7 +73,8 @@ class Programs:
         pool_dtype = runtime.attention.pool_dtype(dtype)
         pool = shaped((limits.pages + 1, kv_heads * 2 * limits.page_size, model.head_dim), pool_dtype, *POOL_AXES)
         # A flat list: a call that walks a module's graph, or even a dict, costs milliseconds.
-        self.weights = [shaped(weight.shape, dtype, *weight.axes) for weight in self.listed.values()]
+        self.weights = [shaped(weight.shape, weight.dtype or dtype, *weight.axes) for weight in self.listed.values()]
+        self.adapted = [at for at, weight in enumerate(self.listed.values()) if weight.field in ADAPTER_FIELDS]
         hidden = shaped((limits.token_buckets[-1], model.embed), dtype) if stage.last else None
         self.memory = Memory([pool] * len(stage.layers), hidden)
         self.slots = Slots(
@@ -107,6 +109,11 @@ class Programs:
 
     def lower_admit(self) -> Lowered:
         return self._lower(_admit, [self.slots, packing.pack_admissions([], self.limits)], updates=[0])
+
+    def lower_install(self) -> Lowered:
+        stacks, slots = [self.weights[at] for at in self.adapted], self.model.adapter_slots
+        one = [each.update(shape=(each.shape[0] // slots, each.shape[1])) for each in stacks]
+        return self._lower(_install, [stacks, np.zeros((), np.int32), one], updates=[0])
 
     def lower_recall(self) -> Lowered:
         lines = tuple(self._shaped(table.shape[1:], table.dtype.name, "vocab") for table in self.recall or ())
@@ -178,7 +185,8 @@ class Programs:
         tokens = jnp.where(tokens == LAST_SAMPLED, jnp.maximum(slots.last_token[slot[row]], 0), tokens)
         rows = Rows(jnp.pad(jnp.cumsum(counts), (1, 0)), lengths, slot, table)
         x = tokens if carried is None else lax.with_sharding_constraint(carried, self._whole)
-        hidden, pools = self._module(weights)(x, memory.pools, rows)
+        adapters = packing.unpack_options(slots.options)["adapter"][slot[row]] if self.adapted else None
+        hidden, pools = self._module(weights)(x, memory.pools, rows, adapters)
         if memory.hidden is None:
             return Memory(pools, None), slots._replace(page_table=table), hidden
         # A scatter, because XLA would make the update of a slice a copy outside the CUDA graph.
@@ -219,6 +227,11 @@ def _admit(slots: Slots, packed: jax.Array) -> tuple[Slots]:
     return (
         slots._replace(page_table=slots.page_table.at[slot].set(pages), options=slots.options.at[slot].set(options)),
     )
+
+
+def _install(stacks: list[jax.Array], slot: jax.Array, factors: list[jax.Array]) -> tuple[list[jax.Array]]:
+    pairs = zip(stacks, factors, strict=True)
+    return ([lax.dynamic_update_slice(stack, factor, ((slot - 1) * len(factor), 0)) for stack, factor in pairs],)
 
 
 def _recall(recall: Recall, slot: jax.Array, lines: tuple[jax.Array, jax.Array]) -> tuple[Recall]:

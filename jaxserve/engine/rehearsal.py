@@ -15,11 +15,10 @@ from jaxserve.engine import sizing
 from jaxserve.engine.absent import absent_gpus
 from jaxserve.engine.batch import bucket
 from jaxserve.engine.crossing import lower_crossing
-from jaxserve.engine.kernel_choice import choose_attention
+from jaxserve.engine.kernel_choice import choose_kernels
 from jaxserve.engine.programs import Programs, compiler_options, temp_bytes
 from jaxserve.messages import FromEngine, Progress, Rehearse, Rehearsed
-from jaxserve.models.llama import Runtime, attention_shapes
-from jaxserve_kernels import matmul
+from jaxserve.models.linear import Runtime
 from jaxserve_kernels.attention import backends
 from jaxserve_sharding.gpus import GPUS
 from jaxserve_sharding.mesh import stage_mesh
@@ -34,8 +33,7 @@ def rehearse(order: Rehearse, tell: Callable[[FromEngine], None]) -> Rehearsed:
     config = dataclasses.replace(order.config, nnodes=sizing.hosts_of(order.config))
     dtype = sizing.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
     target = backends.Target(gpu.capability[0], gpu.cores, gpu.tiles)
-    shapes = attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
-    backend, _ = choose_attention(config.attention_backend, shapes, set(model.windows), target, {}, tell, present=False)
+    chosen = choose_kernels(config, model, dtype, target, {}, tell, present=False)
     try:
         limits, _ = sizing.plan_limits(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization))
     except sizing.NoRoom:  # By the estimate. The compiler may know better.
@@ -49,7 +47,7 @@ def rehearse(order: Rehearse, tell: Callable[[FromEngine], None]) -> Rehearsed:
         tempfile.TemporaryDirectory() as scratch,
         ThreadPoolExecutor(min(os.cpu_count() or 1, 5)) as threads,
     ):
-        kernels, options = (matmul.on_gpu, backends.load(backend, target)), compiler_options(config)
+        kernels, options = chosen.load(target, dtype), compiler_options(config)
         stages = [
             Programs(model, stage, Runtime(stage_mesh(mesh, stage), *kernels), limits, dtype, options)
             for stage in sizing.stages_of(config, model)
@@ -72,7 +70,8 @@ def rehearse(order: Rehearse, tell: Callable[[FromEngine], None]) -> Rehearsed:
     temporaries = [temp_bytes(job.result() for job in own) for own in largest]
     working = max(temporary + stage.state_bytes for temporary, stage in zip(temporaries, stages, strict=True))
     return Rehearsed(
-        attention_backend=backend,
+        attention_backend=chosen.attention,
+        linear_backend=chosen.linear,
         temp_bytes=max(temporaries),
         working_bytes=working + sizing.spare_bytes(config, model, dtype, limits),
         all_reduces=sum(_all_reduces(job.result()) for job in decoding[: len(stages)]),

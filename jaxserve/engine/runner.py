@@ -9,10 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.buffer_callback import buffer_callback
 
+from jaxserve.checkpoint.adapter_shards import place_factor
 from jaxserve.engine import packing
 from jaxserve.engine.batch import Outcome, Probe, Step, bucket
 from jaxserve.engine.executables import Executables
 from jaxserve.engine.programs import Memory, Programs, Recall, Slots
+from jaxserve.messages import Adapter
+from jaxserve.models.matrices import Matrix
 from jaxserve_sharding.mesh import sharding
 
 State = tuple[Memory, Slots, Recall | None]
@@ -25,10 +28,37 @@ def empty_state(programs: Programs) -> State:
 
 
 class Runner:
-    def __init__(self, programs: Programs, executables: Executables, weights: list[jax.Array], state: State) -> None:
+    def __init__(
+        self,
+        programs: Programs,
+        executables: Executables,
+        weights: list[jax.Array],
+        state: State,
+        order: Callable[[Matrix | None], np.ndarray | None],
+    ) -> None:
+        """`order` gives that of a matrix's split side, which its adapters must follow."""
         self._limits, self.executables, self._weights = programs.limits, executables, weights
         self._memory, self._slots, self._recall = state
-        self.mesh = programs.runtime.mesh
+        self.mesh, self._programs, self._order = programs.runtime.mesh, programs, order
+
+    def install(self, slot: int, adapter: Adapter) -> None:
+        programs, listed = self._programs, list(self._programs.listed.values())
+        factors = [
+            place_factor(
+                adapter,
+                listed[at],
+                programs.model.adapter_rank,
+                self._order(listed[at].matrix),
+                self.mesh,
+                programs.dtype,
+            )
+            for at in programs.adapted
+        ]
+        [stacks] = self.executables.single["install"](
+            [self._weights[at] for at in programs.adapted], np.int32(slot), factors
+        )
+        for at, stack in zip(programs.adapted, stacks, strict=True):
+            self._weights[at] = stack
 
     def forward(self, step: Step, size: int, carried: jax.Array | None) -> jax.Array:
         """Takes the hidden states of the stage before, if there is one. Returns those for the next, if there is one."""

@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
+from jaxserve.engine.adapter_slots import AdapterSlots
 from jaxserve.engine.batch import LAST_SAMPLED, Admission, Limits, Outcome, Probe, Step
 from jaxserve.engine.pages import PagePool, page_key, root_key
 from jaxserve.messages import NOT_A_NUMBER, Add, Load, Report
@@ -36,9 +37,10 @@ class Request:
 class Scheduler:
     """The device runs steps in order, so a page or a slot may be given away while a step that uses it is in flight."""
 
-    def __init__(self, limits: Limits, *, prefix_caching: bool, stages: int = 1) -> None:
+    def __init__(self, limits: Limits, *, prefix_caching: bool, stages: int = 1, adapter_slots: int = 0) -> None:
         self._limits, self._prefix_caching, self.stages = limits, prefix_caching, stages
         self._pool = PagePool(limits.pages)
+        self._adapters = AdapterSlots(adapter_slots)
         self._free_slots = list(range(limits.slots))
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # Oldest first.
@@ -109,6 +111,8 @@ class Scheduler:
         """Gives a request a slot and the pages of its whole prompt, if each running one can still grow by a page."""
         if not self._free_slots or request.pending:  # One that was pre-empted may have a token still on its way.
             return False
+        if not self._adapters.has_room_for(request.order.adapter):  # Nobody overtakes it, so its turn comes.
+            return False
         size = self._limits.page_size
         # The cache holds no hidden states, and those of the last token and of any still to be scored are needed.
         reusable = request.probed if request.owes_scores else len(request.tokens) - 1
@@ -121,7 +125,8 @@ class Scheduler:
         request.computed, request.published = len(shared) * size, len(shared)
         self._running[request.order.id] = self._waiting.pop(request.order.id)
         output = request.tokens[len(request.order.prompt) :]
-        step.admissions.append(Admission(request.slot, list(pages), request.order, output))
+        adapter_slot = self._adapters.take(request.order.adapter, step.installs)
+        step.admissions.append(Admission(request.slot, list(pages), request.order, output, adapter_slot))
         return True
 
     def _make_room(self, request: Request) -> bool:
@@ -143,6 +148,7 @@ class Scheduler:
     def _release(self, request: Request) -> None:
         self._pool.release(request.pages)
         self._free_slots.append(request.slot)
+        self._adapters.release(request.order.adapter)
         request.pages, request.computed = [], 0
 
     def _advance(self, request: Request, step: Step, budget: int) -> None:
@@ -180,6 +186,6 @@ class Scheduler:
         keys, size = request.keys, self._limits.page_size
         if self._prefix_caching:
             for start in range(len(keys) * size, len(request.tokens) - size + 1, size):
-                previous = keys[-1] if keys else root_key(request.order.cache_salt)
+                previous = keys[-1] if keys else root_key(request.order.cache_salt, request.order.adapter)
                 keys.append(page_key(previous, request.tokens[start : start + size]))
         return keys

@@ -10,7 +10,7 @@ from jaxserve.engine.pipeline import Pipeline
 from jaxserve.engine.startup import start_engine
 from jaxserve.engine.trials import examine
 from jaxserve.errors import StartupError
-from jaxserve.messages import Abort, Add, Examine, Heartbeat, Refusal, Rehearse, Start, ToEngine
+from jaxserve.messages import Adapter, Examine, Forget, Heartbeat, Order, Refusal, Rehearse, Start, ToEngine
 
 
 def serve(link: Link[ToEngine]) -> None:
@@ -46,11 +46,8 @@ def _lead(engine: Engine, link: Link[ToEngine], beat: float) -> None:
         idle = engine.idle
         messages = link.receive(wait=beat if idle else 0)
         for message in messages:
-            match message:
-                case Add():
-                    engine.scheduler.add(message)
-                case Abort():
-                    engine.scheduler.remove(message.id)
+            assert isinstance(message, Order)
+            engine.take(message)
         link.send(Heartbeat() if idle and not messages else engine.turn())
 
 
@@ -61,6 +58,8 @@ def _follow(pipeline: Pipeline, peers: Peers, link: Link[ToEngine], beat: float)
         for order in peers.orders(wait=beat):
             if isinstance(order, Launch):
                 pipeline.launch(order.step)
+            elif isinstance(order, Adapter | Forget):
+                pipeline.keep(order)
             else:
                 pipeline.finish()()
         if time.monotonic() - last_beat > beat / 8:

@@ -1,6 +1,7 @@
 """Works out the engine's limits from the settings, the model and the device's memory. `plan` shares all of it."""
 
 import dataclasses
+import math
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,7 +10,8 @@ from jaxserve.architecture import Architecture
 from jaxserve.config import Config, flag
 from jaxserve.engine.batch import Limits
 from jaxserve.errors import StartupError
-from jaxserve.models.weights import list_weights, numbers_per_device
+from jaxserve.models.matrices import list_matrices, whole_model
+from jaxserve.models.weights import ITEMSIZES, bytes_per_device, list_weights
 from jaxserve_sharding.gpus import GPUS_A_HOST
 from jaxserve_sharding.memory import GIB, Budget, DoesNotFit, plan_pool
 from jaxserve_sharding.padding import HeadSplit, even_spans
@@ -19,8 +21,6 @@ CPU_POOL_CAP = 2 * GIB  # Across all host devices. A CPU's memory is shared with
 GPU_HEADROOM = GIB // 2  # For the gaps between allocations, and the compiler's and libraries' scratch space.
 MOST_UTILIZATION = 0.95  # That is ever advised: CUDA's context and NCCL need the rest.
 USEFUL_LENGTH = 4096  # With no --max-model-len, a change that leaves a shorter context is not advised.
-
-ITEMSIZES = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 Measure = Callable[[Limits], int]  # What a device needs besides weights and KV.
 
@@ -84,7 +84,11 @@ def estimate_working_bytes(config: Config, model: Architecture, dtype: str, limi
     held = limits.tokens * model.embed * ITEMSIZES[dtype] + 4 * (limits.slots + 1) * (2 * vocab + limits.table_width)
     forward = limits.tokens * (3 * mlp + 3 * model.embed) * ITEMSIZES[dtype]
     logits = 4 * vocab * (4 * limits.rows(limits.tokens) + limits.score_chunk)
-    return held + forward + logits + spare_bytes(config, model, dtype, limits)
+    matrices = list_matrices(model, whole_model(model, config.tensor_parallel_size)).values() if model.schemes else ()
+    unpacked = max(
+        (math.prod(each.shard_shape) * ITEMSIZES[dtype] for each in matrices if each.packed_shape), default=0
+    )
+    return held + forward + unpacked + logits + spare_bytes(config, model, dtype, limits)
 
 
 def plan_limits(
@@ -151,9 +155,7 @@ def _budgets(
     split, itemsize = HeadSplit.best(model.heads, model.kv_heads, config.tensor_parallel_size), ITEMSIZES[dtype]
     page_of_a_layer = split.local_kv_heads * 2 * config.block_size * model.head_dim * itemsize
     budgets = [
-        Budget(
-            usable, numbers_per_device(list_weights(model, stage)) * itemsize, 0, len(stage.layers) * page_of_a_layer
-        )
+        Budget(usable, bytes_per_device(list_weights(model, stage), dtype), 0, len(stage.layers) * page_of_a_layer)
         for stage in stages_of(config, model)
     ]
     if not gpu:

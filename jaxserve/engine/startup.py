@@ -7,15 +7,16 @@ from pathlib import Path
 
 import jax
 
-from jaxserve.checkpoint import loader
+from jaxserve.architecture import Architecture
 from jaxserve.checkpoint.formats import open_tensors
+from jaxserve.checkpoint.loader import Loader
 from jaxserve.checkpoint.tensors import Dummy, Tensors
 from jaxserve.config import flag
 from jaxserve.engine import devices, distributed, sizing, trials
 from jaxserve.engine.batch import Limits
 from jaxserve.engine.crossing import Crossing
 from jaxserve.engine.executables import Executables
-from jaxserve.engine.kernel_choice import choose_attention
+from jaxserve.engine.kernel_choice import choose_kernels
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.peers import Peers
 from jaxserve.engine.pipeline import Pipeline
@@ -23,10 +24,8 @@ from jaxserve.engine.programs import Programs, compiler_options, temp_bytes
 from jaxserve.engine.runner import Runner, empty_state
 from jaxserve.engine.scheduler import Scheduler
 from jaxserve.messages import FromEngine, Notice, Progress, Ready, Start
-from jaxserve.models.llama import Runtime, attention_shapes
+from jaxserve.models.linear import Runtime
 from jaxserve.models.weights import published_shapes
-from jaxserve_kernels import matmul
-from jaxserve_kernels.attention import backends
 from jaxserve_sharding.mesh import stage_mesh
 
 Tell = Callable[[FromEngine], None]
@@ -46,13 +45,10 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
             trials.check_all_reduce(each, dtype, options, tell)
     if start.group:
         peers.wait_for_all()
-        trials.report_bandwidth(mesh, options, tell)
+        trials.report_bandwidth(mesh, config, options, tell)
 
-    shapes = attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
-    backend, set_aside = choose_attention(
-        config.attention_backend, shapes, set(model.windows), target, start.set_aside, tell
-    )
-    kernels = matmul.on_gpu if gpu else matmul.on_cpu, backends.load(backend, target)
+    chosen = choose_kernels(config, model, dtype, target, start.set_aside, tell)
+    kernels = chosen.load(target, dtype)
 
     for name in ("enforce_eager", "disable_custom_all_reduce"):
         if getattr(config, name) and not gpu:
@@ -80,7 +76,7 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
 
     dummy = config.load_format == "dummy"
     tensors: Tensors = Dummy(published_shapes(model), dtype) if dummy else open_tensors(Path(start.folder))
-    pipeline = _make_pipeline(programs(limits), tensors, tell, hurry=start.hurry)
+    pipeline = _make_pipeline(programs(limits), Loader(model, tensors, dtype), tell, hurry=start.hurry)
     peers.wait_for_all()
     tell(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
     pipeline.warm_up()
@@ -91,8 +87,9 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
         device=mesh.local_devices[0].device_kind,
         devices=mesh.size,
         dtype=dtype,
-        attention_backend=backend,
-        set_aside=set_aside,
+        attention_backend=chosen.attention,
+        quantization=_describe_quantization(model, chosen.linear, kernels[2].eight_bit),
+        set_aside=chosen.set_aside,
         max_length=limits.max_length,
         slots=limits.slots,
         kv_tokens=limits.pages * limits.page_size,
@@ -100,15 +97,30 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
         working_bytes=budgets[0].working,
         kv_bytes=limits.pages * max(budget.page for budget in budgets),
     )
-    scheduler = Scheduler(limits, prefix_caching=config.enable_prefix_caching, stages=len(stages))
+    scheduler = Scheduler(
+        limits, prefix_caching=config.enable_prefix_caching, stages=len(stages), adapter_slots=model.adapter_slots
+    )
     return Engine(scheduler, pipeline, peers.relay), ready
+
+
+def _describe_quantization(model: Architecture, backend: str, eight_bit: frozenset[str]) -> str | None:
+    kinds = set()
+    for _, scheme in model.schemes:
+        narrow = scheme.activations and not scheme.packed and ("float8_e4m3fn" if scheme.fp8 else "int8") in eight_bit
+        weights = "fp8" if scheme.fp8 else f"{scheme.bits}-bit"
+        groups = f" in groups of {scheme.group}" if scheme.group else ""
+        products = (
+            f"the {backend} product" if scheme.packed else "8-bit products" if narrow else "unquantised activations"
+        )
+        kinds.add(f"{weights}{groups} with {products}")
+    return f"{model.quantization}, {'; '.join(sorted(kinds))}" if kinds else None
 
 
 def _is_local(programs: Programs) -> bool:
     return bool(programs.runtime.mesh.local_devices)
 
 
-def _make_pipeline(stages: list[Programs], tensors: Tensors, tell: Tell, *, hurry: bool) -> Pipeline:
+def _make_pipeline(stages: list[Programs], loader: Loader, tell: Tell, *, hurry: bool) -> Pipeline:
     own = [*filter(_is_local, stages)]
 
     def progress(index: int, done: int, total: int) -> None:
@@ -118,7 +130,7 @@ def _make_pipeline(stages: list[Programs], tensors: Tensors, tell: Tell, *, hurr
     if hurry:
         thread = ThreadPoolExecutor(1)
         cached = [thread.submit(Executables, each, lambda *_: None, all_buckets=False) for each in own]
-    weights = _load_weights(own, tensors, tell)
+    weights = _load_weights(own, loader, tell)
     if hurry:
         states = [*map(empty_state, own)]
         tell(Progress("compiling"))
@@ -133,16 +145,16 @@ def _make_pipeline(stages: list[Programs], tensors: Tensors, tell: Tell, *, hurr
     first, last = stages.index(own[0]), stages.index(own[-1])
     inlet = Crossing(stages[first - 1], own[0]) if own[0].stage.receives_across else None
     outlet = Crossing(own[-1], stages[last + 1]) if own[-1].stage.sends_across else None
-    runners = [Runner(*each) for each in zip(own, executables, weights, states, strict=True)]
+    runners = [Runner(*each, loader.order) for each in zip(own, executables, weights, states, strict=True)]
     final = runners.pop() if own[-1].stage.last else None
     return Pipeline(own[0].limits, runners, final, inlet, outlet)
 
 
-def _load_weights(stages: list[Programs], tensors: Tensors, tell: Tell) -> list[list[jax.Array]]:
+def _load_weights(stages: list[Programs], loader: Loader, tell: Tell) -> list[list[jax.Array]]:
     weights: list[list[jax.Array]] = []
     for programs in stages:
         weights.append([])
         for weight in programs.listed.values():
             tell(Progress("loading weights", sum(map(len, weights)), sum(len(each.listed) for each in stages)))
-            weights[-1].append(loader.place(weight, tensors, programs.runtime.mesh, programs.dtype))
+            weights[-1].append(loader.place(weight, programs.runtime.mesh))
     return weights

@@ -9,14 +9,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxserve.config import Config
 from jaxserve.engine import devices
-from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, cannot_serve
+from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, cannot_serve, linear_fault, packed_shapes
 from jaxserve.engine.programs import compiler_options
 from jaxserve.messages import Examine, FromEngine, Notice, Passed, Progress
 from jaxserve.models.llama import attention_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, check
 from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.quantised import backends as products
 from jaxserve_sharding.mesh import sharding
 
 DEADLINE = 120.0  # For each trial. NCCL's first call finds the links between GPUs, which can take tens of seconds.
@@ -45,7 +47,7 @@ def check_all_reduce(mesh: Mesh, dtype: str, options: dict[str, Any], tell: Tell
                 raise RuntimeError(f"the all-reduce gave wrong sums on {shard.device}: {wrong} of {width}")
 
 
-def report_bandwidth(mesh: Mesh, options: dict[str, Any], tell: Tell) -> None:
+def report_bandwidth(mesh: Mesh, config: Config, options: dict[str, Any], tell: Tell) -> None:
     """Across the devices of all hosts. The figure is the bus bandwidth of nccl-tests, which compares with a link's."""
     tell(Progress("timing the all-reduce between hosts", deadline=DEADLINE))
     on_gpu = devices.capability(mesh.local_devices[0]) is not None
@@ -58,14 +60,20 @@ def report_bandwidth(mesh: Mesh, options: dict[str, Any], tell: Tell) -> None:
         times.append(time.perf_counter() - start)
     if np.any(np.asarray(result) != mesh.size):
         raise RuntimeError("the all-reduce gave wrong sums between the hosts")
-    tell(judge_bandwidth(2 * (mesh.size - 1) / mesh.size * part.nbytes / min(times) / 1e9, gpu=on_gpu))
+    tell(judge_bandwidth(2 * (mesh.size - 1) / mesh.size * part.nbytes / min(times) / 1e9, config))
 
 
-def judge_bandwidth(gigabytes_a_second: float, *, gpu: bool) -> Notice:
+def judge_bandwidth(gigabytes_a_second: float, config: Config) -> Notice:
     text = f"the all-reduce between hosts runs at {gigabytes_a_second:.3g} GB/s"
     if gigabytes_a_second >= RDMA_GIGABYTES_A_SECOND:
         return Notice(text)
-    rdma = "give NCCL the RDMA devices (NCCL_DEBUG=INFO shows NET/IB or NET/Socket), or " if gpu else ""
+    if config.tensor_parallel_size <= config.devices_a_host:
+        return Notice(f"{text}, which looks like plain TCP; only the stages' hidden states cross it", warning=True)
+    rdma = (
+        "give NCCL the RDMA devices (NCCL_DEBUG=INFO shows NET/IB or NET/Socket), or "
+        if config.device == "cuda"
+        else ""
+    )
     fix = f"{rdma}keep each stage within a host with --pipeline-parallel-size, which needs far less"
     return Notice(f"{text}, which looks like plain TCP; {fix}", warning=True)
 
@@ -114,5 +122,12 @@ def examine(order: Examine, tell: Tell) -> Passed:
     candidate = backends.load(name, target._replace(cores=check.CORES))
     if fault := check.disagreement(candidate, None, shapes, model.windows[0] if model else None):
         raise RuntimeError(f"{name} attention is wrong: {fault}")
+    packed = packed_shapes(model, config.tensor_parallel_size) if model else set()
+    linear = "pallas" if config.linear_backend == "auto" else config.linear_backend
+    if packed and linear != "xla" and not products.obstacle(linear, packed, dtype, target.capability):
+        tell(Progress("checking the linear kernel", deadline=KERNEL_DEADLINE))
+        if fault := linear_fault(linear, packed, dtype, target._replace(cores=check.CORES)):
+            raise RuntimeError(f"the {linear} linear kernel is wrong: {fault}")
+        trials["linear"] = f"the {linear} product with quantised weights matches NumPy"
     why = f" (pallas does not apply: {obstacle})" if obstacle and gpu else ""
     return Passed(trials | {"kernel": f"{name} attention matches NumPy{why}"})

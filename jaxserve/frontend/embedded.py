@@ -12,6 +12,7 @@ from jaxserve.config import SETTINGS, Config, parse_settings
 from jaxserve.config_file import read_config_file
 from jaxserve.errors import StartupError
 from jaxserve.frontend.frontend import Frontend
+from jaxserve_client import checks
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import DeadlineExceededError, UnavailableError
 from jaxserve_client.replies import Chunk, ModelInfo
@@ -79,6 +80,13 @@ class AsyncLLM(AsyncCalls):
     async def model_info(self) -> ModelInfo:
         return (await self._started()).model_info()
 
+    async def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        """`path` is a folder within `lora_folder`."""
+        await (await self._started()).adapters.load(checks.text("name", name), os.fspath(path), replace=replace)
+
+    async def unload_adapter(self, name: str) -> None:
+        (await self._started()).adapters.unload(checks.text("name", name))
+
     async def close(self) -> None:
         if self._frontend.state == "closed" and self._starting and self._starting.get_loop().is_closed():
             return
@@ -133,6 +141,12 @@ class LLM(Calls):
 
     def model_info(self) -> ModelInfo:
         return self._call(self._inner.model_info())
+
+    def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
+        self._call(self._inner.load_adapter(name, path, replace=replace))
+
+    def unload_adapter(self, name: str) -> None:
+        self._call(self._inner.unload_adapter(name))
 
     def close(self) -> None:
         with self._closing:

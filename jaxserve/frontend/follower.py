@@ -32,7 +32,7 @@ log = logging.getLogger("jaxserve")
 
 class Follower:
     def __init__(self, config: Config) -> None:
-        self.config = dataclasses.replace(resolve_device(config), api_key=())
+        self.config = dataclasses.replace(resolve_device(config), api_key=(), lora_modules=(), lora_folder=None)
         self.cause: str | None = None
         self._state: State = "starting"
         self._secret = control.cluster_secret(config)
@@ -76,8 +76,12 @@ class Follower:
             model = await on_daemon_thread(partial(open_model, self.config))
             self._folder, self._checkpoint = str(model.folder), await on_daemon_thread(model.facts)
         except StartupError as error:
-            if self._channel:
-                self._channel.send(Refusal(error.problem, error.fix))
+            for _ in range(20):  # Rank 0 should hear the cause too, if it can be reached within a moment.
+                if self._channel:
+                    self._channel.send(Refusal(error.problem, error.fix))
+                    await asyncio.sleep(0.2)
+                    break
+                await asyncio.sleep(0.1)
             raise
         if self._channel:
             self._channel.send(control.Loaded(self._checkpoint))

@@ -13,6 +13,7 @@ from jaxserve.config import Config
 from jaxserve.doctor import preflight
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.frontend import detokenizer, logs
+from jaxserve.frontend.adapters import Adapters
 from jaxserve.frontend.admission import Admission, Ticket
 from jaxserve.frontend.generation import Generation
 from jaxserve.frontend.metrics import Metrics
@@ -21,7 +22,7 @@ from jaxserve.frontend.served_model import ServedModel, open_model
 from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.threads import off_loop_if_long, on_daemon_thread
 from jaxserve.frontend.traffic import Traffic
-from jaxserve.messages import Ready
+from jaxserve.messages import Adapter, Ready
 from jaxserve.supervisor.death import Death
 from jaxserve.supervisor.supervisor import Supervisor
 from jaxserve_client import __version__, checks
@@ -58,6 +59,7 @@ class Frontend:
         self.metrics = Metrics(config)
         self._supervisor = Supervisor(config, self._on_death)
         self._traffic = Traffic(self._supervisor.send, self.metrics)
+        self.metrics.adapters_in_use = self._traffic.adapters_in_use
         self._admission = Admission(config.max_num_queued_reqs)
         self._model: ServedModel
         self._ready: Ready
@@ -117,13 +119,13 @@ class Frontend:
         """
         arrived, params = time.monotonic(), request.sampling
         self._check_state(OPEN)
-        self.check_model(request.model)
+        adapter = self.check_model(request.model)
         count, limit = len(request.prompts) * (params.best_of or params.n), self.config.max_num_queued_reqs
         if count > limit:
             name = "prompt" if len(request.prompts) > limit else "n"
             raise invalid(name, f"makes {count} choices in all, but --max-num-queued-reqs is {limit}")
         with self._admission.admit(Ticket(count, request.request_id, hang_up)) as ticket:
-            generation = ticket.generation = await self._prepare(request)
+            generation = ticket.generation = await self._prepare(request, adapter)
             self._check_state(SERVING)
             self._traffic.add(generation, arrived)
             try:
@@ -143,10 +145,19 @@ class Frontend:
                 if ticket.generation:
                     self._traffic.abort(ticket.generation)
 
-    def check_model(self, name: str | None) -> None:
-        if name and name not in self.config.model_names:
-            served = ", ".join(self.config.model_names)
-            raise ModelNotFoundError(f"the model {name[:200]!r} does not exist; this server has {served}")
+    @property
+    def adapters(self) -> Adapters:
+        self._check_state(SERVING)
+        return self._model.adapters
+
+    def check_model(self, name: str | None) -> Adapter | None:
+        """Returns the adapter that has this name, if it is not the model's own."""
+        if not name or name in self.config.model_names:
+            return None
+        if named := self.adapters.named.get(name):
+            return named.adapter
+        served = ", ".join([*self.config.model_names, *self.adapters.named][:20])
+        raise ModelNotFoundError(f"the model {name[:200]!r} does not exist; this server has {served}")
 
     async def tokenize(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
         self._check_state(SERVING)
@@ -170,7 +181,7 @@ class Frontend:
     def model_info(self) -> ModelInfo:
         self._check_state(SERVING)
         return ModelInfo(
-            names=list(self.config.model_names),
+            names=[*self.config.model_names, *self.adapters.named],
             max_model_len=self._ready.max_length,
             vocab_size=self._model.architecture.vocab,
             dtype=self._ready.dtype,
@@ -181,6 +192,7 @@ class Frontend:
             version=__version__,
             pipeline_parallel_size=self.config.pipeline_parallel_size,
             nnodes=self.config.nnodes,
+            adapters=list(self.adapters.named),
         )
 
     def _enter(self, state: State) -> None:
@@ -195,13 +207,15 @@ class Frontend:
     def _unavailable(self, reason: str) -> UnavailableError:
         return UnavailableError(f"the server has failed: {self.cause}" if self.failure else reason)
 
-    async def _prepare(self, request: Request) -> Generation:
+    async def _prepare(self, request: Request, adapter: Adapter | None) -> Generation:
         prompts, tokenizer = await self._encode(request.prompts, request.options), self._model.tokenizer
-        groups = self._orders.make(request, prompts)
+        groups = self._orders.make(request, prompts, adapter.key if adapter else "")
         streams = [[Stream(order, request.sampling, tokenizer) for order in group] for group in groups]
         for stream, tokens in zip(streams[0], request.resume, strict=False):
             await off_loop_if_long(len(tokens) * len(request.resume), partial(stream.replay, tokens))
-        return Generation(request.request_id or uuid.uuid4().hex, streams, request.sampling, tokenizer)
+        return Generation(
+            request.request_id or uuid.uuid4().hex, streams, request.sampling, tokenizer, request.model, adapter
+        )
 
     async def _encode(self, prompts: Sequence[CheckedPrompt], options: PromptOptions) -> list[list[int]]:
         size = sum(map(_characters, prompts)) + len(str(options.chat_template_kwargs))
@@ -256,6 +270,7 @@ class Frontend:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._admission.tick()
+            self._traffic.forget_adapters(but={each.adapter.key for each in self._model.adapters.named.values()})
 
 
 def _characters(prompt: CheckedPrompt) -> int:

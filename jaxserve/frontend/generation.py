@@ -12,7 +12,7 @@ import msgspec
 from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve.frontend.tokenizer import Tokenizer
-from jaxserve.messages import Add, Score
+from jaxserve.messages import Adapter, Add, Score
 from jaxserve_client.errors import JaxserveError
 from jaxserve_client.keywords import SamplingParams
 from jaxserve_client.replies import Chunk, Logprob, Usage
@@ -31,8 +31,15 @@ class Generation:
     """Choice c of prompt p has the index p * n + c."""
 
     def __init__(
-        self, request_id: str, streams: Sequence[Sequence[Stream]], params: SamplingParams, tokenizer: Tokenizer
+        self,
+        request_id: str,
+        streams: Sequence[Sequence[Stream]],
+        params: SamplingParams,
+        tokenizer: Tokenizer,
+        model: str | None = None,
+        adapter: Adapter | None = None,
     ) -> None:
+        self.model, self.adapter = model, adapter
         self.id, self._params, self._pieces = request_id, params, tokenizer.pieces
         self.prompts = [group[0].prompt for group in streams]
         self.streams = [stream for group in streams for stream in group]

@@ -1,11 +1,12 @@
 """Prometheus metrics: vLLM's, by its names and with its buckets, and ours beside them."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import GaugeMetricFamily
 
 from jaxserve.config import Config
 from jaxserve.messages import Load, Ready
@@ -33,6 +34,8 @@ class Metrics:
         ProcessCollector(registry=self.registry)
         self.load, self._pages, self.ready = Load(), 1, False
         self.prompt_tokens = self.generated_tokens = 0
+        self.adapters_in_use: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
+        self.registry.register(self)
 
         def gauge(name: str, about: str, read: Any) -> None:
             self._make(Gauge, name, about).set_function(read)
@@ -76,6 +79,16 @@ class Metrics:
     def kv_usage(self) -> float:
         return self.load.used_pages / self._pages
 
+    def collect(self) -> Iterator[GaugeMetricFamily]:
+        """The one metric whose labels change from scrape to scrape."""
+        config, labels = self._config, ["model_name", "max_lora", "running_lora_adapters", "waiting_lora_adapters"]
+        family = GaugeMetricFamily(
+            "vllm:lora_requests_info", "Adapters in use; the value is a time stamp.", labels=labels
+        )
+        names = (",".join(sorted(each)) for each in self.adapters_in_use())
+        family.add_metric([config.model_names[0], str(config.max_loras * config.enable_lora), *names], time.time())
+        yield family
+
     def on_ready(self, ready: Ready, stage_seconds: dict[str, float], *, safe_mode: bool) -> None:
         config, self._pages = self._config, ready.kv_tokens // self._config.block_size
         self.load = Load()
@@ -91,8 +104,6 @@ class Metrics:
 
         sizes = {"block_size": config.block_size, "num_gpu_blocks": self._pages}
         info("vllm:cache_config_info", "The KV pool.", 1, **sizes, enable_prefix_caching=config.enable_prefix_caching)
-        adapters = {"max_lora": 0, "running_lora_adapters": "", "waiting_lora_adapters": ""}
-        info("vllm:lora_requests_info", "Adapters in use; the value is a time stamp.", time.time(), **adapters)
         about = {name: getattr(ready, name) for name in ("device", "devices", "dtype", "attention_backend")}
         info("jaxserve:engine_info", "What the engine runs on.", 1, **about)
         info("jaxserve:kernels_set_aside", "Kernels that failed their check at start-up.", len(ready.set_aside))

@@ -36,7 +36,7 @@ class Orders:
         self._max_logprobs = min(max_logprobs, model.architecture.vocab)
         self._ids, self._seeds = itertools.count(), random.Random(seed)
 
-    def make(self, request: Request, prompts: list[list[int]]) -> list[list[Add]]:
+    def make(self, request: Request, prompts: list[list[int]], adapter: str = "") -> list[list[Add]]:
         """For each prompt, an order for each choice."""
         params, model = request.sampling, self._model
         if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
@@ -64,6 +64,7 @@ class Orders:
                     stop_ids=stop_ids,
                     sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
                     cache_salt=params.cache_salt or "",
+                    adapter=adapter,
                 )
                 for choice in range(params.best_of or params.n)
             ]

@@ -9,16 +9,16 @@ from msgspec.structs import asdict
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.converted import is_converted, read_manifest
-from jaxserve.checkpoint.formats import Stored, fetch_tensors
+from jaxserve.checkpoint.formats import Stored, expected_tensors, fetch_tensors
 from jaxserve.checkpoint.hf_config import Generation, check_length, read_architecture, read_generation
 from jaxserve.checkpoint.tensors import weight_files
 from jaxserve.checkpoint.tokenizer_config import read_tokenizer_config
 from jaxserve.config import Config
 from jaxserve.engine.sizing import stages_of
 from jaxserve.errors import StartupError
+from jaxserve.frontend.adapters import Adapters
 from jaxserve.frontend.chat_template import ChatTemplate, template_source
 from jaxserve.frontend.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
-from jaxserve.models.weights import published_shapes
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.requests import Chat, CheckedPrompt
@@ -36,12 +36,13 @@ class ServedModel:
     tokenizer: Tokenizer
     template: ChatTemplate | None
     eos_ids: frozenset[int]
+    adapters: Adapters
 
     def facts(self) -> dict[str, str]:
         """What must be the same on every host."""
         facts = {f"the model's {name}": str(value) for name, value in asdict(self.architecture).items()}
         if self.tensors:
-            names = published_shapes(self.architecture)
+            names = expected_tensors(self.architecture)
             facts |= {f"the digest of the checkpoint's {name}": self.tensors.digest(name) for name in names}
         return facts
 
@@ -70,7 +71,7 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
     )
     if is_converted(source.folder):
         read_manifest(source.folder)  # Its other files may be missing, or mean something else in a newer format.
-    architecture, generation = read_architecture(source.folder), read_generation(source.folder)
+    architecture, generation = read_architecture(source.folder, config), read_generation(source.folder)
     if config.generation_config == "vllm":
         generation = Generation(eos_token_id=generation.eos_token_id)
     if defaults := {
@@ -97,10 +98,12 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
     template = ChatTemplate(text, about.named_tokens) if text else None
     eos_ids = {*generation.eos_ids, tokenizer.special.get(about.named_tokens.get("eos_token", ""))}
 
-    tensors = None
+    tensors, adapters = None, Adapters(config, architecture)
     if config.load_format == "dummy":
         log.warning("--load-format dummy: the weights are made up, so replies are noise")
     elif download_weights or not source.absent(weight_files(source.folder)):
-        tensors = fetch_tensors(source, architecture)
+        tensors, architecture = fetch_tensors(source, architecture)
     known_eos = frozenset(token for token in eos_ids if token is not None)
-    return ServedModel(source.folder, folder, tensors, architecture, generation, tokenizer, template, known_eos)
+    return ServedModel(
+        source.folder, folder, tensors, architecture, generation, tokenizer, template, known_eos, adapters
+    )

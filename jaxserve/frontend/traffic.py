@@ -4,14 +4,14 @@ import itertools
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 from jaxserve.frontend.generation import Generation
 from jaxserve.frontend.metrics import Clock, Metrics
 from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.suspects import CLEARING_TOKENS, Suspects
-from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Ready, Report, Sampling
+from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Forget, Order, Ready, Report, Sampling
 from jaxserve.supervisor.death import Death
 from jaxserve_client.errors import InternalError, JaxserveError
 
@@ -30,12 +30,13 @@ class Live(NamedTuple):
 
 
 class Traffic:
-    def __init__(self, send: Callable[[Add | Abort], None], metrics: Metrics) -> None:
+    def __init__(self, send: Callable[[Order], None], metrics: Metrics) -> None:
         self._send, self._metrics = send, metrics
         self.live: dict[int, Live] = {}  # Oldest first.
         self._suspects = Suspects(lambda key: len(self.live[key].stream.tokens) if key in self.live else None)
         self._held: set[int] | None = set()  # Not yet given to the engine. None while it gets every stream at once.
         self._awaits_control = False
+        self._adapters: set[str] = set()  # That the present engine has been given.
         self.made_tokens = False  # By the present engine.
 
     def add(self, generation: Generation, arrived: float) -> None:
@@ -45,13 +46,13 @@ class Traffic:
                 continue
             self.live[stream.id] = Live(stream, generation, Clock(arrived))
             if self._held is None:
-                self._send(generation.order(stream))
+                self._order(generation, stream)
             else:
                 self._held.add(stream.id)
 
     def on_death(self, death: Death, slots: int) -> int:
         """Holds every stream for the next engine. If a request is found to blame, returns how many it killed."""
-        self._held = set(self.live)
+        self._held, self._adapters = set(self.live), set()
         # An engine admits requests in order, so only as many of the oldest as it has slots can have been in a step.
         running = itertools.islice(self.live, slots)
         if not (culprit := self._suspects.on_death(running, from_outside=death.from_outside)):
@@ -119,6 +120,28 @@ class Traffic:
             if not self._awaits_control:
                 self._release()
 
+    def adapters_in_use(self) -> tuple[set[str], set[str]]:
+        """By name: those of streams that have begun, and those of streams that wait."""
+        running, waiting = set[str](), set[str]()
+        for _, generation, clock in self.live.values():
+            if generation.adapter:
+                (running if clock.started else waiting).add(str(generation.model))
+        return running, waiting
+
+    def forget_adapters(self, but: Collection[str]) -> None:
+        """Frees the engine of every other that no open stream uses."""
+        if unnamed := self._adapters.difference(but):
+            used = {live.generation.adapter.key for live in self.live.values() if live.generation.adapter}
+            for key in unnamed - used:
+                self._adapters.remove(key)
+                self._send(Forget(key))
+
+    def _order(self, generation: Generation, stream: Stream) -> None:
+        if (adapter := generation.adapter) and adapter.key not in self._adapters:
+            self._adapters.add(adapter.key)
+            self._send(adapter)
+        self._send(generation.order(stream))
+
     def _release(self) -> None:
         """Gives the engine the next suspect, or with no trial going on, every stream that waits."""
         assert self._held is not None
@@ -129,7 +152,7 @@ class Traffic:
         else:
             keys, self._held = [key for key in self.live if key in self._held], None
         for stream, generation, _ in map(self.live.__getitem__, keys):
-            self._send(generation.order(stream))
+            self._order(generation, stream)
 
     def _end(self, live: Live) -> None:
         stream = live.stream

@@ -1,18 +1,17 @@
 """Llama, and its variations Mistral, Qwen2 and Qwen3, over a ragged batch and a paged KV pool."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.sharding import Mesh
 
 from jaxserve.architecture import Architecture
 from jaxserve.models import rope
+from jaxserve.models.linear import Fused, Linear, Runtime, Weights
+from jaxserve.models.matrices import Matrix, list_matrices
 from jaxserve_kernels.attention import paged
-from jaxserve_kernels.matmul import Matmul
 from jaxserve_sharding.mesh import sharding, spec
 from jaxserve_sharding.padding import HeadSplit
 from jaxserve_sharding.stages import Stage
@@ -21,16 +20,7 @@ from jaxserve_sharding.stages import Stage
 # XLA would give the axis of length 1 a layout of its own, and copy the pool to get back.
 POOL_AXES = (None, "kv_heads")
 
-Weights = Mapping[str, Any]  # Arrays, or their shapes alone, under the names that `list_weights` gives.
-
-
-@dataclass(frozen=True)
-class Runtime:
-    """Where the model runs, and with which kernels."""
-
-    mesh: Mesh
-    matmul: Matmul
-    attention: paged.Attention
+Matrices = Mapping[str, Matrix]
 
 
 class Batch(NamedTuple):
@@ -40,22 +30,12 @@ class Batch(NamedTuple):
     pages: jax.Array
     rotation: rope.Rotation
     plan: Any  # Attention's, for this layer's window.
+    adapters: jax.Array | None  # [tokens, slots]
 
 
 def attention_shapes(model: Architecture, devices: int, page_size: int, dtype: str) -> paged.Shapes:
     split = HeadSplit.best(model.heads, model.kv_heads, devices)
     return paged.Shapes(split.local_kv_heads, split.group, model.head_dim, page_size, dtype)
-
-
-class Linear(nnx.Module):
-    def __init__(self, weights: Weights, name: str, matmul: Matmul) -> None:
-        self.weight = nnx.Param(weights[f"{name}.weight"])
-        self.bias = nnx.Param(weights[f"{name}.bias"]) if f"{name}.bias" in weights else None
-        self.matmul = matmul
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        y = self.matmul(x, self.weight[...], x.dtype)
-        return y if self.bias is None else y + self.bias[...]
 
 
 class RmsNorm(nnx.Module):
@@ -70,16 +50,18 @@ class RmsNorm(nnx.Module):
 
 
 class Attention(nnx.Module):
-    def __init__(self, model: Architecture, weights: Weights, name: str, window: int | None, runtime: Runtime) -> None:
-        self.qkv = Linear(weights, f"{name}.qkv", runtime.matmul)
+    def __init__(self, model: Architecture, weights: Weights, matrices: Matrices, index: int, runtime: Runtime) -> None:
+        name, window = f"layers.{index}", model.windows[index]
+        self.qkv = Fused(weights, f"{name}.qkv", matrices, runtime)
         self.q_norm = RmsNorm(weights[f"{name}.q_norm"], model.norm_eps) if model.qk_norm else None
         self.k_norm = RmsNorm(weights[f"{name}.k_norm"], model.norm_eps) if model.qk_norm else None
-        self.output = Linear(weights, f"{name}.output", runtime.matmul)
+        self.output = Linear(weights, f"{name}.output", matrices[f"{name}.output"], runtime)
         self.window, self.runtime, self.dim = window, runtime, model.head_dim
         self.kv_heads = HeadSplit.best(model.heads, model.kv_heads, runtime.mesh.size).kv_heads
 
     def __call__(self, x: jax.Array, pool: jax.Array, batch: Batch) -> tuple[jax.Array, jax.Array]:
-        qkv = self.qkv(x).reshape(len(x), self.kv_heads, -1, self.dim)  # Each KV head follows its group of query heads.
+        # Each KV head follows its group of query heads.
+        qkv = self.qkv(x, batch.adapters, self.kv_heads).reshape(len(x), self.kv_heads, -1, self.dim)
         q, k, v = qkv[:, :, :-2], qkv[:, :, -2], qkv[:, :, -1]
         if self.q_norm is not None and self.k_norm is not None:
             q, k = self.q_norm(q), self.k_norm(k)
@@ -99,28 +81,28 @@ class Attention(nnx.Module):
             out_specs=(heads, pages),
             check_vma=False,
         )(q, k, v, pool, batch)
-        return self.output(attended.reshape(len(x), -1)), pool
+        return self.output(attended.reshape(len(x), -1), batch.adapters), pool
 
 
 class Mlp(nnx.Module):
-    def __init__(self, weights: Weights, name: str, runtime: Runtime) -> None:
-        self.gate_up = Linear(weights, f"{name}.gate_up", runtime.matmul)
-        self.down = Linear(weights, f"{name}.down", runtime.matmul)
+    def __init__(self, weights: Weights, matrices: Matrices, name: str, runtime: Runtime) -> None:
+        self.gate_up = Fused(weights, f"{name}.gate_up", matrices, runtime)
+        self.down = Linear(weights, f"{name}.down", matrices[f"{name}.down"], runtime)
         self.devices = runtime.mesh.size
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        both = self.gate_up(x).reshape(len(x), self.devices, 2, -1).astype(jnp.float32)
+    def __call__(self, x: jax.Array, adapters: jax.Array | None) -> jax.Array:
+        both = self.gate_up(x, adapters, self.devices).reshape(len(x), self.devices, 2, -1).astype(jnp.float32)
         gated = jax.nn.silu(both[:, :, 0]) * both[:, :, 1]
-        return self.down(gated.astype(x.dtype).reshape(len(x), -1))
+        return self.down(gated.astype(x.dtype).reshape(len(x), -1), adapters)
 
 
 class Layer(nnx.Module):
-    def __init__(self, model: Architecture, weights: Weights, index: int, runtime: Runtime) -> None:
+    def __init__(self, model: Architecture, weights: Weights, matrices: Matrices, index: int, runtime: Runtime) -> None:
         name = f"layers.{index}"
         self.attention_norm = RmsNorm(weights[f"{name}.attention_norm"], model.norm_eps)
-        self.attention = Attention(model, weights, name, model.windows[index], runtime)
+        self.attention = Attention(model, weights, matrices, index, runtime)
         self.mlp_norm = RmsNorm(weights[f"{name}.mlp_norm"], model.norm_eps)
-        self.mlp = Mlp(weights, name, runtime)
+        self.mlp = Mlp(weights, matrices, name, runtime)
         self.whole = sharding(runtime.mesh)
 
     @jax.jit  # Layers that are alike are traced once.
@@ -128,24 +110,27 @@ class Layer(nnx.Module):
         """x is [tokens, embed] and whole on every device, which takes one all-reduce after each half of the layer."""
         attended, pool = self.attention(self.attention_norm(x), pool, batch)
         x = jax.lax.with_sharding_constraint(x + attended, self.whole)
-        return jax.lax.with_sharding_constraint(x + self.mlp(self.mlp_norm(x)), self.whole), pool
+        return jax.lax.with_sharding_constraint(x + self.mlp(self.mlp_norm(x), batch.adapters), self.whole), pool
 
 
 class Llama(nnx.Module):
     """The part of the model that one stage runs, which may be all of it."""
 
     def __init__(self, model: Architecture, stage: Stage, weights: Weights, runtime: Runtime) -> None:
+        matrices = list_matrices(model, stage)
         self.embedding = nnx.Param(weights["embedding.weight"]) if stage.first else None
-        self.layers = nnx.List([Layer(model, weights, index, runtime) for index in stage.layers])
+        self.layers = nnx.List([Layer(model, weights, matrices, index, runtime) for index in stage.layers])
         self.norm = RmsNorm(weights["norm"], model.norm_eps) if stage.last else None
-        self.head = nnx.Param(weights["head.weight"]) if "head.weight" in weights else None
+        self.head = Linear(weights, "head", matrices["head"], runtime) if "head" in matrices else None
         self.model, self.runtime = model, runtime
         self.windows = tuple(model.windows[index] for index in stage.layers)
 
-    def __call__(self, x: jax.Array, pools: list[jax.Array], rows: paged.Rows) -> tuple[jax.Array, list[jax.Array]]:
+    def __call__(
+        self, x: jax.Array, pools: list[jax.Array], rows: paged.Rows, adapters: jax.Array | None = None
+    ) -> tuple[jax.Array, list[jax.Array]]:
         """x is the tokens of all requests end to end, or after the first stage their hidden states.
 
-        There is a pool for each layer. Returns [tokens, embed].
+        There is a pool for each layer. `adapters` gives each token's slot, counted from 1. Returns [tokens, embed].
         """
         model, devices = self.model, self.runtime.mesh.size
         x = x if self.embedding is None else self.embedding[...][x]
@@ -157,15 +142,22 @@ class Llama(nnx.Module):
             window: self.runtime.attention.plan(rows, tokens=len(x), shapes=shapes, window=window)
             for window in dict.fromkeys(self.windows)
         }
-        pools = list(pools)
+        pools, uses = (
+            list(pools),
+            None if adapters is None else adapters[:, None] == 1 + jnp.arange(model.adapter_slots),
+        )
         for index, window in enumerate(self.windows):
-            x, pools[index] = self.layers[index](x, pools[index], Batch(positions, pages, rotation, plans[window]))
+            batch = Batch(positions, pages, rotation, plans[window], uses)
+            x, pools[index] = self.layers[index](x, pools[index], batch)
         return x, pools
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Returns [rows, padded vocabulary] in float32, split across the devices. Padding is -inf."""
-        head = self.embedding if self.head is None else self.head
-        assert self.norm is not None and head is not None, "only the last stage makes logits"
-        logits = self.runtime.matmul(self.norm(hidden), head[...], jnp.float32)
+        assert self.norm is not None, "only the last stage makes logits"
+        if self.head is not None:
+            logits = self.head(self.norm(hidden), result=jnp.float32)
+        else:
+            assert self.embedding is not None
+            logits = self.runtime.matmul(self.norm(hidden), self.embedding[...], jnp.float32)
         logits = jnp.where(jnp.arange(logits.shape[1]) < self.model.vocab, logits, -jnp.inf)
         return jax.lax.with_sharding_constraint(logits, sharding(self.runtime.mesh, None, "vocab"))

@@ -1,22 +1,29 @@
-"""Lists every weight of a model on a mesh: its padded shape, its logical axes, and where its numbers come from."""
+"""Lists every array of a model on a mesh: its padded shape, its logical axes, and where its numbers come from."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from jaxserve.architecture import Architecture
-from jaxserve_sharding.padding import HeadSplit, Span, even_spans
+from jaxserve.models.matrices import Matrix, Part, list_matrices, whole_model
+from jaxserve_sharding.padding import Span, even_spans
 from jaxserve_sharding.rules import shard_shape, split_axis
 from jaxserve_sharding.stages import Stage
 
-Part = tuple[str, Span]  # A published tensor, and what a shard takes of it along the split axis.
+ITEMSIZES = {"float32": 4, "int32": 4, "bfloat16": 2, "float16": 2, "uint16": 2, "int8": 1, "float8_e4m3fn": 1}
+ADAPTER_FIELDS = ("lora_a", "lora_b")
 
 
 @dataclass(frozen=True)
 class Weight:
     shape: tuple[int, ...]
     axes: tuple[str | None, ...]
-    shards: Sequence[Sequence[Part]]  # For each device, its parts, end to end along `axis`.
+    shards: Sequence[Sequence[Part]]  # For each device, its parts of published tensors, end to end along `axis`.
+    matrix: Matrix | None = None  # The linear layer that it belongs to.
+    field: str = "weight"  # Or a bias, a field of `Quantised`, the index of its columns, or a factor of the adapters.
+    dtype: str | None = None  # None is the type to compute in.
 
     @property
     def axis(self) -> int:
@@ -27,68 +34,67 @@ class Weight:
         return shard_shape(self.shape, self.axes, len(self.shards))
 
 
-def whole_model(model: Architecture, devices: int) -> Stage:
-    return Stage(range(len(model.windows)), range(devices))
-
-
 def list_weights(model: Architecture, stage: Stage) -> dict[str, Weight]:
-    """Matrices are [out, in]. Fused ones are interleaved so that each device's rows are contiguous."""
-    devices = len(stage.devices)
-    split = HeadSplit.best(model.heads, model.kv_heads, devices)
-    heads = [
-        [(q.scaled(model.head_dim), kv.scaled(model.head_dim)) for q, kv in split.spans(d)] for d in range(devices)
-    ]
-    weights: dict[str, Weight] = {}
+    devices, weights = len(stage.devices), {}
 
-    def whole(name: str, tensor: str, size: int) -> None:
-        weights[name] = Weight((size,), (None,), [[(tensor, Span(0, size, size))]] * devices)
+    def whole(tensor: str, size: int) -> Weight:
+        return Weight((size,), (None,), [[(tensor, Span(0, size, size))]] * devices)
 
-    def matrix(name: str, axes: tuple[str, str], shards: list[list[Part]], *, bias: bool = False) -> None:
-        def named(suffix: str) -> list[list[Part]]:
-            return [[(tensor + suffix, span) for tensor, span in parts] for parts in shards]
-
-        size = devices * sum(span.size for _, span in shards[0])
-        shape = (model.embed, size) if axes[0] == "embed" else (size, model.embed)
-        weights[f"{name}.weight"] = Weight(shape, axes, named(".weight"))
-        if bias and axes[0] == "embed":
-            whole(f"{name}.bias", shards[0][0][0] + ".bias", model.embed)
-        elif bias:
-            weights[f"{name}.bias"] = Weight((size,), axes[:1], named(".bias"))
-
-    vocab, mlp = even_spans(model.vocab, devices), even_spans(model.mlp, devices)
     if stage.first:
-        matrix("embedding", ("vocab", "embed"), [[("model.embed_tokens", span)] for span in vocab])
+        shards = [[("model.embed_tokens", span)] for span in even_spans(model.vocab, devices)]
+        [weights["embedding.weight"]] = _arrays(Matrix(("vocab", "embed"), shards, model.embed))
     for index in stage.layers:
         ours, theirs = f"layers.{index}", f"model.layers.{index}"
-        q, k, v, o = (f"{theirs}.self_attn.{name}_proj" for name in "qkvo")
-        gate, up, down = (f"{theirs}.mlp.{name}_proj" for name in ("gate", "up", "down"))
-        qkv = [[part for group, kv in own for part in ((q, group), (k, kv), (v, kv))] for own in heads]
-        output = [[(o, group) for group, _ in own] for own in heads]
-        whole(f"{ours}.attention_norm", f"{theirs}.input_layernorm.weight", model.embed)
-        matrix(f"{ours}.qkv", ("kv_heads", "embed"), qkv, bias=model.qkv_bias)
-        if model.qk_norm:
-            whole(f"{ours}.q_norm", f"{theirs}.self_attn.q_norm.weight", model.head_dim)
-            whole(f"{ours}.k_norm", f"{theirs}.self_attn.k_norm.weight", model.head_dim)
-        matrix(f"{ours}.output", ("embed", "heads"), output, bias=model.output_bias)
-        whole(f"{ours}.mlp_norm", f"{theirs}.post_attention_layernorm.weight", model.embed)
-        matrix(f"{ours}.gate_up", ("mlp", "embed"), [[(gate, span), (up, span)] for span in mlp], bias=model.mlp_bias)
-        matrix(f"{ours}.down", ("embed", "mlp"), [[(down, span)] for span in mlp], bias=model.mlp_bias)
+        weights[f"{ours}.attention_norm"] = whole(f"{theirs}.input_layernorm.weight", model.embed)
+        weights[f"{ours}.mlp_norm"] = whole(f"{theirs}.post_attention_layernorm.weight", model.embed)
+        for norm in ("q_norm", "k_norm") if model.qk_norm else ():
+            weights[f"{ours}.{norm}"] = whole(f"{theirs}.self_attn.{norm}.weight", model.head_dim)
+    for name, matrix in list_matrices(model, stage).items():
+        rank = 0 if name == "head" else model.adapter_slots * model.adapter_rank * len(matrix.modules)
+        weights |= {f"{name}.{weight.field}": weight for weight in _arrays(matrix, rank)}
+        if matrix.bias and matrix.splits_inputs:
+            weights[f"{name}.bias"] = whole(f"{matrix.modules[0]}.bias", model.embed)
     if stage.last:
-        whole("norm", "model.norm.weight", model.embed)
-    if stage.last and not (model.tied_embeddings and stage.first):
-        head = "model.embed_tokens" if model.tied_embeddings else "lm_head"
-        matrix("head", ("vocab", "embed"), [[(head, span)] for span in vocab])
+        weights["norm"] = whole("model.norm.weight", model.embed)
     return weights
 
 
+def _arrays(matrix: Matrix, rank: int = 0) -> Iterator[Weight]:
+    """`rank` is that of all adapters and modules together."""
+    (out, inputs), (columns, group, gathers), scheme = matrix.shard_shape, matrix.packing, matrix.scheme
+    by_out, by_in = matrix.axes
+
+    def array(field: str, shard: tuple[int, ...], axes: tuple[str | None, ...], dtype: str | None = None) -> Weight:
+        shape = tuple(size * (len(matrix.shards) if at == split_axis(axes) else 1) for at, size in enumerate(shard))
+        shards = [[(f"{module}.{field}", span) for module, span in parts] for parts in matrix.shards]
+        return Weight(shape, axes, shards, matrix, field, dtype)
+
+    if scheme is None:
+        yield array("weight", (out, inputs), matrix.axes)
+    elif scheme.packed:
+        yield array("values", (out, columns * scheme.bits // 16), matrix.axes, "uint16")
+        for field in ("scales",) if scheme.symmetric else ("scales", "zeros"):
+            yield array(field, (columns // group, out), (by_in, by_out))
+        if gathers:
+            yield array("columns", (columns,), (by_in,), "int32")
+    else:
+        yield array("values", (out, inputs), matrix.axes, "float8_e4m3fn" if scheme.fp8 else "int8")
+        yield array("scales", (1, out), (by_in, by_out), "float32")
+    if matrix.bias and not matrix.splits_inputs:
+        yield array("bias", (out,), (by_out,))
+    if rank:
+        yield array("lora_a", (rank, inputs), (None, by_in))
+        yield array("lora_b", (rank, out), (None, by_out))
+
+
 def published_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
-    """The tensors that a checkpoint of this model must hold."""
-    shapes = {}
-    for weight in list_weights(model, whole_model(model, devices=1)).values():
+    """The tensors that a checkpoint of this model would hold if it were not quantised."""
+    shapes, plain = {}, msgspec.structs.replace(model, schemes=(), adapter_slots=0)
+    for weight in list_weights(plain, whole_model(model, devices=1)).values():
         for tensor, span in weight.shards[0]:  # A tensor's last part ends where the tensor does.
             shapes[tensor] = (*weight.shape[: weight.axis], span.stop, *weight.shape[weight.axis + 1 :])
     return shapes
 
 
-def numbers_per_device(weights: dict[str, Weight]) -> int:
-    return sum(math.prod(weight.shard_shape) for weight in weights.values())
+def bytes_per_device(weights: dict[str, Weight], dtype: str) -> int:
+    return sum(math.prod(weight.shard_shape) * ITEMSIZES[weight.dtype or dtype] for weight in weights.values())

@@ -60,7 +60,7 @@ def engine_environment(config: Config) -> dict[str, str]:
     }
     if config.device == "cpu":
         fixed["JAX_NUM_CPU_DEVICES"] = str(config.devices_a_host)
-        fixed |= INTERPRETER_ENVIRONMENT if config.attention_backend == "pallas-interpret" else {}
+        fixed |= INTERPRETER_ENVIRONMENT if config.interprets else {}
     else:
         fixed["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory_utilization)
         fixed["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # An arena that grows by pieces cannot be filled.

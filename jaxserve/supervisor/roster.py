@@ -66,6 +66,9 @@ class Roster:
 
     async def open(self) -> None:
         self._server = await asyncio.start_server(self._attend, sock=self._listener)
+        named = self._config.master_addr
+        if ipaddress.ip_address(self._address).is_loopback and named not in (self._address, "localhost"):
+            log.warning("--master-addr %s is %s here, which no other machine can reach", named, self._address)
 
     async def close(self, error: StartupError | None) -> None:
         (self._server or self._listener).close()
@@ -77,11 +80,13 @@ class Roster:
 
         A host that is here may take as long as its download does.
         """
-        present, reminded = time.monotonic(), -float("inf")
+        waited, last, reminded = 0.0, time.monotonic(), -float("inf")
         while True:
             for rank, member in list(self._members.items()):
-                if member.checkpoint and (
-                    error := mismatch(checkpoint, member.checkpoint, _name(rank, member.channel))
+                if (
+                    self._members.get(rank) is member
+                    and member.checkpoint
+                    and (error := mismatch(checkpoint, member.checkpoint, _name(rank, member.channel)))
                 ):
                     del self._members[rank]
                     await self._refuse(rank, member.channel, error)
@@ -93,8 +98,9 @@ class Roster:
             if absent and self._refused and not patient:
                 raise next(iter(self._refused.values()))
             now = time.monotonic()
-            present = present if absent else now
-            if now - present > self._config.distributed_timeout_seconds:
+            # It adds up, so that a host which keeps coming and being refused does not keep streams waiting for ever.
+            waited, last = waited + (now - last) * bool(absent), now
+            if absent and waited > self._config.distributed_timeout_seconds:
                 raise self._absence(absent)
             if now - reminded > REMINDER_SECONDS:
                 reminded, what = now, f"to join at {self._place}" if absent else "to fetch the checkpoint"
@@ -160,6 +166,8 @@ class Roster:
             if rank in self._members and self._members[rank].channel is channel:
                 del self._members[rank]
                 self._lose(rank, str(lost))
+        except asyncio.CancelledError:  # At the exit. Before Python 3.13, asyncio would log it with a traceback.
+            pass
         finally:
             channel.close()
 

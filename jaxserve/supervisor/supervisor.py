@@ -16,7 +16,7 @@ import msgspec
 from jaxserve.architecture import Architecture
 from jaxserve.config import Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.messages import Abort, Add, Ready, Refusal, Report, Start
+from jaxserve.messages import Order, Ready, Refusal, Report, Start
 from jaxserve.supervisor import signs
 from jaxserve.supervisor.control import Facts
 from jaxserve.supervisor.death import Death
@@ -36,8 +36,12 @@ T = TypeVar("T")
 
 def in_safe_mode(config: Config) -> Config:
     """A kernel that the user named is never replaced."""
-    backend = "xla" if config.attention_backend == "auto" else config.attention_backend
-    return dataclasses.replace(config, attention_backend=backend, enforce_eager=True, disable_custom_all_reduce=True)
+    attention, linear = (
+        "xla" if each == "auto" else each for each in (config.attention_backend, config.linear_backend)
+    )
+    return dataclasses.replace(
+        config, attention_backend=attention, linear_backend=linear, enforce_eager=True, disable_custom_all_reduce=True
+    )
 
 
 class Supervisor:
@@ -86,7 +90,7 @@ class Supervisor:
         self._start.working_bytes = outcome.working_bytes
         return outcome
 
-    def send(self, message: Add | Abort) -> None:
+    def send(self, message: Order) -> None:
         self._engine.send(message)
 
     async def watch(self, on_report: Callable[[Report], None]) -> Death:
@@ -171,8 +175,8 @@ class Supervisor:
         config = in_safe_mode(self._start.config)
         log.error(
             "SAFE MODE, because the engine crashed: it now runs with --attention-backend %s --enforce-eager "
-            "--disable-custom-all-reduce, which is slower, until the server is restarted",
-            config.attention_backend,
+            "--disable-custom-all-reduce --linear-backend %s, which is slower, until the server is restarted",
+            *(config.attention_backend, config.linear_backend),
         )
         return config
 
@@ -188,6 +192,8 @@ def log_summary(ready: Ready, config: Config, pid: int, seconds: dict[str, float
         "engine ready (pid %d): %d x %s%s, %s, %s attention",
         *(pid, ready.devices, ready.device, layout, ready.dtype, ready.attention_backend),
     )
+    if ready.quantization:
+        log.info("the weights are quantised: %s", ready.quantization)
     log.info(
         "each device holds %s of weights and %s of KV: %d tokens in all, at most %d a request",
         *(format_bytes(ready.weight_bytes), format_bytes(ready.kv_bytes), ready.kv_tokens, ready.max_length),

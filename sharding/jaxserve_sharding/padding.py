@@ -21,9 +21,9 @@ def _ceil_div(count: int, size: int) -> int:
     return -(-count // size)
 
 
-def even_spans(total: int, devices: int) -> list[Span]:
+def even_spans(total: int, devices: int, alignment: int = ALIGNMENT) -> list[Span]:
     """Each device's part of an MLP's width or of a vocabulary. All padding lies at the end, so no index moves."""
-    size = _ceil_div(total, devices * ALIGNMENT) * ALIGNMENT
+    size = _ceil_div(total, devices * alignment) * alignment
     return [Span(min(shard * size, total), min((shard + 1) * size, total), size) for shard in range(devices)]
 
 

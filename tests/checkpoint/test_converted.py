@@ -13,15 +13,17 @@ import orbax.checkpoint as ocp
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from jaxserve.checkpoint import loader
 from jaxserve.checkpoint.converted import Converted
 from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.checkpoint.loader import Loader
 from jaxserve.config import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.served_model import open_model
-from jaxserve.models.weights import list_weights, published_shapes, whole_model
+from jaxserve.models.matrices import whole_model
+from jaxserve.models.weights import list_weights, published_shapes
 from jaxserve_sharding.mesh import make_mesh, sharding
 from tests.support.checkpoints import CHECKPOINTS, copy, edit_json, edit_tensors, expected
+from tests.support.models import against
 from tests.support.servers import JAXSERVE, in_engine, jaxserve, until
 
 FORMAT_1 = "qwen2-tiny-format-1"
@@ -55,7 +57,21 @@ def test_any_mesh_gets_the_same_shards_as_from_safetensors(converted, devices):
     assert out.tokenizer.encode("Hello, 世界", True) == source.tokenizer.encode("Hello, 世界", True)
     mesh = make_mesh(jax.devices()[:devices])
     for weight in list_weights(out.architecture, whole_model(out.architecture, devices)).values():
-        assert np.array_equal(*(loader.place(weight, each.tensors, mesh, "float16") for each in (source, out)))
+        assert np.array_equal(
+            *(Loader(each.architecture, each.tensors, "float16").place(weight, mesh) for each in (source, out))
+        )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["mistral-tiny-gptq", "llama3-tiny-fp8-dynamic"])
+def test_a_quantised_checkpoint_is_converted_as_it_is_and_gives_the_reference(tmp_path, name):
+    assert jaxserve("convert", CHECKPOINTS / name, tmp_path / "out").returncode == 0
+    assert (
+        open_model(Config(model=str(tmp_path / "out"))).facts()
+        == open_model(Config(model=str(CHECKPOINTS / name))).facts()
+    )
+    case = expected(name, "-weight-only" * ("fp8" in name))["cases"][0]
+    assert against(case, tmp_path / "out", "float32", 3)[1] == case["token_ids"]
 
 
 def test_orbax_itself_restores_the_tensors_as_published_onto_a_mesh(converted):
@@ -107,11 +123,18 @@ def test_spoilt_bytes_are_an_error_and_not_zeros(tmp_path):
             tensors.read(name, (slice(None),))
 
 
+def test_a_whole_checkpoint_with_the_name_of_the_staging_folder_is_left_alone(tmp_path):
+    source = copy(FORMAT_1, tmp_path).rename(tmp_path / "out.partial")
+    assert "is in the way" in jaxserve("convert", source, tmp_path / "out").stderr
+    assert Converted(source / ".." / source.name).read("model.norm.weight", ()).any()
+
+
 def test_a_mistake_is_exit_2_and_nothing_is_overwritten(tmp_path):
     (tmp_path / "mine").write_text("kept")
     for model, out, words in [
         (CHECKPOINTS / "qwen2-tiny", tmp_path, "exists already"),
         (CHECKPOINTS / "qwen2-tiny", tmp_path / "mine" / "out", "cannot be written"),
+        (CHECKPOINTS / "qwen2-tiny", tmp_path / ("a" * 300), "cannot be written"),
         (tmp_path / "absent", tmp_path / "out", "there is no folder"),
     ]:
         done = jaxserve("convert", model, out)
@@ -147,12 +170,11 @@ def test_a_run_that_is_cut_short_leaves_no_checkpoint_and_the_next_one_succeeds(
             first.wait(60)
         finally:
             first.kill()
-    assert not (tmp_path / "out").exists() and partial.exists() == (end == signal.SIGKILL)
-    if partial.exists():
-        with pytest.raises(StartupError, match="half-written"):
-            open_model(Config(model=str(partial)))
-        assert jaxserve(*line).returncode == 0 and not partial.exists()
-        assert open_model(Config(model=str(tmp_path / "out"))).tensors
+    assert not (tmp_path / "out").exists()
+    with pytest.raises(StartupError, match="half-written"):
+        open_model(Config(model=str(partial)))
+    assert jaxserve(*line).returncode == 0 and not partial.exists()
+    assert open_model(Config(model=str(tmp_path / "out"))).tensors
 
 
 @pytest.mark.slow

@@ -42,6 +42,12 @@ def test_flags_take_dashes_underscores_units_and_vllms_spellings(parse):
     )
 
 
+def test_adapters_and_quantisation_take_vllms_spellings(parse):
+    config = parse('m -q GPTQ_Marlin --enable-lora --lora-modules a=/x=y {"name":"b","path":"o/n"}')
+    assert (config.quantization, config.lora_modules) == ("gptq", ("a=/x=y", "b=o/n"))
+    assert parse("m", "enable-lora: yes\nlora-modules: [a=/x]\nquantization: awq_marlin").lora_modules == ("a=/x",)
+
+
 def test_a_flag_beats_the_file(parse):
     config = parse("m --port 8000 --enable-prefix-caching", "model: f\nport: 1\nseed: 0\nenable-prefix-caching: no")
     assert config == Config(model="m", seed=0)
@@ -95,6 +101,9 @@ def test_a_key_comes_from_the_flag_the_file_or_either_variable_and_is_never_show
         ("m --port", None, "expected one argument"),
         ("m --kv-cache-memory-bytes 1G --num-gpu-blocks-override 9", None, "give one"),
         ("m --config absent.yaml", None, "absent.yaml cannot be read"),
+        ("m -q bitsandbytes", None, "one of gptq, awq"),
+        ("m --lora-modules a=b", None, "add --enable-lora"),
+        ("m --enable-lora --lora-modules path-alone", None, "NAME=PATH"),
         ("m --node-rank 1", None, "try: --nnodes"),
         ("m -tp 2 --nnodes 2 --node-rank 2", None, "a rank from 0 to 1"),
         ("m --nnodes 2", None, "does not divide"),
@@ -144,7 +153,7 @@ def test_each_vllm_flag_with_nothing_to_do_gets_one_line_that_says_why(parse, ca
 
 
 @pytest.mark.parametrize(
-    "line", ["--kv-cache-dtype fp8", "--enable-lora", "--rope-scaling {}", "--hf-token hunter2", "--quantization awq"]
+    "line", ["--kv-cache-dtype fp8", "--rope-scaling {}", "--hf-token hunter2", "--lora-dtype float32"]
 )
 def test_a_vllm_flag_that_would_change_results_is_refused_by_name(parse, line):
     error = parse(f"m {line}")

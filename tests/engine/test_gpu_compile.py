@@ -12,7 +12,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
-from tests.support.checkpoints import copy, edit_json
+from tests.support.checkpoints import CHECKPOINTS, copy, edit_json
 from tests.support.servers import jaxserve
 
 pytestmark = [
@@ -164,3 +164,35 @@ def test_safe_mode_has_no_graph_no_pallas_and_no_all_reduce_of_xlas_own_and_fits
     assert safe.compiled["decode_cuda_graphs"] == 0 and safe.compiled["decode_nccl_calls"] > 3
     assert not re.findall("mosaic_gpu|__triton_collective", "".join(safe.forwards + safe.samplers))
     assert safe.compiled["working_bytes"] < safe.estimate["working_bytes_per_device"] + 2**27
+
+
+def quantised(name, **changes):
+    settings = json.loads((CHECKPOINTS / name / "config.json").read_text())["quantization_config"]
+    return {"quantization_config": settings | changes}
+
+
+@pytest.mark.parametrize("gpu", [pytest.param("h100", marks=pytest.mark.release), "a100-80gb"])
+def test_gptq_with_adapters_is_unpacked_by_the_kernel_and_needs_no_more_collectives(tmp_path, gpu):
+    made = compile_case(tmp_path, quantised("mistral-tiny-gptq", group_size=128), 1, f"--gpu {gpu} -tp 4 --enable-lora")
+    assert made.compiled["linear_backend"] == "pallas" and made.compiled["all_reduces"] == 2 + 1
+    assert sorted(text.count('custom_call_target="mosaic_gpu') for text in made.forwards) == [2, 2 + 4]
+    assert not re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter)", "".join(made.forwards))
+    assert set(re.findall(r"(\d+) bytes spill", "".join(made.ptxas))) == {"0"}
+    assert max(int(re.search(r"smem_scratch_bytes=(\d+)", text)[1]) for text in made.resources) < SHARED_MEMORY[gpu]
+    kernels = [text for text in made.ptx if "0x000F000F" in text]
+    assert len(kernels) == 4 and not any(re.search(r"cvt\.rn\.\w+\.[us]\d", text) for text in kernels)
+    assert all(("cp.async.bulk" in text) == (gpu == "h100") and "mma.sync" in text for text in kernels)
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(
+    ("name", "gpu", "operand"),
+    [("w8a8", "a100-80gb", "s8"), ("fp8-dynamic", "h100", "f8e4m3fn"), ("fp8-dynamic", "a100-80gb", None)],
+)
+def test_eight_bit_checkpoints_multiply_in_eight_bits_where_the_gpu_can(tmp_path, name, gpu, operand):
+    for text in compile_case(
+        tmp_path, quantised(f"llama3-tiny-{name}"), 1, f"--gpu {gpu} --attention-backend xla"
+    ).forwards:
+        activations = set(re.findall(r"= (s8|f8e4m3fn)\[(?:32|8192),\d+\]", text))
+        assert activations == ({operand} if operand else set())
+        assert not operand or not re.findall(r"= (?:bf16|f16|f32|s32)\[28672,4096\]", text), "a matrix was widened"

@@ -5,16 +5,24 @@ from dataclasses import dataclass
 import jax
 import jax.numpy as jnp
 import pytest
+from msgspec.structs import replace
 
-from jaxserve.engine.kernel_choice import choose_attention
+from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.config import Config
+from jaxserve.engine.kernel_choice import choose_kernels
 from jaxserve.errors import StartupError
 from jaxserve.messages import Notice
+from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, xla
 from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.quantised import backends as products
+from jaxserve_kernels.quantised.xla import product
 from jaxserve_sharding.gpus import HOPPER
+from tests.support.checkpoints import CHECKPOINTS
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Pallas needs a jax for Python 3.12")
 SHAPES = Shapes(1, 4, 64, 16, "bfloat16")
+TINY = read_architecture(CHECKPOINTS / "llama3-tiny")
 
 
 @dataclass(frozen=True)
@@ -36,8 +44,13 @@ def choose(monkeypatch):
     def run(asked="auto", fault=None, capability=9, shapes=SHAPES, set_aside=()):
         told = []
         monkeypatch.setattr(backends, "load", lambda name, target: xla.FOR_GPU if name == "xla" else Kernel(fault))
-        name, failed = choose_attention(
-            asked, shapes, [None, 40], backends.Target(capability, 132, HOPPER), dict(set_aside), told.append
+        sizes = {"heads": shapes.group, "kv_heads": 1, "head_dim": shapes.dim, "windows": (None, 40)}
+        config, target = (
+            Config(attention_backend=asked, block_size=shapes.page_size),
+            backends.Target(capability, 132, HOPPER),
+        )
+        name, _, failed = choose_kernels(
+            config, replace(TINY, **sizes), shapes.dtype, target, dict(set_aside), told.append
         )
         assert failed == list(set_aside)
         return name, [message.text for message in told if isinstance(message, Notice)]
@@ -75,3 +88,26 @@ def test_a_faulty_kernel_is_set_aside_in_one_line_unless_it_was_named(choose, fa
 def test_where_the_kernel_does_not_apply_the_log_says_why(choose, capability, shapes, words):
     name, [line] = choose(capability=capability, shapes=shapes)
     assert name == "xla" and words in line
+
+
+@pytest.mark.parametrize("fault", [None, "one-code", "one-scale"])
+def test_the_linear_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, fault):
+    def kernel(x, weight, result):
+        values = weight.values.at[3, 7].set(weight.values[3, 7] ^ (fault == "one-code"))
+        scales = weight.scales.at[2, 5].multiply(1.1 if fault == "one-scale" else 1)
+        return product(x.astype(result), weight._replace(values=values, scales=scales), matmul.on_cpu, result)
+
+    def choose(set_aside):
+        told, model = [], read_architecture(CHECKPOINTS / "llama3-tiny-w4a16")
+        target = backends.Target(8, 108, HOPPER)
+        return choose_kernels(Config(attention_backend="xla"), model, "float16", target, set_aside, told.append), told
+
+    monkeypatch.setattr(products, "load", lambda *_: products.Products(kernel))
+    if not fault:
+        chosen, [trial] = choose({})
+        assert chosen.linear == "pallas" and trial.kernel == "pallas linear"
+        return
+    with pytest.raises(StartupError, match="its result is off by") as first_engine:
+        choose({})
+    chosen, [notice] = choose({"pallas linear": first_engine.value.problem})
+    assert chosen == ("xla", "xla", ["pallas linear"]) and "linear kernel FAILED ITS CHECK" in notice.text

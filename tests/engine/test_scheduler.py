@@ -21,24 +21,24 @@ from jaxserve.messages import NOT_A_NUMBER, Add, Sampling, Score
 VOCAB = 5  # Small, so that prefixes often match and stop ids often come.
 
 
-def digest(context, token):
-    return zlib.crc32(np.array([*context, token], np.int64).tobytes())
+def digest(context, token, adapter):
+    return zlib.crc32(np.array([*context, token], np.int64).tobytes() + adapter.encode())
 
 
-def states(tokens):
+def states(tokens, adapter):
     kv = []
     for token in tokens:
-        kv.append(digest(kv, token))
+        kv.append(digest(kv, token, adapter))
     return kv
 
 
 def alone(order):
-    kv, output = states(order.prompt + order.output), list(order.output)
+    kv, output = states(order.prompt + order.output, order.adapter), list(order.output)
     while len(output) < order.max_tokens:
         output.append((kv[-1] + order.sampling.seed) % VOCAB)
         if output[-1] in order.stop_ids:
             break
-        kv.append(digest(kv, output[-1]))
+        kv.append(digest(kv, output[-1], order.adapter))
     return output
 
 
@@ -48,7 +48,8 @@ class Device:
         self.most_tokens, self.in_flight = limits.tokens, deque()
         self.pool = np.zeros((limits.pages + 1, limits.page_size), np.int64)
         self.table = np.zeros((limits.slots + 1, limits.table_width), int)
-        self.last, self.seed = np.zeros((2, limits.slots + 1), int)
+        self.last, self.seed, self.adapter = np.zeros((3, limits.slots + 1), int)
+        self.installed = [""] * 3
 
     def launch(self, step):
         assert self.stages == 1 or batch.LAST_SAMPLED not in step.tokens  # Only the last stage knows what it drew.
@@ -61,9 +62,12 @@ class Device:
 
     def forward(self, step):
         limits, size = self.limits, self.limits.page_size
+        for slot, key in step.installs:
+            self.installed[slot] = key
         for admission in step.admissions:
             slots, words, pages = packing.unpack_admissions(packing.pack_admissions([admission], limits))
             self.table[slots], self.seed[slots] = pages, packing.unpack_options(words.copy())["seed"][:, 1]
+            self.adapter[slots] = packing.unpack_options(words.copy())["adapter"]
         assert len(step.tokens) <= limits.tokens
         bucket = batch.bucket(limits.token_buckets, len(step.tokens))
         tokens, *rows = packing.unpack_forward(packing.pack_forward(step, bucket, limits), bucket)
@@ -73,7 +77,8 @@ class Device:
             for position in range(length - count, length):
                 token = tokens[len(self.hidden)]
                 context = self.pool[self.table[slot]].ravel()[:position]
-                self.hidden.append(digest(context, self.last[slot] if token == batch.LAST_SAMPLED else token))
+                token = self.last[slot] if token == batch.LAST_SAMPLED else token
+                self.hidden.append(digest(context, token, self.installed[self.adapter[slot]]))
                 self.pool[self.table[slot, position // size], position % size] = self.hidden[-1]
         self.computed += len(self.hidden)
 
@@ -90,7 +95,7 @@ class Harness:
     def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1):
         self.limits = Limits(tokens, slots, pages, page_size, max_length=pages * page_size)
         self.device = Device(self.limits, stages)
-        self.scheduler = Scheduler(self.limits, prefix_caching=caching, stages=stages)
+        self.scheduler = Scheduler(self.limits, prefix_caching=caching, stages=stages, adapter_slots=2)
         self.engine = Engine(self.scheduler, self.device, lambda order: None)
         self.orders, self.outputs, self.cached, self.scores = [], [], {}, {}
 
@@ -144,6 +149,7 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
                 random.choice([(), (), (0,)]),
                 random.randrange(VOCAB),
                 prompt_logprobs=random.choice([None, None, 0]),
+                adapter=random.choice(["", "", "", "a", "a", "b", "c"]),
             )
         elif action < 0.32 and harness.orders:
             victim = random.randrange(len(harness.orders))
@@ -156,7 +162,9 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
         assert output == alone(order)[: aborted.get(order.id)]
         if order.id not in aborted:  # Each prompt token is scored once, by the state of the one before it.
             scored = (
-                list(zip(states(order.prompt), order.prompt[1:], strict=False)) if order.prompt_logprobs == 0 else []
+                list(zip(states(order.prompt, order.adapter), order.prompt[1:], strict=False))
+                if order.prompt_logprobs == 0
+                else []
             )
             assert harness.scores.get(order.id, []) == scored
     assert harness.scheduler.load.used_pages == 0

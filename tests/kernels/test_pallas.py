@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from jaxserve_kernels.attention import backends, paged
 from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.quantised.form import Shape
 from jaxserve_sharding.gpus import GPUS
 from tests.support import pallas
 from tests.support.attention import TOLERANCES
@@ -141,3 +142,20 @@ def test_any_batch_reads_each_block_that_it_sees_once_for_each_tile_and_no_other
                     own[-1] // 128,
                 )
         token += count
+
+
+@pytest.mark.parametrize(
+    ("version", "shape", "dtype", "rows"),
+    [
+        ("hopper", Shape(256, 256 * 9, 4, 128, False), "bfloat16", 5),
+        ("hopper", Shape(64, 512, 8, 32, True), "bfloat16", 70),
+        ("ampere", Shape(128, 256, 4, 16, True), "float16", 24),
+        ("ampere", Shape(64, 256, 8, 128, False), "float16", 16),
+    ],
+)
+def test_the_linear_kernel_matches_numpy_without_a_race(apart, version, shape, dtype, rows):
+    assert apart(pallas.multiply, version, shape, dtype, rows) == (None, False)
+
+
+def test_a_linear_kernel_that_waits_too_late_fails_that_test(apart):
+    assert apart(pallas.multiply, "hopper", Shape(64, 256, 4, 128, False), "float16", 8, "wait") != (None, False)

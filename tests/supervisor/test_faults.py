@@ -53,7 +53,7 @@ def test_a_starting_server_says_so_and_leaves_no_engine_however_it_ends(serve, t
         import os, pathlib, time
         from jaxserve.checkpoint import loader
         note = pathlib.Path({str(tmp_path / "pid")!r})
-        loader.place = lambda *_: (note.write_text(str(os.getpid())), time.sleep(600))
+        loader.Loader.place = lambda *_: (note.write_text(str(os.getpid())), time.sleep(600))
     """
     http, port = free_ports()
     server = serve("llama3-tiny", f"--port={http}", f"--grpc-port={port}", engine_code=stuck)
@@ -72,7 +72,8 @@ def test_a_starting_server_says_so_and_leaves_no_engine_however_it_ends(serve, t
 
 
 def test_an_engine_that_dies_while_starting_is_reported_with_its_stage_and_its_last_words(serve):
-    dies = "import os\nfrom jaxserve.checkpoint import loader\nloader.place = lambda *_: (print('so long'), os.abort())"
+    dies = "import os\nfrom jaxserve.checkpoint.loader import Loader\n"
+    dies += "Loader.place = lambda *_: (print('so long'), os.abort())"
     server = serve("llama3-tiny", engine_code=dies)
     assert server.process.wait(120) == 1
     problem, fix = server.log.splitlines()[-2:]
@@ -114,8 +115,8 @@ def test_a_mesh_whose_all_reduce_is_wrong_or_hangs_never_serves(serve, code, how
 KERNEL_ABORTS = """
     import os
     from jaxserve.engine import kernel_choice, startup
-    choose = startup.choose_attention
-    startup.choose_attention = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
+    choose = startup.choose_kernels
+    startup.choose_kernels = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
     kernel_choice.backends.obstacle = lambda *_: None
     kernel_choice._fault = lambda *_, **__: os.abort()
 """
@@ -124,7 +125,7 @@ KERNEL_ABORTS = """
 # After a CUDA fault, every later call in that process fails too.
 KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
     def spoil(*_, **__):
-        startup.loader.place = None
+        startup.Loader.place = None
         return "it raised CUDA_ERROR_ILLEGAL_ADDRESS"
     kernel_choice._fault = spoil
 """

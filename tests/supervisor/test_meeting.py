@@ -47,12 +47,11 @@ def test_a_difference_ends_both_hosts_with_its_name(host, tmp_path, flags, code,
 
 
 def test_a_follower_that_cannot_start_tells_rank_0_why(host, tmp_path):
-    folder, leader = copy("qwen2-tiny", tmp_path), host(0)
-    (folder / "model.safetensors").write_bytes(b"cut")
+    folder, leader = tmp_path / "absent", host(0)
     until(lambda: "waiting for host 1" in leader.log)
     assert host(1, model=folder).error()[0] == 2
     status, problem, _ = leader.error()
-    assert status == 2 and "host 1 cannot start" in problem and "model.safetensors is cut off" in problem
+    assert status == 2 and "host 1 cannot start" in problem and "there is no folder" in problem
 
 
 @pytest.mark.parametrize(("rank", "words"), [(0, "host 1 did not join at 127.0.0.1"), (1, "host 0 did not answer")])
@@ -78,7 +77,9 @@ def test_hosts_may_differ_in_where_they_listen_and_keep_the_model_but_not_in_the
 
 
 def test_only_a_bandwidth_that_tcp_could_give_is_a_warning():
-    slow, fast = (judge_bandwidth(figure, gpu=True) for figure in (2.5, 45))
+    slow, fast = (
+        judge_bandwidth(figure, Config(device="cuda", tensor_parallel_size=2, nnodes=2)) for figure in (2.5, 45)
+    )
     assert slow.warning and "2.5 GB/s" in slow.text and "NCCL_DEBUG=INFO" in slow.text
     assert not fast.warning and "45 GB/s" in fast.text
 

@@ -15,8 +15,8 @@ REPETITION = json.loads((CHECKPOINTS / "variants.json").read_text())["repetition
 SMOLLM2 = json.loads((CHECKPOINTS / "smollm2-135m.json").read_text(encoding="utf-8"))
 
 
-def expected(name):
-    return json.loads((CHECKPOINTS / name / "expected.json").read_text(encoding="utf-8"))
+def expected(name, variant=""):
+    return json.loads((CHECKPOINTS / name / f"expected{variant}.json").read_text(encoding="utf-8"))
 
 
 def smollm2_folder():

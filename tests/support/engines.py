@@ -4,31 +4,40 @@ import itertools
 
 import jax
 
+from jaxserve.checkpoint.formats import fetch_tensors
 from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.checkpoint.hub import Source
 from jaxserve.config import Config
 from jaxserve.engine.batch import Limits
 from jaxserve.engine.programs import Programs
 from jaxserve.engine.startup import start_engine
 from jaxserve.messages import Add, Sampling, Start
-from jaxserve.models.llama import Runtime
-from jaxserve.models.weights import whole_model
+from jaxserve.models.linear import Runtime
+from jaxserve.models.matrices import whole_model
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import xla
+from jaxserve_kernels.quantised.backends import Products
 from jaxserve_sharding.mesh import make_mesh
 
-GREEDY = Sampling()
+GREEDY, PLAIN_PRODUCTS = Sampling(), Products()
 _ids = itertools.count()
+
+
+def opened(folder, config):
+    """The tensors, and the architecture as they show it to be."""
+    model = read_architecture(folder, config)
+    return fetch_tensors(Source("", folder, None), model)
 
 
 def start(folder, **settings):
     config = Config(**{"model": str(folder), "device": "cpu", "dtype": "float32", "max_num_seqs": 8} | settings)
-    return start_engine(Start(config, read_architecture(folder), str(folder), {}), lambda message: None)[0]
+    return start_engine(Start(config, opened(folder, config)[1], str(folder), {}), lambda message: None)[0]
 
 
-def order(case, sampling=GREEDY, done=0):
+def order(case, sampling=GREEDY, done=0, adapter=""):
     """Asks for as many tokens as the reference has, with the first `done` of them already made."""
     tokens = case["token_ids"]
-    return Add(next(_ids), case["prompt_token_ids"], tokens[:done], len(tokens), frozenset(), sampling)
+    return Add(next(_ids), case["prompt_token_ids"], tokens[:done], len(tokens), frozenset(), sampling, adapter=adapter)
 
 
 def run(engine, orders):
@@ -45,7 +54,7 @@ def run(engine, orders):
     return list(outputs.values()), list(cached.values())
 
 
-def programs(folder, dtype, *, devices=1, pages=16):
-    runtime = Runtime(make_mesh(jax.devices()[:devices]), matmul.on_cpu, xla.FOR_CPU)
-    model = read_architecture(folder)
+def programs(folder, dtype, *, devices=1, pages=16, products=PLAIN_PRODUCTS, **settings):
+    runtime = Runtime(make_mesh(jax.devices()[:devices]), matmul.on_cpu, xla.FOR_CPU, products)
+    model = opened(folder, Config(**settings))[1]
     return Programs(model, whole_model(model, devices), runtime, Limits(64, 4, pages, 16, 256), dtype, {})

@@ -80,3 +80,24 @@ def lower(gpu_name, shapes, window):
     with mock.patch.object(utils, "_infer_arch", return_value=gpu.capability):
         traced = check.run.trace(attention, queries, pool, rows, window)
         return traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+
+
+def multiply(version, shape, dtype, rows, fault=None):
+    """How the linear kernel differs from NumPy, and whether a race was found."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    from jaxserve_kernels.quantised import check, pallas
+
+    os.environ.update(INTERPRETER_ENVIRONMENT)
+    jax.config.update("jax_platforms", "cpu")
+    jax.clear_caches()
+    kernel = pallas.PallasProduct(version == "hopper", cores=2, interpret=True)
+    with contextlib.ExitStack() as stack:
+        for patch in _patches(version, fault):
+            stack.enter_context(mock.patch.object(*patch))
+        try:
+            return check.disagreement(kernel, shape, dtype, (rows,)), gpu_callbacks.get_races().races_found
+        except jax.errors.JaxRuntimeError as failure:
+            if "RACE DETECTED" not in str(failure):
+                raise
+            return None, True

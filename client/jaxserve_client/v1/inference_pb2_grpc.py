@@ -31,6 +31,7 @@ class InferenceServiceStub(object):
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
+    PERMISSION_DENIED   the operator has not turned this call on
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
@@ -63,6 +64,16 @@ class InferenceServiceStub(object):
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
                 response_deserializer=jaxserve_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/jaxserve.v1.InferenceService/LoadAdapter',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/jaxserve.v1.InferenceService/UnloadAdapter',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
 
 
 class InferenceServiceServicer(object):
@@ -71,6 +82,7 @@ class InferenceServiceServicer(object):
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
+    PERMISSION_DENIED   the operator has not turned this call on
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
@@ -106,6 +118,19 @@ class InferenceServiceServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """These two need a server with --lora-folder. Streams that are open keep the adapter that they began with.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_InferenceServiceServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -129,6 +154,16 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.GetModelInfoRequest.FromString,
                     response_serializer=jaxserve_dot_v1_dot_inference__pb2.GetModelInfoResponse.SerializeToString,
             ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'jaxserve.v1.InferenceService', rpc_method_handlers)
@@ -143,6 +178,7 @@ class InferenceService(object):
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
+    PERMISSION_DENIED   the operator has not turned this call on
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
@@ -247,6 +283,60 @@ class InferenceService(object):
             '/jaxserve.v1.InferenceService/GetModelInfo',
             jaxserve_dot_v1_dot_inference__pb2.GetModelInfoRequest.SerializeToString,
             jaxserve_dot_v1_dot_inference__pb2.GetModelInfoResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/LoadAdapter',
+            jaxserve_dot_v1_dot_inference__pb2.LoadAdapterRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/UnloadAdapter',
+            jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.UnloadAdapterResponse.FromString,
             options,
             channel_credentials,
             insecure,

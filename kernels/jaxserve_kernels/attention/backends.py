@@ -16,18 +16,23 @@ class Target(NamedTuple):
     tuning: Tuning
 
 
-def obstacle(name: str, shapes: Shapes, capability: int | None) -> str | None:
-    """Why this version cannot serve, or None if it can."""
-    if name == "xla":
-        return None
+def pallas_obstacle(name: str, dtype: str, capability: int | None) -> str | None:
+    """What stands in the way of any Pallas kernel."""
     if name == "pallas" and capability not in (8, 9):
         return "it needs a Hopper or Ampere GPU, such as an H100, H20 or A100"
     if name == "pallas-interpret" and capability is not None:
         return "the interpreter runs on a CPU"
     if jax.__version_info__ < ((0, 12) if name == "pallas-interpret" else (0, 11, 2)):
         return f"jax {jax.__version__} is too old for it; a newer jax needs Python 3.12"
-    if shapes.dtype not in ("bfloat16", "float16"):
-        return f"it needs bfloat16 or float16, not {shapes.dtype}"
+    return None if dtype in ("bfloat16", "float16") else f"it needs bfloat16 or float16, not {dtype}"
+
+
+def obstacle(name: str, shapes: Shapes, capability: int | None) -> str | None:
+    """Why this version cannot serve, or None if it can."""
+    if name == "xla":
+        return None
+    if common := pallas_obstacle(name, shapes.dtype, capability):
+        return common
     if shapes.dim not in (64, 128):
         return f"it needs a head size of 64 or 128, not {shapes.dim}"
     if shapes.group > 64:

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxserve_kernels import mosaic
 from jaxserve_kernels.attention.paged import HIDDEN, Rows, Shapes, Tuning, ceil_div, deal, take
 from jaxserve_kernels.attention.pallas import mma, wgmma, work
 from jaxserve_kernels.attention.pallas.blocks import Blocks
@@ -96,11 +97,7 @@ class PallasAttention:
 
     @property
     def _interpreter(self) -> Any:
-        if not self.interpret:
-            return None
-        from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # Public only from jax 0.12.
-
-        return InterpretGPUParams(detect_races=True)
+        return mosaic.interpreter() if self.interpret else None
 
     @property
     def _prefill_tile(self) -> int:

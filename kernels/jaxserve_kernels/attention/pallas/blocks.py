@@ -13,25 +13,15 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve_kernels.attention.paged import HIDDEN, ceil_div
 from jaxserve_kernels.attention.pallas.work import Item
+from jaxserve_kernels.mosaic import Ref, spread
 
-Ref = Any
 Layout = Any
 
 _WIPE = 64  # Tokens and columns that are cleaned at once, which is what fits in a few registers.
 
 
-def swizzled(shape: tuple[int, ...], dtype: Any, width: int = 128) -> Any:
-    """Shared memory as tensor cores read it, in tiles of 8 lines of `width` bytes."""
-    transforms = plgpu.TilingTransform((8, width // 2)), plgpu.SwizzleTransform(width)  # type: ignore[abstract]
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
-
-
 def read_item(items: Ref, index: jax.Array) -> Item:
     return Item(*(items[index, field] for field in range(len(Item._fields))))
-
-
-def spread(column: jax.Array, width: int) -> jax.Array:
-    return lax.broadcast_in_dim(column, (len(column), width), [0])
 
 
 class Softmax(NamedTuple):

@@ -6,6 +6,7 @@ Several thread blocks share an SM, and each fills the others' waits.
 """
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import jax
@@ -14,8 +15,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxserve_kernels import mosaic
 from jaxserve_kernels.attention.paged import KEYS, VALUES
-from jaxserve_kernels.attention.pallas.blocks import Blocks, Ref, Softmax, read_item, swizzled
+from jaxserve_kernels.attention.pallas.blocks import Blocks, Softmax, read_item
+from jaxserve_kernels.mosaic import Ref, swizzled
 
 HEIGHTS = (16, 32, 64)  # Of a tile.
 
@@ -72,28 +75,15 @@ class MmaKernel:
         warps = self.tile // 16  # Down the tile; the others lie along the context.
         kinds = plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC
         left, right, layout = (kind(dtype, m_warps=warps) for kind in kinds)
+        ring = mosaic.Ring(self.stages, 2 * blocks.copies, arrived)
+        mma = partial(mosaic.mma, interpreted=bool(self.interpreter))
 
         def fetch(step: jax.Array | int, stage: jax.Array | int) -> None:
-            def copy(source: Ref, into: Ref) -> None:
-                if self.tma:
-                    plgpu.copy_gmem_to_smem(source, into, arrived.at[stage])
-                else:
-                    plgpu.copy_gmem_to_smem(source, into, oob_mode=plgpu.OOBFillMode.PROMISE_IN_BOUNDS)
-
             @pl.when(step < item.blocks)
             def _() -> None:
-                pages = blocks.pages(page_table, item, step)
+                pages, copy = blocks.pages(page_table, item, step), partial(ring.copy, stage)
                 blocks.fetch(pool, pages, (head, KEYS), keys.at[stage], copy)
                 blocks.fetch(pool, pages, (head, VALUES), values.at[stage], copy)
-
-        def wait(step: jax.Array, stage: jax.Array) -> None:
-            if self.tma:
-                plgpu.barrier_wait(arrived.at[stage])
-                return
-            # cp.async counts the copies that may still be on their way, and near the end there are fewer.
-            later = (self.stages - 1) * 2 * blocks.copies
-            full = step + self.stages <= item.blocks
-            lax.cond(full, lambda: plgpu.wait_gmem_to_smem(later), lambda: plgpu.wait_gmem_to_smem(0))
 
         @pl.when(item.blocks > 0)
         def _() -> None:
@@ -104,12 +94,10 @@ class MmaKernel:
 
             def one_block(step: jax.Array, state: Softmax) -> Softmax:
                 stage = lax.rem(step, self.stages)
-                wait(step, stage)
+                ring.wait(step, stage, item.blocks)
                 scores = plgpu.layout_cast(jnp.zeros((self.tile, blocks.size), jnp.float32), layout)
                 for part, columns in zip(queries, halves, strict=True):
-                    scores = self._mma(
-                        scores, part, plgpu.load(keys.at[stage, :, columns].transpose((1, 0)), layout=right)
-                    )
+                    scores = mma(scores, part, plgpu.load(keys.at[stage, :, columns].transpose((1, 0)), layout=right))
                 weights, state = blocks.weigh(blocks.mask(scores, item.origin, item, step, layout), state)
                 pl.when(blocks.has_tail(item, step))(lambda: blocks.wipe_tail(values.at[stage], item, step))
                 staged[...] = weights.astype(dtype)  # An accumulator cannot become a left operand in registers.
@@ -119,9 +107,8 @@ class MmaKernel:
                         plgpu.load(staged.at[:, run], layout=left),
                         plgpu.load(values.at[stage, run], layout=right),
                     )
-                    state = state._replace(mixed=self._mma(state.mixed, *operands))
-                if self.tma:
-                    plgpu.commit_smem()  # The copy engine must not overtake the reads of this stage.
+                    state = state._replace(mixed=mma(state.mixed, *operands))
+                ring.release()
                 fetch(step + self.stages, stage)
                 return state
 
@@ -131,17 +118,4 @@ class MmaKernel:
             out[head, index] = plgpu.load(
                 result, layout=plgpu.Layout.SMEM_GMEM_COPY(result.shape, dtype, swizzle=blocks.dim)
             )
-            _store_few(weight.at[head, index], state.peak + jnp.log2(state.total))
-
-    def _mma(self, into: jax.Array, left: jax.Array, right: jax.Array) -> jax.Array:
-        if self.interpreter:  # It has no mma.
-            return into + left.astype(jnp.float32) @ right.astype(jnp.float32)
-        return plgpu.mma(into, left, right)
-
-
-def _store_few(into: Ref, values: jax.Array) -> None:
-    """Fewer bytes than a cache line, which jax 0.12 must be told to allow."""
-    if hasattr(plgpu, "store"):
-        plgpu.store(into, values, optimized=False)
-    else:
-        into[...] = values
+            mosaic.store_few(weight.at[head, index], state.peak + jnp.log2(state.total))

@@ -16,8 +16,9 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve_kernels.attention.paged import KEYS, VALUES
-from jaxserve_kernels.attention.pallas.blocks import Blocks, Ref, Softmax, read_item, swizzled
+from jaxserve_kernels.attention.pallas.blocks import Blocks, Softmax, read_item
 from jaxserve_kernels.attention.pallas.work import ALIGNMENT, Item
+from jaxserve_kernels.mosaic import Ref, swizzled
 
 LINES = 64  # Of one multiplier: the height of a wgmma.
 MULTIPLIERS = 2

@@ -1,0 +1,31 @@
+"""Keeps the books of the adapters' slots on the devices."""
+
+from collections import Counter, OrderedDict
+
+
+class AdapterSlots:
+    """Slots count from 1. An adapter that no running request uses stays until its slot is needed."""
+
+    def __init__(self, count: int) -> None:
+        self._count = count
+        self._slots: OrderedDict[str, int] = OrderedDict()  # The least recently used comes first.
+        self._users: Counter[str] = Counter()
+
+    def has_room_for(self, key: str) -> bool:
+        return not key or key in self._slots or len(self._users) < self._count
+
+    def take(self, key: str, installs: list[tuple[int, str]]) -> int:
+        """The adapter's slot, or 0 for none. If it must first be put there, that is added to `installs`."""
+        if not key:
+            return 0
+        if key not in self._slots:
+            idle = (each for each in self._slots if each not in self._users)
+            self._slots[key] = len(self._slots) + 1 if len(self._slots) < self._count else self._slots.pop(next(idle))
+            installs.append((self._slots[key], key))
+        self._users[key] += 1
+        return self._slots[key]
+
+    def release(self, key: str) -> None:
+        if key:
+            self._users -= Counter([key])
+            self._slots.move_to_end(key)
