@@ -177,6 +177,12 @@ class Config:
             raise StartupError(f"--master-port {self.master_port} is also a serving port", "a port for each")
 
     @property
+    def adapter_slots(self) -> int:
+        """Every slot costs memory and time, so there are no more than could ever be filled."""
+        fixed = self.lora_modules and not self.lora_folder
+        return self.enable_lora * (min(self.max_loras, len(self.lora_modules)) if fixed else self.max_loras)
+
+    @property
     def interprets(self) -> bool:
         return "pallas-interpret" in (self.attention_backend, self.linear_backend)
 

@@ -130,7 +130,7 @@ def read_architecture(folder: Path, config: Config | None = None) -> Architectur
         qk_norm=family == "qwen3",
         tied_embeddings=raw.tie_word_embeddings,
         dtype=raw.dtype or raw.torch_dtype or "float32",
-        adapter_slots=config.max_loras * config.enable_lora,
+        adapter_slots=config.adapter_slots,
         adapter_rank=config.max_lora_rank * config.enable_lora,
     )
     return with_quantization(model, folder, None if config.quantization == "none" else config.quantization)

@@ -83,8 +83,8 @@ def rehearse(order: Rehearse, tell: Callable[[FromEngine], None]) -> Rehearsed:
 
 
 def _all_reduces(program: Compiled) -> int:
-    """By channel, since the text shows an asynchronous one twice."""
-    return len(set(re.findall(r" all-reduce(?:-start)?\(.*channel_id=(\d+)", program.as_text() or "")))
+    """In the entry alone, since the text shows an asynchronous one a second time before it."""
+    return len(re.findall(r" all-reduce(?:-start)?\(", (program.as_text() or "").partition("\nENTRY ")[2]))
 
 
 def _launches(before: Path) -> str:

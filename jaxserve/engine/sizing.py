@@ -83,6 +83,8 @@ def estimate_working_bytes(config: Config, model: Architecture, dtype: str, limi
     vocab, mlp = (even_spans(width, config.tensor_parallel_size)[0].size for width in (model.vocab, model.mlp))
     held = limits.tokens * model.embed * ITEMSIZES[dtype] + 4 * (limits.slots + 1) * (2 * vocab + limits.table_width)
     forward = limits.tokens * (3 * mlp + 3 * model.embed) * ITEMSIZES[dtype]
+    if any(scheme.activations for _, scheme in model.schemes):  # An 8-bit product gives 32 bits.
+        forward += limits.tokens * (2 * mlp + 2 * model.embed) * 2
     logits = 4 * vocab * (4 * limits.rows(limits.tokens) + limits.score_chunk)
     matrices = list_matrices(model, whole_model(model, config.tensor_parallel_size)).values() if model.schemes else ()
     unpacked = max(

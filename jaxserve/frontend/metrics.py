@@ -86,7 +86,7 @@ class Metrics:
             "vllm:lora_requests_info", "Adapters in use; the value is a time stamp.", labels=labels
         )
         names = (",".join(sorted(each)) for each in self.adapters_in_use())
-        family.add_metric([config.model_names[0], str(config.max_loras * config.enable_lora), *names], time.time())
+        family.add_metric([config.model_names[0], str(config.adapter_slots), *names], time.time())
         yield family
 
     def on_ready(self, ready: Ready, stage_seconds: dict[str, float], *, safe_mode: bool) -> None:

@@ -40,7 +40,11 @@ class ServedModel:
 
     def facts(self) -> dict[str, str]:
         """What must be the same on every host."""
-        facts = {f"the model's {name}": str(value) for name, value in asdict(self.architecture).items()}
+        facts = {
+            f"the model's {name}": str(value)
+            for name, value in asdict(self.architecture).items()
+            if not name.startswith("adapter_")
+        }  # Rank 0 decides those.
         if self.tensors:
             names = expected_tensors(self.architecture)
             facts |= {f"the digest of the checkpoint's {name}": self.tensors.digest(name) for name in names}

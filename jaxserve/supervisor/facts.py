@@ -16,7 +16,7 @@ from jaxserve_client import __version__
 _PACKAGES = ("jax", "jaxlib", "flax", "jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
 # The settings that shape an engine. Any other is about one host, or matters only on rank 0.
 _SHARED_GROUPS = ("placement", "memory", "scheduling", "kernels")
-_ALSO_SHARED = ("dtype", "max_model_len", "load_format", "max_logprobs", "step_timeout", "enable_lora")
+_ALSO_SHARED = ("dtype", "max_model_len", "load_format", "max_logprobs", "step_timeout")
 _OWN = ("node_rank", "master_addr", "master_port", "max_num_queued_reqs")
 
 

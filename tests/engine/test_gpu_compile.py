@@ -173,12 +173,14 @@ def quantised(name, **changes):
 
 @pytest.mark.parametrize("gpu", [pytest.param("h100", marks=pytest.mark.release), "a100-80gb"])
 def test_gptq_with_adapters_is_unpacked_by_the_kernel_and_needs_no_more_collectives(tmp_path, gpu):
-    made = compile_case(tmp_path, quantised("mistral-tiny-gptq", group_size=128), 1, f"--gpu {gpu} -tp 4 --enable-lora")
-    assert made.compiled["linear_backend"] == "pallas" and made.compiled["all_reduces"] == 2 + 1
-    assert sorted(text.count('custom_call_target="mosaic_gpu') for text in made.forwards) == [2, 2 + 4]
+    made = compile_case(tmp_path, quantised("mistral-tiny-gptq", group_size=128), 3, f"--gpu {gpu} -tp 4 --enable-lora")
+    assert made.compiled["linear_backend"] == "pallas" and made.compiled["all_reduces"] == 3 * 2 + 1
+    assert sorted(text.count('custom_call_target="mosaic_gpu') for text in made.forwards) == [3 * 2, 3 * (2 + 4)]
     assert not re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter)", "".join(made.forwards))
     assert set(re.findall(r"(\d+) bytes spill", "".join(made.ptxas))) == {"0"}
     assert max(int(re.search(r"smem_scratch_bytes=(\d+)", text)[1]) for text in made.resources) < SHARED_MEMORY[gpu]
+    # The largest step unpacks its matrices. All of them at once would be 312 MiB more.
+    assert made.compiled["working_bytes"] < made.estimate["working_bytes_per_device"] + 2**27
     kernels = [text for text in made.ptx if "0x000F000F" in text]
     assert len(kernels) == 4 and not any(re.search(r"cvt\.rn\.\w+\.[us]\d", text) for text in kernels)
     assert all(("cp.async.bulk" in text) == (gpu == "h100") and "mma.sync" in text for text in kernels)

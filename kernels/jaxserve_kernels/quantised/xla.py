@@ -11,7 +11,8 @@ from jaxserve_kernels.quantised.form import RUN, Quantised
 
 def product(x: jax.Array, weight: Quantised, matmul: Matmul, result: DTypeLike) -> jax.Array:
     """x is [rows, in], and is not quantised."""
-    values = _once_there_is(x, weight.values)
+    # Unpacking depends on no activation, so XLA would be free to unpack every matrix at the start of the step.
+    x, values = lax.optimization_barrier((x, weight.values))
     if not weight.packed:  # A GPU widens these inside the product.
         return (matmul(x, values.astype(x.dtype), jnp.float32) * weight.scales).astype(result)
     bits, out = weight.bits(x.shape[1]), len(values)
@@ -33,8 +34,3 @@ def eight_bit_product(x: jax.Array, weight: Quantised, result: DTypeLike) -> jax
         narrow, weight.values, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32 if whole else jnp.float32
     )
     return (sums * scale * weight.scales).astype(result)
-
-
-def _once_there_is(x: jax.Array, values: jax.Array) -> jax.Array:
-    """Unpacking depends on no activation, so XLA would be free to unpack every matrix at the start of the step."""
-    return lax.optimization_barrier((x, values))[1]
