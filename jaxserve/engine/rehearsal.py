@@ -83,8 +83,10 @@ def rehearse(order: Rehearse, tell: Callable[[FromEngine], None]) -> Rehearsed:
 
 
 def _all_reduces(program: Compiled) -> int:
-    """In the entry alone, since the text shows an asynchronous one a second time before it."""
-    return len(re.findall(r" all-reduce(?:-start)?\(", (program.as_text() or "").partition("\nENTRY ")[2]))
+    """The text shows an asynchronous one twice. XLA's own have a channel each, and ours share one but have names."""
+    return len(
+        set(re.findall(r"%(psum\.\d+)?\S* = .* all-reduce(?:-start)?\(.*channel_id=(\d+)", program.as_text() or ""))
+    )
 
 
 def _launches(before: Path) -> str:

@@ -86,7 +86,7 @@ class Linear(nnx.Module):
             # Every token meets every slot, which is cheap at these ranks, and keeps only what its own gives.
             low = matmul(x, own.lora_a, x.dtype).reshape(*adapters.shape, -1)
             low = jnp.where(adapters[..., None], low, 0).reshape(len(x), -1)
-            y = (y + jnp.dot(low, own.lora_b, precision="highest", preferred_element_type=jnp.float32)).astype(result)
+            y += matmul(low, own.lora_b.T, result)
         return lax.psum(y, TENSOR) if self.axes[0] == "embed" and self.runtime.mesh.size > 1 else y
 
 

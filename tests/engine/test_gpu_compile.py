@@ -176,6 +176,7 @@ def test_gptq_with_adapters_is_unpacked_by_the_kernel_and_needs_no_more_collecti
     made = compile_case(tmp_path, quantised("mistral-tiny-gptq", group_size=128), 3, f"--gpu {gpu} -tp 4 --enable-lora")
     assert made.compiled["linear_backend"] == "pallas" and made.compiled["all_reduces"] == 3 * 2 + 1
     assert sorted(text.count('custom_call_target="mosaic_gpu') for text in made.forwards) == [3 * 2, 3 * (2 + 4)]
+    assert gpu != "h100" or (made.compiled["decode_cuda_graphs"], made.compiled["decode_nccl_calls"]) == (2, 0)
     assert not re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter)", "".join(made.forwards))
     assert set(re.findall(r"(\d+) bytes spill", "".join(made.ptxas))) == {"0"}
     assert max(int(re.search(r"smem_scratch_bytes=(\d+)", text)[1]) for text in made.resources) < SHARED_MEMORY[gpu]
