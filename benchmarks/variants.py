@@ -85,7 +85,7 @@ async def main() -> None:
                 measured.append(await rate(client, streams, [*(await client.model_info()).adapters] or [None], rng))
         print("| server | perplexity | weights | 1 stream, tokens/s | 16 streams, tokens/s |\n" + "| --- " * 5 + "|")
         for label, server in servers.items():
-            quality = "" if "adapters" in label else f"{await perplexity(server.client):.2f}"
+            quality = "" if "adapters" in label else f"{await perplexity(server.client):.3f}"
             speeds = " | ".join(spread(rates[label, streams][1:], 1) for streams in (1, 16))
             print(f"| {label} | {quality} | {await server.found(r'holds (.*) of weights')} | {speeds} |", flush=True)
 

@@ -25,7 +25,8 @@ _UNSUPPORTED = (
     *("target_parameters", "alora_invocation_tokens", "use_qalora", "use_bdlora"),
     *("arrow_config", "kasa_config", "monteclora_config"),
 )
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
+# Others, such as PiSSA, take something out of the base, which the adapter alone cannot say.
+_LEAVE_THE_BASE = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 Rank = Annotated[int, msgspec.Meta(gt=0)]
 
@@ -93,7 +94,7 @@ def _read_settings(path: Path) -> _Settings:
         for name, usual in (("peft_type", "lora"), ("bias", "none"))
         if str(given.get(name, usual)).lower() != usual
     ]
-    if str(start := given.get("init_lora_weights")).lower().startswith(_CHANGE_THE_BASE):
+    if str(start := given.get("init_lora_weights")).lower() not in _LEAVE_THE_BASE:
         refused.append(f"init_lora_weights {start}")
     if refused:
         raise StartupError(f"{path} asks for {refused[0]}, which is not supported", _MERGE)

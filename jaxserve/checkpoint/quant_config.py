@@ -23,6 +23,11 @@ class _Unsupported(Exception):
     pass
 
 
+class _Whole(msgspec.Struct):
+    quantization_config: dict[str, Any] | None = None
+    compression_config: dict[str, Any] | None = None
+
+
 class _Gptq(msgspec.Struct):
     bits: int
     group_size: GroupSize = 128
@@ -45,6 +50,7 @@ class _Awq(msgspec.Struct):
     q_group_size: GroupSize = 128
     zero_point: bool = True
     version: str = "gemm"
+    format: str | None = None
     backend: str | None = None
     modules_to_not_convert: list[str] | None = None
 
@@ -105,18 +111,23 @@ def with_quantization(model: Architecture, folder: Path, asked: str | None) -> A
 
 
 def _find(folder: Path) -> tuple[Path, str | None, dict[str, Any]]:
-    path = folder / "config.json"
-    whole = read_json(path, dict[str, Any])
-    settings, usual = whole.get("quantization_config") or whole.get("compression_config"), "unnamed"
+    """A file of the tool's own gives what config.json leaves out, since transformers drops keys that it does not know."""
+    path, usual = folder / "config.json", "unnamed"
+    whole = read_json(path, _Whole)
+    settings = whole.quantization_config or whole.compression_config or {}
+    if isinstance(inner := settings.get("quantization_config"), dict):  # As early compressed-tensors nested it.
+        settings = settings | inner
     for name, writer in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        if not settings and (folder / name).exists():
-            path, settings, usual = folder / name, read_json(folder / name, dict[str, Any]), writer
-    if not settings:
-        return path, None, {}
-    if not isinstance(settings, dict):
-        raise StartupError(f"the quantisation in {path} is not an object", "correct it")
-    method = str(settings.get("quant_method") or usual).lower()
-    return path, method.replace("compressed_tensors", "compressed-tensors"), settings
+        own = read_json(folder / name, dict[str, Any], optional=True)
+        if own and str(settings.get("quant_method", writer)).lower() == writer:
+            for key in ("bits", "checkpoint_format"):
+                if None not in (values := (settings.get(key), own.get(key))) and values[0] != values[1]:
+                    problem = f"{key} is {values[0]} in {folder / 'config.json'}, but {values[1]} in {name}"
+                    raise StartupError(problem, "correct the one that is wrong")
+            path, usual = path if settings else folder / name, writer
+            settings = own | {key: value for key, value in settings.items() if value is not None}
+    method = str(settings.get("quant_method") or usual).lower().replace("compressed_tensors", "compressed-tensors")
+    return path, method if settings else None, settings
 
 
 def _parsed(settings: dict[str, Any], kind: type[T]) -> T:
@@ -156,8 +167,9 @@ def _gptq(settings: dict[str, Any]) -> SchemeOf:
 
 def _awq(settings: dict[str, Any]) -> SchemeOf:
     given = _parsed(settings, _Awq)
-    if (bits := given.bits or given.w_bit or 4) != 4 or given.version.lower() != "gemm" or given.backend == "llm-awq":
-        raise _Unsupported(f"AWQ with {bits} bits in the layout {given.backend or given.version}")
+    layout = "llm-awq" if given.backend == "llm-awq" else (given.format or given.version).lower()
+    if (bits := given.bits or given.w_bit or 4) != 4 or layout != "gemm":
+        raise _Unsupported(f"AWQ with {bits} bits in the layout {layout}")
     scheme = Scheme("awq", 4, max(given.group_size or given.q_group_size, 0), symmetric=False)
     if not given.zero_point:
         raise _Unsupported("AWQ without zero points")

@@ -31,7 +31,9 @@ def is_stored_plain(module: str, headers: Mapping[str, Header]) -> bool:
     return bool(weight and weight.dtype in FLOATS and f"{module}.weight_scale" not in headers)
 
 
-def stored_tensors(module: str, scheme: Scheme, shape: tuple[int, int]) -> dict[str, Expected]:
+def stored_tensors(
+    module: str, scheme: Scheme, shape: tuple[int, int], headers: Mapping[str, Header]
+) -> dict[str, Expected]:
     (out, inputs), words = shape, ("I32",)
     groups, across, down = (
         -(-inputs // (scheme.group or inputs)),
@@ -45,8 +47,12 @@ def stored_tensors(module: str, scheme: Scheme, shape: tuple[int, int]) -> dict[
         plain = Expected(shape, ("F8_E4M3",) if scheme.fp8 else ("I8",))
         tensors = {"weight_packed": Expected((out, across), words)} if packed else {"weight": plain}
         tensors["weight_scale"] = Expected((out, groups), or_single=one)
-        if not scheme.symmetric:  # Older versions did not pack these.
-            tensors["weight_zero_point"] = Expected(None, ("I32", "I8"))
+        if not scheme.symmetric:
+            points = headers.get(f"{module}.weight_zero_point")
+            in_words = points and points.dtype == "I32"  # Older versions did not pack them.
+            tensors["weight_zero_point"] = (
+                Expected((down, groups), words) if in_words else Expected((out, groups), ("I8",), one)
+            )
     else:
         weight = Expected((inputs, down) if scheme.layout == "awq" else (across, out), words)
         tensors = {"qweight": weight, "qzeros": Expected((groups, down), words), "scales": Expected((groups, out))}
@@ -82,7 +88,7 @@ def read_codes(tensors: Tensors, module: str, scheme: Scheme, shape: tuple[int, 
     scales, points = for_each_row(read("weight_scale").astype(np.float32)), None
     if not scheme.symmetric:
         points = read("weight_zero_point")
-        packed = points.dtype == np.int32 and points.shape == (-(-out * bits // 32), groups)
+        packed = points.dtype == np.int32
         points = _unpack(points.T, bits, out).T if packed else for_each_row(points.astype(np.int16) + middle)
     stored = read("weight_packed" if scheme.layout == "packed" else "weight")
     if scheme.layout == "packed":

@@ -29,13 +29,14 @@ class Header(NamedTuple):
     shape: tuple[int, ...]
 
 
+INDEX = "model.safetensors.index.json"
 FLOATS = ("BF16", "F16", "F32")
 DTYPES = {"BF16": "bfloat16", "F16": "float16", "F32": "float32", "F8_E4M3": "float8_e4m3fn"}
 DTYPES |= {"I8": "int8", "I32": "int32", "I64": "int64"}
 
 
 class Expected(NamedTuple):
-    shape: tuple[int, ...] | None
+    shape: tuple[int, ...]
     dtypes: tuple[str, ...] = FLOATS
     or_single: bool = False  # One number, of any shape, may stand for all.
 
@@ -49,8 +50,8 @@ def check_headers(folder: Path, headers: Mapping[str, Header], expected: Mapping
         path, dtype, found = headers[name]
         if dtype not in dtypes:
             raise StartupError(f"{name} in {path} has the type {dtype}", " or ".join(map(DTYPES.__getitem__, dtypes)))
-        if shape not in (None, found) and not (or_single and math.prod(found) == 1):
-            problem = f"{name} in {path} has the shape {list(found)}, but config.json implies {list(shape or ())}"
+        if shape != found and not (or_single and math.prod(found) == 1):
+            problem = f"{name} in {path} has the shape {list(found)}, but config.json implies {list(shape)}"
             raise StartupError(problem, "the config.json that came with these weights")
 
 
@@ -58,10 +59,23 @@ class _Index(msgspec.Struct):
     weight_map: dict[str, str] = {}
 
 
+class _AutoGptq(msgspec.Struct):
+    bits: int | None = None
+    group_size: int = -1
+    model_file_base_name: str | None = None
+
+
 def weight_files(folder: Path) -> list[str]:
-    """Only what the index names counts, so `consolidated.safetensors` and `original/` are neither fetched nor read."""
-    index = read_json(folder / "model.safetensors.index.json", _Index, optional=True)
-    return sorted(set(index.weight_map.values())) or ["model.safetensors"]
+    """Only what the index names counts, so `consolidated.safetensors` and `original/` are neither fetched nor read.
+
+    With no index it is the one file that is there, or else each name that this file could have.
+    """
+    if named := read_json(folder / INDEX, _Index, optional=True).weight_map:
+        return sorted(set(named.values()))
+    gptq = read_json(folder / "quantize_config.json", _AutoGptq, optional=True)
+    stems = ["model", gptq.model_file_base_name, gptq.bits and f"gptq_model-{gptq.bits}bit-{gptq.group_size}g"]
+    names = list(dict.fromkeys(Path(f"{stem}.safetensors").name for stem in stems if stem))
+    return [name for name in names if (folder / name).exists()][:1] or names
 
 
 class Safetensors:
@@ -70,7 +84,7 @@ class Safetensors:
     def __init__(self, folder: Path, files: list[str] | None = None) -> None:
         self.headers: dict[str, Header] = {}
         files = files or weight_files(folder)
-        if files == ["model.safetensors"] and not (folder / files[0]).exists():
+        if files[0] == "model.safetensors" and not (folder / files[0]).exists():
             pickles = sorted(path.name for pattern in ("*.bin", "*.pth", "*.pt") for path in folder.glob(pattern))
             raise StartupError(
                 f"{folder} has neither model.safetensors nor model.safetensors.index.json; "

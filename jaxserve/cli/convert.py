@@ -33,7 +33,9 @@ def run(arguments: argparse.Namespace) -> int:
     conversion.check_destination(out)
     model = open_model(config)
     assert model.tensors
-    needed = expected_tensors(model.architecture)  # With every index, also one that shows there to be no order.
+    needed = expected_tensors(
+        model.architecture, model.tensors
+    )  # With every index, also one that shows there to be no order.
     files = {name: model.folder / name for name in hub.CONFIG_FILES}
     files |= {name: model.tokenizer_folder / name for name in hub.TOKENIZER_FILES}
     with Stages("preparing") as stages:

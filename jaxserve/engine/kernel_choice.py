@@ -108,11 +108,12 @@ def packed_shapes(model: Architecture, devices: int) -> set[Shape]:
 
 
 def linear_fault(name: str, shapes: set[Shape], dtype: str, target: Target) -> str | None:
-    """Each kind of matrix, with few rows and with many. They are small: the code is the same at any size."""
+    """Each kind of matrix, with each height of tile. They are small, since size changes only how long the loops are."""
     kernel = products.load(name, target, dtype).kernel
     assert kernel
-    small = sorted({shape._replace(out=128, columns=9 * BLOCK) for shape in shapes if products.takes(shape)})
-    return next(filter(None, (product_check.disagreement(kernel, shape, dtype, (5, 64)) for shape in small)), None)
+    small = {shape._replace(out=128 - shape.out % 128, columns=9 * BLOCK) for shape in shapes if products.takes(shape)}
+    faults = (product_check.disagreement(kernel, shape, dtype, (5, 16, 32, 64)) for shape in sorted(small))
+    return next(filter(None, faults), None)
 
 
 def _unless_raised(fault_of: Callable[[str], str | None], name: str) -> str | None:

@@ -46,7 +46,7 @@ class ServedModel:
             if not name.startswith("adapter_")
         }  # Rank 0 decides those.
         if self.tensors:
-            names = expected_tensors(self.architecture)
+            names = expected_tensors(self.architecture, self.tensors)
             facts |= {f"the digest of the checkpoint's {name}": self.tensors.digest(name) for name in names}
         return facts
 

@@ -48,6 +48,7 @@ def test_an_adapter_on_some_layers_only_equals_the_model_with_it_merged_in(tmp_p
         ({"bias": "all"}, None, "asks for bias all"),
         ({"peft_type": "IA3"}, None, "peft_type IA3"),
         ({"init_lora_weights": "pissa_niter_4"}, None, "init_lora_weights pissa"),
+        ({"init_lora_weights": "astra"}, None, "init_lora_weights astra"),
         ({"r": 4}, None, r"is \(8, 128\), but this model and its rank need \(4, 128\)"),
         ({"rank_pattern": {"(": 2}}, None, "no regular expression"),
         ({"lora_alpha": "much"}, None, "not as expected"),

@@ -37,6 +37,8 @@ def stored(tool, codes, scales, zeros, index, bits):
         return {"qweight": words(codes.T, 4, order), "qzeros": words(zeros.T, 4, order), "scales": scales.T}
     if tool == "pack-quantized":
         named = {"weight_packed": words(codes, bits), "weight_zero_point": words(zeros.T, bits).T}
+        if (zeros == 2 ** (bits - 1)).all():
+            del named["weight_zero_point"]
         return named | {"weight_scale": scales, "weight_g_idx": index, "weight_shape": np.array(codes.shape)}
     signed = [(each - 2 ** (bits - 1)).astype(np.int8) for each in (codes, zeros)]
     return {"weight": signed[0], "weight_zero_point": signed[1], "weight_scale": scales}
@@ -133,6 +135,7 @@ OPTIONS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("tool", "settings", "devices", "options"), OPTIONS.values(), ids=OPTIONS)
 def test_known_codes_give_the_model_that_they_stand_for(tmp_path, caplog, tool, settings, devices, options):
     quantised, plain = write_both(tmp_path, tool, settings, **options)
@@ -144,6 +147,12 @@ def test_known_codes_give_the_model_that_they_stand_for(tmp_path, caplog, tool, 
     ("settings", "words"),
     [
         (gptq(bits=3), "GPTQ with 3 bits"),
+        (gptq(bits=8), "bits is 8 in .*, but 4 in quantize_config.json"),
+        (
+            gptq(group_size=32, modules_in_block_to_quantize=[["mlp.up_proj"]]),
+            "is quantised, but the checkpoint's settings",
+        ),
+        ({"quant_method": "awq", "format": "gemv"}, "layout gemv"),
         (gptq(checkpoint_format="marlin"), "format marlin"),
         (gptq(bits="four"), "not as expected"),
         (gptq(group_size=64), "does not give each group 64 columns"),
@@ -160,6 +169,8 @@ def test_known_codes_give_the_model_that_they_stand_for(tmp_path, caplog, tool, 
 )
 def test_any_other_scheme_is_refused_by_name(tmp_path, settings, words):
     edit_json((folder := copy("mistral-tiny-gptq", tmp_path)) / "config.json", {"quantization_config": settings})
+    if "quantize_config" not in words:
+        (folder / "quantize_config.json").unlink()
     with pytest.raises(StartupError, match=words):
         open_model(Config(model=str(folder)))
 
@@ -183,4 +194,29 @@ def test_what_would_be_dropped_without_a_word_is_refused(tmp_path):
         logprobs(folder, IDS)
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors["model.layers.0.mlp.up_proj.bias"].fill(1))
     with pytest.raises(StartupError, match=r"up_proj\.bias that is not zero"):
+        open_model(Config(model=str(folder)))
+
+
+def test_autogptqs_own_file_name_is_found_and_its_settings_fill_what_config_json_lacks(tmp_path):
+    settings = {"bits": 4, "group_size": 32, "sym": False}
+    folder, plain = write_both(
+        tmp_path, "gptq_v2", settings | {"checkpoint_format": "gptq_v2"}, group=32, symmetric=False
+    )
+    edit_json(folder / "config.json", {"quantization_config": settings})
+    (folder / "model.safetensors").rename(folder / "gptq_model-4bit-32g.safetensors")
+    assert np.abs(logprobs(folder, IDS) - logprobs(plain, IDS)).max() < 1e-3
+
+
+def test_zero_points_that_contradict_the_settings_or_have_another_shape_are_refused(tmp_path):
+    folder, _ = write_both(
+        tmp_path, "int-quantized", compressed("int-quantized", strategy="channel"), bits=8, symmetric=False
+    )
+    with pytest.raises(StartupError, match="weight_zero_point that is not zero"):
+        open_model(Config(model=str(folder)))
+    nested = {"quant_method": "compressed-tensors", "quantization_config": compressed("int-quantized", symmetric=False)}
+    edit_json(folder / "config.json", {"compression_config": nested}, remove=["quantization_config"])
+    assert len(open_model(Config(model=str(folder))).architecture.schemes) == 7
+    name = "model.layers.0.mlp.up_proj.weight_zero_point"
+    edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update({name: tensors[name].reshape(1, -1)}))
+    with pytest.raises(StartupError, match=r"has the shape \[1, 384\]"):
         open_model(Config(model=str(folder)))

@@ -7,7 +7,7 @@ from jaxserve.messages import Sampling
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, SMOLLM2, expected, smollm2_folder, variant
 
-slow = pytest.mark.slow
+slow, release = pytest.mark.slow, pytest.mark.release
 
 
 def check_every_way(engine, cases, page_size, preempts):
@@ -35,16 +35,16 @@ def check_every_way(engine, cases, page_size, preempts):
         ("mistral-tiny", 2, 13, 16, False),
         ("qwen2-tiny", 3, 16, 5, False),
         ("qwen3-tiny", 2, 48, 2, True),
-        pytest.param("llama3-tiny", 2, 48, 4, True, marks=slow),
+        pytest.param("llama3-tiny", 2, 48, 4, True, marks=release),
         pytest.param("llama3-tiny", 3, 16, 32, False, marks=slow),
         pytest.param("mistral-tiny", 1, 5, 4, True, marks=slow),
-        pytest.param("mistral-tiny", 16, 48, 16, False, marks=slow),
+        pytest.param("mistral-tiny", 16, 48, 16, False, marks=release),
         pytest.param("qwen2-tiny", 1, 48, 1, True, marks=slow),
-        pytest.param("qwen2-tiny", 2, 256, 16, False, marks=slow),
-        pytest.param("qwen2-tiny", 16, 16, 4, True, marks=slow),
+        pytest.param("qwen2-tiny", 2, 256, 16, False, marks=release),
+        pytest.param("qwen2-tiny", 16, 16, 4, True, marks=release),
         pytest.param("qwen3-tiny", 1, 3, 16, False, marks=slow),
-        pytest.param("qwen3-tiny", 3, 16, 4, True, marks=slow),
-        pytest.param("qwen3-tiny", 16, 48, 8, False, marks=slow),
+        pytest.param("qwen3-tiny", 3, 16, 4, True, marks=release),
+        pytest.param("qwen3-tiny", 16, 48, 8, False, marks=release),
     ],
 )
 def test_tiny_models_give_the_reference_tokens(name, devices, budget, page_size, small_pool):
@@ -64,7 +64,7 @@ def test_tiny_models_give_the_reference_tokens(name, devices, budget, page_size,
     [
         pytest.param("llama3-tiny", 1, 3, True, marks=slow),
         pytest.param("mistral-tiny", 3, 2, False, marks=slow),
-        ("qwen2-tiny", 1, 2, True),
+        pytest.param("qwen2-tiny", 1, 2, True, marks=slow),
     ],
 )
 def test_pipeline_stages_give_the_reference_tokens(name, devices, stages, small_pool):
@@ -90,7 +90,7 @@ def test_smollm2_gives_the_reference_tokens_all_at_once_and_then_alone_from_the_
         assert engines.run(engine, [engines.order(case)]) == ([case["token_ids"]], [cached])
 
 
-@slow
+@release
 def test_smollm2_gives_the_reference_tokens_on_three_devices_in_small_chunks_with_preemption():
     settings = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 24}
     engine = engines.start(smollm2_folder(), tensor_parallel_size=3, **settings)

@@ -64,7 +64,9 @@ def compile_case(folder, changes, layers, flags):
     )
 
 
-@pytest.fixture(scope="module", params=CASES)
+@pytest.fixture(
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.release] * ("driver" in name)) for name in CASES]
+)
 def case(request, tmp_path_factory):
     made = compile_case(tmp_path_factory.mktemp("compiled"), *CASES[request.param])
     assert (len(made.forwards), len(made.samplers)) == (2, 3)
@@ -158,6 +160,7 @@ def test_the_plan_takes_the_compilers_figure_and_the_estimate_is_near_it(case):
     assert case.estimate["working_bytes_per_device"] == pytest.approx(working, rel=0.25)
 
 
+@pytest.mark.release
 def test_safe_mode_has_no_graph_no_pallas_and_no_all_reduce_of_xlas_own_and_fits_beside_the_same_pool(tmp_path):
     flags = "--gpu h100 -tp 2 --attention-backend xla --enforce-eager --disable-custom-all-reduce"
     safe = compile_case(tmp_path, {}, 1, flags)
@@ -185,6 +188,9 @@ def test_gptq_with_adapters_is_unpacked_by_the_kernel_and_needs_no_more_collecti
     kernels = [text for text in made.ptx if "0x000F000F" in text]
     assert len(kernels) == 4 and not any(re.search(r"cvt\.rn\.\w+\.[us]\d", text) for text in kernels)
     assert all(("cp.async.bulk" in text) == (gpu == "h100") and "mma.sync" in text for text in kernels)
+    for kernel in kernels * (gpu != "h100"):  # A stage is two copies, and two more stages may still be on their way.
+        assert set(re.findall(r"cp.async.wait_group\s+(\d+)", kernel)) <= {"0", "4"} and "cp.async.wait_group" in kernel
+        assert kernel.count("cp.async.commit_group") % 2 == 0 < kernel.count("cp.async.commit_group") <= 4 * 2
 
 
 @pytest.mark.release

@@ -14,6 +14,8 @@ from jaxserve_client.replies import join
 from tests.support.checkpoints import CHECKPOINTS, expected
 from tests.support.servers import SLOW_STEPS, Server, alive, free_ports, jaxserve, until
 
+pytestmark = pytest.mark.slow
+
 CASES = expected("llama3-tiny")["cases"]
 SAMPLED = {"temperature": 1.2, "seed": 3, "top_p": 0.9, "repetition_penalty": 1.3, "logprobs": 2, "prompt_logprobs": 1}
 ASKED = [(case["prompt_token_ids"], {"temperature": 0}) for case in CASES] + [(CASES[0]["prompt_token_ids"], SAMPLED)]
@@ -114,8 +116,8 @@ def test_callers_that_do_not_belong_are_turned_away_and_harm_nobody(staged, want
 @pytest.mark.parametrize(
     ("victim", "cause"),
     [
-        pytest.param("leader's engine", "the engine of host 0 was killed by SIGKILL", marks=pytest.mark.slow),
-        pytest.param("follower's engine", "the engine of host 1 was killed by SIGKILL", marks=pytest.mark.slow),
+        ("leader's engine", "the engine of host 0 was killed by SIGKILL"),
+        ("follower's engine", "the engine of host 1 was killed by SIGKILL"),
         ("follower", "the engine lost host 1, whose link closed"),
     ],
 )
@@ -135,7 +137,6 @@ def test_streams_outlive_any_engine_and_a_whole_follower_with_the_same_tokens(st
     assert leader.get("/health")[0] == staged.follower.get("/health")[0] == 200
 
 
-@pytest.mark.slow
 def test_a_follower_that_is_told_to_stop_first_sees_the_streams_out_and_is_then_waited_for(staged, wanted):
     leader, streams = staged.leader, staged.open_streams()
     staged.follower.process.terminate()
@@ -158,7 +159,6 @@ def test_on_sigterm_the_group_finishes_its_streams_and_ends_whole(staged, wanted
     assert [host.process.wait(60) for host in hosts] == [0, 0] and not any(map(alive, children))
 
 
-@pytest.mark.slow
 def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format_and_any_state_of_the_caches(
     tmp_path, wanted
 ):

@@ -194,7 +194,7 @@ def test_engines_that_die_of_any_request_end_the_server_with_the_cause_and_no_re
     assert "another engine in 0.4 s" in server.log and not alive(server.engine_pid)
 
 
-@pytest.mark.slow
+@pytest.mark.release
 def test_a_short_soak_loses_nothing():
     soak = [
         sys.executable,
