@@ -13,13 +13,14 @@ from jaxserve_sharding.mesh import sharding
 def place_factor(
     adapter: Adapter, stack: Weight, rank: int, order: np.ndarray | None, mesh: Mesh, dtype: str
 ) -> jax.Array:
-    """One slot of `stack`. Each module of a fused matrix has `rank` rows of it, and what it leaves unused is zero."""
+    """One slot of `stack`. Each module of a fused matrix has `rank` lines of it, and what it leaves unused is zero."""
     matrix, first = stack.matrix, stack.field == "lora_a"
     assert matrix
-    split, shape = first == matrix.splits_inputs, (len(matrix.modules) * rank, stack.shard_shape[1])
+    side, split = int(first), first == matrix.splits_inputs  # A is [rank, in], and B is [out, rank].
+    shape = len(matrix.modules) * rank, stack.shard_shape[side]
 
     def shard(index: tuple[slice, ...] | None) -> np.ndarray:
-        parts, made = matrix.shards[(index[1].start or 0) // shape[1] if index else 0], np.zeros(shape, dtype)
+        parts, made = matrix.shards[(index[side].start or 0) // shape[1] if index else 0], np.zeros(shape, dtype)
         for number, module in enumerate(matrix.modules):
             if change := adapter.modules.get(module):
                 factor = change.a if first else change.b
@@ -29,6 +30,7 @@ def place_factor(
                     taken = np.where(owned, positions(parts, order), -1)
                     whole = np.where(taken < 0, 0, whole[:, taken].astype(np.float32))
                 made[number * rank :][: factor.rank] = whole if first else whole.astype(np.float32) * change.scale
-        return made
+        return made if first else np.ascontiguousarray(made.T)
 
-    return jax.make_array_from_callback((shape[0], stack.shape[1]), sharding(mesh, *stack.axes), shard)
+    slot = (shape[0], stack.shape[1]) if first else (stack.shape[0], shape[0])
+    return jax.make_array_from_callback(slot, sharding(mesh, *stack.axes), shard)

@@ -56,10 +56,11 @@ def fetch_tensors(source: Source, model: Architecture) -> tuple[Stored, Architec
         for name in unused
         if name.endswith((".bias", "weight_zero_point")) and tensors.headers[name].dtype in DTYPES
     ]
-    if real := next((name for name in zeros if tensors.read(name, ()).any()), None):
-        problem = f"{source.folder} has a {real} that is not zero, but its config.json declares no such thing"
+    others = [name for name in zeros if tensors.read(name, ()).any()]
+    if others and model.quantization not in (None, "int8"):  # Its tool would apply them, where transformers does not.
+        problem = f"{source.folder} has a {others[0]} that is not zero, but its config.json declares no such thing"
         raise StartupError(problem, "the config.json that came with these weights")
-    if unused := [name for name in unused if name not in zeros]:
+    if unused := [name for name in unused if name not in zeros or not model.schemes or name in others]:
         log.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
     return tensors, model
 

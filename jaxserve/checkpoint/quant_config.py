@@ -111,7 +111,7 @@ def with_quantization(model: Architecture, folder: Path, asked: str | None) -> A
 
 
 def _find(folder: Path) -> tuple[Path, str | None, dict[str, Any]]:
-    """A file of the tool's own gives what config.json leaves out, since transformers drops keys that it does not know."""
+    """The tool's own file gives what config.json leaves out: transformers drops keys that it does not know."""
     path, usual = folder / "config.json", "unnamed"
     whole = read_json(path, _Whole)
     settings = whole.quantization_config or whole.compression_config or {}

@@ -5,6 +5,7 @@ They are lowered from shapes alone, so they can be compiled before the weights a
 the two counts add and never multiply. Each stage of a pipeline has its own, and only the last one samples.
 """
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
@@ -112,7 +113,9 @@ class Programs:
 
     def lower_install(self) -> Lowered:
         stacks, slots = [self.weights[at] for at in self.adapted], self.model.adapter_slots
-        one = [each.update(shape=(each.shape[0] // slots, each.shape[1])) for each in stacks]
+        # They alternate: an A has its slots down its rows, and its B across its columns.
+        pairs = zip(stacks, itertools.cycle([(slots, 1), (1, slots)]))
+        one = [each.update(shape=(each.shape[0] // down, each.shape[1] // across)) for each, (down, across) in pairs]
         return self._lower(_install, [stacks, np.zeros((), np.int32), one], updates=[0])
 
     def lower_recall(self) -> Lowered:
@@ -230,8 +233,10 @@ def _admit(slots: Slots, packed: jax.Array) -> tuple[Slots]:
 
 
 def _install(stacks: list[jax.Array], slot: jax.Array, factors: list[jax.Array]) -> tuple[list[jax.Array]]:
-    pairs = zip(stacks, factors, strict=True)
-    return ([lax.dynamic_update_slice(stack, factor, ((slot - 1) * len(factor), 0)) for stack, factor in pairs],)
+    updated = []
+    for index, (stack, factor) in enumerate(zip(stacks, factors, strict=True)):
+        updated.append(lax.dynamic_update_slice_in_dim(stack, factor, (slot - 1) * factor.shape[index % 2], index % 2))
+    return (updated,)
 
 
 def _recall(recall: Recall, slot: jax.Array, lines: tuple[jax.Array, jax.Array]) -> tuple[Recall]:

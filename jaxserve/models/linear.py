@@ -39,7 +39,7 @@ class _Arrays(NamedTuple):
     zeros: Any
     columns: Any
     lora_a: Any  # [slots * rank, in]
-    lora_b: Any  # [slots * rank, out]
+    lora_b: Any  # [out, slots * rank]
 
 
 class Linear(nnx.Module):
@@ -57,7 +57,7 @@ class Linear(nnx.Module):
         else:
             by_out, by_in = self.axes
             split, turned = spec(by_out, by_in), spec(by_in, by_out)
-            specs = _Arrays(split, split, turned, turned, spec(by_in), spec(None, by_in), spec(None, by_out))
+            specs = _Arrays(split, split, turned, turned, spec(by_in), spec(None, by_in), spec(by_out))
             y = jax.shard_map(
                 lambda *given: self._on_one_device(*given, result=result),  # type: ignore[misc]
                 mesh=self.runtime.mesh,
@@ -86,7 +86,7 @@ class Linear(nnx.Module):
             # Every token meets every slot, which is cheap at these ranks, and keeps only what its own gives.
             low = matmul(x, own.lora_a, x.dtype).reshape(*adapters.shape, -1)
             low = jnp.where(adapters[..., None], low, 0).reshape(len(x), -1)
-            y += matmul(low, own.lora_b.T, result)
+            y += matmul(low, own.lora_b, result)
         return lax.psum(y, TENSOR) if self.axes[0] == "embed" and self.runtime.mesh.size > 1 else y
 
 

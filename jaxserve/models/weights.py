@@ -84,7 +84,7 @@ def _arrays(matrix: Matrix, rank: int = 0) -> Iterator[Weight]:
         yield array("bias", (out,), (by_out,))
     if rank:
         yield array("lora_a", (rank, inputs), (None, by_in))
-        yield array("lora_b", (rank, out), (None, by_out))
+        yield array("lora_b", (out, rank), (by_out, None))
 
 
 def published_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
