@@ -118,7 +118,7 @@ KERNEL_ABORTS = """
     choose = startup.choose_kernels
     startup.choose_kernels = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
     kernel_choice.backends.obstacle = lambda *_: None
-    kernel_choice._fault = lambda *_, **__: os.abort()
+    kernel_choice.check.disagreement = lambda *_, **__: os.abort()
 """
 
 
@@ -127,7 +127,7 @@ KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
     def spoil(*_, **__):
         startup.Loader.place = None
         return "it raised CUDA_ERROR_ILLEGAL_ADDRESS"
-    kernel_choice._fault = spoil
+    kernel_choice.check.disagreement = spoil
 """
 
 
