@@ -114,14 +114,14 @@ class Config:
     attention_backend: str = _setting(
         "kernels",
         "auto",
-        values.Choice("auto", "xla", "pallas", "pallas-interpret"),
-        "auto is pallas where it can run and passes its check, else xla",
+        values.Choice("auto", "xla", "pallas", "native", "pallas-interpret"),
+        "auto is pallas on a GPU and native on a CPU, where it can run and passes its check, else xla",
     )
     linear_backend: str = _setting(
         "kernels",
         "auto",
-        values.Choice("auto", "xla", "pallas", "pallas-interpret"),
-        "the same, for products with weights that are quantised in groups",
+        values.Choice("auto", "xla", "pallas", "native", "pallas-interpret"),
+        "the same, for products; on a GPU only those with weights that are quantised in groups",
     )
     enforce_eager: bool = _setting("kernels", False, values.switch, "use no CUDA graphs")
     disable_custom_all_reduce: bool = _setting("kernels", False, values.switch, "use NCCL, not XLA's own all-reduce")

@@ -47,7 +47,7 @@ BATCHES = [
 def test_attention_matches_dense_attention(device, backend, batch):
     shapes = batch[0]
     mesh, target, _ = devices.open_mesh(Config(device=device, dtype="float16"), "float16", lambda _: None)
-    if obstacle := backends.obstacle(backend, shapes, target.capability):
+    if obstacle := backends.obstacle(backend, shapes, target):
         pytest.skip(obstacle)
     with jax.default_device(mesh.devices.flat[0]):
         runs = 50 if device == "cuda" else 2  # A race shows only now and then.

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import re
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -18,6 +16,8 @@ from jaxserve.errors import StartupError
 from jaxserve.messages import Notice, Progress
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention.backends import Target
+from jaxserve_kernels.native import library
+from jaxserve_kernels.native.library import has_bfloat16_instructions
 from jaxserve_sharding import gpus
 from jaxserve_sharding.mesh import make_mesh
 
@@ -33,10 +33,19 @@ def open_mesh(config: Config, published: str, tell: Callable[[Notice | Progress]
     mesh = make_mesh(sorted(found, key=lambda each: (each.process_index, each.id))[: config.devices])
     device = mesh.local_devices[0]
     if (major := capability(device)) is None:
-        target = Target(None, os.cpu_count() or 1, gpus.HOPPER)  # For Mosaic's interpreter.
+        # The sizes are for Mosaic's interpreter.
+        target = Target(None, os.cpu_count() or 1, gpus.HOPPER, _no_native(config, tell), has_bfloat16_instructions())
     else:
         target = Target(major, _cores(device, tell), gpus.tiles_for(device.device_kind, major))
-    return mesh, target, choose_dtype(config.dtype, published, major, tell)
+    native = not target.no_native and config.linear_backend in ("auto", "native")
+    return mesh, target, choose_dtype(config.dtype, published, major, tell, native=native)
+
+
+def _no_native(config: Config, tell: Callable[[Progress], None]) -> str | None:
+    if {"auto", "native"}.isdisjoint((config.attention_backend, config.linear_backend)):
+        return "it was not asked for"
+    tell(Progress("building the native kernels"))
+    return library.obstacle()
 
 
 def _cores(device: Any, tell: Callable[[Notice], None]) -> int:
@@ -82,7 +91,9 @@ def usable_bytes(device: Any, count: int) -> int:
     return int(limit)
 
 
-def choose_dtype(asked: str, published: str, major: int | None, tell: Callable[[Notice], None]) -> str:
+def choose_dtype(
+    asked: str, published: str, major: int | None, tell: Callable[[Notice], None], *, native: bool = False
+) -> str:
     if major is not None:
         dtype = gpu_dtype(asked, published, major)
         if asked == "auto" and dtype != published:
@@ -92,7 +103,7 @@ def choose_dtype(asked: str, published: str, major: int | None, tell: Callable[[
         return asked
     if published not in ("bfloat16", "float16"):
         return "float32"
-    if published == "bfloat16" and has_bfloat16_instructions():
+    if published == "bfloat16" and (native or has_bfloat16_instructions()):
         return published
     times = {dtype: time_product(dtype) for dtype in (published, "float32")}
     # A tie must not go by chance, or the next start would compile everything again.
@@ -100,11 +111,6 @@ def choose_dtype(asked: str, published: str, major: int | None, tell: Callable[[
     measured = ", ".join(f"{name} {seconds * 1e3:.1f} ms" for name, seconds in times.items())
     tell(Notice(f"XLA has no {published} instructions to use on this CPU; --dtype auto takes {dtype} ({measured})"))
     return dtype
-
-
-def has_bfloat16_instructions() -> bool:
-    info = Path("/proc/cpuinfo")
-    return info.exists() and bool(re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", info.read_text()))
 
 
 def time_product(dtype: str) -> float:

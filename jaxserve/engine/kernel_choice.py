@@ -1,4 +1,4 @@
-"""Picks the kernels. A Pallas kernel serves only after it has given right results on this device."""
+"""Picks the kernels. A Pallas or native kernel serves only after it has given right results on this device."""
 
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
@@ -8,10 +8,12 @@ from jaxserve.config import Config
 from jaxserve.errors import StartupError
 from jaxserve.messages import Notice, Progress
 from jaxserve.models.llama import attention_shapes
-from jaxserve.models.matrices import list_matrices, whole_model
+from jaxserve.models.matrices import packed_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, check, paged
 from jaxserve_kernels.attention.backends import Target
+from jaxserve_kernels.native import check as native_check
+from jaxserve_kernels.native.calls import NativeProduct
 from jaxserve_kernels.quantised import backends as products
 from jaxserve_kernels.quantised import check as product_check
 from jaxserve_kernels.quantised.form import BLOCK, Shape
@@ -27,8 +29,13 @@ class Kernels(NamedTuple):
     set_aside: list[str]  # Those that failed their check.
 
     def load(self, target: Target, dtype: str) -> tuple[matmul.Matmul, paged.Attention, products.Products]:
-        plain = matmul.on_cpu if target.capability is None else matmul.on_gpu
+        plain: matmul.Matmul = matmul.on_cpu if target.capability is None else matmul.on_gpu
+        plain = NativeProduct(few_rows_only=target.bfloat16) if self.linear == "native" else plain
         return plain, backends.load(self.attention, target), products.load(self.linear, target, dtype)
+
+
+def preferred(asked: str, target: Target) -> str:
+    return asked if asked != "auto" else "native" if target.capability is None else "pallas"
 
 
 def cannot_serve(name: str, fault: str, kind: str = "attention") -> StartupError:
@@ -51,9 +58,8 @@ def choose_kernels(
     def choose(
         kind: str, asked: str, obstacle_of: Callable[[str], str | None], fault_of: Callable[[str], str | None]
     ) -> str:
-        if asked == "xla" or (asked == "auto" and target.capability is None):
+        if (name := preferred(asked, target)) == "xla":
             return "xla"
-        name = "pallas" if asked == "auto" else asked
         key, obstacle = name if kind == "attention" else f"{name} {kind}", obstacle_of(name)
         if not (fault := obstacle or set_aside.get(key)):
             if present:
@@ -73,7 +79,8 @@ def choose_kernels(
     heads = attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
 
     def attention_fault(name: str) -> str | None:
-        candidate, reference = (backends.load(each, on_trial) for each in (name, "xla"))
+        # NumPy is done in the time that a CPU takes to load XLA's version.
+        candidate, reference = backends.load(name, on_trial), None if name == "native" else backends.load("xla", target)
         return next(
             filter(None, (check.disagreement(candidate, reference, heads, w) for w in set(model.windows))), None
         )
@@ -81,9 +88,17 @@ def choose_kernels(
     attention = choose(
         "attention",
         config.attention_backend,
-        lambda name: backends.obstacle(name, heads, target.capability),
+        lambda name: backends.obstacle(name, heads, target),
         attention_fault,
     )
+    if preferred(config.linear_backend, target) == "native":
+        linear = choose(
+            "linear",
+            config.linear_backend,
+            lambda _: backends.native_obstacle(dtype, target),
+            lambda _: native_check.disagreement(NativeProduct(), dtype),
+        )
+        return Kernels(attention, linear, failed)
     if not (shapes := packed_shapes(model, config.tensor_parallel_size)):
         if config.linear_backend not in ("auto", "xla"):
             tell(Notice("--linear-backend has nothing to do here: no weights are quantised in groups"))
@@ -100,11 +115,6 @@ def choose_kernels(
         )
         tell(Notice(f"{text}, so the slower xla version multiplies them", warning=True))
     return Kernels(attention, linear, failed)
-
-
-def packed_shapes(model: Architecture, devices: int) -> set[Shape]:
-    matrices = list_matrices(model, whole_model(model, devices)).values()
-    return {shape for matrix in matrices if (shape := matrix.packed_shape)}
 
 
 def linear_fault(name: str, shapes: set[Shape], dtype: str, target: Target) -> str | None:

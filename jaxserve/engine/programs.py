@@ -201,7 +201,8 @@ class Programs:
     ) -> tuple[Slots, Recall, jax.Array]:
         slot, places, positions = packing.unpack_columns(packed)
         options = sampler.Options(**packing.unpack_options(slots.options[slot]))
-        logits, width = self._module(weights).logits(hidden[places]), self.limits.max_logprobs
+        taken = jnp.where(slot[:, None] < self.limits.slots, hidden[places], 0)
+        logits, width = self._module(weights).logits(taken), self.limits.max_logprobs
         adjusted = lax.cond(
             options.adjusts.any(),
             lambda: sampler.adjust(logits, recall.history[slot], recall.bias[slot], options, positions),

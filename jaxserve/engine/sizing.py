@@ -1,7 +1,6 @@
 """Works out the engine's limits from the settings, the model and the device's memory. `plan` shares all of it."""
 
 import dataclasses
-import math
 import os
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,7 +9,7 @@ from jaxserve.architecture import Architecture
 from jaxserve.config import Config, flag
 from jaxserve.engine.batch import Limits
 from jaxserve.errors import StartupError
-from jaxserve.models.matrices import list_matrices, whole_model
+from jaxserve.models.matrices import packed_shapes
 from jaxserve.models.weights import ITEMSIZES, bytes_per_device, list_weights
 from jaxserve_sharding.gpus import GPUS_A_HOST
 from jaxserve_sharding.memory import GIB, Budget, DoesNotFit, plan_pool
@@ -86,10 +85,8 @@ def estimate_working_bytes(config: Config, model: Architecture, dtype: str, limi
     if any(scheme.activations for _, scheme in model.schemes):  # An 8-bit product gives 32 bits.
         forward += limits.tokens * (2 * mlp + 2 * model.embed) * 2
     logits = 4 * vocab * (4 * limits.rows(limits.tokens) + limits.score_chunk)
-    matrices = list_matrices(model, whole_model(model, config.tensor_parallel_size)).values() if model.schemes else ()
-    unpacked = max(
-        (math.prod(each.shard_shape) * ITEMSIZES[dtype] for each in matrices if each.packed_shape), default=0
-    )
+    shapes = packed_shapes(model, config.tensor_parallel_size)
+    unpacked = max((shape.out * shape.columns * ITEMSIZES[dtype] for shape in shapes), default=0)
     return held + forward + unpacked + logits + spare_bytes(config, model, dtype, limits)
 
 

@@ -39,6 +39,8 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
         distributed.join(start.group, config)
     mesh, target, dtype = devices.open_mesh(config, model.dtype, tell)
     dtype, gpu, options = peers.gather(dtype)[0], target.capability is not None, compiler_options(config)
+    abilities = peers.gather((target.no_native, target.bfloat16))
+    target = target._replace(no_native=max(why or "" for why, _ in abilities) or None, bfloat16=abilities[0][1])
     meshes = [stage_mesh(mesh, stage) for stage in stages]
     for each in meshes:
         if each.size > 1 and each.local_devices:
@@ -110,7 +112,11 @@ def _describe_quantization(model: Architecture, backend: str, eight_bit: frozens
         weights = "fp8" if scheme.fp8 else f"{scheme.bits}-bit"
         groups = f" in groups of {scheme.group}" if scheme.group else ""
         products = (
-            f"the {backend} product" if scheme.packed else "8-bit products" if narrow else "unquantised activations"
+            f"the {'xla' if backend == 'native' else backend} product"
+            if scheme.packed
+            else "8-bit products"
+            if narrow
+            else "unquantised activations"
         )
         kinds.add(f"{weights}{groups} with {products}")
     return f"{model.quantization}, {'; '.join(sorted(kinds))}" if kinds else None

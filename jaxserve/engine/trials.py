@@ -11,13 +11,16 @@ from jax.sharding import Mesh
 
 from jaxserve.config import Config
 from jaxserve.engine import devices
-from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, cannot_serve, linear_fault, packed_shapes
+from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, cannot_serve, linear_fault, preferred
 from jaxserve.engine.programs import compiler_options
 from jaxserve.messages import Examine, FromEngine, Notice, Passed, Progress
 from jaxserve.models.llama import attention_shapes
+from jaxserve.models.matrices import packed_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, check
 from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.native import check as native_check
+from jaxserve_kernels.native.calls import NativeProduct
 from jaxserve_kernels.quantised import backends as products
 from jaxserve_sharding.mesh import sharding
 
@@ -101,7 +104,6 @@ def examine(order: Examine, tell: Tell) -> Passed:
     layout = {"tensor_parallel_size": config.devices_a_host, "pipeline_parallel_size": 1, "nnodes": 1, "node_rank": 0}
     alone = dataclasses.replace(config, **layout)  # type: ignore[arg-type]
     mesh, target, dtype = devices.open_mesh(alone, model.dtype if model else "bfloat16", tell)
-    gpu = target.capability is not None
     check_product(mesh, dtype, tell)
     trials = {"product": f"right in {dtype} on {mesh.size} x {mesh.devices.flat[0].device_kind}"}
     if mesh.size > 1:
@@ -113,21 +115,29 @@ def examine(order: Examine, tell: Tell) -> Passed:
         if model
         else Shapes(8, 4, 128, config.block_size, dtype)
     )
-    name = "pallas" if config.attention_backend == "auto" else config.attention_backend
-    obstacle = backends.obstacle(name, shapes, target.capability)
+    name = preferred(config.attention_backend, target)
+    obstacle = backends.obstacle(name, shapes, target)
     if obstacle and config.attention_backend != "auto":
         raise cannot_serve(name, obstacle)
+    why = f" ({name} does not apply, so serving is slower: {obstacle})" if obstacle else ""
     name = "xla" if obstacle else name
     tell(Progress("checking the attention kernel", kernel=name, deadline=KERNEL_DEADLINE))
     candidate = backends.load(name, target._replace(cores=check.CORES))
     if fault := check.disagreement(candidate, None, shapes, model.windows[0] if model else None):
         raise RuntimeError(f"{name} attention is wrong: {fault}")
     packed = packed_shapes(model, config.tensor_parallel_size) if model else set()
-    linear = "pallas" if config.linear_backend == "auto" else config.linear_backend
-    if packed and linear != "xla" and not products.obstacle(linear, packed, dtype, target.capability):
+    linear = preferred(config.linear_backend, target)
+    if linear == "native":
+        if not (obstacle := backends.native_obstacle(dtype, target)):
+            tell(Progress("checking the linear kernel", deadline=KERNEL_DEADLINE))
+            if fault := native_check.disagreement(NativeProduct(), dtype):
+                raise RuntimeError(f"the native linear kernel is wrong: {fault}")
+            trials["linear"] = "the native product matches NumPy"
+        elif config.linear_backend != "auto":
+            raise cannot_serve(linear, obstacle, "linear")
+    elif packed and linear != "xla" and not products.obstacle(linear, packed, dtype, target.capability):
         tell(Progress("checking the linear kernel", deadline=KERNEL_DEADLINE))
         if fault := linear_fault(linear, packed, dtype, target._replace(cores=check.CORES)):
             raise RuntimeError(f"the {linear} linear kernel is wrong: {fault}")
         trials["linear"] = f"the {linear} product with quantised weights matches NumPy"
-    why = f" (pallas does not apply: {obstacle})" if obstacle and gpu else ""
     return Passed(trials | {"kernel": f"{name} attention matches NumPy{why}"})

@@ -14,6 +14,7 @@ from jax.typing import DTypeLike
 from jaxserve.models.matrices import Matrix
 from jaxserve_kernels.attention import paged
 from jaxserve_kernels.matmul import Matmul
+from jaxserve_kernels.native.calls import NativeProduct
 from jaxserve_kernels.quantised.backends import Products
 from jaxserve_kernels.quantised.form import Quantised
 from jaxserve_sharding.mesh import spec
@@ -30,6 +31,11 @@ class Runtime:
     matmul: Matmul
     attention: paged.Attention
     products: Products = field(default_factory=Products)
+
+    @property
+    def splits_products(self) -> bool:
+        """Whether XLA can share a product among the devices by itself. It cannot see into a kernel."""
+        return self.mesh.size == 1 or not isinstance(self.matmul, NativeProduct)
 
 
 class _Arrays(NamedTuple):
@@ -52,7 +58,7 @@ class Linear(nnx.Module):
     def __call__(self, x: jax.Array, adapters: jax.Array | None = None, result: DTypeLike | None = None) -> jax.Array:
         """x is [tokens, in]. `adapters` is [tokens, slots], and true where a token uses a slot."""
         own, result = _Arrays(*map(self._array, _Arrays._fields)), result or x.dtype
-        if own.weight is not None and own.lora_a is None:
+        if own.weight is not None and own.lora_a is None and self.runtime.splits_products:
             y = self.runtime.matmul(x, own.weight, result)
         else:
             by_out, by_in = self.axes

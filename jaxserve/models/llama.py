@@ -10,7 +10,7 @@ from flax import nnx
 from jaxserve.architecture import Architecture
 from jaxserve.models import rope
 from jaxserve.models.linear import Fused, Linear, Runtime, Weights
-from jaxserve.models.matrices import Matrix, list_matrices
+from jaxserve.models.matrices import Matrix, embedding_matrix, list_matrices
 from jaxserve_kernels.attention import paged
 from jaxserve_sharding.mesh import sharding, spec
 from jaxserve_sharding.padding import HeadSplit
@@ -121,7 +121,10 @@ class Llama(nnx.Module):
         self.embedding = nnx.Param(weights["embedding.weight"]) if stage.first else None
         self.layers = nnx.List([Layer(model, weights, matrices, index, runtime) for index in stage.layers])
         self.norm = RmsNorm(weights["norm"], model.norm_eps) if stage.last else None
-        self.head = Linear(weights, "head", matrices["head"], runtime) if "head" in matrices else None
+        if "head" in matrices:
+            self.head: Linear | None = Linear(weights, "head", matrices["head"], runtime)
+        else:  # Tied, or for a later stage.
+            self.head = Linear(weights, "embedding", embedding_matrix(model, stage), runtime) if stage.last else None
         self.model, self.runtime = model, runtime
         self.windows = tuple(model.windows[index] for index in stage.layers)
 
@@ -133,7 +136,8 @@ class Llama(nnx.Module):
         There is a pool for each layer. `adapters` gives each token's slot, counted from 1. Returns [tokens, embed].
         """
         model, devices = self.model, self.runtime.mesh.size
-        x = x if self.embedding is None else self.embedding[...][x]
+        if self.embedding is not None:  # Padding stays zeros through every layer, and the native product skips those.
+            x = jnp.where(jnp.arange(len(x))[:, None] < rows.offsets[-1], self.embedding[...][x], 0)
         page_size = pools[0].shape[1] // (2 * HeadSplit.best(model.heads, model.kv_heads, devices).kv_heads)
         shapes = attention_shapes(model, devices, page_size, x.dtype.name)
         positions, pages = paged.locate(rows, len(x), page_size)
@@ -153,11 +157,7 @@ class Llama(nnx.Module):
 
     def logits(self, hidden: jax.Array) -> jax.Array:
         """Returns [rows, padded vocabulary] in float32, split across the devices. Padding is -inf."""
-        assert self.norm is not None, "only the last stage makes logits"
-        if self.head is not None:
-            logits = self.head(self.norm(hidden), result=jnp.float32)
-        else:
-            assert self.embedding is not None
-            logits = self.runtime.matmul(self.norm(hidden), self.embedding[...], jnp.float32)
+        assert self.norm is not None and self.head is not None, "only the last stage makes logits"
+        logits = self.head(self.norm(hidden), result=jnp.float32)
         logits = jnp.where(jnp.arange(logits.shape[1]) < self.model.vocab, logits, -jnp.inf)
         return jax.lax.with_sharding_constraint(logits, sharding(self.runtime.mesh, None, "vocab"))

@@ -86,6 +86,16 @@ def whole_model(model: Architecture, devices: int) -> Stage:
     return Stage(range(len(model.windows)), range(devices))
 
 
+def packed_shapes(model: Architecture, devices: int) -> set[Shape]:
+    matrices = list_matrices(model, whole_model(model, devices)).values() if model.schemes else ()
+    return {shape for matrix in matrices if (shape := matrix.packed_shape)}
+
+
+def embedding_matrix(model: Architecture, stage: Stage) -> Matrix:
+    shards = [[("model.embed_tokens", span)] for span in even_spans(model.vocab, len(stage.devices))]
+    return Matrix(("vocab", "embed"), shards, model.embed)
+
+
 def mlp_spans(model: Architecture, devices: int) -> list[Span]:
     """With grouped weights, shards end where groups do."""
     groups = (math.gcd(scheme.group, _LARGEST_GROUP) for _, scheme in model.schemes if scheme.packed)

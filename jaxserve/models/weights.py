@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import msgspec
 
 from jaxserve.architecture import Architecture
-from jaxserve.models.matrices import Matrix, Part, list_matrices, whole_model
-from jaxserve_sharding.padding import Span, even_spans
+from jaxserve.models.matrices import Matrix, Part, embedding_matrix, list_matrices, whole_model
+from jaxserve_sharding.padding import Span
 from jaxserve_sharding.rules import shard_shape, split_axis
 from jaxserve_sharding.stages import Stage
 
@@ -41,8 +41,7 @@ def list_weights(model: Architecture, stage: Stage) -> dict[str, Weight]:
         return Weight((size,), (None,), [[(tensor, Span(0, size, size))]] * devices)
 
     if stage.first:
-        shards = [[("model.embed_tokens", span)] for span in even_spans(model.vocab, devices)]
-        [weights["embedding.weight"]] = _arrays(Matrix(("vocab", "embed"), shards, model.embed))
+        [weights["embedding.weight"]] = _arrays(embedding_matrix(model, stage))
     for index in stage.layers:
         ours, theirs = f"layers.{index}", f"model.layers.{index}"
         weights[f"{ours}.attention_norm"] = whole(f"{theirs}.input_layernorm.weight", model.embed)

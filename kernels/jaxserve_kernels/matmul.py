@@ -10,12 +10,13 @@ from jax.typing import DTypeLike
 
 class Matmul(Protocol):
     def __call__(self, x: jax.Array, weight: jax.Array, result: DTypeLike) -> jax.Array:
-        """x is [rows, in] and weight is [out, in], both of one type. Sums are made in float32."""
+        """x is [rows, in] and weight is [out, in], of the same type or in 8 bits. Sums are made in float32."""
 
 
 def on_gpu(x: jax.Array, weight: jax.Array, result: DTypeLike) -> jax.Array:
     """Rounds inside the product, so that an all-reduce after it carries 16 bits and not 32."""
-    return lax.dot_general(x, weight, (((1,), (1,)), ((), ())), precision="highest", preferred_element_type=result)
+    wide = weight.astype(x.dtype)
+    return lax.dot_general(x, wide, (((1,), (1,)), ((), ())), precision="highest", preferred_element_type=result)
 
 
 def on_cpu(x: jax.Array, weight: jax.Array, result: DTypeLike) -> jax.Array:

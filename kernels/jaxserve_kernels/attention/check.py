@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxserve_kernels.attention.paged import Attention, Rows, Shapes, ceil_div
@@ -17,9 +17,12 @@ CORES = 2  # A kernel on trial is told of so few, so that each has several items
 
 
 def random_batch(
-    shapes: Shapes, spans: Sequence[tuple[int, int]], *, tokens: int, rows: int, seed: int = 0
+    shapes: Shapes, spans: Sequence[tuple[int, int]], *, tokens: int, rows: int, seed: int = 0, shared: int = 0
 ) -> tuple[jax.Array, jax.Array, Rows]:
-    """Queries, a pool and rows for spans of (new tokens, length). Pages are shuffled, and all unused space is NaN."""
+    """Queries, a pool and rows for spans of (new tokens, length). Pages are shuffled, and all unused space is NaN.
+
+    Rows that have computed that many begin with the same `shared` pages.
+    """
     rng = np.random.default_rng(seed)
     counts, lengths = np.pad(np.array(spans), ((0, rows - len(spans)), (0, 0))).T
     needed = [ceil_div(int(length), shapes.page_size) for length in lengths]
@@ -31,9 +34,13 @@ def random_batch(
             table[slot, column] = free.pop()
             used = pool[table[slot, column], :, :, : length - column * shapes.page_size]
             used[:] = rng.standard_normal(used.shape)
+    sharing = slots[lengths - counts >= shared * shapes.page_size]
+    table[sharing, :shared] = table[sharing[:1], :shared]
     queries = rng.standard_normal((tokens, shapes.kv_heads, shapes.group, shapes.dim))
-    described = Rows(*(jnp.asarray(field, jnp.int32) for field in (np.cumsum([0, *counts]), lengths, slots, table)))
-    return jnp.asarray(queries, shapes.dtype), jnp.asarray(pool, shapes.dtype), described
+    described: Any = Rows._make(
+        np.asarray(field, np.int32) for field in (np.cumsum([0, *counts]), lengths, slots, table)
+    )
+    return jax.device_put((queries.astype(shapes.dtype), pool.astype(shapes.dtype), described))
 
 
 @partial(jax.jit, static_argnames=("attention", "window"))
@@ -64,7 +71,7 @@ def disagreement(candidate: Attention, reference: Attention | None, shapes: Shap
     page = shapes.page_size
     # Decode rows on both sides of a page's edge, and one that is split; a fresh prompt, and chunks in mid-prompt.
     spans = [(1, 1), (1, page), (1, page + 1), (1, (window or 0) + 900), (35, 35), (21, 2 * page + 400), (3, 130)]
-    batch = random_batch(shapes, spans, tokens=64, rows=8)
+    batch = random_batch(shapes, spans, tokens=64, rows=8, shared=ceil_div(64, page))
     ours = np.asarray(run(candidate, *batch, window), np.float32)
     theirs = np.asarray(run(reference, *batch, window), np.float32) if reference else dense(*batch, window)
     error = float(np.abs(ours - theirs).max())

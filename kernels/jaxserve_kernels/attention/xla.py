@@ -1,4 +1,4 @@
-"""Ragged paged attention in plain XLA: the reference, and the path for CPUs and for GPUs before Ampere.
+"""Ragged paged attention in plain XLA: the reference, and the path for GPUs before Ampere and CPUs with no compiler.
 
 Both loops turn as often as the step's own tokens require, whatever the pool's size and the length limit, and a long row
 does not make its neighbours pay for its length. Index arithmetic stays in the plan, because what stands in `attend` is

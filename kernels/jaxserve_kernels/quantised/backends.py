@@ -51,7 +51,7 @@ def load(name: str, target: Target, dtype: str) -> Products:
     """float32 is asked for in order to be exact, so there activations are never quantised."""
     major = 0 if dtype == "float32" else target.capability or 0
     eight_bit = frozenset(kind for kind, least in (("int8", 8), ("float8_e4m3fn", 9)) if major >= least)
-    if name == "xla":
+    if name in ("xla", "native"):  # The native kernel is a `Matmul`.
         return Products(None, eight_bit)
     from jaxserve_kernels.quantised.pallas import PallasProduct  # Slow to import, and an old jax cannot.
 

@@ -13,8 +13,8 @@ def product(x: jax.Array, weight: Quantised, matmul: Matmul, result: DTypeLike) 
     """x is [rows, in], and is not quantised."""
     # Unpacking depends on no activation, so XLA would be free to unpack every matrix at the start of the step.
     x, values = lax.optimization_barrier((x, weight.values))
-    if not weight.packed:  # A GPU widens these inside the product.
-        return (matmul(x, values.astype(x.dtype), jnp.float32) * weight.scales).astype(result)
+    if not weight.packed:  # A GPU, and the native kernel, widen these inside the product.
+        return (matmul(x, values, jnp.float32) * weight.scales).astype(result)
     bits, out = weight.bits(x.shape[1]), len(values)
     shifts = jnp.arange(0, 16, bits, dtype=jnp.uint16)[:, None]
     codes = ((values.reshape(out, -1, 1, RUN) >> shifts) & (2**bits - 1)).reshape(out, len(weight.scales), -1)

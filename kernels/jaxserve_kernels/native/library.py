@@ -1,0 +1,101 @@
+"""Builds the kernels for this very CPU at their first use, keeps the result, and registers it with XLA.
+
+So the wheel stays pure Python, the vectors are the machine's widest, and the headers are those of its own jaxlib.
+"""
+
+import contextlib
+import ctypes
+import functools
+import hashlib
+import math
+import os
+import platform
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from pathlib import Path
+
+import jax
+import jaxlib.version
+
+SOURCES = Path(__file__).parent
+HANDLERS = ("jaxserve_product", "jaxserve_attention")
+MOST_THREADS = 32  # A product has few more tasks than this, and an idle helper spins.
+
+_FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
+
+
+class Unavailable(Exception):
+    """Says why, in words that follow "the kernel does not apply:"."""
+
+
+def cpu_features() -> set[str]:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text() if info.exists() else "", re.MULTILINE)
+    return set(found[1].split()) if found else set()
+
+
+def has_bfloat16_instructions() -> bool:
+    return not cpu_features().isdisjoint(("avx512_bf16", "amx_bf16", "bf16"))
+
+
+@functools.cache
+def obstacle() -> str | None:
+    """Registers the kernels, once. Returns what stood in the way, if anything."""
+    try:
+        with contextlib.ExitStack() as stack:
+            library = ctypes.CDLL(str(build(_folder(stack))))
+    except Unavailable as reason:
+        return str(reason)
+    except OSError as error:
+        return f"it could not be built or loaded ({error})"
+    library.start_threads(thread_count())
+    for name in HANDLERS:
+        jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(getattr(library, name)), platform="cpu")
+    return None
+
+
+def build(folder: Path) -> Path:
+    """Needs no compiler if the folder has a library from the same sources, for the same CPU."""
+    given = shlex.split(os.environ.get("CXX", ""))
+    sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
+    key = repr((sources, _FLAGS, given, jaxlib.version.__version__, platform.machine(), sorted(cpu_features())))
+    path = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
+    if path.exists():
+        return path
+    compiler, *extra = given or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
+    if not shutil.which(compiler):
+        raise Unavailable(f"it is built at the first start, and there is no C++ compiler ({compiler}); install g++")
+    tuned = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Engines that start together may each build one.
+        made, source = Path(scratch, path.name), SOURCES / "handlers.cc"
+        command = [compiler, *_FLAGS, tuned, *extra, "-I", jax.ffi.include_dir(), str(source), "-o", str(made)]
+        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+        if result.returncode or not made.exists():
+            lines = [line for line in result.stderr.splitlines() if "error" in line] or [f"status {result.returncode}"]
+            raise Unavailable(f"{compiler} could not build it ({lines[0][:200]}); CXX names another compiler")
+        made.replace(path)
+    return path
+
+
+def thread_count(quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+    """OMP_NUM_THREADS, or else the cores that this process may use. Beyond a container's quota, all would be paused."""
+    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(given):
+        return min(int(given), os.cpu_count() or 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):  # There is no quota.
+        allowed, period = map(int, quota.read_text().split())
+        cores = min(cores, math.ceil(allowed / period))
+    return min(cores, MOST_THREADS)
+
+
+def _folder(stack: contextlib.ExitStack) -> Path:
+    """Within JAX's compile cache. Without one that is on a disk and can be written, every process builds."""
+    if (cache := jax.config.jax_compilation_cache_dir) and "://" not in cache:
+        with contextlib.suppress(OSError):
+            (folder := Path(cache, "native").absolute()).mkdir(parents=True, exist_ok=True)
+            if os.access(folder, os.W_OK):
+                return folder
+    return Path(stack.enter_context(tempfile.TemporaryDirectory()))
