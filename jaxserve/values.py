@@ -6,6 +6,7 @@ import numbers
 import os
 import re
 from decimal import Decimal
+from typing import Any
 
 # As in vLLM, 1k is 1000 and 1K is 1024.
 _COUNT_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -148,3 +149,22 @@ def seconds(value: object) -> float:
 
 def duration(value: object) -> float:
     return _real(value, 0.1, 1e9, "a number of seconds from 0.1 up, such as 60")
+
+
+def amount(value: object) -> float:
+    return _real(value, 0, 1e9, "a number from 0 up")
+
+
+def rate(value: object) -> float:
+    """vLLM spells all at once as inf."""
+    return min(_real(value, 1e-3, math.inf, "a number from 0.001 up, such as 2.5"), 1e9)
+
+
+def json_object(value: object) -> dict[str, Any]:
+    try:
+        given = json.loads(value) if isinstance(value, str) else value
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        raise Expected("a JSON object, in single quotes for the shell")
+    return given

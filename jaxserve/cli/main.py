@@ -12,7 +12,7 @@ from typing import NoReturn
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve_client import InvalidRequestError, JaxserveError, ModelNotFoundError, __version__
 
-COMMANDS = ("serve", "chat", "plan", "doctor", "convert")
+COMMANDS = ("serve", "chat", "plan", "doctor", "convert", "bench")
 
 
 class _Parser(argparse.ArgumentParser):

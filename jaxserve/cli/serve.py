@@ -2,10 +2,8 @@
 
 import argparse
 import asyncio
-import contextlib
 import logging
 import os
-import resource
 import shlex
 import shutil
 import signal
@@ -18,6 +16,7 @@ from jaxserve.api.http_door import listening, open_http
 from jaxserve.api.listening import address, is_loopback
 from jaxserve.api.probes import follower_app
 from jaxserve.cli.flags import add_flags, config_from
+from jaxserve.cli.open_files import allow_many_connections
 from jaxserve.config import KEY_VARIABLES, Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.frontend.follower import Follower
@@ -33,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with contextlib.suppress(ValueError, OSError):  # The usual 1024 is fewer connections than the queue has places.
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    allow_many_connections()
     try:
         config = config_from(arguments)
         asyncio.run(_follow(config) if config.node_rank else _serve(config))

@@ -1,0 +1,1 @@
+"""Loads a running server, and measures its replies."""
