@@ -80,15 +80,6 @@ struct Work {
   }
 };
 
-// sums[i] += the sum over k of a[i * across + k * along] * b[k], for a tile's worth of i.
-template <int Tile, int Vectors>
-INLINE void multiply(Floats (&sums)[Tile][Vectors], const float* a, Index across, Index along, const Floats (*b)[Vectors],
-                     Index count) {
-  for (Index k = 0; k < count; ++k, a += along)
-    UNROLL for (int i = 0; i < Tile; ++i)
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] += a[i * across] * b[k][v];
-}
-
 // Widens up to a block of one head's keys or values, and asks memory for the block after it.
 template <class T>
 INLINE void read(float* to, const T* sheets, const Batch& batch, const Item& item, Index key, Index count) {

@@ -17,19 +17,19 @@ static T* as(const AnyBuffer& buffer) {
 }
 
 template <class X, class W, class Y>
-static Error multiply_as(AnyBuffer x, AnyBuffer w, AnyBuffer y) {
+static Error product_as(AnyBuffer x, AnyBuffer w, AnyBuffer y) {
   product::run(*threads, as<X>(x), as<W>(w), as<Y>(y), x.dimensions()[0], x.dimensions()[1], w.dimensions()[0]);
   return Error::Success();
 }
 
-static Error multiply(AnyBuffer x, AnyBuffer w, ffi::Result<AnyBuffer> y) {
+static Error product_of(AnyBuffer x, AnyBuffer w, ffi::Result<AnyBuffer> y) {
   auto are = [&](ffi::DataType a, ffi::DataType b, ffi::DataType c) {
     return x.element_type() == a && w.element_type() == b && y->element_type() == c;
   };
-  if (are(ffi::BF16, ffi::BF16, ffi::BF16)) return multiply_as<Bfloat16, Bfloat16, Bfloat16>(x, w, *y);
-  if (are(ffi::BF16, ffi::BF16, ffi::F32)) return multiply_as<Bfloat16, Bfloat16, float>(x, w, *y);
-  if (are(ffi::F32, ffi::F32, ffi::F32)) return multiply_as<float, float, float>(x, w, *y);
-  if (are(ffi::F32, ffi::S8, ffi::F32)) return multiply_as<float, int8_t, float>(x, w, *y);
+  if (are(ffi::BF16, ffi::BF16, ffi::BF16)) return product_as<Bfloat16, Bfloat16, Bfloat16>(x, w, *y);
+  if (are(ffi::BF16, ffi::BF16, ffi::F32)) return product_as<Bfloat16, Bfloat16, float>(x, w, *y);
+  if (are(ffi::F32, ffi::F32, ffi::F32)) return product_as<float, float, float>(x, w, *y);
+  if (are(ffi::F32, ffi::S8, ffi::F32)) return product_as<float, int8_t, float>(x, w, *y);
   return Error::InvalidArgument("the native product has no version for these types");
 }
 
@@ -50,7 +50,7 @@ static Error attend(AnyBuffer queries, AnyBuffer pool, Integers offsets, Integer
   return Error::Success();
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_product, multiply,
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_product, product_of,
                               ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Ret<AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_attention, attend,
                               ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<Integers>().Arg<Integers>()

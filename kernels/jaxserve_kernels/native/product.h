@@ -12,7 +12,8 @@ namespace product {
 
 // A tile of sums stays in registers; a wider one spills with GCC. Each sum is a vector along `in`, folded at the end.
 constexpr int kRows = 4, kOuts = LANES == 16 ? 4 : 2;
-constexpr Index kRowsATask = 64, kMostOutsATask = 48;  // Their x and their weights stay in a core's own cache.
+constexpr Index kFewRows = 64;
+constexpr Index kMostOutsATask = 48;
 constexpr Index kVectorsAPass = 4096 / sizeof(Floats);  // Of each row of x, so that a tile's stay in the first level.
 
 using Four = float __attribute__((vector_size(16)));
@@ -55,6 +56,16 @@ INLINE Four fold(Floats x) {
 }
 
 INLINE Four add_pairs(Four a, Four b) { return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]}; }
+
+// sums is [outs, Height].
+template <int Height, class Y>
+INLINE void store_turned(Y* y, Index width, Index rows, Index outs, const float* sums) {
+  for (Index row = 0; row < rows; ++row) {
+    float line[kMostOutsATask];
+    for (Index out = 0; out < outs; ++out) line[out] = sums[out * Height + row];
+    for (Index out = 0; out < outs; ++out) store(y + row * width + out, line[out]);
+  }
+}
 
 // Walks the next task's weights while this one computes, so that memory is never idle.
 struct Ahead {
@@ -106,10 +117,7 @@ __attribute__((noinline)) Ahead strip(const Floats* x, const W* w, Y* y, Index i
     std::copy(w + out * in + whole * F::kChunk, w + (out + 1) * in, last);
     tile<F, Rows, 1>(x + whole * F::kParts * kRows, last, 0, 1, sums + out, ahead);
   }
-  float flat[kMostOutsATask][kRows];
-  std::memcpy(flat, sums, sizeof sums);
-  for (Index out = 0; out < outs; ++out)
-    UNROLL for (int row = 0; row < Rows; ++row) store(y + row * width + out, flat[out][row]);
+  store_turned<kRows>(y, width, Rows, outs, reinterpret_cast<const float*>(sums));
   return ahead;
 }
 
@@ -125,11 +133,9 @@ Index rows_in_use(const X* x, Index rows, Index in) {
 }
 
 template <class X, class W, class Y>
-void run(Threads& threads, const X* x, const W* w, Y* y, Index all_rows, Index in, Index width) {
+void few_rows(Threads& threads, const X* x, const W* w, Y* y, Index rows, Index in, Index width) {
   using F = Form<X, W>;
-  Index rows = rows_in_use(x, all_rows, in), chunks = ceil_div(in, F::kChunk), a_tile = chunks * F::kParts * kRows;
-  std::fill(y + rows * width, y + all_rows * width, Y{});
-
+  Index a_tile = ceil_div(in, F::kChunk) * F::kParts * kRows;
   static thread_local std::vector<Floats> kept;
   Floats* sorted = at_least(kept, ceil_div(rows, kRows) * a_tile);
   threads.run(ceil_div(rows, kRows), rows * in * 8, [&](Index index, Index) {
@@ -143,17 +149,70 @@ void run(Threads& threads, const X* x, const W* w, Y* y, Index all_rows, Index i
     }
   });
 
-  Index outs = rows <= kRows ? 12 : rows <= kRowsATask ? 24 : kMostOutsATask, blocks = ceil_div(width, outs);
-  threads.run(blocks * ceil_div(rows, kRowsATask), rows * in * width, [&](Index task, Index next) {
-    Index first = task / blocks * kRowsATask, end = std::min(rows, first + kRowsATask), out = task % blocks * outs;
-    Ahead ahead{reinterpret_cast<uintptr_t>(w + next % blocks * outs * in),
-                uintptr_t(ceil_div(kOuts * sizeof(Floats), ceil_div(end - first, kRows)))};
-    for (Index row = first; row < end; row += kRows) {
-      constexpr decltype(&strip<F, 1, W, Y>) strips[] = {strip<F, 1>, strip<F, 2>, strip<F, 3>, strip<F, 4>};
-      ahead = strips[std::min<Index>(kRows, end - row) - 1](
-          sorted + row / kRows * a_tile, w + out * in, y + row * width + out, in, std::min(outs, width - out), width, ahead);
+  const Index outs = rows <= kRows ? 12 : 24;
+  threads.run(ceil_div(width, outs), rows * in * width, [&](Index task, Index next) {
+    constexpr decltype(&strip<F, 1, W, Y>) strips[kRows] = {strip<F, 1>, strip<F, 2>, strip<F, 3>, strip<F, 4>};
+    const Index out = task * outs, stride = ceil_div(kOuts * sizeof(Floats), ceil_div(rows, kRows));
+    Ahead ahead{uintptr_t(w) + next * outs * in * sizeof(W), uintptr_t(stride)};
+    for (Index row = 0; row < rows; row += kRows) {
+      auto version = strips[std::min<Index>(kRows, rows - row) - 1];
+      const Floats* xs = sorted + row / kRows * a_tile;
+      ahead = version(xs, w + out * in, y + row * width + out, in, std::min(outs, width - out), width, ahead);
     }
   });
+}
+
+// Each row has a lane, and a task widens its weights once for all its rows. That leaves little but multiply-adds.
+template <class X, class W, class Y>
+void many_rows(Threads& threads, const X* x, const W* w, Y* y, Index rows, Index in, Index width) {
+  constexpr Index kTile = 6, kVectors = 2, kPanel = kVectors * LANES, kPanelsATask = 16, kDepth = 2304 / LANES;
+  using Line = Floats[kVectors];
+  const Index panels = ceil_div(rows, kPanel), blocks = ceil_div(width, kMostOutsATask);
+  static thread_local std::vector<Floats> kept;
+  Line* turned = reinterpret_cast<Line*>(at_least(kept, panels * in * kVectors));
+  threads.run(panels, rows * in * 16, [&](Index panel, Index) {
+    float* to = reinterpret_cast<float*>(turned + panel * in);
+    const X* from = x + panel * kPanel * in;
+    const Index height = std::min(kPanel, rows - panel * kPanel);
+    if (height < kPanel) std::fill_n(to, in * kPanel, 0);
+    for (Index first = 0; first < in; first += 64)
+      for (Index row = 0; row < height; ++row)
+        for (Index at = first; at < std::min(in, first + 64); ++at) to[at * kPanel + row] = widen(from[row * in + at]);
+  });
+
+  const Index groups = ceil_div(panels, kPanelsATask), depth = ceil_div(in, ceil_div(in, kDepth));
+  threads.run(blocks * groups, rows * in * width, [&](Index task, Index next) {
+    const Index out = task % blocks * kMostOutsATask, outs = std::min(kMostOutsATask, width - out);
+    const Index first = task / blocks * panels / groups, count = (task / blocks + 1) * panels / groups - first;
+    Line sums[kPanelsATask][kMostOutsATask];
+    alignas(64) float wide[kMostOutsATask][kDepth];
+    std::memset(sums, 0, count * sizeof *sums);
+    std::memset(wide + outs, 0, (kMostOutsATask - outs) * sizeof *wide);
+    for (Index at = 0; at < in; at += depth) {
+      const Index length = std::min(depth, in - at);
+      for (Index i = 0; i < outs; ++i)
+        for (Index k = 0; k < length; ++k) wide[i][k] = widen(w[(out + i) * in + at + k]);
+      // Each tile asks memory for one row of the weights that come next.
+      const W* coming = at + depth < in ? w + out * in + at + depth : w + next % blocks * kMostOutsATask * in;
+      for (Index panel = 0, asked = 0; panel < count; ++panel)
+        for (Index tile = 0; tile < outs; tile += kTile, ++asked) {
+          for (Index k = 0; asked < outs && k < depth; k += 64 / sizeof(W)) __builtin_prefetch(coming + asked * in + k, 0, 2);
+          Line own[kTile];
+          UNROLL for (int i = 0; i < kTile; ++i) UNROLL for (int v = 0; v < kVectors; ++v) own[i][v] = sums[panel][tile + i][v];
+          multiply(own, wide[tile], kDepth, 1, turned + (first + panel) * in + at, length);
+          UNROLL for (int i = 0; i < kTile; ++i) UNROLL for (int v = 0; v < kVectors; ++v) sums[panel][tile + i][v] = own[i][v];
+        }
+    }
+    for (Index panel = 0, row = first * kPanel; panel < count; ++panel, row += kPanel)
+      store_turned<kPanel>(y + row * width + out, width, std::min(kPanel, rows - row), outs, reinterpret_cast<float*>(sums[panel]));
+  });
+}
+
+template <class X, class W, class Y>
+void run(Threads& threads, const X* x, const W* w, Y* y, Index all_rows, Index in, Index width) {
+  Index rows = rows_in_use(x, all_rows, in);
+  std::fill(y + rows * width, y + all_rows * width, Y{});
+  if (rows) (rows > kFewRows ? many_rows<X, W, Y> : few_rows<X, W, Y>)(threads, x, w, y, rows, in, width);
 }
 
 }  // namespace product

@@ -43,6 +43,7 @@ INLINE Floats in_register(Floats x) {
 }
 
 INLINE float widen(float x) { return x; }
+INLINE float widen(int8_t x) { return x; }
 INLINE float widen(Bfloat16 x) { return __builtin_bit_cast(float, uint32_t{x.bits} << 16); }
 
 INLINE void store(float* to, float x) { *to = x; }
@@ -67,4 +68,13 @@ INLINE Floats exponential(Floats x) {
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, of which the first multiplies exactly.
   Floats series = (((((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
   return x < -60 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
+}
+
+// sums[i] += the sum over k of a[i * across + k * along] * b[k], for a tile's worth of i.
+template <int Tile, int Vectors>
+INLINE void multiply(Floats (&sums)[Tile][Vectors], const float* a, Index across, Index along, const Floats (*b)[Vectors],
+                     Index count) {
+  _Pragma("GCC unroll 2") for (Index k = 0; k < count; ++k, a += along)
+    UNROLL for (int i = 0; i < Tile; ++i)
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] += a[i * across] * b[k][v];
 }
