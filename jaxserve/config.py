@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve import values, vllm_flags
+from jaxserve import speculation, values, vllm_flags
 from jaxserve.errors import StartupError
 
 KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set stands in for --api-key.
@@ -110,6 +110,9 @@ class Config:
     )
     enable_prefix_caching: bool = _setting("scheduling", True, values.switch, "reuse the KV of prompts' common starts")
     max_num_queued_reqs: int = _setting("scheduling", 4096, values.count, "most requests waiting and running")
+    speculative_config: speculation.Speculation | None = _setting(  # noqa: RUF009  It makes a field.
+        "scheduling", None, speculation.parse, f"guess tokens by prompt lookup: {speculation.EXAMPLE}", short="-sc"
+    )
 
     attention_backend: str = _setting(
         "kernels",
@@ -160,6 +163,12 @@ class Config:
             if getattr(self, name) and not self.enable_lora:
                 raise StartupError(f"{flag(name)} is given without --enable-lora", "add --enable-lora")
         self._check_placement()
+        for name in ("block_size", "max_num_batched_tokens"):  # A row adds at most one page a step.
+            if self.drafts >= (room := getattr(self, name) or self.drafts + 1):
+                problem = (
+                    f"num_speculative_tokens is {self.drafts}, and must be less than {flag(name)}, which is {room}"
+                )
+                raise StartupError(problem, f"fewer, or {flag(name)} {2 ** self.drafts.bit_length()}")
 
     def _check_placement(self) -> None:
         width, stages, hosts = self.tensor_parallel_size, self.pipeline_parallel_size, self.nnodes
@@ -181,6 +190,10 @@ class Config:
         """Every slot costs memory and time, so there are no more than could ever be filled."""
         fixed = self.lora_modules and not self.lora_folder
         return self.enable_lora * (min(self.max_loras, len(self.lora_modules)) if fixed else self.max_loras)
+
+    @property
+    def drafts(self) -> int:
+        return self.speculative_config.drafts if self.speculative_config else 0
 
     @property
     def interprets(self) -> bool:

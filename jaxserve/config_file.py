@@ -32,7 +32,14 @@ def read_config_file(location: str | os.PathLike[str]) -> dict[str, Any]:
     for key, value in root.value:
         if (name := str(_plain(key, path))) in given:
             raise StartupError(f"{name} in {path} is given twice", "keep one")
-        given[name] = [_plain(item, path) for item in value.value] if value.id == "sequence" else _plain(value, path)
+        if value.id == "sequence":
+            given[name] = [_plain(item, path) for item in value.value]
+        elif value.id == "mapping" and name.lstrip("-").replace("-", "_") == "speculative_config":
+            given[name] = {_plain(inner, path): _plain(item, path) for inner, item in value.value}
+            if len(given[name]) < len(value.value):
+                raise StartupError(f"{name} in {path} has a key twice", "keep one")
+        else:
+            given[name] = _plain(value, path)
     try:
         return parse_settings(given, lambda name: name.replace("_", "-"))
     except StartupError as error:

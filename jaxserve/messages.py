@@ -194,11 +194,12 @@ NOT_A_NUMBER = -1  # Stands in for a token when the logits were not finite. It e
 class Report(msgspec.Struct, tag=True):
     """One for each turn of the engine's loop, tokens or not, so that silence means a hang."""
 
-    ids: list[int] = []
+    ids: list[int] = []  # A request whose drafts were right comes several times.
     tokens: list[int] = []  # One for each id.
-    scores: dict[int, Score] = {}  # Of those tokens, for the requests that asked.
+    scores: dict[int, Score] = {}  # By their place in `tokens`, for the requests that asked.
     prompt_scores: dict[int, list[Score]] = {}  # The next of a prompt's, which start at its second token.
     started: dict[int, int] = {}  # Requests that ran for the first time, and their tokens from the prefix cache.
+    drafts: list[tuple[int, int]] = []  # For each request that had some: how many, and how many were right.
     load: Load = msgspec.field(default_factory=Load)
 
 

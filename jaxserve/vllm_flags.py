@@ -2,6 +2,7 @@
 
 import logging
 
+from jaxserve import speculation
 from jaxserve.errors import StartupError
 
 log = logging.getLogger("jaxserve")
@@ -62,6 +63,8 @@ _IDLE_VALUES = {
     "max_cpu_loras": "every adapter that is loaded stays in the host's memory",
 }
 
+_OLD_SPECULATION = ("speculative_model", "num_speculative_tokens", "ngram_prompt_lookup_max", "ngram_prompt_lookup_min")
+
 # Name: the values that ask for nothing but what jaxserve does anyway.
 _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     "data_parallel_size": ("1",),
@@ -77,7 +80,7 @@ _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     "config_format": ("auto", "hf"),
     "chat_template_content_format": ("auto", "string"),
     **dict.fromkeys(("ssl_ca_certs", "ssl_ciphers", "root_path", "middleware"), ()),
-    **dict.fromkeys(("speculative_config", "speculative_model"), ()),
+    **dict.fromkeys(_OLD_SPECULATION, ()),
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides", "override_generation_config"), ()),
     **dict.fromkeys(("tool_call_parser", "reasoning_parser", "logits_processors", "kv_transfer_config"), ()),
     **dict.fromkeys(("tokenizer_revision", "hf_token", "otlp_traces_endpoint"), ()),
@@ -93,6 +96,7 @@ _UNSUPPORTED_SWITCHES = (
     "enable_sleep_mode",
 )
 _FIXES = {
+    **dict.fromkeys(_OLD_SPECULATION, f"--speculative-config {speculation.EXAMPLE}"),
     **dict.fromkeys(("ssl_ca_certs", "ssl_cert_reqs"), "--api-key, or check clients' certificates in a proxy"),
     "kv_cache_dtype": "leave it out: the KV pool has the type of --dtype",
     "hf_token": "set HF_TOKEN",

@@ -6,9 +6,13 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
+import msgspec
+
 from jaxserve.messages import Add, Score
 
 LAST_SAMPLED = -1  # In place of a token that is still on the device: the one that the row's slot sampled last.
+NO_DRAFT = -1
+_DRAWS_WITH_DRAFTS = 64  # Past this, checking a draft costs about what making the token would.
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,7 @@ class Limits:
     max_length: int
     gpu: bool = False
     max_logprobs: int = 20
+    drafts: int = 0  # The most for one request in one step.
 
     @property
     def score_chunk(self) -> int:
@@ -36,7 +41,12 @@ class Limits:
 
     @cached_property
     def draw_buckets(self) -> list[int]:
-        return self._buckets(self.rows(self.tokens))
+        return self._buckets(self.draws)
+
+    @property
+    def draws(self) -> int:
+        """The most in one step. Drafts get those that requests leave, so they cost no memory on a GPU."""
+        return min(self.tokens, max(self.slots, min(self.slots * (1 + self.drafts), _DRAWS_WITH_DRAFTS)))
 
     def rows(self, tokens: int) -> int:
         return min(tokens, self.slots)
@@ -63,7 +73,7 @@ class Admission(NamedTuple):
     adapter_slot: int = 0  # Counted from 1.
 
 
-class Draw(NamedTuple):
+class Draw(msgspec.Struct, array_like=True, gc=False):
     """A token to sample, from the hidden state at `place` among the step's tokens."""
 
     request_id: int
@@ -71,6 +81,7 @@ class Draw(NamedTuple):
     place: int
     position: int  # That the new token will have in its sequence.
     logprobs: int | None
+    draft: int = NO_DRAFT  # The token at `place`, if it is a guess. Then this counts only if the draw before gave it.
 
 
 class Probe(NamedTuple):
@@ -96,17 +107,10 @@ class Step:
     installs: list[tuple[int, str]] = field(default_factory=list)  # Adapters' slots, and their keys.
     admissions: list[Admission] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)  # Of all rows, end to end.
-    rows: list[tuple[int, int, int, int]] = field(default_factory=list)
+    # For each row in turn: its slot, its count of tokens, its length and its last page. A running request grows by at
+    # most one page a step, so that page is all that its slot may lack.
+    rows: list[int] = field(default_factory=list)
     draws: list[Draw] = field(default_factory=list)
     probes: list[Probe] = field(default_factory=list)
     published: list[int] = field(default_factory=list)  # Pages that the prefix cache took on trust.
-
-    def add_row(self, slot: int, tokens: list[int], length: int, last_page: int) -> None:
-        """A running request grows by at most one page a step, so its last page is all that its slot may lack."""
-        self.tokens += tokens
-        self.rows.append((slot, len(tokens), length, last_page))
-
-    def add_draw(self, request_id: int, logprobs: int | None) -> None:
-        """Asks for the token that follows the last row."""
-        slot, _, length, _ = self.rows[-1]
-        self.draws.append(Draw(request_id, slot, len(self.tokens) - 1, length, logprobs))
+    drafted: dict[int, int] = field(default_factory=dict)  # Requests, and their counts of drafts.

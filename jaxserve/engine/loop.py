@@ -38,7 +38,7 @@ class Engine:
             self._relay(Launch(step))
             self.pipeline.launch(step)
             self._in_flight.append(step)
-        if self._in_flight and (not step or len(self._in_flight) == self._depth):
+        if self._in_flight and (not step or len(self._in_flight) == self._depth or self.scheduler.blocked):
             self._relay(Finish())
             self.scheduler.land(self._in_flight.popleft(), self.pipeline.finish()(), report)
         report.load = self.scheduler.load

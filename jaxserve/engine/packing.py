@@ -4,6 +4,7 @@ Each `pack` stands beside the `unpack` that a compiled program applies to it. Pa
 spare page.
 """
 
+from array import array
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,18 +28,17 @@ OPTION_WORDS = _OPTIONS.itemsize // 4
 IN_PROMPT, EARLY, ONCE_IN_OUTPUT = 1, 2, 4
 
 
-def _table(lines: Sequence[Sequence[int]], shape: tuple[int, int], limits: Limits) -> np.ndarray:
-    """Lines that each start with a slot, padded with lines for the spare one."""
+def _table(words: Sequence[int], shape: tuple[int, int], limits: Limits) -> np.ndarray:
+    """Lines that each start with a slot, given end to end, and padded with lines for the spare one."""
     table = np.zeros(shape, np.int32)
     table[:, 0] = limits.slots
-    if lines:
-        table[: len(lines)] = lines
+    table.ravel()[: len(words)] = array("i", words)
     return table
 
 
 def pack_forward(step: Step, tokens: int, limits: Limits) -> np.ndarray:
     padded = np.zeros(tokens, np.int32)
-    padded[: len(step.tokens)] = step.tokens
+    padded[: len(step.tokens)] = array("i", step.tokens)
     return np.concatenate([padded, _table(step.rows, (limits.rows(tokens), 4), limits).ravel()])
 
 
@@ -48,7 +48,10 @@ def unpack_forward(packed: Any, tokens: int) -> tuple[Any, ...]:
 
 
 def pack_draws(draws: Sequence[Draw], size: int, limits: Limits) -> np.ndarray:
-    return _table([draw[1:4] for draw in draws], (size, 3), limits)
+    words: list[int] = []
+    for draw in draws:
+        words += draw.slot, draw.place, draw.position, draw.draft
+    return _table(words, (size, 4), limits)
 
 
 def pack_probes(probes: Sequence[Probe], limits: Limits) -> np.ndarray:
@@ -56,7 +59,7 @@ def pack_probes(probes: Sequence[Probe], limits: Limits) -> np.ndarray:
 
 
 def unpack_columns(packed: Any) -> tuple[Any, ...]:
-    """For each draw its slot, place and position; or for each probe its place, token and count of logprobs."""
+    """For each draw its slot, place, position and draft; or for each probe its place, token and count of logprobs."""
     return tuple(packed.T)
 
 
@@ -71,7 +74,8 @@ def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> np.ndarr
             "seed": divmod(sampling.seed % 2**64, 2**32),
         }
         options = tuple(derived[name] if name in derived else getattr(sampling, name) for name in _OPTIONS.names or ())
-        line[: 1 + OPTION_WORDS + len(pages)] = [slot, *np.array([options], _OPTIONS).view(np.int32), *pages]
+        line[0], line[1 : 1 + OPTION_WORDS] = slot, np.array([options], _OPTIONS).view(np.int32)
+        line[1 + OPTION_WORDS :][: len(pages)] = array("i", pages)
     return table
 
 

@@ -199,15 +199,17 @@ class Programs:
     def _sample(
         self, weights: list[jax.Array], hidden: jax.Array, slots: Slots, recall: Recall, packed: jax.Array
     ) -> tuple[Slots, Recall, jax.Array]:
-        slot, places, positions = packing.unpack_columns(packed)
+        slot, places, positions, drafts = packing.unpack_columns(packed)
         options = sampler.Options(**packing.unpack_options(slots.options[slot]))
         taken = jnp.where(slot[:, None] < self.limits.slots, hidden[places], 0)
         logits, width = self._module(weights).logits(taken), self.limits.max_logprobs
-        adjusted = lax.cond(
-            options.adjusts.any(),
-            lambda: sampler.adjust(logits, recall.history[slot], recall.bias[slot], options, positions),
-            lambda: logits,
-        )
+
+        def adjust() -> jax.Array:
+            history = recall.history[slot]
+            history = sampler.with_drafts(history, slot, drafts) if self.limits.drafts else history
+            return sampler.adjust(logits, history, recall.bias[slot], options, positions)
+
+        adjusted = lax.cond(options.adjusts.any(), adjust, lambda: logits)
         # Left to itself, jax 0.11 gathers the result of a condition.
         adjusted = lax.with_sharding_constraint(adjusted, sharding(self.runtime.mesh, None, "vocab"))
         tokens = sampler.sample(adjusted, options, positions)
@@ -216,8 +218,10 @@ class Programs:
             lambda: sampler.score(logits, tokens, options.logprobs.max() - 1, width),
             lambda: jnp.zeros((len(tokens), 2 + 2 * width), jnp.int32),
         )
+        # After drafts the next token comes from the host, so it does not matter which of a slot's draws is kept here.
         slots = slots._replace(last_token=slots.last_token.at[slot].set(tokens))
-        recall = recall._replace(history=recall.history.at[slot, tokens].add(packing.ONCE_IN_OUTPUT))
+        counts = sampler.confirmed(tokens, slot, drafts) if self.limits.drafts else 1
+        recall = recall._replace(history=recall.history.at[slot, tokens].add(counts * packing.ONCE_IN_OUTPUT))
         return slots, recall, jnp.column_stack([tokens, scores])
 
     def _score(self, weights: list[jax.Array], hidden: jax.Array, packed: jax.Array) -> tuple[jax.Array]:

@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxserve.engine.batch import NO_DRAFT
 from jaxserve.engine.packing import EARLY, IN_PROMPT, ONCE_IN_OUTPUT
 from jaxserve.messages import NOT_A_NUMBER
 
@@ -42,6 +43,23 @@ def adjust(logits: jax.Array, history: jax.Array, bias: jax.Array, options: Opti
     changed = jnp.where(changed > 0, changed / repetition, changed * repetition)
     changed -= options.frequency_penalty[:, None] * counts + options.presence_penalty[:, None] * (counts > 0)
     return jnp.where(options.adjusts[:, None] > 0, changed, logits)  # Other rows have some earlier request's history.
+
+
+def with_drafts(history: jax.Array, slots: jax.Array, drafts: jax.Array) -> jax.Array:
+    """Each draw's history as it will be if the drafts before it are right."""
+    guessed = (drafts[:, None] == jnp.arange(history.shape[1])).astype(jnp.float32)
+    return history + ONCE_IN_OUTPUT * (_so_far(slots).astype(jnp.float32) @ guessed).astype(jnp.int32)
+
+
+def confirmed(tokens: jax.Array, slots: jax.Array, drafts: jax.Array) -> jax.Array:
+    """Which draws follow no wrong draft."""
+    wrong = (drafts != NO_DRAFT) & (drafts != jnp.roll(tokens, 1))
+    return ~(_so_far(slots) & wrong).any(1)
+
+
+def _so_far(slots: jax.Array) -> jax.Array:
+    """[draws, draws]: whether the second is of the same request as the first, and not after it."""
+    return jnp.tril(slots[:, None] == slots)
 
 
 def sample(logits: jax.Array, options: Options, positions: jax.Array) -> jax.Array:

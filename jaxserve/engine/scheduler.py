@@ -4,26 +4,26 @@ from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from jaxserve.engine.adapter_slots import AdapterSlots
-from jaxserve.engine.batch import LAST_SAMPLED, Admission, Limits, Outcome, Probe, Step
+from jaxserve.engine.batch import LAST_SAMPLED, NO_DRAFT, Admission, Draw, Limits, Outcome, Probe, Step
+from jaxserve.engine.drafter import Drafter
 from jaxserve.engine.pages import PagePool, page_key, root_key
 from jaxserve.messages import NOT_A_NUMBER, Add, Load, Report
+from jaxserve.speculation import Speculation
 
 
 @dataclass(slots=True)
 class Request:
     order: Add
     tokens: list[int]  # The prompt, and the output that has reached the host.
-    pending: int = 0  # Tokens that steps in flight will add.
-    computed: int = 0  # Tokens whose KV is in `pages`, or will be once the steps in flight have run.
+    end: int  # The most that `tokens` may come to.
+    drafter: Drafter | None
+    pending: int = 0  # Tokens that steps in flight will add, apart from those that drafts may.
+    computed: int = 0  # Tokens whose KV is in `pages`, or will be once the steps in flight have run. No draft counts.
     slot: int = -1
     pages: list[int] = field(default_factory=list)
     keys: list[bytes] = field(default_factory=list)  # Of its full pages.
     published: int = 0  # Pages that the prefix cache has been told of.
     probed: int = 0  # Prompt tokens whose hidden states have been asked to score the next.
-
-    @property
-    def output_length(self) -> int:
-        return len(self.tokens) - len(self.order.prompt)
 
     @property
     def decodes(self) -> bool:
@@ -37,7 +37,15 @@ class Request:
 class Scheduler:
     """The device runs steps in order, so a page or a slot may be given away while a step that uses it is in flight."""
 
-    def __init__(self, limits: Limits, *, prefix_caching: bool, stages: int = 1, adapter_slots: int = 0) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        *,
+        prefix_caching: bool,
+        stages: int = 1,
+        adapter_slots: int = 0,
+        speculation: Speculation | None = None,
+    ) -> None:
         self._limits, self._prefix_caching, self.stages = limits, prefix_caching, stages
         self._pool = PagePool(limits.pages)
         self._adapters = AdapterSlots(adapter_slots)
@@ -45,6 +53,10 @@ class Scheduler:
         self._waiting: OrderedDict[int, Request] = OrderedDict()
         self._running: dict[int, Request] = {}  # Oldest first.
         self._preemptions = 0
+        self._speculation = speculation
+        # Drafts are in flight, and their requests' lengths are unknown. With one stage, all wait for them: were those
+        # to sit out, each step would serve half of the requests, and read the weights all the same.
+        self.blocked = False
 
     @property
     def load(self) -> Load:
@@ -52,7 +64,8 @@ class Scheduler:
 
     def add(self, order: Add) -> None:
         """The front end has checked that the request fits in the pool when alone."""
-        self._waiting[order.id] = Request(order, order.prompt + order.output, probed=order.scored)
+        end, drafter = len(order.prompt) + order.max_tokens, Drafter(self._speculation) if self._speculation else None
+        self._waiting[order.id] = Request(order, order.prompt + order.output, end, drafter, probed=order.scored)
 
     def remove(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
@@ -65,13 +78,15 @@ class Scheduler:
         In a pipeline the first stage cannot see what the last has drawn, so a request sits out until its token lands.
         A step draws for only its share of the requests, which leaves the other stages something to do.
         """
-        step, preemptions = Step(), self._preemptions
+        if self.blocked:
+            return None
+        step, preemptions, size = Step(), self._preemptions, self._limits.page_size
         share = -(-len(self._running) // self.stages)
         for request in list(self._running.values()):
             if self.stages > 1 and (request.pending or (request.decodes and len(step.draws) >= share)):
                 continue
-            wants_more = request.output_length + request.pending < request.order.max_tokens
-            if wants_more and len(step.tokens) < budget and self._make_room(request):
+            wants_more = len(request.tokens) + request.pending < request.end and len(step.tokens) < budget
+            if wants_more and (request.computed < len(request.pages) * size or self._make_room(request)):
                 self._advance(request, step, budget)
         while self._waiting and len(step.tokens) < budget and self._preemptions == preemptions:
             request = next(iter(self._waiting.values()))
@@ -81,6 +96,7 @@ class Scheduler:
             if first_time:
                 report.started[request.order.id] = request.computed
             self._advance(request, step, budget)
+        self.blocked = bool(step.drafted) and self.stages == 1
         return step if step.tokens else None
 
     def land(self, step: Step, outcome: Outcome, report: Report) -> None:
@@ -90,22 +106,33 @@ class Scheduler:
         for probe, prompt_score in zip(step.probes, outcome.prompt_scores, strict=True):
             if probe.request_id in self._running or probe.request_id in self._waiting:
                 report.prompt_scores.setdefault(probe.request_id, []).append(prompt_score)
+        self.blocked &= not step.drafted
+        accepted, previous = dict.fromkeys(step.drafted, 0), None
         for draw, token, score in zip(step.draws, outcome.tokens, outcome.scores, strict=True):
             request = self._running.get(draw.request_id) or self._waiting.get(draw.request_id)
-            if request is None:
+            if request is None or draw.draft not in (NO_DRAFT, previous):
+                previous = None
                 continue
+            if draw.draft == NO_DRAFT:
+                request.pending -= 1
+            else:
+                accepted[draw.request_id] += 1
+                request.computed += bool(request.pages)
+            if score:
+                report.scores[len(report.ids)] = score
             report.ids.append(draw.request_id)
             report.tokens.append(token)
-            if score:
-                report.scores[draw.request_id] = score
-            request.pending -= 1
-            request.tokens.append(token)
+            request.tokens.append(previous := token)
             if token == NOT_A_NUMBER:
                 self._pool.forget(request.pages)
                 self.remove(draw.request_id)
-            elif token in request.order.stop_ids or request.output_length == request.order.max_tokens:
+            elif token in request.order.stop_ids or len(request.tokens) == request.end:
                 self._publish(request)
                 self.remove(draw.request_id)
+        for request_id, drafted in step.drafted.items():
+            report.drafts.append((drafted, accepted[request_id]))
+            if (request := self._running.get(request_id)) and request.drafter:
+                request.drafter.judge(drafted, accepted[request_id])
 
     def _admit(self, request: Request, step: Step) -> bool:
         """Gives a request a slot and the pages of its whole prompt, if each running one can still grow by a page."""
@@ -152,17 +179,38 @@ class Scheduler:
         request.pages, request.computed = [], 0
 
     def _advance(self, request: Request, step: Step, budget: int) -> None:
-        known = len(request.tokens) + request.pending
-        start, end = request.computed, min(known, request.computed + budget - len(step.tokens))
-        tokens = request.tokens[start:end] or [LAST_SAMPLED]
-        if request.owes_scores:
+        """This runs for every stream in every step, so it calls nothing that a plain decode does not need."""
+        order, place, size = request.order, len(step.tokens), self._limits.page_size
+        start, known = request.computed, len(request.tokens) + request.pending
+        end = request.computed = known if known - start <= budget - place else start + budget - place
+        if order.prompt_logprobs is not None:
             self._probe(request, step, start, end)
-        step.add_row(request.slot, tokens, end, request.pages[(end - 1) // self._limits.page_size])
+        step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
         if end == known:
-            step.add_draw(request.order.id, request.order.sampling.logprobs)
+            step.draws.append(Draw(order.id, request.slot, place + end - start - 1, end, order.sampling.logprobs))
+            if request.drafter and end - start == 1:
+                end += self._draft(request, request.drafter, step, budget)
             request.pending += 1
-        request.computed = end
-        step.published += self._publish(request)
+        step.rows += request.slot, end - start, end, request.pages[(end - 1) // size]
+        if request.computed // size > request.published and self._prefix_caching:
+            step.published += self._publish(request)
+
+    def _draft(self, request: Request, drafter: Drafter, step: Step, budget: int) -> int:
+        """Adds guesses to the row. They take only the tokens, draws and pages that no request may need."""
+        order, length, size = request.order, request.computed, self._limits.page_size
+        wanting = min(len(self._running) + len(self._waiting), self._limits.slots)
+        spare = min(self._limits.draws, budget) - wanting - sum(step.drafted.values())
+        most = min(spare, budget - len(step.tokens), request.end - length - 1)
+        guesses = drafter.propose(request.tokens, request.pending, most) if most > 0 else []
+        if length + len(guesses) > len(request.pages) * size:
+            request.pages += self._pool.take(1, leaving=len(self._running)) or ()
+            del guesses[len(request.pages) * size - length :]
+        for position, guess in enumerate(guesses, length + 1):
+            step.draws.append(Draw(order.id, request.slot, len(step.tokens), position, order.sampling.logprobs, guess))
+            step.tokens.append(guess)
+        if guesses:
+            step.drafted[order.id] = len(guesses)
+        return len(guesses)
 
     def _probe(self, request: Request, step: Step, start: int, end: int) -> None:
         order, place = request.order, len(step.tokens) - start

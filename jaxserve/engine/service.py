@@ -31,14 +31,18 @@ def serve(link: Link[ToEngine]) -> None:
     except StartupError as error:
         link.send(Refusal(error.problem, error.fix))
         return
-    gc.freeze()  # Or each full collection would walk all that tracing left behind, and stall a step.
-    gc.enable()
+    settle_garbage()
     link.send(ready)
     beat = min(first.config.step_timeout / 4, 1)
     if first.group and first.group.rank:
         _follow(engine.pipeline, peers, link, beat)
     else:
         _lead(engine, link, beat)
+
+
+def settle_garbage() -> None:
+    gc.freeze()  # Or each full collection would walk all that tracing left behind, and stall a step.
+    gc.enable()
 
 
 def _lead(engine: Engine, link: Link[ToEngine], beat: float) -> None:

@@ -84,7 +84,7 @@ def estimate_working_bytes(config: Config, model: Architecture, dtype: str, limi
     forward = limits.tokens * (3 * mlp + 3 * model.embed) * ITEMSIZES[dtype]
     if any(scheme.activations for _, scheme in model.schemes):  # An 8-bit product gives 32 bits.
         forward += limits.tokens * (2 * mlp + 2 * model.embed) * 2
-    logits = 4 * vocab * (4 * limits.rows(limits.tokens) + limits.score_chunk)
+    logits = 4 * vocab * (4 * limits.draws + limits.score_chunk)
     shapes = packed_shapes(model, config.tensor_parallel_size)
     unpacked = max((shape.out * shape.columns * ITEMSIZES[dtype] for shape in shapes), default=0)
     return held + forward + unpacked + logits + spare_bytes(config, model, dtype, limits)
@@ -191,4 +191,5 @@ def _slots(config: Config, gpu: bool) -> int:
 def limits_for(config: Config, model: Architecture, pages: int, length: int, gpu: bool) -> Limits:
     slots = _slots(config, gpu)
     tokens = min(config.max_num_batched_tokens or (8192 if gpu else 512), slots * length)
-    return Limits(tokens, slots, pages, config.block_size, length, gpu, min(config.max_logprobs, model.vocab))
+    logprobs = min(config.max_logprobs, model.vocab)
+    return Limits(tokens, slots, pages, config.block_size, length, gpu, logprobs, config.drafts)

@@ -100,7 +100,11 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
         kv_bytes=limits.pages * max(budget.page for budget in budgets),
     )
     scheduler = Scheduler(
-        limits, prefix_caching=config.enable_prefix_caching, stages=len(stages), adapter_slots=model.adapter_slots
+        limits,
+        prefix_caching=config.enable_prefix_caching,
+        stages=len(stages),
+        adapter_slots=model.adapter_slots,
+        speculation=config.speculative_config,
     )
     return Engine(scheduler, pipeline, peers.relay), ready
 

@@ -50,6 +50,9 @@ class Metrics:
         self._preemptions = self._make(Counter, "vllm:num_preemptions", "Requests set back for lack of pages.")
         self._queries = self._make(Counter, "vllm:prefix_cache_queries", "Tokens looked up in the prefix cache.")
         self._hits = self._make(Counter, "vllm:prefix_cache_hits", "Tokens found in the prefix cache.")
+        self._drafts = self._make(Counter, "vllm:spec_decode_num_drafts", "Drafts, each of one request in one step.")
+        self._drafted = self._make(Counter, "vllm:spec_decode_num_draft_tokens", "Tokens in those drafts.")
+        self._accepted = self._make(Counter, "vllm:spec_decode_num_accepted_tokens", "Those that were right.")
         self._steps = self._make(Counter, "jaxserve:engine_turns", "Turns of the engine's loop.")
         self._finished = self._family(Counter, "vllm:request_success", "Requests ended.", "finished_reason")
         self._errors = self._family(Counter, "jaxserve:request_errors", "Requests refused or failed.", "error")
@@ -124,6 +127,11 @@ class Metrics:
         self._generated_total.inc(tokens)
         self._steps.inc()
         self.load, self.generated_tokens = load, self.generated_tokens + tokens
+
+    def on_draft(self, drafted: int, accepted: int) -> None:
+        self._drafts.inc()
+        self._drafted.inc(drafted)
+        self._accepted.inc(accepted)
 
     def on_start(self, clock: Clock, now: float, prompt_tokens: int, cached_tokens: int) -> None:
         clock.started = now

@@ -93,6 +93,8 @@ class Traffic:
         now = time.monotonic()
         tokens = sum(map(self.live.__contains__, report.ids))
         self._metrics.on_report(report.load, tokens)
+        for drafted, accepted in report.drafts:
+            self._metrics.on_draft(drafted, accepted)
         self.made_tokens |= tokens > 0
         for stream_id, cached in report.started.items():
             if (live := self.live.get(stream_id)) and not live.clock.started:
@@ -104,13 +106,13 @@ class Traffic:
                 live.generation.on_prompt_scores(live.stream, scores)
                 if any(math.isnan(score.logprob) for score in scores):
                     self.fail(live.generation, InternalError(_NOT_FINITE))
-        for stream_id, token in zip(report.ids, report.tokens, strict=True):
+        for place, (stream_id, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
             if not (live := self.live.get(stream_id)):
                 continue
             if token == NOT_A_NUMBER:
                 self.fail(live.generation, InternalError(_NOT_FINITE))
                 continue
-            live.stream.push(token, report.scores.get(stream_id))
+            live.stream.push(token, report.scores.get(place))
             live.generation.on_change(live.stream)
             self._metrics.on_token(live.clock, now)
             if live.stream.finish_reason:

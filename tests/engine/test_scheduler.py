@@ -17,6 +17,7 @@ from jaxserve.engine.batch import Limits, Outcome
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.scheduler import Scheduler
 from jaxserve.messages import NOT_A_NUMBER, Add, Sampling, Score
+from jaxserve.speculation import Speculation
 
 VOCAB = 5  # Small, so that prefixes often match and stop ids often come.
 
@@ -84,18 +85,21 @@ class Device:
 
     def sample(self, step):
         size = batch.bucket(self.limits.draw_buckets, len(step.draws))
-        slots, places, _ = packing.unpack_columns(packing.pack_draws(step.draws, size, self.limits))
-        self.last[slots] = NOT_A_NUMBER if self.spoil else (np.array(self.hidden)[places] + self.seed[slots]) % VOCAB
-        tokens = self.last[slots[: len(step.draws)]].tolist()
+        slots, places, _, _ = packing.unpack_columns(packing.pack_draws(step.draws, size, self.limits))
+        drawn = np.where(self.spoil, NOT_A_NUMBER, (np.array(self.hidden)[places] + self.seed[slots]) % VOCAB)
+        self.last[slots], tokens = drawn, drawn[: len(step.draws)].tolist()
         probed = [Score(self.hidden[probe.place], probe.token, [], []) for probe in step.probes]
         return lambda: Outcome(tokens, [None] * len(tokens), probed, finite=not self.spoil)
 
 
 class Harness:
-    def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1):
-        self.limits = Limits(tokens, slots, pages, page_size, max_length=pages * page_size)
+    def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1, drafts=0):
+        self.limits = Limits(tokens, slots, pages, page_size, max_length=pages * page_size, drafts=drafts)
+        guessing = Speculation(drafts, 1, 3) if drafts else None
         self.device = Device(self.limits, stages)
-        self.scheduler = Scheduler(self.limits, prefix_caching=caching, stages=stages, adapter_slots=2)
+        self.scheduler = Scheduler(
+            self.limits, prefix_caching=caching, stages=stages, adapter_slots=2, speculation=guessing
+        )
         self.engine = Engine(self.scheduler, self.device, lambda order: None)
         self.orders, self.outputs, self.cached, self.scores = [], [], {}, {}
 
@@ -126,11 +130,13 @@ class Harness:
         raise AssertionError("some request never finished")
 
 
-@settings(max_examples=400)
+@settings(max_examples=600)
 @given(random=st.randoms(use_true_random=True), caching=st.booleans(), stages=st.sampled_from([1, 1, 2, 3, 4]))
 def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching, stages):
+    page_size = random.randint(1, 5)
+    drafts = random.choice([0, random.randrange(page_size), page_size - 1])
     harness = Harness(
-        *(random.randint(1, most) for most in (20, 6)), random.randint(4, 14), random.randint(1, 5), caching, stages
+        *(random.randint(1, most) for most in (20, 6)), random.randint(4, 14), page_size, caching, stages, drafts
     )
     longest, aborted = harness.limits.max_length, {}
     for _ in range(random.randint(1, 120)):
