@@ -18,6 +18,7 @@ from jaxserve.api.listening import address, cannot_listen, check_free
 from jaxserve.frontend.frontend import Frontend, State
 from jaxserve.frontend.generation import count_logprobs
 from jaxserve.frontend.threads import off_loop_if_long
+from jaxserve.frontend.waker import Waker
 from jaxserve_client import wire
 from jaxserve_client.errors import (
     AuthenticationError,
@@ -88,6 +89,9 @@ class _KeyCheck(grpc.aio.ServerInterceptor):
 class _Inference(inference_pb2_grpc.InferenceServiceServicer):
     def __init__(self, frontend: Frontend) -> None:
         self._frontend = frontend
+        # gRPC hands Python one finished operation a pass, in order, and a new call is one of those. Were writes started
+        # any faster, each call would wait for 256 of them, and a busy server would accept 30 calls a second.
+        self._waker = Waker(passes_each=1.25)
 
     @contextlib.asynccontextmanager
     async def _answering(self, request: Message, context: Context) -> AsyncIterator[None]:
@@ -107,7 +111,8 @@ class _Inference(inference_pb2_grpc.InferenceServiceServicer):
 
     async def _write_reply(self, request: pb.GenerateRequest, context: Context, hang_up: Callable[[], None]) -> None:
         # Written, not yielded: gRPC leaves a cancelled call's generator to the garbage collector.
-        async with self._frontend.generate(await _reading(request, wire.decode_request), hang_up) as chunks:
+        decoded = await _reading(request, wire.decode_request)
+        async with self._frontend.generate(decoded, hang_up, self._waker) as chunks:
             await context.send_initial_metadata([(wire.SEED_HEADER, str(chunks.streams[0].seed))])
             async for chunk in chunks:
                 await context.write(await off_loop_if_long(count_logprobs(chunk), partial(wire.encode_chunk, chunk)))

@@ -4,18 +4,18 @@ import sys
 
 from jaxserve.speculation import Speculation
 
-_MOST_PATIENCE = 15
+_FIRST_PATIENCE, _MOST_PATIENCE = 3, 15
 
 
 class Drafter:
-    """A wrong draft costs time, and a guess that is only watched costs none. So after a miss, a place in the text has
-    to foretell some tokens before it is drafted from."""
+    """A wrong draft costs time, and a guess that is only watched costs none. So until a request's drafts have proved
+    good, a place in its text has to foretell some tokens first, and is trusted for only as many again."""
 
     def __init__(self, settings: Speculation) -> None:
         self._settings = settings
         self._text = ""  # A character for each token, since `str.rfind` needs no index and is quick.
         self._source = 0  # Where the next token is expected to be copied from. 0 is nowhere.
-        self._streak = self._patience = 0
+        self._streak, self._patience = 0, _FIRST_PATIENCE  # Tokens that it has foretold, and that it has to.
 
     def propose(self, tokens: list[int], pending: int, most: int) -> list[int]:
         """What may follow `tokens` and the `pending` ones that are still on the device."""
@@ -28,13 +28,14 @@ class Drafter:
         if not self._source or self._streak < self._patience:
             return []
         period = len(tokens) - self._source  # A copy that catches up with itself repeats.
-        return [tokens[self._source + at % period] for at in range(pending, pending + min(most, self._settings.drafts))]
+        count = min(most, self._settings.drafts, self._streak if self._patience else most)
+        return [tokens[self._source + at % period] for at in range(pending, pending + count)]
 
     def judge(self, drafted: int, accepted: int) -> None:
         if not accepted:
             self._patience = min(2 * self._patience + 1, _MOST_PATIENCE)
         elif 2 * accepted >= drafted:
-            self._patience //= 2
+            self._patience //= 4 if accepted == drafted else 2
 
     def _look_up(self) -> int:
         """The end of the latest among the longest matches. One that is longer can end no later than a shorter one."""

@@ -23,7 +23,8 @@ from jaxserve.config import Config
 from jaxserve.engine import packing, sampler
 from jaxserve.engine.batch import LAST_SAMPLED, Limits, Step
 from jaxserve.models.linear import Runtime
-from jaxserve.models.llama import POOL_AXES, Llama
+from jaxserve.models.llama import POOL_AXES, Head, Llama
+from jaxserve.models.matrices import head_matrix
 from jaxserve.models.weights import ADAPTER_FIELDS, list_weights
 from jaxserve_kernels.attention.paged import Rows, deal
 from jaxserve_sharding.mesh import sharding
@@ -76,6 +77,8 @@ class Programs:
         # A flat list: a call that walks a module's graph, or even a dict, costs milliseconds.
         self.weights = [shaped(weight.shape, weight.dtype or dtype, *weight.axes) for weight in self.listed.values()]
         self.adapted = [at for at, weight in enumerate(self.listed.values()) if weight.field in ADAPTER_FIELDS]
+        of_head = ("norm", head_matrix(model, stage)[0]) if stage.last else ()
+        self._head_places = {name: at for at, name in enumerate(self.listed) if name.partition(".")[0] in of_head}
         hidden = shaped((limits.token_buckets[-1], model.embed), dtype) if stage.last else None
         self.memory = Memory([pool] * len(stage.layers), hidden)
         self.slots = Slots(
@@ -89,6 +92,9 @@ class Programs:
 
     def _shaped(self, shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(self.runtime.mesh, *axes))
+
+    def head_weights(self, weights: list[Any]) -> list[Any]:
+        return [weights[at] for at in self._head_places.values()]
 
     def carried(self, tokens: int, *, across: bool) -> Any:
         """The hidden states between two stages. Across hosts they are split, so that the network carries them once."""
@@ -131,7 +137,7 @@ class Programs:
 
     def lower_sample(self, draws: int) -> Lowered:
         arguments = [
-            self.weights,
+            self.head_weights(self.weights),
             self.memory.hidden,
             self.slots,
             self.recall,
@@ -140,7 +146,7 @@ class Programs:
         return self._lower(self._sample, arguments, updates=[2, 3], answer=self._whole, loops=True)
 
     def lower_score(self) -> Lowered:
-        arguments = [self.weights, self.memory.hidden, packing.pack_probes([], self.limits)]
+        arguments = [self.head_weights(self.weights), self.memory.hidden, packing.pack_probes([], self.limits)]
         return self._lower(self._score, arguments, updates=[], answer=self._whole, loops=True)
 
     def _lower(
@@ -170,6 +176,9 @@ class Programs:
 
     def _module(self, weights: list[jax.Array]) -> Llama:
         return Llama(self.model, self.stage, dict(zip(self.listed, weights, strict=True)), self.runtime)
+
+    def _head(self, weights: list[jax.Array]) -> Head:
+        return Head(self.model, self.stage, dict(zip(self._head_places, weights, strict=True)), self.runtime)
 
     def _forward(
         self,
@@ -202,7 +211,7 @@ class Programs:
         slot, places, positions, drafts = packing.unpack_columns(packed)
         options = sampler.Options(**packing.unpack_options(slots.options[slot]))
         taken = jnp.where(slot[:, None] < self.limits.slots, hidden[places], 0)
-        logits, width = self._module(weights).logits(taken), self.limits.max_logprobs
+        logits, width = self._head(weights)(taken), self.limits.max_logprobs
 
         def adjust() -> jax.Array:
             history = recall.history[slot]
@@ -226,7 +235,7 @@ class Programs:
 
     def _score(self, weights: list[jax.Array], hidden: jax.Array, packed: jax.Array) -> tuple[jax.Array]:
         places, tokens, counts = packing.unpack_columns(packed)
-        logits = self._module(weights).logits(hidden[places])
+        logits = self._head(weights)(hidden[places])
         return (jnp.column_stack([tokens, sampler.score(logits, tokens, counts.max(), self.limits.max_logprobs)]),)
 
 

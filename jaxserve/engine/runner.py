@@ -39,6 +39,7 @@ class Runner:
         """`order` gives that of a matrix's split side, which its adapters must follow."""
         self._limits, self.executables, self._weights = programs.limits, executables, weights
         self._memory, self._slots, self._recall = state
+        self._head = programs.head_weights(weights)
         self.mesh, self._programs, self._order = programs.runtime.mesh, programs, order
 
     def install(self, slot: int, adapter: Adapter) -> None:
@@ -87,12 +88,12 @@ class Runner:
 
         def collect() -> Outcome:
             arrays = drawn if drawn is None else np.asarray(drawn), [*map(np.asarray, probed)]
-            return packing.unpack_outcome(step, *arrays, finite=bool(finite))
+            return packing.unpack_outcome(step, *arrays, finite=bool(np.asarray(finite)))
 
         return collect
 
     def _run_sample(self, step: Step, size: int) -> jax.Array:
-        arguments = self._weights, self._memory.hidden, self._slots, self._recall
+        arguments = self._head, self._memory.hidden, self._slots, self._recall
         self._slots, self._recall, drawn = self.executables.sample[size](
             *arguments, packing.pack_draws(step.draws, size, self._limits)
         )
@@ -101,7 +102,7 @@ class Runner:
 
     def _run_score(self, probes: list[Probe]) -> jax.Array:
         packed = packing.pack_probes(probes, self._limits)
-        return self.executables.single["score"](self._weights, self._memory.hidden, packed)[0]
+        return self.executables.single["score"](self._head, self._memory.hidden, packed)[0]
 
     def warm_up_sampling(self) -> None:
         for size in list(self.executables.sample)[: None if self._limits.gpu else 1]:

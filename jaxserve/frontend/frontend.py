@@ -22,6 +22,7 @@ from jaxserve.frontend.served_model import ServedModel, open_model
 from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.threads import off_loop_if_long, on_daemon_thread
 from jaxserve.frontend.traffic import Traffic
+from jaxserve.frontend.waker import Waker
 from jaxserve.messages import Adapter, Ready
 from jaxserve.supervisor.death import Death
 from jaxserve.supervisor.supervisor import Supervisor
@@ -61,6 +62,7 @@ class Frontend:
         self._traffic = Traffic(self._supervisor.send, self.metrics)
         self.metrics.adapters_in_use = self._traffic.adapters_in_use
         self._admission = Admission(config.max_num_queued_reqs)
+        self._waker = Waker()
         self._model: ServedModel
         self._ready: Ready
         self._orders: Orders
@@ -111,7 +113,7 @@ class Frontend:
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, request: Request, hang_up: Callable[[], object] | None = None
+        self, request: Request, hang_up: Callable[[], object] | None = None, waker: Waker | None = None
     ) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts all of it. Leaving takes what is left of it out of the engine.
 
@@ -125,7 +127,7 @@ class Frontend:
             name = "prompt" if len(request.prompts) > limit else "n"
             raise invalid(name, f"makes {count} choices in all, but --max-num-queued-reqs is {limit}")
         with self._admission.admit(Ticket(count, request.request_id, hang_up)) as ticket:
-            generation = ticket.generation = await self._prepare(request, adapter)
+            generation = ticket.generation = await self._prepare(request, adapter, waker or self._waker)
             self._check_state(SERVING)
             self._traffic.add(generation, arrived)
             try:
@@ -207,14 +209,20 @@ class Frontend:
     def _unavailable(self, reason: str) -> UnavailableError:
         return UnavailableError(f"the server has failed: {self.cause}" if self.failure else reason)
 
-    async def _prepare(self, request: Request, adapter: Adapter | None) -> Generation:
+    async def _prepare(self, request: Request, adapter: Adapter | None, waker: Waker) -> Generation:
         prompts, tokenizer = await self._encode(request.prompts, request.options), self._model.tokenizer
         groups = self._orders.make(request, prompts, adapter.key if adapter else "")
         streams = [[Stream(order, request.sampling, tokenizer) for order in group] for group in groups]
         for stream, tokens in zip(streams[0], request.resume, strict=False):
             await off_loop_if_long(len(tokens) * len(request.resume), partial(stream.replay, tokens))
         return Generation(
-            request.request_id or uuid.uuid4().hex, streams, request.sampling, tokenizer, request.model, adapter
+            request.request_id or uuid.uuid4().hex,
+            streams,
+            request.sampling,
+            tokenizer,
+            waker,
+            request.model,
+            adapter,
         )
 
     async def _encode(self, prompts: Sequence[CheckedPrompt], options: PromptOptions) -> list[list[int]]:

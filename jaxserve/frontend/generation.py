@@ -12,6 +12,7 @@ import msgspec
 from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve.frontend.tokenizer import Tokenizer
+from jaxserve.frontend.waker import Waker
 from jaxserve.messages import Adapter, Add, Score
 from jaxserve_client.errors import JaxserveError
 from jaxserve_client.keywords import SamplingParams
@@ -36,6 +37,7 @@ class Generation:
         streams: Sequence[Sequence[Stream]],
         params: SamplingParams,
         tokenizer: Tokenizer,
+        waker: Waker,
         model: str | None = None,
         adapter: Adapter | None = None,
     ) -> None:
@@ -48,8 +50,9 @@ class Generation:
         self._prompt_tokens, self._cached_tokens = sum(map(len, self.prompts)), 0
         self._completion_tokens = sum(len(stream.tokens) for stream in self.streams)  # A resumed request has some.
         self._readable: dict[Stream, int] = {}  # With each one's index.
+        self._turn = 0  # Chunks that the reader may take before it waits for the waker again.
         self._unfinished = len(streams) * params.n
-        self._changed = asyncio.Event()
+        self._changed, self._wake = asyncio.Event(), waker.wake
         self._unread_ticks, self._nudged = 0, False
         self.error: JaxserveError | None = None
 
@@ -68,7 +71,7 @@ class Generation:
         self._unread_ticks += 1
         if self._unread_ticks > 1:
             self._nudged = True
-            self._changed.set()
+            self._wake(self._changed, urgent=False)
 
     def order(self, stream: Stream) -> Add:
         """The prompt's scores are asked of its first open choice, which is through it before any other has a token."""
@@ -92,7 +95,7 @@ class Generation:
             ranked = sorted(prompt.streams, key=lambda each: -sum(score.logprob for score in each.scores))
             self._readable |= zip(ranked[: self._params.n], itertools.count(prompt.first_index))
             self._completion_tokens += sum(len(dropped.tokens) for dropped in ranked[self._params.n :])
-        self._changed.set()
+        self._wake(self._changed)
 
     def fail(self, error: JaxserveError) -> None:
         self.error = self.error or error
@@ -105,14 +108,18 @@ class Generation:
         """An error comes after the tokens that were made before it."""
         if not self._unfinished:
             raise StopAsyncIteration
-        while not self._readable:
-            if self.error:
+        while not self._turn:
+            if self._readable:
+                self._wake(self._changed)
+            elif self.error:
                 raise self.error
-            if self._nudged:
+            elif self._nudged:
                 self._unread_ticks, self._nudged = 0, False
                 return KEEP_ALIVE
             self._changed.clear()
             await self._changed.wait()
+            self._turn = len(self._readable)
+        self._turn -= 1
         self._unread_ticks, self._nudged = 0, False
         stream = next(iter(self._readable))
         index, first = self._readable.pop(stream), stream.unopened

@@ -10,7 +10,7 @@ from flax import nnx
 from jaxserve.architecture import Architecture
 from jaxserve.models import rope
 from jaxserve.models.linear import Fused, Linear, Runtime, Weights
-from jaxserve.models.matrices import Matrix, embedding_matrix, list_matrices
+from jaxserve.models.matrices import Matrix, head_matrix, list_matrices
 from jaxserve_kernels.attention import paged
 from jaxserve_sharding.mesh import sharding, spec
 from jaxserve_sharding.padding import HeadSplit
@@ -114,17 +114,12 @@ class Layer(nnx.Module):
 
 
 class Llama(nnx.Module):
-    """The part of the model that one stage runs, which may be all of it."""
+    """The embedding and the layers, or the part of them that one stage runs."""
 
     def __init__(self, model: Architecture, stage: Stage, weights: Weights, runtime: Runtime) -> None:
         matrices = list_matrices(model, stage)
         self.embedding = nnx.Param(weights["embedding.weight"]) if stage.first else None
         self.layers = nnx.List([Layer(model, weights, matrices, index, runtime) for index in stage.layers])
-        self.norm = RmsNorm(weights["norm"], model.norm_eps) if stage.last else None
-        if "head" in matrices:
-            self.head: Linear | None = Linear(weights, "head", matrices["head"], runtime)
-        else:  # Tied, or for a later stage.
-            self.head = Linear(weights, "embedding", embedding_matrix(model, stage), runtime) if stage.last else None
         self.model, self.runtime = model, runtime
         self.windows = tuple(model.windows[index] for index in stage.layers)
 
@@ -155,9 +150,17 @@ class Llama(nnx.Module):
             x, pools[index] = self.layers[index](x, pools[index], batch)
         return x, pools
 
-    def logits(self, hidden: jax.Array) -> jax.Array:
+
+class Head(nnx.Module):
+    """Stands apart, so that the programs that sample are given only its few weights."""
+
+    def __init__(self, model: Architecture, stage: Stage, weights: Weights, runtime: Runtime) -> None:
+        self.norm = RmsNorm(weights["norm"], model.norm_eps)
+        self.linear = Linear(weights, *head_matrix(model, stage), runtime)
+        self.vocab, self.split = model.vocab, sharding(runtime.mesh, None, "vocab")
+
+    def __call__(self, hidden: jax.Array) -> jax.Array:
         """Returns [rows, padded vocabulary] in float32, split across the devices. Padding is -inf."""
-        assert self.norm is not None and self.head is not None, "only the last stage makes logits"
-        logits = self.head(self.norm(hidden), result=jnp.float32)
-        logits = jnp.where(jnp.arange(logits.shape[1]) < self.model.vocab, logits, -jnp.inf)
-        return jax.lax.with_sharding_constraint(logits, sharding(self.runtime.mesh, None, "vocab"))
+        logits = self.linear(self.norm(hidden), result=jnp.float32)
+        logits = jnp.where(jnp.arange(logits.shape[1]) < self.vocab, logits, -jnp.inf)
+        return jax.lax.with_sharding_constraint(logits, self.split)

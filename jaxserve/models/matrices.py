@@ -96,6 +96,12 @@ def embedding_matrix(model: Architecture, stage: Stage) -> Matrix:
     return Matrix(("vocab", "embed"), shards, model.embed)
 
 
+def head_matrix(model: Architecture, stage: Stage) -> tuple[str, Matrix]:
+    """With its name. A stage that has the embedding holds no second copy of a tied one."""
+    own = list_matrices(model, stage).get("head")
+    return ("head", own) if own else ("embedding", embedding_matrix(model, stage))
+
+
 def mlp_spans(model: Architecture, devices: int) -> list[Span]:
     """With grouped weights, shards end where groups do."""
     groups = (math.gcd(scheme.group, _LARGEST_GROUP) for _, scheme in model.schemes if scheme.packed)

@@ -25,7 +25,7 @@ def check_every_way(engine, cases, page_size, preempts):
 
 
 # Every model meets every device count. A budget of 16 tokens or less takes prompts in small chunks, and one of more
-# than 32 takes the other loop of XLA's attention.
+# than 32 takes the other loop of XLA's attention. Budgets of 5, 13 and 48 run on XLA alone.
 @pytest.mark.parametrize(
     ("name", "devices", "budget", "page_size", "small_pool"),
     [
@@ -54,6 +54,7 @@ def test_tiny_models_give_the_reference_tokens(name, devices, budget, page_size,
         max_num_batched_tokens=budget,
         block_size=page_size,
         num_gpu_blocks_override=212 // page_size if small_pool else None,
+        **dict.fromkeys(("attention_backend", "linear_backend"), "xla" if budget in (5, 13, 48) else "native"),
     )
     check_every_way(engine, expected(name)["cases"], page_size, preempts=small_pool)
 

@@ -58,9 +58,9 @@ def choose(monkeypatch):
     return run
 
 
-def test_pallas_is_the_default_on_hopper_and_ampere_and_xla_on_a_cpu(choose):
+def test_pallas_is_the_default_on_hopper_and_ampere_and_native_on_a_cpu(choose):
     assert choose() == choose(capability=8) == ("pallas", [])
-    assert choose(capability=None) == ("xla", [])
+    assert choose(capability=None) == ("native", [])
 
 
 @pytest.mark.parametrize("fault", ["compile", "reads-too-far", "wrong-page", "no-window"])

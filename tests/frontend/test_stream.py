@@ -18,6 +18,7 @@ from jaxserve.frontend.orders import Orders
 from jaxserve.frontend.served_model import open_model
 from jaxserve.frontend.stop_strings import StopStrings
 from jaxserve.frontend.stream import Stream
+from jaxserve.frontend.waker import Waker
 from jaxserve_client.replies import join
 from jaxserve_client.requests import checked_request
 from tests.support.checkpoints import CHECKPOINTS, PLAIN, copy, expected
@@ -40,7 +41,7 @@ def opened(name, prompt, count, **asked):
     request = checked_request([prompt], {"max_tokens": count, **asked})
     [[order]] = Orders(model(name), 512, 20, None).make(request, [prompt])
     stream = Stream(order, request.sampling, model(name).tokenizer)
-    return stream, Generation("id", [[stream]], request.sampling, model(name).tokenizer)
+    return stream, Generation("id", [[stream]], request.sampling, model(name).tokenizer, Waker())
 
 
 def chunks(name, prompt, tokens, **asked):

@@ -8,20 +8,7 @@ from hypothesis import strategies as st
 
 from jaxserve_kernels.attention import check, paged, xla
 from jaxserve_kernels.attention.paged import Shapes
-from tests.support.attention import TOLERANCES, dense, error
-
-
-@st.composite
-def batches(draw, tokens):
-    spans = []
-    while (
-        len(spans) < 8
-        and (left := tokens - sum(count for count, _ in spans))
-        and (not spans or draw(st.integers(0, 6)))
-    ):
-        count = draw(st.just(1) | st.integers(1, left))
-        spans.append((count, count + draw(st.sampled_from([0, 15, 16, 63, 64, 127, 128]) | st.integers(0, 300))))
-    return spans
+from tests.support.attention import TOLERANCES, batches, dense, error
 
 
 @pytest.mark.parametrize(

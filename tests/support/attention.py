@@ -2,11 +2,25 @@
 
 import jax.numpy as jnp
 import numpy as np
+from hypothesis import strategies as st
 
 from jaxserve_kernels.attention import check
 
 # Rounding a result of up to 4, and its weights, to the type; float32 has only the order of sums to differ by.
 TOLERANCES = {"float32": 1e-5, "float16": 3e-3, "bfloat16": 2e-2}
+
+
+@st.composite
+def batches(draw, tokens):
+    spans = []
+    while (
+        len(spans) < 8
+        and (left := tokens - sum(count for count, _ in spans))
+        and (not spans or draw(st.integers(0, 6)))
+    ):
+        count = draw(st.just(1) | st.integers(1, left))
+        spans.append((count, count + draw(st.sampled_from([0, 15, 16, 63, 64, 127, 128]) | st.integers(0, 300))))
+    return spans
 
 
 def dense(queries, pool, rows, window):
@@ -24,8 +38,8 @@ def dense(queries, pool, rows, window):
     return out
 
 
-def error(attention, shapes, spans, window, tokens, rows=8, table_width=None, runs=1):
-    queries, pool, described = check.random_batch(shapes, spans, tokens=tokens, rows=rows)
+def error(attention, shapes, spans, window, tokens, rows=8, table_width=None, runs=1, shared=0):
+    queries, pool, described = check.random_batch(shapes, spans, tokens=tokens, rows=rows, shared=shared)
     if table_width:  # One shape for all of a property test's examples, so that it compiles once.
         table = described.page_table
         described = described._replace(

@@ -8,7 +8,7 @@ from jaxserve.checkpoint.adapter_shards import place_factor
 from jaxserve.checkpoint.formats import open_tensors
 from jaxserve.checkpoint.loader import Loader
 from jaxserve.checkpoint.peft import read_adapter
-from jaxserve.models.llama import Llama
+from jaxserve.models.llama import Head, Llama
 from jaxserve.models.weights import ADAPTER_FIELDS
 from jaxserve_kernels.attention.paged import Rows
 from tests.support import engines
@@ -27,13 +27,14 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
     }
 
     @jax.jit
-    def run(llama):
+    def run(llama, head):
         rows = Rows(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), jnp.arange(1, 17)[None])
         pools = [jnp.zeros(pool.shape, pool.dtype) for pool in programs.memory.pools]
         hidden, _ = llama(jnp.asarray(ids), pools, rows, jnp.ones(len(ids), jnp.int32) if adapter else None)
-        return jax.nn.log_softmax(llama.logits(hidden))
+        return jax.nn.log_softmax(head(hidden))
 
-    return np.asarray(run(Llama(model, programs.stage, weights, programs.runtime)))[:, : model.vocab]
+    modules = (kind(model, programs.stage, weights, programs.runtime) for kind in (Llama, Head))
+    return np.asarray(run(*modules))[:, : model.vocab]
 
 
 def against(case, folder, *arguments, **options):

@@ -1,0 +1,78 @@
+"""Prompt lookup changes how many steps a reply takes, and nothing in it."""
+
+import pytest
+
+from jaxserve.engine.drafter import Drafter
+from jaxserve.messages import Add, Report, Sampling
+from jaxserve.speculation import Speculation
+from tests.support import engines
+from tests.support.checkpoints import CHECKPOINTS, expected
+
+CASES = expected("llama3-tiny")["cases"]
+PENALISED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2, "logprobs": 2}
+SAMPLINGS = [
+    Sampling(temperature=1.0, top_p=0.9, seed=5),
+    Sampling(**PENALISED),
+    Sampling(temperature=0.7, seed=9, min_tokens=9, early_ids=frozenset(CASES[0]["token_ids"]), **PENALISED),
+]
+
+
+def test_a_draft_goes_on_from_the_longest_match_once_that_has_foretold_some_tokens():
+    drafter, tokens = Drafter(Speculation(4, 1, 3)), [*range(10, 30), 7, 12, 8, 10, 11, 12]
+    drafts = []
+    for token in (13, 14, 15, 16):
+        drafts.append(drafter.propose(tokens, 0, 9))
+        tokens.append(token)
+    assert drafts == [[], [], [], [16, 17, 18]]
+    drafter.judge(3, 3)
+    assert drafter.propose(tokens, 1, 9) == [18, 19, 20, 21] and drafter.propose(tokens, 0, 2) == [17, 18]
+    assert drafter.propose([*tokens, 99], 0, 9) == []
+    assert drafter.propose([*tokens, 99, 5, 6, 5], 0, 9) == [6, 5, 6, 5]
+
+
+def test_drafts_that_miss_become_rare():
+    drafter, tokens, missed = Drafter(Speculation(5, 1, 2)), [], 0
+    for token in [each for end in range(100, 300) for each in (1, 2, 3, 4, 5, end)]:
+        if draft := drafter.propose(tokens, 0, 5):
+            missed += draft[0] != token
+            drafter.judge(len(draft), draft[0] == token)
+        tokens.append(token)
+    assert 0 < missed < 20
+
+
+def replies(engine, orders):
+    tokens, scores, drafts = {each.id: [] for each in orders}, {each.id: [] for each in orders}, []
+    for each in orders:
+        engine.take(each)
+    while not engine.idle:
+        report: Report = engine.turn()
+        drafts += report.drafts
+        for place, (key, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
+            tokens[key].append(token)
+            scores[key] += [report.scores[place].logprob] if place in report.scores else []
+    assert engine.scheduler.load.used_pages == 0
+    return [*tokens.values()], [each for own in scores.values() for each in own], drafts
+
+
+@pytest.mark.parametrize(
+    "layout", [{"tensor_parallel_size": 2}, pytest.param({"pipeline_parallel_size": 2}, marks=pytest.mark.slow)]
+)
+def test_right_and_wrong_drafts_change_no_token_and_no_score(monkeypatch, layout):
+    """A tiny model copies nothing, so drafts are taken from the known reply, with every fifth token of it spoilt."""
+    settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, **layout}
+    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=Speculation(3, 1, 1), **settings)
+    for sampling in [Sampling(), *SAMPLINGS]:
+        orders = [Add(at, case["prompt_token_ids"], [], 24, frozenset(), sampling) for at, case in enumerate(CASES)]
+        monkeypatch.setattr(Drafter, "propose", lambda *_: [])
+        wanted, wanted_scores, _ = replies(engine, orders)
+        assert sampling != Sampling() or wanted == [case["token_ids"] for case in CASES]
+        known = [order.prompt + reply for order, reply in zip(orders, wanted, strict=True)]
+
+        def propose(_, tokens, pending, most, known=known):
+            [whole] = [each for each in known if each[: len(tokens)] == tokens]
+            return [token ^ (at % 5 == 0) for at, token in enumerate(whole)][len(tokens) + pending :][: min(most, 3)]
+
+        monkeypatch.setattr(Drafter, "propose", propose)
+        tokens, scores, drafts = replies(engine, orders)
+        assert tokens == wanted and scores == pytest.approx(wanted_scores, abs=1e-3)
+        assert {right for _, right in drafts} == {0, 1, 2, 3}

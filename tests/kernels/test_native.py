@@ -1,0 +1,162 @@
+"""The native kernels against NumPy in float64, as built for this CPU and for vectors of other widths."""
+
+import os
+import platform
+import subprocess
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from jaxserve_kernels.attention import check
+from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.native import check as product_check
+from jaxserve_kernels.native import library
+from jaxserve_kernels.native.calls import NativeAttention, NativeProduct
+from tests.support.attention import TOLERANCES, batches, dense, error
+
+
+@pytest.fixture(autouse=True, scope="module")
+def built():
+    assert library.obstacle() is None
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kind", "result", "shape"),
+    [
+        ("bfloat16", "bfloat16", "float32", (300, 1203, 101)),
+        ("bfloat16", "bfloat16", "bfloat16", (80, 64, 250)),
+        ("float32", "float32", "float32", (70, 2100, 13)),
+        ("float32", "float32", "float32", (9, 3, 1)),
+        ("bfloat16", "int8", "float32", (70, 200, 49)),
+    ],
+)
+def test_the_product_matches_numpy_with_any_number_of_rows_in_use(dtype, kind, result, shape):
+    (rows, inputs, outs), rng = shape, np.random.default_rng(0)
+    weight = (rng.integers(-128, 128, (outs, inputs)) / (1 if kind == "int8" else 7)).astype(kind)
+    product = jax.jit(NativeProduct(), static_argnums=2)
+    for used in {*range(10), 63, 64, 65, rows - 1, rows} & {*range(rows + 1)}:
+        x = rng.standard_normal((rows, inputs)).astype(dtype)
+        x[used:], x[2:3] = 0, 0
+        wanted, made = x.astype(np.float64) @ weight.astype(np.float64).T, np.asarray(product(x, weight, result))
+        assert made.dtype == result
+        # A sum in float32, and then half a step of the result's type.
+        allowed = 1e-6 * np.abs(x.astype(np.float64)) @ np.abs(weight.astype(np.float64)).T
+        assert (np.abs(made - wanted) <= allowed + np.abs(wanted) * jnp.finfo(result).eps / 2).all()
+
+
+@pytest.mark.parametrize("rows", [7, 90])
+def test_nan_in_one_row_of_a_product_reaches_no_other(rows):
+    x = np.ones((rows, 50), jnp.bfloat16)
+    x[-1], x[[1, -1], 49] = 0, np.nan
+    made = np.asarray(NativeProduct()(x, np.ones((5, 50), jnp.bfloat16), jnp.bfloat16), np.float32)
+    assert np.isnan(made[[1, -1]]).all() and (made[[0, *range(2, rows - 1)]] == 50).all()
+
+
+def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_that_has_instructions_for_them():
+    def native(rows, dtype):
+        x = jnp.zeros((rows, 8), dtype)
+        return "jaxserve_product" in str(jax.make_jaxpr(NativeProduct(True), static_argnums=2)(x, x, x.dtype))
+
+    assert [native(64, "bfloat16"), native(65, "bfloat16"), native(65, "float32")] == [True, False, True]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "window", "tokens"),
+    [
+        (Shapes(3, 3, 64, 16, "bfloat16"), None, 200),
+        (Shapes(2, 7, 16, 16, "float32"), None, 40),
+        (Shapes(1, 1, 24, 5, "float32"), 50, 200),
+        (Shapes(2, 2, 256, 128, "bfloat16"), 70, 16),
+    ],
+)
+@settings(max_examples=25)
+@given(data=st.data(), shared=st.sampled_from([0, 64, 128]))
+def test_attention_matches_dense_attention_on_any_batch(shapes, window, tokens, data, shared):
+    spans, width = data.draw(batches(tokens)), (tokens + 300) // shapes.page_size + 1
+    options = {"table_width": width, "shared": shared // shapes.page_size}
+    assert error(NativeAttention(), shapes, spans, window, tokens, **options) < TOLERANCES[shapes.dtype]
+
+
+@pytest.mark.parametrize("window", [None, 1500])
+def test_long_contexts_are_split_and_joined(window):
+    spans = [(1, 9000), (2, 1300), (1, 1100), (30, 1200), (1, 3)]
+    assert (
+        error(NativeAttention(), Shapes(2, 2, 16, 16, "float32"), spans, window, 40, shared=66) < TOLERANCES["float32"]
+    )
+
+
+def test_nan_in_one_row_reaches_none_that_shares_its_prefix():
+    spans = [(1, 90), (1, 100), (9, 120), (2, 99)]
+    queries, pool, rows = check.random_batch(Shapes(1, 2, 16, 16, "float32"), spans, tokens=16, rows=4, shared=4)
+    clean = dense(queries, pool, rows, None)
+    pool, queries = pool.at[rows.page_table[rows.slots[2], 4]].set(jnp.nan), queries.at[0].set(jnp.nan)
+    result = np.asarray(check.run(NativeAttention(), queries, pool, rows, None))
+    assert np.isnan(result[0]).all() and np.isnan(result[2:11]).all()
+    np.testing.assert_allclose(result[[1, *range(11, 16)]], clean[[1, *range(11, 16)]], atol=1e-5)
+
+
+def test_the_check_at_start_up_finds_one_wrong_weight():
+    def faulty(x, weight, result):
+        return NativeProduct()(x, weight.at[100, 1189].add(8), result)
+
+    assert product_check.disagreement(NativeProduct(), "bfloat16") is None
+    assert "off by" in product_check.disagreement(faulty, "bfloat16")
+
+
+@pytest.mark.parametrize(
+    ("compiler", "words"), [("no-such-compiler", "no C.. compiler .* install g"), ("c++ -std=c++98", "could not build")]
+)
+def test_a_build_that_cannot_be_made_says_why_in_one_line(monkeypatch, tmp_path, compiler, words):
+    monkeypatch.setenv("CXX", f"{compiler} -Wfatal-errors")
+    with pytest.raises(library.Unavailable, match=words) as raised:
+        library.build(tmp_path)
+    assert "\n" not in str(raised.value) and not [*tmp_path.iterdir()]
+
+
+def test_threads_stay_within_a_containers_quota(monkeypatch, tmp_path):
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(8))
+    for quota, threads in (("max 100000", 8), ("250000 100000", 3), ("50000 100000", 1)):
+        (tmp_path / "cpu.max").write_text(quota)
+        assert library.thread_count(tmp_path / "cpu.max") == threads
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    assert library.thread_count(tmp_path / "absent") == 1
+
+
+# AVX-512's one instruction for bfloat16, in plain C++.
+_PAIRS = """
+    #include <immintrin.h>
+    #include "%s/vectors.h"
+    inline Floats pairs(Floats sum, Floats a, Floats b) {
+      sum += Floats(Words(a) << 16) * Floats(Words(b) << 16);
+      return sum + Floats(Words(a) >> 16 << 16) * Floats(Words(b) >> 16 << 16);
+    }
+    #define __AVX512BF16__ 1
+    #define __m512bh Floats
+    #define _mm512_dpbf16_ps pairs
+"""
+
+
+@pytest.mark.release
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
+@pytest.mark.parametrize(
+    "flags", ["-march=x86-64", "-march=haswell -DLANES=16", "-march=haswell -DLANES=16 -include {}"]
+)
+def test_every_width_of_vector_passes_the_tests_above(tmp_path, flags):
+    (tmp_path / "pairs.h").write_text(_PAIRS % library.SOURCES)
+    environment = os.environ | {"CXX": f"c++ {flags.format(tmp_path / 'pairs.h')}"}
+    result = subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True)
+    assert result.returncode == 0, result.stdout.decode()[-3000:]
+
+
+@pytest.mark.release
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
+@pytest.mark.parametrize(("cpu", "instruction"), [("skylake-avx512", "%zmm"), ("sapphirerapids", "vdpbf16ps")])
+def test_they_compile_to_avx_512(monkeypatch, tmp_path, cpu, instruction):
+    monkeypatch.setenv("CXX", f"c++ -march={cpu}")
+    assert instruction in subprocess.check_output(["objdump", "-d", library.build(tmp_path)], text=True)
