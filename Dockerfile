@@ -14,6 +14,10 @@ RUN apt-get update \
 COPY configs/docker/with-ipc-lock /usr/local/bin/
 
 ARG EXTRA=cuda12
+# The kernels for a CPU are built at the first start, for the machine that it is on.
+RUN if [ "$EXTRA" = cpu ]; then \
+        apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*; \
+    fi
 RUN --mount=type=bind,target=/source \
     pip install --no-cache-dir --constraint /source/constraints.txt "/source$([ "$EXTRA" = cpu ] || echo "[$EXTRA]")"
 

@@ -17,6 +17,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 class Server:
     client: AsyncClient
     url: str
+    address: str
+    pid: int
 
     def __init__(self, log: asyncio.StreamReader) -> None:
         self.log = ""
@@ -39,10 +41,12 @@ class Server:
 
 
 @contextlib.asynccontextmanager
-async def launched(arguments: list[str], cache: str | None = None) -> AsyncIterator[Server]:
+async def launched(
+    arguments: list[str], cache: str | None = None, env: dict[str, str] | None = None
+) -> AsyncIterator[Server]:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-m", "jaxserve", "serve", *arguments, "--host=127.0.0.1", "--port=0", "--grpc-port=0"),
-        env=os.environ | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {}),
+        env=os.environ | (env or {}) | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {}),
         stdout=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,
     )
@@ -51,6 +55,7 @@ async def launched(arguments: list[str], cache: str | None = None) -> AsyncItera
         server = Server(process.stderr)
         address, http = await server.found(r"gRPC on (\S+), HTTP on (\S+)")
         server.client, server.url = AsyncClient(address), f"http://{http}"
+        server.address, server.pid = address, process.pid
         async with server.client:
             yield server
     finally:

@@ -36,7 +36,7 @@ def _source_digest() -> str:
     """Installs from two commits can bear one version."""
     digest = hashlib.sha256()
     for folder in (str(Path(__file__).parents[1]), *jaxserve_kernels.__path__, *jaxserve_sharding.__path__):
-        for path in sorted(Path(folder).rglob("*.py")):
+        for path in sorted(path for path in Path(folder).rglob("*") if path.suffix in (".py", ".h", ".cc")):
             digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
 

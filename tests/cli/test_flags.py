@@ -7,6 +7,7 @@ import pytest
 from jaxserve.cli import main, serve
 from jaxserve.cli.flags import config_from
 from jaxserve.config import SETTINGS, Config, flag
+from jaxserve.speculation import Speculation
 
 ROOT = Path(__file__).parents[2]
 
@@ -46,6 +47,32 @@ def test_adapters_and_quantisation_take_vllms_spellings(parse):
     config = parse('m -q GPTQ_Marlin --enable-lora --lora-modules a=/x=y {"name":"b","path":"o/n"}')
     assert (config.quantization, config.lora_modules) == ("gptq", ("a=/x=y", "b=o/n"))
     assert parse("m", "enable-lora: yes\nlora-modules: [a=/x]\nquantization: awq_marlin").lora_modules == ("a=/x",)
+
+
+def test_speculation_takes_vllms_json_and_its_defaults(parse):
+    given = '{"method":"ngram","num_speculative_tokens":3%s}'
+    assert parse(f"m --speculative-config {given % ''}").speculative_config == Speculation(3, 5, 5)
+    assert parse("m -sc " + given % ',"prompt_lookup_max":4').speculative_config == Speculation(3, 4, 4)
+    nested = "speculative_config:\n  model: ngram\n  num_speculative_tokens: 3\n  prompt_lookup_min: 2"
+    assert parse("m", nested).speculative_config == Speculation(3, 2, 2)
+    assert parse("m", f"speculative-config: {given % ''}") == parse("m", f"speculative-config: '{given % ''}'")
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ("ngram", "a JSON object, such as"),
+        ('{"method":"eagle","num_speculative_tokens":3}', "the one method"),
+        ('{"method":"ngram","model":"a/b","num_speculative_tokens":3}', "no draft model"),
+        ('{"method":"ngram"}', '"num_speculative_tokens": 5'),
+        ('{"method":"ngram","num_speculative_tokens":0}', "from 1 to 63 as num_speculative_tokens"),
+        ('{"method":"ngram","num_speculative_tokens":16}', "--block-size 32"),
+        ('{"method":"ngram","num_speculative_tokens":3,"lookup":2}', "no 'lookup'"),
+        ('{"method":"ngram","num_speculative_tokens":3,"prompt_lookup_min":3,"prompt_lookup_max":2}', "no more than"),
+    ],
+)
+def test_speculation_that_cannot_be_done_is_refused_with_a_fix(parse, given, words):
+    assert words in parse(f"m --speculative-config {given}")
 
 
 def test_a_flag_beats_the_file(parse):

@@ -76,6 +76,8 @@ def build(folder: Path) -> Path:
         if result.returncode or not made.exists():
             lines = [line for line in result.stderr.splitlines() if "error" in line] or [f"status {result.returncode}"]
             raise Unavailable(f"{compiler} could not build it ({lines[0][:200]}); CXX names another compiler")
+        with made.open("rb") as file:
+            os.fsync(file.fileno())  # Half a library would crash every later start.
         made.replace(path)
     return path
 
