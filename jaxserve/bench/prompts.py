@@ -2,6 +2,7 @@
 
 import json
 import random
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -24,8 +25,8 @@ def made_up(count: int, length: int, prefix: int, rng: random.Random, *, text: b
     return [ids + rng.choices(_IDS, k=length) for _ in range(count)]
 
 
-def read(path: Path) -> list[Prompt]:
-    """One on each line that is not blank. In a .jsonl file a line is JSON, and in any other it is the text itself."""
+def read(path: Path, warn: Callable[[str], None]) -> list[Prompt]:
+    """One on each line that is not blank: as JSON if the file's name or first line says so, or else as text."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeError) as error:
@@ -33,24 +34,36 @@ def read(path: Path) -> list[Prompt]:
         raise StartupError(
             f"--prompt-file {path} cannot be read: {reason}", "a file with a prompt on each line"
         ) from None
-    as_json = path.suffix.lower() in (".jsonl", ".ndjson", ".json")
     numbered = [(number, line) for number, line in enumerate(lines, 1) if line.strip()]
     if not numbered:
         raise StartupError(f"--prompt-file {path} is empty", "a file with a prompt on each line")
-    return [_from_json(line, f"line {number} of {path}") if as_json else line for number, line in numbered]
+    if path.suffix.lower() not in (".jsonl", ".ndjson", ".json") and not isinstance(_parse(numbered[0][1]), dict):
+        return [line for _, line in numbered]
+    given = {number: _parse(line) for number, line in numbered}
+    found = [_prompt(each, f"line {number} of {path}") for number, each in given.items()]
+    if any(map(is_chat, found)) and any(isinstance(prompt[0], int) for prompt in found):
+        raise StartupError(f"{path} has both token ids and messages, which no one route takes", "a file for each")
+    if unused := {key for each in given.values() if isinstance(each, dict) for key in each} - {"prompt", "messages"}:
+        warn(f"these keys of {path} are not sent: {sorted(unused)[:8]}; --extra-body adds fields")
+    return found
 
 
 def is_chat(prompt: Prompt) -> bool:
     return isinstance(prompt[0], dict)
 
 
-def _from_json(line: str, where: str) -> Prompt:
+def _parse(line: str) -> object:
     try:
-        given = json.loads(line)
+        return json.loads(line)
     except (ValueError, RecursionError):
-        given = None
+        return None
+
+
+def _prompt(given: object, where: str) -> Prompt:
     prompt = given.get("prompt", given.get("messages")) if isinstance(given, dict) else given
-    if prompt and (isinstance(prompt, str) or (isinstance(prompt, list) and {*map(type, prompt)} in ({int}, {dict}))):
+    items = prompt if isinstance(prompt, list) else [None]
+    ids, chat = all(type(each) is int for each in items), all(type(each) is dict and "role" in each for each in items)
+    if prompt and isinstance(prompt, str | list) and (isinstance(prompt, str) or ids or chat):
         return prompt
-    fix = 'JSON Lines, each as {"prompt": "text"}, {"prompt": [1, 2]} or {"messages": [...]}'
+    fix = 'JSON Lines, each as {"prompt": "text"}, {"prompt": [1, 2]} or {"messages": [{"role": "user", ...}]}'
     raise StartupError(f"{where} holds no prompt", fix)

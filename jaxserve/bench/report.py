@@ -29,7 +29,9 @@ def summarise(timings: Sequence[Timing], output: int) -> dict[str, Any]:
         notes.append("the server reports no usage, so each chunk counts as one token")
     if short := sum(count < output for count in counts):
         notes.append(f"{short} of {len(done)} replies ended before {output} tokens")
-    paced = [(each.arrivals, count) for each, count in zip(done, counts, strict=True) if count > 1]
+    paced = [
+        (each.arrivals, count) for each, count in zip(done, counts, strict=True) if min(count, len(each.arrivals)) > 1
+    ]
     return {
         "completed": len(done),
         "failed": len(timings) - len(done),

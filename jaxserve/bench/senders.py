@@ -31,6 +31,7 @@ class _Event(msgspec.Struct):
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     error: Any = None
+    object: str | None = None
 
 
 _decode_event = msgspec.json.Decoder(_Event).decode
@@ -101,19 +102,25 @@ async def _first_model(session: aiohttp.ClientSession, root: str) -> str:
 
 
 async def _follow(reply: aiohttp.ClientResponse, timing: Timing) -> None:
-    complete = False
+    complete, empty = False, []
     async for line in reply.content:
-        if not line.startswith(b"data:"):
+        if not line.startswith(b"data:") or not (data := line[5:].strip()):
             continue
-        now, data = time.perf_counter(), line[5:].strip()
-        event = _Event() if data == b"[DONE]" else _decode_event(data)
-        if event.error:
+        if data == b"[DONE]":
+            complete = True
+            break
+        now, event = time.perf_counter(), _decode_event(data)
+        if event.error or event.object == "error":
             raise RequestFailed(f"the stream ended in an error: {_message(data)}")
         choices = event.choices or ()
-        complete = complete or data == b"[DONE]" or any(choice.finish_reason for choice in choices)
-        # A reply whose tokens have no text may have nothing but its end to show.
-        if any(map(_holds_tokens, choices)) or (choices and complete and not timing.arrivals):
+        for choice in choices:
+            if choice.finish_reason in ("abort", "error"):
+                raise RequestFailed(f"the stream ended with finish_reason {choice.finish_reason}")
+            complete = complete or bool(choice.finish_reason)
+        if any(map(_has_text, choices)):
             timing.arrivals.append(now)
+        elif choices:
+            empty.append(now)
         if event.usage:
             timing.input_tokens, timing.output_tokens = event.usage.prompt_tokens, event.usage.completion_tokens
     if not complete:
@@ -121,18 +128,18 @@ async def _follow(reply: aiohttp.ClientResponse, timing: Timing) -> None:
         raise RequestFailed(
             "the stream was cut off" if streamed else f"the reply is {reply.content_type}, not a stream"
         )
+    timing.arrivals = timing.arrivals or empty[-1:]  # Its tokens have no text, and only its end shows them.
 
 
-def _holds_tokens(choice: _Choice) -> bool:
-    """A token may have no text. A chunk that only opens a chat's turn, or only ends a reply, has no token."""
-    if choice.text or any(value for name, value in (choice.delta or {}).items() if name != "role"):
-        return True
-    return not choice.finish_reason and not (choice.delta and choice.delta.get("role"))
+def _has_text(choice: _Choice) -> bool:
+    """Servers open a turn, keep a stream alive and end it with empty chunks, so those show no token."""
+    return bool(choice.text or any(value for name, value in (choice.delta or {}).items() if name != "role"))
 
 
 def _message(body: bytes) -> str:
     try:
-        text = str(msgspec.json.decode(body)["error"]["message"])
-    except (msgspec.DecodeError, LookupError, TypeError, ValueError):
+        given = msgspec.json.decode(body)
+        text = str(given.get("error", given)["message"])
+    except (msgspec.DecodeError, AttributeError, LookupError, TypeError, ValueError):
         text = body.decode(errors="replace")
     return "".join(filter(str.isprintable, " ".join(text.split())))[:300]

@@ -26,6 +26,12 @@ from jaxserve_client import AsyncClient
 DEFAULT_URL = "http://127.0.0.1:8000"
 DEFAULT_LENGTH = 128
 _CHAT = "/v1/chat/completions"
+_OWN_FIELDS = {
+    **dict.fromkeys(("max_tokens", "max_completion_tokens"), "--output-len"),
+    **dict.fromkeys(("prompt", "messages"), "--prompt-file"),
+    **dict.fromkeys(("n", "best_of"), "--max-concurrency"),
+    "stream": "leave it out",
+}
 _FIXES = {
     "ertificate": "--ca-file, with the server's certificate",
     "API key": "the server's key, in --api-key",
@@ -86,6 +92,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     allow_many_connections()
+    for name in _OWN_FIELDS.keys() & arguments.extra_body.keys():
+        raise StartupError(f"--extra-body sets {name}, which would make the figures wrong", _OWN_FIELDS[name])
     arguments.seed = random.randrange(2**31) if arguments.seed is None else arguments.seed
     arguments.max_concurrency = arguments.max_concurrency or (None if arguments.request_rate else 16)
     try:
@@ -112,11 +120,17 @@ def _prompts(arguments: argparse.Namespace) -> tuple[list[prompts.Prompt], list[
         raise StartupError(
             "--input-len, --prefix-len and --text make up prompts, but --prompt-file has them", "give one"
         )
-    given = prompts.read(arguments.prompt_file)
+    given = prompts.read(arguments.prompt_file, _warn)
+    if count and count > len(given):
+        _warn(f"the file's {len(given)} prompts are sent again, so the server may have them in its prefix cache")
     arguments.endpoint = arguments.endpoint or (_CHAT if any(map(prompts.is_chat, given)) else None)
     return prompts.made_up(warmups, 8, 0, rng, text=True), [
         *itertools.islice(itertools.cycle(given), count or len(given))
     ]
+
+
+def _warn(text: str) -> None:
+    print(f"warning: {text}", file=sys.stderr)
 
 
 def _connect(arguments: argparse.Namespace) -> contextlib.AbstractAsyncContextManager[tuple[str, load.Send]]:
@@ -165,7 +179,8 @@ async def _measure(
         except TimeoutError:
             raise load.RequestFailed("the server does not say which models it has") from None
         for prompt in warmups:
-            [timing] = await load.run(send, [prompt], min(output, 4), timeout=arguments.timeout)
+            length = output if arguments.extra_body.get("min_tokens") else min(output, 4)
+            [timing] = await load.run(send, [prompt], length, timeout=arguments.timeout)
             if timing.error:
                 raise load.RequestFailed(timing.error)
         pace = filter(None, [rate and f"{rate:g} a second", concurrency and f"at most {concurrency} at once"])

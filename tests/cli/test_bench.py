@@ -9,9 +9,10 @@ from itertools import pairwise
 
 import pytest
 
-from jaxserve.bench import load, report
+from jaxserve.bench import load, prompts, report
 from jaxserve.bench.load import Timing
 from jaxserve.cli.main import run
+from jaxserve.errors import StartupError
 from tests.support.servers import free_ports
 
 
@@ -84,7 +85,7 @@ def test_requests_that_fail_are_counted_with_the_servers_reason(server, bench, t
 
 
 def test_a_server_that_reports_no_usage_is_counted_by_its_chunks_and_that_is_said(scripted, bench):
-    deltas = [{"role": "assistant", "content": ""}, {"content": "a"}, {"reasoning_content": "b"}]
+    deltas = [{"role": "assistant", "content": ""}, {"content": "a"}, {}, {"reasoning_content": "b"}]
     url, bodies = scripted(
         *({"choices": [{"delta": each}]} for each in deltas), {"choices": [{"delta": {}, "finish_reason": "stop"}]}
     )
@@ -105,7 +106,13 @@ def test_a_server_that_reports_no_usage_is_counted_by_its_chunks_and_that_is_sai
 
 @pytest.mark.parametrize(
     ("ending", "words"),
-    [([], "cut off"), ([{"error": {"message": "it\x1b[2J broke"}}, "[DONE]"], "it[2J broke"), ([7], "as OpenAI's")],
+    [
+        ([], "cut off"),
+        ([{"error": {"message": "it\x1b[2J broke"}}, "[DONE]"], "it[2J broke"),
+        ([{"object": "error", "message": "no room"}, "[DONE]"], "error: no room"),
+        ([{"choices": [{"finish_reason": "abort"}]}, "[DONE]"], "finish_reason abort"),
+        ([7], "as OpenAI's"),
+    ],
 )
 def test_a_stream_that_does_not_end_well_is_no_result(scripted, bench, ending, words):
     url, _ = scripted({"choices": [{"text": "a"}]}, *ending)
@@ -124,6 +131,7 @@ def test_a_stream_that_does_not_end_well_is_no_result(scripted, bench, ending, w
         ("--base-url {http}/v1/completions", "ends in a route"),
         ("--base-url {http} --prompt-file absent", "cannot be read"),
         ("--base-url {http} --prompt-file absent --input-len 4", "give one"),
+        ('--base-url {http} --extra-body {{"n":2}}', "--max-concurrency"),
         ("--base-url {http} --request-rate 0", "a number from"),
         ("--base-url {http} --server {http}", "not allowed with"),
     ],
@@ -133,14 +141,24 @@ def test_a_mistake_ends_with_its_cause_and_a_fix(server, bench, flags, words):
     assert (status, out) == (2, "") and words in err and "try:" in err
 
 
+def test_a_prompt_file_is_json_by_its_first_line_and_what_is_not_sent_is_said(tmp_path):
+    (path := tmp_path / "asked.txt").write_text('{"prompt": "a", "max_tokens": 3}\n"b"')
+    warnings = []
+    assert prompts.read(path, warnings.append) == ["a", "b"] and "max_tokens" in warnings[0]
+    for text, words in [('{"messages": [{"from": "a"}]}', "line 1"), ('{"messages": [{"role": "a"}]}\n[1]', "both")]:
+        path.write_text(text)
+        with pytest.raises(StartupError, match=words):
+            prompts.read(path, warnings.append)
+
+
 def test_the_figures_of_known_timings():
     timings = [
         Timing(10, [10.5, 10.6, 11.0], 11, 4, 6),
-        Timing(10, [11.5], 12, 2, 1),
+        Timing(10, [11.5], 12, 2, 2),
         Timing(11, [11.1], 14, error="x"),
     ]
     made = report.summarise(timings, 6)
-    assert (made["duration_s"], made["output_throughput"], made["tokens_per_chunk"]) == (4, 1.75, 1.75)
+    assert (made["duration_s"], made["output_throughput"], made["tokens_per_chunk"]) == (4, 2, 2)
     assert made["ttft_ms"] == {"mean": 1000, "p50": 1000, "p90": 1400, "p99": 1490, "max": 1500}
     assert (made["itl_ms"]["p50"], made["itl_ms"]["max"], made["tpot_ms"]["mean"]) == (250, 400, 100)
 

@@ -109,13 +109,29 @@ def test_the_check_at_start_up_finds_one_wrong_weight():
 
 
 @pytest.mark.parametrize(
-    ("compiler", "words"), [("no-such-compiler", "no C.. compiler .* install g"), ("c++ -std=c++98", "could not build")]
+    ("compiler", "words"),
+    [
+        ("no-such-compiler", "no C.. compiler .* install g"),
+        ("env c++ -std=c++98", "could not build it .*error"),
+        ("'c++", "CXX is not a command"),
+    ],
 )
 def test_a_build_that_cannot_be_made_says_why_in_one_line(monkeypatch, tmp_path, compiler, words):
     monkeypatch.setenv("CXX", f"{compiler} -Wfatal-errors")
     with pytest.raises(library.Unavailable, match=words) as raised:
         library.build(tmp_path)
     assert "\n" not in str(raised.value) and not [*tmp_path.iterdir()]
+
+
+def test_a_kept_library_needs_no_compiler_and_a_damaged_one_is_built_again(monkeypatch, tmp_path):
+    (tmp_path / "one.c").write_text("int one(void) { return 1; }")
+    (quick := tmp_path / "quick").write_text(f'#!/bin/sh\nfor last; do :; done\ncc -shared {tmp_path}/one.c -o "$last"')
+    quick.chmod(0o755)
+    monkeypatch.setenv("CXX", str(quick))
+    library.build(tmp_path).write_bytes(b"")
+    assert library.load(tmp_path).one() == 1
+    quick.unlink()
+    assert library.load(tmp_path).one() == 1
 
 
 def test_threads_stay_within_a_containers_quota(monkeypatch, tmp_path):

@@ -9,8 +9,8 @@ from tests.support.models import against
 TOLERANCES = {"float32": (1e-3, 1e-4), "float16": (0.08, 0.01), "bfloat16": (0.6, 0.08)}
 
 
-def check(folder, case, dtype, devices):
-    errors, choices = against(case, folder, dtype, devices)
+def check(folder, case, dtype, devices, native=False):
+    errors, choices = against(case, folder, dtype, devices, native=native)
     print(f"{folder.name} {dtype}: largest {errors.max():.2g}, mean {errors.mean():.2g}")
     assert errors.max() < TOLERANCES[dtype][0]
     assert errors.mean() < TOLERANCES[dtype][1]
@@ -34,8 +34,12 @@ def test_sixteen_bits_stay_within_the_stated_tolerance(name, devices, dtype):
     check(CHECKPOINTS / name, expected(name)["cases"][-1], dtype, devices)
 
 
+@pytest.mark.parametrize(("name", "devices"), [(name, 3 - index % 3) for index, name in enumerate(PLAIN)])
+def test_the_native_kernels_stay_within_it_too(name, devices):
+    check(CHECKPOINTS / name, expected(name)["cases"][-1], "bfloat16", devices, native=True)
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", TOLERANCES)
-def test_smollm2_stays_within_the_stated_tolerance(dtype):
-    folder = smollm2_folder()
-    check(folder, SMOLLM2["cases"][5], dtype, 1)
+@pytest.mark.parametrize(("dtype", "native"), [*((dtype, False) for dtype in TOLERANCES), ("bfloat16", True)])
+def test_smollm2_stays_within_the_stated_tolerance(dtype, native):
+    check(smollm2_folder(), SMOLLM2["cases"][5], dtype, 1, native)

@@ -16,6 +16,8 @@ from jaxserve.models.linear import Runtime
 from jaxserve.models.matrices import whole_model
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import xla
+from jaxserve_kernels.native import library
+from jaxserve_kernels.native.calls import NativeAttention, NativeProduct
 from jaxserve_kernels.quantised.backends import Products
 from jaxserve_sharding.mesh import make_mesh
 
@@ -54,7 +56,9 @@ def run(engine, orders):
     return list(outputs.values()), list(cached.values())
 
 
-def programs(folder, dtype, *, devices=1, pages=16, products=PLAIN_PRODUCTS, **settings):
-    runtime = Runtime(make_mesh(jax.devices()[:devices]), matmul.on_cpu, xla.FOR_CPU, products)
+def programs(folder, dtype, *, devices=1, pages=16, products=PLAIN_PRODUCTS, native=False, **settings):
+    assert not (native and library.obstacle())
+    kernels = (NativeProduct(), NativeAttention()) if native else (matmul.on_cpu, xla.FOR_CPU)
+    runtime = Runtime(make_mesh(jax.devices()[:devices]), *kernels, products)
     model = opened(folder, Config(**settings))[1]
     return Programs(model, whole_model(model, devices), runtime, Limits(64, 4, pages, 16, 256), dtype, {})

@@ -45,8 +45,7 @@ def has_bfloat16_instructions() -> bool:
 def obstacle() -> str | None:
     """Registers the kernels, once. Returns what stood in the way, if anything."""
     try:
-        with contextlib.ExitStack() as stack:
-            library = ctypes.CDLL(str(build(_folder(stack))))
+        library = load(_cache_folder())
     except Unavailable as reason:
         return str(reason)
     except OSError as error:
@@ -57,25 +56,34 @@ def obstacle() -> str | None:
     return None
 
 
+def load(folder: Path | None) -> ctypes.CDLL:
+    """Needs no compiler if the folder has a library from the same sources, for the same CPU.
+
+    Without a folder that can be written, every process builds its own.
+    """
+    if folder and (kept := folder / _file_name()).exists():
+        with contextlib.suppress(OSError):  # It is damaged, or needs a newer C++ runtime.
+            return ctypes.CDLL(str(kept))
+    with tempfile.TemporaryDirectory() as scratch:
+        return ctypes.CDLL(str(build(folder if folder and os.access(folder, os.W_OK) else Path(scratch))))
+
+
 def build(folder: Path) -> Path:
-    """Needs no compiler if the folder has a library from the same sources, for the same CPU."""
-    given = shlex.split(os.environ.get("CXX", ""))
-    sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
-    key = repr((sources, _FLAGS, given, jaxlib.version.__version__, platform.machine(), sorted(cpu_features())))
-    path = folder / f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
-    if path.exists():
-        return path
-    compiler, *extra = given or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
-    if not shutil.which(compiler):
-        raise Unavailable(f"it is built at the first start, and there is no C++ compiler ({compiler}); install g++")
+    path, given = folder / _file_name(), _given_compiler()
+    compiler = given or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
+    if not shutil.which(name := compiler[0]):
+        raise Unavailable(f"it is built at the first start, and there is no C++ compiler ({name}); install g++")
+    # CXX may start with a launcher such as ccache, and its flags beat ours.
+    words = next((at for at, word in enumerate(compiler) if word.startswith("-")), len(compiler))
     tuned = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Engines that start together may each build one.
         made, source = Path(scratch, path.name), SOURCES / "handlers.cc"
-        command = [compiler, *_FLAGS, tuned, *extra, "-I", jax.ffi.include_dir(), str(source), "-o", str(made)]
+        flags = [*_FLAGS, tuned, *compiler[words:], "-I", jax.ffi.include_dir()]
+        command = [*compiler[:words], *flags, str(source), "-o", str(made)]
         result = subprocess.run(command, capture_output=True, text=True, errors="replace")
         if result.returncode or not made.exists():
             lines = [line for line in result.stderr.splitlines() if "error" in line] or [f"status {result.returncode}"]
-            raise Unavailable(f"{compiler} could not build it ({lines[0][:200]}); CXX names another compiler")
+            raise Unavailable(f"{name} could not build it ({lines[0][:200]}); CXX names another compiler")
         with made.open("rb") as file:
             os.fsync(file.fileno())  # Half a library would crash every later start.
         made.replace(path)
@@ -93,11 +101,24 @@ def thread_count(quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
     return min(cores, MOST_THREADS)
 
 
-def _folder(stack: contextlib.ExitStack) -> Path:
-    """Within JAX's compile cache. Without one that is on a disk and can be written, every process builds."""
-    if (cache := jax.config.jax_compilation_cache_dir) and "://" not in cache:
-        with contextlib.suppress(OSError):
-            (folder := Path(cache, "native").absolute()).mkdir(parents=True, exist_ok=True)
-            if os.access(folder, os.W_OK):
-                return folder
-    return Path(stack.enter_context(tempfile.TemporaryDirectory()))
+def _given_compiler() -> list[str]:
+    try:
+        return shlex.split(os.environ.get("CXX", ""))
+    except ValueError as error:
+        raise Unavailable(f"CXX is not a command ({error})") from None
+
+
+def _file_name() -> str:
+    sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
+    machine = platform.machine(), platform.libc_ver(), sorted(cpu_features())
+    key = repr((sources, _FLAGS, _given_compiler(), jaxlib.version.__version__, machine))
+    return f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
+
+
+def _cache_folder() -> Path | None:
+    """Within JAX's compile cache, if that is on a disk."""
+    if not (cache := jax.config.jax_compilation_cache_dir) or "://" in cache:
+        return None
+    with contextlib.suppress(OSError):
+        Path(cache, "native").mkdir(parents=True, exist_ok=True)
+    return Path(cache, "native").absolute()

@@ -126,7 +126,7 @@ template <class X>
 Index rows_in_use(const X* x, Index rows, Index in) {
   for (; rows; --rows) {
     uint32_t bits = 0;
-    for (Index at = (rows - 1) * in; at < rows * in; ++at) bits |= __builtin_bit_cast(uint32_t, widen(x[at]));
+    for (Index at = (rows - 1) * in; at < rows * in; ++at) bits |= same_bits<uint32_t>(widen(x[at]));
     if (bits << 1) break;
   }
   return rows;

@@ -7,6 +7,7 @@
 #include <condition_variable>
 #include <functional>
 #include <mutex>
+#include <system_error>
 #include <thread>
 
 #include "vectors.h"
@@ -18,7 +19,10 @@ class Threads {
   using Task = std::function<void(Index task, Index next)>;  // This thread does `next` afterwards, if it exists.
 
   explicit Threads(int count) : count_(count) {
-    for (int helper = 1; helper < count; ++helper) std::thread([this] { help(); }).detach();
+    try {
+      for (int helper = 1; helper < count; ++helper) std::thread([this] { help(); }).detach();
+    } catch (const std::system_error&) {  // A limit on threads. Those that there are take all the tasks.
+    }
   }
 
   // `cost` is about the multiply-adds of all the tasks.

@@ -34,6 +34,11 @@ INLINE T load(const void* from) {
   return value;
 }
 
+template <class To, class From>
+INLINE To same_bits(From x) {
+  return load<To>(&x);
+}
+
 // GCC would rather load a vector again for each use, and a core loads fewer a cycle than it multiplies.
 INLINE Floats in_register(Floats x) {
 #if defined(__AVX512F__) || (defined(__AVX__) && LANES == 8)
@@ -44,11 +49,11 @@ INLINE Floats in_register(Floats x) {
 
 INLINE float widen(float x) { return x; }
 INLINE float widen(int8_t x) { return x; }
-INLINE float widen(Bfloat16 x) { return __builtin_bit_cast(float, uint32_t{x.bits} << 16); }
+INLINE float widen(Bfloat16 x) { return same_bits<float>(uint32_t{x.bits} << 16); }
 
 INLINE void store(float* to, float x) { *to = x; }
 INLINE void store(Bfloat16* to, float x) {
-  uint32_t bits = __builtin_bit_cast(uint32_t, x);
+  uint32_t bits = same_bits<uint32_t>(x);
   to->bits = (x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;  // To the nearest, and a tie to even.
 }
 
