@@ -13,13 +13,29 @@ from jax.sharding import Mesh
 from jaxserve.config import Config
 from jaxserve.engine.sizing import gpu_dtype, host_bytes, too_few_gpus
 from jaxserve.errors import StartupError
-from jaxserve.messages import Notice, Progress
+from jaxserve.messages import Notice, Progress, Start
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention.backends import Target
 from jaxserve_kernels.native import library
-from jaxserve_kernels.native.library import has_bfloat16_instructions
+from jaxserve_kernels.native.library import has_bfloat16_instructions, has_matrix_instructions
 from jaxserve_sharding import gpus
 from jaxserve_sharding.mesh import make_mesh
+
+_FEW_CORES = 4
+
+
+def leave_cores_to_kernels(start: Start, tell: Callable[[Progress], None]) -> None:
+    """Gives XLA one thread if the native kernels will do nearly all the work. It must come before XLA starts.
+
+    XLA's idle threads spin, and among few cores that takes one from the kernels: a quarter of a decode step on two.
+    """
+    config, model = start.config, start.architecture
+    native = {config.attention_backend, config.linear_backend} <= {"auto", "native"} and not start.set_aside
+    plain = (model.dtype if config.dtype == "auto" else config.dtype) != "float16"
+    plain &= not any(scheme.packed or scheme.fp8 for _, scheme in model.schemes)
+    few = config.device == "cpu" and config.devices == 1 and library.thread_count() <= _FEW_CORES
+    if native and plain and few and not has_matrix_instructions() and not _no_native(config, tell):
+        os.environ.setdefault("PJRT_NPROC", "1")
 
 
 def open_mesh(config: Config, published: str, tell: Callable[[Notice | Progress], None]) -> tuple[Mesh, Target, str]:
@@ -34,7 +50,7 @@ def open_mesh(config: Config, published: str, tell: Callable[[Notice | Progress]
     device = mesh.local_devices[0]
     if (major := capability(device)) is None:
         # The sizes are for Mosaic's interpreter.
-        target = Target(None, os.cpu_count() or 1, gpus.HOPPER, _no_native(config, tell), has_bfloat16_instructions())
+        target = Target(None, os.cpu_count() or 1, gpus.HOPPER, _no_native(config, tell), has_matrix_instructions())
     else:
         target = Target(major, _cores(device, tell), gpus.tiles_for(device.device_kind, major))
     native = not target.no_native and config.linear_backend in ("auto", "native")

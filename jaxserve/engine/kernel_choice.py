@@ -30,7 +30,7 @@ class Kernels(NamedTuple):
 
     def load(self, target: Target, dtype: str) -> tuple[matmul.Matmul, paged.Attention, products.Products]:
         plain: matmul.Matmul = matmul.on_cpu if target.capability is None else matmul.on_gpu
-        plain = NativeProduct(few_rows_only=target.bfloat16) if self.linear == "native" else plain
+        plain = NativeProduct(few_rows_only=target.matrix_unit) if self.linear == "native" else plain
         return plain, backends.load(self.attention, target), products.load(self.linear, target, dtype)
 
 

@@ -3,6 +3,7 @@
 import gc
 import time
 
+from jaxserve.engine.devices import leave_cores_to_kernels
 from jaxserve.engine.link import Link
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.peers import Launch, Peers
@@ -26,6 +27,7 @@ def serve(link: Link[ToEngine]) -> None:
             link.send(rehearse(first, link.send))
             return
         assert isinstance(first, Start)
+        leave_cores_to_kernels(first, link.send)
         peers = Peers(first.group, link.send)
         engine, ready = start_engine(first, link.send, peers)
     except StartupError as error:

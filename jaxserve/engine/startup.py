@@ -39,8 +39,8 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
         distributed.join(start.group, config)
     mesh, target, dtype = devices.open_mesh(config, model.dtype, tell)
     dtype, gpu, options = peers.gather(dtype)[0], target.capability is not None, compiler_options(config)
-    abilities = peers.gather((target.no_native, target.bfloat16))
-    target = target._replace(no_native=max(why or "" for why, _ in abilities) or None, bfloat16=abilities[0][1])
+    abilities = peers.gather((target.no_native, target.matrix_unit))
+    target = target._replace(no_native=max(why or "" for why, _ in abilities) or None, matrix_unit=abilities[0][1])
     meshes = [stage_mesh(mesh, stage) for stage in stages]
     for each in meshes:
         if each.size > 1 and each.local_devices:

@@ -1,7 +1,11 @@
 import pytest
 
+from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.config import Config
 from jaxserve.engine import devices
 from jaxserve.errors import StartupError
+from jaxserve.messages import Start
+from tests.support.checkpoints import CHECKPOINTS
 
 
 def choose(asked, published, capability):
@@ -36,3 +40,21 @@ def test_auto_on_a_cpu_with_bfloat16_keeps_the_checkpoints_type(monkeypatch):
     monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda: True)
     assert choose("auto", "bfloat16", None) == ("bfloat16", "")
     assert choose("auto", "float32", None) == ("float32", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "threads"),
+    [
+        ("llama3-tiny", {}, "1"),
+        ("llama3-tiny", {"dtype": "float16"}, None),
+        ("llama3-tiny", {"linear_backend": "xla"}, None),
+        ("llama3-tiny", {"tensor_parallel_size": 2}, None),
+        ("mistral-tiny-gptq", {"dtype": "float32"}, None),
+    ],
+)
+def test_xla_keeps_its_threads_wherever_it_has_much_to_do(monkeypatch, name, settings, threads):
+    monkeypatch.setattr(devices.os, "environ", environment := dict(devices.os.environ, OMP_NUM_THREADS="2"))
+    monkeypatch.setattr(devices, "has_matrix_instructions", lambda: False)
+    config = Config(device="cpu", **settings)
+    devices.leave_cores_to_kernels(Start(config, read_architecture(CHECKPOINTS / name, config), "", {}), lambda _: None)
+    assert environment.get("PJRT_NPROC") == threads

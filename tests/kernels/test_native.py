@@ -29,6 +29,7 @@ def built():
     ("dtype", "kind", "result", "shape"),
     [
         ("bfloat16", "bfloat16", "float32", (300, 1203, 101)),
+        ("bfloat16", "bfloat16", "float32", (600, 1202, 101)),
         ("bfloat16", "bfloat16", "bfloat16", (80, 64, 250)),
         ("float32", "float32", "float32", (70, 2100, 13)),
         ("float32", "float32", "float32", (9, 3, 1)),
@@ -39,7 +40,7 @@ def test_the_product_matches_numpy_with_any_number_of_rows_in_use(dtype, kind, r
     (rows, inputs, outs), rng = shape, np.random.default_rng(0)
     weight = (rng.integers(-128, 128, (outs, inputs)) / (1 if kind == "int8" else 7)).astype(kind)
     product = jax.jit(NativeProduct(), static_argnums=2)
-    for used in {*range(10), 63, 64, 65, rows - 1, rows} & {*range(rows + 1)}:
+    for used in {*range(10), 16, 17, 40, 63, 64, 65, rows - 1, rows} & {*range(rows + 1)}:
         x = rng.standard_normal((rows, inputs)).astype(dtype)
         x[used:], x[2:3] = 0, 0
         wanted, made = x.astype(np.float64) @ weight.astype(np.float64).T, np.asarray(product(x, weight, result))
@@ -57,7 +58,7 @@ def test_nan_in_one_row_of_a_product_reaches_no_other(rows):
     assert np.isnan(made[[1, -1]]).all() and (made[[0, *range(2, rows - 1)]] == 50).all()
 
 
-def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_that_has_instructions_for_them():
+def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_with_a_matrix_unit():
     def native(rows, dtype):
         x = jnp.zeros((rows, 8), dtype)
         return "jaxserve_product" in str(jax.make_jaxpr(NativeProduct(True), static_argnums=2)(x, x, x.dtype))
@@ -144,28 +145,11 @@ def test_threads_stay_within_a_containers_quota(monkeypatch, tmp_path):
     assert library.thread_count(tmp_path / "absent") == 1
 
 
-# AVX-512's one instruction for bfloat16, in plain C++.
-_PAIRS = """
-    #include <immintrin.h>
-    #include "%s/vectors.h"
-    inline Floats pairs(Floats sum, Floats a, Floats b) {
-      sum += Floats(Words(a) << 16) * Floats(Words(b) << 16);
-      return sum + Floats(Words(a) >> 16 << 16) * Floats(Words(b) >> 16 << 16);
-    }
-    #define __AVX512BF16__ 1
-    #define __m512bh Floats
-    #define _mm512_dpbf16_ps pairs
-"""
-
-
 @pytest.mark.release
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
-@pytest.mark.parametrize(
-    "flags", ["-march=x86-64", "-march=haswell -DLANES=16", "-march=haswell -DLANES=16 -include {}"]
-)
-def test_every_width_of_vector_passes_the_tests_above(tmp_path, flags):
-    (tmp_path / "pairs.h").write_text(_PAIRS % library.SOURCES)
-    environment = os.environ | {"CXX": f"c++ {flags.format(tmp_path / 'pairs.h')}"}
+@pytest.mark.parametrize("flags", ["-march=x86-64", "-march=haswell", "-march=haswell -DLANES=16", "-mno-avx512bf16"])
+def test_every_width_of_vector_passes_the_tests_above(flags):
+    environment = os.environ | {"CXX": f"c++ {flags}"}
     result = subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True)
     assert result.returncode == 0, result.stdout.decode()[-3000:]
 

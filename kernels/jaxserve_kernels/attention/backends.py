@@ -16,7 +16,7 @@ class Target(NamedTuple):
     cores: int
     tuning: Tuning
     no_native: str | None = None  # Why a CPU has no native kernels.
-    bfloat16: bool = False  # A CPU has instructions for it.
+    matrix_unit: bool = False  # A CPU has one, for bfloat16.
 
 
 def native_obstacle(dtype: str, target: Target) -> str | None:

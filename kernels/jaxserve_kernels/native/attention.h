@@ -80,50 +80,70 @@ struct Work {
   }
 };
 
-// Widens up to a block of one head's keys or values, and asks memory for the block after it.
-template <class T>
-INLINE void read(float* to, const T* sheets, const Batch& batch, const Item& item, Index key, Index count) {
+// Copies up to a block of one head's keys or values, widened or as they are, and asks memory for the block after it.
+template <class To, class T>
+INLINE void read(To* to, const T* sheets, const Batch& batch, const Item& item, Index key, Index count) {
   Index dim = batch.dim, page = batch.kv_heads * 2 * batch.page_size * dim;
   for (Index at = key, end = std::min(item.end_key, key + count + kBlock), lines; at < end; at += lines) {
     Index line = at % batch.page_size;
     const T* from = sheets + item.pages[at / batch.page_size] * page + line * dim;
     lines = std::min(batch.page_size - line, (at < key + count ? key + count : end) - at);
-    if (at < key + count)
-      for (Index i = 0; i < lines * dim; ++i) *to++ = widen(from[i]);
-    else
+    if (at >= key + count)
       for (Index i = 0; i < lines * dim; i += 64 / sizeof(T)) __builtin_prefetch(from + i, 0, 2);
+    else if constexpr (std::is_same_v<To, T>)
+      to = std::copy_n(from, lines * dim, to);
+    else
+      for (Index i = 0; i < lines * dim; ++i) *to++ = widen(from[i]);
+  }
+}
+
+// Makes each two neighbouring keys one: their weights a pair of bfloat16, and their values too.
+template <int Vectors>
+INLINE void pair_up(Floats (*weights)[Vectors], float* paired, Bfloat16* values, Index count, Index dim) {
+  std::fill_n(values + count * dim, count % 2 * dim, Bfloat16{});
+  for (Index k = 0; k < count; k += 2) {
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      Words second = k + 1 < count ? Words(weights[k + 1][v]) : Words{};
+      weights[k / 2][v] = Floats(Words(weights[k][v]) >> 16 | second);
+    }
+    for (Index d = 0; d < dim; ++d)
+      paired[k / 2 * dim + d] = same_bits<float>(values[k * dim + d].bits | uint32_t{values[(k + 1) * dim + d].bits} << 16);
   }
 }
 
 template <int Vectors, class T>
 void meet(const Batch& batch, const Work& work, const Item& item, Index head, const T* q, const T* pool, float* parts) {
-  constexpr int kTile = Vectors == 1 ? 8 : 4;
-  const Index dim = batch.dim;
+  constexpr int kTile = Vectors == 1 || LANES == 16 ? 8 : 4;
+  constexpr bool kPairs = kPaired<T>;
+  const Index dim = batch.dim, depth = kPairs ? dim / 2 : dim;
   const T* keys = pool + head * 2 * batch.page_size * dim;
   Floats queries[kMostDim][Vectors], mixed[kMostDim][Vectors], scores[kBlock][Vectors], peak[Vectors], total[Vectors];
   Ints position[Vectors] = {};
   alignas(64) float wide[kBlock * kMostDim];
+  alignas(64) Bfloat16 narrow[kPairs ? kBlock * kMostDim : 1];
 
-  std::memset(queries, 0, dim * sizeof *queries);
+  std::memset(queries, 0, depth * sizeof *queries);
   std::memset(mixed, 0, dim * sizeof *mixed);
   UNROLL for (int v = 0; v < Vectors; ++v) peak[v] = Floats{} + kHidden, total[v] = Floats{};
   const float scale = 1 / std::sqrt(float(dim));
   Index earliest = item.end_key;
   for (Index i = 0; i < item.queries; ++i) {
     const T* own = q + batch.place(item.query + i, head) * dim;
-    for (Index d = 0; d < dim; ++d) queries[d][i / LANES][i % LANES] = widen(own[d]) * scale;
+    for (Index d = 0; d < depth; ++d) queries[d][i / LANES][i % LANES] = kPairs ? load<float>(own + 2 * d) : widen(own[d]);
     position[i / LANES][i % LANES] = work.positions[(item.query + i) / batch.group];
     earliest = std::min<Index>(earliest, position[i / LANES][i % LANES]);
   }
 
   for (Index key = item.key; key < item.end_key; key += kBlock) {
     Index count = std::min<Index>(kBlock, item.end_key - key);
-    read(wide, keys, batch, item, key, count);
-    std::fill(wide + count * dim, wide + ceil_div(count, kTile) * kTile * dim, 0);
+    if constexpr (kPairs) read(narrow, keys, batch, item, key, count);
+    else read(wide, keys, batch, item, key, count);
+    float* block = kPairs ? reinterpret_cast<float*>(narrow) : wide;
+    std::memset(block + count * depth, 0, (ceil_div(count, kTile) * kTile - count) * depth * sizeof(float));
     for (Index first = 0; first < count; first += kTile) {
       Floats sums[kTile][Vectors] = {};
-      multiply(sums, wide + first * dim, dim, 1, queries, dim);
-      UNROLL for (int i = 0; i < kTile; ++i) UNROLL for (int v = 0; v < Vectors; ++v) scores[first + i][v] = sums[i][v];
+      multiply<kPairs>(sums, block + first * depth, depth, 1, queries, depth);
+      UNROLL for (int i = 0; i < kTile; ++i) UNROLL for (int v = 0; v < Vectors; ++v) scores[first + i][v] = sums[i][v] * scale;
     }
 
     Floats fade[Vectors];
@@ -135,16 +155,26 @@ void meet(const Batch& batch, const Work& work, const Item& item, Index head, co
       }
       Floats highest = peak[v], sum{};
       for (Index k = 0; k < count; ++k) highest = scores[k][v] > highest ? scores[k][v] : highest;
-      for (Index k = 0; k < count; ++k) sum += scores[k][v] = exponential(scores[k][v] - highest);
+      for (Index k = 0; k < count; ++k) {
+        Floats weight = exponential(scores[k][v] - highest);
+        // Rounded before they are summed, so that the weights still make a mean. NaN stays NaN in the sum.
+        scores[k][v] = kPairs ? Floats((Words(weight) + 0x8000) & 0xffff0000) : weight;
+        sum += kPairs ? scores[k][v] + weight * 0 : weight;
+      }
       fade[v] = exponential(peak[v] - highest);
       peak[v] = highest, total[v] = total[v] * fade[v] + sum;
     }
 
-    read(wide, keys + batch.page_size * dim, batch, item, key, count);
+    if constexpr (kPairs) {
+      read(narrow, keys + batch.page_size * dim, batch, item, key, count);
+      pair_up(scores, wide, narrow, count, dim);
+    } else {
+      read(wide, keys + batch.page_size * dim, batch, item, key, count);
+    }
     for (Index d = 0; d < dim; d += kTile) {
       Floats sums[kTile][Vectors];
       UNROLL for (int i = 0; i < kTile; ++i) UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] = mixed[d + i][v] * fade[v];
-      multiply(sums, wide + d, 1, dim, scores, count);
+      multiply<kPairs>(sums, wide + d, 1, dim, scores, kPairs ? ceil_div(count, 2) : count);
       UNROLL for (int i = 0; i < kTile; ++i) UNROLL for (int v = 0; v < Vectors; ++v) mixed[d + i][v] = sums[i][v];
     }
   }

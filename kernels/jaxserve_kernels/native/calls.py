@@ -19,7 +19,7 @@ FEW_ROWS = 64
 class NativeProduct:
     """Rows of zeros at the end of x cost nothing."""
 
-    few_rows_only: bool = False  # Where XLA has bfloat16 instructions, it repacks the weights for many rows and wins.
+    few_rows_only: bool = False  # Where XLA has matrix instructions, it has the better product of many rows.
 
     def __call__(self, x: jax.Array, weight: jax.Array, result: DTypeLike) -> jax.Array:
         if self.few_rows_only and len(x) > FEW_ROWS and x.dtype == jnp.bfloat16:

@@ -38,7 +38,12 @@ def cpu_features() -> set[str]:
 
 
 def has_bfloat16_instructions() -> bool:
-    return not cpu_features().isdisjoint(("avx512_bf16", "amx_bf16", "bf16"))
+    return "avx512_bf16" in cpu_features() or has_matrix_instructions()
+
+
+def has_matrix_instructions() -> bool:
+    """For bfloat16: Intel's AMX or ARM's, which XLA uses and the kernels do not."""
+    return not cpu_features().isdisjoint(("amx_bf16", "bf16"))
 
 
 @functools.cache

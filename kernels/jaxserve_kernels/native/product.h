@@ -1,12 +1,8 @@
 // y[rows, out] = x[rows, in] times w[out, in], with the weights read as they lie and sums in float32.
 #pragma once
 
-#include <type_traits>
-
+#include "paired_product.h"
 #include "threads.h"
-#ifdef __AVX512BF16__
-#include <immintrin.h>
-#endif
 
 namespace product {
 
@@ -22,7 +18,7 @@ using Four = float __attribute__((vector_size(16)));
 // of floats. Sorting x to match costs less than putting the weights in order.
 template <class X, class W>
 struct Form {
-  static constexpr int kParts = 4 / sizeof(W), kChunk = kParts * LANES;
+  static constexpr int kChunk = 4 / sizeof(W) * LANES, kParts = kPaired<W> ? 1 : 4 / sizeof(W);
 
   static INLINE Floats part(Words words, int index) {
     if constexpr (kParts == 1) return Floats(words);
@@ -35,19 +31,8 @@ struct Form {
     UNROLL for (int lane = 0; lane < LANES; ++lane) x[lane] = widen(chunk[lane * kParts + index]);
     return x;
   }
-  static INLINE Floats add(Floats sum, Floats w, Floats x) { return sum + w * x; }
+  static INLINE Floats add(Floats sum, Floats w, Floats x) { return add_product<kPaired<W>>(sum, w, x); }
 };
-
-#ifdef __AVX512BF16__
-template <>
-struct Form<Bfloat16, Bfloat16> {  // One instruction multiplies both halves of each word.
-  static constexpr int kParts = 1, kChunk = 2 * LANES;
-
-  static INLINE Floats part(Words words, int) { return Floats(words); }
-  static INLINE Floats sorted(const Bfloat16* chunk, int) { return load<Floats>(chunk); }
-  static INLINE Floats add(Floats sum, Floats w, Floats x) { return _mm512_dpbf16_ps(sum, __m512bh(w), __m512bh(x)); }
-};
-#endif
 
 INLINE Four fold(Floats x) {
   Four sum = load<Four>(&x);
@@ -149,7 +134,8 @@ void few_rows(Threads& threads, const X* x, const W* w, Y* y, Index rows, Index 
     }
   });
 
-  const Index outs = rows <= kRows ? 12 : 24;
+  // Claiming a task costs as much as a few KiB of weights, and the next task's have to stay in the cache.
+  const Index outs = rows > kRows ? 24 : in * sizeof(W) <= 4096 ? 48 : 12;
   threads.run(ceil_div(width, outs), rows * in * width, [&](Index task, Index next) {
     constexpr decltype(&strip<F, 1, W, Y>) strips[kRows] = {strip<F, 1>, strip<F, 2>, strip<F, 3>, strip<F, 4>};
     const Index out = task * outs, stride = ceil_div(kOuts * sizeof(Floats), ceil_div(rows, kRows));
@@ -199,7 +185,7 @@ void many_rows(Threads& threads, const X* x, const W* w, Y* y, Index rows, Index
           for (Index k = 0; asked < outs && k < depth; k += 64 / sizeof(W)) __builtin_prefetch(coming + asked * in + k, 0, 2);
           Line own[kTile];
           UNROLL for (int i = 0; i < kTile; ++i) UNROLL for (int v = 0; v < kVectors; ++v) own[i][v] = sums[panel][tile + i][v];
-          multiply(own, wide[tile], kDepth, 1, turned + (first + panel) * in + at, length);
+          multiply<false>(own, wide[tile], kDepth, 1, turned + (first + panel) * in + at, length);
           UNROLL for (int i = 0; i < kTile; ++i) UNROLL for (int v = 0; v < kVectors; ++v) sums[panel][tile + i][v] = own[i][v];
         }
     }
@@ -212,6 +198,10 @@ template <class X, class W, class Y>
 void run(Threads& threads, const X* x, const W* w, Y* y, Index all_rows, Index in, Index width) {
   Index rows = rows_in_use(x, all_rows, in);
   std::fill(y + rows * width, y + all_rows * width, Y{});
+#ifdef __AVX512BF16__
+  if constexpr (kPaired<W>)
+    if (rows > paired::kFewRows && in % 2 == 0) return paired::run(threads, x, w, y, rows, in, width);
+#endif
   if (rows) (rows > kFewRows ? many_rows<X, W, Y> : few_rows<X, W, Y>)(threads, x, w, y, rows, in, width);
 }
 

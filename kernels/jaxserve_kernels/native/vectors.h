@@ -3,7 +3,12 @@
 
 #include <cstdint>
 #include <cstring>
+#include <type_traits>
 #include <vector>
+
+#ifdef __AVX512BF16__
+#include <immintrin.h>
+#endif
 
 #ifndef LANES
 #if defined(__AVX512F__)
@@ -57,6 +62,26 @@ INLINE void store(Bfloat16* to, float x) {
   to->bits = (x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;  // To the nearest, and a tie to even.
 }
 
+// Where one instruction multiplies two pairs of bfloat16 and adds both products, a lane holds such a pair.
+#ifdef __AVX512BF16__
+template <class T>
+constexpr bool kPaired = std::is_same_v<T, Bfloat16>;
+#else
+template <class T>
+constexpr bool kPaired = false;
+#endif
+
+template <bool Paired>
+INLINE Floats add_product(Floats sum, Floats a, Floats b) {
+#ifdef __AVX512BF16__
+  if constexpr (Paired) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+#endif
+  return sum + a * b;
+}
+
+// The four bytes at `from`, in every lane.
+INLINE Floats spread(const void* from) { return Floats(Words{} + load<uint32_t>(from)); }
+
 INLINE Index ceil_div(Index count, Index size) { return (count + size - 1) / size; }
 
 // Grows and never shrinks, since fresh memory would fault on every page at every call.
@@ -76,10 +101,10 @@ INLINE Floats exponential(Floats x) {
 }
 
 // sums[i] += the sum over k of a[i * across + k * along] * b[k], for a tile's worth of i.
-template <int Tile, int Vectors>
+template <bool Paired, int Tile, int Vectors>
 INLINE void multiply(Floats (&sums)[Tile][Vectors], const float* a, Index across, Index along, const Floats (*b)[Vectors],
                      Index count) {
   _Pragma("GCC unroll 2") for (Index k = 0; k < count; ++k, a += along)
     UNROLL for (int i = 0; i < Tile; ++i)
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] += a[i * across] * b[k][v];
+      UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] = add_product<Paired>(sums[i][v], spread(a + i * across), b[k][v]);
 }
