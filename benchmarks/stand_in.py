@@ -41,9 +41,9 @@ def install() -> None:
         read = jnp.stack([weight.ravel()[0] for weight in weights]).sum() + packed[0]
         return memory, slots, jnp.isfinite(read)
 
-    def sample(self, weights, hidden, slots, recall, packed):
+    def sample(self, weights, hidden, slots, recall, packed, banned):
         slot, _, positions, _ = packing.unpack_columns(packed)
-        tokens = 300 + (slot * 977 + positions * 131) % 20000
+        tokens = 300 + (slot * 977 + positions * 131 + banned[0, 0]) % 20000
         scores = jnp.zeros((len(slot), 2 + 2 * self.limits.max_logprobs), jnp.int32)
         return slots, recall, jnp.column_stack([tokens, scores])
 
@@ -52,9 +52,9 @@ def install() -> None:
     if seconds := float(os.environ.get(STEP_VARIABLE, 0)):
         launch, free_at = Runner.sample, 0.0
 
-        def paced(self, step):
+        def paced(self, step, masks):
             nonlocal free_at
-            collect, now = launch(self, step), time.perf_counter()
+            collect, now = launch(self, step, masks), time.perf_counter()
             # A step that was launched in time starts when the one before it ends.
             free_at = due = max(free_at, now - seconds) + seconds
             return lambda: time.sleep(max(0, due - time.perf_counter())) or collect()

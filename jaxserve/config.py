@@ -54,6 +54,12 @@ class Config:
         "auto prefers tokenizer.json, slow prefers tokenizer.model",
     )
     chat_template: str | None = _setting("model", None, values.text, "Jinja file, or the template itself")
+    tool_call_parser: str | None = _setting(
+        "model",
+        None,
+        values.Choice("hermes", "llama3_json", "mistral"),
+        "the format of tool calls (default: the chat template's)",
+    )
     served_model_name: tuple[str, ...] = _setting("model", (), values.names, "names to answer to, in place of MODEL")
     dtype: str = _setting(
         "model",

@@ -81,6 +81,15 @@ class Add(msgspec.Struct, tag=True):
     cache_salt: str = ""  # Only requests with the same salt share pages.
     scored: int = 0  # How many of the prompt's scores an earlier engine has reported.
     adapter: str = ""  # The key of one that this engine has been given.
+    grammar: str = ""  # In Lark. It has compiled before, and this engine has been given the vocabulary.
+
+
+class Vocabulary(msgspec.Struct, tag=True):
+    """What grammars need of the tokenizer."""
+
+    pieces: list[bytes]  # One for each of the model's rows.
+    special: list[int]
+    ends: list[int]
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -200,6 +209,7 @@ class Report(msgspec.Struct, tag=True):
     prompt_scores: dict[int, list[Score]] = {}  # The next of a prompt's, which start at its second token.
     started: dict[int, int] = {}  # Requests that ran for the first time, and their tokens from the prefix cache.
     drafts: list[tuple[int, int]] = []  # For each request that had some: how many, and how many were right.
+    stuck: dict[int, str] = {}  # Requests that have ended because their grammar could not go on, and why.
     load: Load = msgspec.field(default_factory=Load)
 
 
@@ -207,7 +217,7 @@ class Heartbeat(msgspec.Struct, tag=True):
     """Takes the place of reports while the engine has nothing to do."""
 
 
-Order = Add | Abort | Adapter | Forget
+Order = Add | Abort | Adapter | Forget | Vocabulary
 ToEngine = Start | Examine | Rehearse | Order
 Answer = Ready | Passed | Rehearsed | Refusal  # To the first message.
 FromEngine = Progress | Notice | Answer | Report | Heartbeat
@@ -217,6 +227,6 @@ decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode
 decode_from_engine = msgspec.msgpack.Decoder(FromEngine).decode
 
 
-def frame(message: msgspec.Struct) -> bytes:
+def frame(message: msgspec.Struct | str) -> bytes:
     body = msgspec.msgpack.encode(message)
     return HEADER.pack(len(body)) + body

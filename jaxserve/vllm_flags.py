@@ -33,6 +33,7 @@ _IDLE_SWITCHES = {
     "enable_prompt_tokens_details": "usage always counts cached tokens",
     "enable_request_id_headers": "X-Request-Id is always sent",
     "fully_sharded_loras": "an adapter is split as its matrix is, and needs no collective of its own",
+    "enable_auto_tool_choice": "tool_choice may always be auto",
     "use_tqdm_on_load": "a terminal always gets progress bars",
 }
 _IDLE_VALUES = {
@@ -58,7 +59,7 @@ _IDLE_VALUES = {
     "code_revision": "a checkpoint's code is never run",
     "uvicorn_log_level": _NO_ACCESS_LOG,
     "max_log_len": "prompts are never logged",
-    "guided_decoding_backend": "requests for structured output are refused",
+    "guided_decoding_backend": "structured output always goes through llguidance",
     "limit_mm_per_prompt": "the supported models take only text",
     "max_cpu_loras": "every adapter that is loaded stays in the host's memory",
 }
@@ -82,12 +83,12 @@ _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("ssl_ca_certs", "ssl_ciphers", "root_path", "middleware"), ()),
     **dict.fromkeys(_OLD_SPECULATION, ()),
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides", "override_generation_config"), ()),
-    **dict.fromkeys(("tool_call_parser", "reasoning_parser", "logits_processors", "kv_transfer_config"), ()),
+    **dict.fromkeys(("tool_parser_plugin", "structured_outputs_config", "reasoning_parser", "logits_processors", "kv_transfer_config"), ()),
     **dict.fromkeys(("tokenizer_revision", "hf_token", "otlp_traces_endpoint"), ()),
 }
 _UNSUPPORTED_SWITCHES = (
     "enable_ssl_refresh",
-    "enable_auto_tool_choice",
+    "exclude_tools_when_tool_choice_none",
     "disable_sliding_window",
     "skip_tokenizer_init",
     "return_tokens_as_token_ids",
@@ -99,6 +100,7 @@ _FIXES = {
     **dict.fromkeys(_OLD_SPECULATION, f"--speculative-config {speculation.EXAMPLE}"),
     **dict.fromkeys(("ssl_ca_certs", "ssl_cert_reqs"), "--api-key, or check clients' certificates in a proxy"),
     "kv_cache_dtype": "leave it out: the KV pool has the type of --dtype",
+    "structured_outputs_config": "leave it out: llguidance is the backend, and each request sets its own whitespace",
     "hf_token": "set HF_TOKEN",
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides"), "make the change in a copy of config.json"),
     "override_generation_config": "make the change in a copy of generation_config.json",

@@ -13,7 +13,7 @@ from jaxserve_client.errors import (
     UnavailableError,
 )
 from jaxserve_client.grpc_clients import AsyncClient, Client
-from jaxserve_client.replies import Chunk, Logprob, ModelInfo, Reply, Usage
+from jaxserve_client.replies import Chunk, Logprob, ModelInfo, Reply, ToolCall, Usage
 
 __all__ = [
     "AsyncClient",
@@ -30,6 +30,7 @@ __all__ = [
     "NotAllowedError",
     "OverloadedError",
     "Reply",
+    "ToolCall",
     "UnavailableError",
     "Usage",
     "__version__",

@@ -16,7 +16,7 @@ class Calls(ABC):
         """Yields the reply as it is made. Closing or dropping the generator stops the work.
 
         A prompt is a string, a list of token ids or a list of chat messages. `timeout` is in seconds, for the whole
-        reply. The keywords are vLLM's, such as max_tokens, temperature, stop, n and logprobs; docs/api.md lists them.
+        reply. The keywords are vLLM's, such as max_tokens, stop, structured_outputs and tools; docs/api.md lists them.
         """
         return self._stream(checked_request([checked_prompt(prompt)], keywords), checked_timeout(timeout))
 

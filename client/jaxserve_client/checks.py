@@ -116,3 +116,12 @@ def json_object(name: str, value: Any) -> dict[str, Any]:
     except (TypeError, ValueError, RecursionError):
         pass
     raise refuse(name, "a JSON object", value)
+
+
+def parsed_json(name: str, value: str) -> Any:
+    try:
+        return json.loads(value)
+    except ValueError as error:
+        raise invalid(name, f"is not JSON: {error}") from None
+    except RecursionError:
+        raise invalid(name, "is nested too deeply") from None

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from jaxserve_client import checks
 from jaxserve_client.checks import LARGEST, SMALLEST, Check, invalid, real, switch, whole
+from jaxserve_client.tools import Tool, checked_tools
 
 T = TypeVar("T", "SamplingParams", "PromptOptions")
 
@@ -69,6 +70,7 @@ class PromptOptions:
     add_generation_prompt: bool | None = _keyword(None, switch)
     continue_final_message: bool = _keyword(False, switch)
     chat_template_kwargs: Mapping[str, Any] | None = _keyword(None, checks.json_object)
+    tools: Sequence[Tool] = _keyword((), checked_tools)
 
     def __post_init__(self) -> None:
         if self.continue_final_message and self.add_generation_prompt:

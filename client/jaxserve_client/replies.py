@@ -1,10 +1,11 @@
 """What calls return."""
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Literal
+from typing import Any, Literal
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "tool_calls"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -34,6 +35,20 @@ class Logprob:
 
 
 @dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a stream a call may come in parts. They share an index, and only the first has the id and the name."""
+
+    id: str
+    name: str
+    arguments: str  # A JSON object, or the next part of one.
+    index: int = 0
+
+    def as_dict(self) -> dict[str, Any]:
+        """In OpenAI's shape, for a message."""
+        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+
+
+@dataclass(frozen=True, slots=True)
 class Chunk:
     """What is new in the choice `index`. Only a choice's last chunk has `finish_reason`, `stop_reason` and `usage`."""
 
@@ -45,6 +60,7 @@ class Chunk:
     index: int = 0
     logprobs: list[Logprob] | None = None  # One for each of `token_ids`.
     prompt_logprobs: list[Logprob] | None = None  # One for each prompt token, on a choice's first chunk.
+    tool_calls: list[ToolCall] | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +75,13 @@ class Reply:
     logprobs: list[Logprob] | None
     prompt_logprobs: list[Logprob] | None
     choices: list[Chunk] = field(repr=False)
+    tool_calls: list[ToolCall] | None = None
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """The assistant's turn, to add to a chat."""
+        calls = {"tool_calls": [call.as_dict() for call in self.tool_calls]} if self.tool_calls else {}
+        return {"role": "assistant", "content": self.text, **calls}
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,7 +109,13 @@ def join(chunks: Sequence[Chunk]) -> Reply:
     first, usage = choices[0], chunks[-1].usage
     assert first.finish_reason and usage
     ending = first.finish_reason, first.stop_reason
-    return Reply(first.text, first.token_ids, *ending, usage, first.logprobs, first.prompt_logprobs, choices)
+    scores = first.logprobs, first.prompt_logprobs
+    return Reply(first.text, first.token_ids, *ending, usage, *scores, choices, first.tool_calls)
+
+
+def join_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:
+    calls = [list(own) for _, own in itertools.groupby(parts, lambda part: part.index)]
+    return [replace(own[0], arguments="".join(part.arguments for part in own)) for own in calls]
 
 
 def _join_choice(chunks: Sequence[Chunk]) -> Chunk:
@@ -96,4 +125,5 @@ def _join_choice(chunks: Sequence[Chunk]) -> Chunk:
         token_ids=[token for chunk in chunks for token in chunk.token_ids],
         logprobs=[logprob for chunk in chunks for logprob in chunk.logprobs or ()] or None,
         prompt_logprobs=chunks[0].prompt_logprobs,
+        tool_calls=join_calls(call for chunk in chunks for call in chunk.tool_calls or ()) or None,
     )

@@ -2,7 +2,7 @@
 
 import difflib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from jaxserve_client import checks
@@ -15,10 +15,13 @@ from jaxserve_client.keywords import (
     SamplingParams,
     pick,
 )
+from jaxserve_client.replies import ToolCall
+from jaxserve_client.structures import STRUCTURE_KEYWORDS, Structure, checked_structure
+from jaxserve_client.tools import CHOICE_KEYWORDS, ToolChoice, checked_calls, checked_choice
 
 Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
-REQUEST_KEYWORDS = [*SAMPLING_KEYWORDS, *PROMPT_KEYWORDS, "model", "request_id"]
+REQUEST_KEYWORDS = [*SAMPLING_KEYWORDS, *PROMPT_KEYWORDS, *STRUCTURE_KEYWORDS, *CHOICE_KEYWORDS, "model", "request_id"]
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,8 @@ class Message:
     role: str
     content: str
     name: str = ""
+    tool_calls: Sequence[ToolCall] = ()
+    tool_call_id: str = ""
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,11 @@ class Request:
     request_id: str | None = None
     echo: bool = False  # The prompt is given back, so a reply of no tokens is of use.
     resume: Sequence[Sequence[int]] = ()  # For each choice, the tokens that the client has already. Only gRPC has it.
+    structure: Structure | None = None
+    tool_choice: ToolChoice = field(default_factory=ToolChoice)
 
     def __post_init__(self) -> None:
+        self.tool_choice.check(self.options.tools)
         if self.resume and (self.sampling.best_of or 0) > self.sampling.n:
             raise invalid("resume", "cannot be used with best_of; send the request again with the same seed")
         if len(self.resume) > self.sampling.n:
@@ -66,6 +74,8 @@ def checked_request(prompts: Sequence[CheckedPrompt], keywords: Mapping[str, Any
         None if model is None else checks.text("model", model),
         None if request_id is None else checks.identifier("request_id", request_id),
         echo,
+        structure=checked_structure(keywords),
+        tool_choice=checked_choice(keywords),
     )
 
 
@@ -106,7 +116,7 @@ def _message(name: str, given: Any) -> Message:
     if not isinstance(given, Mapping):
         raise refuse(name, "an object with role and content", given)
     # A reply that a client sends back carries more keys, such as `id` or `annotations`. Only these would be missed.
-    for key in ("tool_calls", "tool_call_id", "function_call", "audio"):
+    for key in ("function_call", "audio"):
         if given.get(key):
             raise invalid(name, f"has {key}, which is not supported")
     if not given.get("role"):
@@ -115,8 +125,11 @@ def _message(name: str, given: Any) -> Message:
     if not isinstance(content, str):
         parts = checks.items(f"{name}.content", content, "a string or a list of text parts")
         content = "\n".join(_part(f"{name}.content[{index}]", part) for index, part in enumerate(parts))
-    values = {"role": given["role"], "content": content, "name": given.get("name") or ""}
-    return Message(**{key: checks.text(f"{name}.{key}", value) for key, value in values.items()})
+    calls = checked_calls(f"{name}.tool_calls", given.get("tool_calls") or ())
+    if calls and given["role"] != "assistant":
+        raise invalid(name, "has tool_calls, which only the role assistant may have")
+    values = {"role": given["role"], "content": content} | {key: given.get(key) or "" for key in ("name", "tool_call_id")}
+    return Message(**{key: checks.text(f"{name}.{key}", value) for key, value in values.items()}, tool_calls=calls)
 
 
 def _part(name: str, part: Any) -> str:

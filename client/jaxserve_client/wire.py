@@ -5,11 +5,13 @@ from dataclasses import asdict, fields, replace
 from typing import Any
 
 import grpc
+from google.protobuf.message import Message
 
 from jaxserve_client import checks, errors
 from jaxserve_client.keywords import PromptOptions
-from jaxserve_client.replies import Chunk, FinishReason, Logprob, ModelInfo, Usage
+from jaxserve_client.replies import Chunk, FinishReason, Logprob, ModelInfo, ToolCall, Usage
 from jaxserve_client.requests import Chat, CheckedPrompt, Request, checked_chat, checked_prompt, checked_request
+from jaxserve_client.structures import Structure
 from jaxserve_client.v1 import inference_pb2 as pb
 
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -32,14 +34,20 @@ _FINISH_REASONS: dict[FinishReason | None, Any] = {
     None: pb.FINISH_REASON_UNSPECIFIED,
     "stop": pb.FINISH_REASON_STOP,
     "length": pb.FINISH_REASON_LENGTH,
+    "tool_calls": pb.FINISH_REASON_TOOL_CALLS,
 }
 _FINISH_NAMES = {number: name for name, number in _FINISH_REASONS.items()}
+
+
+def _given(message: Message) -> dict[str, Any]:
+    return {field.name: value for field, value in message.ListFields()}
 
 
 def encode_prompt(prompt: CheckedPrompt, options: PromptOptions) -> dict[str, Any]:
     """The fields that GenerateRequest and TokenizeRequest share."""
     variables = options.chat_template_kwargs
-    shared = {"prompt_options": vars(options) | {"chat_template_kwargs": json.dumps(variables) if variables else None}}
+    written = {"chat_template_kwargs": json.dumps(variables) if variables else None, "tools": [*map(vars, options.tools)]}
+    shared = {"prompt_options": vars(options) | written}
     if isinstance(prompt, str):
         return shared | {"text": prompt}
     return shared | ({"chat": asdict(prompt)} if isinstance(prompt, Chat) else {"token_ids": {"ids": prompt}})
@@ -47,18 +55,20 @@ def encode_prompt(prompt: CheckedPrompt, options: PromptOptions) -> dict[str, An
 
 def decode_prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[CheckedPrompt, dict[str, Any]]:
     """The prompt, and the keywords of its options."""
-    keywords = {field.name: value for field, value in message.prompt_options.ListFields()}
-    if "chat_template_kwargs" in keywords:
-        try:
-            keywords["chat_template_kwargs"] = json.loads(keywords["chat_template_kwargs"])
-        except (ValueError, RecursionError):
-            raise checks.invalid("chat_template_kwargs", "is not JSON") from None
+    keywords = _given(message.prompt_options)
+    if (name := "chat_template_kwargs") in keywords:
+        keywords[name] = checks.parsed_json(name, keywords[name])
+    if "tools" in keywords:
+        keywords["tools"] = [{"function": _given(tool)} for tool in keywords["tools"]]
     kind = message.WhichOneof("prompt")
     if kind is None:
         choices = ", ".join(choice.name for choice in message.DESCRIPTOR.oneofs_by_name["prompt"].fields)
         raise checks.invalid("prompt", f"is missing; set one of {choices}")
     if kind == "chat":
-        turns = [{"role": turn.role, "content": turn.content, "name": turn.name} for turn in message.chat.messages]
+        turns = [
+            {"content": "", **_given(turn), "tool_calls": [_decode_call(call).as_dict() for call in turn.tool_calls]}
+            for turn in message.chat.messages
+        ]
         return checked_chat(turns), keywords
     return checked_prompt(message.text if kind == "text" else getattr(message, kind).ids), keywords
 
@@ -66,13 +76,46 @@ def decode_prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[Che
 def encode_request(request: Request) -> pb.GenerateRequest:
     [prompt], sampling = request.prompts, pb.SamplingParams(**vars(request.sampling))
     shared = encode_prompt(prompt, request.options)
-    names: dict[str, Any] = {"model": request.model, "request_id": request.request_id}
-    return pb.GenerateRequest(**shared | names, sampling=sampling, resume=[{"ids": ids} for ids in request.resume])
+    choice = request.tool_choice
+    return pb.GenerateRequest(
+        **shared,
+        sampling=sampling,
+        model=request.model,
+        request_id=request.request_id,
+        resume=[{"ids": ids} for ids in request.resume],
+        structured_outputs=_encode_structure(request.structure) if request.structure else None,
+        tool_choice=None if choice.mode == "auto" else choice.mode,
+        tool_name=choice.name,
+        parallel_tool_calls=None if choice.parallel else False,
+    )
+
+
+def _encode_structure(given: Structure) -> dict[str, Any]:
+    value = {"choices": json.loads(given.text)} if given.kind == "choice" else given.text
+    return {given.kind: value, "whitespace_pattern": given.whitespace, "disable_additional_properties": given.closed}
+
+
+def _decode_shape(message: pb.GenerateRequest) -> dict[str, Any]:
+    """The keywords of structured output and of the choice of a tool."""
+    structure = _given(message.structured_outputs)
+    if "choice" in structure:
+        structure["choice"] = structure["choice"].choices
+    if message.tool_name and message.tool_choice not in ("", "required"):
+        raise checks.refuse("tool_choice", "required or empty, since tool_name is set", message.tool_choice)
+    return {
+        "structured_outputs": structure,
+        "tool_choice": {"function": {"name": message.tool_name}} if message.tool_name else message.tool_choice,
+        "parallel_tool_calls": message.parallel_tool_calls if message.HasField("parallel_tool_calls") else None,
+    }
+
+
+def _decode_call(message: pb.ToolCall) -> ToolCall:
+    return ToolCall(message.id, message.name, message.arguments, message.index)
 
 
 def decode_request(message: pb.GenerateRequest) -> Request:
     prompt, keywords = decode_prompt(message)
-    keywords |= {field.name: value for field, value in message.sampling.ListFields()}
+    keywords |= _given(message.sampling) | _decode_shape(message)
     names = {"model": message.model or None, "request_id": message.request_id or None}
     resume = [checks.token_ids("resume", choice.ids) for choice in message.resume]
     return replace(checked_request([prompt], keywords | names), resume=resume)
@@ -94,6 +137,8 @@ def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
         message.logprobs.extend(map(_encode_logprob, chunk.logprobs))
     if chunk.prompt_logprobs:
         message.prompt_logprobs.extend(map(_encode_logprob, chunk.prompt_logprobs))
+    if chunk.tool_calls:
+        message.tool_calls.extend(pb.ToolCall(**asdict(call)) for call in chunk.tool_calls)
     if chunk.usage:
         message.finish_reason = _FINISH_REASONS[chunk.finish_reason]
         message.usage.CopyFrom(pb.Usage(**asdict(chunk.usage)))
@@ -115,6 +160,7 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
         index=message.index,
         logprobs=list(map(_decode_logprob, message.logprobs)) or None,
         prompt_logprobs=list(map(_decode_logprob, message.prompt_logprobs)) or None,
+        tool_calls=list(map(_decode_call, message.tool_calls)) or None,
     )
 
 

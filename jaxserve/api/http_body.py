@@ -19,26 +19,15 @@ Body = dict[str, Any]
 MAX_DEPTH = 64
 
 # They change nothing in a reply.
-_HARMLESS = {
-    "user",
-    "metadata",
-    "store",
-    "service_tier",
-    "safety_identifier",
-    "prompt_cache_key",
-    "parallel_tool_calls",
-}
+_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _HARMLESS |= {"prompt_cache_retention", "prediction", "session_id", "guided_decoding_backend", "include_reasoning"}
 
 # They would change it. Each is accepted when it is empty, or has one of these values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "response_format": ({"type": "text"},),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
     "truncation_side": ("left",),
-    **dict.fromkeys(("tools", "functions", "audio", "suffix", "documents", "chat_template", "priority"), ()),
-    **dict.fromkeys(("structured_outputs", "guided_json", "guided_regex", "guided_choice", "guided_grammar"), ()),
+    **dict.fromkeys(("functions", "audio", "suffix", "documents", "chat_template", "priority"), ()),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors", "logprob_token_ids", "prompt_embeds"), ()),
     **dict.fromkeys(("reasoning_effort", "thinking_token_budget", "repetition_detection", "web_search_options"), ()),
     **dict.fromkeys(("kv_transfer_params", "vllm_xargs", "structural_tag"), ()),

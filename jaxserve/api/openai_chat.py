@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jaxserve.api.http_body import Body
 from jaxserve.api.openai_reply import Json, OpenAiReply, prompt_logprobs
 from jaxserve_client import checks
-from jaxserve_client.replies import Chunk, Logprob
+from jaxserve_client.replies import Chunk, Logprob, ToolCall
 from jaxserve_client.requests import CheckedPrompt, checked_chat
 
 
@@ -41,10 +41,19 @@ class ChatCompletion(OpenAiReply):
         entries = [self._entry(own) | {"top_logprobs": [*map(self._entry, own.top)]} for own in chunk.logprobs or ()]
         choice = self._choice(chunk) | {"logprobs": {"content": entries} if wanted else None}
         scored = {"prompt_logprobs": prompt_logprobs(chunk.prompt_logprobs)} if chunk.prompt_logprobs else {}
+        text = chunk.text if self._streams else self._echoed + chunk.text
+        said: Json = {"content": text}
+        if chunk.tool_calls:
+            said = {"content": text or None, "tool_calls": [*map(self._call, chunk.tool_calls)]}
         if self._streams:
-            return {"choices": [choice | {"delta": {"content": chunk.text}}], **scored}
-        message = {"role": self._role, "content": self._echoed + chunk.text}
+            return {"choices": [choice | {"delta": said}], **scored}
+        message = {"role": self._role, **said}
         return {"choices": [choice | {"message": message}], **scored, **self._prompt_ids()}
+
+    def _call(self, call: ToolCall) -> Json:
+        if not self._streams:
+            return call.as_dict()
+        return {"index": call.index} | (call.as_dict() if call.id else {"function": {"arguments": call.arguments}})
 
     def _entry(self, logprob: Logprob) -> Json:
         return {"token": self._token(logprob), "logprob": logprob.logprob, "bytes": list(logprob.piece)}

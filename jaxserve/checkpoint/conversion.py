@@ -48,6 +48,7 @@ def write(
             problem = f"the weights take {format_bytes(total)}, but {out.parent} has {format_bytes(free)} free"
             raise StartupError(problem, "an OUT on a larger disk")
         for name, path in files.items():
+            (folder / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(path, folder / name)
         write_tensors(folder / WEIGHTS, names, read)
         stored = sorted(path for path in (folder / WEIGHTS).rglob("*") if path.is_file())

@@ -11,13 +11,14 @@ from jaxserve.errors import StartupError
 
 CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
 MODEL_FILES = (*CONFIG_FILES, "model.safetensors.index.json")
+TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
-    "chat_template.jinja",
+    *TEMPLATE_FILES.values(),
 )
 
 

@@ -5,6 +5,7 @@ from pathlib import Path
 import msgspec
 
 from jaxserve.checkpoint.files import read_json, read_text
+from jaxserve.checkpoint.hub import TEMPLATE_FILES
 
 
 class AddedToken(msgspec.Struct):
@@ -37,10 +38,11 @@ class TokenizerConfig(msgspec.Struct):
         return {role: token if isinstance(token, str) else token.content for role, token in tokens.items() if token}
 
     @property
-    def template(self) -> str | None:
+    def templates(self) -> dict[str, str]:
+        """By name. The names that count are `default` and `tool_use`."""
         if isinstance(self.chat_template, list):
-            return next((named.template for named in self.chat_template if named.name == "default"), None)
-        return self.chat_template
+            return {named.name: named.template for named in self.chat_template}
+        return {"default": self.chat_template} if self.chat_template else {}
 
 
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
@@ -51,6 +53,6 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         setattr(config, role, getattr(config, role) or token)
     for text, token_id in read_json(folder / "added_tokens.json", dict[str, int], optional=True).items():
         config.added_tokens_decoder.setdefault(token_id, AddedToken(text, text in config.named_tokens.values()))
-    if (file := folder / "chat_template.jinja").exists():
-        config.chat_template = read_text(file)
+    if found := [NamedTemplate(name, read_text(folder / file)) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()]:
+        config.chat_template = [*(NamedTemplate(*each) for each in config.templates.items()), *found]
     return config

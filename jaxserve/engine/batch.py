@@ -93,6 +93,13 @@ class Probe(NamedTuple):
     logprobs: int
 
 
+class Masks(msgspec.Struct, array_like=True):
+    """For the draws that follow a grammar: a bit for each token that they may give."""
+
+    draws: list[int]  # By their place among the step's.
+    bits: list[bytes]
+
+
 class Outcome(NamedTuple):
     """What the device made of a step."""
 
@@ -114,3 +121,4 @@ class Step:
     probes: list[Probe] = field(default_factory=list)
     published: list[int] = field(default_factory=list)  # Pages that the prefix cache took on trust.
     drafted: dict[int, int] = field(default_factory=dict)  # Requests, and their counts of drafts.
+    guided: list[int] = field(default_factory=list)  # The place in `draws` of each request that has a grammar.

@@ -4,10 +4,11 @@ from collections import deque
 from collections.abc import Callable
 
 from jaxserve.engine.batch import Step
+from jaxserve.engine.guides import Guides
 from jaxserve.engine.peers import Finish, Launch, Replayed
 from jaxserve.engine.pipeline import Pipeline
 from jaxserve.engine.scheduler import Scheduler
-from jaxserve.messages import Abort, Add, Order, Report
+from jaxserve.messages import Abort, Add, Order, Report, Vocabulary
 
 
 class Engine:
@@ -16,6 +17,7 @@ class Engine:
         self.scheduler, self.pipeline, self._relay = scheduler, pipeline, relay
         self._depth = max(2, scheduler.stages)
         self._in_flight: deque[Step] = deque()
+        self._guides = Guides()
 
     @property
     def idle(self) -> bool:
@@ -24,7 +26,9 @@ class Engine:
 
     def take(self, order: Order) -> None:
         if isinstance(order, Add):
-            self.scheduler.add(order)
+            self.scheduler.add(order, self._guides.guide(order) if order.grammar else None)
+        elif isinstance(order, Vocabulary):
+            self._guides.learn(order)
         elif isinstance(order, Abort):
             self.scheduler.remove(order.id)
         else:
@@ -38,8 +42,11 @@ class Engine:
             self._relay(Launch(step))
             self.pipeline.launch(step)
             self._in_flight.append(step)
+        self._guides.collect(wait=0 if self._in_flight else 0.02)
         if self._in_flight and (not step or len(self._in_flight) == self._depth or self.scheduler.blocked):
-            self._relay(Finish())
-            self.scheduler.land(self._in_flight.popleft(), self.pipeline.finish()(), report)
+            oldest = self._in_flight.popleft()
+            masks = self.scheduler.masks(oldest, report) if oldest.guided else None  # While its forward pass runs.
+            self._relay(Finish(masks))
+            self.scheduler.land(oldest, self.pipeline.finish(masks)(), report)
         report.load = self.scheduler.load
         return report

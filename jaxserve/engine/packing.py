@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxserve.engine.batch import Admission, Draw, Limits, Outcome, Probe, Step
+from jaxserve.engine.batch import Admission, Draw, Limits, Masks, Outcome, Probe, Step
 from jaxserve.messages import Score
 
 ADMISSIONS = 8  # Slots rebuilt by one call.
@@ -19,7 +19,7 @@ ADMISSIONS = 8  # Slots rebuilt by one call.
 _OPTIONS = np.dtype(
     [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
     + [(name, np.float32) for name in ("repetition_penalty", "frequency_penalty", "presence_penalty")]
-    + [(name, np.int32) for name in ("top_k", "choice", "adjusts", "min_length", "logprobs", "adapter")]
+    + [(name, np.int32) for name in ("top_k", "choice", "adjusts", "min_length", "logprobs", "adapter", "guided")]
     + [("seed", np.uint32, 2)]
 )
 OPTION_WORDS = _OPTIONS.itemsize // 4
@@ -54,6 +54,19 @@ def pack_draws(draws: Sequence[Draw], size: int, limits: Limits) -> np.ndarray:
     return _table(words, (size, 4), limits)
 
 
+def pack_masks(masks: Masks, size: int, vocabulary: int) -> np.ndarray:
+    """A bit for each token that a draw may not give, 32 to a word."""
+    banned = np.zeros((size, -(-vocabulary // 32)), np.int32)
+    if masks.draws:
+        allowed = np.frombuffer(b"".join(masks.bits), np.int32).reshape(len(masks.draws), -1)
+        banned[masks.draws, : allowed.shape[1]] = ~allowed
+    return banned
+
+
+def unpack_masks(banned: Any, vocabulary: int) -> Any:
+    return (banned[:, :, None] >> np.arange(32, dtype=np.int32) & 1).reshape(len(banned), -1)[:, :vocabulary] > 0
+
+
 def pack_probes(probes: Sequence[Probe], limits: Limits) -> np.ndarray:
     return np.array([probe[1:] for probe in probes] + [(0, 0, 0)] * (limits.score_chunk - len(probes)), np.int32)
 
@@ -68,9 +81,10 @@ def pack_admissions(admissions: Sequence[Admission], limits: Limits) -> np.ndarr
     for line, (slot, pages, order, _, adapter_slot) in zip(table, admissions, strict=False):
         sampling = order.sampling
         derived = {
-            "min_length": len(order.prompt) + sampling.min_tokens if sampling.min_tokens else 0,
+            "min_length": len(order.prompt) + sampling.min_tokens if sampling.min_tokens and not order.grammar else 0,
             "logprobs": 0 if sampling.logprobs is None else sampling.logprobs + 1,
             "adapter": adapter_slot,
+            "guided": bool(order.grammar),
             "seed": divmod(sampling.seed % 2**64, 2**32),
         }
         options = tuple(derived[name] if name in derived else getattr(sampling, name) for name in _OPTIONS.names or ())

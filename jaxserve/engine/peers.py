@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from jaxserve.engine.batch import Step
+from jaxserve.engine.batch import Masks, Step
 from jaxserve.engine.link import Link, PeerLost
 from jaxserve.messages import Adapter, Forget, Group, Progress
 
@@ -26,6 +26,8 @@ class Launch(msgspec.Struct, tag=True):
 
 class Finish(msgspec.Struct, tag=True):
     """The oldest step in flight."""
+
+    masks: Masks | None
 
 
 class _Values(msgspec.Struct, tag=True):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxserve.engine.batch import Limits, Outcome, Step, bucket
+from jaxserve.engine.batch import Limits, Masks, Outcome, Step, bucket
 from jaxserve.engine.crossing import Crossing
 from jaxserve.engine.runner import Runner
 from jaxserve.messages import Adapter, Forget
@@ -63,11 +63,11 @@ class Pipeline:
         if len(self._flights) == 1:
             self._feed_last_stage()
 
-    def finish(self) -> Callable[[], Outcome]:
+    def finish(self, masks: Masks | None = None) -> Callable[[], Outcome]:
         """Launches the rest of the oldest step. Returns the function that waits for this host's part of it."""
         step, *_, hidden = self._flights.popleft()
         if self._last:
-            collect = self._last.sample(step)
+            collect = self._last.sample(step, masks)
             self._feed_last_stage()
             return collect
 

@@ -21,7 +21,7 @@ from jax.stages import Compiled, Lowered
 from jaxserve.architecture import Architecture
 from jaxserve.config import Config
 from jaxserve.engine import packing, sampler
-from jaxserve.engine.batch import LAST_SAMPLED, Limits, Step
+from jaxserve.engine.batch import LAST_SAMPLED, Limits, Masks, Step
 from jaxserve.models.linear import Runtime
 from jaxserve.models.llama import POOL_AXES, Head, Llama
 from jaxserve.models.matrices import head_matrix
@@ -86,7 +86,8 @@ class Programs:
             last_token=shaped((limits.slots + 1,), "int32"),
             options=shaped((limits.slots + 1, packing.OPTION_WORDS), "int32"),
         )
-        table = limits.slots + 1, even_spans(model.vocab, devices)[0].size * devices
+        self.vocabulary = even_spans(model.vocab, devices)[0].size * devices  # With its padding.
+        table = limits.slots + 1, self.vocabulary
         recall = Recall(shaped(table, "int32", None, "vocab"), shaped(table, "float32", None, "vocab"))
         self.recall = recall if stage.last else None
 
@@ -142,6 +143,7 @@ class Programs:
             self.slots,
             self.recall,
             packing.pack_draws([], draws, self.limits),
+            packing.pack_masks(Masks([], []), draws, self.vocabulary),
         ]
         return self._lower(self._sample, arguments, updates=[2, 3], answer=self._whole, loops=True)
 
@@ -206,7 +208,7 @@ class Programs:
         return memory, slots._replace(page_table=table), jnp.isfinite(hidden).all()
 
     def _sample(
-        self, weights: list[jax.Array], hidden: jax.Array, slots: Slots, recall: Recall, packed: jax.Array
+        self, weights: list[jax.Array], hidden: jax.Array, slots: Slots, recall: Recall, packed: jax.Array, banned: jax.Array
     ) -> tuple[Slots, Recall, jax.Array]:
         slot, places, positions, drafts = packing.unpack_columns(packed)
         options = sampler.Options(**packing.unpack_options(slots.options[slot]))
@@ -218,9 +220,16 @@ class Programs:
             history = sampler.with_drafts(history, slot, drafts) if self.limits.drafts else history
             return sampler.adjust(logits, history, recall.bias[slot], options, positions)
 
-        adjusted = lax.cond(options.adjusts.any(), adjust, lambda: logits)
-        # Left to itself, jax 0.11 gathers the result of a condition.
-        adjusted = lax.with_sharding_constraint(adjusted, sharding(self.runtime.mesh, None, "vocab"))
+        def split(array: jax.Array) -> jax.Array:
+            """Left to itself, jax 0.11 gathers the result of a condition."""
+            return lax.with_sharding_constraint(array, sharding(self.runtime.mesh, None, "vocab"))
+
+        def mask(adjusted: jax.Array) -> jax.Array:
+            return jnp.where(split(packing.unpack_masks(banned, self.vocabulary)), -jnp.inf, adjusted)
+
+        # One condition for both, since a branch that does nothing still copies the logits.
+        branches = [lambda: logits, lambda: mask(logits), lambda: mask(adjust())]
+        adjusted = split(lax.switch(jnp.where(options.adjusts.any(), 2, options.guided.any()), branches))
         tokens = sampler.sample(adjusted, options, positions)
         scores = lax.cond(
             options.logprobs.any(),

@@ -11,7 +11,7 @@ from jax.experimental.buffer_callback import buffer_callback
 
 from jaxserve.checkpoint.adapter_shards import place_factor
 from jaxserve.engine import packing
-from jaxserve.engine.batch import Outcome, Probe, Step, bucket
+from jaxserve.engine.batch import Masks, Outcome, Probe, Step, bucket
 from jaxserve.engine.executables import Executables
 from jaxserve.engine.programs import Memory, Programs, Recall, Slots
 from jaxserve.messages import Adapter
@@ -41,6 +41,10 @@ class Runner:
         self._memory, self._slots, self._recall = state
         self._head = programs.head_weights(weights)
         self.mesh, self._programs, self._order = programs.runtime.mesh, programs, order
+        self._none_banned = {  # They stay on the device, so a step with no grammar sends it no masks.
+            size: _placed(packing.pack_masks(Masks([], []), size, programs.vocabulary), sharding(self.mesh))
+            for size in (self._limits.draw_buckets if programs.stage.last else ())
+        }
 
     def install(self, slot: int, adapter: Adapter) -> None:
         programs, listed = self._programs, list(self._programs.listed.values())
@@ -69,9 +73,8 @@ class Runner:
             [self._slots] = single["admit"](self._slots, packed)
         for admission in step.admissions:
             if self._recall and admission.order.sampling.adjusts:
-                lines = packing.pack_history(admission, self._recall.history.shape[1])
-                split = sharding(self.mesh, "vocab")
-                placed = tuple(jax.make_array_from_callback(line.shape, split, line.__getitem__) for line in lines)
+                lines = packing.pack_history(admission, self._programs.vocabulary)
+                placed = tuple(_placed(line, sharding(self.mesh, "vocab")) for line in lines)
                 [self._recall] = single["recall"](self._recall, np.int32(admission.slot), placed)
         self._memory, self._slots, self._answer = self.executables.forward[size](
             self._weights, self._memory, self._slots, packing.pack_forward(step, size, self._limits), carried
@@ -80,10 +83,11 @@ class Runner:
             self._answer.copy_to_host_async()
         return self._answer
 
-    def sample(self, step: Step) -> Callable[[], Outcome]:
+    def sample(self, step: Step, masks: Masks | None) -> Callable[[], Outcome]:
         """Follows the step's `forward` in the last stage. Returns the function that waits for the step's end."""
         finite, chunk = self._answer, self._limits.score_chunk
-        drawn = self._run_sample(step, bucket(list(self.executables.sample), len(step.draws))) if step.draws else None
+        size = bucket(list(self.executables.sample), len(step.draws))
+        drawn = self._run_sample(step, size, masks) if step.draws else None
         probed = [self._run_score(step.probes[start : start + chunk]) for start in range(0, len(step.probes), chunk)]
 
         def collect() -> Outcome:
@@ -92,10 +96,11 @@ class Runner:
 
         return collect
 
-    def _run_sample(self, step: Step, size: int) -> jax.Array:
+    def _run_sample(self, step: Step, size: int, masks: Masks | None = None) -> jax.Array:
+        banned = packing.pack_masks(masks, size, self._programs.vocabulary) if masks else self._none_banned[size]
         arguments = self._head, self._memory.hidden, self._slots, self._recall
         self._slots, self._recall, drawn = self.executables.sample[size](
-            *arguments, packing.pack_draws(step.draws, size, self._limits)
+            *arguments, packing.pack_draws(step.draws, size, self._limits), banned
         )
         drawn.copy_to_host_async()
         return drawn
@@ -109,6 +114,10 @@ class Runner:
             self._run_sample(Step(), size).block_until_ready()
         if self._limits.gpu:
             self._run_score([]).block_until_ready()
+
+
+def _placed(array: np.ndarray, where: jax.sharding.Sharding) -> jax.Array:
+    return jax.make_array_from_callback(array.shape, where, array.__getitem__)
 
 
 @functools.partial(jax.jit, static_argnums=0)

@@ -31,6 +31,7 @@ class Options(NamedTuple):
     min_length: jax.Array  # The first position that may hold one of the early ids.
     logprobs: jax.Array  # One more than the count of best tokens to report; 0 for no score at all.
     adapter: jax.Array  # Its slot, counted from 1. Only the forward pass reads it.
+    guided: jax.Array  # It has a grammar.
     seed: jax.Array  # [rows, 2]
 
 

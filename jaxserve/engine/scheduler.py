@@ -1,11 +1,13 @@
 """Decides what each step computes. There are no phases: a request is tokens known and tokens computed."""
 
+import itertools
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from jaxserve.engine.adapter_slots import AdapterSlots
-from jaxserve.engine.batch import LAST_SAMPLED, NO_DRAFT, Admission, Draw, Limits, Outcome, Probe, Step
+from jaxserve.engine.batch import LAST_SAMPLED, NO_DRAFT, Admission, Draw, Limits, Masks, Outcome, Probe, Step
 from jaxserve.engine.drafter import Drafter
+from jaxserve.engine.guides import Guide, Stuck
 from jaxserve.engine.pages import PagePool, page_key, root_key
 from jaxserve.messages import NOT_A_NUMBER, Add, Load, Report
 from jaxserve.speculation import Speculation
@@ -17,6 +19,7 @@ class Request:
     tokens: list[int]  # The prompt, and the output that has reached the host.
     end: int  # The most that `tokens` may come to.
     drafter: Drafter | None
+    guide: Guide | None
     pending: int = 0  # Tokens that steps in flight will add, apart from those that drafts may.
     computed: int = 0  # Tokens whose KV is in `pages`, or will be once the steps in flight have run. No draft counts.
     slot: int = -1
@@ -62,10 +65,10 @@ class Scheduler:
     def load(self) -> Load:
         return Load(len(self._running), len(self._waiting), self._pool.used, self._preemptions)
 
-    def add(self, order: Add) -> None:
+    def add(self, order: Add, guide: Guide | None = None) -> None:
         """The front end has checked that the request fits in the pool when alone."""
         end, drafter = len(order.prompt) + order.max_tokens, Drafter(self._speculation) if self._speculation else None
-        self._waiting[order.id] = Request(order, order.prompt + order.output, end, drafter, probed=order.scored)
+        self._waiting[order.id] = Request(order, order.prompt + order.output, end, drafter, guide, probed=order.scored)
 
     def remove(self, request_id: int) -> None:
         self._waiting.pop(request_id, None)
@@ -88,16 +91,36 @@ class Scheduler:
             wants_more = len(request.tokens) + request.pending < request.end and len(step.tokens) < budget
             if wants_more and (request.computed < len(request.pages) * size or self._make_room(request)):
                 self._advance(request, step, budget)
-        while self._waiting and len(step.tokens) < budget and self._preemptions == preemptions:
-            request = next(iter(self._waiting.values()))
+        passed = 0  # Requests whose grammars are compiling. Others go ahead of them, but leave them their slots.
+        while passed < min(len(self._waiting), len(self._free_slots)) and len(step.tokens) < budget:
+            request = next(itertools.islice(self._waiting.values(), passed, None))
+            if request.guide and not request.guide.ready:
+                passed += 1
+                continue
             first_time = request.slot < 0
-            if not self._admit(request, step):
+            if self._preemptions > preemptions or not self._admit(request, step):
                 break
             if first_time:
                 report.started[request.order.id] = request.computed
             self._advance(request, step, budget)
         self.blocked = bool(step.drafted) and self.stages == 1
         return step if step.tokens else None
+
+    def masks(self, step: Step, report: Report) -> Masks:
+        """For the oldest step in flight, before which every token has landed."""
+        masks = Masks([], [])
+        for place in step.guided:
+            request_id = step.draws[place].request_id
+            if (request := self._running.get(request_id) or self._waiting.get(request_id)) and request.guide:
+                drafts = [draw.draft for draw in step.draws[place + 1 : place + 1 + step.drafted.get(request_id, 0)]]
+                try:
+                    bits = request.guide.masks(request.tokens, drafts)
+                except Stuck as reason:
+                    report.stuck[request_id], bits = str(reason), []
+                    self.remove(request_id)
+                masks.draws += range(place, place + len(bits))
+                masks.bits += bits
+        return masks
 
     def land(self, step: Step, outcome: Outcome, report: Report) -> None:
         """Takes what a step made. What is for a request that has ended meanwhile is dropped."""
@@ -136,7 +159,7 @@ class Scheduler:
 
     def _admit(self, request: Request, step: Step) -> bool:
         """Gives a request a slot and the pages of its whole prompt, if each running one can still grow by a page."""
-        if not self._free_slots or request.pending:  # One that was pre-empted may have a token still on its way.
+        if request.pending:  # One that was pre-empted may have a token still on its way.
             return False
         if not self._adapters.has_room_for(request.order.adapter):  # Nobody overtakes it, so its turn comes.
             return False
@@ -187,6 +210,8 @@ class Scheduler:
             self._probe(request, step, start, end)
         step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
         if end == known:
+            if request.guide:
+                step.guided.append(len(step.draws))
             step.draws.append(Draw(order.id, request.slot, place + end - start - 1, end, order.sampling.logprobs))
             if request.drafter and end - start == 1:
                 end += self._draft(request, request.drafter, step, budget)

@@ -6,7 +6,7 @@ import time
 from jaxserve.engine.devices import leave_cores_to_kernels
 from jaxserve.engine.link import Link
 from jaxserve.engine.loop import Engine
-from jaxserve.engine.peers import Launch, Peers
+from jaxserve.engine.peers import Finish, Launch, Peers
 from jaxserve.engine.pipeline import Pipeline
 from jaxserve.engine.startup import start_engine
 from jaxserve.engine.trials import examine
@@ -66,8 +66,8 @@ def _follow(pipeline: Pipeline, peers: Peers, link: Link[ToEngine], beat: float)
                 pipeline.launch(order.step)
             elif isinstance(order, Adapter | Forget):
                 pipeline.keep(order)
-            else:
-                pipeline.finish()()
+            elif isinstance(order, Finish):
+                pipeline.finish(order.masks)()
         if time.monotonic() - last_beat > beat / 8:
             last_beat = time.monotonic()
             link.send(Heartbeat())

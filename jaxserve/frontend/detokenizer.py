@@ -1,7 +1,7 @@
 """Turns tokens into text one at a time, at a cost that does not grow with the output."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from jaxserve.frontend.tokenizer import Tokenizer
 
@@ -12,21 +12,31 @@ class Detokenizer:
     """Works on bytes, so a character that is split over tokens comes out whole, when its last byte arrives."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: Sequence[int], *, skip_special_tokens: bool, spaced: bool = False
+        self,
+        tokenizer: Tokenizer,
+        prompt: Sequence[int],
+        *,
+        skip_special_tokens: bool,
+        spaced: bool = False,
+        exact: bool = False,
+        kept: Collection[str] = (),
     ) -> None:
-        """`spaced` sets special tokens off by spaces, as vLLM does with a slow tokenizer."""
-        self._spaced = spaced and not skip_special_tokens
+        """`spaced` sets special tokens off by spaces, as vLLM does with a slow tokenizer.
+
+        With `exact` no space is added or removed, and the special tokens in `kept` are never skipped.
+        """
+        self._spaced = spaced and not skip_special_tokens and not exact
         self._after_special = False
         self._pieces, self._special = tokenizer.pieces, tokenizer.special_ids
-        self._skip_special = skip_special_tokens
+        self._skip_special, self._kept = skip_special_tokens, {tokenizer.special.get(text) for text in kept}
         self._utf8 = _Utf8(errors="replace")
         self._utf8.decode(b"".join(self._pieces.get(token, b"") for token in prompt[-3:]))
         self._in_prompt = True  # The decoder may hold the start of a character that the prompt ended in.
-        self._strip_space = tokenizer.strips_first_space and self._special.issuperset(prompt)
+        self._strip_space = tokenizer.strips_first_space and self._special.issuperset(prompt) and not exact
 
     def push(self, token: int) -> str:
         special = token in self._special
-        piece = b"" if special and self._skip_special else self._pieces.get(token, b"")
+        piece = b"" if special and self._skip_special and token not in self._kept else self._pieces.get(token, b"")
         if self._spaced and (special or self._after_special):
             piece, self._after_special = b" " + piece.removeprefix(b" "), special
         if piece and self._strip_space and not special:

@@ -16,11 +16,13 @@ from jaxserve.frontend import detokenizer, logs
 from jaxserve.frontend.adapters import Adapters
 from jaxserve.frontend.admission import Admission, Ticket
 from jaxserve.frontend.generation import Generation
+from jaxserve.frontend.grammar_checks import GrammarChecks
 from jaxserve.frontend.metrics import Metrics
 from jaxserve.frontend.orders import Orders, check_ids
 from jaxserve.frontend.served_model import ServedModel, open_model
 from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.threads import off_loop_if_long, on_daemon_thread
+from jaxserve.frontend.tools.calling import outline
 from jaxserve.frontend.traffic import Traffic
 from jaxserve.frontend.waker import Waker
 from jaxserve.messages import Adapter, Ready
@@ -62,7 +64,7 @@ class Frontend:
         self._traffic = Traffic(self._supervisor.send, self.metrics)
         self.metrics.adapters_in_use = self._traffic.adapters_in_use
         self._admission = Admission(config.max_num_queued_reqs)
-        self._waker = Waker()
+        self._waker, self._grammars = Waker(), GrammarChecks()
         self._model: ServedModel
         self._ready: Ready
         self._orders: Orders
@@ -210,9 +212,12 @@ class Frontend:
         return UnavailableError(f"the server has failed: {self.cause}" if self.failure else reason)
 
     async def _prepare(self, request: Request, adapter: Adapter | None, waker: Waker) -> Generation:
-        prompts, tokenizer = await self._encode(request.prompts, request.options), self._model.tokenizer
-        groups = self._orders.make(request, prompts, adapter.key if adapter else "")
-        streams = [[Stream(order, request.sampling, tokenizer) for order in group] for group in groups]
+        prompts, model = await self._encode(request.prompts, request.options), self._model
+        calling, tokenizer = model.template.calling(request) if model.template else None, model.tokenizer
+        wanted = outline(request.structure, calling, tokenizer.special)
+        grammar = await self._grammars.grammar(wanted, model.vocabulary) if wanted else ""
+        groups = self._orders.make(request, prompts, adapter.key if adapter else "", grammar)
+        streams = [[Stream(order, request.sampling, tokenizer, calling) for order in group] for group in groups]
         for stream, tokens in zip(streams[0], request.resume, strict=False):
             await off_loop_if_long(len(tokens) * len(request.resume), partial(stream.replay, tokens))
         return Generation(
@@ -223,10 +228,11 @@ class Frontend:
             waker,
             request.model,
             adapter,
+            model.vocabulary if grammar else None,
         )
 
     async def _encode(self, prompts: Sequence[CheckedPrompt], options: PromptOptions) -> list[list[int]]:
-        size = sum(map(_characters, prompts)) + len(str(options.chat_template_kwargs))
+        size = sum(map(_characters, prompts)) + len(str((options.chat_template_kwargs, options.tools)))
         return await off_loop_if_long(size, lambda: [self._model.encode(prompt, options) for prompt in prompts])
 
     async def _keep_engine(self) -> None:
@@ -273,6 +279,7 @@ class Frontend:
             self._traffic.fail(generation, self._unavailable("the server shut down before the reply was complete"))
         self._enter("failed" if self.failure else "closed")
         await self._supervisor.stop(self.failure)
+        await self._grammars.close()
 
     async def _tick(self) -> None:
         while True:
@@ -283,5 +290,6 @@ class Frontend:
 
 def _characters(prompt: CheckedPrompt) -> int:
     if isinstance(prompt, Chat):
-        return sum(20 + len(message.role) + len(message.content) + len(message.name) for message in prompt.messages)
+        calls = sum(100 + len(call.arguments) for turn in prompt.messages for call in turn.tool_calls)
+        return calls + sum(20 + len(turn.role) + len(turn.content) + len(turn.name) for turn in prompt.messages)
     return 20 + len(prompt) if isinstance(prompt, str) else 0

@@ -13,7 +13,7 @@ from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve.frontend.tokenizer import Tokenizer
 from jaxserve.frontend.waker import Waker
-from jaxserve.messages import Adapter, Add, Score
+from jaxserve.messages import Adapter, Add, Score, Vocabulary
 from jaxserve_client.errors import JaxserveError
 from jaxserve_client.keywords import SamplingParams
 from jaxserve_client.replies import Chunk, Logprob, Usage
@@ -40,8 +40,9 @@ class Generation:
         waker: Waker,
         model: str | None = None,
         adapter: Adapter | None = None,
+        vocabulary: Vocabulary | None = None,
     ) -> None:
-        self.model, self.adapter = model, adapter
+        self.model, self.adapter, self.vocabulary = model, adapter, vocabulary  # The last only with a grammar.
         self.id, self._params, self._pieces = request_id, params, tokenizer.pieces
         self.prompts = [group[0].prompt for group in streams]
         self.streams = [stream for group in streams for stream in group]
@@ -123,7 +124,7 @@ class Generation:
         self._unread_ticks, self._nudged = 0, False
         stream = next(iter(self._readable))
         index, first = self._readable.pop(stream), stream.unopened
-        text, tokens, scores = stream.take()
+        text, tokens, scores, calls = stream.take()
         self._completion_tokens += len(tokens)
         self._unfinished -= bool(stream.finish_reason)
         ending = stream.finish_reason, stream.stop_reason, self.usage if stream.finish_reason else None
@@ -133,7 +134,7 @@ class Generation:
         if self._params.prompt_logprobs is not None and first:
             start = Logprob(stream.prompt[0], self._pieces.get(stream.prompt[0], b""), None, 0)
             prompt_logprobs = [start, *await self._described(stream.prompt[1:], self._places[stream][0].scores)]
-        return Chunk(text, tokens, *ending, index, logprobs or None, prompt_logprobs)
+        return Chunk(text, tokens, *ending, index, logprobs or None, prompt_logprobs, calls)
 
     async def _described(self, tokens: list[int], scores: list[Score]) -> list[Logprob]:
         size = len(scores) and len(scores) * (1 + len(scores[0].best_ids))

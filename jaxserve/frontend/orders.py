@@ -21,6 +21,7 @@ REPETITION_BOUND = 1e20  # Likewise in float32, for this and its inverse. No cho
 # Each choice carries its own copy of these to the engine, so what counts is their size times the number of choices.
 MAX_PROMPT_TOKENS = 2**23
 MAX_LIST_ENTRIES = 2**18
+MAX_GRAMMAR_CHARACTERS = 2**25
 
 
 def check_ids(name: str, ids: Collection[int], vocab: int) -> None:
@@ -36,7 +37,7 @@ class Orders:
         self._max_logprobs = min(max_logprobs, model.architecture.vocab)
         self._ids, self._seeds = itertools.count(), random.Random(seed)
 
-    def make(self, request: Request, prompts: list[list[int]], adapter: str = "") -> list[list[Add]]:
+    def make(self, request: Request, prompts: list[list[int]], adapter: str = "", grammar: str = "") -> list[list[Add]]:
         """For each prompt, an order for each choice."""
         params, model = request.sampling, self._model
         if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
@@ -44,6 +45,8 @@ class Orders:
         for name in ("logprobs", "prompt_logprobs"):
             if (getattr(params, name) or 0) > self._max_logprobs:
                 raise invalid(name, f"may ask for {self._max_logprobs} tokens (the server's --max-logprobs)")
+        if grammar and params.ignore_eos:
+            raise invalid("ignore_eos", "cannot be set for a reply that follows a schema or a grammar, which ends it")
         for tokens in request.resume:
             check_ids("resume", tokens, model.architecture.vocab)
         check_ids("stop_token_ids", params.stop_token_ids, model.architecture.vocab)
@@ -65,6 +68,7 @@ class Orders:
                     sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
                     cache_salt=params.cache_salt or "",
                     adapter=adapter,
+                    grammar=grammar,
                 )
                 for choice in range(params.best_of or params.n)
             ]
@@ -73,6 +77,8 @@ class Orders:
         fitted, each = [self._fit(name, prompt, params) for prompt in prompts], params.best_of or params.n
         if each * sum(len(prompt) for prompt, _ in fitted) > MAX_PROMPT_TOKENS:
             raise invalid(name, f"may have {MAX_PROMPT_TOKENS} tokens in all, counted once for each choice")
+        if each * len(prompts) * len(grammar) > MAX_GRAMMAR_CHARACTERS:
+            raise invalid("n", f"is too high: a grammar may have {MAX_GRAMMAR_CHARACTERS} characters over all choices")
         lists = {field: len(getattr(params, field) or ()) for field in ("logit_bias", "stop_token_ids", "stop")}
         if each * len(prompts) * sum(lists.values()) > MAX_LIST_ENTRIES:
             complaint = f"is too long: lists may have {MAX_LIST_ENTRIES} entries in all, counted once for each choice"

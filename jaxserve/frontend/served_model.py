@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from msgspec.structs import asdict
@@ -19,6 +20,8 @@ from jaxserve.errors import StartupError
 from jaxserve.frontend.adapters import Adapters
 from jaxserve.frontend.chat_template import ChatTemplate, template_source
 from jaxserve.frontend.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
+from jaxserve.frontend.tools.prompts import ToolPrompts
+from jaxserve.messages import Vocabulary
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.requests import Chat, CheckedPrompt
@@ -34,7 +37,7 @@ class ServedModel:
     architecture: Architecture
     generation: Generation
     tokenizer: Tokenizer
-    template: ChatTemplate | None
+    template: ToolPrompts | None
     eos_ids: frozenset[int]
     adapters: Adapters
 
@@ -50,7 +53,15 @@ class ServedModel:
             facts |= {f"the digest of the checkpoint's {name}": self.tensors.digest(name) for name in names}
         return facts
 
+    @cached_property
+    def vocabulary(self) -> Vocabulary:
+        pieces = [self.tokenizer.pieces.get(token, b"") for token in range(self.architecture.vocab)]
+        ends = sorted(token for token in self.eos_ids if 0 <= token < len(pieces) and self.tokenizer.pieces)
+        return Vocabulary(pieces, sorted(self.tokenizer.special_ids.union(ends)), ends)
+
     def encode(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
+        if options.tools and not isinstance(prompt, Chat):
+            raise invalid("tools", "need chat messages, since it is the chat template that offers them")
         if isinstance(prompt, list):
             return prompt
         wrap = options.add_special_tokens is not False
@@ -98,8 +109,11 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
             raise StartupError(problem, "--tokenizer, with an id or a folder that has one")
         log.warning("%s has no tokenizer, so prompts must be token ids and replies have no text", folder)
         tokenizer = NO_TOKENIZER
-    text = template_source(config.chat_template) if config.chat_template else about.template
-    template = ChatTemplate(text, about.named_tokens) if text else None
+    sources = {"default": template_source(config.chat_template)} if config.chat_template else about.templates
+    template = None
+    if sources.get("default"):
+        own = ChatTemplate(sources["default"], about.named_tokens, sources.get("tool_use"))
+        template = ToolPrompts(own, config.tool_call_parser)
     eos_ids = {*generation.eos_ids, tokenizer.special.get(about.named_tokens.get("eos_token", ""))}
 
     tensors, adapters = None, Adapters(config, architecture)

@@ -7,22 +7,28 @@ import msgspec
 from jaxserve.frontend.detokenizer import Detokenizer
 from jaxserve.frontend.stop_strings import StopStrings
 from jaxserve.frontend.tokenizer import Tokenizer
+from jaxserve.frontend.tools.calling import Calling
+from jaxserve.frontend.tools.formats import MARKS
+from jaxserve.frontend.tools.parser import CallParser
 from jaxserve.messages import Add, Score
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import SamplingParams
-from jaxserve_client.replies import FinishReason
+from jaxserve_client.replies import FinishReason, ToolCall
 
 
 class Stream:
     """The engine never waits for a reader. What a slow one has not taken is merged, and is at most one reply long."""
 
-    def __init__(self, order: Add, params: SamplingParams, tokenizer: Tokenizer) -> None:
+    def __init__(self, order: Add, params: SamplingParams, tokenizer: Tokenizer, calling: Calling | None = None) -> None:
         self._order, self._params = order, params
+        self._calls = CallParser(calling) if calling else None
         self._detokenizer = Detokenizer(
             tokenizer,
             order.prompt,
             skip_special_tokens=params.skip_special_tokens,
             spaced=params.spaces_between_special_tokens and tokenizer.slow,
+            exact=bool(order.grammar or calling),
+            kept=MARKS if calling else (),
         )
         self._stops = StopStrings(params.stop, include=params.include_stop_str_in_output)
         self._stop_reasons: dict[int, str | int] = {token: token for token in params.stop_token_ids}
@@ -65,19 +71,22 @@ class Stream:
         if last:
             text += self._detokenizer.flush()
         text, stop = self._stops.push(text, may_stop=len(self.tokens) > self._params.min_tokens)
-        self._unread.append(text)
-        if stop is not None:
-            self.finish_reason, self.stop_reason = "stop", stop
+        self._unread.append(self._calls.push(text) if self._calls else text)
+        if stop is not None or (self._calls and self._calls.has_enough):
+            self.end("stop")
+            self.stop_reason = stop
         elif last:
             self.end("stop" if stops else "length")
             self.stop_reason = self._stop_reasons.get(token)
 
     def end(self, reason: FinishReason) -> None:
-        self._unread.append(self._stops.flush())
-        self.finish_reason = reason
+        held = self._stops.flush()
+        self._unread.append(self._calls.push(held, last=True) if self._calls else held)
+        self.finish_reason = "tool_calls" if reason == "stop" and self._calls and self._calls.called else reason
 
-    def take(self) -> tuple[str, list[int], list[Score]]:
+    def take(self) -> tuple[str, list[int], list[Score], list[ToolCall] | None]:
         """What is new since the last call."""
         text, tokens = "".join(self._unread), self.tokens[self._tokens_read :]
         self._unread, self._tokens_read = [], len(self.tokens)
-        return text, tokens, self.scores[-len(tokens) :] if tokens else []  # Replayed tokens have no scores.
+        scores = self.scores[-len(tokens) :] if tokens else []  # Replayed tokens have none.
+        return text, tokens, scores, self._calls.take() or None if self._calls else None

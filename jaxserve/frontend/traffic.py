@@ -13,7 +13,7 @@ from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.suspects import CLEARING_TOKENS, Suspects
 from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Forget, Order, Ready, Report, Sampling
 from jaxserve.supervisor.death import Death
-from jaxserve_client.errors import InternalError, JaxserveError
+from jaxserve_client.errors import InternalError, InvalidRequestError, JaxserveError
 
 log = logging.getLogger("jaxserve")
 
@@ -37,6 +37,7 @@ class Traffic:
         self._held: set[int] | None = set()  # Not yet given to the engine. None while it gets every stream at once.
         self._awaits_control = False
         self._adapters: set[str] = set()  # That the present engine has been given.
+        self._gave_vocabulary = False
         self.made_tokens = False  # By the present engine.
 
     def add(self, generation: Generation, arrived: float) -> None:
@@ -52,7 +53,7 @@ class Traffic:
 
     def on_death(self, death: Death, slots: int) -> int:
         """Holds every stream for the next engine. If a request is found to blame, returns how many it killed."""
-        self._held, self._adapters = set(self.live), set()
+        self._held, self._adapters, self._gave_vocabulary = set(self.live), set(), False
         # An engine admits requests in order, so only as many of the oldest as it has slots can have been in a step.
         running = itertools.islice(self.live, slots)
         if not (culprit := self._suspects.on_death(running, from_outside=death.from_outside)):
@@ -106,6 +107,10 @@ class Traffic:
                 live.generation.on_prompt_scores(live.stream, scores)
                 if any(math.isnan(score.logprob) for score in scores):
                     self.fail(live.generation, InternalError(_NOT_FINITE))
+        for stream_id, reason in report.stuck.items():
+            if live := self.live.get(stream_id):
+                problem = f"the schema or grammar could not be followed after {len(live.stream.tokens)} tokens"
+                self.fail(live.generation, InvalidRequestError(f"{problem}: {reason}"))
         for place, (stream_id, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
             if not (live := self.live.get(stream_id)):
                 continue
@@ -142,6 +147,9 @@ class Traffic:
         if (adapter := generation.adapter) and adapter.key not in self._adapters:
             self._adapters.add(adapter.key)
             self._send(adapter)
+        if generation.vocabulary and not self._gave_vocabulary:
+            self._gave_vocabulary = True
+            self._send(generation.vocabulary)
         self._send(generation.order(stream))
 
     def _release(self) -> None:

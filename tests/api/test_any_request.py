@@ -38,7 +38,7 @@ anything = st.recursive(
     st.none() | st.booleans() | st.integers() | numbers | text,
     lambda inner: (
         st.lists(inner, max_size=3)
-        | st.dictionaries(text | st.sampled_from(["role", "content", "type"]), inner, max_size=3)
+        | st.dictionaries(text | st.sampled_from(["role", "content", "type", "json", "choice", "function"]), inner, max_size=3)
     ),
     max_leaves=6,
 )
@@ -50,6 +50,7 @@ HTTP_ONLY += [
     "tool_choice",
     "length_penalty",
 ]
+HTTP_ONLY += ["tools", "response_format", "structured_outputs", "guided_json", "guided_regex", "guided_grammar"] * 2
 
 
 @st.composite

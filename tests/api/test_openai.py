@@ -212,7 +212,7 @@ def test_models_tokens_and_version(server):
         ),
         (
             "/v1/chat/completions",
-            {"messages": CHAT["messages"], "response_format": {"type": "json_object"}},
+            {"messages": CHAT["messages"], "response_format": {"type": "yaml"}},
             400,
             "response_format",
         ),

@@ -43,8 +43,8 @@ def busy_share(engine, orders, monkeypatch):
         free[runner] = done[id(step)] = max(host[0], free[runner], done.get(id(step), 0)) + 1
         return real(runner, step, *arguments)
 
-    def sample(runner, step, real=Runner.sample):
-        collect = real(runner, step)
+    def sample(runner, step, masks, real=Runner.sample):
+        collect = real(runner, step, masks)
 
         def wait():
             host[0] = max(host[0], done[id(step)])

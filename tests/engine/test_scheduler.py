@@ -58,7 +58,7 @@ class Device:
         self.in_flight.append(self.sample(step))
         assert len(self.in_flight) <= max(2, self.stages)
 
-    def finish(self):
+    def finish(self, masks):
         return self.in_flight.popleft()
 
     def forward(self, step):

@@ -1,15 +1,21 @@
 """Prompt lookup changes how many steps a reply takes, and nothing in it."""
 
+import re
+import threading
+
 import pytest
 
+from jaxserve.engine import guides
 from jaxserve.engine.drafter import Drafter
-from jaxserve.messages import Add, Report, Sampling
+from jaxserve.messages import Abort, Add, Report, Sampling
 from jaxserve.speculation import Speculation
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, expected
+from tests.support.grammars import opened
 
 CASES = expected("llama3-tiny")["cases"]
 PENALISED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2, "logprobs": 2}
+PATTERN = "[a-z]{3} [0-9]{2};"
 SAMPLINGS = [
     Sampling(temperature=1.0, top_p=0.9, seed=5),
     Sampling(**PENALISED),
@@ -61,11 +67,15 @@ def test_right_and_wrong_drafts_change_no_token_and_no_score(monkeypatch, layout
     """A tiny model copies nothing, so drafts are taken from the known reply, with every fifth token of it spoilt."""
     settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, **layout}
     engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=Speculation(3, 1, 1), **settings)
-    for sampling in [Sampling(), *SAMPLINGS]:
-        orders = [Add(at, case["prompt_token_ids"], [], 24, frozenset(), sampling) for at, case in enumerate(CASES)]
+    engine.take(vocabulary := opened("llama3-tiny").vocabulary)
+    for sampling, pattern in [*((each, "") for each in (Sampling(), *SAMPLINGS)), (SAMPLINGS[2], PATTERN)]:
+        more = {"stop_ids": frozenset(), "sampling": sampling, "grammar": pattern and f"start: /({pattern}){{99}}/"}
+        orders = [Add(at, case["prompt_token_ids"], [], 24, **more) for at, case in enumerate(CASES)]
         monkeypatch.setattr(Drafter, "propose", lambda *_: [])
         wanted, wanted_scores, _ = replies(engine, orders)
         assert sampling != Sampling() or wanted == [case["token_ids"] for case in CASES]
+        for reply in wanted if pattern else ():
+            assert re.fullmatch(f"({pattern})+[^;]*", b"".join(vocabulary.pieces[token] for token in reply).decode())
         known = [order.prompt + reply for order, reply in zip(orders, wanted, strict=True)]
 
         def propose(_, tokens, pending, most, known=known):
@@ -76,3 +86,19 @@ def test_right_and_wrong_drafts_change_no_token_and_no_score(monkeypatch, layout
         tokens, scores, drafts = replies(engine, orders)
         assert tokens == wanted and scores == pytest.approx(wanted_scores, abs=1e-3)
         assert {right for _, right in drafts} == {0, 1, 2, 3}
+
+
+def test_a_grammar_that_compiles_slowly_holds_up_nobody_and_holds_under_pre_emption(monkeypatch):
+    settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, "tensor_parallel_size": 2}
+    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=Speculation(3, 1, 1), **settings)
+    engine.take(opened("llama3-tiny").vocabulary)
+    go, real, grammar = threading.Event(), guides.start_matching, f"start: /({PATTERN}){{99}}/"
+    monkeypatch.setattr(guides, "start_matching", lambda *given: go.wait(60) and real(*given))
+    orders = [Add(at, [5 + at] * 9, [], 90, frozenset(), Sampling(1.0, seed=at), grammar=grammar) for at in range(4)]
+    engine.take(orders[0])
+    engine.take(Add(9, CASES[0]["prompt_token_ids"], [], 24, frozenset(), Sampling()))
+    assert [token for _ in range(40) for token in engine.turn().tokens] == CASES[0]["token_ids"]
+    engine.take(Abort(0))
+    go.set()
+    alone = [replies(engine, [order])[0][0] for order in orders]
+    assert replies(engine, orders)[0] == alone and engine.scheduler.load.preemptions

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.slow
 CASES = expected("llama3-tiny")["cases"]
 SAMPLED = {"temperature": 1.2, "seed": 3, "top_p": 0.9, "repetition_penalty": 1.3, "logprobs": 2, "prompt_logprobs": 1}
 ASKED = [(case["prompt_token_ids"], {"temperature": 0}) for case in CASES] + [(CASES[0]["prompt_token_ids"], SAMPLED)]
+ASKED += [("a", {"temperature": 1.1, "seed": 4, "guided_regex": "([a-z]{3} [0-9]{2};){99}", "ignore_eos": False})]
 NOTES_ITS_ENVIRONMENT = f"""{SLOW_STEPS}
     import os, pathlib
     pathlib.Path(__file__).with_name("environment").write_text(str(dict(os.environ)))
@@ -39,7 +40,7 @@ class Group:
     def open_streams(self):
         """Each has its first chunk, and most of its tokens still to come."""
         client = self.leader.client
-        streams = [client.stream(prompt, max_tokens=48, ignore_eos=True, **asked) for prompt, asked in ASKED]
+        streams = [client.stream(prompt, max_tokens=48, **{"ignore_eos": True} | asked) for prompt, asked in ASKED]
         with ThreadPoolExecutor() as threads:
             return [*zip(threads.map(next, streams), streams, strict=True)]
 
@@ -58,7 +59,7 @@ def tokens_of(streams):
 @pytest.fixture(scope="module")
 def wanted(server):
     """From one host, which other tests hold to the reference. Their first 24 tokens are the reference's own."""
-    asks = (server.client.generate(prompt, max_tokens=48, ignore_eos=True, **asked) for prompt, asked in ASKED)
+    asks = (server.client.generate(prompt, max_tokens=48, **{"ignore_eos": True} | asked) for prompt, asked in ASKED)
     tokens = [reply.token_ids for reply in asks]
     assert [each[:24] for each in tokens[:3]] == [case["token_ids"] for case in CASES]
     return tokens

@@ -49,6 +49,7 @@ ASKED = [
     {"temperature": 1.3, "seed": 1, "top_p": 0.9, "n": 2, "logprobs": 2},
     {"temperature": 0.8, "seed": 2, "repetition_penalty": 1.3, "frequency_penalty": 0.7, "min_tokens": 50},
     {"temperature": 0, "presence_penalty": 1.5, "logit_bias": {7: 3}, "stop": ["e e e e e e", "the end"]},
+    {"temperature": 1.1, "seed": 4, "guided_regex": "([a-z]{3} [0-9]{2};){99}", "ignore_eos": False},
 ]
 
 
@@ -63,7 +64,7 @@ def frail(tmp_path_factory):
 def streams_of(client):
     prompts = (case["prompt"] for case in CASES * 2)
     return [
-        client.stream(prompt, max_tokens=60, ignore_eos=True, **asked)
+        client.stream(prompt, max_tokens=60, **{"ignore_eos": True} | asked)
         for prompt, asked in zip(prompts, ASKED, strict=False)
     ]
 

@@ -1,0 +1,1 @@
+"""Tool calls: how each family of models writes them, in prompts, in grammars and in replies."""

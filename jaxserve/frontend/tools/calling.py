@@ -1,0 +1,63 @@
+"""The calls that one request may or must make, and the grammar that holds its reply to them and to its structure."""
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from jaxserve.frontend.tools.formats import MARKS, PYTHON_TAG, CallFormat
+from jaxserve.grammars.outline import Outline, Part
+from jaxserve_client.checks import invalid
+from jaxserve_client.structures import ANY_OBJECT, Structure
+from jaxserve_client.tools import Tool
+
+
+@dataclass(frozen=True)
+class Calling:
+    format: CallFormat
+    tools: Mapping[int, Tool]  # By their place in the request.
+    forced: bool
+    several: bool
+
+
+def outline(structure: Structure | None, calling: Calling | None, special: Mapping[str, int]) -> Outline | None:
+    """None if the reply is free. A forced call leaves no text for a structure to shape."""
+    text = structure and Part(
+        structure.kind, structure.text, structure.field, structure.whitespace, "throughout" if structure.closed else ""
+    )
+    if not calling or not (calling.forced or text or any(tool.strict for tool in calling.tools.values())):
+        return Outline((text,)) if text else None
+
+    def literal(words: str) -> str:
+        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, MARKS))})", words))
+        return " ".join(f"<[{special[each]}]>" if each in MARKS and each in special else json.dumps(each) for each in pieces)
+
+    form, parts, calls = calling.format, [], []
+    for index, tool in calling.tools.items():
+        schema = tool.parameters if calling.forced or tool.strict else ANY_OBJECT
+        calls.append(f"{literal(tool.name + form.between)} part_{len(parts)} {literal(form.after)}")
+        parts.append(Part("json", schema, f"tools[{index}].function.parameters", closed="arguments"))
+    more = f"({literal(form.separator + form.before)} call)*" if calling.several and form.several else ""
+    marker, lead = literal(form.marker), literal((form.opening + form.before).removeprefix(form.marker))
+    rules = [f"calls: {lead} call {more} {literal(form.closing)}", f"call: {' | '.join(calls)}"]
+
+    if calling.forced:
+        rules.append(f"start: {marker} calls")
+    elif text and text.kind != "json":
+        raise invalid(text.field, "cannot be given with tools that may be called; only JSON can")
+    elif text and not form.marker:  # Both start with a brace, so a token has to say which of them it is.
+        if PYTHON_TAG not in special:
+            raise invalid(text.field, f"cannot be given with tools that may be called: the model has no {PYTHON_TAG}")
+        rules.append(f"start: part_{len(parts)} | <[{special[PYTHON_TAG]}]> calls")
+        parts.append(text)
+    elif text:
+        rules.append(f"start: part_{len(parts)} | {marker} calls")
+        parts.append(text)
+    elif not form.marker:
+        tag = f"<[{special[PYTHON_TAG]}]>?" if PYTHON_TAG in special else ""
+        rules.append(rf"start: /\s*[^\s{{](?s:.*)/ | {tag} calls")
+    elif form.marker in special:
+        rules.append(f"start: /(?s:.*)/ ({marker} calls)?")
+    else:
+        rules += ["start: /(?s:.*)/ | lead calls", f"lead[lazy]: /(?s:.*)/ {marker}"]
+    return Outline(tuple(parts), "\n".join(rules))

@@ -1,0 +1,43 @@
+"""The process that checks grammars: it reads a vocabulary, and then answers each outline with a verdict.
+
+A grammar can overflow the stack, fill the memory or take minutes. Here that ends only this process.
+"""
+
+import resource
+import signal
+import sys
+import threading
+
+import msgspec
+
+from jaxserve.grammars import lark
+from jaxserve.grammars.matching import open_vocabulary
+from jaxserve.grammars.outline import CPU_SECONDS, Outline
+from jaxserve.messages import HEADER, Vocabulary, frame
+
+MOST_MEMORY = 2 * 2**30
+STACK = 2**20  # Less than any thread of an engine has.
+
+
+def receive() -> bytes:
+    header = sys.stdin.buffer.read(HEADER.size)
+    return header and sys.stdin.buffer.read(HEADER.unpack(header)[0])
+
+
+def serve() -> None:
+    tokenizer = open_vocabulary(msgspec.msgpack.decode(receive(), type=Vocabulary))
+    while message := receive():
+        signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal ends the process.
+        sys.stdout.buffer.write(frame(lark.write(msgspec.msgpack.decode(message, type=Outline), tokenizer)))
+        sys.stdout.buffer.flush()
+
+
+def main() -> None:
+    for limit, most in ((resource.RLIMIT_DATA, MOST_MEMORY), (resource.RLIMIT_CORE, 0)):
+        if not 0 <= resource.getrlimit(limit)[0] <= most:
+            resource.setrlimit(limit, (most, most))
+    threading.stack_size(STACK)
+    threading.Thread(target=serve).start()
+
+
+main()

@@ -1,0 +1,44 @@
+"""Walks a JSON schema: to forbid properties that it does not list, and to find where a fault lies."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+Schema = dict[str, Any]
+
+_DEFINITIONS = ("$defs", "definitions")
+_MAPS = ("properties", "patternProperties", *_DEFINITIONS)
+_INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+_MAY_ADD = ("additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref")
+
+
+def _inside(schema: Schema) -> Iterator[tuple[str, Schema]]:
+    """Each with its JSON pointer from `schema`."""
+    for keyword, value in schema.items():
+        found: dict[str, Any] = {}
+        if keyword in _MAPS and isinstance(value, dict):
+            found = {"/" + name.replace("~", "~0").replace("/", "~1"): inner for name, inner in value.items()}
+        elif keyword in _INNER:
+            found = {f"/{at}": inner for at, inner in enumerate(value)} if isinstance(value, list) else {"": value}
+        yield from ((f"/{keyword}{rest}", inner) for rest, inner in found.items() if isinstance(inner, dict))
+
+
+def close(schema: Schema, *, throughout: bool) -> None:
+    """Leaves an object alone if anything but its `properties` may give it some."""
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(listed, dict) and isinstance(required, list) and schema.keys().isdisjoint(_MAY_ADD):
+        schema["additionalProperties"] = any(str(name) not in listed for name in required)
+    for pointer, inner in _inside(schema) if throughout else ():
+        if not pointer.startswith("/allOf/"):
+            close(inner, throughout=True)
+
+
+def locate(root: Schema, has_the_fault: Callable[[Schema], bool]) -> str:
+    """The pointer to the innermost schema that has the root's fault by itself."""
+    definitions = {name: root[name] for name in _DEFINITIONS if name in root}
+    pointer, schema = "#", root
+    while True:
+        # Without the definitions first, so that the fault itself is found, and not a reference to it.
+        tries = [(each, shared) for shared in ({}, definitions)[: 1 + bool(definitions)] for each in _inside(schema)]
+        if not (found := next((each for each, shared in tries if has_the_fault(shared | each[1])), None)):
+            return pointer
+        pointer, schema = pointer + found[0], found[1]

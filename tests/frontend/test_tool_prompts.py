@@ -1,0 +1,93 @@
+"""Tools, calls and their results in a prompt."""
+
+import json
+import re
+
+import pytest
+
+from jaxserve import InvalidRequestError
+from jaxserve.frontend.tools import formats
+from jaxserve_client.requests import checked_options, checked_prompt, checked_request
+from tests.support.checkpoints import copy, edit_json
+from tests.support.grammars import opened
+from tests.support.tools import TEMPLATES, TOOLS, template
+
+CALL = {"id": "call_from_elsewhere", "type": "function", "function": {"name": "weather", "arguments": '{"city":"Å"}'}}
+CHAT = [
+    {"role": "user", "content": "Rain?"},
+    {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": "none"},
+    {"role": "tool", "tool_call_id": CALL["id"], "content": [{"type": "text", "text": "some"}]},
+]
+WRITTEN = '<tool_call>\n{"name": "weather", "arguments": {"city": "Å"}}\n</tool_call>'
+
+
+def rendered(model, chat=CHAT, tools=TOOLS):
+    return model.template.render(checked_prompt(chat), checked_options({"tools": tools}))
+
+
+def format_of(model, **asked):
+    return model.template.calling(checked_request([checked_prompt(CHAT)], {"tools": TOOLS, **asked})).format
+
+
+def test_a_template_gets_tools_and_calls_as_objects():
+    listed = json.dumps(TOOLS[:1])
+    assert rendered(opened("llama3-tiny", chat_template=TEMPLATES["hermes"]), tools=TOOLS[:1]) == (
+        f"<tools>{listed}</tools><user>Rain?<assistant>{WRITTEN}{WRITTEN}"
+        "<tool call_from_elsewhere>none<tool call_from_elsewhere>some<assistant>"
+    )
+
+
+def test_mistrals_templates_get_ids_of_nine_characters_that_still_pair_up():
+    ids = re.findall(r'(?:"id": "|<tool )(\w+)', rendered(opened("llama3-tiny", chat_template=TEMPLATES["mistral"])))
+    assert len(ids) == 4 and [*map(len, set(ids))] == [9]
+
+
+def test_the_format_is_the_templates_unless_the_flag_names_another():
+    wanted = [formats.HERMES, formats.LLAMA, formats.MISTRAL, formats.MISTRAL_SPACED, formats.MISTRAL_BY_NAME]
+    assert [format_of(opened("llama3-tiny", chat_template=each)) for each in TEMPLATES.values()] == wanted
+    flagged = [opened("llama3-tiny", chat_template=each, tool_call_parser="mistral") for each in TEMPLATES.values()]
+    assert [*map(format_of, flagged)] == [formats.MISTRAL] * 3 + wanted[3:]
+
+
+def test_with_a_format_that_is_not_known_a_call_can_only_be_forced():
+    model = opened("llama3-tiny", chat_template=template("<tool_call><function={{ f.name }}>{{ f.arguments }}"))
+    with pytest.raises(InvalidRequestError, match="--tool-call-parser"):
+        format_of(model)
+    assert format_of(model, tool_choice="required")
+
+
+@pytest.mark.parametrize("name", ["llama3-tiny", "mistral-tiny"])
+def test_a_template_that_knows_no_tools_loses_nothing(name):
+    text = rendered(opened(name))
+    assert re.search(r"Today's <sky>.*Any storms.*Rain\?.*none.*some", text, re.DOTALL)
+    assert f"{WRITTEN}\n{WRITTEN}" in text
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_a_models_template_for_tools_is_used_only_with_tools(tmp_path, in_a_file):
+    folder = copy("qwen2-tiny", tmp_path)
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": TEMPLATES["llama"]}]
+    edit_json(folder / "tokenizer_config.json", {"chat_template": named[: 2 - in_a_file]})
+    if in_a_file:
+        (folder / "additional_chat_templates").mkdir()
+        (folder / "additional_chat_templates" / "tool_use.jinja").write_text(TEMPLATES["llama"])
+    assert rendered(opened(folder), CHAT[:1], []) == "plain" and format_of(opened(folder)) == formats.LLAMA
+
+
+@pytest.mark.parametrize(
+    ("chat", "asked", "words"),
+    [
+        (CHAT, {"tools": [{"name": "a"}]}, r"tools\[0\] must be"),
+        (CHAT, {"tools": [{"function": {"name": 'a"b'}}]}, r"tools\[0\].function.name"),
+        (CHAT, {"tools": TOOLS * 2}, r"tools\[2\].function.name is weather"),
+        (CHAT, {"tools": [{"function": {"name": "a", "parameters": {"type": "array"}}}]}, "parameters.type"),
+        (CHAT, {"tool_choice": "required"}, "there are no tools"),
+        (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "a"}}}, "not among the tools"),
+        (CHAT, {"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}], {}, "is not JSON"),
+    ],
+)
+def test_a_mistake_is_named(chat, asked, words):
+    with pytest.raises(InvalidRequestError, match=words):
+        checked_request([checked_prompt(chat)], asked)
