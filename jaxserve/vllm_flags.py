@@ -83,7 +83,16 @@ _UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
     **dict.fromkeys(("ssl_ca_certs", "ssl_ciphers", "root_path", "middleware"), ()),
     **dict.fromkeys(_OLD_SPECULATION, ()),
     **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides", "override_generation_config"), ()),
-    **dict.fromkeys(("tool_parser_plugin", "structured_outputs_config", "reasoning_parser", "logits_processors", "kv_transfer_config"), ()),
+    **dict.fromkeys(
+        (
+            "tool_parser_plugin",
+            "structured_outputs_config",
+            "reasoning_parser",
+            "logits_processors",
+            "kv_transfer_config",
+        ),
+        (),
+    ),
     **dict.fromkeys(("tokenizer_revision", "hf_token", "otlp_traces_endpoint"), ()),
 }
 _UNSUPPORTED_SWITCHES = (

@@ -128,7 +128,9 @@ def _message(name: str, given: Any) -> Message:
     calls = checked_calls(f"{name}.tool_calls", given.get("tool_calls") or ())
     if calls and given["role"] != "assistant":
         raise invalid(name, "has tool_calls, which only the role assistant may have")
-    values = {"role": given["role"], "content": content} | {key: given.get(key) or "" for key in ("name", "tool_call_id")}
+    values = {"role": given["role"], "content": content} | {
+        key: given.get(key) or "" for key in ("name", "tool_call_id")
+    }
     return Message(**{key: checks.text(f"{name}.{key}", value) for key, value in values.items()}, tool_calls=calls)
 
 

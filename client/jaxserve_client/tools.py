@@ -50,7 +50,9 @@ def checked_tools(name: str, value: Any) -> tuple[Tool, ...]:
     tools: dict[str, Tool] = {}
     for index, item in enumerate(items):
         function, where = _function(f"{name}[{index}]", item), f"{name}[{index}].function"
-        schema = checked_schema(f"{where}.parameters", function.get("parameters") or {"type": "object", "properties": {}})
+        schema = checked_schema(
+            f"{where}.parameters", function.get("parameters") or {"type": "object", "properties": {}}
+        )
         if (kind := json.loads(schema).get("type", "object")) != "object":
             raise refuse(f"{where}.parameters.type", "'object'", kind)
         if function["name"] in tools:
@@ -79,7 +81,9 @@ def checked_calls(name: str, value: Any) -> tuple[ToolCall, ...]:
 def _call(name: str, given: Any, index: int) -> ToolCall:
     function, where = _function(name, given), f"{name}.function.arguments"
     arguments = function.get("arguments") or {}
-    arguments = checks.json_object(where, checks.parsed_json(where, arguments) if isinstance(arguments, str) else arguments)
+    arguments = checks.json_object(
+        where, checks.parsed_json(where, arguments) if isinstance(arguments, str) else arguments
+    )
     call_id = checks.text(f"{name}.id", given.get("id") or "")
     return ToolCall(call_id, function["name"], json.dumps(arguments, ensure_ascii=False), index)
 

@@ -46,7 +46,10 @@ def _given(message: Message) -> dict[str, Any]:
 def encode_prompt(prompt: CheckedPrompt, options: PromptOptions) -> dict[str, Any]:
     """The fields that GenerateRequest and TokenizeRequest share."""
     variables = options.chat_template_kwargs
-    written = {"chat_template_kwargs": json.dumps(variables) if variables else None, "tools": [*map(vars, options.tools)]}
+    written = {
+        "chat_template_kwargs": json.dumps(variables) if variables else None,
+        "tools": [*map(vars, options.tools)],
+    }
     shared = {"prompt_options": vars(options) | written}
     if isinstance(prompt, str):
         return shared | {"text": prompt}
@@ -86,7 +89,7 @@ def encode_request(request: Request) -> pb.GenerateRequest:
         structured_outputs=_encode_structure(request.structure) if request.structure else None,
         tool_choice=None if choice.mode == "auto" else choice.mode,
         tool_name=choice.name,
-        parallel_tool_calls=None if choice.parallel else False,
+        parallel_tool_calls=choice.parallel,
     )
 
 

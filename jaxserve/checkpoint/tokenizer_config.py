@@ -53,6 +53,10 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         setattr(config, role, getattr(config, role) or token)
     for text, token_id in read_json(folder / "added_tokens.json", dict[str, int], optional=True).items():
         config.added_tokens_decoder.setdefault(token_id, AddedToken(text, text in config.named_tokens.values()))
-    if found := [NamedTemplate(name, read_text(folder / file)) for name, file in TEMPLATE_FILES.items() if (folder / file).exists()]:
+    if found := [
+        NamedTemplate(name, read_text(folder / file))
+        for name, file in TEMPLATE_FILES.items()
+        if (folder / file).exists()
+    ]:
         config.chat_template = [*(NamedTemplate(*each) for each in config.templates.items()), *found]
     return config

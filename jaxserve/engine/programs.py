@@ -208,7 +208,13 @@ class Programs:
         return memory, slots._replace(page_table=table), jnp.isfinite(hidden).all()
 
     def _sample(
-        self, weights: list[jax.Array], hidden: jax.Array, slots: Slots, recall: Recall, packed: jax.Array, banned: jax.Array
+        self,
+        weights: list[jax.Array],
+        hidden: jax.Array,
+        slots: Slots,
+        recall: Recall,
+        packed: jax.Array,
+        banned: jax.Array,
     ) -> tuple[Slots, Recall, jax.Array]:
         slot, places, positions, drafts = packing.unpack_columns(packed)
         options = sampler.Options(**packing.unpack_options(slots.options[slot]))

@@ -19,7 +19,9 @@ from jaxserve_client.replies import FinishReason, ToolCall
 class Stream:
     """The engine never waits for a reader. What a slow one has not taken is merged, and is at most one reply long."""
 
-    def __init__(self, order: Add, params: SamplingParams, tokenizer: Tokenizer, calling: Calling | None = None) -> None:
+    def __init__(
+        self, order: Add, params: SamplingParams, tokenizer: Tokenizer, calling: Calling | None = None
+    ) -> None:
         self._order, self._params = order, params
         self._calls = CallParser(calling) if calling else None
         self._detokenizer = Detokenizer(

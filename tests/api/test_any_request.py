@@ -38,7 +38,9 @@ anything = st.recursive(
     st.none() | st.booleans() | st.integers() | numbers | text,
     lambda inner: (
         st.lists(inner, max_size=3)
-        | st.dictionaries(text | st.sampled_from(["role", "content", "type", "json", "choice", "function"]), inner, max_size=3)
+        | st.dictionaries(
+            text | st.sampled_from(["role", "content", "type", "json", "choice", "function"]), inner, max_size=3
+        )
     ),
     max_leaves=6,
 )

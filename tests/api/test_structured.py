@@ -29,7 +29,9 @@ class Home(pydantic.BaseModel):
     pets: list[Pet] = pydantic.Field(min_length=1, max_length=2)
 
 
-@pytest.mark.parametrize("asked", [{"temperature": 0}, {"temperature": 1.3, "seed": 1, "top_k": 9, "presence_penalty": 1}])
+@pytest.mark.parametrize(
+    "asked", [{"temperature": 0}, {"temperature": 1.3, "seed": 1, "top_k": 9, "presence_penalty": 1}]
+)
 def test_a_grammar_gives_the_tokens_that_banning_all_others_gives(server, asked):
     pieces = opened("llama3-tiny").vocabulary.pieces
     others = {token: -100 for token, piece in enumerate(pieces) if not re.fullmatch(b"[a-m ]+", piece)}
@@ -89,7 +91,7 @@ def test_a_stream_resumes_within_its_grammar_and_not_outside_it(server):
 
 def test_a_bad_schema_is_a_400_that_says_where_also_for_a_stream(server):
     bad = {"type": "json_schema", "json_schema": {"name": "a", "schema": record(a={"type": "strng"})}}
-    with pytest.raises(openai.BadRequestError, match="json_schema.schema cannot be used, at #/properties/a") as error:
+    with pytest.raises(openai.BadRequestError, match=r"json_schema\.schema cannot be used, at #/properties/a") as error:
         server.openai.chat.completions.create(model="", messages=HELLO, response_format=bad, stream=True)
     assert error.value.param == "response_format"
     with pytest.raises(InvalidRequestError, match="ignore_eos"):

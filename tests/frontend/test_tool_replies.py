@@ -33,7 +33,17 @@ FORMATS = {
         lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(given)}" for name, given in calls),
     ),
 }
-BITS = ["<tool_call>", "</tool_call>", "<tool_", "[TOOL_CALLS]", "[ARGS]", "<think>", "</think>", "weather", "<|python_tag|>"]
+BITS = [
+    "<tool_call>",
+    "</tool_call>",
+    "<tool_",
+    "[TOOL_CALLS]",
+    "[ARGS]",
+    "<think>",
+    "</think>",
+    "weather",
+    "<|python_tag|>",
+]
 BITS += [*'{}[]",;: \n\\a龙', '{"name": "weather", ', '"arguments": {}', '"parameters": {}']
 noise = st.lists(st.sampled_from(BITS), max_size=6).map("".join)
 values = st.recursive(
@@ -106,7 +116,11 @@ def test_text_that_only_looks_like_a_call_stays_text(form, text):
     ("form", "text", "said"),
     [
         ("hermes", '<tool_call> {"arguments": {"n": 1.10}, "name": "weather"}', ""),
-        ("hermes", 'A <tool_call>. <tool_call>{"name":"weather","arguments":{"n": 1.10}}</tool_call> B\n', "A <tool_call>. B"),
+        (
+            "hermes",
+            'A <tool_call>. <tool_call>{"name":"weather","arguments":{"n": 1.10}}</tool_call> B\n',
+            "A <tool_call>. B",
+        ),
         ("llama", ' <|python_tag|>{"type": "function", "name": "weather", "arguments": {"n": 1.10}}\n', ""),
         ("mistral", '[TOOL_CALLS] [{"name": "weather", "arguments": {"n": 1.10}, "id": "a1b2c3d4e"}]', ""),
         ("mistral", '[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{"n": 1.10}', ""),
@@ -157,7 +171,11 @@ def test_a_strict_tool_may_be_left_alone_but_a_call_that_has_begun_keeps_to_its_
         text, made, reason = walk.run(seed, start=model.tokenizer.encode(start, False))
         assert (text, len(made), reason) == ("" if form == "llama" else "Wait.", 1, "tool_calls")
         check(made)
-    assert walk.run(0, start=[*model.tokenizer.encode("No <tool.", False), min(model.eos_ids)]) == ("No <tool.", None, "stop")
+    assert walk.run(0, start=[*model.tokenizer.encode("No <tool.", False), min(model.eos_ids)]) == (
+        "No <tool.",
+        None,
+        "stop",
+    )
 
 
 @pytest.mark.parametrize("form", ["hermes", "llama", "mistral"])

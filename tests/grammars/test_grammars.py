@@ -85,7 +85,10 @@ def test_min_tokens_puts_off_an_end_only_where_the_grammar_can_go_on():
     [
         ({"json": record(a=WORD, b={"items": {"type": "strng"}})}, "at #/properties/b/items: Invalid type: strng"),
         ({"json": record(**{"x/y": {"uniqueItems": True}})}, 'at #/properties/x~1y: these keywords .* \\["uniqueItems'),
-        ({"json": record(a={"$ref": "#/$defs/a"}) | {"$defs": {"a": WORD | {"pattern": "("}}}}, r"#/\$defs/a: unclosed"),
+        (
+            {"json": record(a={"$ref": "#/$defs/a"}) | {"$defs": {"a": WORD | {"pattern": "("}}}},
+            r"#/\$defs/a: unclosed",
+        ),
         ({"json": {"anyOf": [WORD, {"$ref": "#/nowhere"}]}}, "at #/anyOf/1: Pointer '/nowhere'"),
         ({"json": {"$ref": "http://127.0.0.1:1/a"}}, "at #: the .ref .* nothing is fetched"),
         ({"json": record(a={"type": "integer", "minimum": 5, "maximum": 1})}, "at #/properties/a: Unsatisfiable"),

@@ -30,9 +30,11 @@ def outline(structure: Structure | None, calling: Calling | None, special: Mappi
 
     def literal(words: str) -> str:
         pieces = filter(None, re.split(f"({'|'.join(map(re.escape, MARKS))})", words))
-        return " ".join(f"<[{special[each]}]>" if each in MARKS and each in special else json.dumps(each) for each in pieces)
+        return " ".join(
+            f"<[{special[each]}]>" if each in MARKS and each in special else json.dumps(each) for each in pieces
+        )
 
-    form, parts, calls = calling.format, [], []
+    form, parts, calls = calling.format, list[Part](), list[str]()
     for index, tool in calling.tools.items():
         schema = tool.parameters if calling.forced or tool.strict else ANY_OBJECT
         calls.append(f"{literal(tool.name + form.between)} part_{len(parts)} {literal(form.after)}")

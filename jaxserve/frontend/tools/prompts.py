@@ -88,5 +88,7 @@ class ToolPrompts:
             self._shown[offering] = shown = shown if form or calls else shown._replace(format=formats.HERMES)
             if offering:
                 how = "by the chat template" if shown.tools else "in the first message, since the template has none"
-                log.info("tools are offered %s; the format of calls is %s", how, getattr(shown.format, "family", "unknown"))
+                log.info(
+                    "tools are offered %s; the format of calls is %s", how, getattr(shown.format, "family", "unknown")
+                )
         return self._shown[offering]
