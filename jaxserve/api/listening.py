@@ -1,7 +1,6 @@
 """Addresses to listen on, and what to say when one cannot be had."""
 
 import errno
-import ipaddress
 import socket
 
 from jaxserve.errors import StartupError
@@ -9,10 +8,6 @@ from jaxserve.errors import StartupError
 
 def address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def is_loopback(host: str) -> bool:
-    return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
 
 
 def cannot_listen(host: str, port: int, flag: str, error: Exception) -> StartupError:

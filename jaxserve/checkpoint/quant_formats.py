@@ -20,6 +20,10 @@ class Codes(NamedTuple):
     zeros: np.ndarray | None  # None is the middle code.
 
 
+def expected_index(columns: int) -> Expected:
+    return Expected((columns,), ("I32", "I64"))
+
+
 def index_name(module: str, scheme: Scheme) -> str:
     """Of the tensor that gives each column's group."""
     return f"{module}.g_idx" if scheme.layout.startswith("gptq") else f"{module}.weight_g_idx"
@@ -57,7 +61,7 @@ def stored_tensors(
         weight = Expected((inputs, down) if scheme.layout == "awq" else (across, out), words)
         tensors = {"qweight": weight, "qzeros": Expected((groups, down), words), "scales": Expected((groups, out))}
     named = {f"{module}.{name}": expected for name, expected in tensors.items()}
-    return named | ({index_name(module, scheme): Expected((inputs,), ("I32", "I64"))} if scheme.order else {})
+    return named | ({index_name(module, scheme): expected_index(inputs)} if scheme.order else {})
 
 
 def read_codes(tensors: Tensors, module: str, scheme: Scheme, shape: tuple[int, int]) -> Codes:

@@ -109,10 +109,8 @@ def _prompts(arguments: argparse.Namespace) -> tuple[list[prompts.Prompt], list[
     """Those to warm up with, which are none of the others, and those to measure."""
     rng, warmups, count = random.Random(arguments.seed), arguments.num_warmups, arguments.num_prompts
     if not arguments.prompt_file:
-        count, text = (
-            count or max(32, 4 * (arguments.max_concurrency or 0)),
-            arguments.text or arguments.endpoint == _CHAT,
-        )
+        count = count or max(32, 4 * (arguments.max_concurrency or 0))
+        text = arguments.text or arguments.endpoint == _CHAT
         length, prefix = arguments.input_len or DEFAULT_LENGTH, arguments.prefix_len or 0
         made = prompts.made_up(warmups + count, length, prefix, rng, text=text)
         return made[:warmups], made[warmups:]
@@ -124,9 +122,8 @@ def _prompts(arguments: argparse.Namespace) -> tuple[list[prompts.Prompt], list[
     if count and count > len(given):
         _warn(f"the file's {len(given)} prompts are sent again, so the server may have them in its prefix cache")
     arguments.endpoint = arguments.endpoint or (_CHAT if any(map(prompts.is_chat, given)) else None)
-    return prompts.made_up(warmups, 8, 0, rng, text=True), [
-        *itertools.islice(itertools.cycle(given), count or len(given))
-    ]
+    measured = itertools.islice(itertools.cycle(given), count or len(given))
+    return prompts.made_up(warmups, 8, 0, rng, text=True), [*measured]
 
 
 def _warn(text: str) -> None:

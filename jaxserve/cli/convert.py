@@ -33,16 +33,16 @@ def run(arguments: argparse.Namespace) -> int:
     conversion.check_destination(out)
     model = open_model(config)
     assert model.tensors
-    needed = expected_tensors(
-        model.architecture, model.tensors
-    )  # With every index, also one that shows there to be no order.
+    needed = expected_tensors(model.architecture, model.tensors)
+    # With every index, also one that shows there to be no order.
+    names = [name for name in model.tensors.headers if name in needed or name.endswith("g_idx")]
     files = {name: model.folder / name for name in hub.CONFIG_FILES}
     files |= {name: model.tokenizer_folder / name for name in hub.TOKENIZER_FILES}
     with Stages("preparing") as stages:
         size = conversion.write(
             out,
             model.tensors,
-            [name for name in model.tensors.headers if name in needed or name.endswith("g_idx")],
+            names,
             {name: path for name, path in files.items() if path.exists()},
             lambda done, total: stages.show(Progress("writing weights, in MiB", done >> 20, total >> 20)),
         )

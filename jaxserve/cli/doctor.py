@@ -15,7 +15,7 @@ from jaxserve.config import Config
 from jaxserve.doctor import machine, rules
 from jaxserve.doctor.finding import Finding
 from jaxserve.doctor.trial import try_devices
-from jaxserve.engine import sizing
+from jaxserve.engine import fitting, sizing
 from jaxserve.errors import StartupError
 from jaxserve.frontend.served_model import open_model
 from jaxserve.supervisor import roster
@@ -107,7 +107,7 @@ def _fit(config: Config, model: Architecture, described: machine.Machine | None)
                 each for each in (config.dtype, model.dtype, "float32") if each in ("bfloat16", "float16", "float32")
             )
             usable = sizing.host_bytes() // config.devices_a_host
-        limits, budgets = sizing.plan_limits(config, model, dtype, gpu=bool(described), usable=usable)
+        limits, budgets = fitting.plan_limits(config, model, dtype, gpu=bool(described), usable=usable)
     except StartupError as error:
         return Finding.of("fit", error)
     weights, tokens = format_bytes(max(budget.weights for budget in budgets)), limits.pages * limits.page_size

@@ -51,10 +51,8 @@ def run(words: list[str]) -> int:
         return int(arguments.run(arguments))
     except JaxserveError as error:
         print(f"error: {error}", file=sys.stderr)
-        users_mistake = isinstance(error, StartupError | InvalidRequestError | ModelNotFoundError) and not isinstance(
-            error, EngineCrashError
-        )
-        return 2 if users_mistake else 1
+        users_mistake = isinstance(error, StartupError | InvalidRequestError | ModelNotFoundError)
+        return 2 if users_mistake and not isinstance(error, EngineCrashError) else 1
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # As in `jaxserve chat ... | head`.

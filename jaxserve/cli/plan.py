@@ -5,9 +5,6 @@ import asyncio
 import dataclasses
 import json
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 
@@ -16,47 +13,16 @@ from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.hf_config import check_length, read_architecture
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config import Config
-from jaxserve.engine import sizing
-from jaxserve.engine.layouts import Layout, advise_layout, list_layouts
+from jaxserve.engine.plan import Plan, make_plan
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.messages import Refusal, Rehearse, Rehearsed
 from jaxserve.supervisor.death import Death
 from jaxserve.supervisor.environment import rehearsal_environment
 from jaxserve.supervisor.errand import run_errand
 from jaxserve_sharding.gpus import GPUS, Gpu, cuda_of_driver
-from jaxserve_sharding.memory import GIB, Budget
+from jaxserve_sharding.memory import GIB
 
 SHORT_REQUEST = 2048  # Tokens; a typical chat, for the second figure of concurrency.
-
-
-@dataclass(frozen=True)
-class StagePlan:
-    layers: int
-    weights_bytes_per_device: int
-    kv_cache_bytes_per_device: int
-
-
-@dataclass(frozen=True)
-class Plan:
-    """Its fields are the keys of --json."""
-
-    fits: bool
-    gpu: str
-    devices: int
-    dtype: str
-    usable_bytes_per_device: int
-    weights_bytes_per_device: int
-    working_bytes_per_device: int
-    advice: list[str]
-    problem: str | None = None
-    kv_cache_bytes_per_device: int = 0
-    kv_cache_tokens: int = 0
-    max_model_len: int = 0
-    max_num_seqs: int = 0
-    max_concurrency: float = 0  # Requests of `max_model_len` that the pool holds.
-    hosts: int = 1
-    stages: Sequence[StagePlan] = ()
-    layouts: Sequence[Layout] = ()  # Every way to use these GPUs, this one too.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -115,52 +81,6 @@ def _compile(config: Config, model: Architecture, gpu: Gpu, cuda: tuple[int, int
         raise EngineCrashError(outcome.summary, outcome.sign.fix)
     assert isinstance(outcome, Rehearsed)
     return outcome
-
-
-def make_plan(config: Config, model: Architecture, gpu: Gpu, working: int | None = None) -> Plan:
-    """`working` takes the place of the estimate."""
-    config = dataclasses.replace(config, nnodes=(hosts := sizing.hosts_of(config)))
-    dtype = sizing.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
-    usable = gpu.share(config.gpu_memory_utilization)
-    measure = (lambda _: working) if working else None
-    layouts = list_layouts(config, model, dtype, usable)
-
-    def made(fits: bool, budgets: list[Budget], pages: int, advice: list[str], **more: Any) -> Plan:
-        stages = [
-            StagePlan(len(stage.layers), budget.weights, pages * budget.page)
-            for stage, budget in zip(sizing.stages_of(config, model), budgets, strict=True)
-        ]
-        weights, pool = max(budget.weights for budget in budgets), pages * max(budget.page for budget in budgets)
-        more |= {"kv_cache_bytes_per_device": pool, "hosts": hosts, "stages": stages, "layouts": layouts}
-        return Plan(fits, gpu.name, config.devices, dtype, usable, weights, budgets[0].working, advice, **more)
-
-    try:
-        limits, budgets = sizing.plan_limits(config, model, dtype, gpu=True, usable=usable, measure=measure)
-    except sizing.NoRoom as refusal:
-        elsewhere = [
-            f"--gpu {other.name}"
-            for other in sorted(GPUS.values(), key=lambda each: each.memory)
-            if other.memory > gpu.memory
-            and sizing.useful_limits(config, model, dtype, other.share(config.gpu_memory_utilization))
-        ]
-        rearranged = [layout.flags for layout in layouts if layout.kv_cache_tokens and not layout.is_that_of(config)]
-        advice = rearranged[:1] + refusal.advice + elsewhere[:1] or [refusal.fix]
-        return made(False, refusal.budgets, 0, advice, problem=refusal.problem)
-    tokens, advice = limits.pages * limits.page_size, []
-    if limits.max_length < (config.max_model_len or model.max_length):
-        whole = dataclasses.replace(config, max_model_len=model.max_length)
-        changes = sizing.changes_that_fit(whole, model, dtype, usable)
-        advice = [f"{change} would hold the model's whole {model.max_length} tokens" for change in changes]
-    return made(
-        True,
-        budgets,
-        limits.pages,
-        advice + advise_layout(config, model, layouts),
-        kv_cache_tokens=tokens,
-        max_model_len=limits.max_length,
-        max_num_seqs=limits.slots,
-        max_concurrency=round(tokens / limits.max_length, 2),
-    )
 
 
 def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed | None) -> str:

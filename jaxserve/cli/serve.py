@@ -13,7 +13,7 @@ from pathlib import Path
 from jaxserve.api.grpc_door import open_grpc
 from jaxserve.api.guard import load_tls
 from jaxserve.api.http_door import listening, open_http
-from jaxserve.api.listening import address, is_loopback
+from jaxserve.api.listening import address
 from jaxserve.api.probes import follower_app
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.cli.open_files import allow_many_connections
@@ -21,6 +21,7 @@ from jaxserve.config import KEY_VARIABLES, Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.frontend.follower import Follower
 from jaxserve.frontend.frontend import SERVING, Frontend
+from jaxserve.supervisor.control import is_loopback
 from jaxserve.supervisor.death import write_termination_log
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 

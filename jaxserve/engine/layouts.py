@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from jaxserve.architecture import Architecture
 from jaxserve.config import Config
-from jaxserve.engine import sizing
+from jaxserve.engine import fitting
 from jaxserve.errors import StartupError
 
 
@@ -35,7 +35,7 @@ def list_layouts(config: Config, model: Architecture, dtype: str, usable: int) -
         with contextlib.suppress(StartupError):  # The hosts could not share it evenly.
             if not left_over:
                 changed = dataclasses.replace(config, tensor_parallel_size=width, pipeline_parallel_size=stages)
-                limits = sizing.useful_limits(changed, model, dtype, usable)
+                limits = fitting.useful_limits(changed, model, dtype, usable)
                 layouts.append(Layout(width, stages, limits.pages * limits.page_size if limits else 0))
     return layouts
 

@@ -59,7 +59,8 @@ def pack_masks(masks: Masks, size: int, vocabulary: int) -> np.ndarray:
     banned = np.zeros((size, -(-vocabulary // 32)), np.int32)
     if masks.draws:
         allowed = np.frombuffer(b"".join(masks.bits), np.int32).reshape(len(masks.draws), -1)
-        banned[masks.draws, : allowed.shape[1]] = ~allowed
+        words = min(allowed.shape[1], banned.shape[1])  # llguidance and the mesh each pad in their own way.
+        banned[masks.draws, :words] = ~allowed[:, :words]
     return banned
 
 

@@ -19,9 +19,9 @@ from jax.sharding import Sharding
 from jax.stages import Compiled, Lowered
 
 from jaxserve.architecture import Architecture
-from jaxserve.config import Config
 from jaxserve.engine import packing, sampler
 from jaxserve.engine.batch import LAST_SAMPLED, Limits, Masks, Step
+from jaxserve.engine.xla_options import with_loops
 from jaxserve.models.linear import Runtime
 from jaxserve.models.llama import POOL_AXES, Head, Llama
 from jaxserve.models.matrices import head_matrix
@@ -30,9 +30,6 @@ from jaxserve_kernels.attention.paged import Rows, deal
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.padding import HeadSplit, even_spans
 from jaxserve_sharding.stages import Stage
-
-_GRAPHS = "xla_gpu_enable_command_buffer"
-_KNOWS_GRAPH_KINDS = jax.__version_info__ >= (0, 11, 2)
 
 
 class Slots(NamedTuple):
@@ -160,18 +157,13 @@ class Programs:
         answer: Sharding | None = None,
         loops: bool = False,
     ) -> Lowered:
-        """A program returns the arguments that it updates in place, and then perhaps one more array, its answer.
-
-        With `loops`, those go into its CUDA graph too. Outside one, the host would wait for the device at every turn
-        and every condition around them, and could not prepare the next step meanwhile.
-        """
-        options = {_GRAPHS: _with_loops()} if loops and self.compiler_options and _KNOWS_GRAPH_KINDS else {}
+        """A program returns the arguments that it updates in place, and then perhaps one more array, its answer."""
         results = [jax.tree.map(lambda array: array.sharding, arguments[index]) for index in updates]
         jitted = jax.jit(
             program,
             donate_argnums=updates,
             out_shardings=(*results, answer) if answer else tuple(results),
-            compiler_options=options | dict(self.compiler_options),
+            compiler_options=with_loops(self.compiler_options) if loops else dict(self.compiler_options),
         )
         from_host = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=self._whole)
         return jitted.lower(*(from_host(each.shape) if isinstance(each, np.ndarray) else each for each in arguments))
@@ -276,24 +268,3 @@ def temp_bytes(largest: Iterable[Compiled]) -> int:
     """By the compiler's own count. Two forward passes may be in flight, but they run in turn and share theirs."""
     analyses = [program.memory_analysis() for program in largest]
     return sum(analysis.temp_size_in_bytes for analysis in analyses if analysis)
-
-
-def _with_loops() -> str:
-    """What XLA puts in graphs by default, and WHILE. An option replaces the list, where a flag could add to it."""
-    kinds = "CONDITIONAL,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,DYNAMIC_SLICE_FUSION,FUSION,WHILE"
-    return f"{kinds},COLLECTIVES_KERNEL" if jax.__version_info__ >= (0, 12) else kinds
-
-
-def compiler_options(config: Config) -> dict[str, Any]:
-    """Options, not XLA_FLAGS: those would reach every program, and a name that XLA does not know ends the process."""
-    if config.device == "cpu":
-        return {}
-    # A GPU that the KV pool fills looks short of memory to XLA, which would recompute values to save some.
-    options: dict[str, Any] = {"xla_disable_hlo_passes": "rematerialization"}
-    if config.enforce_eager:
-        options[_GRAPHS] = ""
-    if config.disable_custom_all_reduce:
-        options["xla_gpu_unsupported_use_all_reduce_one_shot_kernel"] = False
-        if jax.__version_info__ >= (0, 11, 2):
-            options["xla_gpu_experimental_use_collective_kernels"] = ""
-    return options

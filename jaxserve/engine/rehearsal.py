@@ -11,12 +11,13 @@ from pathlib import Path
 
 from jax.stages import Compiled
 
-from jaxserve.engine import sizing
+from jaxserve.engine import fitting, sizing
 from jaxserve.engine.absent import absent_gpus
 from jaxserve.engine.batch import bucket
 from jaxserve.engine.crossing import lower_crossing
 from jaxserve.engine.kernel_choice import choose_kernels
-from jaxserve.engine.programs import Programs, compiler_options, temp_bytes
+from jaxserve.engine.programs import Programs, temp_bytes
+from jaxserve.engine.xla_options import compiler_options
 from jaxserve.messages import FromEngine, Progress, Rehearse, Rehearsed
 from jaxserve.models.linear import Runtime
 from jaxserve_kernels.attention import backends
@@ -35,8 +36,8 @@ def rehearse(order: Rehearse, tell: Callable[[FromEngine], None]) -> Rehearsed:
     target = backends.Target(gpu.capability[0], gpu.cores, gpu.tiles)
     chosen = choose_kernels(config, model, dtype, target, {}, tell, present=False)
     try:
-        limits, _ = sizing.plan_limits(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization))
-    except sizing.NoRoom:  # By the estimate. The compiler may know better.
+        limits, _ = fitting.plan_limits(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization))
+    except fitting.NoRoom:  # By the estimate. The compiler may know better.
         limits = sizing.limits_for(config, model, 1, config.max_model_len or model.max_length, gpu=True)
     streams = min(DECODE_STREAMS, limits.rows(limits.tokens))
     tokens, draws = bucket(limits.token_buckets, streams), bucket(limits.draw_buckets, streams)

@@ -12,7 +12,7 @@ from jaxserve.checkpoint.formats import open_tensors
 from jaxserve.checkpoint.loader import Loader
 from jaxserve.checkpoint.tensors import Dummy, Tensors
 from jaxserve.config import flag
-from jaxserve.engine import devices, distributed, sizing, trials
+from jaxserve.engine import devices, distributed, fitting, sizing, trials
 from jaxserve.engine.batch import Limits
 from jaxserve.engine.crossing import Crossing
 from jaxserve.engine.executables import Executables
@@ -20,9 +20,10 @@ from jaxserve.engine.kernel_choice import choose_kernels
 from jaxserve.engine.loop import Engine
 from jaxserve.engine.peers import Peers
 from jaxserve.engine.pipeline import Pipeline
-from jaxserve.engine.programs import Programs, compiler_options, temp_bytes
+from jaxserve.engine.programs import Programs, temp_bytes
 from jaxserve.engine.runner import Runner, empty_state
 from jaxserve.engine.scheduler import Scheduler
+from jaxserve.engine.xla_options import compiler_options
 from jaxserve.messages import FromEngine, Notice, Progress, Ready, Start
 from jaxserve.models.linear import Runtime
 from jaxserve.models.weights import published_shapes
@@ -71,7 +72,7 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
 
     tell(Progress("sizing the KV pool"))
     usable = min(peers.gather(min(devices.usable_bytes(each, config.devices_a_host) for each in mesh.local_devices)))
-    limits, budgets = sizing.plan_limits(config, model, dtype, gpu=gpu, usable=usable, measure=measure)
+    limits, budgets = fitting.plan_limits(config, model, dtype, gpu=gpu, usable=usable, measure=measure)
     if limits.max_length < (config.max_model_len or model.max_length):
         text = f"requests are limited to {limits.max_length} tokens, all that the KV pool holds"
         tell(Notice(f"{text}; the model allows {model.max_length} (see --kv-cache-memory-bytes)", warning=True))

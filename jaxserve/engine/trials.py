@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxserve.config import Config
 from jaxserve.engine import devices
 from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, cannot_serve, linear_fault, preferred
-from jaxserve.engine.programs import compiler_options
+from jaxserve.engine.xla_options import compiler_options
 from jaxserve.messages import Examine, FromEngine, Notice, Passed, Progress
 from jaxserve.models.llama import attention_shapes
 from jaxserve.models.matrices import packed_shapes

@@ -43,11 +43,8 @@ class ServedModel:
 
     def facts(self) -> dict[str, str]:
         """What must be the same on every host."""
-        facts = {
-            f"the model's {name}": str(value)
-            for name, value in asdict(self.architecture).items()
-            if not name.startswith("adapter_")
-        }  # Rank 0 decides those.
+        shape = asdict(self.architecture).items()  # Of which rank 0 decides what concerns adapters.
+        facts = {f"the model's {name}": str(value) for name, value in shape if not name.startswith("adapter_")}
         if self.tensors:
             names = expected_tensors(self.architecture, self.tensors)
             facts |= {f"the digest of the checkpoint's {name}": self.tensors.digest(name) for name in names}

@@ -20,6 +20,7 @@ Error = Callable[[str], str]  # That of a grammar, or nothing.
 
 _OWN_WHITESPACE = ("whitespace_pattern", "whitespace_flexible")
 _HINTS = {
+    r" while processing json-schema:.*": "",
     r"Unimplemented keys: (.*)": r"these keywords cannot be enforced: \1; leave them out",
     r"(oneOf constraints are not supported).*": r"\1 where the alternatives may overlap; use anyOf",
     r"Resource ('.*') is not present.*": r"the $ref \1 leads outside the schema, and nothing is fetched",

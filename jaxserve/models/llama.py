@@ -141,10 +141,8 @@ class Llama(nnx.Module):
             window: self.runtime.attention.plan(rows, tokens=len(x), shapes=shapes, window=window)
             for window in dict.fromkeys(self.windows)
         }
-        pools, uses = (
-            list(pools),
-            None if adapters is None else adapters[:, None] == 1 + jnp.arange(model.adapter_slots),
-        )
+        uses = None if adapters is None else adapters[:, None] == 1 + jnp.arange(model.adapter_slots)
+        pools = list(pools)
         for index, window in enumerate(self.windows):
             batch = Batch(positions, pages, rotation, plans[window], uses)
             x, pools[index] = self.layers[index](x, pools[index], batch)

@@ -86,13 +86,13 @@ class WrongSecret(Exception):
 def cluster_secret(config: Config) -> bytes:
     """Raises unless there is one, or the hosts meet on loopback."""
     secret = os.environ.get(SECRET_VARIABLE, "").strip()  # One that was made from a file often ends in a newline.
-    if not secret and not _is_loopback(config.master_addr):
+    if not secret and not is_loopback(config.master_addr):
         problem = f"hosts that meet at {config.master_addr} need a secret, and {SECRET_VARIABLE} is not set"
         raise StartupError(problem, "set it to the same long random text on every host: openssl rand -hex 32")
     return os.fsencode(secret)
 
 
-def _is_loopback(host: str) -> bool:
+def is_loopback(host: str) -> bool:
     try:
         return all(ipaddress.ip_address(found[4][0]).is_loopback for found in socket.getaddrinfo(host, None))
     except (OSError, UnicodeError):

@@ -74,7 +74,8 @@ def test_each_spelling_works_on_each_door(server, asked, pattern):
 def test_openais_parse_and_the_sdk_give_a_pydantic_model(server):
     parsed = server.openai.chat.completions.parse(model="", messages=HELLO, response_format=Home, seed=1)
     assert isinstance(parsed.choices[0].message.parsed, Home)
-    assert Home.model_validate_json(server.client.generate(HELLO, structured_outputs={"json": Home}, seed=1).text)
+    shape = {"json": Home, "disable_additional_properties": True}
+    assert Home.model_validate_json(server.client.generate(HELLO, structured_outputs=shape, seed=1).text)
 
 
 def test_a_stream_resumes_within_its_grammar_and_not_outside_it(server):
@@ -107,7 +108,11 @@ def test_a_grammar_that_runs_into_a_dead_end_fails_and_does_not_just_stop(server
     ("grammar", "words"),
     [
         ("start: a0\n" + "".join(f"a{at}: a{at + 1} a{at + 1}\n" for at in range(40000)) + 'a40000: "x"', "too deeply"),
-        pytest.param("root ::= " + " | ".join(f'"a" r{at}' for at in range(9)), "GBNF", marks=pytest.mark.slow),
+        pytest.param(
+            "root ::= a0\n" + "".join(f'a{at} ::= a{at + 1} "a"\n' for at in range(30000)) + 'a30000 ::= "x"',
+            "more than 5 s",
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["deep", "slow"],
 )

@@ -6,7 +6,7 @@ import openai
 import pytest
 
 from tests.support.grammars import opened
-from tests.support.schemas import SCHEMAS, validate
+from tests.support.schemas import validate
 from tests.support.servers import Server
 from tests.support.tools import TEMPLATES, TOOLS, WEATHER
 
@@ -31,7 +31,7 @@ DICTATED = """
 def caller(tmp_path_factory):
     flags = ["--chat-template", TEMPLATES["mistral"], "--enable-auto-tool-choice", "--tool-call-parser", "mistral"]
     folder = tmp_path_factory.mktemp("caller") / "server"
-    with Server(folder, "mistral-tiny", *flags, "--max-model-len=2048", engine_code=DICTATED) as started:
+    with Server(folder, "mistral-tiny", *flags, engine_code=DICTATED) as started:
         yield started.ready()
 
 
@@ -77,15 +77,14 @@ def test_a_forced_call_keeps_to_its_schema_and_is_streamed_in_parts(caller):
 
 
 def test_a_round_trip_gives_the_same_prompt_on_each_door(caller):
-    reply = caller.client.generate(ASKED, tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    reply = caller.client.generate(ASKED, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, seed=1)
     [call] = reply.tool_calls
     chat = [*ASKED, reply.message, {"role": "tool", "tool_call_id": call.id, "content": "Dry."}]
     ids = caller.client.tokenize(chat, tools=TOOLS)
     assert json.loads(caller.http("POST", "/tokenize", {"messages": chat, "tools": TOOLS})[2])["tokens"] == ids
     assert caller.client.detokenize(ids).endswith(f'"id": "{call.id}"}}]<tool {call.id}>Dry.<assistant>')
-    last = caller.client.generate(chat, tools=TOOLS, tool_choice="none", guided_json=SCHEMAS["tuple"])
-    assert last.usage.prompt_tokens == len(ids)
-    validate(last.text, SCHEMAS["tuple"])
+    last = caller.client.generate(chat, tools=TOOLS, tool_choice="none", guided_choice=["No."])
+    assert (last.text, last.usage.prompt_tokens) == ("No.", len(ids))
 
 
 def test_a_tool_whose_schema_cannot_be_enforced_is_named_if_it_would_have_to_be(caller):

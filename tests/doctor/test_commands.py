@@ -25,12 +25,12 @@ PLUGIN = f"""
 CPUS_FOR_GPUS = """
     import os
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    from jaxserve.engine import devices, programs
-    def options(config, real=programs.compiler_options):
+    from jaxserve.engine import devices, xla_options
+    def options(config, real=xla_options.compiler_options):
         global unsafe
         unsafe = "xla_gpu_unsupported_use_all_reduce_one_shot_kernel" not in real(config)
         return {}
-    programs.compiler_options = options
+    xla_options.compiler_options = options
     devices.open_devices = lambda _: devices.jax.devices()
 """
 ALL_REDUCE_CRASHES = f"""{CPUS_FOR_GPUS}

@@ -4,7 +4,7 @@ import pytest
 
 from jaxserve.checkpoint.hf_config import read_architecture
 from jaxserve.config import Config
-from jaxserve.engine.sizing import plan_limits
+from jaxserve.engine.fitting import plan_limits
 from jaxserve.errors import StartupError
 from tests.support.checkpoints import CHECKPOINTS
 

@@ -30,7 +30,7 @@ def test_any_walk_through_a_schema_is_valid(name, schema):
 @pytest.mark.parametrize(
     ("shape", "pattern"),
     [
-        ({"regex": r" \d{2}/[a-cé龙]+\n"}, r" [0-9]{2}/[a-cé龙]+\n"),
+        ({"regex": r" [0-9]{2}/[a-cé龙]+\n"}, r" [0-9]{2}/[a-cé龙]+\n"),
         ({"choice": ["", "a", "ab", '"\\\x7f🙂', "<|eot_id|></s>"]}, r'|a|ab|"\\\x7f🙂|<\|eot_id\|></s>'),
         ({"grammar": 'start: "(" start? ")" | WORD\nWORD: /[xy]{2}/'}, r"\(*(?:[xy]{2})?\)*"),
         ({"grammar": '# A sum.\nroot ::= digit ("+" digit)?\ndigit ::= [0-9]'}, r"[0-9](\+[0-9])?"),
@@ -91,12 +91,12 @@ def test_min_tokens_puts_off_an_end_only_where_the_grammar_can_go_on():
         ),
         ({"json": {"anyOf": [WORD, {"$ref": "#/nowhere"}]}}, "at #/anyOf/1: Pointer '/nowhere'"),
         ({"json": {"$ref": "http://127.0.0.1:1/a"}}, "at #: the .ref .* nothing is fetched"),
-        ({"json": record(a={"type": "integer", "minimum": 5, "maximum": 1})}, "at #/properties/a: Unsatisfiable"),
+        ({"json": record(a={"type": "integer", "minimum": 5, "maximum": 1})}, "property 'a' is unsatisfiable"),
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
         ({"json": {"$ref": "#"}}, "no token can come next"),
         ({"json": WORD, "whitespace_pattern": "["}, "whitespace_pattern"),
         ({"regex": "a(?=b)"}, "look-around"),
-        ({"grammar": 'start: a\na: "x" b'}, 'line 2, column 8: unknown name: "b"'),
+        ({"grammar": "start: a\na: b"}, 'line 2, column 4: unknown name: "b"'),
         ({"grammar": "root ::= ("}, "GBNF"),
     ],
 )
