@@ -67,6 +67,7 @@ def _schema(part: Part) -> schemas.Schema:
         schema.setdefault("type", "object")
     if part.closed:
         schemas.close(schema, throughout=part.closed == "throughout")
+    schemas.keep_dates_real(schema)
     return schema
 
 

@@ -1,4 +1,4 @@
-"""Walks a JSON schema: to forbid properties that it does not list, and to find where a fault lies."""
+"""Walks a JSON schema: to tighten it, and to find where a fault lies."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -9,6 +9,10 @@ _DEFINITIONS = ("$defs", "definitions")
 _MAPS = ("properties", "patternProperties", *_DEFINITIONS)
 _INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _MAY_ADD = ("additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref")
+
+_FOURTH = "(0[48]|[2468][048]|[13579][26])"
+_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_REAL_DAY = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 
 
 def _inside(schema: Schema) -> Iterator[tuple[str, Schema]]:
@@ -30,6 +34,14 @@ def close(schema: Schema, *, throughout: bool) -> None:
     for pointer, inner in _inside(schema) if throughout else ():
         if not pointer.startswith("/allOf/"):
             close(inner, throughout=True)
+
+
+def keep_dates_real(schema: Schema) -> None:
+    """llguidance's formats give every year a 29 February, and allow a year 0, which few parsers do."""
+    for _, inner in _inside(schema):
+        keep_dates_real(inner)
+    if schema.get("format") in ("date", "date-time") and isinstance(others := schema.get("allOf", []), list):
+        schema["allOf"] = [*others, {"pattern": _REAL_DAY}]
 
 
 def locate(root: Schema, has_the_fault: Callable[[Schema], bool]) -> str:

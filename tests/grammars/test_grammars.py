@@ -1,5 +1,6 @@
 """What masks allow, by jsonschema and by Python's own regexes, and what is said of a grammar that cannot be used."""
 
+import calendar
 import json
 import re
 
@@ -67,6 +68,19 @@ def test_a_reply_that_would_pad_for_ever_cannot(options, gap):
     walk = Walk(opened("llama3-tiny"), structured_outputs={"json": schema, **options})
     gaps = {each for text in finished(walk, liked=b" \n\t\r") for each in re.findall(r"\s+", text)}
     assert all(re.fullmatch(gap, each) for each in gaps) and bool(gaps) == bool(gap)
+
+
+@pytest.mark.parametrize(("kind", "rest"), [("date", ""), ("date-time", "T10:00:00Z")])
+def test_february_has_a_29th_only_in_leap_years(kind, rest):
+    model = opened("llama3-tiny")
+    schema = {"type": "array", "items": {"type": "string", "format": kind, "pattern": "-02-"}}
+    walk = Walk(model, guided_json=schema)
+    for year in (4, 1058, 1900, 1996, 2000, 2023, 2024):
+        walk.begin()
+        for character in f'["{year:04}-02-28{rest}","{year:04}-02-2':
+            [token] = model.tokenizer.encode(character, False)
+            walk.stream.push(token, None)
+        assert (model.tokenizer.encode("9", False)[0] in walk.allowed()) == calendar.isleap(year)
 
 
 def test_objects_can_be_closed_throughout():
