@@ -61,11 +61,13 @@ class ToolPrompts:
                 turns.append(Message(turn.role, f"{turn.content}\n{form.write(turn.tool_calls)}".lstrip(), turn.name))
             elif turn.role == "tool" and not shown.results:  # Results are one turn, since roles may have to alternate.
                 earlier = turns.pop().content + "\n" if turns and turns[-1].role == "user" else ""
-                turns.append(Message("user", f"{earlier}<tool_response>\n{turn.content}\n</tool_response>"))
+                turns.append(Message("user", f"{earlier}Result of the call:\n{turn.content}"))
             else:
                 calls = [replace(call, id=form.fitted_id(call.id)) for call in turn.tool_calls]
                 answered = form.fitted_id(turn.tool_call_id) if turn.role == "tool" else turn.tool_call_id
                 turns.append(replace(turn, tool_calls=calls, tool_call_id=answered))
+        if chat.messages[-1].role == "tool" and not (shown.results or options.tools):  # Or it copies its own call.
+            turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\nNow answer in words.")
         if options.tools and not shown.tools:
             listed = "\n".join(json.dumps(tool.described["function"], ensure_ascii=False) for tool in options.tools)
             example = form.write([ToolCall("", "NAME", "ARGUMENTS")])
@@ -84,7 +86,8 @@ class ToolPrompts:
             calls = "probe_argument" in round_trip
             call = round_trip.partition(_ASKED.content)[2].partition("probe_argument")[0]
             form = formats.recognise(call if calls else self._template.source, self._family)
-            shown = _Shown(_TOOL.name in offer, calls, _ANSWERED.content in round_trip, form)
+            # A template that knows no calls may still print a turn of any role, which its model has never seen.
+            shown = _Shown(_TOOL.name in offer, calls, calls and _ANSWERED.content in round_trip, form)
             self._shown[offering] = shown = shown if form or calls else shown._replace(format=formats.HERMES)
             if offering:
                 how = "by the chat template" if shown.tools else "in the first message, since the template has none"
