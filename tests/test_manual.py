@@ -104,7 +104,9 @@ def test_two_hundred_hot_replies_keep_to_ten_schemas(smollm2):
 def test_openais_package_completes_a_round_trip_with_a_model_that_was_never_taught_tools(smollm2):
     chat = [{"role": "user", "content": "How warm is it in Oslo?"}]
     asked = {"model": "", "temperature": 0, "max_tokens": 64}
-    [first] = smollm2.openai.chat.completions.create(messages=chat, tools=TOOLS[:1], tool_choice="required", **asked).choices
+    [first] = smollm2.openai.chat.completions.create(
+        messages=chat, tools=TOOLS[:1], tool_choice="required", **asked
+    ).choices
     [call] = first.message.tool_calls
     assert (first.finish_reason, first.message.content, call.function.name) == ("tool_calls", None, "weather")
     validate(call.function.arguments, WEATHER)

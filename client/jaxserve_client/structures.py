@@ -48,6 +48,8 @@ def checked_structure(keywords: Mapping[str, Any]) -> Structure | None:
     compact, closed = (checks.switch(f"structured_outputs.{each}", given.get(each, False)) for each in _OPTIONS[1:])
     if not found and given.keys() - {"disable_fallback"}:
         raise invalid("structured_outputs", f"needs one of {', '.join(_KINDS)} or json_object")
+    if (whitespace is not None or compact or closed) and (found[0].kind != "json" if found else whitespace):
+        raise invalid(name if whitespace is not None else "structured_outputs", "has an option that needs a JSON shape")
     return replace(found[0], whitespace="" if compact else whitespace, closed=closed) if found else None
 
 
@@ -61,6 +63,8 @@ def checked_schema(name: str, value: Any) -> str:
 
 
 def _response_format(given: Any) -> list[Structure]:
+    if hasattr(given, "model_json_schema"):
+        return [_structure("json", given, "response_format")]
     kind = given.get("type") if isinstance(given, Mapping) else None
     if kind == "json_schema":
         name, inner = "response_format.json_schema.schema", given.get("json_schema")

@@ -193,6 +193,8 @@ def decode_error(error: Any, address: str) -> errors.JaxserveError:
             details = "that port does not speak gRPC, and may be the HTTP one"
         elif "CERTIFICATE_VERIFY_FAILED" in details or "Hostname Verification" in details:
             details = "its certificate is not from a trusted authority, or is not for that host name"
+        elif "Connection refused" in details:
+            details = "nothing listens there (connection refused)"
         elif "WRONG_VERSION_NUMBER" in details:
             details = "it does not speak TLS"
         elif "failed to connect" in details and ("Socket closed" in details or "reset by peer" in details):

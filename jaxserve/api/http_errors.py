@@ -28,6 +28,8 @@ _TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerErro
 def error_body(error: Exception) -> dict[str, Any]:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
         status, message = 413, f"the body may have {MAX_MESSAGE_BYTES} bytes"
+    elif isinstance(error, web.HTTPNotFound):
+        status, message = 404, "there is no such route; OpenAI's start with /v1, as in /v1/chat/completions"
     elif isinstance(error, web.HTTPException):
         status, message = error.status, error.reason
     elif isinstance(error, web.RequestPayloadError | HttpProcessingError):

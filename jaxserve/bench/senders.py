@@ -91,6 +91,8 @@ async def _reply(session: aiohttp.ClientSession, url: str, body: Json | None) ->
                 raise RequestFailed(f"HTTP {reply.status} from {url}: {_message(await reply.content.read(4096))}")
             yield reply
     except (aiohttp.ClientError, aiohttp.http.HttpProcessingError) as error:
+        if "Bad status line" in str(error):
+            raise RequestFailed(f"{url}: that port does not speak HTTP, and may be the gRPC one") from None
         raise RequestFailed(f"{url}: {' '.join(str(error).split())[:200] or type(error).__name__}") from None
     except (msgspec.DecodeError, LookupError, TypeError, ValueError) as error:
         raise RequestFailed(f"{url} does not answer as OpenAI's API does ({error})") from None

@@ -1,4 +1,4 @@
-"""Loads a running server, ours or any with OpenAI's API, and reports its tokens a second and its delays."""
+"""Measures the tokens a second and the delays of a running server, ours or any with OpenAI's API."""
 
 import argparse
 import asyncio
@@ -37,12 +37,20 @@ _FIXES = {
     "API key": "the server's key, in --api-key",
     "HTTP 401": "the server's key, in --api-key",
     "is starting": "wait until it is ready",
+    "does not speak HTTP": "--server for jaxserve's gRPC port, or --base-url with its HTTP one",
+    "does not speak gRPC": "--base-url for an HTTP port, or --server with the gRPC one",
     "Cannot connect": "start one with `jaxserve serve MODEL`, or give its address with --base-url",
     "is unavailable": "start one with `jaxserve serve MODEL`, or give its gRPC port with --server",
     "does not exist": "another --model",
     "context": "a smaller --input-len or --output-len",
     "HTTP 404": "another --base-url, --endpoint or --model",
     "HTTP 4": "--text, --no-ignore-eos or --extra-body, if the server takes less than vLLM does",
+}
+_VLLM_HABITS = {
+    "": "flags alone: jaxserve bench is all of vllm bench serve",
+    **dict.fromkeys(("--host", "--port"), "--base-url http://HOST:PORT"),
+    **dict.fromkeys(("--dataset-name", "--dataset-path"), "leave it out for random prompts, or give --prompt-file"),
+    "--backend": f"leave it out, or give --endpoint {_CHAT}",
 }
 
 
@@ -58,6 +66,7 @@ def _typed(parse: Callable[[Any], Any]) -> Callable[[str], Any]:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [flags]"
+    parser.set_defaults(hints=_VLLM_HABITS)
     count: dict[str, Any] = {"metavar": "N", "type": _typed(values.count)}
     index: dict[str, Any] = {"metavar": "N", "type": _typed(values.index)}
     server = parser.add_argument_group("server")
@@ -75,8 +84,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--prefix-len", "--random-prefix-len", help="more before them, which all prompts share", **index)
     add("--text", action="store_true", help="send random words of about a token each, not token ids")
     add("--prompt-file", metavar="FILE", type=Path, help="a prompt on each line, as text or in a .jsonl file")
-    add("--output-len", "--random-output-len", default=DEFAULT_LENGTH, help="(default: %(default)s)", **count)
-    add("--ignore-eos", action=argparse.BooleanOptionalAction, default=True, help="so replies have that length (on)")
+    add(
+        "--output-len",
+        "--random-output-len",
+        default=DEFAULT_LENGTH,
+        help="tokens in each reply (default: 128)",
+        **count,
+    )
+    add(
+        "--ignore-eos",
+        action=argparse.BooleanOptionalAction,
+        default=True,
+        help="go on past an end token (default: on)",
+    )
     add("--temperature", metavar="T", type=_typed(values.amount), default=0.0, help="default: 0, which is greedy")
     add("--extra-body", metavar="JSON", type=_typed(values.json_object), default={}, help="more fields; null drops one")
 

@@ -12,13 +12,19 @@ from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("prompt", metavar="PROMPT", nargs="?", help="what to ask")
+    parser.add_argument(
+        "prompt",
+        metavar="PROMPT",
+        nargs="?",
+        help='in quotes, or "$(cat FILE)"; without it, each line of input is a turn',
+    )
     parser.add_argument(
         "--server",
         metavar="HOST:PORT",
         default=DEFAULT_ADDRESS,
-        help="several may be given, with commas (default: %(default)s)",
+        help="its gRPC port; several may be given, with commas (default: %(default)s)",
     )
+    parser.set_defaults(hints={"--url": "--server, with the gRPC port", "": "quotes around the prompt"})
     parser.add_argument("--api-key", metavar="KEY", help="default: JAXSERVE_API_KEY or VLLM_API_KEY")
     parser.add_argument("--tls", action="store_true", help="connect with TLS, trusting the usual authorities")
     parser.add_argument("--ca-file", metavar="FILE", help="connect with TLS, trusting this PEM certificate")
@@ -41,6 +47,7 @@ def _connect(arguments: argparse.Namespace) -> Client:
     except UnavailableError as error:
         fix = "start one with `jaxserve serve MODEL`, or give its gRPC port with --server, and --tls if it has TLS"
         fixes = {"is starting": "wait until it is ready", "its certificate": "--ca-file, with the server's certificate"}
+        fixes["does not speak gRPC"] = "--server with the gRPC port that jaxserve serve logs, by default 50051"
         raise StartupError(str(error), next((fixes[sign] for sign in fixes if sign in str(error)), fix)) from None
     return client
 

@@ -44,7 +44,7 @@ def run(arguments: argparse.Namespace) -> int:
             model.tensors,
             names,
             {name: path for name, path in files.items() if path.exists()},
-            lambda done, total: stages.show(Progress("writing weights, in MiB", done >> 20, total >> 20)),
+            lambda done, total: stages.show(Progress(f"writing {total >> 20} MiB of weights", done >> 20, total >> 20)),
         )
     print(f"Wrote {format_bytes(size)} of weights in {time.monotonic() - began:.0f} s. To serve them:")
     print(f"  jaxserve serve {shlex.quote(str(out))}")

@@ -1,6 +1,7 @@
 """The settings of a server as command-line flags."""
 
 import argparse
+from collections.abc import Collection
 from typing import Any
 
 from jaxserve import values, vllm_flags
@@ -11,7 +12,8 @@ from jaxserve.errors import StartupError
 _HIDDEN = [*vllm_flags.ALL, "enable_log_requests"]
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, shown: Collection[str] | None = None) -> None:
+    """The help lists the groups in `shown`, or all."""
     parser.usage = "%(prog)s MODEL [flags]"
     parser.add_argument("given_model", metavar="MODEL", nargs="?", help="the same as --model")
     parser.add_argument("--config", metavar="FILE", help="YAML file with these flags as keys; a flag beats the file")
@@ -30,12 +32,14 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         elif isinstance(parse, values.Choice):
             options["metavar"] = "|".join(parse.choices)
         if setting.default:
-            shown = " ".join(setting.default) if isinstance(setting.default, tuple) else setting.default
-            about += f" (default: {'on' if shown is True else shown})"
+            default = " ".join(setting.default) if isinstance(setting.default, tuple) else setting.default
+            about += f" (default: {'on' if default is True else default})"
+        if shown and group not in shown:
+            about = argparse.SUPPRESS
         if group not in groups:
             groups[group] = parser.add_argument_group(group)
         groups[group].add_argument(flag(name), *filter(None, [short]), help=about, **options)
-    parser.epilog = "vLLM's other flags are accepted where they have nothing to do here, and otherwise refused by name."
+    parser.epilog = "vLLM's other flags are ignored with a line if they would change nothing, or else refused."
     for name in _HIDDEN:
         spellings = [flag(name), *vllm_flags.SHORT.get(name, [])]
         if name in vllm_flags.SWITCHES:

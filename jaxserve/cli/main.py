@@ -63,7 +63,10 @@ def _unknown(word: str, parser: argparse.ArgumentParser) -> StartupError:
     name = word.partition("=")[0]
     close = difflib.get_close_matches(name, parser._option_string_actions, n=1, cutoff=0.85)
     kind = "flag" if word.startswith("-") else "extra argument"
-    return StartupError(f"{parser.prog} takes no {kind} {name}", close[0] if close else f"{parser.prog} --help")
+    hint = (parser.get_default("hints") or {}).get(name if word.startswith("-") else "")  # For habits from vLLM.
+    return StartupError(
+        f"{parser.prog} takes no {kind} {name}", hint or (close[0] if close else f"{parser.prog} --help")
+    )
 
 
 def main() -> NoReturn:

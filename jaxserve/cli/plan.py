@@ -32,15 +32,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--driver-version", metavar="N", help="of their driver, such as 535, for --compile (default: 575)"
     )
-    add_flags(parser)
+    add_flags(parser, shown=("model", "placement", "memory", "scheduling", "kernels", "adapters"))
     parser.usage = "%(prog)s MODEL --gpu NAME [flags of serve] [--compile] [--json]"
 
 
 def run(arguments: argparse.Namespace) -> int:
     config = config_from(arguments)
     if not (gpu := GPUS.get((arguments.gpu or "").strip().lower())):
-        problem = f"there is no GPU named {arguments.gpu}" if arguments.gpu else "no GPU was given"
-        raise StartupError(problem, f"--gpu with one of {', '.join(GPUS)}")
+        problem = f"plan knows no GPU named {arguments.gpu}" if arguments.gpu else "no GPU was given"
+        raise StartupError(problem, f"--gpu with one of {', '.join(GPUS)}; on any other, jaxserve doctor MODEL")
     if config.device == "cpu":
         raise StartupError("plan is for GPUs, but --device is cpu", "--device cuda")
     model = read_architecture(
@@ -126,7 +126,10 @@ def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed 
             layout = f"  -tp {each.tensor_parallel_size} -pp {each.pipeline_parallel_size}"
             lines.append(f"{layout:<30}{f'{each.kv_cache_tokens:,}' if each.kv_cache_tokens else 'no fit':>12}")
     if plan.problem:
-        lines += ["", f"{plan.problem[0].upper()}{plan.problem[1:]}. Any one of these would make it fit:"]
+        lines += [
+            "",
+            f"{plan.problem[0].upper()}{plan.problem[1:]}. Any one of these would make it fit:",
+        ]
     elif plan.advice:
-        lines += ["", "Worth a look:"]
+        lines += ["", "Worth a look, with your other flags:"]
     return "\n".join([*lines, *(f"  {advice}" for advice in plan.advice)])

@@ -54,6 +54,7 @@ async def _serve(config: Config) -> None:
     frontend.on_state(lambda state: stop.set() if state == "failed" else None)
 
     async def live(http_port: int, grpc_port: int) -> None:
+        log.info("starting %s, on ports %d (HTTP) and %d (gRPC)", config.model, http_port, grpc_port)
         await frontend.start()
         _welcome(config, http_port, grpc_port)
         await drain.wait()
@@ -75,6 +76,7 @@ async def _serve(config: Config) -> None:
         life.result()
     if frontend.failure:
         raise frontend.failure
+    log.info("stopped")
 
 
 async def _follow(config: Config) -> None:
@@ -111,11 +113,11 @@ def _welcome(config: Config, http_port: int, grpc_port: int) -> None:
         header = '-H "Authorization: Bearer $KEY"'
         chat, grpcurl, curl = [*chat, '--api-key "$KEY"'], [*grpcurl, header], [*curl, header]
     request = '{"text": "Once upon a time", "sampling": {"max_tokens": 16}}'
-    messages = '{"messages": [{"role": "user", "content": "Hello"}]}'
+    messages = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
     print(
         f"\nReady. In another terminal, try:\n"
         f'  {" ".join(chat)} "Why is the sea salty?"\n'
-        f"  {' '.join(grpcurl)} -d '{request}' {grpc} jaxserve.v1.InferenceService/Generate\n"
-        f"  {' '.join(curl)} {scheme}://{http}/v1/chat/completions -d '{messages}'\n",
+        f"  {' '.join(curl)} {scheme}://{http}/v1/chat/completions -d '{messages}'\n"
+        f"  {' '.join(grpcurl)} -d '{request}' {grpc} jaxserve.v1.InferenceService/Generate\n",
         flush=True,
     )

@@ -76,7 +76,8 @@ def make_plan(config: Config, model: Architecture, gpu: Gpu, working: int | None
     if limits.max_length < (config.max_model_len or model.max_length):
         whole = dataclasses.replace(config, max_model_len=model.max_length)
         changes = fitting.changes_that_fit(whole, model, dtype, usable)
-        advice = [f"{change} would hold the model's whole {model.max_length} tokens" for change in changes]
+        whole_length = f"would hold the model's whole {model.max_length} tokens"
+        advice = [f"{change} {whole_length}{_on_gpus(config, change)}" for change in changes]
     return made(
         True,
         budgets,
@@ -87,3 +88,13 @@ def make_plan(config: Config, model: Architecture, gpu: Gpu, working: int | None
         max_num_seqs=limits.slots,
         max_concurrency=round(tokens / limits.max_length, 2),
     )
+
+
+def _on_gpus(config: Config, change: str) -> str:
+    """A change is to one setting, and keeps the others."""
+    name, value, *_ = change.split()
+    others = {
+        "--tensor-parallel-size": config.pipeline_parallel_size,
+        "--pipeline-parallel-size": config.tensor_parallel_size,
+    }
+    return f", on {others[name] * int(value)} GPUs" if name in others else ""

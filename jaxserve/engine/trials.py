@@ -105,7 +105,7 @@ def examine(order: Examine, tell: Tell) -> Passed:
     alone = dataclasses.replace(config, **layout)  # type: ignore[arg-type]
     mesh, target, dtype = devices.open_mesh(alone, model.dtype if model else "bfloat16", tell)
     check_product(mesh, dtype, tell)
-    trials = {"product": f"right in {dtype} on {mesh.size} x {mesh.devices.flat[0].device_kind}"}
+    trials = {"product": f"a matrix product is right in {dtype} on {mesh.size} x {mesh.devices.flat[0].device_kind}"}
     if mesh.size > 1:
         check_all_reduce(mesh, dtype, compiler_options(config), tell)
         trials["collective"] = f"an all-reduce across {mesh.size} devices gives the right sums"

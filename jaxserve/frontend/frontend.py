@@ -213,7 +213,7 @@ class Frontend:
 
     async def _prepare(self, request: Request, adapter: Adapter | None, waker: Waker) -> Generation:
         prompts, model = await self._encode(request.prompts, request.options), self._model
-        calling, tokenizer = model.template.calling(request) if model.template else None, model.tokenizer
+        calling, tokenizer = model.calling(request, prompts[0]), model.tokenizer
         wanted = outline(request.structure, calling, tokenizer.special)
         grammar = await self._grammars.grammar(wanted, model.vocabulary) if wanted else ""
         groups = self._orders.make(request, prompts, adapter.key if adapter else "", grammar)

@@ -20,11 +20,12 @@ from jaxserve.errors import StartupError
 from jaxserve.frontend.adapters import Adapters
 from jaxserve.frontend.chat_template import ChatTemplate, template_source
 from jaxserve.frontend.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
+from jaxserve.frontend.tools.calling import Calling
 from jaxserve.frontend.tools.prompts import ToolPrompts
 from jaxserve.messages import Vocabulary
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import PromptOptions
-from jaxserve_client.requests import Chat, CheckedPrompt
+from jaxserve_client.requests import Chat, CheckedPrompt, Request
 
 log = logging.getLogger("jaxserve")
 
@@ -55,6 +56,12 @@ class ServedModel:
         pieces = [self.tokenizer.pieces.get(token, b"") for token in range(self.architecture.vocab)]
         ends = sorted(token for token in self.eos_ids if 0 <= token < len(pieces) and self.tokenizer.pieces)
         return Vocabulary(pieces, sorted(self.tokenizer.special_ids.union(ends)), ends)
+
+    def calling(self, request: Request, prompt: list[int]) -> Calling | None:
+        if not (self.template and request.options.tools):
+            return None
+        end = b"".join(self.tokenizer.pieces.get(token, b"") for token in prompt[-12:])
+        return self.template.calling(request, thinking=end.rstrip().endswith(b"<think>"))
 
     def encode(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
         if options.tools and not isinstance(prompt, Chat):

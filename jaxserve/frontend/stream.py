@@ -8,7 +8,7 @@ from jaxserve.frontend.detokenizer import Detokenizer
 from jaxserve.frontend.stop_strings import StopStrings
 from jaxserve.frontend.tokenizer import Tokenizer
 from jaxserve.frontend.tools.calling import Calling
-from jaxserve.frontend.tools.formats import MARKS
+from jaxserve.frontend.tools.formats import MARKS, PYTHON_TAG
 from jaxserve.frontend.tools.parser import CallParser
 from jaxserve.messages import Add, Score
 from jaxserve_client.checks import invalid
@@ -30,7 +30,7 @@ class Stream:
             skip_special_tokens=params.skip_special_tokens,
             spaced=params.spaces_between_special_tokens and tokenizer.slow,
             exact=bool(order.grammar or calling),
-            kept=MARKS if calling else (),
+            kept=(*MARKS, *[PYTHON_TAG] * calling.shaped) if calling else (),
         )
         self._stops = StopStrings(params.stop, include=params.include_stop_str_in_output)
         self._stop_reasons: dict[int, str | int] = {token: token for token in params.stop_token_ids}
@@ -72,8 +72,10 @@ class Stream:
         text = self._detokenizer.push(token) if self._params.include_stop_str_in_output or not stops else ""
         if last:
             text += self._detokenizer.flush()
+        if self._calls:  # First, so that a stop string counts only in text.
+            text = self._calls.push(text, last=last)
         text, stop = self._stops.push(text, may_stop=len(self.tokens) > self._params.min_tokens)
-        self._unread.append(self._calls.push(text) if self._calls else text)
+        self._unread.append(text)
         if stop is not None or (self._calls and self._calls.has_enough):
             self.end("stop")
             self.stop_reason = stop
@@ -82,8 +84,9 @@ class Stream:
             self.stop_reason = self._stop_reasons.get(token)
 
     def end(self, reason: FinishReason) -> None:
-        held = self._stops.flush()
-        self._unread.append(self._calls.push(held, last=True) if self._calls else held)
+        self._unread.append(self._stops.flush())
+        if self._calls and reason == "abort":
+            self._unread.append(self._calls.push("", last=True))
         self.finish_reason = "tool_calls" if reason == "stop" and self._calls and self._calls.called else reason
 
     def take(self) -> tuple[str, list[int], list[Score], list[ToolCall] | None]:

@@ -18,10 +18,10 @@ WHITESPACE = r" |\n[ \t]{0,20}"
 
 Error = Callable[[str], str]  # That of a grammar, or nothing.
 
-_OWN_WHITESPACE = ("whitespace_pattern", "whitespace_flexible")
 _HINTS = {
     r" while processing json-schema:.*": "",
     r"Unimplemented keys: (.*)": r"these keywords cannot be enforced: \1; leave them out",
+    r"(Unknown format: .*)": r"\1; leave it out, or give a pattern",
     r"(oneOf constraints are not supported).*": r"\1 where the alternatives may overlap; use anyOf",
     r"Resource ('.*') is not present.*": r"the $ref \1 leads outside the schema, and nothing is fetched",
 }
@@ -34,6 +34,9 @@ def write(outline: Outline, tokenizer: LLTokenizer) -> Verdict:
     first = outline.parts[0]
     if first.kind == "grammar":
         return _own_grammar(first, error)
+    for part in outline.parts:
+        if part.kind == "json" and (objection := schemas.objection(json.loads(part.text))):
+            return Fault(part.field, objection)
     rules = [_rule(f"part_{index}", part) for index, part in enumerate(outline.parts)]
     grammar = "\n".join([outline.rules or "start: part_0", *rules])
     if not (whole := error(grammar)):
@@ -55,7 +58,9 @@ def _own_grammar(part: Part, error: Error) -> Verdict:
 
 def _rule(name: str, part: Part) -> str:
     if part.kind == "json":
-        return _json_rule(name, _schema(part), part.whitespace)
+        schema = _schema(part)
+        no_arguments = part.closed == "arguments" and schema.get("properties") == {}
+        return _json_rule(name, schema, "" if no_arguments else part.whitespace)
     # As one terminal: a parser would try the alternatives one by one.
     choices = " | ".join(map(json.dumps, json.loads(part.text))) if part.kind == "choice" else ""
     return f"{name}: {name.upper()}\n{name.upper()}: {choices or '/' + regex_to_lark(part.text) + '/'}"
@@ -73,7 +78,7 @@ def _schema(part: Part) -> schemas.Schema:
 
 def _json_rule(name: str, schema: schemas.Schema, whitespace: str | None) -> str:
     options: Any = schema.get("x-guidance", {})
-    if isinstance(options, dict) and (whitespace is not None or options.keys().isdisjoint(_OWN_WHITESPACE)):
+    if isinstance(options, dict) and (whitespace is not None or options.keys().isdisjoint(schemas.OWN_WHITESPACE)):
         pattern = WHITESPACE if whitespace is None else whitespace
         options = options | {"whitespace_pattern": pattern or None, "whitespace_flexible": bool(pattern)}
     return f"{name}: %json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"

@@ -89,7 +89,9 @@ def rehearsal_environment() -> dict[str, str]:
     ptxas = [path.parent for folder in folders for path in sorted(Path(folder).glob("*/bin/ptxas"))]
     if not ptxas or not any(map(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))):
         problem = "compiling for a GPU needs JAX's CUDA plugin and ptxas, which are not installed"
-        raise StartupError(problem, "install jaxserve with its compile extra")
+        raise StartupError(
+            problem, "the compile extra: in the clone, scripts/setup compile, or pip install '.[compile]'"
+        )
     return engine_environment(Config(device="cpu")) | {
         "PATH": os.pathsep.join([str(ptxas[-1]), os.environ.get("PATH", "")]),
         "CUDA_VISIBLE_DEVICES": "",

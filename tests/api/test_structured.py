@@ -74,6 +74,7 @@ def test_each_spelling_works_on_each_door(server, asked, pattern):
 def test_openais_parse_and_the_sdk_give_a_pydantic_model(server):
     parsed = server.openai.chat.completions.parse(model="", messages=HELLO, response_format=Home, seed=1)
     assert isinstance(parsed.choices[0].message.parsed, Home)
+    assert server.client.generate(HELLO, response_format=Home, max_tokens=1).text.startswith("{")
     shape = {"json": Home, "disable_additional_properties": True}
     assert Home.model_validate_json(server.client.generate(HELLO, structured_outputs=shape, seed=1).text)
 

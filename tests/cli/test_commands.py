@@ -54,6 +54,6 @@ def test_chat_prints_one_answer_or_holds_a_conversation(server):
     assert (done.returncode, done.stdout) == (0, "\n".join(answers) + "\n")
 
 
-def test_chat_without_a_server_says_how_to_start_one(server):
+def test_chat_at_the_http_port_says_which_port_it_needs(server):
     done = jaxserve("chat", "Hello", "--server", server.http_address)
-    assert refused(done, server.http_address) and "jaxserve serve" in done.stderr
+    assert refused(done, server.http_address) and "--server with the gRPC port" in done.stderr

@@ -56,7 +56,8 @@ def test_a_context_that_is_shortened_is_told_with_what_would_restore_it(plan):
     made = plan("--gpu v100-32gb")
     assert made["dtype"] == "float16" and made["max_model_len"] == made["kv_cache_tokens"] < 131072
     assert made["advice"] == [
-        f"--{kind}-parallel-size 2 would hold the model's whole 131072 tokens" for kind in ("tensor", "pipeline")
+        f"--{kind}-parallel-size 2 would hold the model's whole 131072 tokens, on 2 GPUs"
+        for kind in ("tensor", "pipeline")
     ]
 
 

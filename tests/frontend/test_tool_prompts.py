@@ -43,8 +43,22 @@ def test_mistrals_templates_get_ids_of_nine_characters_that_still_pair_up():
     assert len(ids) == 4 and [*map(len, set(ids))] == [9]
 
 
+def test_llamas_templates_get_one_call_a_turn_each_before_its_result():
+    calls = [CALL | {"id": name, "function": {"name": name}} for name in "ab"]
+    chat = [
+        CHAT[0],
+        {"role": "assistant", "tool_calls": calls},
+        *({"role": "tool", "tool_call_id": name, "content": ""} for name in "ab"),
+    ]
+    turns = "".join(f'<assistant>{{"name": "{name}", "parameters": {{}}}}<tool {name}>' for name in "ab")
+    assert (
+        rendered(opened("llama3-tiny", chat_template=TEMPLATES["llama"]), chat, []) == f"<user>Rain?{turns}<assistant>"
+    )
+
+
 def test_the_format_is_the_templates_unless_the_flag_names_another():
-    wanted = [formats.HERMES, formats.LLAMA, formats.MISTRAL, formats.MISTRAL_SPACED, formats.MISTRAL_BY_NAME]
+    wanted = [formats.HERMES, formats.LLAMA, formats.MISTRAL, formats.MISTRAL_SPACED]
+    wanted += [formats.MISTRAL_WITH_ID, formats.MISTRAL_BY_NAME]
     assert [format_of(opened("llama3-tiny", chat_template=each)) for each in TEMPLATES.values()] == wanted
     flagged = [opened("llama3-tiny", chat_template=each, tool_call_parser="mistral") for each in TEMPLATES.values()]
     assert [*map(format_of, flagged)] == [formats.MISTRAL] * 3 + wanted[3:]

@@ -186,3 +186,36 @@ def test_with_tools_and_a_schema_a_reply_is_calls_or_keeps_to_the_schema(marked,
     assert {reason for _, _, reason in runs} == {"stop", "tool_calls"}
     for text, made, _ in runs:
         check(made) if made else validate(text, SCHEMAS["record"])
+
+
+GOOD, BAD = {"city": "Oslo", "unit": "C"}, {"city": 1}
+
+
+def written(form, arguments):
+    return FORMATS[form][1]([("weather", arguments)])
+
+
+THOUGHT = f"Is {written('hermes', BAD)} right?</think>"
+
+
+@pytest.mark.parametrize(
+    ("form", "asked", "reply", "outcome"),
+    [
+        ("llama", {}, f"<think></think>{written('llama', BAD)}", "text"),
+        ("llama", {}, f" <|python_tag|>{written('llama', BAD)}", "forbidden"),
+        ("llama", {"response_format": {"type": "json_object"}}, written("llama", BAD), "text"),
+        ("mistral", {"response_format": {"type": "json_object"}}, '{"a": "see [TOOL_CALLS]weather{} x"}', "text"),
+        ("mistral", {}, f"So {written('mistral', BAD)}", "forbidden"),
+        ("hermes", {}, f"<think>{THOUGHT}No.", "text"),
+        ("hermes", {"prompt": "<think>\n"}, f"{THOUGHT}No.", "text"),
+        ("hermes", {}, f"<think>{THOUGHT}{written('hermes', BAD)}", "forbidden"),
+        ("hermes", {}, f"<think></think><think>{written('hermes', BAD)}", "forbidden"),
+        ("hermes", {}, f"<think></think>{written('hermes', GOOD)}", ("<think></think>", [json.dumps(GOOD)])),
+        ("hermes", {"stop": ["\n", "}", ","]}, written("hermes", GOOD), ("", [json.dumps(GOOD)])),
+    ],
+)
+def test_the_parser_finds_a_call_just_where_the_grammar_held_it_to_a_strict_schema(marked, form, asked, reply, outcome):
+    tools = [{"function": TOOLS[0]["function"] | {"strict": True}}]
+    model = opened("qwen2-tiny" if form == "hermes" else marked, chat_template=TEMPLATES[form])
+    wanted = (reply, []) if outcome == "text" else None if outcome == "forbidden" else outcome
+    assert Walk(model, tools=tools, **asked).say(reply) == wanted

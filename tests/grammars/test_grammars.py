@@ -90,6 +90,13 @@ def test_objects_can_be_closed_throughout():
     assert {json.dumps(each) for each in made} == {"{}", '{"a": {}}', '{"a": {"b": null}}'}
 
 
+def test_closing_leaves_the_parts_of_an_allof_open_to_each_other():
+    parts = [{"type": "object", "properties": {name: {"type": "null"}}, "required": [name]} for name in "ab"]
+    schema = {"allOf": [{"$ref": "#/$defs/a"}, parts[1]], "$defs": {"a": parts[0]}}
+    walk = Walk(opened("llama3-tiny"), structured_outputs={"json": schema, "disable_additional_properties": True})
+    assert walk.say('{"a":null,"b":null}')
+
+
 def test_min_tokens_puts_off_an_end_only_where_the_grammar_can_go_on():
     assert set(finished(Walk(opened("llama3-tiny"), guided_regex="#{1,3}", min_tokens=9))) == {"###"}
 
@@ -109,6 +116,9 @@ def test_min_tokens_puts_off_an_end_only_where_the_grammar_can_go_on():
         ({"json": {"oneOf": [{"type": "integer"}, {"type": "number"}]}}, "use anyOf"),
         ({"json": {"$ref": "#"}}, "no token can come next"),
         ({"json": WORD, "whitespace_pattern": "["}, "whitespace_pattern"),
+        ({"json": record(id={"enum": [1, 2**53 + 1]})}, "at #/properties/id: an integer above"),
+        ({"json": '{"items":' * 500 + "{}" + "}" * 500}, "more than 120 levels"),
+        ({"json": {"x-guidance": {"lenient": True}}}, "at #/x-guidance"),
         ({"regex": "a(?=b)"}, "look-around"),
         ({"grammar": "start: a\na: b"}, 'line 2, column 4: unknown name: "b"'),
         ({"grammar": "root ::= ("}, "GBNF"),
@@ -124,6 +134,7 @@ def test_what_cannot_be_used_is_refused_in_one_line_that_says_where(shape, words
     ("asked", "words"),
     [
         ({"guided_json": '{"type": }'}, "guided_json is not JSON: .* column 10"),
+        ({"guided_whitespace_pattern": " ", "guided_regex": "a"}, "guided_whitespace_pattern .* needs a JSON shape"),
         ({"guided_json": [1]}, "guided_json must be a JSON object"),
         ({"guided_json": {"description": "a" * 2**20}}, "guided_json is too large"),
         ({"structured_outputs": {"choice": []}}, "structured_outputs.choice is empty"),

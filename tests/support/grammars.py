@@ -23,10 +23,10 @@ def opened(name, **settings):
 
 
 class Walk:
-    def __init__(self, model, **asked):
+    def __init__(self, model, prompt="a", **asked):
         self._model = model
         self._request = request = checked_request([checked_prompt([{"role": "user", "content": "a"}])], asked)
-        self._calling = model.template.calling(request)
+        self._calling = model.calling(request, model.tokenizer.encode(prompt, False))
         wanted = outline(request.structure, self._calling, model.tokenizer.special)
         self.verdict = lark.write(wanted, open_vocabulary(model.vocabulary))
         self._guides = Guides()
@@ -43,6 +43,16 @@ class Walk:
     def allowed(self):
         [mask] = self._guide.masks([1, *self.stream.tokens], [])
         return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
+
+    def say(self, text):
+        """The text and the calls of a reply of just these characters, or None if the grammar forbids it."""
+        tokenizer, stream = self._model.tokenizer, self.begin().stream
+        for token in [*(token for each in text for token in tokenizer.encode(each, False)), min(self._model.eos_ids)]:
+            if token not in self.allowed():
+                return None
+            stream.push(token, None)
+        said, _, _, calls = stream.take()
+        return said, [call.arguments for call in calls or ()]
 
     def run(self, seed, liked=b'"]},', start=()):
         """Likes the pieces that end things, or it would seldom finish. Returns the text, the calls and the reason."""

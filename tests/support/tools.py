@@ -26,5 +26,6 @@ TEMPLATES = {
     "llama": template('{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}'),
     "mistral": template(_IN_A_LIST, "[TOOL_CALLS][", "]"),
     "mistral-spaced": template(_IN_A_LIST, "[TOOL_CALLS] [", "]"),
+    "mistral-with-id": template("[TOOL_CALLS]{{ f.name }}[CALL_ID]{{ each.id }}[ARGS]{{ f.arguments | tojson }}"),
     "mistral-by-name": template("[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}"),
 }

@@ -18,6 +18,8 @@ class Calling:
     tools: Mapping[int, Tool]  # By their place in the request.
     forced: bool
     several: bool
+    shaped: bool = False  # The reply is either calls or JSON.
+    thinking: bool = False  # The prompt has opened a <think> block.
 
 
 def outline(structure: Structure | None, calling: Calling | None, special: Mapping[str, int]) -> Outline | None:
@@ -57,9 +59,26 @@ def outline(structure: Structure | None, calling: Calling | None, special: Mappi
         parts.append(text)
     elif not form.marker:
         tag = f"<[{special[PYTHON_TAG]}]>?" if PYTHON_TAG in special else ""
-        rules.append(rf"start: /\s*[^\s{{](?s:.*)/ | {tag} calls")
-    elif form.marker in special:
-        rules.append(f"start: /(?s:.*)/ ({marker} calls)?")
+        rules += [f"start: TEXT | {tag} calls", rf"TEXT: /\s*[^\s{{](?s:.*)/ & ~({_starting(PYTHON_TAG)})"]
     else:
-        rules += ["start: /(?s:.*)/ | lead calls", f"lead[lazy]: /(?s:.*)/ {marker}"]
+        token = marker if form.marker in special else None
+        rules += _text_then_calls(form.marker, token, thinking=calling.thinking)
     return Outline(tuple(parts), "\n".join(rules))
+
+
+def _starting(words: str) -> str:
+    return rf"/[ \t\r\n]*/ {json.dumps(words)} /(?s:.*)/"
+
+
+def _text_then_calls(marker: str, token: str | None, *, thinking: bool) -> list[str]:
+    """Where the parser would see a call begin, one must follow: at the marker, even spelt out, but not in thought."""
+    lead, thought = f"ANY {json.dumps(marker)}", "ANY" if thinking else _starting("<think>")
+    free = f"ANY ({token} calls)?" if token else "ANY"
+    return [
+        f"start: thought reply | {'ANY' if thinking else f'{free} | first_lead calls'}",
+        f"reply: {free} | lead calls",
+        f'thought[lazy]: {thought} "</think>"',
+        f"first_lead[lazy]: ({lead}) & ~({_starting('<think>')})",
+        f"lead[lazy]: {lead}",
+        "ANY: /(?s:.*)/",
+    ]

@@ -41,16 +41,18 @@ LLAMA = CallFormat("llama3_json", "", '{"name": "', '", "parameters": ', "}", ";
 MISTRAL = CallFormat("mistral", "[TOOL_CALLS]", '{"name": "', '", "arguments": ', "}", ", ", "[TOOL_CALLS][", "]")
 MISTRAL_SPACED = replace(MISTRAL, opening="[TOOL_CALLS] [")
 MISTRAL_BY_NAME = CallFormat("mistral", "[TOOL_CALLS]", "[TOOL_CALLS]", "[ARGS]", "", "")
+MISTRAL_WITH_ID = replace(MISTRAL_BY_NAME, between="[CALL_ID]a1b2c3d4e[ARGS]")  # The client gets an id of ours.
 
 MARKS = ("<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")  # Some are special tokens.
 PYTHON_TAG = "<|python_tag|>"  # Llama may put it before its calls.
 
 _SIGNS = {
+    r"\[CALL_ID\]": MISTRAL_WITH_ID,
     r"\[ARGS\]": MISTRAL_BY_NAME,
     r"\[TOOL_CALLS\] \[": MISTRAL_SPACED,
     r"\[TOOL_CALLS\]": MISTRAL,
     r"<tool_call>(?:\s|\\n)*\{": HERMES,
-    r'"parameters"': LLAMA,
+    r'\{"name": "[^"]*", "parameters"': LLAMA,
 }
 
 

@@ -67,11 +67,8 @@ class CallParser:
 
     def _free(self) -> Reading[None]:
         reader, form = self._reader, self._calling.format
-        yield from reader.skip_space()
-        if (yield from reader.accept("<think>")):  # A model may draft a call while it thinks.
-            yield from self._sending(reader.seek("</think>"), self._send_text)
-            yield from reader.accept("</think>")
-        while (yield from self._sending(reader.seek(form.marker), self._send_text)):
+        may_call = yield from self._may_call()
+        while may_call and (yield from self._sending(reader.seek(form.marker), self._send_text)):
             start = reader.at = reader.at + len(form.marker)
             if not self._keep((yield from _READERS[form.family](reader))):
                 reader.at = start
@@ -82,6 +79,19 @@ class CallParser:
         yield from self._sending(reader.take("(?s:.)"), self._send_text)
         if not self._begun:
             self._texts.append(reader.text[self._sent :])
+
+    def _may_call(self) -> Reading[bool]:
+        """Goes to the first place where a call could stand."""
+        reader, calling = self._reader, self._calling
+        if calling.shaped:  # JSON may quote anything, so only the reply's start counts.
+            marked = yield from reader.accept(calling.format.marker or PYTHON_TAG)
+            reader.at = 0
+            return marked
+        yield from reader.skip_space()
+        if calling.format.marker and (calling.thinking or (yield from reader.accept("<think>"))):
+            yield from self._sending(reader.seek("</think>"), self._send_text)  # A model may draft a call there.
+            yield from reader.accept("</think>")
+        return True
 
     def _keep(self, found: Found) -> bool:
         """All of them, or none. A name that was not offered makes no call."""

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -38,7 +39,7 @@ class ToolPrompts:
         self._template, self._family = template, family
         self._shown: dict[bool, _Shown] = {}  # With tools on offer a model may have another template.
 
-    def calling(self, request: Request) -> Calling | None:
+    def calling(self, request: Request, *, thinking: bool = False) -> Calling | None:
         choice, tools = request.tool_choice, request.options.tools
         if not tools or choice.mode == "none":
             return None
@@ -49,14 +50,14 @@ class ToolPrompts:
         offered = {index: tool for index, tool in enumerate(tools) if choice.name in ("", tool.name)}
         # A model that was never taught calls does not know when to stop making them.
         several = choice.parallel and not choice.name and (shown.calls or not forced)
-        return Calling(shown.format or formats.HERMES, offered, forced, several)
+        return Calling(shown.format or formats.HERMES, offered, forced, several, bool(request.structure), thinking)
 
     def render(self, chat: Chat, options: PromptOptions) -> str:
         if not (options.tools or any(turn.tool_calls or turn.role == "tool" for turn in chat.messages)):
             return self._template.render(chat, options)
         shown = self._probe(offering=bool(options.tools))
         form, turns = shown.format or formats.HERMES, list[Message]()
-        for turn in chat.messages:
+        for turn in chat.messages if form.several else _one_call_a_turn(chat.messages):
             if turn.tool_calls and not shown.calls:
                 turns.append(Message(turn.role, f"{turn.content}\n{form.write(turn.tool_calls)}".lstrip(), turn.name))
             elif turn.role == "tool" and not shown.results:  # Results are one turn, since roles may have to alternate.
@@ -95,3 +96,14 @@ class ToolPrompts:
                     "tools are offered %s; the format of calls is %s", how, getattr(shown.format, "family", "unknown")
                 )
         return self._shown[offering]
+
+
+def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
+    """Each further call is put before the result that answers it."""
+    waiting: list[ToolCall] = []
+    for turn in messages:
+        due = [call for call in waiting if turn.role != "tool" or call.id == turn.tool_call_id]
+        waiting = [call for call in waiting if call not in due] + [*turn.tool_calls[1:]]
+        yield from (Message("assistant", "", tool_calls=[call]) for call in due)
+        yield replace(turn, tool_calls=turn.tool_calls[:1])
+    yield from (Message("assistant", "", tool_calls=[call]) for call in waiting)

@@ -37,7 +37,7 @@ class Reader:
         return self.text[start : self.at]
 
     def skip_space(self) -> Reading[str]:
-        return self.take(r"\s")
+        return self.take(r"[ \t\r\n]")
 
     def seek(self, words: str) -> Reading[bool]:
         """Goes to where they start. While it waits, it stands before anything that may become them."""
