@@ -21,8 +21,9 @@ from safetensors.numpy import load_file
 
 VERSION = "0.3.36"  # Of llama-cpp-python. Ready-made builds use few vector instructions, and would flatter us.
 CORES = str(len(os.sched_getaffinity(0)))
+SLOTS = 16
 _LEFT_OUT = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
-_ALWAYS = f"--parallel 16 --ctx-size 32768 --threads {CORES} --threads-http 32 --cache-ram 0 --no-ui --offline"
+_ALWAYS = f"--parallel {SLOTS} --ctx-size 32768 --threads {CORES} --threads-http 32 --cache-ram 0 --no-ui --offline"
 
 
 def install(folder: Path) -> None:
@@ -103,7 +104,7 @@ async def started(folder: Path, settings: str) -> AsyncIterator[str]:
     with (folder / "server.log").open("w") as log:
         program = folder / "build" / "bin" / "llama-server"
         process = await asyncio.create_subprocess_exec(
-            program, "-m", folder / "model.gguf", *flags, stdout=log, stderr=log
+            program, "-m", folder / "model.gguf", "--slot-save-path", folder, *flags, stdout=log, stderr=log
         )
     try:
         while not await _is_ready(url := f"http://127.0.0.1:{port}"):
@@ -115,6 +116,20 @@ async def started(folder: Path, settings: str) -> AsyncIterator[str]:
         if process.returncode is None:
             process.kill()
         await process.wait()
+
+
+async def cache_in_every_slot(url: str, prompt: list[int]) -> None:
+    """Its slots share no prefix. This gives each a copy, as it would have after some time in service."""
+
+    async def post(route: str, **body: object) -> dict:
+        async with aiohttp.request("POST", url + route, json=body, raise_for_status=True) as reply:
+            return await reply.json()
+
+    await post("/completion", prompt=prompt, n_predict=1, id_slot=0)
+    await post("/slots/0?action=save", filename="prefix")
+    for slot in range(1, SLOTS):
+        if (await post(f"/slots/{slot}?action=restore", filename="prefix"))["n_restored"] < len(prompt):
+            raise SystemExit("llama-server did not take the whole prefix")
 
 
 async def _is_ready(url: str) -> bool:

@@ -53,12 +53,13 @@ async def complete(url: str, **fields: object) -> str:
         return (await reply.json())["choices"][0]["text"]
 
 
-async def measure(url: str, workload: Workload, seed: int) -> float:
+async def measure(url: str, workload: Workload, seed: int, *, is_peer: bool = False) -> float:
     """Output tokens a second, from the first request to the last token."""
     streams, length, output, prefix = workload
     first, *made = prompts.made_up(1 + streams, length, prefix, random.Random(seed), text=False)
-    # llama.cpp shares no prefix between its slots. With a choice for each stream, every slot gets a copy.
-    await complete(url, prompt=first[: prefix + 8], max_tokens=2, n=streams if prefix else 1)
+    await complete(url, prompt=first[: prefix + 8], max_tokens=2)
+    if prefix and is_peer:
+        await peer.cache_in_every_slot(url, first[: prefix + 8])
     async with senders.over_http(f"{url}/v1", {"temperature": 0, "ignore_eos": True}) as (_, send):
         summary = report.summarise(await load.run(send, made, output, timeout=600), output)
     if (summary["total_input_tokens"], summary["total_output_tokens"]) != (
@@ -71,7 +72,7 @@ async def measure(url: str, workload: Workload, seed: int) -> float:
 
 async def measure_peer(folder: Path, settings: str, workload: Workload, seed: int) -> float:
     async with peer.started(folder, settings) as url:
-        return await measure(url, workload, seed)
+        return await measure(url, workload, seed, is_peer=True)
 
 
 async def best_settings(folder: Path) -> dict[Workload, str]:

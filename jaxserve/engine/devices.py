@@ -60,7 +60,8 @@ def open_mesh(config: Config, published: str, tell: Callable[[Notice | Progress]
 def _no_native(config: Config, tell: Callable[[Progress], None]) -> str | None:
     if {"auto", "native"}.isdisjoint((config.attention_backend, config.linear_backend)):
         return "it was not asked for"
-    tell(Progress("building the native kernels"))
+    if not library.obstacle.cache_info().currsize:
+        tell(Progress("building the native kernels"))
     return library.obstacle()
 
 

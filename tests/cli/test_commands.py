@@ -1,5 +1,7 @@
 """`jaxserve serve` and `jaxserve chat` as processes."""
 
+import socket
+
 import pytest
 
 from jaxserve.supervisor.environment import has_nvidia_gpu
@@ -57,3 +59,10 @@ def test_chat_prints_one_answer_or_holds_a_conversation(server):
 def test_chat_at_the_http_port_says_which_port_it_needs(server):
     done = jaxserve("chat", "Hello", "--server", server.http_address)
     assert refused(done, server.http_address) and "--server with the gRPC port" in done.stderr
+
+
+def test_chat_without_a_server_says_how_to_start_one():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        done = jaxserve("chat", "Hello", "--server", f"127.0.0.1:{unheard.getsockname()[1]}")
+    assert refused(done, "nothing listens there") and "jaxserve serve" in done.stderr
