@@ -313,9 +313,9 @@ def test_text_arrives_whole_over_http_with_a_sentencepiece_tokenizer(serve):
         whole[: whole.index(stop)],
         stop,
     )
-    with pytest.raises(openai.BadRequestError, match="Unknown role: tool"):
+    with pytest.raises(openai.BadRequestError, match="Unknown role: critic"):
         server.openai.chat.completions.create(
-            model="", messages=[{"role": "tool", "content": [{"type": "text", "text": "a"}]}]
+            model="", messages=[{"role": "critic", "content": [{"type": "text", "text": "a"}]}]
         )
 
 

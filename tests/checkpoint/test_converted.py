@@ -46,7 +46,7 @@ def converted(tmp_path_factory):
     out = tmp_path_factory.mktemp("out")
     done = jaxserve("convert", folder, out)
     assert done.returncode == 0 and f"jaxserve serve {out}" in done.stdout, done.stderr
-    assert "writing weights" in done.stderr and "WARNING" not in done.stderr
+    assert "MiB of weights" in done.stderr and "WARNING" not in done.stderr
     return folder, out
 
 

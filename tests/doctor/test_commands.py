@@ -96,7 +96,9 @@ def test_a_crash_in_the_all_reduce_on_two_h100s_is_found_with_the_flags_that_avo
 def test_serve_runs_the_cheap_checks_itself(driver, tmp_path):
     env = driver | in_engine(tmp_path, "pass", PLUGIN)
     done = jaxserve("serve", TINY, *FREE, "--device=cuda", "--gpu-memory-utilization=1", env=env)
-    assert done.returncode == 2 and done.stderr.startswith("error: GPU 0 has 79.0 GiB free of 80.0 GiB, but")
+    assert done.returncode == 2 and done.stderr.splitlines()[1].startswith(
+        "error: GPU 0 has 79.0 GiB free of 80.0 GiB, but"
+    )
 
 
 @pytest.mark.slow

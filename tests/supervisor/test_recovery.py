@@ -117,7 +117,7 @@ def test_streams_outlive_their_engine_with_the_tokens_of_an_undisturbed_run(frai
     assert cause in frail.log and cause in frail.termination_log.read_text()
     assert ("a secret place" in frail.termination_log.read_text()) == (fault == signal.SIGUSR1)
     counted = frail.metrics() - before
-    assert counted["jaxserve:engine_deaths_total"] == 1 and counted["vllm:request_success_total"] == 7
+    assert counted["jaxserve:engine_deaths_total"] == 1 and counted["vllm:request_success_total"] == 8
     assert counted["vllm:generation_tokens_total"] == 60 + 24 + sum(made for _, _, made in undisturbed)
 
 
