@@ -12,6 +12,7 @@ from jaxserve_client.replies import ToolCall
 from jaxserve_client.structures import checked_schema
 
 MAX_TOOLS = 1024
+NAME_CHARACTER = r"[\w./:-]"
 CHOICE_KEYWORDS = ["tool_choice", "parallel_tool_calls"]
 
 _MODES = ("none", "auto", "required")
@@ -95,6 +96,6 @@ def _function(name: str, given: Any) -> Mapping[str, Any]:
     if given.get("type") not in (None, "function"):
         raise refuse(f"{name}.type", "'function'", given["type"])
     # A name stands unescaped in prompts and in replies.
-    if not isinstance(function.get("name"), str) or not re.fullmatch(r"[\w./:-]{1,128}", function["name"]):
+    if not isinstance(function.get("name"), str) or not re.fullmatch(NAME_CHARACTER + "{1,128}", function["name"]):
         raise refuse(f"{name}.function.name", "1 to 128 letters, digits or any of _-./:", function.get("name"))
     return function

@@ -44,22 +44,22 @@ def outline(structure: Structure | None, calling: Calling | None, special: Mappi
     more = f"({literal(form.separator + form.before)} call)*" if calling.several and form.several else ""
     marker, lead = literal(form.marker), literal((form.opening + form.before).removeprefix(form.marker))
     rules = [f"calls: {lead} call {more} {literal(form.closing)}", f"call: {' | '.join(calls)}"]
+    tag = f"<[{special[PYTHON_TAG]}]>" if PYTHON_TAG in special else ""
 
     if calling.forced:
         rules.append(f"start: {marker} calls")
     elif text and text.kind != "json":
         raise invalid(text.field, "cannot be given with tools that may be called; only JSON can")
-    elif text and not form.marker:  # Both start with a brace, so a token has to say which of them it is.
-        if PYTHON_TAG not in special:
-            raise invalid(text.field, f"cannot be given with tools that may be called: the model has no {PYTHON_TAG}")
-        rules.append(f"start: part_{len(parts)} | <[{special[PYTHON_TAG]}]> calls")
-        parts.append(text)
     elif text:
-        rules.append(f"start: part_{len(parts)} | {marker} calls")
+        if not (marker or tag):  # Both would start with a brace, so a token has to say which of them it is.
+            raise invalid(text.field, f"cannot be given with tools that may be called: the model has no {PYTHON_TAG}")
+        rules.append(f"start: part_{len(parts)} | {marker or tag} calls")
         parts.append(text)
     elif not form.marker:
-        tag = f"<[{special[PYTHON_TAG]}]>?" if PYTHON_TAG in special else ""
-        rules += [f"start: TEXT | {tag} calls", rf"TEXT: /\s*[^\s{{](?s:.*)/ & ~({_starting(PYTHON_TAG)})"]
+        rules += [
+            f"start: TEXT | {tag and f'{tag}?'} calls",
+            rf"TEXT: /\s*[^\s{{](?s:.*)/ & ~({_starting(PYTHON_TAG)})",
+        ]
     else:
         token = marker if form.marker in special else None
         rules += _text_then_calls(form.marker, token, thinking=calling.thinking)

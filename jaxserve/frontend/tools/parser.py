@@ -9,11 +9,10 @@ from jaxserve.frontend.tools.calling import Calling
 from jaxserve.frontend.tools.formats import PYTHON_TAG
 from jaxserve.frontend.tools.reader import Reader, Reading
 from jaxserve_client.replies import ToolCall, join_calls
+from jaxserve_client.tools import NAME_CHARACTER
 
 T = TypeVar("T")
 Found = list[tuple[str, str] | None]  # Names and arguments. None for what turned out to be no call.
-
-_NAME = r"[\w./:-]"
 
 
 class CallParser:
@@ -57,7 +56,7 @@ class CallParser:
         """The grammar has fixed every character but those of the name and the arguments."""
         reader, form = self._reader, self._calling.format
         while (yield from reader.accept((form.separator if self._begun else form.opening) + form.before)):
-            name = yield from reader.take(_NAME)
+            name = yield from reader.take(NAME_CHARACTER)
             if not (yield from reader.accept(form.between)):
                 return
             self._begin(name, "")
@@ -137,7 +136,7 @@ def _mistral(reader: Reader) -> Reading[Found]:
         while found[-1] and (yield from reader.accept(",")):
             found.append((yield from _json_call(reader)))
         return found if found[-1] and (yield from reader.accept("]")) else [None]
-    name = yield from reader.take(_NAME)
+    name = yield from reader.take(NAME_CHARACTER)
     if (yield from reader.accept("[CALL_ID]")):
         yield from reader.take(r"\w")
     yield from reader.accept("[ARGS]")
