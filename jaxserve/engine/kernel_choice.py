@@ -23,6 +23,14 @@ KERNEL_DEADLINE = 180.0  # A kernel that waits on a barrier which never fires ha
 Tell = Callable[[Notice | Progress], None]
 
 
+class KernelFailed(StartupError):
+    """A kernel gave wrong results in its check, or raised."""
+
+    def __init__(self, name: str, kind: str, fault: str) -> None:
+        super().__init__(fault, f"--{kind}-backend xla")
+        self.kernel = f"{name} {kind}"
+
+
 class Kernels(NamedTuple):
     attention: str
     linear: str
@@ -34,12 +42,8 @@ class Kernels(NamedTuple):
         return plain, backends.load(self.attention, target), products.load(self.linear, target, dtype)
 
 
-def preferred(asked: str, target: Target) -> str:
+def _preferred(asked: str, target: Target) -> str:
     return asked if asked != "auto" else "native" if target.capability is None else "pallas"
-
-
-def cannot_serve(name: str, fault: str, kind: str = "attention") -> StartupError:
-    return StartupError(f"--{kind}-backend {name} cannot serve: {fault}", f"--{kind}-backend xla")
 
 
 def choose_kernels(
@@ -58,7 +62,7 @@ def choose_kernels(
     def choose(
         kind: str, asked: str, obstacle_of: Callable[[str], str | None], fault_of: Callable[[str], str | None]
     ) -> str:
-        if (name := preferred(asked, target)) == "xla":
+        if (name := _preferred(asked, target)) == "xla":
             return "xla"
         key, obstacle = name if kind == "attention" else f"{name} {kind}", obstacle_of(name)
         if not (fault := obstacle or set_aside.get(key)):
@@ -66,11 +70,11 @@ def choose_kernels(
                 tell(Progress(f"checking the {kind} kernel", kernel=key, deadline=KERNEL_DEADLINE))
                 if fault := _unless_raised(fault_of, name):
                     # A bad kernel may have spoilt the CUDA context, so the next one serves from a new process.
-                    raise StartupError(fault, f"--{kind}-backend xla")
+                    raise KernelFailed(name, kind, fault)
             return name
         if asked != "auto":
             tell(Progress("choosing the kernels"))  # The kernel that was on trial before is not to blame for this.
-            raise cannot_serve(name, fault, kind)
+            raise StartupError(f"--{kind}-backend {name} cannot serve: {fault}", f"--{kind}-backend xla")
         verdict = "does not apply" if obstacle else "FAILED ITS CHECK and is set aside"
         tell(Notice(f"the {name} {kind} kernel {verdict}: {fault}. The slower xla version serves", warning=True))
         failed.extend([] if obstacle else [key])
@@ -91,7 +95,7 @@ def choose_kernels(
         lambda name: backends.obstacle(name, heads, target),
         attention_fault,
     )
-    if preferred(config.linear_backend, target) == "native":
+    if _preferred(config.linear_backend, target) == "native":
         linear = choose(
             "linear",
             config.linear_backend,
@@ -107,7 +111,7 @@ def choose_kernels(
         "linear",
         config.linear_backend,
         lambda name: products.obstacle(name, shapes, dtype, target.capability),
-        lambda name: linear_fault(name, shapes, dtype, on_trial),
+        lambda name: _linear_fault(name, shapes, dtype, on_trial),
     )
     if linear != "xla" and (left := min((shape for shape in shapes if not products.takes(shape)), default=None)):
         text = (
@@ -117,7 +121,7 @@ def choose_kernels(
     return Kernels(attention, linear, failed)
 
 
-def linear_fault(name: str, shapes: set[Shape], dtype: str, target: Target) -> str | None:
+def _linear_fault(name: str, shapes: set[Shape], dtype: str, target: Target) -> str | None:
     """Each kind of matrix, with each height of tile. They are small, since size changes only how long the loops are."""
     kernel = products.load(name, target, dtype).kernel
     assert kernel

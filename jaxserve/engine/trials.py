@@ -9,19 +9,16 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
+from jaxserve.architecture import Architecture, Rope
 from jaxserve.config import Config
 from jaxserve.engine import devices
-from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, cannot_serve, linear_fault, preferred
+from jaxserve.engine.kernel_choice import KERNEL_DEADLINE, KernelFailed, choose_kernels
 from jaxserve.engine.xla_options import compiler_options
+from jaxserve.errors import StartupError
 from jaxserve.messages import Examine, FromEngine, Notice, Passed, Progress
 from jaxserve.models.llama import attention_shapes
-from jaxserve.models.matrices import packed_shapes
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, check
-from jaxserve_kernels.attention.paged import Shapes
-from jaxserve_kernels.native import check as native_check
-from jaxserve_kernels.native.calls import NativeProduct
-from jaxserve_kernels.quantised import backends as products
 from jaxserve_sharding.mesh import sharding
 
 DEADLINE = 120.0  # For each trial. NCCL's first call finds the links between GPUs, which can take tens of seconds.
@@ -31,6 +28,25 @@ _ALL_REDUCE_WIDTHS = (2**12, 2**22)
 
 # NCCL over TCP seldom passes 5 GB/s, and the slowest RDMA in GPU hosts, at 100 Gbit/s, gives about 11.
 RDMA_GIGABYTES_A_SECOND = 8
+
+_LLAMA_8B_LAYER = Architecture(
+    vocab=128256,
+    embed=4096,
+    mlp=14336,
+    heads=32,
+    kv_heads=8,
+    head_dim=128,
+    windows=(None,),
+    max_length=8192,
+    norm_eps=1e-5,
+    rope=Rope("default", 500000.0, 1.0, 8192),
+    qkv_bias=False,
+    output_bias=False,
+    mlp_bias=False,
+    qk_norm=False,
+    tied_embeddings=False,
+    dtype="bfloat16",
+)
 
 Tell = Callable[[FromEngine], None]
 
@@ -99,45 +115,45 @@ def check_product(mesh: Mesh, dtype: str, tell: Tell) -> None:
 
 
 def examine(order: Examine, tell: Tell) -> Passed:
-    """Tries this host's devices alone. With no model, the kernel is tried at the shapes of Llama-3.1-8B."""
-    config, model = order.config, order.architecture
+    """Tries this host's devices alone. With no model, the kernels are tried at the shapes of Llama-3.1-8B."""
+    config = order.config
+    model = order.architecture or _LLAMA_8B_LAYER
     layout = {"tensor_parallel_size": config.devices_a_host, "pipeline_parallel_size": 1, "nnodes": 1, "node_rank": 0}
     alone = dataclasses.replace(config, **layout)  # type: ignore[arg-type]
-    mesh, target, dtype = devices.open_mesh(alone, model.dtype if model else "bfloat16", tell)
+    mesh, target, dtype = devices.open_mesh(alone, model.dtype, tell)
     check_product(mesh, dtype, tell)
     trials = {"product": f"a matrix product is right in {dtype} on {mesh.size} x {mesh.devices.flat[0].device_kind}"}
     if mesh.size > 1:
         check_all_reduce(mesh, dtype, compiler_options(config), tell)
         trials["collective"] = f"an all-reduce across {mesh.size} devices gives the right sums"
+    return Passed(trials | _check_kernels(config, model, dtype, target, tell))
 
-    shapes = (
-        attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
-        if model
-        else Shapes(8, 4, 128, config.block_size, dtype)
-    )
-    name = preferred(config.attention_backend, target)
-    obstacle = backends.obstacle(name, shapes, target)
-    if obstacle and config.attention_backend != "auto":
-        raise cannot_serve(name, obstacle)
-    why = f" ({name} does not apply, so serving is slower: {obstacle})" if obstacle else ""
-    name = "xla" if obstacle else name
-    tell(Progress("checking the attention kernel", kernel=name, deadline=KERNEL_DEADLINE))
-    candidate = backends.load(name, target._replace(cores=check.CORES))
-    if fault := check.disagreement(candidate, None, shapes, model.windows[0] if model else None):
-        raise RuntimeError(f"{name} attention is wrong: {fault}")
-    packed = packed_shapes(model, config.tensor_parallel_size) if model else set()
-    linear = preferred(config.linear_backend, target)
-    if linear == "native":
-        if not (obstacle := backends.native_obstacle(dtype, target)):
-            tell(Progress("checking the linear kernel", deadline=KERNEL_DEADLINE))
-            if fault := native_check.disagreement(NativeProduct(), dtype):
-                raise RuntimeError(f"the native linear kernel is wrong: {fault}")
-            trials["linear"] = "the native product matches NumPy"
-        elif config.linear_backend != "auto":
-            raise cannot_serve(linear, obstacle, "linear")
-    elif packed and linear != "xla" and not products.obstacle(linear, packed, dtype, target.capability):
-        tell(Progress("checking the linear kernel", deadline=KERNEL_DEADLINE))
-        if fault := linear_fault(linear, packed, dtype, target._replace(cores=check.CORES)):
-            raise RuntimeError(f"the {linear} linear kernel is wrong: {fault}")
-        trials["linear"] = f"the {linear} product with quantised weights matches NumPy"
-    return Passed(trials | {"kernel": f"{name} attention matches NumPy{why}"})
+
+def _check_kernels(
+    config: Config, model: Architecture, dtype: str, target: backends.Target, tell: Tell
+) -> dict[str, str]:
+    """Chooses and checks the kernels with the function that a server uses, so that both refuse the same settings."""
+    notices: list[str] = []
+
+    def keep_notices(message: Notice | Progress) -> None:
+        if isinstance(message, Notice):
+            notices.append(message.text)
+        else:
+            tell(message)
+
+    try:
+        chosen = choose_kernels(config, model, dtype, target, {}, keep_notices)
+    except KernelFailed as failure:
+        raise StartupError(f"the {failure.kernel} kernel failed its check: {failure.problem}", failure.fix) from None
+
+    if chosen.attention != "native":  # The others were compared with XLA's attention at most, and not with NumPy.
+        tell(Progress("checking the attention kernel", kernel=chosen.attention, deadline=KERNEL_DEADLINE))
+        attention = backends.load(chosen.attention, target._replace(cores=check.CORES))
+        shapes = attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
+        if fault := check.disagreement(attention, None, shapes, model.windows[0]):
+            raise RuntimeError(f"{chosen.attention} attention is wrong: {fault}")
+
+    trials = {"kernel": "; ".join([f"{chosen.attention} attention matches NumPy", *notices])}
+    if chosen.linear != "xla":
+        trials["linear"] = f"the {chosen.linear} linear kernel matches NumPy"
+    return trials

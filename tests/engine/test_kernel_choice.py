@@ -15,6 +15,7 @@ from jaxserve.messages import Notice
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, xla
 from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.native import library
 from jaxserve_kernels.quantised import backends as products
 from jaxserve_kernels.quantised.xla import product
 from jaxserve_sharding.gpus import HOPPER
@@ -60,6 +61,7 @@ def choose(monkeypatch):
 
 def test_pallas_is_the_default_on_hopper_and_ampere_and_native_on_a_cpu(choose):
     assert choose() == choose(capability=8) == ("pallas", [])
+    assert library.obstacle() is None
     assert choose(capability=None) == ("native", [])
 
 
