@@ -50,11 +50,11 @@ class Pipeline:
     @property
     def most_tokens(self) -> int:
         """That a step can have by now."""
-        return min(self._sizes()[-1], self._limits.tokens)
+        return min(self.token_buckets()[-1], self._limits.tokens)
 
     def launch(self, step: Step, size: int | None = None) -> None:
         installs = [(slot, self._adapters[key]) for slot, key in step.installs]
-        flight = _Flight(step, size or bucket(self._sizes(), len(step.tokens)), installs, None)
+        flight = _Flight(step, size or bucket(self.token_buckets(), len(step.tokens)), installs, None)
         for runner in self._early:
             flight = flight._replace(hidden=self._forward(runner, flight))
         if self._outlet and flight.hidden is not None:
@@ -77,16 +77,13 @@ class Pipeline:
 
         return wait
 
-    def warm_up(self) -> None:
-        """On a GPU a program's first run loads its kernels, and may not fit. On a CPU the big ones only take long."""
-        for size in self._sizes()[: None if self._limits.gpu else 1]:
-            self.launch(Step(), size)
-            self.finish()()
-        if self._last:
-            self._last.warm_up_sampling()
-
-    def _sizes(self) -> list[int]:
+    def token_buckets(self) -> list[int]:
+        """The sizes of step for which every stage has loaded its program, smallest first."""
         return sorted(set.intersection(*(set(runner.executables.forward) for runner in self.runners)))
+
+    def draw_buckets(self) -> list[int]:
+        """The same for the sampler. A host without the last stage is in a group, which loads every size."""
+        return list(self._last.executables.sample) if self._last else self._limits.draw_buckets
 
     def _feed_last_stage(self) -> None:
         if self._last and self._flights:

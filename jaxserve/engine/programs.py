@@ -26,7 +26,7 @@ from jaxserve.models.linear import Runtime
 from jaxserve.models.llama import POOL_AXES, Head, Llama
 from jaxserve.models.matrices import head_matrix
 from jaxserve.models.weights import ADAPTER_FIELDS, list_weights
-from jaxserve_kernels.attention.paged import Rows, deal
+from jaxserve_kernels.attention.paged import Rows, deal, set_rows
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.padding import HeadSplit, even_spans
 from jaxserve_sharding.stages import Stage
@@ -196,7 +196,7 @@ class Programs:
         if memory.hidden is None:
             return Memory(pools, None), slots._replace(page_table=table), hidden
         # A scatter, because XLA would make the update of a slice a copy outside the CUDA graph.
-        memory = Memory(pools, memory.hidden.at[jnp.where(real, jnp.arange(size), len(memory.hidden))].set(hidden))
+        memory = Memory(pools, set_rows(memory.hidden, jnp.arange(size), hidden, real))
         return memory, slots._replace(page_table=table), jnp.isfinite(hidden).all()
 
     def _sample(

@@ -96,7 +96,7 @@ class Runner:
 
         return collect
 
-    def _run_sample(self, step: Step, size: int, masks: Masks | None = None) -> jax.Array:
+    def _run_sample(self, step: Step, size: int, masks: Masks | None) -> jax.Array:
         banned = packing.pack_masks(masks, size, self._programs.vocabulary) if masks else self._none_banned[size]
         arguments = self._head, self._memory.hidden, self._slots, self._recall
         self._slots, self._recall, drawn = self.executables.sample[size](
@@ -108,12 +108,6 @@ class Runner:
     def _run_score(self, probes: list[Probe]) -> jax.Array:
         packed = packing.pack_probes(probes, self._limits)
         return self.executables.single["score"](self._head, self._memory.hidden, packed)[0]
-
-    def warm_up_sampling(self) -> None:
-        for size in list(self.executables.sample)[: None if self._limits.gpu else 1]:
-            self._run_sample(Step(), size).block_until_ready()
-        if self._limits.gpu:
-            self._run_score([]).block_until_ready()
 
 
 def _placed(array: np.ndarray, where: jax.sharding.Sharding) -> jax.Array:

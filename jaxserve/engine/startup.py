@@ -23,6 +23,7 @@ from jaxserve.engine.pipeline import Pipeline
 from jaxserve.engine.programs import Programs, temp_bytes
 from jaxserve.engine.runner import Runner, empty_state
 from jaxserve.engine.scheduler import Scheduler
+from jaxserve.engine.warm_up import warm_up
 from jaxserve.engine.xla_options import compiler_options
 from jaxserve.messages import FromEngine, Notice, Progress, Ready, Start
 from jaxserve.models.linear import Runtime
@@ -82,7 +83,7 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
     pipeline = _make_pipeline(programs(limits), Loader(model, tensors, dtype), tell, hurry=start.hurry)
     peers.wait_for_all()
     tell(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
-    pipeline.warm_up()
+    warm_up(pipeline, limits, adapter_slots=model.adapter_slots)
     peers.wait_for_all()
     for runner in pipeline.runners if start.hurry else ():
         runner.executables.load_rest()

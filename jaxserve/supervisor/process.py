@@ -23,8 +23,12 @@ log = logging.getLogger("jaxserve")
 T = TypeVar("T")
 
 _TICK = 0.1
-# Python lists every extension after a fatal signal, and each of Gloo's devices says that it has connected.
-_CHATTER = re.compile(r"^Extension modules: |^\[Gloo\] Rank|connected peer ranks")
+_HARMLESS_LINES = re.compile(
+    r"^Extension modules: "  # Python lists them all after a fatal signal.
+    r"|^\[Gloo\] Rank|connected peer ranks"  # Each of Gloo's devices says that it has connected.
+    # XLA's scheduler assumes that 80% of a GPU is usable, and logs an error for each program that uses more.
+    r"|The byte size of input/output arguments \(\d+\) exceeds the base limit"
+)
 
 
 class EngineProcess:
@@ -161,6 +165,6 @@ class EngineProcess:
                 line = (await output.readline()).decode(errors="replace").rstrip()
             except ValueError:
                 line = "(a line of over 64 KiB)"
-            if line and not _CHATTER.search(line):
+            if line and not _HARMLESS_LINES.search(line):
                 self._last_lines.append((time.monotonic(), line))
                 log.warning("engine: %s", line)

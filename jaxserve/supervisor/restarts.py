@@ -18,14 +18,14 @@ class _Loss(NamedTuple):
 class Restarts:
     def __init__(self, *, gpu: bool) -> None:
         self._gpu = gpu
-        self._crashed_starting = False
+        self._needs_safe_mode = False
         self._in_service: list[_Loss] = []
         self._culprits = 0
         self.in_a_row = 0
 
     def on_failed_start(self, *, crash: bool) -> None:
         """`crash` is false for an end that the engine did not bring on itself, which safe mode would not prevent."""
-        self._crashed_starting |= crash
+        self._needs_safe_mode |= crash
         self.in_a_row += 1
 
     def on_death(self, now: float, *, crash: bool, made_tokens: bool, lived: float) -> None:
@@ -33,6 +33,10 @@ class Restarts:
         if made_tokens or lived >= STEADY_SECONDS:
             self.in_a_row = self._culprits = 0
         self.in_a_row += 1
+
+    def on_graph_failure(self) -> None:
+        """The next engine would capture the same CUDA graph, so one such crash is enough for safe mode."""
+        self._needs_safe_mode = True
 
     def explain(self, deaths: int) -> None:
         """The last deaths in service were the work of one request, which is gone."""
@@ -50,4 +54,4 @@ class Restarts:
     def safe_mode(self) -> bool:
         times = [loss.time for loss in self._in_service if loss.crash]
         often = any(last - first <= CRASH_WINDOW for first, last in zip(times, times[CRASHES - 1 :], strict=False))
-        return self._gpu and (self._crashed_starting or often)
+        return self._gpu and (self._needs_safe_mode or often)

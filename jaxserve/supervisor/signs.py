@@ -28,6 +28,7 @@ ILLEGAL_ACCESS = Sign(
     "a GPU kernel made an illegal memory access",
     "--attention-backend xla; if it goes on, look for Xid lines in dmesg, which point to the GPU itself",
 )
+CUDA_GRAPH = Sign("a CUDA graph could not be captured", "--enforce-eager, or a newer NVIDIA driver")
 CUBLAS = Sign("cuBLAS failed in a matrix product", "pip install 'nvidia-cublas-cu12>=12.4.5.8', then jaxserve doctor")
 SHARED_MEMORY = Sign(
     "/dev/shm is full, or a mapped file was cut short", "a /dev/shm of 1 GiB or more (docker --shm-size 1g)"
@@ -55,6 +56,8 @@ _IN_OUTPUT = [
     (NO_KERNEL_IMAGE, r"no kernel image|NO_BINARY_FOR_GPU|CUDNN_STATUS_(NOT_SUPPORTED_)?ARCH_MISMATCH"),
     (ILLEGAL_ACCESS, r"ILLEGAL_(ADDRESS|INSTRUCTION)|MISALIGNED_ADDRESS|illegal memory access|ERROR_LAUNCH_FAILED"),
     (HOST_MEMORY, r"\bMemoryError|ArrayMemoryError|std::bad_alloc|Cannot allocate memory"),
+    (CUDA_GRAPH, r"STREAM_CAPTURE_|Failed to (?!launch|destroy).*(CUDA graph|stream capture)"),
+    (CUDA_GRAPH, r"to (create|trace|finalize|instantiate) command buffer"),  # XLA's name for a graph.
     (DEVICE_MEMORY, r"RESOURCE_EXHAUSTED|OUT_OF_MEMORY|[Oo]ut of memory|STATUS_ALLOC_FAILED"),
     (SHARED_MEMORY, r"/dev/shm/nccl"),
     (CUBLAS, r"CUBLAS_STATUS_|cublas\w* (error|failed)"),

@@ -104,6 +104,8 @@ class Supervisor:
         """Raises EngineCrashError when it gives up. `explained` counts the deaths that a request was found to cause."""
         lived = self._engine.heard - self._ready_since
         self._restarts.on_death(time.monotonic(), crash=death.crash, made_tokens=made_tokens, lived=lived)
+        if death.sign == signs.CUDA_GRAPH:
+            self._restarts.on_graph_failure()
         if explained:
             self._restarts.explain(explained)
         while (pause := self._restarts.pause) is not None:

@@ -40,6 +40,18 @@ ALL_REDUCE_CRASHES = f"""{CPUS_FOR_GPUS}
         if unsafe: os.kill(os.getpid(), 11)
     trials.check_all_reduce = crash
 """
+# As XLA does, a program captures its graph on its second call. That fails for the sampler, unless graphs are off.
+CAPTURE_FAILS = f"""{CPUS_FOR_GPUS}
+    import dataclasses, itertools
+    from jaxserve.engine import fitting, runner
+    def plan_limits(*arguments, real=fitting.plan_limits, **options):
+        limits, budgets = real(*arguments, **options)
+        return dataclasses.replace(limits, gpu=True), budgets
+    def sample(*arguments, real=runner.Runner._run_sample, calls=itertools.count(1)):
+        if unsafe and next(calls) == 2: raise RuntimeError("INTERNAL: Failed to instantiate CUDA graph")
+        return real(*arguments)
+    fitting.plan_limits, runner.Runner._run_sample = plan_limits, sample
+"""
 
 
 @pytest.fixture(scope="module")
@@ -77,6 +89,27 @@ def test_a_taken_port_a_cut_off_shard_and_a_broken_install_are_all_found_in_one_
         assert words in line
 
 
+@pytest.mark.parametrize(
+    ("model", "flags"),
+    [
+        ("mistral-tiny-gptq", "--linear-backend=pallas"),
+        pytest.param("llama3-tiny", "--attention-backend=pallas", marks=pytest.mark.slow),
+        pytest.param("llama3-tiny", "--linear-backend=native --dtype=float16", marks=pytest.mark.slow),
+    ],
+)
+def test_doctor_fails_a_kernel_that_serve_refuses_in_the_same_words(model, flags):
+    arguments = CHECKPOINTS / model, "--device=cpu", *flags.split()
+    ok, checks = doctor(*arguments)
+    refusal = jaxserve("serve", *FREE, *arguments)
+    assert not ok and refusal.returncode == 2 and "cannot serve" in checks["devices"]["detail"]
+    assert refusal.stderr.endswith(f"error: {checks['devices']['detail']}.\n  try: {checks['devices']['fix']}\n")
+
+
+def test_doctor_says_why_a_slower_kernel_would_serve():
+    ok, checks = doctor("--device=cpu", env={"CXX": "no-such-compiler"})
+    assert ok and checks["kernel"]["detail"].startswith("xla attention") and "install g++" in checks["kernel"]["detail"]
+
+
 @pytest.mark.parametrize(("status", "words"), [("803", "SYSTEM_DRIVER_MISMATCH"), ("crash", "status -6")])
 def test_a_sick_driver_is_named_and_takes_nothing_down(driver, status, words):
     ok, checks = doctor("--device=cuda", env=driver | {"FAKE_INIT": status})
@@ -109,6 +142,18 @@ def test_a_gpu_engine_that_crashes_while_starting_is_followed_by_one_in_safe_mod
     assert server.ready().client.generate(CASE["prompt"], temperature=0, max_tokens=24).token_ids == CASE["token_ids"]
     assert "ERROR SAFE MODE" in server.log and "driver 545" in server.log
     assert server.metrics()["jaxserve:safe_mode"] == 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("gpu_limits", "stage"), [(True, "running the first steps"), (False, "serving")])
+def test_one_failure_to_capture_a_graph_brings_safe_mode(serve, driver, gpu_limits, stage):
+    """With a CPU's limits the warm-up is too short to meet the failure, which then comes in service."""
+    code = CAPTURE_FAILS.replace("gpu=True", f"gpu={gpu_limits}")
+    server = serve("llama3-tiny", "--device=cuda", env=driver, engine_code=code, server_code=PLUGIN).ready()
+    assert server.metrics()["jaxserve:safe_mode"] == gpu_limits
+    assert server.client.generate(CASE["prompt"], temperature=0, max_tokens=24).token_ids == CASE["token_ids"]
+    assert f"while {stage}, the engine exited with status 1: a CUDA graph could not be captured" in server.log
+    assert server.metrics()["jaxserve:safe_mode"] == server.metrics()["jaxserve:engine_deaths_total"] == 1
 
 
 @pytest.mark.slow

@@ -12,6 +12,7 @@ from types import SimpleNamespace
 import jax
 import pytest
 
+from jaxserve_sharding.gpus import GPUS
 from tests.support.checkpoints import CHECKPOINTS, copy, edit_json
 from tests.support.servers import jaxserve
 
@@ -40,7 +41,8 @@ def compile_case(folder, changes, layers, flags):
     edit_json(model / "config.json", changes | {"num_hidden_layers": layers})
     xla.mkdir(), mosaic.mkdir()
     line = ["plan", model, *flags.split(), "--json", f"--num-gpu-blocks-override={PAGES}"]
-    dumps = {"XLA_FLAGS": f"--xla_dump_to={xla}", "MOSAIC_GPU_DUMP_TO": str(mosaic), "MOSAIC_GPU_DUMP_PTXAS": "1"}
+    dumps = {"XLA_FLAGS": f"--xla_dump_to={xla} --xla_dump_emitter_re=ptx"}
+    dumps |= {"MOSAIC_GPU_DUMP_TO": str(mosaic), "MOSAIC_GPU_DUMP_PTXAS": "1"}
     done = jaxserve(*line, "--compile", env=dumps)
     assert done.returncode == 0, done.stderr[-3000:]
     plan = json.loads(done.stdout)
@@ -58,6 +60,7 @@ def compile_case(folder, changes, layers, flags):
         forwards=texts(xla, "**/*forward*after_optimizations.txt"),
         samplers=texts(xla, "**/*_s[ac]*after_optimizations.txt"),
         decode_launches=texts(xla, "decode-*/*thunk_sequence_after_thunk_passes.txt"),
+        xla_ptx=texts(xla, "**/*.ptx"),
         ptxas=texts(mosaic, "*.ptxas"),
         ptx=texts(mosaic, "*.ptx"),
         resources=texts(mosaic, "*.resources.txt"),
@@ -126,6 +129,21 @@ def test_a_layer_has_four_products_and_no_weight_or_pool_is_copied_or_transposed
         assert fates.count("product") == 4 * case.layers and "copy" not in fates
         assert text.partition("\n")[0].count("may-alias") > case.layers  # Each pool is updated in place.
     assert all(set(fate_of_large_arguments(text)) == {"product"} for text in case.samplers)
+
+
+def test_the_kv_and_the_hidden_states_are_written_by_plain_stores(case):
+    assert any("scatter" in text and "st.global" in text for text in case.xla_ptx)
+    assert not re.findall(r"atom\.\S*cas", "".join(case.xla_ptx))
+
+
+def test_a_gpu_that_the_kv_pool_fills_logs_no_error(tmp_path):
+    model = copy("llama-3.1-8b-shape", tmp_path)
+    edit_json(model / "config.json", {"num_hidden_layers": 1})
+    done = jaxserve("plan", model, "--gpu=v100-32gb", "--max-num-batched-tokens=8", "--compile", "--json")
+    plan = json.loads(done.stdout)
+    held = plan["kv_cache_bytes_per_device"] + plan["weights_bytes_per_device"]
+    assert held > 0.8 * GPUS["v100-32gb"].memory, "XLA complains only above this share"
+    assert "engine:" not in done.stderr and "ERROR" not in done.stderr
 
 
 def test_the_only_collectives_are_all_reduces_two_a_layer_and_one_for_the_embedding_and_nothing_is_sorted(case):

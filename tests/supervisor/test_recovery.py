@@ -25,17 +25,18 @@ CASES = expected("llama3-tiny")["cases"]
 # step aborts. A request with the salt "poison" aborts the step that admits it.
 FAULTS = f"""{SLOW_STEPS}
     import os, pathlib, signal
+    from jaxserve.engine import startup
     from jaxserve.engine.pipeline import Pipeline
     here = pathlib.Path(__file__).parent
     def fail(*_): raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS in a secret place")
     signal.signal(signal.SIGUSR1, fail)
-    def warm_up(self):
+    def warm_up(*_, **__):
         while (here / "hold").exists(): time.sleep(0.02)
     def launch(self, step, launch=Pipeline.launch):
         if (here / "broken").exists() or any(each.order.cache_salt == "poison" for each in step.admissions):
             os.abort()
         launch(self, step)
-    Pipeline.warm_up, Pipeline.launch = warm_up, launch
+    startup.warm_up, Pipeline.launch = warm_up, launch
 """
 QUICK = """
     from jaxserve.frontend import frontend

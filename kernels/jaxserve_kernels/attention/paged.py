@@ -9,7 +9,7 @@ from jax import lax
 Count = TypeVar("Count", int, jax.Array)
 
 KEYS, VALUES = 0, 1
-SPARE_PAGE = 0  # No request owns it; it takes the writes of padding tokens.
+SPARE_PAGE = 0  # No request owns it. It stands for the page of a padding token, and is never written.
 
 # The score of a hidden position. It is finite so that a block with nothing visible gives no NaN.
 HIDDEN = -1e30
@@ -105,5 +105,17 @@ def write(pool: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array,
     # A scatter of whole lines into a flat view: XLA transposes the pool for one that indexes inner axes.
     sheet = pages[:, None] * (2 * kv_heads) + jnp.arange(2 * kv_heads)
     line = sheet * page_size + lax.rem(positions, page_size)[:, None]
-    lines = pool.reshape(-1, dim).at[line.ravel()].set(new.reshape(-1, dim), wrap_negative_indices=False)
+    wanted = jnp.broadcast_to(pages[:, None] != SPARE_PAGE, line.shape)
+    lines = set_rows(pool.reshape(-1, dim), line.ravel(), new.reshape(-1, dim), wanted.ravel())
     return lines.reshape(pool.shape)
+
+
+def set_rows(array: jax.Array, indices: jax.Array, rows: jax.Array, wanted: jax.Array) -> jax.Array:
+    """Stores the `wanted` rows at their indices, which must all differ, and drops the other rows.
+
+    On a GPU, a scatter of 16-bit numbers is a compare-and-swap loop unless XLA is promised that no two indices are
+    equal. So each dropped row gets an index of its own past the end of the array.
+    """
+    past_the_end = len(array) + jnp.arange(len(rows))
+    indices = jnp.where(wanted, indices, past_the_end)
+    return array.at[indices].set(rows, mode="drop", unique_indices=True, wrap_negative_indices=False)

@@ -1,0 +1,62 @@
+"""Runs the engine's programs on made-up requests before it reports that it is ready.
+
+XLA runs a program one kernel at a time on its first call, and captures its CUDA graph on the second. A branch that is
+outside a graph loads its kernels only when it is first taken. Any of this can fail or run out of memory, and should do
+so while no request depends on it. Every host of a group makes the same calls.
+"""
+
+from typing import Any
+
+from jaxserve.engine.batch import Limits, Step
+from jaxserve.engine.pipeline import Pipeline
+from jaxserve.engine.scheduler import Scheduler
+from jaxserve.messages import Adapter, Add, Forget, Report, Sampling
+
+RUNS_TO_CAPTURE = 2
+
+_EMPTY_ADAPTER = Adapter("warm-up", {})
+_EVERY_OPTION = Sampling(temperature=1.0, top_k=2, top_p=0.5, min_p=0.01, repetition_penalty=1.1, logprobs=1)
+# Between them, these requests take every branch of the sampler.
+_REQUEST_KINDS: list[dict[str, Any]] = [
+    {"sampling": Sampling()},
+    {"sampling": Sampling(), "grammar": "any"},
+    {"sampling": _EVERY_OPTION, "prompt_logprobs": 1},
+]
+
+
+def warm_up(pipeline: Pipeline, limits: Limits, *, adapter_slots: int) -> None:
+    """The requests have a scheduler of their own, so they leave nothing in the prefix cache or the metrics."""
+    token_buckets = pipeline.token_buckets()
+    smallest = token_buckets[0]
+    if not limits.gpu:  # A CPU has no graphs, and its large steps only take long.
+        _run(pipeline, _make_step(limits, smallest, sampling=Sampling()), smallest)
+        return
+
+    adapter = _EMPTY_ADAPTER.key if adapter_slots else ""
+    pipeline.keep(_EMPTY_ADAPTER)
+    for _ in range(RUNS_TO_CAPTURE):
+        for size in token_buckets:
+            _run(pipeline, _make_step(limits, size, sampling=Sampling(), adapter=adapter), size)
+        for num_draws in pipeline.draw_buckets():
+            for kind in _REQUEST_KINDS:
+                step = _make_step(limits, smallest, **kind)
+                step.draws = step.draws[:1] * num_draws
+                _run(pipeline, step, smallest)
+    pipeline.keep(Forget(_EMPTY_ADAPTER.key))
+
+
+def _make_step(limits: Limits, num_tokens: int, **request: Any) -> Step:
+    """A step with a prompt and, if there is room, a row of one token. Attention has a kernel for each."""
+    scheduler = Scheduler(limits, prefix_caching=False, adapter_slots=1)
+    prompt_length = max(min(num_tokens, limits.max_length) - 1, 1)
+    for request_id, length in enumerate((prompt_length, 1)):
+        scheduler.add(Add(request_id, [0] * length, [], 1, frozenset(), **request))
+    step = scheduler.schedule(Report(), num_tokens)
+    assert step
+    return step
+
+
+def _run(pipeline: Pipeline, step: Step, size: int) -> None:
+    pipeline.launch(step, size)
+    wait = pipeline.finish()
+    wait()

@@ -1,0 +1,66 @@
+"""The warm-up of a GPU engine, run by real programs on CPU devices."""
+
+import collections
+import dataclasses
+
+import pytest
+
+from jaxserve.engine import fitting
+from jaxserve.engine.runner import Runner
+from jaxserve.engine.startup import Executables
+from jaxserve.messages import Sampling
+from tests.support import engines
+from tests.support.checkpoints import CHECKPOINTS, expected
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """Gives the engine a GPU's limits, and notes each call of a program with the steps that it was made for."""
+    made, steps = collections.defaultdict(list), []
+
+    def plan_limits(*arguments, real=fitting.plan_limits, **options):
+        limits, budgets = real(*arguments, **options)
+        return dataclasses.replace(limits, gpu=True), budgets
+
+    def counted(name, program):
+        return lambda *arguments: made[name].append(steps[-1] if steps else None) or program(*arguments)
+
+    def load(self, programs, *arguments, real=Executables.__init__, **options):
+        real(self, programs, *arguments, **options)
+        for kind, table in (("forward", self._forward), ("sample", self.sample), ("single", self.single)):
+            for key, program in table.items():
+                made[programs.stage.last, kind, key] = []
+                table[key] = counted((programs.stage.last, kind, key), program)
+
+    def forward(self, step, *arguments, real=Runner.forward):
+        steps.append(step)
+        return real(self, step, *arguments)
+
+    monkeypatch.setattr(fitting, "plan_limits", plan_limits)
+    monkeypatch.setattr(Executables, "__init__", load)
+    monkeypatch.setattr(Runner, "forward", forward)
+    return made
+
+
+def test_every_program_runs_twice_on_real_rows_before_ready_and_leaves_no_trace(calls):
+    settings = {"max_num_batched_tokens": 16, "max_num_seqs": 16, "pipeline_parallel_size": 2, "enable_lora": True}
+    engine = engines.start(CHECKPOINTS / "qwen2-tiny", **settings)
+    assert {key for _, kind, key in calls if kind == "single"} == {"admit", "install", "recall", "score"}
+    assert all(len(steps) >= 2 for steps in calls.values())
+    for size in (8, 16):
+        full = [step for step in calls[True, "forward", size] if step.rows[1::4] == [size - 1, 1]]
+        assert len(full) >= 2, "a prompt and a decode row fill the bucket"
+        sampled = [step.admissions[0].order.sampling for step in calls[True, "sample", size]]
+        assert sum(each.top_p < 1 and each.logprobs is not None for each in sampled) == 2
+        assert sampled.count(Sampling()) >= 2
+
+    cases = expected("qwen2-tiny")["cases"]
+    outputs, cached = engines.run(engine, [*map(engines.order, cases)])
+    assert outputs == [case["token_ids"] for case in cases] and not any(cached)
+
+
+@pytest.mark.slow
+def test_the_smallest_limits_have_room_for_the_warm_up(calls):
+    settings = {"max_num_batched_tokens": 1, "max_num_seqs": 1, "max_model_len": 2, "num_gpu_blocks_override": 1}
+    engines.start(CHECKPOINTS / "qwen2-tiny", **settings)
+    assert len(calls[True, "forward", 2]) >= 2 <= len(calls[True, "sample", 2])
