@@ -124,15 +124,59 @@ def test_a_build_that_cannot_be_made_says_why_in_one_line(monkeypatch, tmp_path,
     assert "\n" not in str(raised.value) and not [*tmp_path.iterdir()]
 
 
-def test_a_kept_library_needs_no_compiler_and_a_damaged_one_is_built_again(monkeypatch, tmp_path):
-    (tmp_path / "one.c").write_text("int one(void) { return 1; }")
-    (quick := tmp_path / "quick").write_text(f'#!/bin/sh\nfor last; do :; done\ncc -shared {tmp_path}/one.c -o "$last"')
-    quick.chmod(0o755)
-    monkeypatch.setenv("CXX", str(quick))
-    library.build(tmp_path).write_bytes(b"")
-    assert library.load(tmp_path).one() == 1
-    quick.unlink()
-    assert library.load(tmp_path).one() == 1
+@pytest.fixture
+def counting_compiler(monkeypatch, tmp_path):
+    """It builds, in no time, a library whose `build` says how many have been built."""
+    compiler = tmp_path / "compiler"
+    compiler.write_text(f"""#!/bin/sh
+        for last; do :; done
+        echo >> {tmp_path}/builds
+        echo "int build(void) {{ return $(wc -l < {tmp_path}/builds); }}" | cc -shared -x c - -o "$last"
+    """)
+    compiler.chmod(0o755)
+    monkeypatch.setenv("CXX", str(compiler))
+    return compiler
+
+
+def test_a_kept_library_needs_no_compiler_whatever_the_umask(counting_compiler, tmp_path):
+    umask = os.umask(0)
+    try:
+        assert library.load(tmp_path).build() == 1
+    finally:
+        os.umask(umask)
+    counting_compiler.unlink()
+    assert library.load(tmp_path).build() == 1
+
+
+def rewritten(change):
+    def spoil(path):
+        content = change(path.read_bytes())
+        path.unlink()  # This process has the old file mapped.
+        path.write_bytes(content)
+
+    return spoil
+
+
+SPOILT = {
+    "empty": rewritten(lambda content: b""),
+    "cut-off": rewritten(lambda content: content[: len(content) // 2]),
+    "zeroed-page": rewritten(lambda content: content[:4096] + bytes(4096) + content[8192:]),
+    "group-may-write": lambda path: path.chmod(0o775),
+    "all-may-write": lambda path: path.chmod(0o757),
+    "another-owner": lambda path: os.chown(path, 54321, -1) if os.geteuid() == 0 else pytest.skip("needs root"),
+    "a-pipe": lambda path: (path.unlink(), os.mkfifo(path)),
+}
+
+
+@pytest.mark.parametrize("how", SPOILT)
+def test_a_library_that_is_damaged_or_that_another_user_could_write_is_built_again(counting_compiler, tmp_path, how):
+    assert library.load(tmp_path).build() == 1
+    SPOILT[how](*tmp_path.glob("kernels-*.so"))
+    assert [library.load(tmp_path).build() for _ in range(2)] == [2, 2]
+
+
+def test_a_library_that_cannot_be_kept_still_loads(counting_compiler, tmp_path):
+    assert library.load(tmp_path / "absent").build() == 1
 
 
 def test_threads_stay_within_a_containers_quota(monkeypatch, tmp_path):

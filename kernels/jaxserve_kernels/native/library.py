@@ -20,6 +20,8 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
+from jaxserve_kernels.native import stored_library
+
 SOURCES = Path(__file__).parent
 HANDLERS = ("jaxserve_product", "jaxserve_attention")
 MOST_THREADS = 32  # A product has few more tasks than this, and an idle helper spins.
@@ -62,15 +64,21 @@ def obstacle() -> str | None:
 
 
 def load(folder: Path | None) -> ctypes.CDLL:
-    """Needs no compiler if the folder has a library from the same sources, for the same CPU.
+    """Needs no compiler if the folder has a sound library from the same sources, for the same CPU.
 
     Without a folder that can be written, every process builds its own.
     """
-    if folder and (kept := folder / _file_name()).exists():
-        with contextlib.suppress(OSError):  # It is damaged, or needs a newer C++ runtime.
-            return ctypes.CDLL(str(kept))
+    name = _file_name()
+    if folder and (kept := stored_library.load(folder / name)):
+        return kept
     with tempfile.TemporaryDirectory() as scratch:
-        return ctypes.CDLL(str(build(folder if folder and os.access(folder, os.W_OK) else Path(scratch))))
+        built = build(Path(scratch))
+        if folder:
+            with contextlib.suppress(OSError):  # The folder is read-only, or its disk is full.
+                stored_library.store(built.read_bytes(), folder / name)
+            if kept := stored_library.load(folder / name):  # The temporary folder may not allow code to run.
+                return kept
+        return ctypes.CDLL(str(built))
 
 
 def build(folder: Path) -> Path:
@@ -81,17 +89,12 @@ def build(folder: Path) -> Path:
     # CXX may start with a launcher such as ccache, and its flags beat ours.
     words = next((at for at, word in enumerate(compiler) if word.startswith("-")), len(compiler))
     tuned = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    with tempfile.TemporaryDirectory(dir=folder) as scratch:  # Engines that start together may each build one.
-        made, source = Path(scratch, path.name), SOURCES / "handlers.cc"
-        flags = [*_FLAGS, tuned, *compiler[words:], "-I", jax.ffi.include_dir()]
-        command = [*compiler[:words], *flags, str(source), "-o", str(made)]
-        result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-        if result.returncode or not made.exists():
-            lines = [line for line in result.stderr.splitlines() if "error" in line] or [f"status {result.returncode}"]
-            raise Unavailable(f"{name} could not build it ({lines[0][:200]}); CXX names another compiler")
-        with made.open("rb") as file:
-            os.fsync(file.fileno())  # Half a library would crash every later start.
-        made.replace(path)
+    flags = [*_FLAGS, tuned, *compiler[words:], "-I", jax.ffi.include_dir()]
+    command = [*compiler[:words], *flags, str(SOURCES / "handlers.cc"), "-o", str(path)]
+    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if result.returncode or not path.exists():
+        lines = [line for line in result.stderr.splitlines() if "error" in line] or [f"status {result.returncode}"]
+        raise Unavailable(f"{name} could not build it ({lines[0][:200]}); CXX names another compiler")
     return path
 
 
