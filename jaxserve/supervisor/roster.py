@@ -20,6 +20,7 @@ from jaxserve.supervisor import control, signs
 from jaxserve.supervisor.control import Channel, Dismiss, Facts, LinkLost, WrongSecret
 from jaxserve.supervisor.death import Death
 from jaxserve.supervisor.facts import mismatch
+from jaxserve.supervisor.ports import reserve_port
 
 log = logging.getLogger("jaxserve")
 
@@ -57,6 +58,7 @@ class Roster:
         self._secret = control.cluster_secret(config)
         self._listener = listen(config)
         self._address: str = self._listener.getsockname()[0]
+        self._reserved: list[socket.socket] = []  # The ports on which the present engine will listen.
         self._server: asyncio.Server | None = None
         self._members: dict[int, _Member] = {}
         self._refused: dict[int, StartupError] = {}  # The last error of each rank that has not joined since.
@@ -72,6 +74,7 @@ class Roster:
 
     async def close(self, error: StartupError | None) -> None:
         (self._server or self._listener).close()
+        self._release_ports()
         farewell = Dismiss(f"host 0 has ended: {error.problem}", error.fix) if error else Dismiss()
         await asyncio.gather(*(self._dismiss(member.channel, farewell) for member in self._members.values()))
 
@@ -110,9 +113,9 @@ class Roster:
     def launch(self, start: Start) -> Start:
         """Has the followers start their engines. Returns the same order for rank 0's."""
         self._generation, self._launched, self._failures = self._generation + 1, True, asyncio.Queue()
-        where, family = (self._address, 0), self._listener.family
-        with socket.create_server(where, family=family) as one, socket.create_server(where, family=family) as two:
-            ports = one.getsockname()[1], two.getsockname()[1]
+        self._release_ports()
+        self._reserved = [reserve_port(self._address), reserve_port(self._address)]
+        ports = self._reserved[0].getsockname()[1], self._reserved[1].getsockname()[1]
         passes = {rank: secrets.token_bytes(32) for rank in range(1, self._config.nnodes)}
         for rank, own in passes.items():
             if member := self._members.get(rank):
@@ -204,6 +207,10 @@ class Roster:
                 log.info("host %d has had SIGTERM", rank)
                 member.leaving = True
                 self._on_leaving()
+
+    def _release_ports(self) -> None:
+        while self._reserved:
+            self._reserved.pop().close()
 
     def _lose(self, rank: int, how: str) -> None:
         if self._launched:

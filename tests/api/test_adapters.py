@@ -10,7 +10,7 @@ import pytest
 from jaxserve import InvalidRequestError, ModelNotFoundError, NotAllowedError
 from jaxserve_client.replies import join
 from tests.support.checkpoints import CHECKPOINTS, copy, expected
-from tests.support.servers import SLOW_STEPS, Server, free_ports, jaxserve, until
+from tests.support.servers import SLOW_STEPS, Server, jaxserve, reserved_port, until
 
 GPTQ = CHECKPOINTS / "mistral-tiny-gptq"
 CASES = {
@@ -39,7 +39,7 @@ def tuned(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tuned")
     for kind in ("qv", "all"):
         copy(f"mistral-tiny-lora-{kind}", folder / "adapters")
-    flags = f"-pp 2 --nnodes 2 --master-port {free_ports()[0]} --enable-lora --max-loras 1".split()
+    flags = f"-pp 2 --nnodes 2 --master-port {reserved_port()} --enable-lora --max-loras 1".split()
     flags.append("--served-model-name=mistral")
     given = f"--lora-folder {folder}/adapters --lora-modules tuned-model={folder}/adapters/mistral-tiny-lora-qv".split()
     with (

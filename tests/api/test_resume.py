@@ -16,7 +16,7 @@ from jaxserve_client.requests import checked_request
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.checkpoints import expected
-from tests.support.servers import SLOW_STEPS, alive, free_ports, until
+from tests.support.servers import SLOW_STEPS, alive, reserved_port, until
 
 CASE = expected("llama3-tiny")["cases"][0]
 SAMPLED = {"max_tokens": 80, "ignore_eos": True, "temperature": 1.2, "frequency_penalty": 0.5, "n": 2, "logprobs": 1}
@@ -80,7 +80,7 @@ def gist(reply):
 def test_after_kill_9_no_engine_is_left_and_both_clients_go_on_at_another_address(serve, server):
     doomed = serve("llama3-tiny", engine_code=SLOW_STEPS).ready()
     until(lambda: len(doomed.children()) == 2)
-    engines, addresses = doomed.children(), [f"127.0.0.1:{free_ports()[0]}", doomed.address, server.address]
+    engines, addresses = doomed.children(), [f"127.0.0.1:{reserved_port()}", doomed.address, server.address]
     ranked = SAMPLED | {"seed": 5, "best_of": 3}
 
     async def cut_off(client):
@@ -106,7 +106,7 @@ def test_after_kill_9_no_engine_is_left_and_both_clients_go_on_at_another_addres
 
 
 def test_a_stream_with_no_seed_waits_for_its_server_to_return_and_others_give_up_when_told(serve):
-    port = f"--grpc-port={free_ports()[0]}"
+    port = f"--grpc-port={reserved_port()}"
     lost = serve("llama3-tiny", port, "--seed=1", engine_code=SLOW_STEPS).ready()
     with Client(lost.address, resume_timeout=300) as patient, Client(lost.address, resume_timeout=0.5) as hasty:
         stream = patient.stream(CASE["prompt"], **SAMPLED | {"max_tokens": 200})

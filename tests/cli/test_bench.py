@@ -13,7 +13,7 @@ from jaxserve.bench import load, prompts, report
 from jaxserve.bench.load import Timing
 from jaxserve.cli.main import run
 from jaxserve.errors import StartupError
-from tests.support.servers import free_ports
+from tests.support.servers import reserved_port
 
 
 @pytest.fixture
@@ -137,7 +137,7 @@ def test_a_stream_that_does_not_end_well_is_no_result(scripted, bench, ending, w
     ],
 )
 def test_a_mistake_ends_with_its_cause_and_a_fix(server, bench, flags, words):
-    status, out, err = bench(*flags.format(closed=free_ports()[0], http=server.http_address).split())
+    status, out, err = bench(*flags.format(closed=reserved_port(), http=server.http_address).split())
     assert (status, out) == (2, "") and words in err and "try:" in err
 
 

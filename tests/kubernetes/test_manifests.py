@@ -22,7 +22,7 @@ from tests.support.kubernetes import (
     pods_of,
     render,
 )
-from tests.support.servers import free_ports, until
+from tests.support.servers import reserved_port, until
 
 FOLDERS = [*(f"overlays/{name}" for name in OVERLAYS), "replicas"]
 
@@ -36,7 +36,8 @@ def config_of(words, monkeypatch):
 
 @pytest.fixture(scope="module")
 def kubectl(tmp_path_factory):
-    folder, (store, peers), port = tmp_path_factory.mktemp("cluster"), free_ports(), free_ports()[0]
+    folder = tmp_path_factory.mktemp("cluster")
+    store, peers, port = (reserved_port() for _ in range(3))
     trustme.CA().private_key_pem.write_to_path(key := folder / "key.pem")
     (folder / "tokens").write_text("token,admin,admin,system:masters\n")
     etcd = f"""etcd --data-dir={folder}/etcd --listen-peer-urls=http://127.0.0.1:{peers} --unsafe-no-fsync

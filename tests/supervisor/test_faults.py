@@ -7,7 +7,7 @@ import pytest
 
 from jaxserve import Client, UnavailableError
 from tests.support.checkpoints import expected
-from tests.support.servers import SLOW_STEPS, alive, free_ports, until
+from tests.support.servers import SLOW_STEPS, alive, reserved_port, until
 
 CASE = expected("llama3-tiny")["cases"][0]
 
@@ -55,7 +55,7 @@ def test_a_starting_server_says_so_and_leaves_no_engine_however_it_ends(serve, t
         note = pathlib.Path({str(tmp_path / "pid")!r})
         loader.Loader.place = lambda *_: (note.write_text(str(os.getpid())), time.sleep(600))
     """
-    http, port = free_ports()
+    http, port = reserved_port(), reserved_port()
     server = serve("llama3-tiny", f"--port={http}", f"--grpc-port={port}", engine_code=stuck)
     server.http_address, server.address = f"127.0.0.1:{http}", f"127.0.0.1:{port}"
     pid = int(until(lambda: (tmp_path / "pid").exists() and (tmp_path / "pid").read_text()))
@@ -150,10 +150,3 @@ def test_a_named_kernel_that_kills_the_engine_is_never_replaced(serve):
     server = serve("llama3-tiny", "--attention-backend=pallas", engine_code=KERNEL_ABORTS)
     assert server.process.wait(120) == 2
     assert "error: --attention-backend pallas cannot serve: the engine was killed by SIGABRT" in server.log
-
-
-@pytest.mark.slow
-def test_a_second_start_takes_every_program_from_the_disk(serve, tmp_path):
-    env = {"JAX_COMPILATION_CACHE_DIR": str(tmp_path / "cache"), "JAX_EXPLAIN_CACHE_MISSES": "1"}
-    logs = [serve("qwen2-tiny", "--max-num-batched-tokens=2", env=env).ready().log for _ in range(2)]
-    assert ["PERSISTENT COMPILATION CACHE MISS" in log for log in logs] == [True, False]

@@ -1,5 +1,6 @@
 """Groups of real servers on loopback, each with two CPU devices: what they serve, and what they outlive."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -12,7 +13,7 @@ import pytest
 from jaxserve import Client, UnavailableError
 from jaxserve_client.replies import join
 from tests.support.checkpoints import CHECKPOINTS, expected
-from tests.support.servers import SLOW_STEPS, Server, alive, free_ports, jaxserve, until
+from tests.support.servers import SLOW_STEPS, Server, alive, jaxserve, reserved_port, until
 
 pytestmark = pytest.mark.slow
 
@@ -28,7 +29,8 @@ NOTES_ITS_ENVIRONMENT = f"""{SLOW_STEPS}
 
 class Group:
     def __init__(self, folder, *flags):
-        self.folder, self.port, self.started = folder, free_ports()[0], []
+        self.folder, self.port, self.started = folder, reserved_port(), []
+        self.leader = self.follower = None
         self._flags = *flags, "--nnodes=2", f"--master-port={self.port}"
 
     def host(self, rank, *flags, model="llama3-tiny", env=None):
@@ -44,10 +46,13 @@ class Group:
         with ThreadPoolExecutor() as threads:
             return [*zip(threads.map(next, streams), streams, strict=True)]
 
-    def __enter__(self):
-        return self
+    def is_serving(self):
+        hosts = self.leader, self.follower
+        return all(
+            host and host.process.poll() is None and host.get("/health")[1]["state"] == "ready" for host in hosts
+        )
 
-    def __exit__(self, *_):
+    def close(self):
         for server in self.started:
             server.close()
 
@@ -66,13 +71,27 @@ def wanted(server):
 
 
 @pytest.fixture(scope="module")
-def staged(tmp_path_factory):
-    with Group(tmp_path_factory.mktemp("staged"), "-tp=2", "-pp=2") as group:
-        group.follower = group.host(1)
-        until(lambda: "waiting for host 0" in group.follower.log)
-        assert group.follower.get("/health") == (503, {"state": "starting"})
-        group.leader = group.host(0).ready()
-        yield group
+def groups():
+    """Those that have been started, the latest last."""
+    started = []
+    yield started
+    for group in started:
+        group.close()
+
+
+@pytest.fixture
+def staged(groups, tmp_path):
+    """Two stages on two hosts. Tests share the group for as long as they leave it serving."""
+    if groups and groups[-1].is_serving():
+        return groups[-1]
+    if groups:
+        groups[-1].close()
+    groups.append(group := Group(tmp_path, "-tp=2", "-pp=2"))
+    group.follower = group.host(1)
+    until(lambda: "waiting for host 0" in group.follower.log)
+    assert group.follower.get("/health") == (503, {"state": "starting"})
+    group.leader = group.host(0).ready()
+    return group
 
 
 def test_two_stages_on_two_hosts_give_the_reference_tokens_and_only_rank_0_serves(staged, wanted):
@@ -165,7 +184,7 @@ def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format
 ):
     assert jaxserve("convert", CHECKPOINTS / "llama3-tiny", tmp_path / "converted").returncode == 0
     cache = tmp_path / "cache"
-    with Group(tmp_path, "-tp=4") as group:
+    with contextlib.closing(Group(tmp_path, "-tp=4")) as group:
         group.leader = group.host(0)
         until(lambda: "waiting for host 1" in group.leader.log)
         follower = group.host(1, model=tmp_path / "converted", env={"JAX_COMPILATION_CACHE_DIR": str(cache)})

@@ -8,7 +8,7 @@ from jaxserve.engine.trials import judge_bandwidth
 from jaxserve.errors import StartupError
 from jaxserve.supervisor.facts import host_facts, mismatch
 from tests.support.checkpoints import copy, edit_json, edit_tensors
-from tests.support.servers import free_ports, until
+from tests.support.servers import reserved_port, until
 
 OLDER = "from jaxserve_client import _version; import jaxserve_client; jaxserve_client.__version__ = '0.0.9'"
 
@@ -22,7 +22,7 @@ def retrained(folder):
 
 @pytest.fixture
 def host(serve):
-    flags = "-tp=2", "--nnodes=2", f"--master-port={free_ports()[0]}"
+    flags = "-tp=2", "--nnodes=2", f"--master-port={reserved_port()}"
     return lambda rank, *more, model="qwen2-tiny", **options: serve(model, *flags, f"-r={rank}", *more, **options)
 
 

@@ -7,7 +7,7 @@ import http.client
 import json
 import os
 import re
-import socket
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -15,15 +15,18 @@ import time
 
 import grpc
 import openai
+import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve import Client
+from jaxserve.supervisor.ports import reserve_port
 from tests.support.checkpoints import CHECKPOINTS
 
 # Few buckets, and the same ones in every test, so that engines find each other's programs in the cache.
 SMALL = {"device": "cpu", "dtype": "float32", "max_num_seqs": 8, "max_num_batched_tokens": 16}
 JAXSERVE = [sys.executable, "-m", "jaxserve"]
+_reservations = []  # They last as long as the tests' process.
 
 # Makes each step of the engine take a while, so that a test can act in mid-stream.
 SLOW_STEPS = """
@@ -48,14 +51,38 @@ def alive(pid):
     return bool(state) and not state.startswith("Z")
 
 
+def environment(changes):
+    """This process's variables with these changes. A value of None removes one."""
+    return {name: value for name, value in (os.environ | (changes or {})).items() if value is not None}
+
+
 def jaxserve(*arguments, env=None, **options):
     command = [*JAXSERVE, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=os.environ | (env or {}), **options)
+    return subprocess.run(command, capture_output=True, text=True, timeout=300, env=environment(env), **options)
 
 
-def free_ports():
-    with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as two:
-        return one.getsockname()[1], two.getsockname()[1]
+def as_stranger():
+    """The words that run a command as a user with no passwd entry, who owns our files but has none of root's powers."""
+    prefix = ["unshare", "--user", "--map-user=54321", "--map-group=54321"]
+    if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
+        pytest.skip("needs unshare, and user namespaces")
+    return prefix
+
+
+@contextlib.contextmanager
+def read_only(folder):
+    """For a command that runs `as_stranger`."""
+    subprocess.run(["chmod", "-R", "a-w", folder], check=True)
+    try:
+        yield
+    finally:
+        subprocess.run(["chmod", "-R", "u+w", folder], check=True)
+
+
+def reserved_port():
+    """A port that refuses connections, and that the kernel gives only to a server that asks for it by its number."""
+    _reservations.append(reserve_port("127.0.0.1"))
+    return _reservations[-1].getsockname()[1]
 
 
 def in_engine(folder, code, server_code="pass"):
@@ -69,7 +96,9 @@ def in_engine(folder, code, server_code="pass"):
 
 
 class Server:
-    def __init__(self, folder, model, *flags, engine_code="pass", server_code="", env=None, small=True):
+    def __init__(
+        self, folder, model, *flags, engine_code="pass", server_code="", env=None, small=True, prefix=(), cwd=None
+    ):
         folder.mkdir()
         self._log, self.termination_log = folder / "log", folder / "termination-log"
         self.termination_log.touch()
@@ -80,8 +109,9 @@ class Server:
         defaults = [f"--{name}={value}" for name, value in SMALL.items()] if small else ["--device=cpu"]
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*JAXSERVE, "serve", str(model), "--port=0", "--grpc-port=0", *defaults, *map(str, flags)],
-                env=os.environ | (env or {}) | in_engine(folder, engine_code, server_code),
+                [*prefix, *JAXSERVE, "serve", str(model), "--port=0", "--grpc-port=0", *defaults, *map(str, flags)],
+                env=environment(env) | in_engine(folder, engine_code, server_code),
+                cwd=cwd,
                 stdout=log,
                 stderr=log,
             )
