@@ -31,9 +31,9 @@ class Config:
         "keys, of which a client must send one (default: JAXSERVE_API_KEY or VLLM_API_KEY)",
     )
     ssl_certfile: str | None = _setting(
-        "listening", None, values.text, "PEM certificate chain; both ports then use TLS"
+        "listening", None, values.path, "PEM certificate chain; both ports then use TLS"
     )
-    ssl_keyfile: str | None = _setting("listening", None, values.text, "its private key, unless it is in the same file")
+    ssl_keyfile: str | None = _setting("listening", None, values.path, "its private key, unless it is in the same file")
     allowed_origins: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "origins that CORS allows")
     allowed_methods: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "methods that CORS allows")
     allowed_headers: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "headers that CORS allows")
@@ -45,7 +45,7 @@ class Config:
         "model", "", values.text, "Hugging Face id, a folder in that layout, or one that convert wrote"
     )
     revision: str | None = _setting("model", None, values.text, "branch, tag or commit of a Hugging Face id")
-    download_dir: str | None = _setting("model", None, values.text, "folder in place of Hugging Face's own cache")
+    download_dir: str | None = _setting("model", None, values.path, "folder in place of Hugging Face's own cache")
     tokenizer: str | None = _setting("model", None, values.text, "id or folder of a tokenizer other than the model's")
     tokenizer_mode: str = _setting(
         "model",
@@ -142,7 +142,7 @@ class Config:
     max_loras: int = _setting("adapters", 4, values.count, "most adapters in a step; others wait to be swapped in")
     max_lora_rank: int = _setting("adapters", 16, values.count, "highest rank of an adapter")
     lora_folder: str | None = _setting(
-        "adapters", None, values.text, "lets clients load adapters from within this folder, and unload any"
+        "adapters", None, values.path, "lets clients load adapters from within this folder, and unload any"
     )
 
     disable_log_requests: bool = _setting("logging", False, values.switch, "no line for each request")

@@ -14,7 +14,7 @@ _FIX = "one `name: value` on each line, such as `max-model-len: 8192`"
 
 
 def read_config_file(location: str | os.PathLike[str]) -> dict[str, Any]:
-    path = Path(location).expanduser()
+    path = Path(os.path.expanduser(location))
     try:
         # Values stay text, for the settings' own parsers: YAML would read the revision 0123 as the number 83.
         root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)

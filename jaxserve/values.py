@@ -26,6 +26,12 @@ def text(value: object) -> str:
     return str(value)
 
 
+def path(value: object) -> str:
+    if os.path.expanduser(given := text(value)).startswith("~"):
+        raise Expected("a path without ~, since that names no home folder here")
+    return given
+
+
 def names(value: object) -> tuple[str, ...]:
     return tuple(map(text, value if isinstance(value, list | tuple) else [value]))
 

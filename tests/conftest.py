@@ -11,19 +11,23 @@ from tests.support.servers import Server
 
 # Engines that tests start inherit this. It lies outside the clone, so that a second run compiles nothing.
 os.environ.setdefault("JAX_COMPILATION_CACHE_DIR", str(Path.home() / ".cache" / "jaxserve" / "tests"))
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 16)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
 
-def pytest_configure(config):
-    on_gpu = config.option.markexpr == "gpu"
-    jax.config.update("jax_platforms", "cuda,cpu" if on_gpu else "cpu")
-    if on_gpu:
-        os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # Several processes share the GPU.
+def pytest_addoption(parser):
+    parser.addoption("--reverse", action="store_true", help="run the tests last to first, to show that any order works")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.option.reverse:
+        items.reverse()
 
 
 @pytest.fixture

@@ -5,10 +5,9 @@ from pathlib import Path
 
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint.converted import Converted, is_converted
-from jaxserve.checkpoint.hub import Source
 from jaxserve.checkpoint.quant_formats import stored_tensors
 from jaxserve.checkpoint.quant_survey import settle_schemes
-from jaxserve.checkpoint.tensors import DTYPES, Expected, Safetensors, check_headers, weight_files
+from jaxserve.checkpoint.tensors import DTYPES, Expected, Safetensors, check_headers
 from jaxserve.errors import StartupError
 from jaxserve.models.weights import published_shapes
 
@@ -40,16 +39,15 @@ def expected_tensors(model: Architecture, tensors: Stored) -> dict[str, Expected
     return expected
 
 
-def fetch_tensors(source: Source, model: Architecture) -> tuple[Stored, Architecture]:
-    """Downloads them if need be, and checks them against the model. Returns that as the tensors show it to be."""
-    source.fetch(weight_files(source.folder))
-    tensors = open_tensors(source.folder)
-    model = settle_schemes(model, tensors, source.folder)
+def open_checked_tensors(folder: Path, model: Architecture) -> tuple[Stored, Architecture]:
+    """Checks the tensors against the model, and returns the model as they show it to be."""
+    tensors = open_tensors(folder)
+    model = settle_schemes(model, tensors, folder)
     expected = expected_tensors(model, tensors)
-    check_headers(source.folder, tensors.headers, expected)
+    check_headers(folder, tensors.headers, expected)
     unused = [name for name in tensors.headers if name not in expected and not name.endswith(_OF_NO_USE)]
     if model.schemes:
-        unused = [name for name in unused if not _is_blank(name, model, tensors, source.folder)]
+        unused = [name for name in unused if not _is_blank(name, model, tensors, folder)]
     if unused:
         log.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
     return tensors, model

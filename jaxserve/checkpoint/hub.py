@@ -1,13 +1,20 @@
-"""Turns a Hugging Face id or a folder into a folder, downloading only the files that will be read."""
+"""Turns a Hugging Face id or a folder into a folder, downloading only the files that will be read.
 
-import glob
+An id means the newest commit of its revision. If that cannot be had, it means the last commit that is cached in full.
+"""
+
+import contextlib
+import logging
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from jaxserve.cache_home import private_temporary_folder, user_cache
 from jaxserve.errors import StartupError
+
+log = logging.getLogger("jaxserve")
 
 CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
 MODEL_FILES = (*CONFIG_FILES, "model.safetensors.index.json")
@@ -21,60 +28,108 @@ TOKENIZER_FILES = (
     *TEMPLATE_FILES.values(),
 )
 
+# How long the Hub may stay silent, when a cached commit could serve in its place and when none could.
+SILENCE_WITH_FALLBACK_SECONDS = 20
+SILENCE_WITHOUT_FALLBACK_SECONDS = 50
+
+WeightFiles = Callable[[Path], list[str]]  # Names the files of weights, given a folder with the small files.
+
 
 @dataclass(frozen=True)
 class Source:
-    name: str
+    """A folder with a checkpoint's small files."""
+
     folder: Path
-    commit: str | None  # None for a local folder.
-    cache: str | None = None
-
-    def absent(self, files: Iterable[str]) -> list[str]:
-        """Those that are still to be downloaded."""
-        return [name for name in files if self.commit and not (self.folder / name).exists()]
-
-    def fetch(self, files: Iterable[str]) -> None:
-        """Brings more files of the same commit into `folder`. Those that the repository lacks stay absent."""
-        if absent := self.absent(files):
-            _download(self.name, self.commit, self.cache, absent, progress=True)
+    # Set while weights are missing. It returns the folder that has them, which is another if a cached commit steps in.
+    download_weights: Callable[[], Path] | None = None
 
 
-def locate(name: str, revision: str | None, cache: str | None, files: Iterable[str]) -> Source:
-    path = Path(name).expanduser()
+def locate(
+    name: str, revision: str | None, cache: str | None, files: Sequence[str], weight_files: WeightFiles = lambda _: []
+) -> Source:
+    """Downloads those of `files` that the repository has, and leaves the weights until the caller asks for them."""
+    path = Path(os.path.expanduser(name))
     if path.is_dir():
         if revision:
             raise StartupError(f"--revision is for a Hugging Face id, but {name} is a folder", "leave it out")
-        return Source(name, path.absolute(), None)
+        return Source(path.absolute())
     if path.exists():
         raise StartupError(f"{name} is a file", "the folder that holds config.json and the .safetensors files")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise StartupError(f"there is no folder {name}", "check the path, or give a Hugging Face id: owner/name")
-    folder = _download(name, revision, cache, files, progress=False)
-    return Source(name, folder, folder.name, cache)
+    return _Download(name, revision or "main", cache, files, weight_files).start()
 
 
-def _download(name: str, revision: str | None, cache: str | None, files: Iterable[str], *, progress: bool) -> Path:
-    from huggingface_hub import errors, snapshot_download  # Takes a quarter of a second, which a folder is spared.
-    from huggingface_hub.utils.tqdm import tqdm
+class _Download:
+    """Decides which commit of a repository serves."""
 
-    class Silent(tqdm):
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options | {"disable": True})  # type: ignore[no-untyped-call]
+    def __init__(
+        self, name: str, revision: str, cache: str | None, files: Sequence[str], weight_files: WeightFiles
+    ) -> None:
+        cache = _choose_cache(cache)
+        # huggingface_hub reads its variables as it is imported. That takes a quarter of a second, too.
+        from jaxserve.checkpoint.hub_repository import Repository
 
-    patterns, bar = [glob.escape(file) for file in files], None if progress else Silent
+        self._repository = Repository(name, revision, cache)
+        self._files = files
+        self._weight_files = weight_files
+        self._fallback = next(filter(self._is_complete, self._repository.known_commits()), None)
+
+    def start(self) -> Source:
+        silence = SILENCE_WITH_FALLBACK_SECONDS if self._fallback else SILENCE_WITHOUT_FALLBACK_SECONDS
+        try:
+            commit = self._repository.download_newest(self._files, silence=silence, retry=not self._fallback)
+        except StartupError as failure:
+            return self._without_hub(failure)
+        folder = self._repository.folder(commit)
+        if self._repository.has_all(commit, self._weight_files(folder)):
+            self._repository.remember(commit)
+            return Source(folder)
+        return Source(folder, lambda: self._download_weights(commit))
+
+    def _download_weights(self, commit: str) -> Path:
+        """With no fallback, only huggingface_hub's own timeouts apply: it may be waiting for another downloader."""
+        folder = self._repository.folder(commit)
+        silence = SILENCE_WITH_FALLBACK_SECONDS if self._fallback else None
+        try:
+            self._repository.download_weights(commit, self._weight_files(folder), silence=silence)
+        except StartupError as failure:
+            return self._fall_back(failure)
+        self._repository.remember(commit)
+        return folder
+
+    def _without_hub(self, failure: StartupError) -> Source:
+        """If only the small files are cached, they are still of use to a caller that never asks for the weights."""
+        if not self._fallback:
+            for commit in self._repository.known_commits():
+                if self._repository.has_all(commit, self._files):
+                    return Source(self._repository.folder(commit), lambda: self._fall_back(failure))
+        return Source(self._fall_back(failure))
+
+    def _fall_back(self, failure: StartupError) -> Path:
+        if not self._fallback:
+            raise failure
+        level = logging.INFO if self._repository.offline else logging.WARNING
+        log.log(level, "%s; using the cached commit %s", failure.problem, self._fallback)
+        return self._repository.folder(self._fallback)
+
+    def _is_complete(self, commit: str) -> bool:
+        if self._repository.has_all(commit, self._files):
+            with contextlib.suppress(StartupError):  # The index of its weights is damaged.
+                return self._repository.has_all(commit, self._weight_files(self._repository.folder(commit)))
+        return False
+
+
+def _choose_cache(given: str | None) -> str | None:
+    """None leaves the choice to huggingface_hub, which for a user without a home would make a folder named "~"."""
+    if "HF_HOME" in os.environ or user_cache():
+        return given
     try:
-        return Path(
-            snapshot_download(name, revision=revision, cache_dir=cache, allow_patterns=patterns, tqdm_class=bar)
-        )
-    except errors.GatedRepoError:
-        fix = f"ask for access at https://huggingface.co/{name}, then set HF_TOKEN"
-        raise StartupError(f"{name} is gated, and this machine has no access to it", fix) from None
-    except errors.RevisionNotFoundError:
-        raise StartupError(f"{name} has no revision {revision}", "check --revision") from None
-    except (errors.RepositoryNotFoundError, errors.HFValidationError):
-        fix = "check the spelling; for a private model, set HF_TOKEN"
-        raise StartupError(f"{name} is neither a folder nor a model on Hugging Face", fix) from None
-    except Exception as error:  # The hub's HTTP library, and so its errors, differ from version to version.
-        cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")
-        fix = "check the spelling, the network and the free disk space; for a private model, set HF_TOKEN"
-        raise StartupError(f"{name} is not a folder, and could not be downloaded ({cause})", fix) from None
+        home = private_temporary_folder() / "huggingface"
+    except OSError as error:
+        raise StartupError(f"there is no home or temporary folder for downloads ({error})", "set HF_HOME") from None
+    os.environ["HF_HOME"] = str(home)
+    if given := given or os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE"):
+        return given
+    log.warning("this user has no home folder, so downloads go to %s; HF_HOME names another place", home)
+    return str(home / "hub")

@@ -3,6 +3,7 @@
 import gc
 import time
 
+from jaxserve.engine.cache_repair import replace_damaged_entries
 from jaxserve.engine.devices import leave_cores_to_kernels
 from jaxserve.engine.link import Link
 from jaxserve.engine.loop import Engine
@@ -16,6 +17,7 @@ from jaxserve.messages import Adapter, Examine, Forget, Heartbeat, Order, Refusa
 
 def serve(link: Link[ToEngine]) -> None:
     gc.disable()  # Tracing makes many objects, and nearly all of them stay.
+    replace_damaged_entries()
     first, *_ = link.receive(wait=None)  # Only aborts can follow it, and there is nothing yet to abort.
     try:
         if isinstance(first, Examine):

@@ -93,7 +93,7 @@ def template_source(given: str) -> str:
     if not os.path.isfile(os.path.expanduser(given)) and ("{{" in given or "{%" in given):
         return given
     try:
-        return Path(given).expanduser().read_text(encoding="utf-8-sig")
+        return Path(os.path.expanduser(given)).read_text(encoding="utf-8-sig")
     except (OSError, UnicodeError) as error:
         problem = f"--chat-template {given} cannot be read: {error}"
         raise StartupError(problem, "a Jinja file in UTF-8, or the template itself") from None

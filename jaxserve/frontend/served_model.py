@@ -10,7 +10,7 @@ from msgspec.structs import asdict
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.converted import is_converted, read_manifest
-from jaxserve.checkpoint.formats import Stored, expected_tensors, fetch_tensors
+from jaxserve.checkpoint.formats import Stored, expected_tensors, open_checked_tensors
 from jaxserve.checkpoint.hf_config import Generation, check_length, read_architecture, read_generation
 from jaxserve.checkpoint.tensors import weight_files
 from jaxserve.checkpoint.tokenizer_config import read_tokenizer_config
@@ -81,13 +81,17 @@ class ServedModel:
 
 def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
     """Finds every mistake that the small files can show before it downloads the weights, and reads none of those."""
-    own_tokenizer = config.tokenizer in (None, config.model)
-    source = hub.locate(
-        config.model,
-        config.revision,
-        config.download_dir,
-        hub.MODEL_FILES + (hub.TOKENIZER_FILES if own_tokenizer else ()),
-    )
+    files = hub.MODEL_FILES + (hub.TOKENIZER_FILES if _has_own_tokenizer(config) else ())
+    needed_weights = weight_files if config.load_format != "dummy" else lambda _: []
+    source = hub.locate(config.model, config.revision, config.download_dir, files, needed_weights)
+    return _open_source(config, source, download_weights=download_weights)
+
+
+def _has_own_tokenizer(config: Config) -> bool:
+    return config.tokenizer in (None, config.model)
+
+
+def _open_source(config: Config, source: hub.Source, *, download_weights: bool) -> ServedModel:
     if is_converted(source.folder):
         read_manifest(source.folder)  # Its other files may be missing, or mean something else in a newer format.
     architecture, generation = read_architecture(source.folder, config), read_generation(source.folder)
@@ -102,7 +106,7 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
 
     folder = (
         source.folder
-        if own_tokenizer
+        if _has_own_tokenizer(config)
         else hub.locate(str(config.tokenizer), None, config.download_dir, hub.TOKENIZER_FILES).folder
     )
     about = read_tokenizer_config(folder)
@@ -123,8 +127,11 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
     tensors, adapters = None, Adapters(config, architecture)
     if config.load_format == "dummy":
         log.warning("--load-format dummy: the weights are made up, so replies are noise")
-    elif download_weights or not source.absent(weight_files(source.folder)):
-        tensors, architecture = fetch_tensors(source, architecture)
+    elif download_weights or not source.download_weights:
+        complete = source.download_weights() if source.download_weights else source.folder
+        if complete != source.folder:  # An older commit steps in, whose config and tokenizer may differ too.
+            return _open_source(config, hub.Source(complete), download_weights=download_weights)
+        tensors, architecture = open_checked_tensors(source.folder, architecture)
     known_eos = frozenset(token for token in eos_ids if token is not None)
     return ServedModel(
         source.folder, folder, tensors, architecture, generation, tokenizer, template, known_eos, adapters

@@ -6,11 +6,11 @@ import importlib.util
 import logging
 import os
 import sys
-import tempfile
 from pathlib import Path
 
 from jaxserve.config import KEY_VARIABLES, SECRET_VARIABLE, Config
 from jaxserve.errors import StartupError
+from jaxserve.supervisor.compile_cache import compile_cache_variables
 
 log = logging.getLogger("jaxserve")
 
@@ -47,9 +47,6 @@ def has_nvidia_gpu(root: Path = Path("/")) -> bool:
 
 def engine_environment(config: Config) -> dict[str, str]:
     """Ours, with defaults that the user's own variables override, and settings that nothing may."""
-    defaults = {"JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0", "JAX_PERSISTENT_CACHE_MIN_ENTRY_SIZE_BYTES": "-1"}
-    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
-        defaults["JAX_COMPILATION_CACHE_DIR"] = _compile_cache()
     fixed = {
         # The engine must find what its parent found, even in a notebook that changed sys.path.
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
@@ -76,7 +73,7 @@ def engine_environment(config: Config) -> dict[str, str]:
         # XLA would share the tuning of a program among the hosts, and wait for one that has it cached or never runs it.
         fixed["XLA_FLAGS"] = f"{inherited.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false".strip()
         fixed |= _SEVERAL_HOSTS
-    environment = defaults | inherited | fixed
+    environment = compile_cache_variables() | inherited | fixed
     if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", ""):
         log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")
     return environment
@@ -97,16 +94,3 @@ def rehearsal_environment() -> dict[str, str]:
         "CUDA_VISIBLE_DEVICES": "",
         "JAX_ENABLE_COMPILATION_CACHE": "0",
     }
-
-
-def _compile_cache() -> str:
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "jaxserve" / "compiled"
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        log.warning(
-            "every start will compile, as %s cannot be written (%s); set JAX_COMPILATION_CACHE_DIR", folder, error
-        )
-        return ""
-    return str(folder)

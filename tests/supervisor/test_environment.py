@@ -43,11 +43,3 @@ def test_an_engine_sees_only_the_gpus_of_its_mesh_and_cannot_move_to_the_cpu(mon
     assert {name: value for name, value in environment.items() if "MEM_FRACTION" in name} == {
         "XLA_CLIENT_MEM_FRACTION": "0.5"
     }
-
-
-def test_a_cache_that_cannot_be_written_is_a_warning(tmp_path, monkeypatch, caplog):
-    (tmp_path / "file").touch()
-    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "file"))
-    assert engine_environment(Config(model="m", device="cpu"))["JAX_COMPILATION_CACHE_DIR"] == ""
-    assert "every start will compile" in caplog.text

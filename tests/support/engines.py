@@ -4,9 +4,8 @@ import itertools
 
 import jax
 
-from jaxserve.checkpoint.formats import fetch_tensors
+from jaxserve.checkpoint.formats import open_checked_tensors
 from jaxserve.checkpoint.hf_config import read_architecture
-from jaxserve.checkpoint.hub import Source
 from jaxserve.config import Config
 from jaxserve.engine.batch import Limits
 from jaxserve.engine.programs import Programs
@@ -28,7 +27,7 @@ _ids = itertools.count()
 def opened(folder, config):
     """The tensors, and the architecture as they show it to be."""
     model = read_architecture(folder, config)
-    return fetch_tensors(Source("", folder, None), model)
+    return open_checked_tensors(folder, model)
 
 
 def start(folder, **settings):
