@@ -20,13 +20,16 @@ class Server:
     address: str
     pid: int
 
-    def __init__(self, log: asyncio.StreamReader) -> None:
+    def __init__(self, log: asyncio.StreamReader, echo: bool) -> None:
         self.log = ""
+        self._echo = echo
         self._reader = asyncio.create_task(self._read(log))
 
     async def _read(self, log: asyncio.StreamReader) -> None:
         async for line in log:
             self.log += line.decode()
+            if self._echo:
+                print(line.decode(), end="", file=sys.stderr)
 
     async def found(self, pattern: str, count: int = 1) -> Any:
         """Waits for the log's `count`th match."""
@@ -42,17 +45,17 @@ class Server:
 
 @contextlib.asynccontextmanager
 async def launched(
-    arguments: list[str], cache: str | None = None, env: dict[str, str] | None = None
+    arguments: list[str], cache: str | None = None, env: dict[str, str] | None = None, *, echo: bool = False
 ) -> AsyncIterator[Server]:
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-m", "jaxserve", "serve", *arguments, "--host=127.0.0.1", "--port=0", "--grpc-port=0"),
+        *(sys.executable, "-P", "-m", "jaxserve", "serve", *arguments, "--host=127.0.0.1", "--port=0", "--grpc-port=0"),
         env=os.environ | (env or {}) | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {}),
         stdout=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,
     )
     assert process.stderr
     try:
-        server = Server(process.stderr)
+        server = Server(process.stderr, echo)
         address, http = await server.found(r"gRPC on (\S+), HTTP on (\S+)")
         server.client, server.url = AsyncClient(address), f"http://{http}"
         server.address, server.pid = address, process.pid

@@ -9,7 +9,7 @@ GPUS_A_HOST = 8  # What a plan assumes where --nnodes does not say.
 
 
 class Tiles(NamedTuple):
-    """Chosen by arithmetic. `benchmarks/gpu.py` sweeps them on a real GPU and prints the best."""
+    """Chosen by arithmetic. `scripts/check-gpu --stage sweep` tries others on a real GPU, and prints the best."""
 
     decode_block: int
     decode_stages: int

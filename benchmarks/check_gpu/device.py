@@ -1,0 +1,51 @@
+"""Opens the device, or a whole engine, inside a stage's own process."""
+
+import dataclasses
+from pathlib import Path
+from typing import NamedTuple
+
+from check_gpu.check import Check
+from jaxserve.checkpoint.formats import open_checked_tensors
+from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.config import Config
+from jaxserve.engine import devices
+from jaxserve.engine.cache_repair import replace_damaged_entries
+from jaxserve.engine.loop import Engine
+from jaxserve.engine.startup import start_engine
+from jaxserve.messages import FromEngine, Progress, Ready, Start
+from jaxserve_kernels.attention.backends import Target
+from jaxserve_sharding.gpus import Gpu
+
+# More than the largest step here needs. Giving the figure spares the compile that would measure it.
+_WORKING_BYTES = 4 * 2**30
+
+
+class Device(NamedTuple):
+    target: Target
+    dtype: str  # The 16-bit type that it serves in.
+    pallas: str  # The name of the Pallas backend on it.
+    limits: Gpu | None
+
+
+def open_device(check: Check) -> Device:
+    replace_damaged_entries()  # An earlier stage may have been killed while it wrote one.
+    config = Config(device=check.device, dtype="float16" if check.toy else "auto")
+    config = dataclasses.replace(config, attention_backend="xla", linear_backend="xla")  # No native kernel is built.
+    mesh, target, dtype = devices.open_mesh(config, "bfloat16", _log)
+    limits = check.limits_of(mesh.devices.flat[0].device_kind)
+    if check.toy:
+        return Device(target._replace(cores=2), dtype, "pallas-interpret", limits)
+    return Device(target, dtype, "pallas", limits)
+
+
+def open_engine(folder: Path, config: Config) -> tuple[Engine, Ready]:
+    replace_damaged_entries()
+    model = read_architecture(folder, config)
+    if config.load_format != "dummy":
+        _, model = open_checked_tensors(folder, model)
+    return start_engine(Start(config, model, str(folder), {}, _WORKING_BYTES), _log)
+
+
+def _log(message: FromEngine) -> None:
+    if not (isinstance(message, Progress) and message.done):
+        print(message)

@@ -1,0 +1,47 @@
+"""The model that is timed, with made-up weights, and the least time that the hardware needs for its work."""
+
+import json
+from pathlib import Path
+
+from check_gpu import ROOT
+from check_gpu.check import Check
+from jaxserve.architecture import Architecture
+from jaxserve_sharding.gpus import Gpu
+
+CHECKPOINTS = ROOT / "tests" / "checkpoints"
+_TOY_SIZES = {
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "vocab_size": 256,
+}
+_BYTES_A_NUMBER = 2
+
+
+def model_folder(check: Check) -> Path:
+    """It holds Llama-3.1-8B's config.json alone, which at toy size is shrunk."""
+    folder = CHECKPOINTS / "llama-3.1-8b-shape"
+    if not check.toy:
+        return folder
+    config = json.loads((folder / "config.json").read_text())
+    (check.scratch / "config.json").write_text(json.dumps(config | _TOY_SIZES))
+    return check.scratch
+
+
+def least_seconds(model: Architecture, gpu: Gpu, *, streams: int, context: float, new_tokens: int = 1) -> float:
+    """For one step in which each stream has `new_tokens` at the end of its context, and samples one token.
+
+    The step must read the weights and each context's KV once, and do its arithmetic. The slower of the two decides.
+    """
+    layers = len(model.windows)
+    head = model.vocab * model.embed
+    body = sum(rows * columns for name, (rows, columns) in model.matrices().items() if name != "lm_head")
+    kv_numbers = streams * context * layers * 2 * model.kv_heads * model.head_dim
+    bytes_read = (body + head + kv_numbers) * _BYTES_A_NUMBER
+
+    visible_pairs = new_tokens * (context - new_tokens / 2)
+    attention = 2 * visible_pairs * layers * model.heads * model.head_dim
+    operations = 2 * streams * (new_tokens * body + head + attention)
+    return max(bytes_read / (gpu.bandwidth * 1e9), operations / (gpu.teraflops * 1e12))

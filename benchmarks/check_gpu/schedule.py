@@ -1,0 +1,43 @@
+"""The list of stages, most valuable first, in groups whose time limits add up to less than ten minutes."""
+
+from typing import NamedTuple
+
+
+class Stage(NamedTuple):
+    name: str
+    function: str  # As "module.function", within `check_gpu.stages`.
+    seconds: int  # Its time limit.
+    about: str
+    xla_flags: str = ""
+    devices: int = 1  # The most that it uses.
+
+
+GROUPS = [
+    [
+        Stage("doctor", "machine.doctor", 90, "versions, and jaxserve doctor"),
+        Stage("attention", "attention.llama_shapes", 150, "attention against NumPy, at Llama-3.1-8B's shapes"),
+        Stage("tokens", "tokens.plain", 300, "transformers' tokens and logprobs, through CUDA graphs", devices=2),
+    ],
+    [
+        Stage("step", "step.measure", 300, "Llama-3.1-8B's step, with its time by kernel"),
+        Stage(
+            "step-cublas",
+            "step.measure",
+            250,
+            "the same, with cuBLAS in place of Triton's matmuls",
+            xla_flags="--xla_gpu_enable_triton_gemm=false",
+        ),
+    ],
+    [Stage("serve", "serve.measure", 560, "a real server: its start, jaxserve bench, and a killed engine")],
+    [
+        Stage("attention-speed", "attention_speed.compare", 150, "attention's speed, beside cuDNN and XLA"),
+        Stage("attention-shapes", "attention.other_shapes", 180, "attention against NumPy, at other shapes"),
+        Stage("quantised", "quantised.check_and_measure", 210, "quantised matmuls against NumPy, and their speed"),
+    ],
+    [
+        Stage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),
+        Stage("sanitizer", "sanitizer.memcheck", 150, "the Pallas kernels under compute-sanitizer"),
+        Stage("sweep", "attention_speed.sweep", 240, "other tile sizes for the attention kernels"),
+    ],
+]
+STAGES = {stage.name: stage for group in GROUPS for stage in group}

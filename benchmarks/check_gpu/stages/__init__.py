@@ -1,0 +1,1 @@
+"""The stages' own code. Each stage is a function that takes a `Check`, and runs in a process of its own."""

@@ -1,0 +1,76 @@
+"""Compares the Pallas and XLA versions of paged attention with dense attention in NumPy."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from check_gpu.check import Check
+from check_gpu.device import Device, open_device
+from check_gpu.report import Figure
+from jaxserve_kernels.attention import backends
+from jaxserve_kernels.attention import check as reference
+from jaxserve_kernels.attention.paged import Shapes
+
+_TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2}  # What rounding a result of up to 4, and its weights, can cost.
+_RUNS = 50  # A race shows only now and then.
+
+
+class Batch(NamedTuple):
+    name: str
+    shapes: Shapes
+    spans: list[tuple[int, int]]  # For each request, its new tokens and its length.
+    tokens: int
+    window: int | None = None
+    rows: int = 8
+
+
+_EDGES = [(1, length) for length in (1, 15, 16, 17, 64, 65, 129, 5000)]
+_MIXED = [(1, 3000), (700, 700), (1, 1), (333, 2500), (2, 130), (1, 257)]
+_LLAMA = Shapes(kv_heads=8, group=4, dim=128, page_size=16, dtype="bfloat16")
+
+LLAMA_BATCHES = [
+    Batch("decode at the edges of pages", _LLAMA, _EDGES, 8),
+    Batch("prompts and decode, more tiles than SMs", _LLAMA, _MIXED, 1100),
+    Batch("162 streams and a prompt", _LLAMA, [*_EDGES[:-1] * 23, (1, 20000), (50, 50)], 256, rows=256),
+]
+OTHER_BATCHES = [
+    Batch("float16", Shapes(2, 4, 128, 16, "float16"), _EDGES, 8),
+    Batch("32,768 tokens on one KV head", Shapes(1, 16, 128, 16, "bfloat16"), [(1, 32768)], 8),
+    Batch("heads of 64, pages of 32, a window", Shapes(3, 3, 64, 32, "float16"), _MIXED, 1100, window=500),
+    Batch("pages of 128, a window", Shapes(1, 8, 128, 128, "float16"), _MIXED, 2048, window=2048),
+    Batch("no grouping, a short window", Shapes(2, 1, 64, 16, "bfloat16"), _EDGES, 16, window=20),
+]
+_TOY_BATCH = Batch("toy", Shapes(1, 2, 64, 16, "float16"), [(1, 17), (1, 70)], 8)
+
+
+def llama_shapes(check: Check) -> None:
+    _compare_all(check, [_TOY_BATCH] if check.toy else LLAMA_BATCHES)
+
+
+def other_shapes(check: Check) -> None:
+    _compare_all(check, [_TOY_BATCH._replace(window=20)] if check.toy else OTHER_BATCHES)
+
+
+def _compare_all(check: Check, batches: list[Batch]) -> None:
+    device = open_device(check)
+    for batch in batches:
+        if device.dtype == "float16":  # A V100 has no bfloat16.
+            batch = batch._replace(shapes=batch.shapes._replace(dtype="float16"))
+        _compare(check, device, batch)
+
+
+def _compare(check: Check, device: Device, batch: Batch) -> None:
+    inputs = reference.random_batch(batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows)
+    wanted = reference.dense(*inputs, batch.window)
+    for backend in ("xla", device.pallas):
+        name = f"{backend}, {batch.name}: largest error"
+        if obstacle := backends.obstacle(backend, batch.shapes, device.target):
+            check.record(name, Figure(f"not run: {obstacle}"))
+            continue
+        with check.attempt(name):
+            attention = backends.load(backend, device.target)
+            errors = []
+            for _ in range(1 if check.toy else _RUNS):
+                result = np.asarray(reference.run(attention, *inputs, batch.window), np.float32)
+                errors.append(np.abs(result - wanted).max())
+            check.record_error(name, float(np.max(errors)), _TOLERANCES[batch.shapes.dtype])

@@ -1,0 +1,177 @@
+"""Times one layer of attention: Pallas beside cuDNN and XLA, and Pallas with other tile sizes."""
+
+import statistics
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from check_gpu.check import Check
+from check_gpu.device import Device, open_device
+from check_gpu.report import Figure
+from check_gpu.timing import Program, time_programs
+from jaxserve_kernels.attention import backends
+from jaxserve_kernels.attention.paged import Attention, Rows, Shapes
+from jaxserve_sharding.gpus import Tiles
+
+_PAGE = 16
+_CALLS = 20
+
+
+class Case(NamedTuple):
+    """A batch of equal requests. With one new token each, it is decode."""
+
+    requests: int
+    new_tokens: int
+    length: int
+    kv_heads: int = 8
+    group: int = 4
+    dim: int = 128
+    layers: int = 8  # Each has its own KV, so that none finds the last one's in L2.
+
+    @property
+    def phase(self) -> str:
+        return "decode" if self.new_tokens == 1 else "prefill"
+
+    @property
+    def name(self) -> str:
+        return f"{self.phase}, {self.requests} x {self.length:,} tokens, {self.kv_heads} x {self.group} heads"
+
+    def rate(self, seconds: float | str) -> float | str:
+        """GB/s of KV read in decode, and TFLOP/s of causal attention in prefill."""
+        if isinstance(seconds, str):
+            return seconds
+        kv_numbers = 2 * self.layers * self.requests * self.kv_heads * self.dim
+        if self.phase == "decode":
+            return 2 * kv_numbers * self.length / seconds / 1e9
+        visible_pairs = self.new_tokens * (self.length - self.new_tokens / 2)
+        return 2 * kv_numbers * self.group * visible_pairs / seconds / 1e12
+
+
+class Inputs(NamedTuple):
+    queries: jax.Array
+    pools: list[jax.Array]
+    rows: Rows
+
+
+CASES = [Case(32, 1, 2048), Case(1, 4096, 4096), Case(256, 1, 1024), Case(1, 1, 8192), Case(1, 1, 32768, 1, 16)]
+TILE_CHANGES: dict[str, list[dict[str, int]]] = {
+    "decode": [
+        *({"decode_block": block, "decode_stages": stages} for block, stages in ((64, 3), (64, 4), (128, 2))),
+        *({"decode_items_per_core": count} for count in (2, 3, 12)),
+    ],
+    "prefill": [{"prefill_block": 64, "prefill_stages": stages} for stages in (2, 3, 4)],
+}
+_TOY_CASES = [Case(1, 1, 80, 1, 2, 64, layers=1), Case(1, 16, 16, 1, 2, 64, layers=1)]
+
+
+def compare(check: Check) -> None:
+    device = open_device(check)
+    dense_name: Literal["xla", "cudnn"] = "xla" if check.toy else "cudnn"
+    for case in _TOY_CASES if check.toy else CASES:
+        inputs = make_inputs(case, device.dtype)
+        serving = "xla" if _pallas_obstacle(case, device) else device.pallas
+        programs = {name: paged_program(backends.load(name, device.target), inputs) for name in (serving, "xla")}
+        programs[f"{dense_name}, unpaged"] = dense_program(dense_name, case, inputs)
+        times = time_programs(programs, 1 if check.toy else _CALLS)
+
+        rates = {name: case.rate(seconds) for name, seconds in times.items()}
+        rate = rates.pop(serving)
+        figure = Figure(rate, "GB/s" if case.phase == "decode" else "TFLOP/s", not isinstance(rate, str), beside=rates)
+        if device.limits:
+            figure.limit = device.limits.bandwidth if case.phase == "decode" else device.limits.teraflops
+        check.record(f"{serving}, {case.name}", figure)
+
+
+def sweep(check: Check) -> None:
+    """A change is advised if it saves 2% in the geometric mean of its phase's cases."""
+    device = open_device(check)
+    cases = _TOY_CASES[:1] if check.toy else CASES
+    if obstacle := _pallas_obstacle(cases[0], device):
+        check.record("tile sizes", Figure(f"not run: {obstacle}"))
+        return
+    best = Tiles(**{name: getattr(device.target.tuning, name) for name in Tiles._fields})
+    for phase in dict.fromkeys(case.phase for case in cases):
+        changes = TILE_CHANGES[phase][: 1 if check.toy else None]
+        candidates = {", ".join(f"{key}={value}" for key, value in change.items()): change for change in changes}
+        tiles = {name: best._replace(**change) for name, change in candidates.items()}
+        ratios = [_time_ratios(check, device, case, best, tiles) for case in cases if case.phase == phase]
+        means = {
+            name: statistics.geometric_mean(each[name] for each in ratios)
+            for name in tiles
+            if all(name in each for each in ratios)
+        }
+        fastest = min(means, key=means.__getitem__, default=None)
+        if fastest and means[fastest] < 0.98:
+            best = tiles[fastest]
+    check.record("the best tile sizes, for the GPU table", Figure(repr(best)))
+
+
+def _time_ratios(check: Check, device: Device, case: Case, usual: Tiles, others: dict[str, Tiles]) -> dict[str, float]:
+    """The time with each other set of sizes that works, over the time with the usual ones."""
+    inputs = make_inputs(case, device.dtype)
+    programs = {
+        name: paged_program(backends.load(device.pallas, device.target._replace(tuning=tiles)), inputs)
+        for name, tiles in ({"usual": usual} | others).items()
+    }
+    times = time_programs(programs, 1 if check.toy else _CALLS)
+    base = times.pop("usual")
+    if isinstance(base, str):
+        raise RuntimeError(f"the usual sizes {base}")
+    beside = {f"{name}:": each if isinstance(each, str) else each / case.layers * 1e6 for name, each in times.items()}
+    check.record(case.name, Figure(base / case.layers * 1e6, "us", beside=beside))
+    return {name: seconds / base for name, seconds in times.items() if not isinstance(seconds, str)}
+
+
+def _pallas_obstacle(case: Case, device: Device) -> str | None:
+    shapes = Shapes(case.kv_heads, case.group, case.dim, _PAGE, device.dtype)
+    return backends.obstacle(device.pallas, shapes, device.target)
+
+
+def make_inputs(case: Case, dtype: str) -> Inputs:
+    """The pages are shuffled, and the batch is padded to the engine's smallest bucket."""
+    num_pages = case.requests * case.length // _PAGE
+    num_rows = max(case.requests, 8)
+    num_tokens = max(case.requests * case.new_tokens, 8)
+    keys = jax.random.split(jax.random.key(0), case.layers + 1)
+    queries = jax.random.normal(keys[0], (num_tokens, case.kv_heads, case.group, case.dim), dtype)
+    pools = [jax.random.normal(key, (num_pages, case.kv_heads, 2, _PAGE, case.dim), dtype) for key in keys[1:]]
+
+    real = np.arange(num_rows) < case.requests
+    page_table = np.random.default_rng(0).permutation(num_pages).reshape(case.requests, -1)
+    fields = np.cumsum([0, *real * case.new_tokens]), real * case.length, np.arange(num_rows) * real, page_table
+    return Inputs(queries, pools, Rows(*(jnp.asarray(field, jnp.int32) for field in fields)))
+
+
+def paged_program(attention: Attention, inputs: Inputs) -> Program:
+    """It includes the plan, the merge of split contexts, and all else that a step needs around the kernels."""
+    tokens, kv_heads, group, dim = inputs.queries.shape
+    shapes = Shapes(kv_heads, group, dim, _PAGE, inputs.queries.dtype.name)
+    attend = jax.jit(partial(attention.attend, window=None))  # Or Mosaic would lay out each layer's kernels anew.
+
+    def layers(given: Inputs) -> jax.Array:
+        plan = attention.plan(given.rows, tokens=tokens, shapes=shapes, window=None)
+        queries = given.queries
+        for pool in given.pools:
+            queries += attend(queries, pool, plan)
+        return queries
+
+    return Program(layers, inputs)
+
+
+def dense_program(implementation: Literal["xla", "cudnn"], case: Case, inputs: Inputs) -> Program:
+    """Its keys and values lie in one piece, which is the easier task."""
+    attend = partial(jax.nn.dot_product_attention, is_causal=case.phase == "prefill", implementation=implementation)
+
+    def layers(given: Any) -> jax.Array:
+        queries, contexts = given
+        for keys, values in contexts:
+            queries += attend(queries, keys, values)
+        return queries
+
+    queries = inputs.queries[: case.requests * case.new_tokens].reshape(case.requests, case.new_tokens, -1, case.dim)
+    shape = case.requests, case.length, case.kv_heads, case.dim
+    contexts = [(pool[:, :, 0].reshape(shape), pool[:, :, 1].reshape(shape)) for pool in inputs.pools]
+    return Program(layers, (queries, contexts))

@@ -1,0 +1,63 @@
+"""Runs the kernels' start-up checks under NVIDIA's compute-sanitizer, which finds reads and writes out of bounds."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from check_gpu.check import Check
+from check_gpu.report import Figure
+
+_CUDA_BIN = "/usr/local/cuda/bin"
+
+
+def memcheck(check: Check) -> None:
+    """At toy size the same program runs with no sanitizer."""
+    program = [sys.executable, "-P", "-m", __name__, check.device]
+    if check.toy:
+        subprocess.run(program, check=True)
+        check.record("the kernels' checks, with no sanitizer", Figure("passed"))
+        return
+    sanitizer = shutil.which("compute-sanitizer") or shutil.which("compute-sanitizer", path=_CUDA_BIN)
+    if not sanitizer:
+        check.record("memcheck", Figure("not run: compute-sanitizer, from NVIDIA's CUDA toolkit, is not installed"))
+        return
+
+    # Each array gets an allocation of its own, since an overrun within one large arena is no error. XLA probes the
+    # driver with calls that may fail, and those are no errors either.
+    environment = os.environ | {"XLA_PYTHON_CLIENT_ALLOCATOR": "platform", "XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
+    log = check.scratch / "sanitizer.txt"
+    options = ["--tool", "memcheck", "--report-api-errors", "no", "--error-exitcode", "1", "--log-file", str(log)]
+    done = subprocess.run([sanitizer, *options, *program], env=environment)
+    findings = log.read_text(errors="replace") if log.exists() else ""
+    print(findings[:20000])
+    summary = re.search(r"ERROR SUMMARY: (.*)", findings)
+    clean = bool(summary and summary[1] == "0 errors") and done.returncode == 0
+    check.record("memcheck", Figure(f"{summary[1] if summary else 'no summary'}, status {done.returncode}", ok=clean))
+
+
+def _run_kernels(device_name: str) -> None:
+    """Only this process opens the device. It runs what a server would for 4-bit Llama-3.1-8B."""
+    from check_gpu.device import open_device
+    from jaxserve_kernels.attention import backends, check
+    from jaxserve_kernels.attention.paged import Shapes
+    from jaxserve_kernels.quantised import backends as matmuls
+    from jaxserve_kernels.quantised import check as matmul_check
+    from jaxserve_kernels.quantised.form import Shape
+
+    device = open_device(Check(device_name, Path(), None))
+    target = device.target._replace(cores=check.CORES)
+    shapes = Shapes(8, 4, 128, 16, device.dtype)
+    has_pallas = device_name == "cuda" and not backends.obstacle("pallas", shapes, target)
+    backend = "pallas" if has_pallas else "xla"
+    faults = [check.disagreement(backends.load(backend, target), None, shapes, window) for window in (None, 100)]
+    if kernel := matmuls.load(backend, target, device.dtype).kernel:
+        faults.append(matmul_check.disagreement(kernel, Shape(192, 2304, 4, 128, True), device.dtype, (5, 64)))
+    if any(faults):
+        sys.exit(f"a kernel is wrong: {faults}")
+
+
+if __name__ == "__main__":
+    _run_kernels(sys.argv[1])

@@ -1,0 +1,139 @@
+"""Runs tiny checkpoints through the whole engine, and compares with the outputs that transformers gave for them."""
+
+import itertools
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+
+from check_gpu.check import Check
+from check_gpu.device import open_engine
+from check_gpu.llama import CHECKPOINTS
+from check_gpu.report import Figure
+from jaxserve.config import Config
+from jaxserve.engine.loop import Engine
+from jaxserve.messages import Add, Ready, Sampling, Score
+
+_LOGPROB_TOLERANCES = {"float32": 1e-3, "float16": 0.08}  # Those of docs/models.md.
+_SAFE_MARGIN = 0.04  # Between the two best logits. In 16 bits, a closer pair may swap.
+# The first has heads of 16, so only the second can use the Pallas kernels.
+_PLAIN = [
+    ("llama3-tiny", "float32"),
+    ("qwen3-tiny", "float16"),
+    ("mistral-tiny", "float32"),
+    ("qwen2-tiny", "float32"),
+    ("qwen3-tiny", "float32"),
+]
+# With the largest error allowed. Activations in 8 bits are noisier.
+_QUANTISED = {
+    "llama3-tiny-w4a16": 0.08,
+    "llama3-tiny-w8a16": 0.08,
+    "llama3-tiny-w8a8": 0.7,
+    "llama3-tiny-fp8-dynamic": 0.7,
+}
+# Each leaves only the best token, and the last two find it through the sampler's loops.
+_GREEDY = {
+    "greedy": Sampling(logprobs=0),
+    "top-k of 1": Sampling(temperature=1.0, top_k=1, logprobs=3),
+    "a tiny top-p": Sampling(temperature=1.0, top_p=1e-6, logprobs=3),
+}
+_TOP_P = 0.5
+
+Case = dict[str, Any]
+_request_ids = itertools.count()
+
+
+@dataclass
+class _Output:
+    tokens: list[int] = field(default_factory=list)
+    scores: list[Score] = field(default_factory=list)
+    prompt_scores: list[Score] = field(default_factory=list)
+
+
+def plain(check: Check) -> None:
+    """The last checkpoint is split over two devices, if there are two."""
+    checkpoints = _PLAIN[:2] if check.toy else _PLAIN
+    for index, (checkpoint, dtype) in enumerate(checkpoints, 1):
+        devices = min(jax.device_count(), 2) if index == len(checkpoints) else 1
+        with check.attempt(f"{checkpoint} in {dtype}"):
+            engine, ready = _open(check, checkpoint, dtype, devices)
+            name = f"{checkpoint} in {dtype}, -tp {devices}, {ready.attention_backend} attention"
+            cases = [case for case in _cases(checkpoint) if dtype == "float32" or min(case["margins"]) > _SAFE_MARGIN]
+            _compare_greedy(check, name, engine, cases, _LOGPROB_TOLERANCES[dtype])
+            _check_top_p(check, name, engine, cases)
+
+
+def quantised(check: Check) -> None:
+    for checkpoint, allowed in list(_QUANTISED.items())[: 1 if check.toy else None]:
+        with check.attempt(checkpoint):
+            engine, ready = _open(check, checkpoint, "float16", 1)
+            case = _cases(checkpoint)[1]
+            [output] = _generate(engine, [case], Sampling(), prompt_logprobs=0)
+            error = _largest_error(output.prompt_scores, case["prompt_logprobs"][1:])
+            check.record_error(f"{checkpoint} ({ready.quantization}): largest logprob error", error, allowed)
+
+
+def _compare_greedy(check: Check, name: str, engine: Engine, cases: list[Case], allowed: float) -> None:
+    wrong = []
+    errors = []
+    for label, sampling in _GREEDY.items():
+        for case, output in zip(cases, _generate(engine, cases, sampling, prompt_logprobs=0), strict=True):
+            if output.tokens != case["token_ids"]:
+                wrong.append(f"{label} gave {output.tokens} for {case['token_ids']}")
+            errors.append(_largest_error(output.scores, case["logprobs"]))
+            errors.append(_largest_error(output.prompt_scores, case["prompt_logprobs"][1:]))
+    equal = f"equal to transformers' in {len(cases) * len(_GREEDY)} replies"
+    check.record(f"{name}: tokens", Figure(wrong[0] if wrong else equal, ok=not wrong))
+    check.record_error(f"{name}: largest logprob error", float(np.max(errors)), allowed)
+
+
+def _check_top_p(check: Check, name: str, engine: Engine, cases: list[Case]) -> None:
+    """Tokens likelier than the one drawn must add up to less than top-p, and not every draw may be the best."""
+    sampling = Sampling(temperature=1.0, top_p=_TOP_P, seed=1, logprobs=20)
+    scores = [score for output in _generate(engine, cases, sampling) for score in output.scores]
+    likelier = max(sum(map(math.exp, score.best_logprobs[: score.rank - 1])) for score in scores)
+    figure = Figure(likelier, ok=0 < likelier < _TOP_P + 1e-4, beside={"top-p": _TOP_P})
+    check.record(f"{name}: most probability above a drawn token", figure)
+
+
+def _open(check: Check, checkpoint: str, dtype: str, devices: int) -> tuple[Engine, Ready]:
+    config = Config(
+        device=check.device,
+        dtype=dtype,
+        tensor_parallel_size=devices,
+        max_num_seqs=8,
+        max_num_batched_tokens=16,
+        num_gpu_blocks_override=64,
+    )
+    return open_engine(CHECKPOINTS / checkpoint, config)
+
+
+def _cases(checkpoint: str) -> list[Case]:
+    return json.loads((CHECKPOINTS / checkpoint / "expected.json").read_text(encoding="utf-8"))["cases"]
+
+
+def _generate(
+    engine: Engine, cases: list[Case], sampling: Sampling, prompt_logprobs: int | None = None
+) -> list[_Output]:
+    outputs = {next(_request_ids): _Output() for _ in cases}
+    for request_id, case in zip(outputs, cases, strict=True):
+        length = len(case["token_ids"])
+        engine.take(Add(request_id, case["prompt_token_ids"], [], length, frozenset(), sampling, prompt_logprobs))
+    while not engine.idle:
+        report = engine.turn()
+        for place, (request_id, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
+            outputs[request_id].tokens.append(token)
+            if place in report.scores:
+                outputs[request_id].scores.append(report.scores[place])
+        for request_id, scores in report.prompt_scores.items():
+            outputs[request_id].prompt_scores += scores
+    return list(outputs.values())
+
+
+def _largest_error(scores: list[Score], wanted: list[float]) -> float:
+    if len(scores) != len(wanted):
+        return math.inf
+    return float(np.abs(np.subtract([score.logprob for score in scores], wanted)).max(initial=0))

@@ -1,0 +1,54 @@
+"""Compiles the full-size programs of `scripts/check-gpu` for an absent H100, but for cuDNN's and the engine's."""
+
+import jax
+from jax.sharding import NamedSharding, PartitionSpec
+
+from check_gpu.device import Device
+from check_gpu.stages import attention, attention_speed, quantised
+from jaxserve.engine.absent import absent_gpus
+from jaxserve_kernels.attention import backends, check
+from jaxserve_kernels.quantised import backends as matmuls
+from jaxserve_kernels.quantised.check import random_matrix
+from jaxserve_sharding.gpus import GPUS
+
+H100 = GPUS["h100"]
+TARGET = backends.Target(9, H100.cores, H100.tiles)
+
+
+def programs():
+    """Each as its name, its function, and its one argument."""
+    for batch in attention.LLAMA_BATCHES + attention.OTHER_BATCHES:
+        inputs = check.random_batch(batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows)
+        for backend in ("pallas", "xla"):
+            assert not backends.obstacle(backend, batch.shapes, TARGET)
+            loaded = backends.load(backend, TARGET)
+            yield f"{backend}: {batch.name}", lambda given, a=loaded, w=batch.window: check.run(a, *given, w), inputs
+    for case in attention_speed.CASES:
+        inputs = jax.eval_shape(lambda case=case: attention_speed.make_inputs(case, "bfloat16"))
+        yield f"xla: {case.name}", *attention_speed.paged_program(backends.load("xla", TARGET), inputs)
+        for change in ({}, *attention_speed.TILE_CHANGES[case.phase]):
+            loaded = backends.load("pallas", TARGET._replace(tuning=H100.tiles._replace(**change)))
+            yield f"pallas {change}: {case.name}", *attention_speed.paged_program(loaded, inputs)
+    for shape, dtype in quantised.SHAPES:
+        kernel, (weight, _) = matmuls.load("pallas", TARGET, dtype).kernel, random_matrix(shape, dtype)
+        for rows in quantised.ROW_COUNTS:
+            x = jax.ShapeDtypeStruct((rows, shape.columns), dtype)
+            yield f"{rows} rows by {shape}", lambda given, k=kernel: k(*given, "float32"), (x, weight)
+    versions = quantised.make_versions(Device(TARGET, "bfloat16", "pallas", H100), quantised.GATE_AND_UP, tuned=True)
+    for rows in (8, 256):
+        x = jax.ShapeDtypeStruct((rows, quantised.GATE_AND_UP.columns), "bfloat16")
+        for name, version in versions.items():
+            yield f"{rows} rows: {name}", *quantised.make_program(version, x, 1)
+
+
+def main():
+    with absent_gpus(H100, 1, 1) as mesh:
+        whole = NamedSharding(mesh, PartitionSpec())
+        for name, function, inputs in programs():
+            print(name, flush=True)
+            shapes = jax.tree.map(lambda each: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=whole), inputs)
+            jax.jit(function).lower(shapes).compile()
+
+
+if __name__ == "__main__":
+    main()
