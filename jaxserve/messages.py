@@ -82,6 +82,8 @@ class Add(msgspec.Struct, tag=True):
     scored: int = 0  # How many of the prompt's scores an earlier engine has reported.
     adapter: str = ""  # The key of one that this engine has been given.
     grammar: str = ""  # In Lark. It has compiled before, and this engine has been given the vocabulary.
+    # The choices and prompts of one client request have the same group, and share that request's part of the engine.
+    group: int | None = None
 
 
 class Vocabulary(msgspec.Struct, tag=True):

@@ -36,6 +36,7 @@ class Orders:
         self._model, self._max_length = model, max_length
         self._max_logprobs = min(max_logprobs, model.architecture.vocab)
         self._ids, self._seeds = itertools.count(), random.Random(seed)
+        self._groups = itertools.count()
 
     def make(self, request: Request, prompts: list[list[int]], adapter: str = "", grammar: str = "") -> list[list[Add]]:
         """For each prompt, an order for each choice."""
@@ -56,6 +57,8 @@ class Orders:
         sampling = self._sampling(params, stop_ids | model.eos_ids)
         stop_ids |= frozenset() if params.ignore_eos else model.eos_ids
 
+        group = next(self._groups)
+
         def choices(prompt: list[int], max_tokens: int) -> list[Add]:
             seed = self._seeds.getrandbits(63) if params.seed is None or params.seed == -1 else params.seed
             return [
@@ -69,6 +72,7 @@ class Orders:
                     cache_salt=params.cache_salt or "",
                     adapter=adapter,
                     grammar=grammar,
+                    group=group,
                 )
                 for choice in range(params.best_of or params.n)
             ]
