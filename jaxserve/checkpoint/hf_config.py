@@ -22,6 +22,7 @@ FAMILIES = {
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
 
 
 class _Identity(msgspec.Struct):
@@ -83,6 +84,8 @@ class Generation(msgspec.Struct):
     top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
     min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
     repetition_penalty: Positive | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
     max_new_tokens: Size | None = None
 
     @property
