@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,6 +13,9 @@ from jaxserve.errors import StartupError
 
 KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set stands in for --api-key.
 SECRET_VARIABLE = "JAXSERVE_CLUSTER_SECRET"
+
+# As shells, Kubernetes, Helm and Windows write one.
+_VARIABLE = re.compile(r"\$\{.+\}|\$\([A-Za-z_]\w*\)|\{\{.+\}\}|^\$[A-Z_][A-Z0-9_]*$|^%[A-Z_][A-Z0-9_]*%$")
 
 
 def _setting(group: str, default: Any, parse: Callable[[Any], Any], about: str, *, short: str | None = None) -> Any:
@@ -34,7 +38,9 @@ class Config:
         "listening", None, values.path, "PEM certificate chain; both ports then use TLS"
     )
     ssl_keyfile: str | None = _setting("listening", None, values.path, "its private key, unless it is in the same file")
-    allowed_origins: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "origins that CORS allows")
+    allowed_origins: tuple[str, ...] = _setting(
+        "listening", (), values.header_list, "origins whose pages may call the server, beside those on loopback"
+    )
     allowed_methods: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "methods that CORS allows")
     allowed_headers: tuple[str, ...] = _setting("listening", ("*",), values.header_list, "headers that CORS allows")
     allow_credentials: bool = _setting(
@@ -159,6 +165,9 @@ class Config:
     def __post_init__(self) -> None:
         if self.ssl_keyfile and not self.ssl_certfile:
             raise StartupError("--ssl-keyfile is given without --ssl-certfile", "give both")
+        if "*" in self.allowed_origins and self.allow_credentials:
+            problem = "--allow-credentials with --allowed-origins * would let any page act as its visitor"
+            raise StartupError(problem, """--allowed-origins '["https://example.com"]', with your own origins""")
         if self.port and self.port == self.grpc_port:
             raise StartupError(f"--port and --grpc-port are both {self.port}", "a port for each")
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
@@ -255,6 +264,9 @@ def parse_settings(given: Mapping[str, Any], describe: Callable[[str], str]) -> 
             raise StartupError(f"{describe(name)} is given twice", "keep one")
         if value is not None or name == "api_key":  # A key that was left blank must not mean an open server.
             parsed[name] = _parsed(SETTINGS[name].metadata["parse"], value, describe(name))
+    if any(map(_VARIABLE.search, parsed.get("api_key", ()))):
+        problem = f"{describe('api_key')} names a variable, which is not expanded here, so its name would be the key"
+        raise StartupError(problem, f"leave it out, and put the key in the environment as {KEY_VARIABLES[0]}")
     return parsed
 
 

@@ -20,7 +20,7 @@ _IDLE_SWITCHES = {
     "worker_use_ray": _NO_WORKERS,
     "engine_use_ray": _NO_WORKERS,
     "ray_workers_use_nsight": _NO_WORKERS,
-    "headless": "rank 0 always serves, and the other ranks answer only /health and /live",
+    "headless": "rank 0 always serves, and the other ranks answer only the probes",
     "enable_chunked_prefill": _NO_PHASES,
     "trust_remote_code": "a checkpoint's code is never run, and the supported models need none",
     "async_scheduling": _IN_FLIGHT,

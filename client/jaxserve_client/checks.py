@@ -54,6 +54,15 @@ def switch(name: str, value: Any) -> bool:
     return value
 
 
+def one_of(*choices: str) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise refuse(name, f"one of {', '.join(choices)}", value)
+        return value
+
+    return check
+
+
 def text(name: str, value: Any) -> str:
     if not isinstance(value, str):
         raise refuse(name, "a string", value)

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxserve_client import wire
 from jaxserve_client.errors import DeadlineExceededError, OverloadedError, UnavailableError
-from jaxserve_client.replies import Chunk
+from jaxserve_client.replies import Chunk, Logprob
 from jaxserve_client.requests import Request
 from jaxserve_client.v1 import inference_pb2 as pb
 
@@ -82,6 +82,7 @@ class ResumableStream(Tries):
         self._request = request
         self._tokens: list[list[int]] = [[] for _ in range(request.sampling.n)]
         self._finished: set[int] = set()
+        self._prompt_logprobs: list[Logprob] | None = None
 
     @property
     def done(self) -> bool:
@@ -104,7 +105,8 @@ class ResumableStream(Tries):
         self.on_progress()
         if message.index in self._finished or not (message.token_ids or message.finish_reason):
             return None
-        chunk = wire.decode_chunk(message)
+        chunk = wire.decode_chunk(message, self._prompt_logprobs)
+        self._prompt_logprobs = self._prompt_logprobs or chunk.prompt_logprobs
         self._tokens[chunk.index] += chunk.token_ids
         if chunk.finish_reason:
             self._finished.add(chunk.index)

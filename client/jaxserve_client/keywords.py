@@ -11,6 +11,7 @@ from jaxserve_client.tools import Tool, checked_tools
 T = TypeVar("T", "SamplingParams", "PromptOptions")
 
 MAX_CHOICES = 128
+REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _LONGEST = {"logit_bias": 16384, "stop_token_ids": 4096, "cache_salt": 1024}  # Each choice carries a copy.
 
 # Older clients of vLLM send these with every request.
@@ -37,8 +38,8 @@ class SamplingParams:
     seed: int | None = _keyword(None, whole(-(2**63), 2**63 - 1))
     n: int = _keyword(1, whole(1, MAX_CHOICES))
     best_of: int | None = _keyword(None, whole(1, MAX_CHOICES))
-    presence_penalty: float = _keyword(0.0, _penalty)
-    frequency_penalty: float = _keyword(0.0, _penalty)
+    presence_penalty: float | None = _keyword(None, _penalty)
+    frequency_penalty: float | None = _keyword(None, _penalty)
     repetition_penalty: float | None = _keyword(None, real(SMALLEST, LARGEST, "a number above 0"))
     logit_bias: Mapping[int, float] | None = _keyword(None, checks.biases)
     stop: Sequence[str] = _keyword((), checks.stops)
@@ -71,6 +72,8 @@ class PromptOptions:
     continue_final_message: bool = _keyword(False, switch)
     chat_template_kwargs: Mapping[str, Any] | None = _keyword(None, checks.json_object)
     tools: Sequence[Tool] = _keyword((), checked_tools)
+    split_special_tokens: bool | None = _keyword(None, switch)
+    reasoning_effort: str | None = _keyword(None, checks.one_of(*REASONING_EFFORTS))
 
     def __post_init__(self) -> None:
         if self.continue_final_message and self.add_generation_prompt:

@@ -23,6 +23,10 @@ Prompt = str | Sequence[int] | Sequence[Mapping[str, Any]]
 
 REQUEST_KEYWORDS = [*SAMPLING_KEYWORDS, *PROMPT_KEYWORDS, *STRUCTURE_KEYWORDS, *CHOICE_KEYWORDS, "model", "request_id"]
 
+_REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+# For each type of content part, the key that holds its text.
+_TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal", "thinking": "thinking"}
+
 
 @dataclass(frozen=True)
 class Message:
@@ -31,6 +35,7 @@ class Message:
     name: str = ""
     tool_calls: Sequence[ToolCall] = ()
     tool_call_id: str = ""
+    reasoning: str = ""
 
 
 @dataclass(frozen=True)
@@ -121,22 +126,39 @@ def _message(name: str, given: Any) -> Message:
             raise invalid(name, f"has {key}, which is not supported")
     if not given.get("role"):
         raise invalid(name, "has no role")
-    content = "" if given.get("content") is None and given["role"] == "assistant" else given.get("content")
-    if not isinstance(content, str):
-        parts = checks.items(f"{name}.content", content, "a string or a list of text parts")
-        content = "\n".join(_part(f"{name}.content[{index}]", part) for index, part in enumerate(parts))
+    role = checks.text(f"{name}.role", given["role"])
     calls = checked_calls(f"{name}.tool_calls", given.get("tool_calls") or ())
-    if calls and given["role"] != "assistant":
+    if calls and role != "assistant":
         raise invalid(name, "has tool_calls, which only the role assistant may have")
-    values = {"role": given["role"], "content": content} | {
-        key: given.get(key) or "" for key in ("name", "tool_call_id")
-    }
-    return Message(**{key: checks.text(f"{name}.{key}", value) for key, value in values.items()}, tool_calls=calls)
+
+    def optional_text(key: str) -> str:
+        return checks.text(f"{name}.{key}", given.get(key) or "")
+
+    texts, thoughts = _content(f"{name}.content", given.get("content"), role)
+    if refusal := optional_text("refusal"):
+        texts.append(refusal)
+    reasoning = ""
+    if role == "assistant":  # Some clients send the same reasoning under several names.
+        reasoning = next(filter(None, map(optional_text, _REASONING_KEYS)), "\n".join(thoughts))
+    return Message(role, "\n".join(texts), optional_text("name"), calls, optional_text("tool_call_id"), reasoning)
 
 
-def _part(name: str, part: Any) -> str:
-    if isinstance(part, str):
-        return checks.text(name, part)
-    if not isinstance(part, Mapping) or part.get("type") not in ("text", "input_text", "output_text"):
-        raise refuse(name, 'a text part, {"type": "text", "text": ...}', part)
-    return checks.text(f"{name}.text", part.get("text"))
+def _content(name: str, given: Any, role: str) -> tuple[list[str], list[str]]:
+    """Returns the texts of a message's content, and apart from them an assistant's reasoning."""
+    if given in (None, "") and role in ("assistant", "tool"):
+        return [], []
+    if isinstance(given, str):
+        return [checks.text(name, given)], []
+    texts: list[str] = []
+    thoughts: list[str] = []
+    for index, part in enumerate(checks.items(name, given, "a string or a list of text parts")):
+        where = f"{name}[{index}]"
+        if isinstance(part, str):
+            texts.append(checks.text(where, part))
+            continue
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        if not isinstance(kind, str) or kind not in _TEXT_KEYS:
+            raise refuse(where, 'a text part, {"type": "text", "text": ...}', part)
+        text = checks.text(f"{where}.{_TEXT_KEYS[kind]}", part.get(_TEXT_KEYS[kind]))
+        (thoughts if kind == "thinking" and role == "assistant" else texts).append(text)
+    return texts, thoughts

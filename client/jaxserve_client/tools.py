@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxserve_client import checks
 from jaxserve_client.checks import invalid, refuse
+from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.replies import ToolCall
 from jaxserve_client.structures import checked_schema
 
@@ -65,7 +66,8 @@ def checked_tools(name: str, value: Any) -> tuple[Tool, ...]:
 
 
 def checked_choice(keywords: Mapping[str, Any]) -> ToolChoice:
-    given, parallel = keywords.get("tool_choice") or "auto", keywords.get("parallel_tool_calls")
+    given = "auto" if keywords.get("tool_choice") is None else keywords["tool_choice"]
+    parallel = keywords.get("parallel_tool_calls")
     parallel = parallel is None or checks.switch("parallel_tool_calls", parallel)
     if isinstance(given, Mapping):
         return ToolChoice("required", _function("tool_choice", given)["name"], parallel)
@@ -80,13 +82,28 @@ def checked_calls(name: str, value: Any) -> tuple[ToolCall, ...]:
 
 
 def _call(name: str, given: Any, index: int) -> ToolCall:
-    function, where = _function(name, given), f"{name}.function.arguments"
-    arguments = function.get("arguments") or {}
-    arguments = checks.json_object(
-        where, checks.parsed_json(where, arguments) if isinstance(arguments, str) else arguments
-    )
+    function = _function(name, given)
     call_id = checks.text(f"{name}.id", given.get("id") or "")
-    return ToolCall(call_id, function["name"], json.dumps(arguments, ensure_ascii=False), index)
+    arguments = _arguments(f"{name}.function.arguments", function.get("arguments") or {})
+    return ToolCall(call_id, function["name"], arguments, index)
+
+
+def _arguments(name: str, given: Any) -> str:
+    """Any text is accepted and kept, since a reply that reached max_tokens has arguments that are cut off."""
+    if not isinstance(given, str):
+        return json.dumps(checks.json_object(name, given), ensure_ascii=False)
+    if checks.text(name, given).strip() in ("", "null", "[]"):
+        return "{}"
+    parsed = parsed_arguments(given)
+    return given if parsed is None else json.dumps(parsed, ensure_ascii=False)
+
+
+def parsed_arguments(text: str) -> dict[str, Any] | None:
+    """Returns None unless the text is a JSON object."""
+    try:
+        return checks.json_object("arguments", checks.parsed_json("arguments", text))
+    except InvalidRequestError:
+        return None
 
 
 def _function(name: str, given: Any) -> Mapping[str, Any]:

@@ -105,9 +105,10 @@ def _decode_shape(message: pb.GenerateRequest) -> dict[str, Any]:
         structure["choice"] = structure["choice"].choices
     if message.tool_name and message.tool_choice not in ("", "required"):
         raise checks.refuse("tool_choice", "required or empty, since tool_name is set", message.tool_choice)
+    mode = message.tool_choice or None
     return {
         "structured_outputs": structure,
-        "tool_choice": {"function": {"name": message.tool_name}} if message.tool_name else message.tool_choice,
+        "tool_choice": {"function": {"name": message.tool_name}} if message.tool_name else mode,
         "parallel_tool_calls": message.parallel_tool_calls if message.HasField("parallel_tool_calls") else None,
     }
 
@@ -134,12 +135,26 @@ def _decode_logprob(message: pb.Logprob) -> Logprob:
     return Logprob(message.token_id, message.piece, logprob, message.rank, tuple(map(_decode_logprob, message.top)))
 
 
-def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
+class ChunkEncoder:
+    """Encodes the chunks of one stream. Its choices all carry the same prompt logprobs, which are encoded once."""
+
+    def __init__(self) -> None:
+        self._prompt_logprobs = b""
+
+    def encode(self, chunk: Chunk) -> pb.GenerateResponse:
+        message = _encode_chunk(chunk)
+        if chunk.prompt_logprobs:
+            if not self._prompt_logprobs:
+                alone = pb.GenerateResponse(prompt_logprobs=map(_encode_logprob, chunk.prompt_logprobs))
+                self._prompt_logprobs = alone.SerializeToString()
+            message.MergeFromString(self._prompt_logprobs)
+        return message
+
+
+def _encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
     message = pb.GenerateResponse(text=chunk.text, token_ids=chunk.token_ids, index=chunk.index)
     if chunk.logprobs:
         message.logprobs.extend(map(_encode_logprob, chunk.logprobs))
-    if chunk.prompt_logprobs:
-        message.prompt_logprobs.extend(map(_encode_logprob, chunk.prompt_logprobs))
     if chunk.tool_calls:
         message.tool_calls.extend(pb.ToolCall(**asdict(call)) for call in chunk.tool_calls)
     if chunk.usage:
@@ -152,7 +167,12 @@ def encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
     return message
 
 
-def decode_chunk(message: pb.GenerateResponse) -> Chunk:
+def decode_chunk(message: pb.GenerateResponse, prompt_logprobs: list[Logprob] | None = None) -> Chunk:
+    """`prompt_logprobs` are those that another choice of the stream has brought, and need not be decoded again."""
+    if not message.prompt_logprobs:
+        prompt_logprobs = None
+    elif prompt_logprobs is None:
+        prompt_logprobs = list(map(_decode_logprob, message.prompt_logprobs))
     stop, used = message.WhichOneof("stop_reason"), message.usage
     return Chunk(
         text=message.text,
@@ -162,7 +182,7 @@ def decode_chunk(message: pb.GenerateResponse) -> Chunk:
         usage=Usage(used.prompt_tokens, used.completion_tokens, used.cached_tokens) if message.finish_reason else None,
         index=message.index,
         logprobs=list(map(_decode_logprob, message.logprobs)) or None,
-        prompt_logprobs=list(map(_decode_logprob, message.prompt_logprobs)) or None,
+        prompt_logprobs=prompt_logprobs,
         tool_calls=list(map(_decode_call, message.tool_calls)) or None,
     )
 

@@ -18,13 +18,18 @@ class Keys:
     def __init__(self, keys: Sequence[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
-    def check(self, authorization: str | None) -> None:
+    def check(self, authorization: str | None) -> int:
+        """Returns the key's number, counted from 1, or 0 if the server has no keys."""
+        if not self._digests:
+            return 0
         scheme, _, given = (authorization or "").partition(" ")
         if scheme.lower() != "bearer":
             raise AuthenticationError("this server needs an API key, sent as `Authorization: Bearer KEY`")
         digest = _digest(given.strip())
-        if not sum(hmac.compare_digest(digest, known) for known in self._digests):
+        matches = [hmac.compare_digest(digest, known) for known in self._digests]
+        if not any(matches):
             raise AuthenticationError("the API key is wrong")
+        return matches.index(True) + 1
 
 
 def _digest(key: str) -> bytes:

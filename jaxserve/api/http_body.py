@@ -1,8 +1,10 @@
 """Reads a request's JSON body, and sorts its fields into those that are used, harmless or unsupported."""
 
+import difflib
 import logging
+import re
 from collections.abc import Collection
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import msgspec
@@ -17,10 +19,15 @@ log = logging.getLogger("jaxserve")
 Body = dict[str, Any]
 
 MAX_DEPTH = 64
+_MAX_UNKNOWN_FIELDS = 256  # That are compared with the known ones, and that the log names.
 
 # They change nothing in a reply.
 _HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _HARMLESS |= {"prompt_cache_retention", "prediction", "session_id", "guided_decoding_backend", "include_reasoning"}
+_HARMLESS |= {"models", "speed"}  # Other APIs have these, and they are no misspellings.
+
+# Other APIs take instructions in these. To ignore one would change the reply without a word.
+_INSTRUCTIONS = ("system", "system_prompt", "instructions")
 
 # They would change it. Each is accepted when it is empty, or has one of these values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -29,7 +36,7 @@ _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "truncation_side": ("left",),
     **dict.fromkeys(("functions", "audio", "suffix", "documents", "chat_template", "priority"), ()),
     **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors", "logprob_token_ids", "prompt_embeds"), ()),
-    **dict.fromkeys(("reasoning_effort", "thinking_token_budget", "repetition_detection", "web_search_options"), ()),
+    **dict.fromkeys(("thinking_token_budget", "repetition_detection", "web_search_options"), ()),
     **dict.fromkeys(("kv_transfer_params", "vllm_xargs", "structural_tag"), ()),
 }
 
@@ -45,23 +52,48 @@ async def read_body(request: web.Request, used: Collection[str]) -> Body:
     """The fields in `used` that are not null."""
     data = await request.read()
     body = await off_loop_if_long(size(request), partial(_parse, data))
-    for name, value in body.items():
-        if name in _UNSUPPORTED and value and value not in _UNSUPPORTED[name]:
-            raise invalid(name, "is not supported by this server")
-        # As in vLLM, a field that nobody knows is no error: clients send what other servers understand.
-        if (
-            not (name in used or name in _UNSUPPORTED or name in _HARMLESS or name[:64] in _warned_of)
-            and len(_warned_of) < 256
-        ):
+    unknown = await off_loop_if_long(50 * len(body), partial(_check_names, body, used))
+    for name in unknown:  # As in vLLM, these are no error: clients send what other servers understand.
+        if name[:64] not in _warned_of and len(_warned_of) < _MAX_UNKNOWN_FIELDS:
             _warned_of.add(name[:64])
             log.warning("requests have a field that %s does not know, and it is ignored: %r", request.path, name[:64])
-    return {name: value for name, value in body.items() if name in used and value is not None}
+    return {name: body[name] for name in used if body.get(name) is not None}
+
+
+def _check_names(body: Body, used: Collection[str]) -> list[str]:
+    """Refuses a field that asks for something and would be ignored. Returns the names that nobody knows."""
+    for name, accepted in _UNSUPPORTED.items():
+        if body.get(name) and body[name] not in accepted:
+            raise invalid(name, "is not supported by this server")
+    for name in _INSTRUCTIONS:
+        if body.get(name):
+            raise invalid(name, 'is not a field of this API; send it in a chat, as a message with the role "system"')
+    known = {*used, *_UNSUPPORTED, *_HARMLESS, *_INSTRUCTIONS}
+    unknown = [name for name in body if name not in known][:_MAX_UNKNOWN_FIELDS]
+    for name in unknown:
+        if body[name] is not None and (meant := _likely_meant(name[:64], frozenset(used))):
+            raise invalid(name[:64], f"is not a field of this API; did you mean {meant}?")
+    return unknown
+
+
+@lru_cache(maxsize=1024)
+def _likely_meant(name: str, used: frozenset[str]) -> str | None:
+    """Returns the field that differs from this name by a slip, or only in case and separators."""
+    fields = {_letters(field): field for field in sorted(used)}
+    letters = _letters(name)
+    close = difflib.get_close_matches(letters, fields, n=1, cutoff=0.88)
+    swapped = [each for each in fields if sorted(each) == sorted(letters)]
+    return next((fields[each] for each in close + swapped), None)
+
+
+def _letters(name: str) -> str:
+    return re.sub(r"[-_ ]", "", name).lower()
 
 
 def _parse(data: bytes) -> Body:
     too_deep = InvalidRequestError(f"the body is nested more than {MAX_DEPTH} levels deep")
     try:
-        body = msgspec.json.decode(data)
+        body = msgspec.json.decode(data.decode("utf-8-sig"))
     except RecursionError:
         raise too_deep from None
     except (msgspec.DecodeError, UnicodeError) as error:

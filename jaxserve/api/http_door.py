@@ -1,26 +1,26 @@
 """The HTTP door: OpenAI's routes, vLLM's for tokens, and those for probes and dashboards."""
 
 import contextlib
-import logging
 import time
+import uuid
 from collections.abc import AsyncIterator
 from functools import partial
 from typing import Any
 
 import msgspec
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 from prometheus_client import generate_latest
 
-from jaxserve.api.cors import allow_cross_origin
-from jaxserve.api.guard import Keys, Tls, load_tls
+from jaxserve.api.cors import check_origins
+from jaxserve.api.guard import Keys, load_tls
 from jaxserve.api.http_body import Body, read_body, size
+from jaxserve.api.http_caller import caller_of
+from jaxserve.api.http_connections import listening
 from jaxserve.api.http_errors import error_response
-from jaxserve.api.listening import cannot_listen
 from jaxserve.api.openai_chat import ChatCompletion
 from jaxserve.api.openai_completions import Completion
-from jaxserve.api.probes import probe_routes
+from jaxserve.api.probes import probe_routes, with_trailing_slashes
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve_client import JaxserveError, __version__, checks
@@ -28,7 +28,7 @@ from jaxserve_client.keywords import PROMPT_KEYWORDS, PromptOptions, pick
 from jaxserve_client.requests import checked_chat
 from jaxserve_client.wire import MAX_MESSAGE_BYTES
 
-_NEED_NO_KEY = ("/health", "/ping", "/live", "/metrics")
+_NEED_NO_KEY = ("/ready", "/health", "/ping", "/live", "/metrics")
 
 
 class _Routes:
@@ -38,11 +38,10 @@ class _Routes:
         self._created = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
-        return [
+        routes = [
             web.post("/v1/completions", partial(Completion.answer, self._frontend)),
             web.post("/v1/chat/completions", partial(ChatCompletion.answer, self._frontend)),
             web.get("/v1/models", self.models),
-            web.get("/v1/models/{name:.+}", self.model),
             web.post("/v1/load_lora_adapter", self.load_adapter),
             web.post("/v1/unload_lora_adapter", self.unload_adapter),
             web.post("/tokenize", self.tokenize),
@@ -51,6 +50,7 @@ class _Routes:
             *probe_routes(self._frontend),
             web.get("/metrics", self.metrics),
         ]
+        return [*with_trailing_slashes(routes), web.get("/v1/models/{name:.*[^/]}{slash:/?}", self.model)]
 
     @web.middleware
     async def shape_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -61,13 +61,28 @@ class _Routes:
         except Exception as error:
             if isinstance(error, JaxserveError):
                 self._frontend.metrics.on_error(error)
-            return error_response(error)
+            response = error_response(error)
+            call = f"{request.method} {request.path}"
+            self._frontend.log_refusal(caller_of(request).request_id, call, str(response.status), error)
+            return response
+
+    def refuse_malformed(self, error: Exception) -> web.Response:
+        response = error_response(error)
+        response.headers["X-Request-Id"] = new_id = uuid.uuid4().hex
+        self._frontend.log_refusal(new_id, "malformed HTTP", str(response.status), error)
+        return response
 
     @web.middleware
     async def check_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path not in _NEED_NO_KEY:
-            self._keys.check(request.headers.get("Authorization"))
+        if request.path.removesuffix("/") not in _NEED_NO_KEY:
+            caller_of(request).api_key = self._keys.check(request.headers.get("Authorization"))
         return await handler(request)
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers["X-Request-Id"] = caller_of(request).request_id
+        if self._frontend.state == "draining":  # The client's next request then goes to another server.
+            response.headers["Connection"] = "close"
+            response.force_close()
 
     async def models(self, _: web.Request) -> web.Response:
         return web.json_response({"object": "list", "data": [*map(self._card, self._frontend.model_info().names)]})
@@ -136,35 +151,15 @@ class _Routes:
         return about | origin | {"max_model_len": self._frontend.model_info().max_model_len}
 
 
-def _is_news(record: logging.LogRecord) -> bool:
-    """What is not HTTP gets a 400. aiohttp would also log it, with a traceback and the client's bytes."""
-    return not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError | web.RequestPayloadError))
-
-
 @contextlib.asynccontextmanager
 async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[int]:
     """Listens until the block is left. Gives the port."""
     routes = _Routes(frontend)
     app = web.Application(middlewares=[routes.shape_errors], client_max_size=MAX_MESSAGE_BYTES)
-    allow_cross_origin(app, frontend.config)
-    if frontend.config.api_key:
-        app.middlewares.append(routes.check_key)  # After CORS, since a browser sends no key with its preflight.
+    check_origins(app, frontend.config)
+    app.middlewares.append(routes.check_key)  # After CORS, since a browser sends no key with its preflight.
+    app.on_response_prepare.append(routes.add_headers)
     app.add_routes(routes.table())
-    async with listening(app, host, port, load_tls(frontend.config)) as bound:
-        yield bound
-
-
-@contextlib.asynccontextmanager
-async def listening(app: web.Application, host: str, port: int, tls: Tls | None) -> AsyncIterator[int]:
-    logging.getLogger("aiohttp.server").addFilter(_is_news)
-    # Cancelling its handler is how a client that disconnects stops its request.
-    runner = web.AppRunner(app, access_log=None, shutdown_timeout=1, handler_cancellation=True)
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host, port, backlog=2048, ssl_context=tls.context if tls else None).start()
-        except (OSError, UnicodeError) as error:
-            raise cannot_listen(host, port, "--port", error) from None
-        yield runner.addresses[0][1]
-    finally:
-        await runner.cleanup()
+    async with listening(app, host, port, load_tls(frontend.config), routes.refuse_malformed) as listener:
+        frontend.on_drain_wait_for(listener.is_answering)
+        yield listener.port

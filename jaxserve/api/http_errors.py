@@ -6,8 +6,9 @@ import math
 from typing import Any
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
+from aiohttp.http_exceptions import HttpProcessingError, LineTooLong, PayloadEncodingError
 
+from jaxserve.api.connection_limits import MAX_HEADER_BYTES
 from jaxserve_client import errors
 from jaxserve_client.wire import MAX_MESSAGE_BYTES
 
@@ -32,8 +33,12 @@ def error_body(error: Exception) -> dict[str, Any]:
         status, message = 404, "there is no such route; OpenAI's start with /v1, as in /v1/chat/completions"
     elif isinstance(error, web.HTTPException):
         status, message = error.status, error.reason
-    elif isinstance(error, web.RequestPayloadError | HttpProcessingError):
+    elif isinstance(error, LineTooLong):
+        status, message = 431, f"the URL and each header may have {MAX_HEADER_BYTES} bytes"
+    elif isinstance(error, web.RequestPayloadError | PayloadEncodingError):
         status, message = 400, "the body cannot be read with its Content-Encoding or Transfer-Encoding"
+    elif isinstance(error, HttpProcessingError):
+        status, message = 400, "the request is not valid HTTP/1.1; gRPC has a port of its own"
     elif type(error) in _STATUSES:
         status, message = _STATUSES[type(error)], str(error)
     else:
@@ -53,4 +58,7 @@ def error_response(error: Exception) -> web.Response:
         headers["WWW-Authenticate"] = "Bearer"
     elif isinstance(error, errors.InternalError):
         headers["X-Should-Retry"] = "false"  # Or OpenAI's clients would send a request that kills engines twice more.
-    return web.json_response(body, status=body["error"]["code"], headers=headers)
+    response = web.json_response(body, status=body["error"]["code"], headers=headers)
+    if isinstance(error, errors.UnavailableError):
+        response.force_close()  # A balancer can send only a new connection to another server.
+    return response

@@ -10,12 +10,10 @@ from jaxserve_client.requests import CheckedPrompt, checked_chat
 
 
 class ChatCompletion(OpenAiReply):
-    FIELDS = ("messages", "max_completion_tokens", "top_logprobs")
+    FIELDS = ("messages", "top_logprobs")
     PREFIX, OBJECT, CHUNK_OBJECT = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def _read(self, body: Body, keywords: Json) -> Sequence[CheckedPrompt]:
-        if "max_completion_tokens" in body:
-            keywords["max_tokens"] = checks.whole(1)("max_completion_tokens", body["max_completion_tokens"])
         top = checks.whole(0, self._frontend.config.max_logprobs)("top_logprobs", body.get("top_logprobs", 0))
         wanted = checks.switch("logprobs", body.get("logprobs", False))
         if top and not wanted:
@@ -26,12 +24,13 @@ class ChatCompletion(OpenAiReply):
         goes_on = keywords.get("continue_final_message") or keywords.get("add_generation_prompt") is False
         self._role = last.role if goes_on else "assistant"
         self._echoed = last.content if self._echo and last.role == self._role else ""
+        self._sent_prompt_logprobs = False
         return [chat]
 
     def _opening(self) -> list[Json]:
         delta = {"role": self._role, "content": self._echoed}
         choices = [
-            {"index": index, "delta": delta, "logprobs": None, "finish_reason": None}
+            {"index": index, "delta": delta, "logprobs": None, "finish_reason": None, "token_ids": None}
             for index in range(self._request.sampling.n)
         ]
         return [{"choices": [choice], **self._prompt_ids()} for choice in choices]
@@ -40,7 +39,10 @@ class ChatCompletion(OpenAiReply):
         wanted = self._request.sampling.logprobs is not None
         entries = [self._entry(own) | {"top_logprobs": [*map(self._entry, own.top)]} for own in chunk.logprobs or ()]
         choice = self._choice(chunk) | {"logprobs": {"content": entries} if wanted else None}
-        scored = {"prompt_logprobs": prompt_logprobs(chunk.prompt_logprobs)} if chunk.prompt_logprobs else {}
+        scored: Json = {} if self._streams else {"prompt_logprobs": None}
+        if chunk.prompt_logprobs and not self._sent_prompt_logprobs:  # They belong to the reply, not to a choice.
+            self._sent_prompt_logprobs = True
+            scored["prompt_logprobs"] = prompt_logprobs(chunk.prompt_logprobs)
         text = chunk.text if self._streams else self._echoed + chunk.text
         said: Json = {"content": text}
         if chunk.tool_calls:
@@ -59,4 +61,4 @@ class ChatCompletion(OpenAiReply):
         return {"token": self._token(logprob), "logprob": logprob.logprob, "bytes": list(logprob.piece)}
 
     def _prompt_ids(self) -> Json:
-        return {"prompt_token_ids": self._generation.prompts[0]} if self._with_ids else {}
+        return {"prompt_token_ids": self._generation.prompts[0] if self._with_ids else None}

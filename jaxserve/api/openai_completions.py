@@ -1,15 +1,33 @@
 """POST /v1/completions."""
 
-import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass
+
+import msgspec
 
 from jaxserve.api.http_body import Body
 from jaxserve.api.openai_reply import Json, OpenAiReply, prompt_logprobs
+from jaxserve.frontend.text_offsets import TextOffsets, prompt_offsets
 from jaxserve_client import checks
 from jaxserve_client.replies import Chunk, Logprob
 from jaxserve_client.requests import CheckedPrompt
 
 DEFAULT_MAX_TOKENS = 16
+
+
+@dataclass
+class _Prompt:
+    """What all the choices of one prompt repeat. It is made once."""
+
+    echo: str
+    echoed_logprobs: Json | None = None
+    prompt_logprobs: msgspec.Raw | None = None
+
+
+@dataclass
+class _Choice:
+    offsets: TextOffsets
+    characters: int = 0  # Sent so far.
 
 
 class Completion(OpenAiReply):
@@ -31,43 +49,66 @@ class Completion(OpenAiReply):
         ]
 
     async def _begin(self) -> None:
-        self._offsets: dict[int, int] = {}  # For each choice that has begun, the characters of its tokens so far.
-        self._echoes = [""] * len(self._request.prompts)
-        for index, (given, ids) in enumerate(zip(self._request.prompts, self._generation.prompts, strict=True)):
-            if self._echo:
-                as_given = isinstance(given, str) and not self._request.sampling.truncate_prompt_tokens
-                self._echoes[index] = (
-                    str(given) if as_given else await self._frontend.detokenize(ids, skip_special_tokens=False)
-                )
+        self._choices: dict[int, _Choice] = {}  # Those that have begun.
+        self._prompts = []
+        for given, ids in zip(self._request.prompts, self._generation.prompts, strict=True):
+            if not self._echo:
+                echo = ""
+            elif isinstance(given, str) and not self._request.sampling.truncate_prompt_tokens:
+                echo = given
+            else:
+                echo = await self._frontend.detokenize(ids, skip_special_tokens=False)
+            self._prompts.append(_Prompt(echo))
 
     def _content(self, chunk: Chunk) -> Json:
-        first, prompt = chunk.index not in self._offsets, chunk.index // self._request.sampling.n
-        self._offsets.setdefault(chunk.index, 0)
-        choice = self._choice(chunk) | {
-            "text": self._echoes[prompt] + chunk.text if first else chunk.text,
-            "logprobs": None,
-        }
-        if self._request.sampling.logprobs is not None:
-            echoed = chunk.prompt_logprobs if self._echo else None
-            choice["logprobs"] = self._logprobs(chunk.index, [*(echoed or ()), *(chunk.logprobs or ())])
+        sampling = self._request.sampling
+        prompt_index = chunk.index // sampling.n
+        prompt = self._prompts[prompt_index]
+        fields: Json = {"text": chunk.text, "logprobs": None, "prompt_logprobs": None, "prompt_token_ids": None}
+        fields |= self._choice(chunk)
+        if chunk.index not in self._choices:
+            stream = self._generation.streams[prompt_index * (sampling.best_of or sampling.n)]
+            self._choices[chunk.index] = _Choice(TextOffsets(stream.new_detokenizer(), len(prompt.echo)))
+            fields["text"] = prompt.echo + chunk.text
+            if self._with_ids:
+                fields["prompt_token_ids"] = stream.prompt
+        self._choices[chunk.index].characters += len(fields["text"])
+        if sampling.logprobs is not None:
+            fields["logprobs"] = self._choice_logprobs(chunk, prompt)
         if self._reports_prompt and chunk.prompt_logprobs:
-            choice["prompt_logprobs"] = prompt_logprobs(chunk.prompt_logprobs)
-        if self._with_ids and first:
-            choice["prompt_token_ids"] = self._generation.prompts[prompt]
-        return {"choices": [choice]}
+            prompt.prompt_logprobs = prompt.prompt_logprobs or prompt_logprobs(chunk.prompt_logprobs)
+            fields["prompt_logprobs"] = prompt.prompt_logprobs
+        return {"choices": [fields]}
 
-    def _logprobs(self, index: int, logprobs: list[Logprob]) -> Json:
-        def likeliest(own: Logprob) -> Json | None:
-            best: Json = {}
-            for each in (*own.top[: self._request.sampling.logprobs], own):
-                best.setdefault(self._token(each), each.logprob)  # Parts of characters all read as U+FFFD.
-            return None if own.logprob is None else best
+    def _choice_logprobs(self, chunk: Chunk, prompt: _Prompt) -> Json:
+        choice = self._choices[chunk.index]
+        offsets = choice.offsets.advance(chunk.token_ids)
+        if chunk.finish_reason:  # The tokens of a stop string have no text.
+            offsets = [min(offset, choice.characters) for offset in offsets]
+        own = self._logprobs(chunk.logprobs or (), offsets)
+        if not (self._echo and chunk.prompt_logprobs):
+            return own
+        if prompt.echoed_logprobs is None:
+            ids = [each.token_id for each in chunk.prompt_logprobs]
+            offsets = prompt_offsets(self._generation.tokenizer, ids, prompt.echo)
+            prompt.echoed_logprobs = self._logprobs(chunk.prompt_logprobs, offsets)
+        return {name: prompt.echoed_logprobs[name] + own[name] for name in own}
 
-        tokens = [self._token(each) for each in logprobs]
-        *offsets, self._offsets[index] = itertools.accumulate(map(len, tokens), initial=self._offsets[index])
+    def _logprobs(self, logprobs: Sequence[Logprob], offsets: list[int]) -> Json:
         return {
             "text_offset": offsets,
             "token_logprobs": [each.logprob for each in logprobs],
-            "tokens": tokens,
-            "top_logprobs": [likeliest(each) for each in logprobs],
+            "tokens": [self._token(each) for each in logprobs],
+            "top_logprobs": [self._likeliest(each) for each in logprobs],
         }
+
+    def _likeliest(self, own: Logprob) -> Json | None:
+        """As in vLLM, the token itself is first, and of tokens that read alike (U+FFFD) the likeliest counts."""
+        if own.logprob is None:
+            return None
+        best: Json = {}
+        for each in (own, *own.top[: self._request.sampling.logprobs]):
+            text = self._token(each)
+            if text not in best or each.logprob > best[text]:
+                best[text] = each.logprob
+        return best

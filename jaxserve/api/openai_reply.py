@@ -1,8 +1,6 @@
 """What completions and chat completions share: the request's common fields, and a reply sent whole or as events."""
 
-import contextlib
 import time
-import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
@@ -12,18 +10,20 @@ import msgspec
 from aiohttp import web
 
 from jaxserve.api.http_body import Body, read_body, size
+from jaxserve.api.http_caller import caller_of
 from jaxserve.api.http_errors import error_body
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.generation import KEEP_ALIVE, Generation, count_logprobs
 from jaxserve.frontend.threads import off_loop_if_long
 from jaxserve_client import checks
-from jaxserve_client.errors import InvalidRequestError, JaxserveError
+from jaxserve_client.errors import JaxserveError
 from jaxserve_client.replies import Chunk, Logprob, Usage, join
 from jaxserve_client.requests import REQUEST_KEYWORDS, CheckedPrompt, Request, checked_request
 
 Json = dict[str, Any]
 
 _SWITCHES = ("stream", "echo", "return_token_ids", "return_tokens_as_token_ids")
+_COMMON_FIELDS = ("stream_options", "max_completion_tokens")
 
 
 class OpenAiReply(ABC):
@@ -47,18 +47,20 @@ class OpenAiReply(ABC):
             for name in ("include_usage", "continuous_usage_stats")
         )
         keywords = {name: body[name] for name in REQUEST_KEYWORDS if name in body} | {"request_id": request_id}
+        if "max_completion_tokens" in body:
+            keywords["max_tokens"] = checks.whole(1)("max_completion_tokens", body["max_completion_tokens"])
         self._request: Request = checked_request(self._read(body, keywords), keywords, echo=self._echo)
         self._generation: Generation
 
     @classmethod
     async def answer(cls, frontend: Frontend, http: web.Request) -> web.StreamResponse:
-        body = await read_body(http, {*REQUEST_KEYWORDS, *_SWITCHES, "stream_options", *cls.FIELDS})
-        given = body.get("request_id", uuid.uuid4().hex)
-        with contextlib.suppress(InvalidRequestError):  # A proxy may have set the header, so a bad one fails nothing.
-            given = checks.identifier("X-Request-Id", http.headers.get("X-Request-Id"))
-        reply = await off_loop_if_long(size(http), partial(cls, frontend, body, given))
+        body = await read_body(http, {*REQUEST_KEYWORDS, *_SWITCHES, *_COMMON_FIELDS, *cls.FIELDS})
+        caller = caller_of(http)
+        if "request_id" in body and not caller.id_is_from_header:
+            caller.request_id = checks.identifier("request_id", body["request_id"])
+        reply = await off_loop_if_long(size(http), partial(cls, frontend, body, caller.request_id))
         hang_up = http.transport.abort if reply._streams and http.transport else None
-        async with frontend.generate(reply._request, hang_up) as reply._generation:
+        async with frontend.generate(reply._request, hang_up, api_key=caller.api_key) as reply._generation:
             await reply._begin()
             return await (reply._send_events(http) if reply._streams else reply._send_whole())
 
@@ -78,8 +80,8 @@ class OpenAiReply(ABC):
         """The fields of one event, or with `chunk` a whole choice, of a reply that has this choice alone."""
 
     def _choice(self, chunk: Chunk) -> Json:
-        ids = {"token_ids": chunk.token_ids} if self._with_ids else {}
-        return {"index": chunk.index, "finish_reason": chunk.finish_reason, "stop_reason": chunk.stop_reason, **ids}
+        ending = {"finish_reason": chunk.finish_reason, "stop_reason": chunk.stop_reason}
+        return {"index": chunk.index, **ending, "token_ids": chunk.token_ids if self._with_ids else None}
 
     def _token(self, logprob: Logprob) -> str:
         return f"token_id:{logprob.token_id}" if self._ids_as_text else logprob.text
@@ -104,13 +106,11 @@ class OpenAiReply(ABC):
             )
 
         body = await off_loop_if_long(sum(map(count_logprobs, reply.choices)), encode)
-        return web.Response(body=body, content_type="application/json", headers={"X-Request-Id": self._generation.id})
+        return web.Response(body=body, content_type="application/json")
 
     async def _send_events(self, http: web.Request) -> web.StreamResponse:
         headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
-        response = web.StreamResponse(
-            headers=headers | {"X-Accel-Buffering": "no", "X-Request-Id": self._generation.id}
-        )
+        response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
         head, generation = self._head(self.CHUNK_OBJECT), self._generation
 
         async def send(content: Json, *, usage: bool = self._with_usage and self._usage_always) -> None:
@@ -148,10 +148,11 @@ def _usage(usage: Usage) -> Json:
     return counts | {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
 
 
-def prompt_logprobs(logprobs: Sequence[Logprob]) -> list[Json | None]:
-    """In vLLM's shape: for each position but the first, a map from token ids, the prompt's own first."""
+def prompt_logprobs(logprobs: Sequence[Logprob]) -> msgspec.Raw:
+    """Encodes them in vLLM's shape: for each position but the first, a map from token ids, the prompt's own first."""
 
     def entry(each: Logprob) -> Json:
         return {"logprob": each.logprob, "rank": each.rank, "decoded_token": each.text}
 
-    return [None, *({str(each.token_id): entry(each) for each in (own, *own.top)} for own in logprobs[1:])]
+    positions = ({str(each.token_id): entry(each) for each in (own, *own.top)} for own in logprobs[1:])
+    return msgspec.Raw(msgspec.json.encode([None, *positions]))

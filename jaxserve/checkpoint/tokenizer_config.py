@@ -1,62 +1,106 @@
 """Reads what stands beside a tokenizer: its special tokens, its options and its chat template."""
 
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from jaxserve.checkpoint.files import read_json, read_text
 from jaxserve.checkpoint.hub import TEMPLATE_FILES
 
+_TOKEN_LISTS = ("additional_special_tokens", "extra_special_tokens")
+
 
 class AddedToken(msgspec.Struct):
     content: str
     special: bool = False
+    single_word: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+    normalized: bool | None = None  # None means that it is, unless it is special.
 
 
-class NamedTemplate(msgspec.Struct):
+class _NamedTemplate(msgspec.Struct):
     name: str
     template: str
 
 
-class TokenizerConfig(msgspec.Struct):
-    bos_token: str | AddedToken | None = None
-    eos_token: str | AddedToken | None = None
-    unk_token: str | AddedToken | None = None
-    pad_token: str | AddedToken | None = None
-    chat_template: str | list[NamedTemplate] | None = None
-    # The rest matters only to a tokenizer.model: a tokenizer.json says it all itself.
-    added_tokens_decoder: dict[int, AddedToken] = {}
+class _ConfigFile(msgspec.Struct):
+    chat_template: str | list[_NamedTemplate] | None = None
+    added_tokens_decoder: dict[int, AddedToken] | None = None
     add_bos_token: bool | None = True
     add_eos_token: bool | None = False
     add_prefix_space: bool | None = None
     legacy: bool | None = None
 
-    @property
-    def named_tokens(self) -> dict[str, str]:
-        """The special tokens that have a role, under the names that templates know them by."""
-        tokens = {role: getattr(self, role) for role in ("bos_token", "eos_token", "unk_token", "pad_token")}
-        return {role: token if isinstance(token, str) else token.content for role, token in tokens.items() if token}
 
-    @property
-    def templates(self) -> dict[str, str]:
-        """By name. The names that count are `default` and `tool_use`."""
-        if isinstance(self.chat_template, list):
-            return {named.name: named.template for named in self.chat_template}
-        return {"default": self.chat_template} if self.chat_template else {}
+@dataclass(frozen=True)
+class TokenizerConfig:
+    named_tokens: dict[str, str]  # By their role, such as eos_token, under which templates know them.
+    special_tokens: list[str]  # Those, and the special tokens that have no role.
+    added_tokens: dict[int, AddedToken]
+    overrides_added_tokens: bool  # Whether `added_tokens` wins where tokenizer.json disagrees.
+    templates: dict[str, str]  # By name. The names that count are `default` and `tool_use`.
+    # The rest matters only to a tokenizer.model, since a tokenizer.json says it itself.
+    add_bos_token: bool
+    add_eos_token: bool
+    add_prefix_space: bool
+    legacy: bool
 
 
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
-    config = read_json(folder / "tokenizer_config.json", TokenizerConfig, optional=True)
-    for role, token in read_json(
-        folder / "special_tokens_map.json", TokenizerConfig, optional=True
-    ).named_tokens.items():
-        setattr(config, role, getattr(config, role) or token)
-    for text, token_id in read_json(folder / "added_tokens.json", dict[str, int], optional=True).items():
-        config.added_tokens_decoder.setdefault(token_id, AddedToken(text, text in config.named_tokens.values()))
-    if found := [
-        NamedTemplate(name, read_text(folder / file))
-        for name, file in TEMPLATE_FILES.items()
-        if (folder / file).exists()
-    ]:
-        config.chat_template = [*(NamedTemplate(*each) for each in config.templates.items()), *found]
-    return config
+    """As in transformers, special_tokens_map.json and added_tokens.json win unless there is an added_tokens_decoder."""
+    config = read_json(folder / "tokenizer_config.json", _ConfigFile, optional=True)
+    in_config = read_json(folder / "tokenizer_config.json", dict[str, Any], optional=True)
+    in_map = read_json(folder / "special_tokens_map.json", dict[str, Any], optional=True)
+    added_tokens = config.added_tokens_decoder
+    if added_tokens is None:
+        named_tokens = _named_tokens(in_config) | _named_tokens(in_map)
+        special_tokens = [*named_tokens.values(), *_listed_tokens(in_config), *_listed_tokens(in_map)]
+        added_ids = read_json(folder / "added_tokens.json", dict[str, int], optional=True)
+        added_tokens = {token_id: AddedToken(text, text in special_tokens) for text, token_id in added_ids.items()}
+    else:
+        named_tokens = _named_tokens(in_map) | _named_tokens(in_config)
+        special_tokens = [*named_tokens.values(), *_listed_tokens(in_config)]
+    return TokenizerConfig(
+        named_tokens,
+        special_tokens,
+        added_tokens,
+        overrides_added_tokens=config.added_tokens_decoder is not None,
+        templates=_read_templates(folder, config),
+        add_bos_token=bool(config.add_bos_token),
+        add_eos_token=bool(config.add_eos_token),
+        add_prefix_space=config.add_prefix_space is not False,
+        legacy=config.legacy is not False,
+    )
+
+
+def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
+    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+        settings = settings | extra
+    spellings = {role: _spelling(token) for role, token in settings.items() if role.endswith("_token")}
+    return {role: text for role, text in spellings.items() if text}
+
+
+def _listed_tokens(settings: dict[str, Any]) -> list[str]:
+    lists = [settings[name] for name in _TOKEN_LISTS if isinstance(settings.get(name), list)]
+    return [text for tokens in lists for text in map(_spelling, tokens) if text]
+
+
+def _spelling(token: Any) -> str:
+    """A token is stored as its text, or as an object with that text. Anything else, such as add_bos_token, is none."""
+    text = token.get("content") if isinstance(token, dict) else token
+    return text if isinstance(text, str) else ""
+
+
+def _read_templates(folder: Path, config: _ConfigFile) -> dict[str, str]:
+    templates = {}
+    if isinstance(config.chat_template, list):
+        templates = {named.name: named.template for named in config.chat_template}
+    elif config.chat_template:
+        templates = {"default": config.chat_template}
+    for name, file in TEMPLATE_FILES.items():
+        if (folder / file).exists():
+            templates[name] = read_text(folder / file)
+    return templates

@@ -12,7 +12,8 @@ from pathlib import Path
 
 from jaxserve.api.grpc_door import open_grpc
 from jaxserve.api.guard import load_tls
-from jaxserve.api.http_door import listening, open_http
+from jaxserve.api.http_connections import listening
+from jaxserve.api.http_door import open_http
 from jaxserve.api.listening import address
 from jaxserve.api.probes import follower_app
 from jaxserve.cli.flags import add_flags, config_from
@@ -81,8 +82,9 @@ async def _serve(config: Config) -> None:
 
 async def _follow(config: Config) -> None:
     follower, loop = Follower(config), asyncio.get_running_loop()
-    async with listening(follower_app(follower), config.host, config.port, load_tls(config)) as port:
-        log.info("host %d of %d: /health and /live on %s", config.node_rank, config.nnodes, address(config.host, port))
+    async with listening(follower_app(follower), config.host, config.port, load_tls(config)) as listener:
+        where = address(config.host, listener.port)
+        log.info("host %d of %d: /ready, /health and /live on %s", config.node_rank, config.nnodes, where)
         life = asyncio.create_task(follower.run())
         loop.add_signal_handler(signal.SIGINT, life.cancel)
         loop.add_signal_handler(signal.SIGTERM, lambda: follower.leave() or life.cancel())

@@ -1,9 +1,12 @@
 """Renders chat messages with a model's Jinja template, in a sandbox, as transformers does."""
 
+import contextlib
 import json
 import os
+import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
@@ -15,9 +18,13 @@ import jinja2.parser
 import jinja2.sandbox
 
 from jaxserve.errors import StartupError
+from jaxserve.frontend.escaping import ESCAPE
 from jaxserve_client.checks import invalid
+from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.keywords import PromptOptions
-from jaxserve_client.requests import Chat, Message
+from jaxserve_client.replies import ToolCall
+from jaxserve_client.requests import Message
+from jaxserve_client.tools import parsed_arguments
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -39,20 +46,40 @@ def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _as_dict(turn: Message) -> dict[str, Any]:
+def _as_dict(turn: Message, *, reasoning_as_part: bool) -> dict[str, Any]:
     """Templates ask whether a key is there, and take a call's arguments as an object."""
-    message = {key: value for key, value in vars(turn).items() if value or key == "content"}
+    message: dict[str, Any] = {key: value for key, value in vars(turn).items() if value or key == "content"}
+    if turn.reasoning and reasoning_as_part:
+        message["content"] = [{"type": "thinking", "thinking": turn.reasoning}, {"type": "text", "text": turn.content}]
+    elif turn.reasoning:
+        message |= {"reasoning_content": turn.reasoning, "thinking": turn.reasoning}
     if turn.tool_calls:
         message["tool_calls"] = [call.as_dict() for call in turn.tool_calls]
         for call in message["tool_calls"]:
-            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+            if (arguments := parsed_arguments(call["function"]["arguments"])) is not None:
+                call["function"]["arguments"] = arguments
     return message
+
+
+def _variables(options: PromptOptions) -> dict[str, Any]:
+    variables: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
+    if options.reasoning_effort:
+        variables["reasoning_effort"] = options.reasoning_effort
+        variables["enable_thinking"] = options.reasoning_effort != "none"
+    variables |= options.chat_template_kwargs or {}
+    if options.tools:
+        variables["tools"] = [tool.described for tool in options.tools]
+    if options.add_generation_prompt is not None or options.continue_final_message:
+        variables["add_generation_prompt"] = bool(options.add_generation_prompt)
+    return variables
 
 
 class ChatTemplate:
     def __init__(self, source: str, named_tokens: Mapping[str, str], for_tools: str | None = None) -> None:
         """A model may have a second template, for requests that offer tools."""
         self.source = for_tools or source
+        self.sources = f"{source}\n{for_tools or ''}"
+        self.names_developer = re.search(r"""["']developer["']""", self.sources) is not None
         sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
             trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
         )
@@ -65,27 +92,41 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             problem = f"the chat template has a mistake on line {error.lineno}: {error.message}"
             raise StartupError(problem, "a corrected one, with --chat-template") from None
+        self._reasoning_as_part = not self._shows_reasoning(as_part=False) and self._shows_reasoning(as_part=True)
 
-    def render(self, chat: Chat, options: PromptOptions) -> str:
-        messages = [*map(_as_dict, chat.messages)]
-        variables: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
-        variables |= options.chat_template_kwargs or {}
-        if options.tools:
-            variables["tools"] = [tool.described for tool in options.tools]
-        if options.add_generation_prompt is not None or options.continue_final_message:
-            variables["add_generation_prompt"] = bool(options.add_generation_prompt)
-        if options.continue_final_message:  # The mark shows where the template ends the message, trimmed or not.
-            mark = uuid.uuid4().hex
-            messages[-1]["content"] += mark
-        try:
-            text = (self._for_tools if options.tools else self._plain).render(variables, messages=messages)
-        except Exception as error:  # A template is a program, and may fail in any way on these messages.
-            raise invalid("messages", f"were refused by the chat template: {error}") from None
+    def render(self, turns: Sequence[Message], options: PromptOptions) -> str:
+        """Gives the messages to the template as they are. It may leave some out."""
         if not options.continue_final_message:
-            return text
-        if mark not in text:
+            return self._render(turns, options, reasoning_as_part=self._reasoning_as_part)
+        # The mark shows where the message ends, and its space shows whether the template trims it.
+        mark = uuid.uuid4().hex
+        last = replace(turns[-1], content=f"{turns[-1].content}{mark} ")
+        text = self._render([*turns[:-1], last], options, reasoning_as_part=self._reasoning_as_part)
+        before, found, after = text.rpartition(mark)
+        if not found:
             raise invalid("continue_final_message", "cannot work, because the chat template drops the last message")
-        return text[: text.rindex(mark)]
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _render(self, turns: Sequence[Message], options: PromptOptions, *, reasoning_as_part: bool) -> str:
+        messages = [_as_dict(turn, reasoning_as_part=reasoning_as_part) for turn in turns]
+        template = self._for_tools if options.tools else self._plain
+        try:
+            return template.render(_variables(options), messages=messages)
+        except Exception as error:  # A template is a program, and may fail in any way on these messages.
+            raise invalid("messages", f"were refused by the chat template: {error}".replace(ESCAPE, "")) from None
+
+    def _shows_reasoning(self, *, as_part: bool) -> bool:
+        """Most templates read reasoning from a key of the message, and some from a part of its content."""
+        question = Message("user", "probe_question")
+        answer = Message("assistant", "probe_answer", reasoning="probe_reasoning")
+        call = Message("assistant", "", tool_calls=[ToolCall("a1b2c3d4e", "probe", "{}")], reasoning="probe_reasoning")
+        for turn in (answer, call):
+            with contextlib.suppress(InvalidRequestError):
+                text = self._render([question, turn], PromptOptions(), reasoning_as_part=as_part)
+                printed_the_list = re.search(r"""thinking["']:""", text)
+                if "probe_reasoning" in text and not (as_part and printed_the_list):
+                    return True
+        return False
 
 
 def template_source(given: str) -> str:

@@ -47,6 +47,12 @@ class Detokenizer:
                 self._utf8.reset()
         return self._utf8.decode(piece)
 
+    def cuts_off_a_character(self, token: int) -> bool:
+        """Whether this token's text would follow a U+FFFD, which stands for the incomplete character before it."""
+        piece = self._pieces.get(token, b"")
+        pending, _ = self._utf8.getstate()
+        return bool(pending and piece and piece[0] & 0xC0 != 0x80 and not self._in_prompt)
+
     def flush(self) -> str:
         """U+FFFD if the output was cut off inside a character."""
         return "" if self._in_prompt else self._utf8.decode(b"", final=True)

@@ -7,7 +7,7 @@ import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from jaxserve.config import Config
 from jaxserve.doctor import preflight
@@ -37,12 +37,14 @@ from jaxserve_client.requests import Chat, CheckedPrompt, Request
 
 log = logging.getLogger("jaxserve")
 
+T = TypeVar("T")
 State = Literal["starting", "ready", "recovering", "draining", "failed", "closed"]
 
 OPEN: tuple[State, ...] = ("ready", "recovering")  # New requests are taken.
 SERVING: tuple[State, ...] = (*OPEN, "draining")
 
 TICK_SECONDS = 2.5  # A paused stream gets a keep-alive at every second tick.
+_HUGE_CHARACTERS = 2**20  # Longer texts are tokenized one at a time, which bounds their memory and their threads.
 
 
 class Frontend:
@@ -71,6 +73,9 @@ class Frontend:
         self._tasks: list[asyncio.Task[None]] = []
         self._listeners: list[Callable[[State], None]] = []
         self._host_leaving = asyncio.Event()
+        self._huge_texts = asyncio.Lock()
+        self._refusals = logs.RefusalLog()
+        self._still_sending: list[Callable[[], bool]] = []
 
     async def start(self) -> None:
         """Raises StartupError, and then leaves no process behind."""
@@ -94,32 +99,46 @@ class Frontend:
     def on_state(self, listener: Callable[[State], None]) -> None:
         self._listeners.append(listener)
 
+    def on_drain_wait_for(self, is_sending: Callable[[], bool]) -> None:
+        """A reply is not finished until its last byte has left, which only the API that sends it knows."""
+        self._still_sending.append(is_sending)
+
+    def log_refusal(self, request_id: str, call: str, status: str, error: Exception) -> None:
+        if not self.config.disable_log_requests:
+            self._refusals.add(request_id, call, status, getattr(error, "param", None))
+
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, and gives the open ones this long to finish, on a new engine if need be."""
         self.stopping = True
-        await self._drain(seconds)
+        await self._drain(seconds, lambda: any(is_sending() for is_sending in self._still_sending))
 
-    async def _drain(self, seconds: float) -> None:
+    async def _drain(self, seconds: float, is_sending: Callable[[], bool] = lambda: False) -> None:
         if self.state in OPEN:
             self._enter("draining")
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(seconds):
-                while self._admission.tickets and self.state == "draining":
+                while (self._admission.tickets or is_sending()) and self.state == "draining":
                     await asyncio.sleep(0.05)
 
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
+        self._refusals.sum_up()
         await self._shut()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     @contextlib.asynccontextmanager
     async def generate(
-        self, request: Request, hang_up: Callable[[], object] | None = None, waker: Waker | None = None
+        self,
+        request: Request,
+        hang_up: Callable[[], object] | None = None,
+        waker: Waker | None = None,
+        api_key: int = 0,
     ) -> AsyncIterator[Generation]:
         """Entering refuses the request or starts all of it. Leaving takes what is left of it out of the engine.
 
         A door that streams the reply gives `hang_up`, which ends the call. Its chunks then include keep-alives.
+        `api_key` is the number of the client's key.
         """
         arrived, params = time.monotonic(), request.sampling
         self._check_state(OPEN)
@@ -129,7 +148,7 @@ class Frontend:
             name = "prompt" if len(request.prompts) > limit else "n"
             raise invalid(name, f"makes {count} choices in all, but --max-num-queued-reqs is {limit}")
         with self._admission.admit(Ticket(count, request.request_id, hang_up)) as ticket:
-            generation = ticket.generation = await self._prepare(request, adapter, waker or self._waker)
+            generation = ticket.generation = await self._prepare(request, adapter, waker or self._waker, api_key)
             self._check_state(SERVING)
             self._traffic.add(generation, arrived)
             try:
@@ -166,7 +185,7 @@ class Frontend:
     async def tokenize(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
         self._check_state(SERVING)
         with self._admission.admit(Ticket(1)):
-            return (await self._encode([prompt], options))[0]
+            return await self._tokenizing([prompt], options, partial(self._model.encode, prompt, options))
 
     async def detokenize(self, token_ids: Any, *, skip_special_tokens: bool, name: str = "token_ids") -> str:
         """Checks the ids too, which for a long list is work of its own."""
@@ -211,12 +230,13 @@ class Frontend:
     def _unavailable(self, reason: str) -> UnavailableError:
         return UnavailableError(f"the server has failed: {self.cause}" if self.failure else reason)
 
-    async def _prepare(self, request: Request, adapter: Adapter | None, waker: Waker) -> Generation:
-        prompts, model = await self._encode(request.prompts, request.options), self._model
+    async def _prepare(self, request: Request, adapter: Adapter | None, waker: Waker, api_key: int) -> Generation:
+        model = self._model
+        prompts = await self._tokenizing(request.prompts, request.options, partial(self._orders.encode, request))
         calling, tokenizer = model.calling(request, prompts[0]), model.tokenizer
         wanted = outline(request.structure, calling, tokenizer.special)
         grammar = await self._grammars.grammar(wanted, model.vocabulary) if wanted else ""
-        groups = self._orders.make(request, prompts, adapter.key if adapter else "", grammar)
+        groups = self._orders.make(request, prompts, adapter.key if adapter else "", grammar, api_key)
         streams = [[Stream(order, request.sampling, tokenizer, calling) for order in group] for group in groups]
         for stream, tokens in zip(streams[0], request.resume, strict=False):
             await off_loop_if_long(len(tokens) * len(request.resume), partial(stream.replay, tokens))
@@ -231,9 +251,10 @@ class Frontend:
             model.vocabulary if grammar else None,
         )
 
-    async def _encode(self, prompts: Sequence[CheckedPrompt], options: PromptOptions) -> list[list[int]]:
+    async def _tokenizing(self, prompts: Sequence[CheckedPrompt], options: PromptOptions, work: Callable[[], T]) -> T:
         size = sum(map(_characters, prompts)) + len(str((options.chat_template_kwargs, options.tools)))
-        return await off_loop_if_long(size, lambda: [self._model.encode(prompt, options) for prompt in prompts])
+        async with self._huge_texts if size > _HUGE_CHARACTERS else contextlib.nullcontext():
+            return await off_loop_if_long(size, work)
 
     async def _keep_engine(self) -> None:
         supervisor, traffic = self._supervisor, self._traffic
@@ -291,5 +312,6 @@ class Frontend:
 def _characters(prompt: CheckedPrompt) -> int:
     if isinstance(prompt, Chat):
         calls = sum(100 + len(call.arguments) for turn in prompt.messages for call in turn.tool_calls)
-        return calls + sum(20 + len(turn.role) + len(turn.content) + len(turn.name) for turn in prompt.messages)
+        texts = (text for turn in prompt.messages for text in vars(turn).values() if isinstance(text, str))
+        return calls + sum(20 + len(text) for text in texts)
     return 20 + len(prompt) if isinstance(prompt, str) else 0

@@ -26,6 +26,7 @@ class _Prompt:
     first_index: int
     streams: Sequence[Stream]
     scores: list[Score] = field(default_factory=list)
+    logprobs: list[Logprob] | None = None  # Made from the scores once, for all of its choices.
 
 
 class Generation:
@@ -44,6 +45,7 @@ class Generation:
     ) -> None:
         self.model, self.adapter, self.vocabulary = model, adapter, vocabulary  # The last only with a grammar.
         self.id, self._params, self._pieces = request_id, params, tokenizer.pieces
+        self.tokenizer = tokenizer
         self.prompts = [group[0].prompt for group in streams]
         self.streams = [stream for group in streams for stream in group]
         groups = [_Prompt(index * params.n, group) for index, group in enumerate(streams)]
@@ -132,9 +134,15 @@ class Generation:
         if self._params.logprobs is not None:
             logprobs = await self._described(tokens, scores)
         if self._params.prompt_logprobs is not None and first:
-            start = Logprob(stream.prompt[0], self._pieces.get(stream.prompt[0], b""), None, 0)
-            prompt_logprobs = [start, *await self._described(stream.prompt[1:], self._places[stream][0].scores)]
+            prompt_logprobs = await self._prompt_logprobs(stream)
         return Chunk(text, tokens, *ending, index, logprobs or None, prompt_logprobs, calls)
+
+    async def _prompt_logprobs(self, stream: Stream) -> list[Logprob]:
+        prompt, _ = self._places[stream]
+        if prompt.logprobs is None:
+            first = Logprob(stream.prompt[0], self._pieces.get(stream.prompt[0], b""), None, 0)
+            prompt.logprobs = [first, *await self._described(stream.prompt[1:], prompt.scores)]
+        return prompt.logprobs
 
     async def _described(self, tokens: list[int], scores: list[Score]) -> list[Logprob]:
         size = len(scores) and len(scores) * (1 + len(scores[0].best_ids))

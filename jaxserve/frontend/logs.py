@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 
 from jaxserve.frontend.generation import Generation
 from jaxserve.frontend.metrics import Metrics
@@ -10,6 +11,8 @@ from jaxserve.frontend.metrics import Metrics
 log = logging.getLogger("jaxserve")
 
 LOG_LOAD_SECONDS = 5
+REFUSAL_WINDOW_SECONDS = 10
+REFUSAL_LINES_PER_WINDOW = 20
 
 
 def log_request(generation: Generation, seconds: float) -> None:
@@ -19,6 +22,31 @@ def log_request(generation: Generation, seconds: float) -> None:
         "request %s: %d prompt tokens (%d cached), %d generated, %.2f s, %s",
         *(generation.id, usage.prompt_tokens, usage.cached_tokens, made, seconds, ending),
     )
+
+
+class RefusalLog:
+    """Gives each refused request a line, and sums up the rest of a flood. An error's message may quote the request."""
+
+    def __init__(self) -> None:
+        self._lines = 0
+        self._unlogged: Counter[str] = Counter()
+
+    def add(self, request_id: str, call: str, status: str, param: str | None) -> None:
+        if not self._lines:
+            asyncio.get_running_loop().call_later(REFUSAL_WINDOW_SECONDS, self.sum_up)
+        if self._lines < REFUSAL_LINES_PER_WINDOW:
+            self._lines += 1
+            field = f", because of {param[:64]!a}" if param else ""
+            log.info("request %s: %s for %a%s", request_id, status, call[:128], field)
+        else:
+            self._unlogged[status] += 1
+
+    def sum_up(self) -> None:
+        if self._unlogged:
+            counts = ", ".join(f"{count} with {status}" for status, count in self._unlogged.most_common())
+            log.info("%d more requests were refused: %s", self._unlogged.total(), counts)
+        self._lines = 0
+        self._unlogged.clear()
 
 
 async def log_load(metrics: Metrics) -> None:

@@ -7,9 +7,11 @@ from typing import TypeVar
 
 import msgspec
 
+from jaxserve.frontend.prompt_length import PromptLimit, TooLong
 from jaxserve.frontend.served_model import ServedModel
 from jaxserve.messages import Add, Sampling
 from jaxserve_client.checks import invalid
+from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.keywords import SamplingParams
 from jaxserve_client.requests import Chat, Request
 
@@ -38,8 +40,18 @@ class Orders:
         self._ids, self._seeds = itertools.count(), random.Random(seed)
         self._groups = itertools.count()
 
-    def make(self, request: Request, prompts: list[list[int]], adapter: str = "", grammar: str = "") -> list[list[Add]]:
-        """For each prompt, an order for each choice."""
+    def encode(self, request: Request) -> list[list[int]]:
+        """Returns the token ids of the request's prompts, which are cut only if the request says so."""
+        limit = self._prompt_limit(request.sampling)
+        try:
+            return [self._model.encode(prompt, request.options, limit) for prompt in request.prompts]
+        except TooLong:
+            raise self._too_long(_prompt_field(request), f"more than {self._max_length} tokens") from None
+
+    def make(
+        self, request: Request, prompts: list[list[int]], adapter: str = "", grammar: str = "", api_key: int = 0
+    ) -> list[list[Add]]:
+        """Returns an order for each choice of each prompt. `api_key` numbers the key, since keys share no prefix."""
         params, model = request.sampling, self._model
         if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
             raise invalid("max_tokens", "must be at least 1, unless the prompt is echoed or scored")
@@ -69,7 +81,7 @@ class Orders:
                     max_tokens=max_tokens,
                     stop_ids=stop_ids,
                     sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
-                    cache_salt=params.cache_salt or "",
+                    cache_salt=f"{api_key}:{params.cache_salt or ''}",
                     adapter=adapter,
                     grammar=grammar,
                     group=group,
@@ -77,9 +89,10 @@ class Orders:
                 for choice in range(params.best_of or params.n)
             ]
 
-        name = "messages" if isinstance(request.prompts[0], Chat) else "prompt"
-        fitted, each = [self._fit(name, prompt, params) for prompt in prompts], params.best_of or params.n
-        if each * sum(len(prompt) for prompt, _ in fitted) > MAX_PROMPT_TOKENS:
+        name = _prompt_field(request)
+        max_tokens = [self._max_tokens(name, prompt, params) for prompt in prompts]
+        each = params.best_of or params.n
+        if each * sum(map(len, prompts)) > MAX_PROMPT_TOKENS:
             raise invalid(name, f"may have {MAX_PROMPT_TOKENS} tokens in all, counted once for each choice")
         if each * len(prompts) * len(grammar) > MAX_GRAMMAR_CHARACTERS:
             raise invalid("n", f"is too high: a grammar may have {MAX_GRAMMAR_CHARACTERS} characters over all choices")
@@ -87,24 +100,33 @@ class Orders:
         if each * len(prompts) * sum(lists.values()) > MAX_LIST_ENTRIES:
             complaint = f"is too long: lists may have {MAX_LIST_ENTRIES} entries in all, counted once for each choice"
             raise invalid(max(lists, key=lists.__getitem__), complaint)
-        return [choices(prompt, max_tokens) for prompt, max_tokens in fitted]
+        return list(map(choices, prompts, max_tokens))
 
-    def _fit(self, name: str, prompt: list[int], params: SamplingParams) -> tuple[list[int], int]:
-        """The prompt, cut only if the request says so, and the most tokens that the engine makes after it."""
-        wanted = max(params.min_tokens, 1) if params.max_tokens is None else params.max_tokens
-        if keep := params.truncate_prompt_tokens:
-            prompt = prompt[-(keep if keep > 0 else max(self._max_length - wanted, 1)) :]
+    def _prompt_limit(self, params: SamplingParams) -> PromptLimit:
+        if params.truncate_prompt_tokens is None or params.truncate_prompt_tokens > self._max_length:
+            return PromptLimit(self._max_length, truncates=False)
+        if params.truncate_prompt_tokens > 0:
+            return PromptLimit(params.truncate_prompt_tokens, truncates=True)
+        reply = params.max_tokens
+        if reply is None or reply >= self._max_length:
+            reply = max(params.min_tokens, 1)
+        return PromptLimit(max(self._max_length - reply, 1), truncates=True)
+
+    def _max_tokens(self, name: str, prompt: list[int], params: SamplingParams) -> int:
+        """Returns the most tokens that the engine makes after this prompt, which is no more than there is room for."""
         if not prompt:
             raise invalid(name, "is empty")
         room = self._max_length - len(prompt)
-        if room < wanted:
-            reply = f"the reply needs {wanted}" if params.max_tokens is None else f"max_tokens is {wanted}"
-            limit = f"this model's maximum context length is {self._max_length} tokens (--max-model-len)"
-            raise invalid(name, f"has {len(prompt)} tokens and {reply}, but {limit}")
+        needed = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
+        if room < needed:
+            raise self._too_long(name, f"{len(prompt)} tokens and the reply needs {needed}")
         check_ids(name, prompt, self._model.architecture.vocab)
-        if params.max_tokens is None:
-            return prompt, max(min(room, self._model.generation.max_new_tokens or room), wanted)
-        return prompt, max(wanted, 1)
+        wanted = _first(params.max_tokens, self._model.generation.max_new_tokens, room)
+        return max(min(wanted, room), needed, 1)
+
+    def _too_long(self, name: str, amount: str) -> InvalidRequestError:
+        limit = f"this model's maximum context length is {self._max_length} tokens (--max-model-len)"
+        return invalid(name, f"has {amount}, but {limit}")
 
     def _sampling(self, params: SamplingParams, ending_ids: frozenset[int]) -> Sampling:
         defaults, vocab = self._model.generation, self._model.architecture.vocab
@@ -123,13 +145,17 @@ class Orders:
             top_p=_first(params.top_p, defaults.top_p, 1.0) if temperature else 1.0,
             min_p=_first(params.min_p, defaults.min_p, 0.0) if temperature else 0.0,
             repetition_penalty=min(max(repetition, 1 / REPETITION_BOUND), REPETITION_BOUND),
-            frequency_penalty=params.frequency_penalty,
-            presence_penalty=params.presence_penalty,
+            frequency_penalty=_first(params.frequency_penalty, defaults.frequency_penalty, 0.0),
+            presence_penalty=_first(params.presence_penalty, defaults.presence_penalty, 0.0),
             logit_bias=dict(params.logit_bias or {}),
             min_tokens=params.min_tokens,
             early_ids=early_ids,
             logprobs=0 if params.logprobs is None and ranks else params.logprobs,
         )
+
+
+def _prompt_field(request: Request) -> str:
+    return "messages" if isinstance(request.prompts[0], Chat) else "prompt"
 
 
 def _first(asked: T | None, published: T | None, neutral: T) -> T:

@@ -18,10 +18,11 @@ from jaxserve.config import Config
 from jaxserve.engine.sizing import stages_of
 from jaxserve.errors import StartupError
 from jaxserve.frontend.adapters import Adapters
+from jaxserve.frontend.chat_prompts import ChatPrompts
 from jaxserve.frontend.chat_template import ChatTemplate, template_source
+from jaxserve.frontend.prompt_length import PromptLimit, encode_text, truncated
 from jaxserve.frontend.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
 from jaxserve.frontend.tools.calling import Calling
-from jaxserve.frontend.tools.prompts import ToolPrompts
 from jaxserve.messages import Vocabulary
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import PromptOptions
@@ -38,7 +39,7 @@ class ServedModel:
     architecture: Architecture
     generation: Generation
     tokenizer: Tokenizer
-    template: ToolPrompts | None
+    template: ChatPrompts | None
     eos_ids: frozenset[int]
     adapters: Adapters
 
@@ -61,22 +62,22 @@ class ServedModel:
         if not (self.template and request.options.tools):
             return None
         end = b"".join(self.tokenizer.pieces.get(token, b"") for token in prompt[-12:])
-        return self.template.calling(request, thinking=end.rstrip().endswith(b"<think>"))
+        return self.template.tools.calling(request, thinking=end.rstrip().endswith(b"<think>"))
 
-    def encode(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
+    def encode(self, prompt: CheckedPrompt, options: PromptOptions, limit: PromptLimit | None = None) -> list[int]:
         if options.tools and not isinstance(prompt, Chat):
             raise invalid("tools", "need chat messages, since it is the chat template that offers them")
         if isinstance(prompt, list):
-            return prompt
-        wrap = options.add_special_tokens is not False
+            return truncated(prompt, limit)
         if isinstance(prompt, Chat):
             if self.template is None:
                 raise invalid("messages", "need a chat template, and the model has none: start with --chat-template")
-            prompt, wrap = self.template.render(prompt, options), bool(options.add_special_tokens)
-        ids = self.tokenizer.encode(prompt, wrap)
-        # A text that starts with BOS is given no second one.
-        doubled = wrap and len(ids) > 1 and ids[0] == ids[1] and self.tokenizer.encode("", True)[:1] == ids[:1]
-        return ids[1:] if doubled else ids
+            text = self.template.render(prompt, options, self.tokenizer.escaper)
+            add_bos = bool(options.add_special_tokens)
+        else:
+            text = self.tokenizer.escaper.escape(prompt) if options.split_special_tokens else prompt
+            add_bos = options.add_special_tokens is not False
+        return encode_text(self.tokenizer, text, add_bos=add_bos, limit=limit)
 
 
 def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
@@ -110,18 +111,19 @@ def _open_source(config: Config, source: hub.Source, *, download_weights: bool) 
         else hub.locate(str(config.tokenizer), None, config.download_dir, hub.TOKENIZER_FILES).folder
     )
     about = read_tokenizer_config(folder)
-    tokenizer = load_tokenizer(folder, about, prefer_slow=config.tokenizer_mode == "slow")
+    sources = {"default": template_source(config.chat_template)} if config.chat_template else about.templates
+    template = None
+    if sources.get("default"):
+        own = ChatTemplate(sources["default"], about.named_tokens, sources.get("tool_use"))
+        template = ChatPrompts(own, config.tool_call_parser)
+    template_text = template.template_text() if template else ""
+    tokenizer = load_tokenizer(folder, about, template_text, prefer_slow=config.tokenizer_mode == "slow")
     if tokenizer is None:
         if config.load_format != "dummy" or config.tokenizer:
             problem = f"{folder} has neither tokenizer.json nor tokenizer.model"
             raise StartupError(problem, "--tokenizer, with an id or a folder that has one")
         log.warning("%s has no tokenizer, so prompts must be token ids and replies have no text", folder)
         tokenizer = NO_TOKENIZER
-    sources = {"default": template_source(config.chat_template)} if config.chat_template else about.templates
-    template = None
-    if sources.get("default"):
-        own = ChatTemplate(sources["default"], about.named_tokens, sources.get("tool_use"))
-        template = ToolPrompts(own, config.tool_call_parser)
     eos_ids = {*generation.eos_ids, tokenizer.special.get(about.named_tokens.get("eos_token", ""))}
 
     tensors, adapters = None, Adapters(config, architecture)

@@ -1,6 +1,7 @@
 """One choice of a reply: takes the engine's tokens, decides where it ends, and keeps what has not been read."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import msgspec
 
@@ -24,7 +25,8 @@ class Stream:
     ) -> None:
         self._order, self._params = order, params
         self._calls = CallParser(calling) if calling else None
-        self._detokenizer = Detokenizer(
+        self.new_detokenizer = partial(
+            Detokenizer,
             tokenizer,
             order.prompt,
             skip_special_tokens=params.skip_special_tokens,
@@ -32,6 +34,7 @@ class Stream:
             exact=bool(order.grammar or calling),
             kept=(*MARKS, *[PYTHON_TAG] * calling.shaped) if calling else (),
         )
+        self._detokenizer = self.new_detokenizer()
         self._stops = StopStrings(params.stop, include=params.include_stop_str_in_output)
         self._stop_reasons: dict[int, str | int] = {token: token for token in params.stop_token_ids}
         self._stop_reasons |= {tokenizer.special[stop]: stop for stop in params.stop if stop in tokenizer.special}

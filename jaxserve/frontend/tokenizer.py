@@ -1,18 +1,20 @@
 """Text to token ids, and token ids to their bytes, from tokenizer.json or from a SentencePiece tokenizer.model."""
 
-import json
+import itertools
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import msgspec
 import tokenizers
 
 from jaxserve.checkpoint.files import damaged, read_json
-from jaxserve.checkpoint.tokenizer_config import TokenizerConfig
+from jaxserve.checkpoint.tokenizer_config import AddedToken, TokenizerConfig
 from jaxserve.errors import StartupError
+from jaxserve.frontend.escaping import ESCAPE, Escaper, is_control_token
 from jaxserve_client.checks import invalid
 
 Encode = Callable[[str, bool], list[int]]  # Text, and whether to add what the tokenizer puts around a text (BOS).
@@ -25,6 +27,7 @@ class Tokenizer:
     encode: Encode
     pieces: Mapping[int, bytes]  # A model may have more rows than its tokenizer has pieces.
     special: Mapping[str, int]
+    escaper: Escaper
     strips_first_space: bool  # SentencePiece puts a space before a text, and takes it off again in decoding.
     slow: bool = False  # From a tokenizer.model.
 
@@ -32,29 +35,42 @@ class Tokenizer:
     def special_ids(self) -> frozenset[int]:
         return frozenset(self.special.values())
 
+    @cached_property
+    def opening_ids(self) -> list[int]:
+        """What the tokenizer puts before every text, which is BOS or nothing."""
+        wrapped = self.encode("a", True)
+        return wrapped[: wrapped.index(self.encode("a", False)[0])]
 
-def load_tokenizer(folder: Path, config: TokenizerConfig, *, prefer_slow: bool) -> Tokenizer | None:
-    fast, slow = folder / "tokenizer.json", folder / "tokenizer.model"
+
+def load_tokenizer(folder: Path, config: TokenizerConfig, template_text: str, *, prefer_slow: bool) -> Tokenizer | None:
+    """`template_text` holds whatever the chat template may write."""
+    fast = folder / "tokenizer.json"
+    slow = folder / "tokenizer.model"
     if slow.exists() and (prefer_slow or not fast.exists()):
-        return _from_sentencepiece(slow, config)
-    return _from_json(fast) if fast.exists() else None
+        return _from_sentencepiece(slow, config, template_text)
+    return _from_json(fast, config, template_text) if fast.exists() else None
 
 
 def _no_encode(text: str, wrap: bool) -> list[int]:
     raise invalid("prompt", "must be token ids, since this server has no tokenizer")
 
 
-NO_TOKENIZER = Tokenizer(_no_encode, {}, {}, strips_first_space=False)
+NO_TOKENIZER = Tokenizer(_no_encode, {}, {}, Escaper(()), strips_first_space=False)
 
 
-def _from_json(path: Path) -> Tokenizer:
+def _from_json(path: Path, config: TokenizerConfig, template_text: str) -> Tokenizer:
     described = read_json(path, dict[str, Any]) | {"truncation": None, "padding": None}  # A prompt is never cut.
-    added = described.get("added_tokens") or []
-    for token in added:  # Early Llama 2 files normalise special tokens, which then match only at the start of a word.
-        token["normalized"] = token.get("normalized", False) and not token.get("special")
     try:
-        library: Any = tokenizers.Tokenizer.from_str(json.dumps(described))
-        library = library.compile() if hasattr(library, "compile") else library  # From tokenizers 1.0.
+        added = described["added_tokens"] = _all_added_tokens(described, config)
+        control = {
+            token["content"]
+            for token in added
+            if is_control_token(token["content"], special=token["special"], template_text=template_text)
+        }
+        for_escaped = _compile(_with_escapes(described, control))
+        # That one gives plain text its usual ids too, unless a control token is meant to be found after normalising.
+        normalised = any(token["normalized"] and token["content"] in control for token in added)
+        library = _compile(described) if normalised else for_escaped
     except Exception as error:  # The library raises nothing narrower.
         raise damaged(path, error) from None
 
@@ -68,35 +84,104 @@ def _from_json(path: Path) -> Tokenizer:
         problem = f"{path} has a decoder that is not supported ({', '.join(steps)})"
         raise StartupError(problem, "a byte-level or SentencePiece tokenizer, with --tokenizer")
     pieces = {token: to_bytes(piece) for piece, token in library.get_vocab(False).items()}
-    pieces |= {token["id"]: token["content"].encode() for token in added}
+    for token in added:
+        is_spelt = token["special"] or to_bytes is _byte_level
+        pieces[token["id"]] = token["content"].encode() if is_spelt else to_bytes(token["content"])
+
+    def encode(text: str, wrap: bool) -> list[int]:
+        chosen = for_escaped if ESCAPE in text else library
+        return list(chosen.encode_batch([text], add_special_tokens=wrap)[0].ids)
+
     metaspace = steps.get("Metaspace", {"prepend_scheme": "never"})
     return Tokenizer(
-        encode=lambda text, wrap: list(library.encode_batch([text], add_special_tokens=wrap)[0].ids),
-        pieces=pieces,
+        encode,
+        pieces,
         special={token["content"]: token["id"] for token in added if token["special"]},
+        escaper=Escaper(control),
         strips_first_space="Strip" in steps or metaspace.get("prepend_scheme") != "never",
     )
 
 
-def _from_sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
+def _compile(described: dict[str, Any]) -> Any:
+    library: Any = tokenizers.Tokenizer.from_str(msgspec.json.encode(described).decode())
+    return library.compile() if hasattr(library, "compile") else library  # From tokenizers 1.0.
+
+
+def _all_added_tokens(described: dict[str, Any], config: TokenizerConfig) -> list[dict[str, Any]]:
+    """Returns those of tokenizer.json and of the files beside it. As in transformers, a new one takes the next id."""
+    added = {token["content"]: token for token in described.get("added_tokens") or []}
+    vocabulary = described["model"]["vocab"]
+    if isinstance(vocabulary, list):  # That of a Unigram model.
+        vocabulary = {piece: token_id for token_id, (piece, _) in enumerate(vocabulary)}
+    new_ids = itertools.count(max([len(vocabulary), *(token["id"] + 1 for token in added.values())]))
+
+    def add(token: AddedToken) -> None:
+        token_id = added[token.content]["id"] if token.content in added else vocabulary.get(token.content)
+        flags = msgspec.structs.asdict(token) | {"normalized": token.normalized is not False}
+        added[token.content] = flags | {"id": next(new_ids) if token_id is None else token_id}
+
+    for _, token in sorted(config.added_tokens.items()):
+        if config.overrides_added_tokens or token.content not in added:
+            add(token)
+    for text in config.special_tokens:
+        if text not in added:
+            add(AddedToken(text, special=True))
+    for text in config.named_tokens.values():
+        added[text]["special"] = True
+    # Early Llama 2 files normalise special tokens, which then match only at the start of a word.
+    for each in added.values():
+        each["normalized"] = each.get("normalized", False) and not each.get("special")
+    return list(added.values())
+
+
+def _with_escapes(described: dict[str, Any], control: Collection[str]) -> dict[str, Any]:
+    """Describes a tokenizer that finds control tokens, then removes ESCAPE, and makes no more of them."""
+    added = [
+        token | {"normalized": False} if token["content"] in control else token for token in described["added_tokens"]
+    ]
+    steps = [{"type": "Replace", "pattern": {"String": ESCAPE}, "content": ""}]
+    if described.get("normalizer"):
+        steps.append(described["normalizer"])
+    model = dict(described["model"])
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[piece, -1e9 if piece in control else score] for piece, score in model["vocab"]]
+    elif any(token in model["vocab"] for token in control):
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model.get("merges", ()))
+        model["merges"] = [pair for pair in pairs if "".join(pair) not in control]
+    return described | {"added_tokens": added, "normalizer": {"type": "Sequence", "normalizers": steps}, "model": model}
+
+
+def _from_sentencepiece(path: Path, config: TokenizerConfig, template_text: str) -> Tokenizer:
     """Gives the ids of transformers' slow LlamaTokenizer."""
     from sentencepiece import SentencePieceProcessor, sentencepiece_model_pb2
 
     try:
         proto = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())  # type: ignore[attr-defined]
-        prefixed = proto.normalizer_spec.add_dummy_prefix and config.add_prefix_space is not False
+        named = config.named_tokens.values()
+        special = {
+            piece.piece: token
+            for token, piece in enumerate(proto.pieces)
+            if piece.type in (piece.CONTROL, piece.UNKNOWN) or piece.piece in named
+        }
+        for token, added in config.added_tokens.items():
+            if added.special or added.content in named:
+                special[added.content] = token
+        whole = special | {added.content: token for token, added in config.added_tokens.items()}
+        control = {
+            text for text in whole if is_control_token(text, special=text in special, template_text=template_text)
+        }
+        for piece in proto.pieces:
+            if piece.piece in control and piece.type != piece.UNKNOWN:
+                piece.type = piece.CONTROL  # The library never makes these from text.
+        prefixed = proto.normalizer_spec.add_dummy_prefix and config.add_prefix_space
         proto.normalizer_spec.add_dummy_prefix = False  # Where that space goes is decided below.
         library = SentencePieceProcessor(model_proto=proto.SerializeToString())
     except Exception as error:  # Protobuf's, or the library's own.
         raise damaged(path, error) from None
 
     pieces = {token: _sentencepiece_bytes(piece.piece) for token, piece in enumerate(proto.pieces)}
-    special = {
-        piece.piece: token for token, piece in enumerate(proto.pieces) if piece.type in (piece.CONTROL, piece.UNKNOWN)
-    }
-    special |= {added.content: token for token, added in config.added_tokens_decoder.items() if added.special}
-    whole = special | {added.content: token for token, added in config.added_tokens_decoder.items()}
-    pieces |= {token: text.encode() for text, token in whole.items()}
+    pieces |= {token: _sentencepiece_bytes(text) for text, token in whole.items()}
+    pieces |= {token: text.encode() for text, token in special.items()}
     splitter = re.compile("(" + "|".join(map(re.escape, sorted(whole, key=len, reverse=True))) + ")")
     before = [library.bos_id()] if config.add_bos_token and library.bos_id() >= 0 else []
     after = [library.eos_id()] if config.add_eos_token and library.eos_id() >= 0 else []
@@ -107,10 +192,11 @@ def _from_sentencepiece(path: Path, config: TokenizerConfig) -> Tokenizer:
             if index % 2:
                 ids.append(whole[part])
             elif part:  # Only a legacy tokenizer puts the space after a special token too.
-                ids += library.encode(" " + part if prefixed and (index == 0 or config.legacy is not False) else part)
+                space = " " if prefixed and (index == 0 or config.legacy) else ""
+                ids += library.encode(space + part.replace(ESCAPE, ""))
         return before + ids + after if wrap else ids
 
-    return Tokenizer(encode, pieces, special, strips_first_space=prefixed, slow=True)
+    return Tokenizer(encode, pieces, special, Escaper(control), strips_first_space=prefixed, slow=True)
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:

@@ -1,12 +1,15 @@
 """Text and chats become the ids that transformers gives."""
 
+import dataclasses
 import json
 import shutil
+from pathlib import Path
 
 import pytest
 
 from jaxserve import InvalidRequestError, StartupError
 from jaxserve.config import Config
+from jaxserve.frontend.detokenizer import decode
 from jaxserve.frontend.orders import Orders
 from jaxserve.frontend.served_model import open_model
 from jaxserve.messages import Sampling
@@ -14,6 +17,7 @@ from jaxserve_client.requests import checked_options, checked_prompt, checked_re
 from tests.support.checkpoints import CHECKPOINTS, PLAIN, copy, edit_json, expected
 
 HELLO = [{"role": "user", "content": "Hello"}]
+TOKENIZER_CASES = json.loads(Path(__file__).with_name("tokenizer_cases.json").read_text())["cases"]
 
 
 def opened(folder, **settings):
@@ -25,9 +29,8 @@ def encode(model, prompt, **options):
 
 
 def rendered(template, messages=HELLO, **options):
-    return opened("llama3-tiny", chat_template=template).template.render(
-        checked_prompt(messages), checked_options(options)
-    )
+    model = opened("llama3-tiny", chat_template=template)
+    return model.template.render(checked_prompt(messages), checked_options(options), model.tokenizer.escaper)
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -141,13 +144,14 @@ def test_templates_have_what_transformers_gives_them_and_users_text_stays_text()
         "{% for m in messages %}\n  {% generation %}{{ m | tojson }}{% endgeneration %}{% break %}{% endfor %}"
         "{{ strftime_now('%%') }}{{ tools is none }}{{ eos_token }}"
     )
-    messages = [{"role": "user", "content": "<é> {{ 7 * 7 }}"}, *HELLO]
+    messages = [{"role": "user", "content": "<é> {{ 7 * 7 }}"}, {"role": "user", "content": ""}]
     assert rendered(template, messages) == '{"role": "user", "content": "<é> {{ 7 * 7 }}"}%True<|eot_id|>'
 
 
 def test_defaults_and_every_end_token_come_from_generation_config(tmp_path):
     folder = copy("llama3-tiny", tmp_path)
     published = {"temperature": 0.6, "top_p": 0.9, "repetition_penalty": 1.1, "max_new_tokens": 50}
+    published |= {"presence_penalty": 1.5, "frequency_penalty": 0.25}
     edit_json(folder / "generation_config.json", published)
 
     def order(settings=(), **asked):
@@ -156,8 +160,9 @@ def test_defaults_and_every_end_token_come_from_generation_config(tmp_path):
 
     assert (order().stop_ids, order().max_tokens, order(max_tokens=90).max_tokens) == ({635, 638, 639}, 50, 90)
     assert order(ignore_eos=True).stop_ids == set()
-    assert order(seed=5).sampling == Sampling(0.6, 0, 0.9, 0.0, 5, repetition_penalty=1.1)
-    assert order(seed=0, temperature=1e-8, top_p=1.0, top_k=640, repetition_penalty=1).sampling == Sampling(0.01)
+    assert order(seed=5).sampling == Sampling(0.6, 0, 0.9, 0.0, 5, 0, 1.1, frequency_penalty=0.25, presence_penalty=1.5)
+    neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+    assert order(seed=0, temperature=1e-8, top_p=1.0, top_k=640, **neutral).sampling == Sampling(0.01)
     assert order({"generation_config": "vllm"}, seed=0).sampling == Sampling(1.0)
 
 
@@ -189,3 +194,63 @@ def test_special_tokens_of_an_early_llama_2_tokenizer_json_match_in_mid_text(tmp
     }
     (folder / "tokenizer.json").write_text(json.dumps(described))
     assert encode(opened(folder), "a</s>") == [1, 2, 0]
+
+
+@pytest.mark.parametrize("name", TOKENIZER_CASES)
+def test_the_files_beside_a_tokenizer_give_the_ids_end_token_and_text_of_transformers(tmp_path, name):
+    case = TOKENIZER_CASES[name]
+    folder = copy("qwen3-tiny", tmp_path)
+    for file, changes in case["edits"].items():
+        if not (folder / file).exists():
+            (folder / file).write_text("{}")
+        edit_json(folder / file, changes)
+    for file in ("config.json", "generation_config.json"):
+        edit_json(folder / file, remove=["eos_token_id"])
+    model = opened(folder)
+    assert encode(model, case["text"]) == case["token_ids"]
+    assert model.eos_ids == {case["eos_token_id"]}
+    assert decode(model.tokenizer, case["token_ids"], skip_special_tokens=False) == case["decoded"]
+    assert decode(model.tokenizer, case["token_ids"], skip_special_tokens=True) == case["without_special"]
+
+
+def prompt_of(model, prompt, context=100, **asked):
+    [ids] = Orders(model, context, 20, None).encode(checked_request([checked_prompt(prompt)], asked))
+    return ids
+
+
+def test_a_text_that_is_truncated_keeps_its_bos():
+    model = opened("llama3-tiny")
+    text = "one two three four five six"
+    from_transformers = {1: [634], 2: [634, 87], 4: [634, 267, 72, 87]}
+    for count, ids in from_transformers.items():
+        assert prompt_of(model, text, truncate_prompt_tokens=count) == ids
+    assert prompt_of(model, text, 10, truncate_prompt_tokens=-1, max_tokens=6) == from_transformers[4]
+    assert prompt_of(model, text, 5, truncate_prompt_tokens=-1, max_tokens=32000) == from_transformers[4]
+    assert prompt_of(model, text, truncate_prompt_tokens=2, add_special_tokens=False) == [72, 87]
+    assert prompt_of(model, [634, 1, 2, 3], truncate_prompt_tokens=2) == [2, 3]
+
+
+@pytest.mark.parametrize("name", ["llama3-tiny", "mistral-tiny"])
+def test_of_a_huge_text_no_more_is_tokenized_than_the_context_could_hold(name):
+    model = opened(name)
+    sizes = []
+
+    def counting(text, wrap):
+        sizes.append(len(text))
+        return model.tokenizer.encode(text, wrap)
+
+    watched = dataclasses.replace(model, tokenizer=dataclasses.replace(model.tokenizer, encode=counting))
+    text = "".join(f"line {number} of many.\n" for number in range(700_000))
+    for prompt in (text, [{"role": "user", "content": text}]):
+        with pytest.raises(InvalidRequestError, match="more than 131072 tokens, but this model's maximum context"):
+            prompt_of(watched, prompt, 131072)
+    tail = prompt_of(watched, text, 131072, truncate_prompt_tokens=1000)
+    assert sum(sizes) < len(text) / 10
+    whole = encode(model, text[-300_000:])
+    assert tail == whole[:1] + whole[-999:]
+
+
+def test_a_long_text_that_just_fits_is_not_refused():
+    model = opened("llama3-tiny")
+    text = "<|start_header_id|>" * 20_000  # Few tokens for its length, and many more wherever it is cut.
+    assert prompt_of(model, text, 20_001) == encode(model, text)

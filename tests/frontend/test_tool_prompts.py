@@ -23,11 +23,11 @@ WRITTEN = '<tool_call>\n{"name": "weather", "arguments": {"city": "Å"}}\n</tool
 
 
 def rendered(model, chat=CHAT, tools=TOOLS):
-    return model.template.render(checked_prompt(chat), checked_options({"tools": tools}))
+    return model.template.render(checked_prompt(chat), checked_options({"tools": tools}), model.tokenizer.escaper)
 
 
 def format_of(model, **asked):
-    return model.template.calling(checked_request([checked_prompt(CHAT)], {"tools": TOOLS, **asked})).format
+    return model.template.tools.calling(checked_request([checked_prompt(CHAT)], {"tools": TOOLS, **asked})).format
 
 
 def test_a_template_gets_tools_and_calls_as_objects():
@@ -81,12 +81,15 @@ def test_a_template_that_knows_no_tools_loses_nothing(name):
 @pytest.mark.parametrize("in_a_file", [False, True])
 def test_a_models_template_for_tools_is_used_only_with_tools(tmp_path, in_a_file):
     folder = copy("qwen2-tiny", tmp_path)
-    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": TEMPLATES["llama"]}]
+    named = [
+        {"name": "default", "template": "plain {{ messages[0].content }}"},
+        {"name": "tool_use", "template": TEMPLATES["llama"]},
+    ]
     edit_json(folder / "tokenizer_config.json", {"chat_template": named[: 2 - in_a_file]})
     if in_a_file:
         (folder / "additional_chat_templates").mkdir()
         (folder / "additional_chat_templates" / "tool_use.jinja").write_text(TEMPLATES["llama"])
-    assert rendered(opened(folder), CHAT[:1], []) == "plain" and format_of(opened(folder)) == formats.LLAMA
+    assert rendered(opened(folder), CHAT[:1], []) == "plain Rain?" and format_of(opened(folder)) == formats.LLAMA
 
 
 @pytest.mark.parametrize(
@@ -99,7 +102,8 @@ def test_a_models_template_for_tools_is_used_only_with_tools(tmp_path, in_a_file
         (CHAT, {"tool_choice": "required"}, "there are no tools"),
         (CHAT, {"tools": TOOLS, "tool_choice": {"function": {"name": "a"}}}, "not among the tools"),
         (CHAT, {"tools": TOOLS, "tool_choice": "any"}, "tool_choice must be"),
-        ([{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": "{"}}]}], {}, "is not JSON"),
+        (CHAT, {"tools": TOOLS, "tool_choice": {}}, "tool_choice must be"),
+        ([{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": 5}}]}], {}, "a JSON object"),
     ],
 )
 def test_a_mistake_is_named(chat, asked, words):

@@ -59,7 +59,7 @@ spec:
             timeoutSeconds: 10
             failureThreshold: 6
           readinessProbe:
-            httpGet: {path: /health, port: http}
+            httpGet: {path: /ready, port: http}
             periodSeconds: 2
             timeoutSeconds: 5
             failureThreshold: 2

@@ -8,14 +8,15 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxserve.frontend.chat_template import ChatTemplate
+from jaxserve.frontend.roles import fold_into_user_turns
 from jaxserve.frontend.tools import formats
 from jaxserve.frontend.tools.calling import Calling
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.replies import ToolCall
-from jaxserve_client.requests import Chat, Message, Request
-from jaxserve_client.tools import Tool
+from jaxserve_client.requests import Message, Request
+from jaxserve_client.tools import Tool, parsed_arguments
 
 log = logging.getLogger("jaxserve")
 
@@ -25,6 +26,26 @@ _TOOL = Tool("probe_tool", "Looks a word up.", _SCHEMA)
 _ASKED = Message("user", "probe_question")
 _CALLED = Message("assistant", "", tool_calls=[ToolCall("a1b2c3d4e", _TOOL.name, '{"word": "probe_argument"}')])
 _ANSWERED = Message("tool", "probe_result", tool_call_id="a1b2c3d4e")
+
+
+class CallLayout(NamedTuple):
+    """The changes to past calls that a template may need before it shows them."""
+
+    text_apart: bool = False  # What an assistant says beside its calls gets a turn of its own.
+    one_a_turn: bool = False
+    only_objects: bool = False  # Arguments that are no JSON object are put into one.
+    as_text: bool = False
+
+
+# From the least change to the most.
+CALL_LAYOUTS = (
+    CallLayout(),
+    CallLayout(only_objects=True),
+    CallLayout(only_objects=True, one_a_turn=True),
+    CallLayout(only_objects=True, text_apart=True),
+    CallLayout(only_objects=True, one_a_turn=True, text_apart=True),
+    CallLayout(as_text=True),
+)
 
 
 class _Shown(NamedTuple):
@@ -52,38 +73,49 @@ class ToolPrompts:
         several = choice.parallel and not choice.name and (shown.calls or not forced)
         return Calling(shown.format or formats.HERMES, offered, forced, several, bool(request.structure), thinking)
 
-    def render(self, chat: Chat, options: PromptOptions) -> str:
-        if not (options.tools or any(turn.tool_calls or turn.role == "tool" for turn in chat.messages)):
-            return self._template.render(chat, options)
-        shown = self._probe(offering=bool(options.tools))
-        form, turns = shown.format or formats.HERMES, list[Message]()
-        for turn in chat.messages if form.several else _one_call_a_turn(chat.messages):
+    def arrange(self, messages: Sequence[Message], tools: Sequence[Tool], layout: CallLayout) -> list[Message]:
+        """Returns messages from which the template shows the tools, the calls and their results."""
+        if not (tools or any(turn.tool_calls or turn.role == "tool" for turn in messages)):
+            return list(messages)
+        shown = self._probe(offering=bool(tools))
+        if layout.as_text:
+            shown = shown._replace(calls=False, results=False)
+        form = shown.format or formats.HERMES
+        if layout.one_a_turn or not (form.several or layout.as_text):
+            messages = list(_one_call_a_turn(messages))
+        turns: list[Message] = []
+        for turn in messages:
             if turn.tool_calls and not shown.calls:
-                turns.append(Message(turn.role, f"{turn.content}\n{form.write(turn.tool_calls)}".lstrip(), turn.name))
-            elif turn.role == "tool" and not shown.results:  # Results are one turn, since roles may have to alternate.
-                earlier = turns.pop().content + "\n" if turns and turns[-1].role == "user" else ""
-                turns.append(Message("user", f"{earlier}Result of the call:\n{turn.content}"))
+                written = f"{turn.content}\n{form.write(turn.tool_calls)}".lstrip()
+                turns.append(replace(turn, content=written, tool_calls=()))
+            elif turn.role == "tool" and not shown.results:
+                turns.append(Message("tool", f"Result of the call:\n{turn.content}"))
             else:
-                calls = [replace(call, id=form.fitted_id(call.id)) for call in turn.tool_calls]
-                answered = form.fitted_id(turn.tool_call_id) if turn.role == "tool" else turn.tool_call_id
-                turns.append(replace(turn, tool_calls=calls, tool_call_id=answered))
-        if chat.messages[-1].role == "tool" and not (shown.results or options.tools):  # Or it copies its own call.
-            turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\nNow answer in words.")
-        if options.tools and not shown.tools:
-            listed = "\n".join(json.dumps(tool.described["function"], ensure_ascii=False) for tool in options.tools)
+                turns += _as_the_template_takes_it(turn, form, layout)
+        if not shown.results:
+            turns = fold_into_user_turns(turns, "tool", "\n")
+            if messages[-1].role == "tool" and not tools:  # Or the model copies its own call.
+                turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\nNow answer in words.")
+        if tools and not shown.tools:
+            listed = "\n".join(json.dumps(tool.described["function"], ensure_ascii=False) for tool in tools)
             example = form.write([ToolCall("", "NAME", "ARGUMENTS")])
             offer = f"You can call these tools:\n{listed}\nTo call one, write:\n{example}"
             turns[0] = replace(turns[0], content=f"{offer}\n\n{turns[0].content}")
-        return self._template.render(Chat(turns), options)
+        return turns
+
+    def samples(self) -> str:
+        """Returns what the template writes for a chat with a call, with tools on offer and without."""
+        return "".join(self._try(_ASKED, _CALLED, _ANSWERED, offering=offering) for offering in (False, True))
+
+    def _try(self, *turns: Message, offering: bool) -> str:
+        with contextlib.suppress(InvalidRequestError):
+            return self._template.render(turns, PromptOptions(tools=[_TOOL] * offering))
+        return ""
 
     def _probe(self, *, offering: bool) -> _Shown:
-        def render(*turns: Message) -> str:
-            with contextlib.suppress(InvalidRequestError):
-                return self._template.render(Chat(turns), PromptOptions(tools=[_TOOL] * offering))
-            return ""
-
         if offering not in self._shown:
-            offer, round_trip = render(_ASKED), render(_ASKED, _CALLED, _ANSWERED)
+            offer = self._try(_ASKED, offering=offering)
+            round_trip = self._try(_ASKED, _CALLED, _ANSWERED, offering=offering)
             calls = "probe_argument" in round_trip
             call = round_trip.partition(_ASKED.content)[2].partition("probe_argument")[0]
             form = formats.recognise(call if calls else self._template.source, self._family)
@@ -98,12 +130,28 @@ class ToolPrompts:
         return self._shown[offering]
 
 
+def _as_the_template_takes_it(turn: Message, form: formats.CallFormat, layout: CallLayout) -> Iterator[Message]:
+    if turn.role == "tool":
+        turn = replace(turn, tool_call_id=form.fitted_id(turn.tool_call_id))
+    calls = []
+    for call in turn.tool_calls:
+        arguments = call.arguments
+        if layout.only_objects and parsed_arguments(arguments) is None:
+            arguments = json.dumps({"arguments": arguments}, ensure_ascii=False)
+        calls.append(replace(call, id=form.fitted_id(call.id), arguments=arguments))
+    if layout.text_apart and calls and turn.content.strip():
+        yield Message(turn.role, turn.content, turn.name)
+        turn = replace(turn, content="")
+    yield replace(turn, tool_calls=calls)
+
+
 def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
     """Each further call is put before the result that answers it."""
-    waiting: list[ToolCall] = []
+    waiting: dict[str, list[ToolCall]] = {}  # By their ids.
     for turn in messages:
-        due = [call for call in waiting if turn.role != "tool" or call.id == turn.tool_call_id]
-        waiting = [call for call in waiting if call not in due] + [*turn.tool_calls[1:]]
-        yield from (Message("assistant", "", tool_calls=[call]) for call in due)
+        for call_id in [turn.tool_call_id] if turn.role == "tool" else list(waiting):
+            yield from (Message("assistant", "", tool_calls=[call]) for call in waiting.pop(call_id, ()))
+        for call in turn.tool_calls[1:]:
+            waiting.setdefault(call.id, []).append(call)
         yield replace(turn, tool_calls=turn.tool_calls[:1])
-    yield from (Message("assistant", "", tool_calls=[call]) for call in waiting)
+    yield from (Message("assistant", "", tool_calls=[call]) for calls in waiting.values() for call in calls)
