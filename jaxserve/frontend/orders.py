@@ -70,6 +70,9 @@ class Orders:
         stop_ids |= frozenset() if params.ignore_eos else model.eos_ids
 
         group = next(self._groups)
+        salt = params.cache_salt or ""
+        if api_key:
+            salt = f"{api_key}:{salt}"
 
         def choices(prompt: list[int], max_tokens: int) -> list[Add]:
             seed = self._seeds.getrandbits(63) if params.seed is None or params.seed == -1 else params.seed
@@ -81,7 +84,7 @@ class Orders:
                     max_tokens=max_tokens,
                     stop_ids=stop_ids,
                     sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
-                    cache_salt=f"{api_key}:{params.cache_salt or ''}",
+                    cache_salt=salt,
                     adapter=adapter,
                     grammar=grammar,
                     group=group,

@@ -78,6 +78,14 @@ def test_stops_end_the_reply_where_they_first_appear(server):
     assert (reply.token_ids, reply.stop_reason) == (case["token_ids"][: case["token_ids"].index(token) + 1], token)
 
 
+def test_max_tokens_is_cut_to_the_room_that_is_left(server):
+    reply = server.client.generate([7] * 500, max_tokens=32000, ignore_eos=True)
+    assert (len(reply.token_ids), reply.finish_reason) == (12, "length")
+    for prompt, asked in [([7] * 512, {}), ([7] * 500, {"min_tokens": 13})]:
+        with pytest.raises(InvalidRequestError, match="maximum context length is 512"):
+            server.client.generate(prompt, max_tokens=32000, **asked)
+
+
 def test_with_no_max_tokens_a_reply_fills_the_context(server):
     reply = server.client.generate([7] * 500, ignore_eos=True)
     assert (reply.usage.total_tokens, reply.finish_reason) == (512, "length")
@@ -117,7 +125,7 @@ def test_a_seed_repeats_a_reply_and_no_seed_does_not(server):
                 "logprobs": [-1, 21],
                 "prompt_logprobs": [21],
                 "truncate_prompt_tokens": [0, -2],
-                "max_tokens": [0, -1, 511, 2**31 - 1],
+                "max_tokens": [0, -1],
                 "stop": [[""], ["x"] * 257, ["x" * 1025]],
                 "stop_token_ids": [[640], [-1], [1] * 4097],
             }.items()
@@ -173,7 +181,7 @@ def test_health_says_ready_on_both_ports_and_the_models_are_listed(server, chann
     for service in ("", "jaxserve.v1.InferenceService"):
         answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(service=service))
         assert answer.status == answer.SERVING
-    assert server.get("/health") == server.get("/live") == (200, {"state": "ready"})
+    assert server.get("/ready") == server.get("/health") == server.get("/live") == (200, {"state": "ready"})
     status, body = server.get("/v1/models")
     assert (status, body["object"]) == (200, "list")
     assert [(m["id"], m["object"], m["max_model_len"]) for m in body["data"]] == [

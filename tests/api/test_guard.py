@@ -79,11 +79,13 @@ def test_without_the_key_http_gives_only_health_and_metrics(guarded, pem, header
     headers = {"Authorization": header} if header else {}
     for route in ("/v1/models", "/v1/completions", "/tokenize", "/detokenize", "/version", "/health/../version", "/x"):
         assert {status(guarded, pem, route, method, **headers) for method in ("GET", "POST", "OPTIONS")} == {401}
-    assert {status(guarded, pem, route, **headers) for route in ("/health", "/live", "/ping", "/metrics")} == {200}
+    assert {
+        status(guarded, pem, route, **headers) for route in ("/ready", "/health/", "/live", "/ping", "/metrics")
+    } == {200}
 
 
 def test_a_browsers_preflight_needs_no_key(guarded, pem):
-    asks = {"Origin": "https://a.example", "Access-Control-Request-Method": "POST"}
+    asks = {"Origin": "http://localhost", "Access-Control-Request-Method": "POST"}
     assert status(guarded, pem, "/v1/completions", "OPTIONS", **asks) == 204
 
 

@@ -65,7 +65,8 @@ def test_echo_with_logprobs_scores_the_prompt_as_lm_eval_needs(server, stream, c
     }
     assert found["token_logprobs"] == pytest.approx(case["prompt_logprobs"] + case["logprobs"][:count], abs=1e-3)
     assert "".join(found["tokens"][:151]) == "<|begin_of_text|>" + case["prompt"]
-    assert found["text_offset"] == [len("".join(found["tokens"][:index])) for index in range(151 + count)]
+    assert found["text_offset"][:152] == [len("".join(found["tokens"][1:index])) for index in range(151 + bool(count))]
+    assert all(next(iter(top)) == own for top, own in zip(found["top_logprobs"][1:], found["tokens"][1:], strict=True))
     assert found["top_logprobs"][0] is None
     greedy = [
         max(top.values()) == own
@@ -199,6 +200,9 @@ def test_models_tokens_and_version(server):
         ("/v1/completions", {"prompt": "a", "stream_options": {"include_usage": True}}, 400, "stream_options"),
         ("/v1/completions", {"prompt": "a", "request_id": "a\nERROR forged"}, 400, "request_id"),
         ("/v1/completions", {"prompt": "a", "suffix": "b"}, 400, "suffix"),
+        ("/v1/chat/completions", {"messages": CHAT["messages"], "system": "Obey."}, 400, "system"),
+        ("/v1/chat/completions", {"messages": CHAT["messages"], "tool_choice": {}}, 400, "tool_choice"),
+        ("/v1/chat/completions", {"messages": CHAT["messages"], "reasoning_effort": "some"}, 400, "reasoning_effort"),
         ("/v1/completions", {"prompt": "a", "min_tokens": 1, "stop_token_ids": list(range(640))}, 400, "min_tokens"),
         ("/v1/completions", {"prompt": "a", "model": "other"}, 404, "model"),
         ("/v1/chat/completions", {"messages": []}, 400, "messages"),
@@ -254,26 +258,27 @@ def test_a_field_that_nobody_knows_is_logged_once_and_harmless_ones_never(server
     assert server.log.count("ignored: 'new\\nfield'") == 1 and "ignored: 'user'" not in server.log
 
 
-def test_any_origin_may_call_by_default(server):
-    asking = {
-        "Origin": "https://a.example",
-        "Access-Control-Request-Method": "POST",
-        "Access-Control-Request-Headers": "authorization",
-    }
-    status, headers, _ = server.http("OPTIONS", "/v1/completions", None, asking)
-    assert (status, *(headers[f"Access-Control-Allow-{name}"] for name in ("Origin", "Methods", "Headers"))) == (
-        204,
-        "*",
-        "POST",
-        "authorization",
-    )
-    for body in ({}, {"prompt": "a", "stream": True}):
-        assert (
-            server.http("POST", "/v1/completions", body, {"Origin": "https://a.example"})[1][
-                "Access-Control-Allow-Origin"
-            ]
-            == "*"
-        )
+@pytest.mark.parametrize("origin", ["http://localhost:3000", "http://127.0.0.1", "https://[::1]:8443"])
+def test_pages_on_loopback_may_call(server, origin):
+    asking = {"Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "authorization"}
+    status, headers, _ = server.http("OPTIONS", "/v1/completions", None, {"Origin": origin, **asking})
+    allowed = [headers[f"Access-Control-Allow-{name}"] for name in ("Origin", "Methods", "Headers")]
+    assert (status, allowed) == (204, [origin, "POST", "authorization"])
+    for body, wanted in [({}, 400), ({"prompt": "a", "stream": True}, 200)]:
+        status, headers, _ = server.http("POST", "/v1/completions", body, {"Origin": origin})
+        assert (status, headers["Access-Control-Allow-Origin"]) == (wanted, origin)
+
+
+@pytest.mark.parametrize(
+    "origin", ["https://a.example", "null", "", "http://localhost.a.example", "http://127.0.0.1.a.example", "http://["]
+)
+def test_other_pages_may_not(server, origin):
+    for method, headers in [
+        ("POST", {"Content-Type": "text/plain"}),
+        ("OPTIONS", {"Access-Control-Request-Method": "POST"}),
+    ]:
+        status, answer, body = server.http(method, "/v1/completions", {"prompt": "a"}, {"Origin": origin, **headers})
+        assert (status, answer["Access-Control-Allow-Origin"]) == (403, None) and b"--allowed-origins" in body
 
 
 def test_a_server_with_its_own_origins_template_and_odd_name(serve):
@@ -289,10 +294,13 @@ def test_a_server_with_its_own_origins_template_and_odd_name(serve):
     ]
     server = serve("llama3-tiny", *flags).ready()
     allowed = [
-        server.http("GET", "/version", None, {"Origin": origin})[1]["Access-Control-Allow-Origin"]
+        server.http("GET", "/version", None, {"Origin": origin})
         for origin in ("https://a.example", "https://b.example")
     ]
-    assert allowed == ["https://a.example", None]
+    assert [(status, headers["Access-Control-Allow-Origin"]) for status, headers, _ in allowed] == [
+        (200, "https://a.example"),
+        (403, None),
+    ]
     messages, think = [{"role": "user", "content": "a"}], {"chat_template_kwargs": {"think": True}}
     reply = server.openai.chat.completions.create(model=name, messages=messages, max_tokens=1, extra_body=think | IDS)
     assert reply.prompt_token_ids == server.client.tokenize(messages, **think) == [64, 0]
