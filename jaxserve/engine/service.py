@@ -3,6 +3,7 @@
 import gc
 import time
 
+from jaxserve.checkpoint.held_files import WeightsChangedError
 from jaxserve.engine.cache_repair import replace_damaged_entries
 from jaxserve.engine.devices import leave_cores_to_kernels
 from jaxserve.engine.link import Link
@@ -31,9 +32,9 @@ def serve(link: Link[ToEngine]) -> None:
         assert isinstance(first, Start)
         leave_cores_to_kernels(first, link.send)
         peers = Peers(first.group, link.send)
-        engine, ready = start_engine(first, link.send, peers)
+        engine, ready = start_engine(first, link.send, peers, link.descriptors)
     except StartupError as error:
-        link.send(Refusal(error.problem, error.fix))
+        link.send(Refusal(error.problem, error.fix, final=isinstance(error, WeightsChangedError)))
         return
     settle_garbage()
     link.send(ready)

@@ -85,7 +85,7 @@ class Frontend:
             self._tasks = [asyncio.create_task(self._let_hosts_go())]
             self._model = model = await on_daemon_thread(partial(open_model, self.config))
             checkpoint = await on_daemon_thread(model.facts) if self.config.nnodes > 1 else {}
-            ready = await self._supervisor.start(model.architecture, model.folder, checkpoint)
+            ready = await self._supervisor.start(model.architecture, model.tensors, checkpoint)
         except BaseException as error:
             await self._supervisor.stop(error if isinstance(error, StartupError) else None)
             await self.close()
