@@ -44,6 +44,14 @@ class Group(msgspec.Struct):
     passes: dict[int, bytes]  # By rank, for the step port. A follower has only its own.
 
 
+class FileStamp(msgspec.Struct, frozen=True, array_like=True):
+    """A file of weights, as it was when the server opened it."""
+
+    name: str  # Within the checkpoint's folder.
+    size: int
+    modified_ns: int
+
+
 class Start(msgspec.Struct, tag=True):
     config: Config
     architecture: Architecture
@@ -52,6 +60,9 @@ class Start(msgspec.Struct, tag=True):
     working_bytes: int | None = None  # As the first engine measured them, so that every later one has the same pool.
     hurry: bool = False  # Streams are waiting, and the engine before this one left these very programs in the cache.
     group: Group | None = None
+    # Their descriptors come with this message, in this order. With none, the engine opens the folder itself.
+    files: list[FileStamp] = []
+    checksum: int | None = None  # Of the weights, as this host's first engine reported it.
 
 
 class Examine(msgspec.Struct, tag=True):
@@ -146,6 +157,7 @@ class Refusal(msgspec.Struct, tag=True):
     problem: str
     fix: str
     kernel: str | None = None  # That it was checking.
+    final: bool = False  # No later engine could start either.
 
 
 class Passed(msgspec.Struct, tag=True):
@@ -181,6 +193,7 @@ class Ready(msgspec.Struct, tag=True):
     weight_bytes: int  # On the device that has most, as with the next two.
     working_bytes: int
     kv_bytes: int
+    checksum: int | None = None  # Of all that it read of the weights.
 
 
 class Score(msgspec.Struct, array_like=True, gc=False):
@@ -225,6 +238,7 @@ Answer = Ready | Passed | Rehearsed | Refusal  # To the first message.
 FromEngine = Progress | Notice | Answer | Report | Heartbeat
 
 HEADER = struct.Struct("<I")
+DESCRIPTORS_A_SEND = 200  # Linux passes at most 253 in one call.
 decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode
 decode_from_engine = msgspec.msgpack.Decoder(FromEngine).decode
 

@@ -12,11 +12,13 @@ import msgspec
 import numpy as np
 
 from jaxserve.checkpoint.files import read_json
+from jaxserve.checkpoint.held_files import HeldFiles, hold
 from jaxserve.checkpoint.tensors import Header
 from jaxserve.errors import StartupError
 
 FORMAT = 1
 MANIFEST, WEIGHTS = "jaxserve.json", "weights"
+OCDBT_MANIFEST = f"{WEIGHTS}/manifest.ocdbt"
 
 _AGAIN = "run jaxserve convert again, or copy the whole folder again"
 _CACHE_BYTES = 2**27  # Consecutive reads, and the shards of neighbouring devices, share chunks.
@@ -69,29 +71,55 @@ class Converted:
     """Opening reads the manifest alone."""
 
     def __init__(self, folder: Path) -> None:
-        self._weights, self._entries = folder.resolve() / WEIGHTS, read_manifest(folder).tensors
-        self.headers = {name: Header(self._weights, each.dtype, each.shape) for name, each in self._entries.items()}
-        self._opened: dict[str, Any] = {}
+        manifest = read_manifest(folder)
+        self.files = hold(folder, [name for name in manifest.files if name.startswith(f"{WEIGHTS}/")])
+        self._entries = manifest.tensors
+        self.headers = {name: Header(folder / WEIGHTS, each.dtype, each.shape) for name, each in self._entries.items()}
+        self._arrays = OrbaxArrays(self.files)
 
     def digest(self, name: str) -> str:
         return self._entries[name].digest
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        return self._arrays.read(name, index)
+
+
+class OrbaxArrays:
+    """Reads the arrays of an Orbax checkpoint from its open files, and from nothing else."""
+
+    def __init__(self, files: HeldFiles) -> None:
+        self._files = files
+        self._opened: dict[str, Any] = {}
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         try:
             return np.asarray(self._open(name)[index].read().result())
         except ValueError as error:
             cause = f"{name}: {str(error).partition(' [')[0][:200]}"
-            raise StartupError(f"{self._weights} is damaged ({cause})", _AGAIN) from None
+            raise StartupError(f"{self._files.folder / WEIGHTS} is damaged ({cause})", _AGAIN) from None
 
     def _open(self, name: str) -> Any:
         import tensorstore
 
         if name not in self._opened:
-            store = {"driver": "ocdbt", "base": {"driver": "file", "path": f"{self._weights}/"}, "path": name}
-            spec = {"driver": "zarr3", "kvstore": store, "recheck_cached_data": False}
+            spec = {"driver": "zarr3", "recheck_cached_data": False}
             spec["fill_missing_data_reads"] = False  # A chunk that is lost must not read as zeros.
-            self._opened[name] = tensorstore.open(spec, read=True, context=self._context).result()
+            self._opened[name] = tensorstore.open(
+                spec, read=True, kvstore=self._store / f"{name}/", context=self._context
+            ).result()
         return self._opened[name]
+
+    @functools.cached_property
+    def _store(self) -> Any:
+        import tensorstore
+
+        # This stack maps each file's name to the path of its descriptor.
+        layers = [
+            {"exact": name, "strip_prefix": len(name), "base": {"driver": "file", "path": self._files.path(name)}}
+            for name in self._files.descriptors
+        ]
+        base = {"driver": "kvstack", "layers": layers, "path": f"{WEIGHTS}/"}
+        return tensorstore.KvStore.open({"driver": "ocdbt", "base": base}, context=self._context).result()
 
     @functools.cached_property
     def _context(self) -> Any:

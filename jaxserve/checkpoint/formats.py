@@ -4,10 +4,11 @@ import logging
 from pathlib import Path
 
 from jaxserve.architecture import Architecture
-from jaxserve.checkpoint.converted import Converted, is_converted
+from jaxserve.checkpoint.converted import OCDBT_MANIFEST, Converted, OrbaxArrays, is_converted
+from jaxserve.checkpoint.held_files import HeldFiles
 from jaxserve.checkpoint.quant_formats import stored_tensors
 from jaxserve.checkpoint.quant_survey import settle_schemes
-from jaxserve.checkpoint.tensors import DTYPES, Expected, Safetensors, check_headers
+from jaxserve.checkpoint.tensors import DTYPES, Expected, Safetensors, Tensors, check_headers, hold_safetensors
 from jaxserve.errors import StartupError
 from jaxserve.models.weights import published_shapes
 
@@ -28,7 +29,12 @@ _OF_NO_USE = (
 
 
 def open_tensors(folder: Path) -> Stored:
-    return Converted(folder) if is_converted(folder) else Safetensors(folder)
+    return Converted(folder) if is_converted(folder) else Safetensors(hold_safetensors(folder))
+
+
+def reopen_tensors(files: HeldFiles) -> Tensors:
+    """Takes the files that `open_tensors` opened, perhaps in another process, and does not look at their folder."""
+    return OrbaxArrays(files) if OCDBT_MANIFEST in files.descriptors else Safetensors(files)
 
 
 def expected_tensors(model: Architecture, tensors: Stored) -> dict[str, Expected]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint.files import read_json
+from jaxserve.checkpoint.held_files import hold
 from jaxserve.checkpoint.tensors import FLOATS, Safetensors
 from jaxserve.errors import StartupError
 from jaxserve.messages import Adapter, Factor, LowRank
@@ -48,7 +49,7 @@ def read_adapter(folder: Path, model: Architecture) -> Adapter:
     if not (folder / WEIGHTS).exists():
         problem = f"{folder} has no {WEIGHTS}; adapter_model.bin is a pickle, which can run code, and is never loaded"
         raise StartupError(problem, "save the adapter with safe_serialization=True")
-    tensors, shapes = Safetensors(folder, [WEIGHTS]), model.matrices()
+    tensors, shapes = Safetensors(hold(folder, [WEIGHTS])), model.matrices()
     found: dict[str, dict[str, str]] = {}
     for name, header in tensors.headers.items():
         match = re.fullmatch(r"(?:base_model\.model\.)?(model\.layers\..+)\.lora_([AB])(?:\.default)?\.weight", name)

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import math
+import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -13,6 +14,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxserve.checkpoint.files import damaged, read_json
+from jaxserve.checkpoint.held_files import HeldFiles, hold
 from jaxserve.errors import StartupError
 
 Shapes = Mapping[str, tuple[int, ...]]
@@ -78,24 +80,31 @@ def weight_files(folder: Path) -> list[str]:
     return [name for name in names if (folder / name).exists()][:1] or names
 
 
+def hold_safetensors(folder: Path) -> HeldFiles:
+    names = weight_files(folder)
+    if names[0] == "model.safetensors" and not (folder / names[0]).exists():
+        problem = f"{folder} has neither model.safetensors nor model.safetensors.index.json"
+        pickles = sorted(path.name for pattern in ("*.bin", "*.pth", "*.pt") for path in folder.glob(pattern))
+        if pickles:
+            problem += f"; {pickles[0]} is a pickle, which can run code, and is never loaded"
+        raise StartupError(problem, "a safetensors copy of the model, which transformers writes with save_pretrained()")
+    return hold(folder, names)
+
+
 class Safetensors:
     """Opening reads the headers alone."""
 
-    def __init__(self, folder: Path, files: list[str] | None = None) -> None:
+    def __init__(self, files: HeldFiles) -> None:
+        self.files = files
         self.headers: dict[str, Header] = {}
-        files = files or weight_files(folder)
-        if files[0] == "model.safetensors" and not (folder / files[0]).exists():
-            pickles = sorted(path.name for pattern in ("*.bin", "*.pth", "*.pt") for path in folder.glob(pattern))
-            raise StartupError(
-                f"{folder} has neither model.safetensors nor model.safetensors.index.json; "
-                f"{pickles[0] if pickles else 'a .bin file'} is a pickle, which can run code, and is never loaded",
-                "a safetensors copy of the model, which transformers writes with save_pretrained()",
-            )
-        for path in (folder / name for name in files):
-            with _opened(path) as file:
+        self._file_names: dict[str, str] = {}  # By tensor.
+        for file_name in files.descriptors:
+            path = files.folder / file_name
+            with self._opened(file_name) as file:
                 for name in file.keys():  # noqa: SIM118  It is no dict.
                     tensor = file.get_slice(name)
                     self.headers[name] = Header(path, tensor.get_dtype(), tuple(tensor.get_shape()))
+                    self._file_names[name] = file_name
 
     def digest(self, name: str) -> str:
         """Of a small tensor, or of a large one's first, middle and last rows: enough to tell two models apart."""
@@ -108,24 +117,25 @@ class Safetensors:
         return hashlib.sha256(sample).hexdigest()[:12]
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        path, dtype, shape = self.headers[name]
+        _, dtype, shape = self.headers[name]
+        file_name = self._file_names[name]
         # The file is mapped for one read at a time, or all of it would come to count as this process's memory.
-        with _opened(path) as file:
+        with self._opened(file_name) as file:
             if dtype != "F8_E4M3":
                 return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))
-            with path.open("rb") as raw:  # The library cannot give this type to NumPy.
-                size = int.from_bytes(raw.read(8), "little")
-                start = 8 + size + msgspec.json.decode(raw.read(size))[name]["data_offsets"][0]
-            return np.array(np.memmap(path, np.uint8, "r", start, shape)[index]).view(DTYPES[dtype])
+            descriptor = self.files.descriptors[file_name]  # The library cannot give this type to NumPy.
+            size = int.from_bytes(os.pread(descriptor, 8, 0), "little")
+            start = 8 + size + msgspec.json.decode(os.pread(descriptor, size, 8))[name]["data_offsets"][0]
+            mapped = np.memmap(self.files.path(file_name), np.uint8, "r", start, shape)
+            return np.array(mapped[index]).view(DTYPES[dtype])
 
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, framework="numpy") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise damaged(path, error) from None
+    @contextlib.contextmanager
+    def _opened(self, file_name: str) -> Iterator[Any]:
+        try:
+            with safe_open(self.files.path(file_name), framework="numpy") as file:
+                yield file
+        except (OSError, SafetensorError) as error:
+            raise damaged(self.files.folder / file_name, error) from None
 
 
 class Dummy:

@@ -5,9 +5,13 @@ import contextlib
 import importlib.metadata
 import shutil
 import sys
+from asyncio.subprocess import DEVNULL, PIPE
+from functools import partial
 from pathlib import Path
 
 import msgspec
+
+from jaxserve.supervisor import children
 
 PROBE_SECONDS = 90  # Without persistence mode, a driver takes seconds to wake each GPU.
 
@@ -52,9 +56,8 @@ def _packages() -> dict[str, str]:
 
 async def _ask_driver(gpus: int) -> Driver:
     command = sys.executable, "-P", str(Path(__file__).with_name("driver_probe.py")), str(gpus)
-    probe = await asyncio.create_subprocess_exec(
-        *command, stdin=asyncio.subprocess.DEVNULL, stdout=asyncio.subprocess.PIPE, stderr=asyncio.subprocess.DEVNULL
-    )
+    spawn = partial(asyncio.create_subprocess_exec, *command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
+    probe = await children.spawn_with_backoff("the process that asks the NVIDIA driver", spawn)
     try:
         output, _ = await asyncio.wait_for(probe.communicate(), PROBE_SECONDS)
         return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=Driver)
@@ -63,6 +66,4 @@ async def _ask_driver(gpus: int) -> Driver:
     except msgspec.DecodeError:
         return Driver(error=f"asking it ended the process with status {probe.returncode}")
     finally:
-        if probe.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                probe.kill()
+        await children.end(probe)

@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 import msgspec
 
 from jaxserve import messages
-from jaxserve.messages import HEADER
+from jaxserve.messages import DESCRIPTORS_A_SEND, HEADER
 
 T = TypeVar("T")
 
@@ -28,6 +28,7 @@ class Link(Generic[T]):
         self, connection: socket.socket, decode: Callable[[bytearray], T], closed: Callable[[], Exception] = LinkClosed
     ) -> None:
         self._socket, self._decode, self._closed = connection, decode, closed
+        self.descriptors: list[int] = []  # Of the open files that have come with messages.
         self._buffer = bytearray()
         self._arrived: deque[T] = deque()
         self._poll = select.poll()  # select() cannot watch the high descriptors that a busy parent hands down.
@@ -43,9 +44,10 @@ class Link(Generic[T]):
         """The messages that have arrived. If there is none, it waits this many seconds for one, or for ever."""
         while self._poll.poll(0 if self._arrived else None if wait is None else 1000 * wait):
             try:
-                data = self._socket.recv(1 << 20)
+                data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 20, DESCRIPTORS_A_SEND)
             except OSError:
-                data = b""
+                raise self._closed() from None
+            self.descriptors += descriptors
             if not data:
                 raise self._closed()
             self._buffer += data

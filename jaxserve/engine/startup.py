@@ -1,6 +1,6 @@
 """Brings an engine from settings to ready, telling the front end of each stage."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -9,8 +9,10 @@ import jax
 
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint.formats import open_tensors
+from jaxserve.checkpoint.held_files import HeldFiles
 from jaxserve.checkpoint.loader import Loader
-from jaxserve.checkpoint.tensors import Dummy, Tensors
+from jaxserve.checkpoint.tensors import Dummy
+from jaxserve.checkpoint.verified import VerifiedTensors
 from jaxserve.config import flag
 from jaxserve.engine import devices, distributed, fitting, sizing, trials
 from jaxserve.engine.batch import Limits
@@ -33,8 +35,13 @@ from jaxserve_sharding.mesh import stage_mesh
 Tell = Callable[[FromEngine], None]
 
 
-def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[Engine, Ready]:
-    """Whatever a host could find out for itself, and find differently, the hosts settle together."""
+def start_engine(
+    start: Start, tell: Tell, peers: Peers | None = None, descriptors: Sequence[int] = ()
+) -> tuple[Engine, Ready]:
+    """Whatever a host could find out for itself, and find differently, the hosts settle together.
+
+    `descriptors` are those of `start.files`.
+    """
     config, model, peers = start.config, start.architecture, peers or Peers(None, tell)
     stages = sizing.stages_of(config, model)
     if start.group:
@@ -78,9 +85,9 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
         text = f"requests are limited to {limits.max_length} tokens, all that the KV pool holds"
         tell(Notice(f"{text}; the model allows {model.max_length} (see --kv-cache-memory-bytes)", warning=True))
 
-    dummy = config.load_format == "dummy"
-    tensors: Tensors = Dummy(published_shapes(model), dtype) if dummy else open_tensors(Path(start.folder))
+    tensors = _open_weights(start, descriptors, dtype)
     pipeline = _make_pipeline(programs(limits), Loader(model, tensors, dtype), tell, hurry=start.hurry)
+    checksum = tensors.verify() if isinstance(tensors, VerifiedTensors) else None
     peers.wait_for_all()
     tell(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
     warm_up(pipeline, limits, adapter_slots=model.adapter_slots)
@@ -100,6 +107,7 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
         weight_bytes=max(budget.weights for budget in budgets),
         working_bytes=budgets[0].working,
         kv_bytes=limits.pages * max(budget.page for budget in budgets),
+        checksum=checksum,
     )
     scheduler = Scheduler(
         limits,
@@ -109,6 +117,14 @@ def start_engine(start: Start, tell: Tell, peers: Peers | None = None) -> tuple[
         speculation=config.speculative_config,
     )
     return Engine(scheduler, pipeline, peers.relay), ready
+
+
+def _open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> Dummy | VerifiedTensors:
+    if start.config.load_format == "dummy":
+        return Dummy(published_shapes(start.architecture), dtype)
+    folder = Path(start.folder)
+    files = HeldFiles(folder, start.files, descriptors) if start.files else open_tensors(folder).files
+    return VerifiedTensors(files, start.checksum)
 
 
 def _describe_quantization(model: Architecture, backend: str, eight_bit: frozenset[str]) -> str | None:

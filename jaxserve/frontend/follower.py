@@ -18,6 +18,7 @@ from jaxserve.frontend.served_model import open_model
 from jaxserve.frontend.threads import on_daemon_thread
 from jaxserve.messages import Ready, Refusal
 from jaxserve.supervisor import control
+from jaxserve.supervisor.children import SpawnError
 from jaxserve.supervisor.control import Channel, Facts, LinkLost, WrongSecret
 from jaxserve.supervisor.death import Death
 from jaxserve.supervisor.engines import Engines
@@ -39,7 +40,7 @@ class Follower:
         self._engines = Engines(engine_environment(self.config))
         self._channel: Channel | None = None
         self._engine_life: asyncio.Task[None] | None = None
-        self._folder, self._checkpoint = "", Facts()
+        self._checkpoint = Facts()
         self._leaving = False
 
     @property
@@ -67,14 +68,15 @@ class Follower:
         if self._leaving or not self._channel:
             return False
         self._leaving = True
-        log.info("stepping on until host 0 has finished its open streams")
+        log.info("this host keeps running steps until host 0 has finished its open streams")
         self._channel.send(control.Leaving())
         return True
 
     async def _open_checkpoint(self) -> None:
         try:
             model = await on_daemon_thread(partial(open_model, self.config))
-            self._folder, self._checkpoint = str(model.folder), await on_daemon_thread(model.facts)
+            self._engines.files = model.tensors.files if model.tensors else None
+            self._checkpoint = await on_daemon_thread(model.facts)
         except StartupError as error:
             for _ in range(20):  # Rank 0 should hear the cause too, if it can be reached within a moment.
                 if self._channel:
@@ -154,13 +156,12 @@ class Follower:
         assert start.group
         try:
             engine = await self._engines.next()
-        except OSError as error:
-            refusal = Refusal(f"host {rank} cannot start a process: {error}", "check its memory and its limits")
+        except SpawnError as error:
+            refusal = Refusal(f"on host {rank}, {error.problem}", error.fix)
             return channel.send(control.Failed(order.generation, refusal))
         group = replace(start.group, own=channel.own, leader=channel.peer)
-        engine.send(replace(start, folder=self._folder, group=group))
         with Stages(engine.progress.stage) as stages:
-            outcome = await engine.follow_start(stages.show)
+            outcome = await self._engines.load(replace(start, group=group), stages.show)
         if isinstance(outcome, Ready):
             self._state, self.cause = "ready", None
             log_summary(outcome, start.config, engine.pid, stages.seconds)

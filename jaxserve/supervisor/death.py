@@ -9,7 +9,7 @@ from pathlib import Path
 
 import msgspec
 
-from jaxserve.supervisor.signs import HOST_LOST, HOST_MEMORY, OUTSIDE, PEER_LOST, Sign
+from jaxserve.supervisor.signs import HOST_LOST, HOST_MEMORY, OUTSIDE, PEER_LOST, STOPPED, Sign
 
 log = logging.getLogger("jaxserve")
 
@@ -29,12 +29,12 @@ class Death(msgspec.Struct, frozen=True, tag=True):
     @property
     def from_outside(self) -> bool:
         """Whether no request can have caused it."""
-        return self.sign in (OUTSIDE, HOST_LOST)
+        return self.sign in (OUTSIDE, STOPPED, HOST_LOST)
 
     @property
     def crash(self) -> bool:
         """Whether the engine brought it on itself."""
-        return self.sign not in (OUTSIDE, HOST_LOST, PEER_LOST, HOST_MEMORY)
+        return self.sign not in (OUTSIDE, STOPPED, HOST_LOST, PEER_LOST, HOST_MEMORY)
 
     @property
     def cause(self) -> str:

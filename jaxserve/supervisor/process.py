@@ -1,8 +1,8 @@
 """One engine process: its socket, what it prints, and how it ended."""
 
 import asyncio
-import contextlib
 import logging
+import math
 import os
 import re
 import signal
@@ -10,19 +10,31 @@ import socket
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jaxserve import messages
-from jaxserve.messages import HEADER, Answer, FromEngine, Notice, Progress, Refusal, Report, ToEngine
+from jaxserve.messages import (
+    DESCRIPTORS_A_SEND,
+    HEADER,
+    Answer,
+    FromEngine,
+    Notice,
+    Progress,
+    Refusal,
+    Report,
+    ToEngine,
+)
+from jaxserve.supervisor import children
 from jaxserve.supervisor.death import Death, count_oom_kills
-from jaxserve.supervisor.signs import read_signs
+from jaxserve.supervisor.signs import STOPPED, read_signs
 
 log = logging.getLogger("jaxserve")
 
 T = TypeVar("T")
 
 _TICK = 0.1
+_STOPPED_SECONDS = 2  # An engine that is found stopped after this long a silence in its start is given up.
 _HARMLESS_LINES = re.compile(
     r"^Extension modules: "  # Python lists them all after a fatal signal.
     r"|^\[Gloo\] Rank|connected peer ranks"  # Each of Gloo's devices says that it has connected.
@@ -35,12 +47,14 @@ class EngineProcess:
     def __init__(
         self,
         process: asyncio.subprocess.Process,
+        connection: socket.socket,
         reader: asyncio.StreamReader,
         writer: asyncio.StreamWriter,
         *,
         gpu: bool,
     ) -> None:
         self._process, self._reader, self._writer, self._gpu = process, reader, writer, gpu
+        self._socket = connection
         self._last_lines: deque[tuple[float, str]] = deque(maxlen=200)
         self._relay = asyncio.create_task(self._relay_output())
         self._oom_kills = count_oom_kills()
@@ -50,18 +64,24 @@ class EngineProcess:
 
     @classmethod
     async def spawn(cls, environment: Mapping[str, str]) -> "EngineProcess":
+        """Raises one of `children.SPAWN_ERRORS`, and then leaves nothing open."""
         ours, theirs = socket.socketpair()
         with theirs:
-            process = await asyncio.create_subprocess_exec(
-                *(sys.executable, "-P", "-m", "jaxserve.engine", str(theirs.fileno()), str(os.getpid())),
-                env=environment,
-                pass_fds=[theirs.fileno()],
-                stdin=asyncio.subprocess.DEVNULL,
-                stdout=asyncio.subprocess.PIPE,
-                stderr=asyncio.subprocess.STDOUT,
-                start_new_session=True,  # Ctrl-C is for the front end, which decides when the engine ends.
-            )
-        return cls(process, *await asyncio.open_connection(sock=ours), gpu=environment["JAX_PLATFORMS"] == "cuda")
+            reader, writer = await asyncio.open_connection(sock=ours)
+            try:
+                process = await asyncio.create_subprocess_exec(
+                    *(sys.executable, "-P", "-m", "jaxserve.engine", str(theirs.fileno()), str(os.getpid())),
+                    env=environment,
+                    pass_fds=[theirs.fileno()],
+                    stdin=asyncio.subprocess.DEVNULL,
+                    stdout=asyncio.subprocess.PIPE,
+                    stderr=asyncio.subprocess.STDOUT,
+                    start_new_session=True,  # Ctrl-C is for the front end, which decides when the engine ends.
+                )
+            except BaseException:
+                writer.transport.abort()
+                raise
+        return cls(process, ours, reader, writer, gpu=environment["JAX_PLATFORMS"] == "cuda")
 
     @property
     def pid(self) -> int:
@@ -71,10 +91,27 @@ class EngineProcess:
     def ended(self) -> bool:
         return self._process.returncode is not None or self._reader.at_eof()
 
+    @property
+    def stopped(self) -> bool:
+        return children.is_stopped(self._process)
+
     def send(self, message: ToEngine) -> None:
         """Never blocks. What is sent to a dead engine is lost, and whoever listens hears of the death."""
         if not self._writer.is_closing():
             self._writer.write(messages.frame(message))
+
+    def send_with_descriptors(self, message: ToEngine, descriptors: Sequence[int]) -> None:
+        """Sends the first message with copies of these open files. One byte of it carries each batch."""
+        data = messages.frame(message)
+        try:
+            for first in range(0, len(descriptors), DESCRIPTORS_A_SEND):
+                socket.send_fds(self._socket, [data[:1]], descriptors[first : first + DESCRIPTORS_A_SEND])
+                data = data[1:]
+        except OSError as error:
+            log.warning("the engine could not be given the checkpoint's files: %s", error)
+            self.kill()
+        else:
+            self._writer.write(data)
 
     async def follow_start(self, show: Callable[[Progress | Notice], None]) -> Answer | Death:
         async def listen() -> Answer | None:
@@ -86,7 +123,7 @@ class EngineProcess:
             assert message is None or isinstance(message, Answer)
             return message
 
-        return await self._unless_dead(listen())
+        return await self._unless_dead(listen(), _STOPPED_SECONDS)
 
     async def watch(self, on_report: Callable[[Report], None], step_timeout: float) -> Death:
         async def listen() -> None:
@@ -95,11 +132,11 @@ class EngineProcess:
                     on_report(message)
 
         self.progress = Progress("serving", deadline=step_timeout)
-        return await self._unless_dead(listen())
+        return await self._unless_dead(listen(), math.inf)  # The deadline of a step is short enough.
 
     def kill(self) -> None:
         """The engine holds nothing worth saving."""
-        self._signal(signal.SIGKILL)
+        children.send_signal(self._process, signal.SIGKILL)
         self._writer.transport.abort()
 
     async def stop(self, wait: float = 5) -> None:
@@ -116,20 +153,23 @@ class EngineProcess:
         self._silence, self.heard = 0, time.monotonic()
         return message
 
-    async def _unless_dead(self, listen: Coroutine[Any, Any, T | None]) -> T | Death:
-        listening, self._silence = asyncio.create_task(listen), 0
+    async def _unless_dead(self, listen: Coroutine[Any, Any, T | None], most_stopped: float) -> T | Death:
+        listening = asyncio.create_task(listen)
+        self._silence = 0
         try:
             # Ticks are counted, not the clock, so that a stall of this process is not blamed on the engine.
             while not listening.done() and self._silence < self.progress.deadline:
                 self._silence += _TICK
                 await asyncio.wait([listening], timeout=_TICK)
+                if self._silence > most_stopped and self.stopped:
+                    return Death(self.progress.stage, "stood still", STOPPED, [line for _, line in self._last_lines])
         finally:
             hung = listening.cancel()
         return (None if hung else listening.result()) or await self._examine_death(hung=hung)
 
     async def _examine_death(self, *, hung: bool) -> Death:
         if hung:
-            self._signal(signal.SIGUSR2)  # It prints its stack, if it can.
+            children.send_signal(self._process, signal.SIGUSR2)  # It prints its stack, if it can.
         await self._wait(0.3 if hung else 2)
         stage, status, name = self.progress.stage, self._process.returncode, None
         if hung and stage == "serving":
@@ -147,11 +187,6 @@ class EngineProcess:
         recent = [line for when, line in self._last_lines if when > self.heard - 1]
         sign = read_signs(stage, name, recent, gpu=self._gpu, hung=hung, oom_kill=count_oom_kills() > self._oom_kills)
         return Death(stage, how, sign, [line for _, line in self._last_lines], self.progress.kernel, hung)
-
-    def _signal(self, number: int) -> None:
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self.pid, number)  # Popen's own way may reap the process before asyncio does.
 
     async def _wait(self, seconds: float) -> None:
         """With a limit, because a process stuck in a GPU's driver can outlast SIGKILL."""

@@ -44,6 +44,7 @@ INSTRUCTION = Sign(
     "the CPU lacks an instruction", "delete the compile cache, which another kind of machine may have written"
 )
 OUTSIDE = Sign("something outside jaxserve ended it", "look for an out-of-memory kill in dmesg, or for who sent it")
+STOPPED = Sign("something outside jaxserve stopped it", "look for who sent it SIGSTOP")
 HOST_LOST = Sign("", "start that host's server again, or mend the network; the group then forms by itself")
 PEER_LOST = Sign("the link to another host's engine broke", "read that host's log, and check the network between them")
 HANG = Sign("", "raise --step-timeout if steps are only slow; if not, run jaxserve doctor")

@@ -8,12 +8,12 @@ import dataclasses
 import logging
 import time
 from collections.abc import Callable, Coroutine, Sequence
-from pathlib import Path
 from typing import Any, TypeVar
 
 import msgspec
 
 from jaxserve.architecture import Architecture
+from jaxserve.checkpoint.formats import Stored
 from jaxserve.config import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.messages import Order, Ready, Refusal, Report, Start
@@ -75,13 +75,18 @@ class Supervisor:
     async def dismiss_leavers(self) -> bool:
         return bool(self._roster and await self._roster.dismiss_leavers())
 
-    async def start(self, architecture: Architecture, folder: Path, checkpoint: Facts) -> Ready:
-        """A GPU engine that crashes gets one more try, in safe mode. A host that goes is waited for."""
-        self._start, self._checkpoint = Start(self.config, architecture, str(folder), set_aside={}), checkpoint
+    async def start(self, architecture: Architecture, tensors: Stored | None, checkpoint: Facts) -> Ready:
+        """Every engine reads the files that `tensors` has open, which stay open until `stop`.
+
+        A GPU engine that crashes gets one more try, in safe mode. A stopped engine or a host that goes is replaced.
+        """
+        self._start = Start(self.config, architecture, folder="", set_aside={})
+        self._engines.files = tensors.files if tensors else None
+        self._checkpoint = checkpoint
         while not isinstance(outcome := await self._launch(), Ready):
             if isinstance(outcome, Refusal):
                 raise StartupError(outcome.problem, outcome.fix)
-            if outcome.sign == signs.HOST_LOST and self._restarts.pause is not None:
+            if outcome.sign in (signs.HOST_LOST, signs.STOPPED) and self._restarts.pause is not None:
                 continue
             if self.safe_mode or not self._restarts.safe_mode or in_safe_mode(self.config) == self.config:
                 raise EngineCrashError(outcome.summary, outcome.sign.fix, outcome.lines)
@@ -118,6 +123,8 @@ class Supervisor:
             if isinstance(outcome, Ready):
                 return outcome
             if isinstance(outcome, Refusal):
+                if outcome.final:
+                    raise EngineCrashError(outcome.problem, outcome.fix)
                 sign, lines = signs.Sign("", outcome.fix), [f"Error: {outcome.problem}"]
                 outcome = Death(self._engine.progress.stage, "could not go on", sign, lines)
                 self._restarts.on_failed_start(crash=False)
@@ -149,16 +156,17 @@ class Supervisor:
                 await self._roster.complete(self._checkpoint, patient=bool(self._ready_since))
             engine = await self._engines.next()
             start = msgspec.structs.replace(self._start, config=config, hurry=hurry)
-            engine.send(self._roster.launch(start) if self._roster else start)
+            if self._roster:
+                start = self._roster.launch(start)
             with Stages(engine.progress.stage) as stages:
-                outcome = await self._beside_hosts(engine.follow_start(stages.show))
+                outcome = await self._beside_hosts(self._engines.load(start, stages.show))
             assert isinstance(outcome, Ready | Refusal | Death)
             if isinstance(outcome, Ready):
                 self.stage_seconds, self._ready_since = stages.seconds, time.monotonic()
                 log_summary(outcome, config, engine.pid, stages.seconds)
                 return outcome
             if isinstance(outcome, Refusal):
-                if not outcome.kernel:
+                if outcome.final or not outcome.kernel:
                     return outcome
                 self._start.set_aside[outcome.kernel] = outcome.problem
                 continue

@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from jaxserve.checkpoint.formats import open_tensors
 from jaxserve.checkpoint.hf_config import read_architecture
 from jaxserve.checkpoint.loader import Loader
-from jaxserve.checkpoint.tensors import Safetensors
 from jaxserve.models.matrices import whole_model
 from jaxserve.models.weights import bytes_per_device, list_weights, published_shapes
 from jaxserve_sharding.mesh import make_mesh
@@ -28,7 +28,7 @@ def test_each_device_holds_its_share_and_the_plan_knows_it_to_the_byte(devices):
     mesh, listed = make_mesh(jax.devices()[:devices]), list_weights(MODEL, whole_model(MODEL, devices))
     held = dict.fromkeys(mesh.devices.flat, 0)
     for weight in listed.values():
-        for shard in Loader(MODEL, Safetensors(FOLDER), "bfloat16").place(weight, mesh).addressable_shards:
+        for shard in Loader(MODEL, open_tensors(FOLDER), "bfloat16").place(weight, mesh).addressable_shards:
             held[shard.device] += shard.data.nbytes
     assert set(held.values()) == {bytes_per_device(listed, "bfloat16")}
     on_disk = sum(path.stat().st_size for path in FOLDER.glob("*.safetensors"))
@@ -45,7 +45,7 @@ def peak_while_loading(folder, devices):
     jax.config.update("jax_num_cpu_devices", devices)
     model = read_architecture(folder)
     mesh, listed = make_mesh(jax.devices()), list_weights(model, whole_model(model, devices))
-    loader = Loader(model, Safetensors(folder), "float16")
+    loader = Loader(model, open_tensors(folder), "float16")
     loader.place(listed["norm"], mesh)
     before = resident("VmRSS")
     weights = [loader.place(weight, mesh) for weight in listed.values()]

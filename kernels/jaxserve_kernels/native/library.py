@@ -13,6 +13,7 @@ import platform
 import re
 import shlex
 import shutil
+import signal
 import subprocess
 import tempfile
 from pathlib import Path
@@ -25,6 +26,7 @@ from jaxserve_kernels.native import stored_library
 SOURCES = Path(__file__).parent
 HANDLERS = ("jaxserve_product", "jaxserve_attention")
 MOST_THREADS = 32  # A product has few more tasks than this, and an idle helper spins.
+BUILD_SECONDS = 120  # Several times what a build takes on one busy core.
 
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
 
@@ -91,11 +93,26 @@ def build(folder: Path) -> Path:
     tuned = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
     flags = [*_FLAGS, tuned, *compiler[words:], "-I", jax.ffi.include_dir()]
     command = [*compiler[:words], *flags, str(SOURCES / "handlers.cc"), "-o", str(path)]
-    result = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if result.returncode or not path.exists():
-        lines = [line for line in result.stderr.splitlines() if "error" in line] or [f"status {result.returncode}"]
+    status, output = _run_compiler(command)
+    if status or not path.exists():
+        lines = [line for line in output.splitlines() if "error" in line] or [f"status {status}"]
         raise Unavailable(f"{name} could not build it ({lines[0][:200]}); CXX names another compiler")
     return path
+
+
+def _run_compiler(command: list[str]) -> tuple[int, str]:
+    """Returns its status and its errors. It gets a process group, so that the deadline ends its own children too."""
+    compiler = subprocess.Popen(
+        command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True, errors="replace", process_group=0
+    )
+    try:
+        _, errors = compiler.communicate(timeout=BUILD_SECONDS)
+    except subprocess.TimeoutExpired:
+        os.killpg(compiler.pid, signal.SIGKILL)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            compiler.communicate(timeout=5)
+        raise Unavailable(f"{command[0]} did not build it in {BUILD_SECONDS} s; CXX names another compiler") from None
+    return compiler.returncode, errors
 
 
 def thread_count(quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
