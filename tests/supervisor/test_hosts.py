@@ -194,6 +194,7 @@ def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format
         forwards = sorted(cache.glob("*forward*"))
         assert len(forwards) == 2, "a follower must keep what it compiles"
         forwards[0].unlink()
+        shutil.rmtree(tmp_path / "converted")  # The follower's next engine reads the files that it had opened.
         os.kill(follower.engine_pid, signal.SIGABRT)
         assert tokens_of(streams) == wanted
         assert "while serving, the engine of host 1 was killed by SIGABRT" in group.leader.log
