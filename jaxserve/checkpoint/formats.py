@@ -9,6 +9,7 @@ from jaxserve.checkpoint.held_files import HeldFiles
 from jaxserve.checkpoint.quant_formats import stored_tensors
 from jaxserve.checkpoint.quant_survey import settle_schemes
 from jaxserve.checkpoint.tensors import DTYPES, Expected, Safetensors, Tensors, check_headers, hold_safetensors
+from jaxserve.checkpoint.tied_head import untie_stored_head
 from jaxserve.errors import StartupError
 from jaxserve.models.weights import published_shapes
 
@@ -48,6 +49,7 @@ def expected_tensors(model: Architecture, tensors: Stored) -> dict[str, Expected
 def open_checked_tensors(folder: Path, model: Architecture) -> tuple[Stored, Architecture]:
     """Checks the tensors against the model, and returns the model as they show it to be."""
     tensors = open_tensors(folder)
+    model = untie_stored_head(model, tensors, folder)
     model = settle_schemes(model, tensors, folder)
     expected = expected_tensors(model, tensors)
     check_headers(folder, tensors.headers, expected)

@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pytest
 
+from jaxserve.checkpoint.hf_config import read_architecture
 from jaxserve.config import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.served_model import open_model
@@ -49,6 +50,20 @@ def test_a_pointer_a_cut_off_file_and_a_missing_file_are_told_apart(tmp_path, na
         ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"is_causal": False}, "is_causal: false"),
+        ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ({"llama_4_scaling": {"beta": 0.1, "original_max_position_embeddings": 64}}, "llama_4_scaling"),
+        ({"rope_parameters": {"rope_type": "yarn", "factor": 2, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 5e3}}}, "rope_parameters for each type of layer"),
+        ({"rope_scaling": {"type": "linear", "factor": 2, "alpha": 1000}}, "alpha in rope_scaling"),
+        ({"rope_scaling": {"type": "yarn", "factor": 2, "extrapolation_factor": 0.5}}, "extrapolation_factor"),
+        ({"rope_scaling": {"type": "linear", "factor": "2"}}, "$.factor"),
+        ({"per_layer_config": {"1": {"rms_norm_eps": 0.1}}}, "per_layer_config"),
+        ({"attention_chunk_size": 16}, "attention_chunk_size"),
+        ({"logit_scale": 0.5}, "logit_scale"),
+        ({"layer_types": ["full_attention", "sliding_attention"]}, "sliding_attention in layer_types"),
+        ({"model_type": "granite"}, "model_type 'granite'"),
+        ({"model_type": "llama"}, "model_type 'llama'"),
         ({"hidden_act": "gelu"}, "'gelu'"),
         ({"quantization_config": {"quant_method": "bitsandbytes"}}, "bitsandbytes"),
         ({"num_key_value_heads": 3}, "3 KV heads"),
@@ -62,6 +77,16 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(tmp_path, changes, 
     folder = copy("qwen2-tiny", tmp_path)
     edit_json(folder / "config.json", changes)
     assert words in refusal(folder)
+
+
+def test_settings_that_change_nothing_are_accepted(tmp_path):
+    folder = copy("qwen2-tiny", tmp_path)
+    edit_json(folder / "config.json", {"rope_scaling": {"type": "yarn", "factor": 2}})
+    plain = read_architecture(folder)
+    rope = {"type": "yarn", "factor": 2, "finetuned": True, "extrapolation_factor": 1, "alpha": None}
+    harmless = {"is_causal": True, "llama_4_scaling": None, "rope_interleaved": False, "unsloth_fixed": True}
+    edit_json(folder / "config.json", harmless | {"rope_scaling": rope, "layer_types": ["full_attention"] * 2})
+    assert read_architecture(folder) == plain
 
 
 def test_a_missing_or_integer_tensor_is_named(tmp_path):

@@ -59,6 +59,23 @@ VARIANTS = {
         [],
     ),
     "odd-shapes-and-biases": ("llama-odd", {}, []),
+    "tied-with-a-head-of-its-own": ("qwen3-tiny", {"tie_word_embeddings": True, "rms_norm_eps": 0.01}, []),
+    "original-length-at-the-top": (
+        "qwen2-tiny",
+        {"rope_scaling": {"type": "yarn", **YARN}, "original_max_position_embeddings": 32},
+        [],
+    ),
+    "yarn-with-the-default-length": (
+        "qwen2-tiny",
+        {"rope_scaling": {"type": "yarn", "factor": 4.0}},
+        ["max_position_embeddings"],
+    ),
+    "empty-rope-scaling": (
+        "qwen3-tiny",
+        {"rope_scaling": {}, "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 5000.0}},
+        [],
+    ),
+    "mistral-named-llama": ("mistral-tiny", {"architectures": ["LlamaForCausalLM"], "sliding_window": 20}, []),
 }
 
 

@@ -1,8 +1,19 @@
 """The model's log-probabilities at every position, against those of transformers in float32."""
 
+import math
+
 import pytest
 
-from tests.support.checkpoints import CHECKPOINTS, PLAIN, SMOLLM2, VARIANTS, expected, smollm2_folder, variant
+from tests.support.checkpoints import (
+    CHECKPOINTS,
+    PLAIN,
+    SMOLLM2,
+    VARIANTS,
+    edit_json,
+    expected,
+    smollm2_folder,
+    variant,
+)
 from tests.support.models import against
 
 # The largest and the mean difference from the reference, as docs/models.md states them.
@@ -21,6 +32,15 @@ def check(folder, case, dtype, devices, native=False):
 @pytest.mark.parametrize(("name", "devices"), [(name, 1 + index % 3) for index, name in enumerate(VARIANTS)])
 def test_each_dialect_of_config_gives_the_reference(name, devices, tmp_path):
     check(*variant(name, tmp_path), "float32", devices)
+
+
+def test_yarns_attn_factor_multiplies_the_usual_amplitude(tmp_path):
+    """That is how vLLM reads it. The reference is from transformers, with the same amplitude as attention_factor."""
+    folder, case = variant("yarn-attention-factor", tmp_path)
+    rope = dict(VARIANTS["yarn-attention-factor"]["set"]["rope_scaling"])
+    rope["attn_factor"] = rope.pop("attention_factor") / (0.1 * math.log(rope["factor"]) + 1)
+    edit_json(folder / "config.json", {"rope_scaling": rope})
+    check(folder, case, "float32", 1)
 
 
 @pytest.mark.parametrize("devices", [2, 3, 5, 16])
