@@ -2,6 +2,7 @@
 
 import argparse
 import asyncio
+import contextlib
 import dataclasses
 import json
 import re
@@ -10,7 +11,9 @@ import msgspec
 
 from jaxserve.architecture import Architecture
 from jaxserve.checkpoint import hub
+from jaxserve.checkpoint.formats import open_tensors
 from jaxserve.checkpoint.hf_config import check_length, read_architecture
+from jaxserve.checkpoint.tied_head import untie_stored_head
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config import Config
 from jaxserve.engine.plan import Plan, make_plan
@@ -43,9 +46,10 @@ def run(arguments: argparse.Namespace) -> int:
         raise StartupError(problem, f"--gpu with one of {', '.join(GPUS)}; on any other, jaxserve doctor MODEL")
     if config.device == "cpu":
         raise StartupError("plan is for GPUs, but --device is cpu", "--device cuda")
-    model = read_architecture(
-        hub.locate(config.model, config.revision, config.download_dir, hub.CONFIG_FILES).folder, config
-    )
+    folder = hub.locate(config.model, config.revision, config.download_dir, hub.CONFIG_FILES).folder
+    model = read_architecture(folder, config)
+    with contextlib.suppress(StartupError):  # The weights need not be here.
+        model = untie_stored_head(model, open_tensors(folder), folder)
     check_length(model, config.max_model_len)
     if arguments.driver_version and not arguments.compile:
         raise StartupError("--driver-version matters only to the compiler", "add --compile")
