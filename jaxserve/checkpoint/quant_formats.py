@@ -10,6 +10,8 @@ from jaxserve.checkpoint.tensors import FLOATS, Expected, Header, Tensors
 
 _AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)  # Its nibbles hold outputs 0, 2, 4, 6, 1, 3, 5, 7.
 _ROWS_A_READ = 1024
+# GPTQ v1 stores each zero point less one. GPTQModel takes this from the whole word, so a 0 borrows from the next field.
+_ONE_IN_EACH_FIELD = {4: 0x11111111, 8: 0x01010101}
 
 
 class Codes(NamedTuple):
@@ -79,9 +81,10 @@ def read_codes(tensors: Tensors, module: str, scheme: Scheme, shape: tuple[int, 
         return Codes(lambda rows: _awq_rows(words, rows), read("scales").T.astype(np.float32), zeros)
     if scheme.layout in ("gptq", "gptq_v2"):
         words = np.ascontiguousarray(read("qweight").T)
-        zeros = (_unpack(read("qzeros"), bits, out).T + (scheme.layout == "gptq")) & (
-            2**bits - 1
-        )  # v1 stores one less.
+        packed_zeros = read("qzeros")
+        if scheme.layout == "gptq":
+            packed_zeros = packed_zeros + np.int32(_ONE_IN_EACH_FIELD[bits])
+        zeros = _unpack(packed_zeros, bits, out).T
         return Codes(lambda rows: _unpack(words[rows], bits, inputs), read("scales").T.astype(np.float32), zeros)
 
     groups = -(-inputs // (scheme.group or inputs))

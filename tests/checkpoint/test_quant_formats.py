@@ -11,6 +11,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from jaxserve.architecture import Scheme
+from jaxserve.checkpoint.formats import open_tensors
+from jaxserve.checkpoint.quant_formats import read_codes
 from jaxserve.config import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.served_model import open_model
@@ -29,8 +32,10 @@ def words(codes, bits, order=None):
 
 def stored(tool, codes, scales, zeros, index, bits):
     if tool.startswith("gptq"):
-        zeros = (zeros - (tool == "gptq")) % 2**bits
-        named = {"qweight": words(codes, bits).T, "qzeros": words(zeros.T, bits), "scales": scales.T, "g_idx": index}
+        qzeros = words(zeros.T, bits)
+        if tool == "gptq":  # As GPTQModel's convert_gptq_v2_to_v1_format_module does it.
+            qzeros -= {4: 0x11111111, 8: 0x01010101}[bits]
+        named = {"qweight": words(codes, bits).T, "qzeros": qzeros, "scales": scales.T, "g_idx": index}
         return named | {"bias": np.zeros(len(codes), np.float16)}
     if tool == "awq":
         order = 0, 2, 4, 6, 1, 3, 5, 7
@@ -195,6 +200,24 @@ def test_what_would_be_dropped_without_a_word_is_refused(tmp_path):
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors["model.layers.0.mlp.up_proj.bias"].fill(1))
     with pytest.raises(StartupError, match=r"up_proj\.bias that is not zero"):
         open_model(Config(model=str(folder)))
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+def test_a_zero_point_of_0_in_gptq_v1_leaves_its_neighbours_alone(tmp_path, bits):
+    zeros = np.array([[0, 8, 7, 0, 0, 15, 1, 0]]).T
+    tensors = stored("gptq", np.zeros((8, 32), int), np.ones((8, 1), np.float16), zeros, np.zeros(32, np.int32), bits)
+    save_file(
+        {f"m.{name}": np.array(each, order="C") for name, each in tensors.items()}, tmp_path / "model.safetensors"
+    )
+    codes = read_codes(open_tensors(tmp_path), "m", Scheme("gptq", bits, symmetric=False), (8, 32))
+    assert codes.zeros.tolist() == zeros.tolist()
+
+
+@pytest.mark.slow
+def test_a_quantised_head_is_used_although_the_config_ties_it(tmp_path):
+    quantised, plain = write_both(tmp_path, "gptq", gptq(group_size=64, lm_head=True), group=64, only="lm_head")
+    edit_json(quantised / "config.json", {"tie_word_embeddings": True})
+    assert np.abs(logprobs(quantised, IDS) - logprobs(plain, IDS)).max() < 1e-3
 
 
 def test_autogptqs_own_file_name_is_found_and_its_settings_fill_what_config_json_lacks(tmp_path):
