@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import re
+import resource
 import statistics
 import sys
 from collections.abc import AsyncIterator
@@ -45,7 +46,12 @@ class Server:
 
 @contextlib.asynccontextmanager
 async def launched(
-    arguments: list[str], cache: str | None = None, env: dict[str, str] | None = None, *, echo: bool = False
+    arguments: list[str],
+    cache: str | None = None,
+    env: dict[str, str] | None = None,
+    *,
+    echo: bool = False,
+    open_files: int = 0,
 ) -> AsyncIterator[Server]:
     process = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "jaxserve", "serve", *arguments, "--host=127.0.0.1", "--port=0", "--grpc-port=0"),
@@ -55,6 +61,8 @@ async def launched(
     )
     assert process.stderr
     try:
+        if open_files:  # The server takes far longer than this to look at its limit.
+            resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (open_files, open_files))
         server = Server(process.stderr, echo)
         address, http = await server.found(r"gRPC on (\S+), HTTP on (\S+)")
         server.client, server.url = AsyncClient(address), f"http://{http}"
