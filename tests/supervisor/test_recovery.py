@@ -203,7 +203,9 @@ def test_a_short_soak_loses_nothing():
         CHECKPOINTS.parents[1] / "benchmarks" / "soak.py",
         "--requests=200",
         "--kills=3",
+        "--long-requests=2",
+        "--long-kills=1",
         "--device=cpu",
     ]
     done = subprocess.run(soak, capture_output=True, text=True)
-    assert done.returncode == 0 and "lost 0, wrong 0" in done.stdout, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count("lost 0, wrong 0") == 2, done.stdout + done.stderr
