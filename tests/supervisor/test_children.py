@@ -21,21 +21,10 @@ from jaxserve_kernels.native import library
 from tests.support.checkpoints import copy, edit_json, edit_tensors, expected
 from tests.support.grammars import opened
 from tests.support.servers import SLOW_STEPS, Server, alive, until
+from tests.support.spawns import REFUSES
 
 CASE = expected("llama3-tiny")["cases"][0]
 
-# Each byte of the file `refusals` makes the system refuse one process. The first two are refused.
-REFUSES = """
-    import errno, os, pathlib, subprocess
-    refusals = pathlib.Path(__file__).with_name("refusals")
-    refusals.write_bytes(b"xx")
-    def execute(*arguments, real=subprocess.Popen._execute_child):
-        if left := refusals.stat().st_size:
-            os.truncate(refusals, left - 1)
-            raise BlockingIOError(errno.EAGAIN, os.strerror(errno.EAGAIN))
-        return real(*arguments)
-    subprocess.Popen._execute_child = execute
-"""
 # The next engine to load a weight removes the file `stop`, and stops itself.
 STOPS = f"""{SLOW_STEPS}
     import os, pathlib, signal

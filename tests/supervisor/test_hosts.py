@@ -12,8 +12,9 @@ import pytest
 
 from jaxserve import Client, UnavailableError
 from jaxserve_client.replies import join
-from tests.support.checkpoints import CHECKPOINTS, expected
+from tests.support.checkpoints import CHECKPOINTS, copy, expected
 from tests.support.servers import SLOW_STEPS, Server, alive, jaxserve, reserved_port, until
+from tests.support.spawns import REFUSES
 
 pytestmark = pytest.mark.slow
 
@@ -33,10 +34,12 @@ class Group:
         self.leader = self.follower = None
         self._flags = *flags, "--nnodes=2", f"--master-port={self.port}"
 
-    def host(self, rank, *flags, model="llama3-tiny", env=None):
+    def host(self, rank, *flags, model="llama3-tiny", env=None, server_code=""):
         env = {"JAXSERVE_CLUSTER_SECRET": "hunter2\n", "NCCL_IB_HCA": "mlx5"} | (env or {})
         folder, flags = self.folder / str(len(self.started)), (*self._flags, f"--node-rank={rank}", *flags)
-        self.started.append(Server(folder, model, *flags, engine_code=NOTES_ITS_ENVIRONMENT, env=env))
+        self.started.append(
+            Server(folder, model, *flags, engine_code=NOTES_ITS_ENVIRONMENT, server_code=server_code, env=env)
+        )
         return self.started[-1].following() if rank else self.started[-1]
 
     def open_streams(self):
@@ -187,7 +190,9 @@ def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format
     with contextlib.closing(Group(tmp_path, "-tp=4")) as group:
         group.leader = group.host(0)
         until(lambda: "waiting for host 1" in group.leader.log)
-        follower = group.host(1, model=tmp_path / "converted", env={"JAX_COMPILATION_CACHE_DIR": str(cache)})
+        follower = group.host(
+            1, model=tmp_path / "converted", env={"JAX_COMPILATION_CACHE_DIR": str(cache)}, server_code=REFUSES
+        )
         group.leader.ready()
         streams = group.open_streams()
         # Rank 0 now loads a program that the follower must compile again.
@@ -198,3 +203,21 @@ def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format
         os.kill(follower.engine_pid, signal.SIGABRT)
         assert tokens_of(streams) == wanted
         assert "while serving, the engine of host 1 was killed by SIGABRT" in group.leader.log
+        assert follower.log.count("an engine could not be started") == 1
+
+
+def test_a_followers_weights_that_are_overwritten_end_the_group_at_the_next_death(tmp_path):
+    model = copy("llama3-tiny", tmp_path)
+    shard = model / "model-00001-of-00003.safetensors"
+    with contextlib.closing(Group(tmp_path, "-tp=2", "-pp=2")) as group:
+        follower = group.host(1, model=model)
+        leader = group.host(0).ready()
+        until(lambda: "engine ready" in follower.log)
+        content = shard.read_bytes()
+        weights_start = 8 + int.from_bytes(content[:8], "little")
+        shard.write_bytes(content[:weights_start].ljust(len(content), b"\0"))
+        os.kill(leader.engine_pid, signal.SIGKILL)
+        for host in (leader, follower):
+            status, problem, _ = host.error()
+            assert status != 0 and f"on host 1, {shard} was overwritten" in problem
+        assert leader.log.count("engine ready") == 1
