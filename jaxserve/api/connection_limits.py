@@ -2,13 +2,17 @@
 
 import resource
 
+from jaxserve.checkpoint.held_files import count_held_files
+
 IDLE_SECONDS = 75  # Longer than the 60 s for which most load balancers keep an idle connection.
 HANDSHAKE_SECONDS = 20
 MAX_HEADER_BYTES = 2**16
+_FEWEST_CONNECTIONS = 16
 
 
 def max_http_connections() -> int:
-    return _descriptors() * 5 // 8
+    """The files of weights that the server keeps open come out of this share."""
+    return max(_descriptors() * 5 // 8 - count_held_files(), _FEWEST_CONNECTIONS)
 
 
 def max_grpc_connections() -> int:

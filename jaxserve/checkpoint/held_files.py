@@ -34,6 +34,7 @@ class HeldFiles:
         self.stamps = list(stamps)
         self.descriptors = {stamp.name: descriptor for stamp, descriptor in zip(stamps, descriptors, strict=True)}
         self.close = weakref.finalize(self, _close_all, list(descriptors))
+        _HELD.add(self)
 
     def path(self, name: str) -> str:
         """Returns a path that leads to the open file, for libraries that take no descriptor."""
@@ -49,6 +50,13 @@ class HeldFiles:
             if modified:
                 return self.folder / stamp.name
         return None
+
+
+_HELD: weakref.WeakSet[HeldFiles] = weakref.WeakSet()
+
+
+def count_held_files() -> int:
+    return sum(len(files.descriptors) for files in list(_HELD) if files.close.alive)
 
 
 def hold(folder: Path, names: Sequence[str]) -> HeldFiles:

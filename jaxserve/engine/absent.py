@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Iterator
 from unittest import mock
 
+import jax
 from jax.experimental import topologies
 from jax.experimental.mosaic.gpu import core, utils
 from jax.sharding import Mesh
@@ -49,7 +50,6 @@ def _target(gpu: Gpu, cuda: tuple[int, int]) -> str:
         "threads_per_core_limit": 2048,
         "registers_per_core_limit": 65536,
         "registers_per_block_limit": 65536,
-        "max_blocks_per_multiprocessor": 32,
         "block_dim_limit_x": 2**31 - 1,
         "block_dim_limit_y": 65535,
         "block_dim_limit_z": 65535,
@@ -57,10 +57,11 @@ def _target(gpu: Gpu, cuda: tuple[int, int]) -> str:
         "thread_dim_limit_y": 1024,
         "thread_dim_limit_z": 64,
         "device_address_bits": 64,
-        "collective_memory_granularity": 2**21,
         "driver_version": '"{}.{}.0"'.format(*cuda),
         "runtime_version": '"12.9.0"',
         "dnn_version": '"9.10.0"' if major == 7 else '"9.23.0"',
     }
+    if jax.version.__version_info__ >= (0, 11):  # An older XLA refuses these, which it does not know.
+        fields |= {"max_blocks_per_multiprocessor": 32, "collective_memory_granularity": 2**21}
     device = " ".join(f"{name}: {value}" for name, value in fields.items())
     return f'gpu_device_info {{ {device} }} platform_name: "CUDA" device_description_str: "{gpu.kind}"'

@@ -111,7 +111,7 @@ def test_a_stream_keeps_its_adapter_through_an_unload_the_loss_of_its_files_and_
     stream = tuned.client.stream(case["prompt_token_ids"], model="all", temperature=0, max_tokens=24)
     first = next(stream)
     os.kill(tuned.follower.engine_pid, signal.SIGKILL)
-    until(lambda: tuned.get("/health")[0] == 503)
+    until(lambda: tuned.get("/ready")[0] == 503)
     [labels] = [sample.labels for sample in tuned.samples() if sample.name == "vllm:lora_requests_info"]
     assert (labels["max_lora"], labels["running_lora_adapters"]) == ("1", "all")
     tuned.client.unload_adapter("all")

@@ -150,14 +150,14 @@ def test_streams_outlive_any_engine_and_a_whole_follower_with_the_same_tokens(st
     pids = {"leader's engine": engines[0], "follower's engine": engines[1], "follower": follower.process.pid}
     streams = staged.open_streams()
     os.kill(pids[victim], signal.SIGKILL)
-    until(lambda: leader.get("/health")[0] == 503)
+    until(lambda: leader.get("/ready")[0] == 503)
     assert cause in leader.get("/health")[1]["cause"] and leader.get("/live")[0] == 200
     assert leader.metrics()["vllm:num_requests_waiting"] > 0, "the streams ended before the kill"
     if victim == "follower":
         staged.follower = staged.host(1)
     assert tokens_of(streams) == wanted
     assert not any(map(alive, engines))
-    assert leader.get("/health")[0] == staged.follower.get("/health")[0] == 200
+    assert leader.get("/health")[0] == staged.follower.get("/ready")[0] == 200
 
 
 def test_a_follower_that_is_told_to_stop_first_sees_the_streams_out_and_is_then_waited_for(staged, wanted):

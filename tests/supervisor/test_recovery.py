@@ -103,8 +103,9 @@ def test_streams_outlive_their_engine_with_the_tokens_of_an_undisturbed_run(frai
     firsts = [[next(stream), next(stream)] for stream in streams]
     (frail.folder / "hold").touch()
     os.kill(old, fault)
-    until(lambda: frail.get("/health")[0] != 200)
-    assert frail.get("/health") == (503, {"state": "recovering", "cause": cause})
+    until(lambda: frail.get("/ready")[0] != 200)
+    assert frail.get("/ready") == (503, {"state": "recovering", "cause": cause})
+    assert frail.get("/health") == (200, {"state": "recovering", "cause": cause})
     assert frail.get("/live")[0] == 200 and frail.grpc_health() == "NOT_SERVING"
     with ThreadPoolExecutor() as threads:
         newcomer = threads.submit(frail.client.generate, CASES[1]["prompt"], temperature=0, max_tokens=24)
