@@ -157,7 +157,7 @@ def test_streams_outlive_any_engine_and_a_whole_follower_with_the_same_tokens(st
         staged.follower = staged.host(1)
     assert tokens_of(streams) == wanted
     assert not any(map(alive, engines))
-    assert leader.get("/health")[0] == staged.follower.get("/ready")[0] == 200
+    assert leader.get("/ready")[0] == staged.follower.get("/ready")[0] == 200
 
 
 def test_a_follower_that_is_told_to_stop_first_sees_the_streams_out_and_is_then_waited_for(staged, wanted):
