@@ -139,7 +139,8 @@ def _message(name: str, given: Any) -> Message:
         texts.append(refusal)
     reasoning = ""
     if role == "assistant":  # Some clients send the same reasoning under several names.
-        reasoning = next(filter(None, map(optional_text, _REASONING_KEYS)), "\n".join(thoughts))
+        keys = [key for key in _REASONING_KEYS if isinstance(given.get(key), str)]
+        reasoning = next(filter(None, map(optional_text, keys)), "\n".join(thoughts))
     return Message(role, "\n".join(texts), optional_text("name"), calls, optional_text("tool_call_id"), reasoning)
 
 
@@ -159,6 +160,11 @@ def _content(name: str, given: Any, role: str) -> tuple[list[str], list[str]]:
         kind = part.get("type") if isinstance(part, Mapping) else None
         if not isinstance(kind, str) or kind not in _TEXT_KEYS:
             raise refuse(where, 'a text part, {"type": "text", "text": ...}', part)
-        text = checks.text(f"{where}.{_TEXT_KEYS[kind]}", part.get(_TEXT_KEYS[kind]))
+        text = part.get(_TEXT_KEYS[kind])
+        if kind == "thinking" and isinstance(text, list):  # Mistral's API puts text parts within it.
+            text = "\n".join(
+                checks.text(where, each.get("text") if isinstance(each, Mapping) else each) for each in text
+            )
+        text = checks.text(f"{where}.{_TEXT_KEYS[kind]}", text)
         (thoughts if kind == "thinking" and role == "assistant" else texts).append(text)
     return texts, thoughts

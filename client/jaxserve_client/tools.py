@@ -66,7 +66,7 @@ def checked_tools(name: str, value: Any) -> tuple[Tool, ...]:
 
 
 def checked_choice(keywords: Mapping[str, Any]) -> ToolChoice:
-    given = "auto" if keywords.get("tool_choice") is None else keywords["tool_choice"]
+    given = "auto" if keywords.get("tool_choice") in (None, "") else keywords["tool_choice"]
     parallel = keywords.get("parallel_tool_calls")
     parallel = parallel is None or checks.switch("parallel_tool_calls", parallel)
     if isinstance(given, Mapping):

@@ -105,10 +105,9 @@ def _decode_shape(message: pb.GenerateRequest) -> dict[str, Any]:
         structure["choice"] = structure["choice"].choices
     if message.tool_name and message.tool_choice not in ("", "required"):
         raise checks.refuse("tool_choice", "required or empty, since tool_name is set", message.tool_choice)
-    mode = message.tool_choice or None
     return {
         "structured_outputs": structure,
-        "tool_choice": {"function": {"name": message.tool_name}} if message.tool_name else mode,
+        "tool_choice": {"function": {"name": message.tool_name}} if message.tool_name else message.tool_choice,
         "parallel_tool_calls": message.parallel_tool_calls if message.HasField("parallel_tool_calls") else None,
     }
 

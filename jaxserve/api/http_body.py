@@ -24,12 +24,15 @@ _MAX_UNKNOWN_FIELDS = 256  # That are compared with the known ones, and that the
 # They change nothing in a reply.
 _HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
 _HARMLESS |= {"prompt_cache_retention", "prediction", "session_id", "guided_decoding_backend", "include_reasoning"}
-_HARMLESS |= {"models", "speed"}  # Other APIs have these, and they are no misspellings.
+_HARMLESS |= {"mode", "models", "speed"}  # Other APIs have these, and they are no misspellings.
 
 # Other APIs take instructions in these. To ignore one would change the reply without a word.
 _INSTRUCTIONS = ("system", "system_prompt", "instructions")
 
-# They would change it. Each is accepted when it is empty, or has one of these values.
+# Other APIs' names for our fields. One that comes without ours would leave a reply unbounded.
+_OTHER_NAMES = {"max_new_tokens": "max_tokens", "max_output_tokens": "max_tokens", "stop_sequences": "stop"}
+
+# They would change the reply. Each is accepted when it is empty, or has one of these values.
 _UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
@@ -68,6 +71,10 @@ def _check_names(body: Body, used: Collection[str]) -> list[str]:
     for name in _INSTRUCTIONS:
         if body.get(name):
             raise invalid(name, 'is not a field of this API; send it in a chat, as a message with the role "system"')
+    for name, ours in _OTHER_NAMES.items():
+        has_ours = ours in body or (ours == "max_tokens" and "max_completion_tokens" in body)
+        if body.get(name) and ours in used and not has_ours:
+            raise invalid(name, f"is not a field of this API; did you mean {ours}?")
     known = {*used, *_UNSUPPORTED, *_HARMLESS, *_INSTRUCTIONS}
     unknown = [name for name in body if name not in known][:_MAX_UNKNOWN_FIELDS]
     for name in unknown:

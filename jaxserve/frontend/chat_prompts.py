@@ -9,6 +9,7 @@ import itertools
 import json
 import re
 import secrets
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -21,7 +22,9 @@ from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.requests import Chat, Message
-from jaxserve_client.tools import parsed_arguments
+from jaxserve_client.tools import Tool, parsed_arguments
+
+RENDER_CPU_SECONDS = 10  # For one chat. Some templates take a time that grows with the square of its messages.
 
 _STANDARD_ROLES = ("system", "developer", "user", "assistant", "tool")
 _TRUSTED_ROLES = ("system", "developer", "assistant")  # In all others, special tokens stay text by default.
@@ -50,14 +53,25 @@ class ChatPrompts:
         return self._template.sources + self.tools.samples()
 
     def render(self, chat: Chat, options: PromptOptions, escaper: Escaper) -> str:
-        turns = [_escaped(turn, options.split_special_tokens, escaper) for turn in chat.messages]
+        deadline = time.thread_time() + RENDER_CPU_SECONDS
+        turns = list(chat.messages)
+        if options.split_special_tokens is not False:
+            turns = [_escaped(turn, escaper, every_role=bool(options.split_special_tokens)) for turn in turns]
+            options = replace(options, tools=[_escaped_tool(tool, escaper) for tool in options.tools])
         if not self._template.names_developer:
             turns = developer_as_system(turns)
-        layout = self._choose_layout(turns, options)
-        return self._template.render(self._arrange(turns, options, layout), options)
+        try:
+            layout = self._choose_layout(turns, options, deadline)
+            return self._template.render(self._arrange(turns, options, layout), options, deadline)
+        except TimeoutError:
+            problem = f"are too many: the chat template takes more than {RENDER_CPU_SECONDS} s for these {len(turns)}"
+            raise invalid("messages", problem) from None
 
-    def _choose_layout(self, turns: Sequence[Message], options: PromptOptions) -> _Layout:
-        marked, places = _with_marks(turns)
+    def _choose_layout(self, turns: Sequence[Message], options: PromptOptions, deadline: float) -> _Layout:
+        marked, options, places = _with_marks(turns, options)
+        odd_roles = {
+            f"messages[{index}]": turn.role for index, turn in enumerate(turns) if turn.role not in _STANDARD_ROLES
+        }
         tried = []
         refusals = []
         fewest_missing: list[str] = []
@@ -67,15 +81,25 @@ class ChatPrompts:
                 continue
             tried.append(arranged)
             try:
-                shown = set(_MARKS.findall(self._template.render(arranged, options)))
+                shown = set(_MARKS.findall(self._template.render(arranged, options, deadline)))
             except InvalidRequestError as refusal:
                 refusals.append(InvalidRequestError(_MARKS.sub("", str(refusal)), refusal.param))
+                if time.thread_time() > deadline:
+                    break
                 continue
             missing = [place for mark, place in places.items() if mark not in shown]
             if not missing:
                 return layout
+            if place := next((place for place in missing if place in odd_roles), None):  # No layout changes these.
+                raise _odd_role(place, odd_roles[place], "the chat template leaves it out")
             fewest_missing = min(fewest_missing or missing, missing, key=len)
-        raise _cannot_show(turns, fewest_missing, refusals)
+        if fewest_missing:
+            raise invalid(
+                fewest_missing[0], "would be missing from the prompt, because the chat template leaves it out"
+            )
+        if place := next(iter(odd_roles), None):
+            raise _odd_role(place, odd_roles[place], f"the {refusals[0]}")
+        raise refusals[0]
 
     def _arrange(self, turns: Sequence[Message], options: PromptOptions, layout: _Layout) -> list[Message]:
         turns = layout.system(turns)
@@ -98,16 +122,28 @@ def _is_empty_reply(turn: Message) -> bool:
     return turn.role == "assistant" and not (turn.content or turn.tool_calls)
 
 
-def _escaped(turn: Message, split_special_tokens: bool | None, escaper: Escaper) -> Message:
-    if split_special_tokens is False or (split_special_tokens is None and turn.role in _TRUSTED_ROLES):
-        return turn
-    calls = [replace(call, arguments=escaper.escape(call.arguments)) for call in turn.tool_calls]
+def _escaped(turn: Message, escaper: Escaper, *, every_role: bool) -> Message:
+    """A call's arguments are escaped in any role, since a model copies users' text into them."""
+    calls = []
+    for call in turn.tool_calls:
+        arguments = parsed_arguments(call.arguments)
+        text = escaper.escape(call.arguments) if arguments is None else escaper.escape_json(arguments)
+        calls.append(replace(call, id=escaper.escape(call.id), arguments=text))
+    if turn.role in _TRUSTED_ROLES and not every_role:
+        return replace(turn, tool_calls=calls)
     texts = {field: escaper.escape(text) for field, text in vars(turn).items() if isinstance(text, str)}
     return Message(**texts, tool_calls=calls)
 
 
-def _with_marks(turns: Sequence[Message]) -> tuple[list[Message], dict[str, str]]:
-    """Returns the marked messages, and for each mark the place in the request that it stands for."""
+def _escaped_tool(tool: Tool, escaper: Escaper) -> Tool:
+    parameters = escaper.escape_json(json.loads(tool.parameters))
+    return replace(tool, description=escaper.escape(tool.description), parameters=parameters)
+
+
+def _with_marks(
+    turns: Sequence[Message], options: PromptOptions
+) -> tuple[list[Message], PromptOptions, dict[str, str]]:
+    """Returns the marked messages and tools, and for each mark the place in the request that it stands for."""
     places: dict[str, str] = {}
 
     def new_mark(place: str) -> str:
@@ -127,19 +163,12 @@ def _with_marks(turns: Sequence[Message]) -> tuple[list[Message], dict[str, str]
             text = call.arguments + mark if arguments is None else json.dumps(arguments | {"mark": mark})
             calls.append(replace(call, arguments=text))
         marked.append(replace(turn, content=content, tool_calls=calls))
-    return marked, places
+    if options.tools:
+        one_more = replace(options.tools[-1], name=f"tool{new_mark('tools')}")
+        options = replace(options, tools=[*options.tools, one_more])
+    return marked, options, places
 
 
-def _cannot_show(
-    turns: Sequence[Message], missing: Sequence[str], refusals: Sequence[InvalidRequestError]
-) -> InvalidRequestError:
-    for index, turn in enumerate(turns):
-        place = f"messages[{index}]"
-        if turn.role not in _STANDARD_ROLES and (place in missing or not missing):
-            role = turn.role.replace(ESCAPE, "")[:64]
-            advice = f"the usual roles are {', '.join(_STANDARD_ROLES)}"
-            cause = "the chat template leaves it out" if missing else f"the {refusals[0]}"
-            return invalid(place, f"has the role {role!r}, and {cause}; {advice}")
-    if missing:
-        return invalid(missing[0], "would be missing from the prompt, because the chat template leaves it out")
-    return refusals[0]
+def _odd_role(place: str, role: str, cause: str) -> InvalidRequestError:
+    role = role.replace(ESCAPE, "")[:64]
+    return invalid(place, f"has the role {role!r}, and {cause}; the usual roles are {', '.join(_STANDARD_ROLES)}")

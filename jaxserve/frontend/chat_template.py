@@ -2,8 +2,10 @@
 
 import contextlib
 import json
+import math
 import os
 import re
+import time
 import uuid
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -94,26 +96,35 @@ class ChatTemplate:
             raise StartupError(problem, "a corrected one, with --chat-template") from None
         self._reasoning_as_part = not self._shows_reasoning(as_part=False) and self._shows_reasoning(as_part=True)
 
-    def render(self, turns: Sequence[Message], options: PromptOptions) -> str:
-        """Gives the messages to the template as they are. It may leave some out."""
+    def render(self, turns: Sequence[Message], options: PromptOptions, deadline: float = math.inf) -> str:
+        """Gives the messages to the template as they are. Raises TimeoutError past a deadline in thread time."""
         if not options.continue_final_message:
-            return self._render(turns, options, reasoning_as_part=self._reasoning_as_part)
+            return self._render(turns, options, deadline, self._reasoning_as_part)
         # The mark shows where the message ends, and its space shows whether the template trims it.
         mark = uuid.uuid4().hex
         last = replace(turns[-1], content=f"{turns[-1].content}{mark} ")
-        text = self._render([*turns[:-1], last], options, reasoning_as_part=self._reasoning_as_part)
+        text = self._render([*turns[:-1], last], options, deadline, self._reasoning_as_part)
         before, found, after = text.rpartition(mark)
         if not found:
             raise invalid("continue_final_message", "cannot work, because the chat template drops the last message")
         return before if after.startswith(" ") else before.rstrip()
 
-    def _render(self, turns: Sequence[Message], options: PromptOptions, *, reasoning_as_part: bool) -> str:
+    def _render(
+        self, turns: Sequence[Message], options: PromptOptions, deadline: float, reasoning_as_part: bool
+    ) -> str:
         messages = [_as_dict(turn, reasoning_as_part=reasoning_as_part) for turn in turns]
         template = self._for_tools if options.tools else self._plain
+        pieces = []
         try:
-            return template.render(_variables(options), messages=messages)
+            for piece in template.generate(_variables(options), messages=messages):
+                pieces.append(piece)
+                if time.thread_time() > deadline:
+                    break
+            else:
+                return "".join(pieces)
         except Exception as error:  # A template is a program, and may fail in any way on these messages.
             raise invalid("messages", f"were refused by the chat template: {error}".replace(ESCAPE, "")) from None
+        raise TimeoutError
 
     def _shows_reasoning(self, *, as_part: bool) -> bool:
         """Most templates read reasoning from a key of the message, and some from a part of its content."""
@@ -122,7 +133,7 @@ class ChatTemplate:
         call = Message("assistant", "", tool_calls=[ToolCall("a1b2c3d4e", "probe", "{}")], reasoning="probe_reasoning")
         for turn in (answer, call):
             with contextlib.suppress(InvalidRequestError):
-                text = self._render([question, turn], PromptOptions(), reasoning_as_part=as_part)
+                text = self._render([question, turn], PromptOptions(), math.inf, as_part)
                 printed_the_list = re.search(r"""thinking["']:""", text)
                 if "probe_reasoning" in text and not (as_part and printed_the_list):
                     return True

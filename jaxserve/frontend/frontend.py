@@ -21,7 +21,7 @@ from jaxserve.frontend.metrics import Metrics
 from jaxserve.frontend.orders import Orders, check_ids
 from jaxserve.frontend.served_model import ServedModel, open_model
 from jaxserve.frontend.stream import Stream
-from jaxserve.frontend.threads import off_loop_if_long, on_daemon_thread
+from jaxserve.frontend.threads import off_loop_if_long, on_daemon_thread, on_heavy_thread
 from jaxserve.frontend.tools.calling import outline
 from jaxserve.frontend.traffic import Traffic
 from jaxserve.frontend.waker import Waker
@@ -44,7 +44,8 @@ OPEN: tuple[State, ...] = ("ready", "recovering")  # New requests are taken.
 SERVING: tuple[State, ...] = (*OPEN, "draining")
 
 TICK_SECONDS = 2.5  # A paused stream gets a keep-alive at every second tick.
-_HUGE_CHARACTERS = 2**20  # Longer texts are tokenized one at a time, which bounds their memory and their threads.
+_HEAVY_CHARACTERS = 2**20
+_CHARACTERS_A_MESSAGE = 1000  # To render a message or a call takes about as long as to tokenize so many.
 
 
 class Frontend:
@@ -73,7 +74,6 @@ class Frontend:
         self._tasks: list[asyncio.Task[None]] = []
         self._listeners: list[Callable[[State], None]] = []
         self._host_leaving = asyncio.Event()
-        self._huge_texts = asyncio.Lock()
         self._refusals = logs.RefusalLog()
         self._still_sending: list[Callable[[], bool]] = []
 
@@ -253,8 +253,10 @@ class Frontend:
 
     async def _tokenizing(self, prompts: Sequence[CheckedPrompt], options: PromptOptions, work: Callable[[], T]) -> T:
         size = sum(map(_characters, prompts)) + len(str((options.chat_template_kwargs, options.tools)))
-        async with self._huge_texts if size > _HUGE_CHARACTERS else contextlib.nullcontext():
-            return await off_loop_if_long(size, work)
+        messages = sum(map(_messages_and_calls, prompts))
+        if size + messages * _CHARACTERS_A_MESSAGE > _HEAVY_CHARACTERS:
+            return await on_heavy_thread(work)
+        return await off_loop_if_long(size, work)
 
     async def _keep_engine(self) -> None:
         supervisor, traffic = self._supervisor, self._traffic
@@ -307,6 +309,10 @@ class Frontend:
             await asyncio.sleep(TICK_SECONDS)
             self._admission.tick()
             self._traffic.forget_adapters(but={each.adapter.key for each in self._model.adapters.named.values()})
+
+
+def _messages_and_calls(prompt: CheckedPrompt) -> int:
+    return sum(1 + len(turn.tool_calls) for turn in prompt.messages) if isinstance(prompt, Chat) else 0
 
 
 def _characters(prompt: CheckedPrompt) -> int:

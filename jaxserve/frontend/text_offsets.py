@@ -1,9 +1,12 @@
 """Finds where each token begins in the text that was made from it."""
 
+import re
 from collections.abc import Sequence
 
 from jaxserve.frontend.detokenizer import Detokenizer
 from jaxserve.frontend.tokenizer import Tokenizer
+
+_NOT_SPACE = re.compile(r"\S")
 
 
 class TextOffsets:
@@ -27,9 +30,14 @@ def prompt_offsets(tokenizer: Tokenizer, token_ids: Sequence[int], text: str) ->
     offsets = []
     position = 0
     for token in token_ids:
-        offsets.append(min(position + detokenizer.cuts_off_a_character(token), len(text)))
+        cut_off = detokenizer.cuts_off_a_character(token)
         piece = detokenizer.push(token)
         if not text.startswith(piece, position):
-            piece = "" if token in tokenizer.special_ids else piece.removeprefix(" ")
+            word = _NOT_SPACE.search(text, position)
+            if word and text.startswith(piece, word.start()):  # A special token has swallowed the spaces beside it.
+                position = word.start()
+            else:
+                piece = "" if token in tokenizer.special_ids else piece.removeprefix(" ")
+        offsets.append(min(position + cut_off, len(text)))
         position += len(piece)
     return offsets

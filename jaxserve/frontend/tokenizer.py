@@ -97,7 +97,7 @@ def _from_json(path: Path, config: TokenizerConfig, template_text: str) -> Token
         encode,
         pieces,
         special={token["content"]: token["id"] for token in added if token["special"]},
-        escaper=Escaper(control),
+        escaper=Escaper(control, {token["content"] for token in added} - control, template_text),
         strips_first_space="Strip" in steps or metaspace.get("prepend_scheme") != "never",
     )
 
@@ -196,7 +196,8 @@ def _from_sentencepiece(path: Path, config: TokenizerConfig, template_text: str)
                 ids += library.encode(space + part.replace(ESCAPE, ""))
         return before + ids + after if wrap else ids
 
-    return Tokenizer(encode, pieces, special, Escaper(control), strips_first_space=prefixed, slow=True)
+    escaper = Escaper(control, whole.keys() - control, template_text)
+    return Tokenizer(encode, pieces, special, escaper, strips_first_space=prefixed, slow=True)
 
 
 def _sentencepiece_bytes(piece: str) -> bytes:

@@ -98,6 +98,7 @@ def test_a_flood_of_refusals_is_summed_up(caplog, monkeypatch):
         ("maxTokens", "max_tokens"),
         ("temprature", "temperature"),
         ("sotp", "stop"),
+        ("max_new_tokens", "max_tokens"),
     ],
 )
 def test_a_misspelt_field_is_refused_with_the_likely_name(server, sent, meant):
@@ -106,9 +107,7 @@ def test_a_misspelt_field_is_refused_with_the_likely_name(server, sent, meant):
 
 
 def test_other_servers_fields_are_not_taken_for_misspellings(server):
-    names = (
-        "top_a typical_p repeat_penalty reasoning_format reasoning cache_prompt n_predict models speed max_new_tokens"
-    )
+    names = "top_a typical_p repeat_penalty reasoning_format reasoning cache_prompt n_predict mode models speed max_new_tokens"
     assert post(server, "/v1/chat/completions", {"messages": CHAT, "max_tokens": 1} | dict.fromkeys(names.split(), 1))
 
 

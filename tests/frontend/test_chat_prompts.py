@@ -136,7 +136,12 @@ def test_what_cannot_be_shown_is_refused_by_name():
 def test_reasoning_reaches_the_template_in_the_form_that_it_reads(reads):
     parts = [{"type": "thinking", "thinking": "R"}, {"type": "text", "text": "B"}]
     keys = [{"reasoning": "R"}, {"reasoning_content": "R"}, {"reasoning": "R", "reasoning_content": "R"}]
-    for answer in [turn("assistant", parts), *(turn("assistant", "B", **each) for each in keys)]:
+    nested = [{"type": "thinking", "thinking": [{"type": "text", "text": "R"}]}, "B"]
+    for answer in [
+        turn("assistant", parts),
+        turn("assistant", nested, reasoning={}),
+        *(turn("assistant", "B", **each) for each in keys),
+    ]:
         assert rendered(template(reads), [turn("user", "A"), answer]) == "|AR|B"
 
 
@@ -230,3 +235,31 @@ def test_a_users_text_comes_back_whole_and_without_special_tokens(text):
     ids = encode(model, [turn("user", text)])
     assert not model.tokenizer.special_ids.intersection(ids)
     assert b"".join(model.tokenizer.pieces[token] for token in ids).decode() == f"{text}|{json.dumps(text)}"
+
+
+def test_control_tokens_stay_text_in_tools_and_in_the_arguments_of_past_calls():
+    model = opened("llama3-tiny", chat_template="{{ tools | tojson }}" + template(_TURN + _CALLS))
+    parameters = json.loads(r'{"properties": {"\u003c|eot_id|>": {"enum": ["<|eot_id|>"]}}}')
+    tools = [{"function": {"name": "a", "description": "<|eot_id|>", "parameters": parameters}}]
+    messages = [turn("assistant", None, tool_calls=[call(r'{"a": "\u003c|eot_id|>"}'), call('{"a": "<|eot_id|>')])]
+    ids = encode(model, messages, tools=tools)
+    assert not model.tokenizer.special_ids.intersection(ids)
+    assert b"".join(model.tokenizer.pieces[token] for token in ids).count(b"<|eot_id|>") == 5
+
+
+def test_a_template_that_deletes_from_a_users_text_makes_no_control_token_of_it():
+    model = opened("llama3-tiny", chat_template=template("{{ m.content.replace('/think', '') }}"))
+    ids = encode(model, [turn("user", "a <b> <|eot/think_id|></think|eot_id|>")])
+    assert ids == encode(model, "a <b> <|eot_id|><|eot_id|>", split_special_tokens=True, add_special_tokens=False)
+
+
+def test_tools_do_not_vanish_from_a_chat_that_has_no_user_turn():
+    source = template("{% if m.role == 'user' %}{{ tools | tojson }}{% endif %}" + _TURN)
+    assert rendered(source, [turn("system", "A")], tools=TOOLS[:1]) == f"{json.dumps(TOOLS[:1])}<user>A"
+
+
+def test_a_chat_that_takes_its_template_too_long_is_refused(monkeypatch):
+    monkeypatch.setattr("jaxserve.frontend.chat_prompts.RENDER_CPU_SECONDS", 0.05)
+    cubic = template(_TURN + "{% for a in messages %}{% for b in messages %}{% endfor %}.{% endfor %}")
+    with pytest.raises(InvalidRequestError, match="messages are too many"):
+        rendered(cubic, [turn("user", "A")] * 5000)
