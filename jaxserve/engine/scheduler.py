@@ -21,6 +21,7 @@ class Request:
     drafter: Drafter | None
     guide: Guide | None
     pending: int = 0  # Tokens that steps in flight will add, apart from those that drafts may.
+    dropped: int = 0  # How many of the pending tokens will be thrown away, because they were drawn with no mask.
     computed: int = 0  # Tokens whose KV is in `pages`, or will be once the steps in flight have run. No draft counts.
     slot: int = -1
     pages: list[int] = field(default_factory=list)
@@ -71,9 +72,12 @@ class Scheduler:
         self._waiting[order.id] = Request(order, order.prompt + order.output, end, drafter, guide, probed=order.scored)
 
     def remove(self, request_id: int) -> None:
-        self._waiting.pop(request_id, None)
-        if request := self._running.pop(request_id, None):
+        request = self._waiting.pop(request_id, None)
+        if request_id in self._running:
+            request = self._running.pop(request_id)
             self._release(request)
+        if request and request.guide:
+            request.guide.close()
 
     def schedule(self, report: Report, budget: int) -> Step | None:
         """Spends one budget of tokens: on running requests, oldest first, then on waiting ones.
@@ -88,13 +92,19 @@ class Scheduler:
         for request in list(self._running.values()):
             if self.stages > 1 and (request.pending or (request.decodes and len(step.draws) >= share)):
                 continue
+            if (
+                request.guide
+                and request.computed >= len(request.tokens) - 1
+                and not request.guide.prepare(request.tokens, request.pending)
+            ):
+                continue
             wants_more = len(request.tokens) + request.pending < request.end and len(step.tokens) < budget
             if wants_more and (request.computed < len(request.pages) * size or self._make_room(request)):
                 self._advance(request, step, budget)
         passed = 0  # Requests whose grammars are compiling. Others go ahead of them, but leave them their slots.
         while passed < min(len(self._waiting), len(self._free_slots)) and len(step.tokens) < budget:
             request = next(itertools.islice(self._waiting.values(), passed, None))
-            if request.guide and not request.guide.ready:
+            if request.guide and not request.guide.prepare(request.tokens, request.pending):
                 passed += 1
                 continue
             first_time = request.slot < 0
@@ -113,11 +123,7 @@ class Scheduler:
             request_id = step.draws[place].request_id
             if (request := self._running.get(request_id) or self._waiting.get(request_id)) and request.guide:
                 drafts = [draw.draft for draw in step.draws[place + 1 : place + 1 + step.drafted.get(request_id, 0)]]
-                try:
-                    bits = request.guide.masks(request.tokens, drafts)
-                except Stuck as reason:
-                    report.stuck[request_id], bits = str(reason), []
-                    self.remove(request_id)
+                bits = self._masks_of(request, request.guide, drafts, report)
                 masks.draws += range(place, place + len(bits))
                 masks.bits += bits
         return masks
@@ -134,6 +140,11 @@ class Scheduler:
         for draw, token, score in zip(step.draws, outcome.tokens, outcome.scores, strict=True):
             request = self._running.get(draw.request_id) or self._waiting.get(draw.request_id)
             if request is None or draw.draft not in (NO_DRAFT, previous):
+                previous = None
+                continue
+            if request.dropped:
+                request.dropped -= 1
+                request.pending -= 1
                 previous = None
                 continue
             if draw.draft == NO_DRAFT:
@@ -156,6 +167,23 @@ class Scheduler:
             report.drafts.append((drafted, accepted[request_id]))
             if (request := self._running.get(request_id)) and request.drafter:
                 request.drafter.judge(drafted, accepted[request_id])
+
+    def _masks_of(self, request: Request, guide: Guide, drafts: list[int], report: Report) -> list[bytes]:
+        """If the masks cannot be had in time, the request is preempted, and its token is drawn again later."""
+        if request.dropped:
+            return []
+        try:
+            if not guide.would_stall:
+                return guide.masks(request.tokens, drafts)
+        except Stuck as reason:
+            if not guide.restart(len(request.tokens)):
+                report.stuck[request.order.id] = str(reason)
+                self.remove(request.order.id)
+                return []
+        request.dropped = request.pending
+        if request.pages:
+            self._preempt(request)
+        return []
 
     def _admit(self, request: Request, step: Step) -> bool:
         """Gives a request a slot and the pages of its whole prompt, if each running one can still grow by a page."""
@@ -185,11 +213,12 @@ class Scheduler:
             if page := self._pool.take(1):
                 request.pages += page
             else:
-                self._preempt()
+                self._preempt(next(reversed(self._running.values())))
         return bool(request.pages)
 
-    def _preempt(self) -> None:
-        request_id, request = self._running.popitem()
+    def _preempt(self, request: Request) -> None:
+        request_id = request.order.id
+        del self._running[request_id]
         self._release(request)
         self._waiting[request_id] = request
         self._waiting.move_to_end(request_id, last=False)
@@ -213,7 +242,7 @@ class Scheduler:
             if request.guide:
                 step.guided.append(len(step.draws))
             step.draws.append(Draw(order.id, request.slot, place + end - start - 1, end, order.sampling.logprobs))
-            if request.drafter and end - start == 1:
+            if request.drafter and end - start == 1 and not (request.guide and request.guide.slow):
                 end += self._draft(request, request.drafter, step, budget)
             request.pending += 1
         step.rows += request.slot, end - start, end, request.pages[(end - 1) // size]

@@ -1,6 +1,7 @@
 """Sets llguidance up, in the same way for the check of a grammar and for the engine."""
 
 import re
+from collections.abc import Iterable
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -8,7 +9,8 @@ from jaxserve.messages import Vocabulary
 
 # Or it would pick the tokens of text that the grammar dictates, for which it would need the tokenizer itself.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
-_LIMITS = LLParserLimits(verbose_errors=False)  # A verbose error quotes the reply.
+# A verbose error quotes the reply. The default fuel is too little for the first mask inside an enum of 10,000 strings.
+_LIMITS = LLParserLimits(verbose_errors=False, step_lexer_fuel=1_000_000)
 
 
 class _Pieces:
@@ -32,6 +34,26 @@ def start_matching(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
     matcher = LLMatcher(tokenizer, grammar + _OPTIONS, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()
     return matcher
+
+
+def outgrows_grammar(tokenizer: LLTokenizer, grammar: str, tokens: Iterable[int]) -> bool:
+    """Whether these tokens leave more parses open at once than the size of the grammar can explain.
+
+    That happens where the number grows with the text, as under an ambiguous rule. llguidance counts the open parses,
+    as the items in a row of its Earley parser, but not the time that they take, which can grow with their cube.
+    """
+    most_items = 100 + len(grammar) // 4
+    if most_items >= _LIMITS.max_items_in_row:
+        return False
+    limits = LLParserLimits(max_items_in_row=most_items, step_lexer_fuel=2**62, verbose_errors=False)
+    matcher = LLMatcher(tokenizer, grammar + _OPTIONS, log_level=0, limits=limits)
+    matcher.compute_bitmask()  # This gives the lexer its fuel.
+    return not all(map(matcher.consume_token, tokens))
+
+
+def has_too_many_items(matcher: LLMatcher) -> bool:
+    """Whether llguidance stopped at its own limit on the parser's items, in one mask or in one row."""
+    return bool(re.match(r"parser error: (Too many items|Current row has)", matcher.get_error(), re.IGNORECASE))
 
 
 def error_of(matcher: LLMatcher) -> str:

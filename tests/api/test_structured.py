@@ -1,7 +1,9 @@
 """Structured output through each door of a real server."""
 
 import json
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -12,7 +14,7 @@ import pytest
 from jaxserve import InvalidRequestError
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
-from tests.support.checkpoints import expected
+from tests.support.checkpoints import copy, edit_json, expected
 from tests.support.grammars import opened
 from tests.support.schemas import SCHEMAS, record, validate
 
@@ -89,6 +91,45 @@ def test_a_stream_resumes_within_its_grammar_and_not_outside_it(server):
         assert [token for message in rest for token in message.token_ids] == whole.token_ids[9:]
         with pytest.raises(grpc.RpcError, match="the tokens so far do not follow it"):
             list(generate(pb.GenerateRequest(**asked, resume=[{"ids": whole.token_ids[1:9]}])))
+
+
+@pytest.mark.slow
+def test_a_stream_outlives_its_engine_and_resumes_23000_characters_into_a_bounded_string(serve, tmp_path):
+    folder = copy("llama3-tiny", tmp_path)
+    edit_json(folder / "config.json", {"max_position_embeddings": 4608})
+    server = serve(folder).ready()
+    schema = {"type": "string", "maxLength": 50_000}
+    phrase = "，我们在河边的小店里喝茶"
+    pieces = opened("llama3-tiny").vocabulary.pieces
+    bias = {pieces.index(phrase.encode()): 100, pieces.index(b'"'): 50}
+    sampling = {"temperature": 0, "logit_bias": bias}
+
+    text, tokens, made = "", [], []
+    for chunk in server.client.stream("a", guided_json=schema, **sampling):
+        text += chunk.text
+        tokens += chunk.token_ids
+        if len(text) >= 23_000 and not made:
+            made = list(tokens)
+            os.kill(server.engine_pid, signal.SIGKILL)
+    assert json.loads(text) == phrase * (50_000 // len(phrase)) and chunk.finish_reason == "stop"
+    assert server.metrics()["jaxserve:engine_deaths_total"] == 1
+
+    shape = {"json": json.dumps(schema)}
+    request = pb.GenerateRequest(text="a", sampling=sampling, structured_outputs=shape, resume=[{"ids": made}])
+    with grpc.insecure_channel(server.address) as channel:
+        rest = InferenceServiceStub(channel).Generate(request)
+        assert made + [token for message in rest for token in message.token_ids] == tokens
+
+
+def test_an_ambiguous_grammar_fails_its_own_request_while_another_goes_on(server):
+    grammar = "start: e\ne: e e | W\nW: /(?s:.)/"
+    longest = opened("llama3-tiny").vocabulary.pieces.index("，我们在河边的小店里喝茶".encode())
+    with ThreadPoolExecutor() as threads:
+        costly = threads.submit(server.client.generate, "a", guided_grammar=grammar, n=4, logit_bias={longest: 100})
+        while not costly.done():
+            assert server.client.generate(CASE["prompt"], temperature=0, max_tokens=24).token_ids == CASE["token_ids"]
+    with pytest.raises(InvalidRequestError, match=r"after \d+ tokens: it costs too much .* ambiguous"):
+        costly.result()
 
 
 def test_a_bad_schema_is_a_400_that_says_where_also_for_a_stream(server):
