@@ -226,6 +226,8 @@ class Report(msgspec.Struct, tag=True):
     drafts: list[tuple[int, int]] = []  # For each request that had some: how many, and how many were right.
     stuck: dict[int, str] = {}  # Requests that have ended because their grammar could not go on, and why.
     load: Load = msgspec.field(default_factory=Load)
+    # Requests whose first step is about to be launched, which the engine may not outlive. Such a report has no more.
+    launching: list[int] = []
 
 
 class Heartbeat(msgspec.Struct, tag=True):

@@ -11,8 +11,13 @@ class AdapterSlots:
         self._slots: OrderedDict[str, int] = OrderedDict()  # The least recently used comes first.
         self._users: Counter[str] = Counter()
 
-    def has_room_for(self, key: str) -> bool:
-        return not key or key in self._slots or len(self._users) < self._count
+    @property
+    def free(self) -> int:
+        """How many slots no running request uses."""
+        return self._count - len(self._users)
+
+    def in_use(self, key: str) -> bool:
+        return key in self._users
 
     def take(self, key: str, installs: list[tuple[int, str]]) -> int:
         """The adapter's slot, or 0 for none. If it must first be put there, that is added to `installs`."""

@@ -18,6 +18,7 @@ class Engine:
         self._depth = max(2, scheduler.stages)
         self._in_flight: deque[Step] = deque()
         self._guides = Guides()
+        self.announce: Callable[[Report], None] = lambda report: None  # Sends a report in the middle of a turn.
 
     @property
     def idle(self) -> bool:
@@ -39,6 +40,8 @@ class Engine:
         """Launches one more step, and unless there is then both room and work for another, waits for the oldest."""
         report = Report()
         if step := self.scheduler.schedule(report, self.pipeline.most_tokens):
+            if report.started:
+                self.announce(Report(launching=list(report.started)))
             self._relay(Launch(step))
             self.pipeline.launch(step)
             self._in_flight.append(step)

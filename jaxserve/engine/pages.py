@@ -39,9 +39,13 @@ class PagePool:
             pages.append(self._pages[key])
         return pages
 
+    def shortfall(self, count: int, shared: Sequence[int], *, leaving: int) -> int:
+        """How many more pages would have to be free for `take` to succeed, if that is above 0."""
+        return count + sum(page in self._free for page in shared) + leaving - len(self._free)
+
     def take(self, count: int, *, shared: Sequence[int] = (), leaving: int = 0) -> list[int] | None:
         """The `shared` pages and `count` fresh ones, or None if that would not leave `leaving` pages free."""
-        if count + sum(page in self._free for page in shared) + leaving > len(self._free):
+        if self.shortfall(count, shared, leaving=leaving) > 0:
             return None
         for page in shared:
             self._free.pop(page, None)

@@ -1,41 +1,28 @@
-"""Decides what each step computes. There are no phases: a request is tokens known and tokens computed."""
+"""Decides what each step computes, by the policy in `fairness.py`. A request is tokens known and tokens computed."""
 
-import itertools
-from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
+from jaxserve.engine import fairness
 from jaxserve.engine.adapter_slots import AdapterSlots
 from jaxserve.engine.batch import LAST_SAMPLED, NO_DRAFT, Admission, Draw, Limits, Masks, Outcome, Probe, Step
 from jaxserve.engine.drafter import Drafter
+from jaxserve.engine.fair_queue import FairQueue, Lane
 from jaxserve.engine.guides import Guide, Stuck
-from jaxserve.engine.pages import PagePool, page_key, root_key
+from jaxserve.engine.pages import PagePool
+from jaxserve.engine.request import Request, RequestGroup
 from jaxserve.messages import NOT_A_NUMBER, Add, Load, Report
 from jaxserve.speculation import Speculation
 
 
-@dataclass(slots=True)
-class Request:
-    order: Add
-    tokens: list[int]  # The prompt, and the output that has reached the host.
-    end: int  # The most that `tokens` may come to.
-    drafter: Drafter | None
-    guide: Guide | None
-    pending: int = 0  # Tokens that steps in flight will add, apart from those that drafts may.
-    dropped: int = 0  # How many of the pending tokens will be thrown away, because they were drawn with no mask.
-    computed: int = 0  # Tokens whose KV is in `pages`, or will be once the steps in flight have run. No draft counts.
-    slot: int = -1
-    pages: list[int] = field(default_factory=list)
-    keys: list[bytes] = field(default_factory=list)  # Of its full pages.
-    published: int = 0  # Pages that the prefix cache has been told of.
-    probed: int = 0  # Prompt tokens whose hidden states have been asked to score the next.
+@dataclass
+class _Passed:
+    """What a walk along the queue owes to the requests that it has passed."""
 
-    @property
-    def decodes(self) -> bool:
-        return self.computed == len(self.tokens) - 1
-
-    @property
-    def owes_scores(self) -> bool:
-        return self.order.prompt_logprobs is not None and self.probed < len(self.order.prompt) - 1
+    lanes: dict[Lane, RequestGroup] = field(default_factory=dict)  # Each with the group that has to wait in it.
+    slots: int = 0  # That are left free for them.
+    pages_left: int | None = None  # That others may take, if one of them waits for pages.
+    adapter: str = ""  # The first one that has waited too long for an adapter's slot.
 
 
 class Scheduler:
@@ -50,12 +37,18 @@ class Scheduler:
         adapter_slots: int = 0,
         speculation: Speculation | None = None,
     ) -> None:
-        self._limits, self._prefix_caching, self.stages = limits, prefix_caching, stages
+        self._limits = limits
+        self._prefix_caching = prefix_caching
+        self.stages = stages
         self._pool = PagePool(limits.pages)
         self._adapters = AdapterSlots(adapter_slots)
         self._free_slots = list(range(limits.slots))
-        self._waiting: OrderedDict[int, Request] = OrderedDict()
-        self._running: dict[int, Request] = {}  # Oldest first.
+        self._queue = FairQueue(self._count_uncached)
+        self._waiting: dict[int, Request] = {}
+        self._running: dict[int, Request] = {}  # Oldest first. Each is also in one of the next two.
+        self._prefilling: dict[int, Request] = {}
+        self._decoding: dict[int, Request] = {}
+        self._victims: list[Request] = []  # To preempt before the next step has any row, to make room for a newcomer.
         self._preemptions = 0
         self._speculation = speculation
         # Drafts are in flight, and their requests' lengths are unknown. With one stage, all wait for them: were those
@@ -68,51 +61,31 @@ class Scheduler:
 
     def add(self, order: Add, guide: Guide | None = None) -> None:
         """The front end has checked that the request fits in the pool when alone."""
-        end, drafter = len(order.prompt) + order.max_tokens, Drafter(self._speculation) if self._speculation else None
-        self._waiting[order.id] = Request(order, order.prompt + order.output, end, drafter, guide, probed=order.scored)
+        group = self._queue.group_of(order)
+        end = len(order.prompt) + order.max_tokens
+        drafter = Drafter(self._speculation) if self._speculation else None
+        request = Request(order, group, order.prompt + order.output, end, drafter, guide, probed=order.scored)
+        self._waiting[order.id] = request
+        self._queue.add(request)
 
     def remove(self, request_id: int) -> None:
-        request = self._waiting.pop(request_id, None)
-        if request_id in self._running:
-            request = self._running.pop(request_id)
+        if request := self._running.get(request_id):
             self._release(request)
-        if request and request.guide:
+        elif not (request := self._waiting.pop(request_id, None)):
+            return
+        self._queue.remove(request)
+        if request.guide:
             request.guide.close()
 
     def schedule(self, report: Report, budget: int) -> Step | None:
-        """Spends one budget of tokens: on running requests, oldest first, then on waiting ones.
-
-        In a pipeline the first stage cannot see what the last has drawn, so a request sits out until its token lands.
-        A step draws for only its share of the requests, which leaves the other stages something to do.
-        """
+        """Spends one budget of tokens: on requests that decode, and then on prompts."""
         if self.blocked:
             return None
-        step, preemptions, size = Step(), self._preemptions, self._limits.page_size
-        share = -(-len(self._running) // self.stages)
-        for request in list(self._running.values()):
-            if self.stages > 1 and (request.pending or (request.decodes and len(step.draws) >= share)):
-                continue
-            if (
-                request.guide
-                and request.computed >= len(request.tokens) - 1
-                and not request.guide.prepare(request.tokens, request.pending)
-            ):
-                continue
-            wants_more = len(request.tokens) + request.pending < request.end and len(step.tokens) < budget
-            if wants_more and (request.computed < len(request.pages) * size or self._make_room(request)):
-                self._advance(request, step, budget)
-        passed = 0  # Requests whose grammars are compiling. Others go ahead of them, but leave them their slots.
-        while passed < min(len(self._waiting), len(self._free_slots)) and len(step.tokens) < budget:
-            request = next(itertools.islice(self._waiting.values(), passed, None))
-            if request.guide and not request.guide.prepare(request.tokens, request.pending):
-                passed += 1
-                continue
-            first_time = request.slot < 0
-            if self._preemptions > preemptions or not self._admit(request, step):
-                break
-            if first_time:
-                report.started[request.order.id] = request.computed
-            self._advance(request, step, budget)
+        step = Step()
+        self._queue.step += 1
+        self._make_room()
+        self._decode(step, budget)
+        self._prefill(step, budget, iter(list(self._prefilling.values())), report)
         self.blocked = bool(step.drafted) and self.stages == 1
         return step if step.tokens else None
 
@@ -185,50 +158,166 @@ class Scheduler:
             self._preempt(request)
         return []
 
-    def _admit(self, request: Request, step: Step) -> bool:
-        """Gives a request a slot and the pages of its whole prompt, if each running one can still grow by a page."""
-        if request.pending:  # One that was pre-empted may have a token still on its way.
-            return False
-        if not self._adapters.has_room_for(request.order.adapter):  # Nobody overtakes it, so its turn comes.
-            return False
+    def _make_room(self) -> None:
+        """Finds a page for each request that has filled its last. Any request may be preempted, so this comes first."""
+        for victim in self._victims:
+            if victim.pages:
+                self._preempt(victim)
+        self._victims = []
         size = self._limits.page_size
-        # The cache holds no hidden states, and those of the last token and of any still to be scored are needed.
-        reusable = request.probed if request.owes_scores else len(request.tokens) - 1
-        shared = self._pool.find(self._keys(request)[: reusable // size])
-        fresh = -(-len(request.tokens) // size) - len(shared)
-        pages = self._pool.take(fresh, shared=shared, leaving=len(self._running))
-        if pages is None:
-            return False
-        request.slot, request.pages = self._free_slots.pop(), pages
-        request.computed, request.published = len(shared) * size, len(shared)
-        self._running[request.order.id] = self._waiting.pop(request.order.id)
-        output = request.tokens[len(request.order.prompt) :]
-        adapter_slot = self._adapters.take(request.order.adapter, step.installs)
-        step.admissions.append(Admission(request.slot, list(pages), request.order, output, adapter_slot))
+        for request in [each for each in self._decoding.values() if each.computed == len(each.pages) * size]:
+            while request.pages and request.output_left > request.pending:
+                if page := self._pool.take(1):
+                    request.pages += page
+                    break
+                self._preempt(fairness.choose_victim(self._queue.crowds, self._running))
+
+    def _decode(self, step: Step, budget: int) -> None:
+        """In a pipeline the first stage cannot see what the last has drawn, so a request sits out until that lands.
+
+        A step then draws for only its share of the requests, which leaves the other stages something to do.
+        """
+        pipelined = self.stages > 1
+        share = -(-len(self._running) // self.stages)
+        for request in self._decoding.values():
+            if pipelined and (request.pending or len(step.draws) >= share):
+                continue
+            if len(request.tokens) + request.pending >= request.end or len(step.tokens) >= budget:
+                continue
+            if not request.guide or request.guide.prepare(request.tokens, request.pending):
+                self._advance(request, step, budget)
+
+    def _prefill(self, step: Step, budget: int, begun: Iterator[Request], report: Report) -> None:
+        """Goes on with the prompts that have begun, oldest first, and then admits others."""
+        while (tokens_left := budget - len(step.tokens)) > 0:
+            request = next(begun, None) or self._admit_next(step, tokens_left, report)
+            if request is None:
+                return
+            kept = fairness.tokens_kept(tokens_left)
+            if request.uncomputed > kept:
+                self._prefill(step, budget - kept, begun, report)  # Shorter prompts may have the rest.
+            self._advance(request, step, budget)
+            if not request.uncomputed:
+                self._decoding[request.order.id] = self._prefilling.pop(request.order.id)
+                self._queue.update(request.group)  # Its next choice now has this prompt in the prefix cache.
+
+    def _admit_next(self, step: Step, tokens_left: int, report: Report) -> Request | None:
+        """Admits the first request in the queue that can start without holding back one that is ahead of it."""
+        if not self._free_slots or not self._waiting:
+            return None
+        passed = _Passed()
+        admitted = None
+        for _, _, lane, group in self._queue.in_order(passed.lanes):
+            request = group.next_request
+            if not self._has_adapter_slot(request, passed) or self._yields_pages(request):
+                passed.lanes[lane] = group
+            elif not self._is_ready(request):
+                passed.slots += 1
+            elif not self._take_pages(request, tokens_left, passed):
+                passed.slots += 1
+                passed.lanes[lane] = group
+            else:
+                admitted = request
+                break
+            if passed.slots == len(self._free_slots):
+                break
+            overdue = self._queue.step - group.waiting_since >= fairness.ADAPTER_PATIENCE
+            if overdue and not passed.adapter and not self._adapters.in_use(request.order.adapter):
+                passed.adapter = request.order.adapter
+        for group in passed.lanes.values():  # What it had in the prefix cache may have gone, and its lane with it.
+            self._queue.update(group)
+        if admitted:
+            self._admit(admitted, step, report)
+        return admitted
+
+    def _has_adapter_slot(self, request: Request, passed: _Passed) -> bool:
+        """Once a request ahead has waited too long for a slot, the one that is free, or frees first, is kept for it."""
+        adapter = request.order.adapter
+        if not adapter:
+            return True
+        is_kept = passed.adapter not in ("", adapter)
+        if not self._adapters.in_use(adapter):
+            return self._adapters.free > int(is_kept)
+        if is_kept and not self._adapters.free:
+            return not fairness.delays_adapter_swap(request, self._running.values())
         return True
 
-    def _make_room(self, request: Request) -> bool:
-        """Finds a page for the request's next token, pre-empting the youngest. False if it was itself pre-empted."""
-        while request.pages and request.computed == len(request.pages) * self._limits.page_size:
-            if page := self._pool.take(1):
-                request.pages += page
-            else:
-                self._preempt(next(reversed(self._running.values())))
+    def _yields_pages(self, request: Request) -> bool:
+        """Pages are scarce once half are in use, and a prompt is large if the pool cannot hold one for each slot."""
+        pool = self._pool
+        if not self._queue.partly_running or not self._prefix_caching or pool.used <= pool.size // 2:
+            return False
+        if self._count_uncached(request) <= pool.size * self._limits.page_size // self._limits.slots:
+            return False
+        return fairness.yields_to_choices(request.group, self._queue.partly_running, pool.size)
+
+    def _is_ready(self, request: Request) -> bool:
+        """A group computes one prompt at a time, so its first choice is through a prompt before another has a token."""
+        if any(other.group is request.group for other in self._prefilling.values()):
+            return False
+        return not request.guide or request.guide.prepare(request.tokens, request.pending)
+
+    def _take_pages(self, request: Request, tokens_left: int, passed: _Passed) -> bool:
+        """Gives a request the pages of its whole prompt, if it may start and each running one can still grow by one."""
+        size = self._limits.page_size
+        shared = self._find_prefix(request)
+        if self._is_being_computed(request, len(shared)):
+            return False
+        needed = -(-len(request.tokens) // size)
+        fresh = needed - len(shared)
+        if passed.pages_left is not None and needed >= passed.pages_left:
+            return False
+        uncached = len(request.tokens) - len(shared) * size
+        # One that was preempted may have a token still on its way.
+        may_start = not request.pending and fairness.may_prefill_beside(
+            uncached, self._prefilling.values(), tokens_left
+        )
+        shortfall = self._pool.shortfall(fresh, shared, leaving=len(self._running))
+        if shortfall > 0:
+            self._wait_for_pages(request.group, needed, shortfall, passed, may_start=may_start)
+        elif may_start:
+            request.pages = self._pool.take(fresh, shared=shared) or []
+            request.cached_pages = len(shared)
         return bool(request.pages)
 
+    def _wait_for_pages(
+        self, group: RequestGroup, needed: int, shortfall: int, passed: _Passed, *, may_start: bool
+    ) -> None:
+        if passed.pages_left is None:
+            passed.pages_left = fairness.pages_for_passing(group, needed, self._running.values(), self._pool.size)
+        overdue = self._queue.step - group.waiting_since >= fairness.PAGE_PATIENCE
+        if may_start and overdue and not group.running and not self._victims:
+            self._victims = fairness.victims_for_newcomer(self._queue.crowds, needed, shortfall, self._pool.size)
+
+    def _admit(self, request: Request, step: Step, report: Report) -> None:
+        order = request.order
+        request.computed = request.cached_pages * self._limits.page_size
+        request.published = request.cached_pages
+        if request.slot < 0:
+            report.started[order.id] = request.computed
+        request.slot = self._free_slots.pop()
+        self._running[order.id] = self._waiting.pop(order.id)
+        self._prefilling[order.id] = request
+        self._queue.start(request)
+        output = request.tokens[len(order.prompt) :]
+        adapter_slot = self._adapters.take(order.adapter, step.installs)
+        step.admissions.append(Admission(request.slot, list(request.pages), order, output, adapter_slot))
+
     def _preempt(self, request: Request) -> None:
-        request_id = request.order.id
-        del self._running[request_id]
         self._release(request)
-        self._waiting[request_id] = request
-        self._waiting.move_to_end(request_id, last=False)
+        self._waiting[request.order.id] = request
+        self._queue.put_back(request)
         self._preemptions += 1
 
     def _release(self, request: Request) -> None:
+        del self._running[request.order.id]
+        self._prefilling.pop(request.order.id, None)
+        self._decoding.pop(request.order.id, None)
         self._pool.release(request.pages)
         self._free_slots.append(request.slot)
         self._adapters.release(request.order.adapter)
-        request.pages, request.computed = [], 0
+        request.pages = []
+        request.computed = 0
 
     def _advance(self, request: Request, step: Step, budget: int) -> None:
         """This runs for every stream in every step, so it calls nothing that a plain decode does not need."""
@@ -276,18 +365,30 @@ class Scheduler:
 
     def _publish(self, request: Request) -> list[int]:
         """Offers full pages as soon as they are scheduled: a layer writes all of a step's KV before it reads any."""
-        first, full = request.published, min(request.computed, len(request.tokens)) // self._limits.page_size
+        size = self._limits.page_size
+        first = request.published
+        full = min(request.computed, len(request.tokens)) // size
         if not self._prefix_caching or full <= first:
             return []
-        keys, request.published = self._keys(request), full
+        request.published = full
         for index in range(first, full):
-            self._pool.publish(request.pages[index], keys[index])
+            self._pool.publish(request.pages[index], request.key(index, size))
         return request.pages[first:full]
 
-    def _keys(self, request: Request) -> list[bytes]:
-        keys, size = request.keys, self._limits.page_size
-        if self._prefix_caching:
-            for start in range(len(keys) * size, len(request.tokens) - size + 1, size):
-                previous = keys[-1] if keys else root_key(request.order.cache_salt, request.order.adapter)
-                keys.append(page_key(previous, request.tokens[start : start + size]))
-        return keys
+    def _find_prefix(self, request: Request) -> list[int]:
+        """The pages that the prefix cache has for the request. It hashes no further than they go."""
+        if not self._prefix_caching:
+            return []
+        size = self._limits.page_size
+        return self._pool.find(request.key(index, size) for index in range(request.reusable // size))
+
+    def _count_uncached(self, request: Request) -> int:
+        return len(request.tokens) - len(self._find_prefix(request)) * self._limits.page_size
+
+    def _is_being_computed(self, request: Request, index: int) -> bool:
+        """Whether a prompt that has begun will put this page of the request's in the prefix cache."""
+        size = self._limits.page_size
+        if not self._prefix_caching or index >= request.reusable // size:
+            return False
+        coming = (other for other in self._prefilling.values() if other.published <= index < len(other.tokens) // size)
+        return any(other.key(index, size) == request.key(index, size) for other in coming)

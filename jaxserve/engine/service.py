@@ -51,6 +51,7 @@ def settle_garbage() -> None:
 
 
 def _lead(engine: Engine, link: Link[ToEngine], beat: float) -> None:
+    engine.announce = link.send
     while True:
         idle = engine.idle
         messages = link.receive(wait=beat if idle else 0)

@@ -39,7 +39,9 @@ class Suspects:
         tried, self._on_trial = self._on_trial, None
         if tried and tried.id in held and not from_outside:
             tried.strikes += 2 if self._tokens_of(tried.id) == tried.mark else 1
-        self._suspects = [held.get(stream_id) or Suspect(stream_id) for stream_id in running]
+        # One that has not been cleared stays a suspect, even if this engine did not get as far as running it.
+        suspected = dict.fromkeys([*held, *running])
+        self._suspects = [held.get(stream_id) or Suspect(stream_id) for stream_id in suspected]
         for suspect in self._suspects:
             suspect.mark, suspect.deaths = self._tokens_of(suspect.id) or 0, suspect.deaths + 1
         # One with a strike goes first, so its next trial has the engine to itself.

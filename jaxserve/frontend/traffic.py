@@ -35,6 +35,7 @@ class Traffic:
         self.live: dict[int, Live] = {}  # Oldest first.
         self._suspects = Suspects(lambda key: len(self.live[key].stream.tokens) if key in self.live else None)
         self._held: set[int] | None = set()  # Not yet given to the engine. None while it gets every stream at once.
+        self._launched: set[int] = set()  # The live streams that the present engine has put in a step.
         self._awaits_control = False
         self._adapters: set[str] = set()  # That the present engine has been given.
         self._gave_vocabulary = False
@@ -54,9 +55,9 @@ class Traffic:
     def on_death(self, death: Death, slots: int) -> int:
         """Holds every stream for the next engine. If a request is found to blame, returns how many it killed."""
         self._held, self._adapters, self._gave_vocabulary = set(self.live), set(), False
-        # An engine admits requests in order, so only as many of the oldest as it has slots can have been in a step.
-        running = itertools.islice(self.live, slots)
-        if not (culprit := self._suspects.on_death(running, from_outside=death.from_outside)):
+        suspected = self._suspected(slots)
+        self._launched = set()
+        if not (culprit := self._suspects.on_death(suspected, from_outside=death.from_outside)):
             return 0
         generation = self.live[culprit.id].generation
         log.error(
@@ -88,9 +89,13 @@ class Traffic:
         generation.fail(error)
         for stream in generation.streams:
             if self.live.pop(stream.id, None):
+                self._launched.discard(stream.id)
                 self._send(Abort(stream.id))
 
     def on_report(self, report: Report) -> None:
+        if report.launching:
+            self._launched.update(filter(self.live.__contains__, report.launching))
+            return
         now = time.monotonic()
         tokens = sum(map(self.live.__contains__, report.ids))
         self._metrics.on_report(report.load, tokens)
@@ -143,6 +148,12 @@ class Traffic:
                 self._adapters.remove(key)
                 self._send(Forget(key))
 
+    def _suspected(self, slots: int) -> list[int]:
+        """The streams that were in a step. The oldest others fill the slots, as one may kill before its first step."""
+        others = (key for key in self.live if key not in self._launched)
+        free_slots = max(slots - len(self._launched), 0)
+        return [*sorted(self._launched), *itertools.islice(others, free_slots)]
+
     def _order(self, generation: Generation, stream: Stream) -> None:
         if (adapter := generation.adapter) and adapter.key not in self._adapters:
             self._adapters.add(adapter.key)
@@ -167,5 +178,6 @@ class Traffic:
     def _end(self, live: Live) -> None:
         stream = live.stream
         del self.live[stream.id]
+        self._launched.discard(stream.id)
         self._send(Abort(stream.id))  # The engine knows of every end but a stop string's, and ignores a repeat.
         self._metrics.on_end(live.clock, str(stream.finish_reason), len(stream.prompt), len(stream.tokens))

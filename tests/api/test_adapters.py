@@ -60,6 +60,19 @@ def test_more_adapters_than_slots_take_turns_beside_the_base_with_no_compile(tun
 
 
 @pytest.mark.slow
+def test_the_base_passes_a_request_that_waits_for_the_adapters_slot(tuned):
+    holder = tuned.client.stream([1], model="all", max_tokens=250, ignore_eos=True)
+    next(holder)
+    with ThreadPoolExecutor() as threads:
+        waiter = threads.submit(ask, tuned, "tuned-model")
+        until(lambda: tuned.metrics()["vllm:num_requests_waiting"])
+        ask(tuned, "mistral")
+        assert tuned.metrics()["vllm:num_requests_waiting"] == 1
+        holder.close()
+        waiter.result()
+
+
+@pytest.mark.slow
 def test_every_interface_lists_and_takes_them(tuned):
     cards = {card.id: card.parent for card in tuned.openai.models.list()}
     assert cards == {"mistral": None, "tuned-model": "mistral", "all": "mistral"}

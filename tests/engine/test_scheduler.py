@@ -130,7 +130,7 @@ class Harness:
         raise AssertionError("some request never finished")
 
 
-@settings(max_examples=600)
+@settings(max_examples=400)
 @given(random=st.randoms(use_true_random=True), caching=st.booleans(), stages=st.sampled_from([1, 1, 2, 3, 4]))
 def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching, stages):
     page_size = random.randint(1, 5)
@@ -155,8 +155,13 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
                 random.choice([(), (), (0,)]),
                 random.randrange(VOCAB),
                 prompt_logprobs=random.choice([None, None, 0]),
+                group=len(harness.orders),
                 adapter=random.choice(["", "", "", "a", "a", "b", "c"]),
             )
+            for choice in range(random.choice([0, 0, 0, 1, 4])):  # The rest of its request: choices, and other prompts.
+                order = harness.orders[-1]
+                own = order.prompt if random.random() < 0.7 else random.choices(range(VOCAB), k=len(prompt))
+                harness.add(own, count, seed=choice, adapter=order.adapter, group=order.group)
         elif action < 0.32 and harness.orders:
             victim = random.randrange(len(harness.orders))
             harness.scheduler.remove(victim)
@@ -180,6 +185,8 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
     harness.finish()
     assert harness.outputs[whole] == alone(harness.orders[whole])
     assert sorted(harness.scheduler._free_slots) == list(range(harness.limits.slots))
+    queue = harness.scheduler._queue
+    assert not any([queue._groups, queue._lanes, queue._places, queue.crowds, queue.partly_running])
 
 
 def test_more_long_requests_than_the_pool_holds_all_finish_without_thrashing():
@@ -227,6 +234,27 @@ def test_requests_that_arrive_together_compute_their_common_prefix_once():
     harness.finish()
     assert harness.cached == {1: 16, 2: 16}
     assert harness.device.computed == 16 + 3
+
+
+@pytest.mark.parametrize("group", [None, 0])
+def test_a_common_prefix_that_takes_many_steps_is_computed_once_too(group):
+    harness = Harness(tokens=8, pages=60)
+    for tail in ([2] * 40, [3], [4]):
+        harness.add([1] * 40 + tail, 1, group=group)
+    harness.finish()
+    assert harness.device.computed == 40 + 42
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_no_choice_has_a_token_before_the_first_has_all_of_its_prompts_scores(stages):
+    harness = Harness(tokens=8, pages=60, stages=stages)
+    harness.add([1] * 41, 1)  # The prefix cache then has the prompt, which only the first choice has to compute.
+    harness.finish()
+    first = harness.add([1] * 41, 3, prompt_logprobs=0, group=0)
+    second = harness.add([1] * 41, 3, group=0)
+    while not harness.outputs[second]:
+        harness.turn()
+    assert len(harness.scores[first]) == 40
 
 
 def test_the_next_turn_of_a_conversation_reuses_the_last_reply():

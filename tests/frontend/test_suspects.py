@@ -1,9 +1,24 @@
 """The search for a request that kills engines, against engines that are simulated."""
 
+from collections import deque
+from types import SimpleNamespace
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxserve.config import Config
+from jaxserve.engine.batch import Limits, Outcome
+from jaxserve.engine.loop import Engine
+from jaxserve.engine.scheduler import Scheduler
+from jaxserve.frontend.generation import Generation
+from jaxserve.frontend.metrics import Metrics
+from jaxserve.frontend.orders import Orders
+from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.suspects import Suspects
+from jaxserve.frontend.traffic import Traffic
+from jaxserve_client.requests import checked_request
+from tests.support.grammars import opened
 
 SLOTS, LENGTH = 4, 30
 
@@ -52,3 +67,69 @@ def test_kills_from_outside_blame_nobody_however_many():
     for _ in range(10):
         assert suspects.on_death([7], from_outside=True) is None
         suspects.call_next()
+
+
+class Killed(Exception):
+    pass
+
+
+class FrailDevice:
+    """It dies in the step that would give this token to a request with the salt "poison"."""
+
+    most_tokens = 64
+
+    def __init__(self, fatal_token):
+        self.fatal_token = fatal_token
+        self.fatal_positions = {}
+        self.steps = deque()
+
+    def launch(self, step):
+        for order in (admission.order for admission in step.admissions):
+            if order.cache_salt == "poison":
+                self.fatal_positions[order.id] = len(order.prompt) + self.fatal_token
+        if any(self.fatal_positions.get(draw.request_id) == draw.position for draw in step.draws):
+            raise Killed
+        self.steps.append(step)
+
+    def finish(self, masks):
+        count = len(self.steps.popleft().draws)
+        return lambda: Outcome([5] * count, [None] * count, [])
+
+
+@pytest.mark.parametrize("fatal_token", [0, 7])
+@pytest.mark.parametrize("lists", [1, SLOTS + 2])
+def test_a_killer_that_starts_before_many_older_streams_is_found_and_they_finish(lists, fatal_token):
+    """The front end's traffic and the scheduler are the real ones."""
+    model = opened("llama3-tiny")
+    orders, sent = Orders(model, 400, 20, 0), deque()
+    metrics = Metrics(Config(model="tiny"))
+    traffic = Traffic(sent.append, metrics)
+
+    def ask(prompts, **asked):
+        request = checked_request(prompts, {"max_tokens": 12, **asked})
+        made = orders.make(request, prompts)
+        streams = [[Stream(order, request.sampling, model.tokenizer) for order in group] for group in made]
+        generation = Generation("", streams, request.sampling, model.tokenizer, SimpleNamespace(wake=lambda _: None))
+        traffic.add(generation, 0)
+        return generation
+
+    innocent = [ask([[at] * 3 for at in range(60)]) for _ in range(lists)]
+    killer = ask([[1, 2]], cache_salt="poison")
+    deaths = 0
+    while traffic.live:
+        scheduler = Scheduler(Limits(64, SLOTS, 100, 16, 400), prefix_caching=True)
+        engine = Engine(scheduler, FrailDevice(fatal_token), lambda order: None)
+        engine.announce = traffic.on_report
+        traffic.on_new_engine(SimpleNamespace(max_length=400))
+        try:
+            while traffic.live:
+                while sent:
+                    engine.take(sent.popleft())
+                traffic.on_report(engine.turn())
+        except Killed:
+            deaths += 1
+            assert deaths <= 5
+            traffic.on_death(SimpleNamespace(from_outside=False, cause="it aborted"), SLOTS)
+            sent.clear()
+    assert "this request killed" in str(killer.error)
+    assert all(len(stream.tokens) == 12 for generation in innocent for stream in generation.streams)
