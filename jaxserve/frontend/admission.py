@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -21,20 +22,27 @@ class Ticket:
 
 
 class Admission:
+    """One request cannot fill the queue: the largest does not count in full against smaller ones.
+
+    So fewer than twice the limit of places are ever taken.
+    """
+
     def __init__(self, limit: int) -> None:
         self._limit = limit
         self.tickets: dict[Ticket, None] = {}
         self._taken = 0
+        self._sizes: Counter[int] = Counter()  # For each number of places, how many tickets have it.
         self._stalled: list[Ticket] = []  # As of the last tick, oldest last.
 
     @contextlib.contextmanager
     def admit(self, ticket: Ticket) -> Iterator[Ticket]:
         """A client that has stopped reading a finished reply keeps its place only until someone else needs it."""
-        while self._taken + ticket.places > self._limit:
-            if not self._stalled:
-                raise OverloadedError(f"{self._taken} requests are open, and --max-num-queued-reqs is {self._limit}")
+        while self._taken + ticket.places > self._limit and self._stalled:
             self._evict(self._stalled.pop())
+        if not self._has_room(ticket.places):
+            raise OverloadedError(f"{self._taken} requests are open, and --max-num-queued-reqs is {self._limit}")
         self.tickets[ticket] = None
+        self._sizes[ticket.places] += 1
         self._taken += ticket.places
         try:
             yield ticket
@@ -46,6 +54,17 @@ class Admission:
         for _, generation in streamed:
             generation.tick()
         self._stalled = [ticket for ticket, generation in reversed(streamed) if generation.stalled]
+
+    def _has_room(self, places: int) -> bool:
+        """The larger of the new request and the largest open one counts only for as many places as the smaller.
+
+        So past the limit, a request of many choices leaves as much room as it takes.
+        """
+        total = self._taken + places
+        if total <= self._limit:
+            return True
+        largest = max(self._sizes, default=places)
+        return total - abs(largest - places) <= self._limit
 
     def _evict(self, ticket: Ticket) -> None:
         if ticket in self.tickets and ticket.hang_up and ticket.generation and ticket.generation.stalled:
@@ -59,3 +78,6 @@ class Admission:
         if ticket in self.tickets:
             del self.tickets[ticket]
             self._taken -= ticket.places
+            self._sizes[ticket.places] -= 1
+            if not self._sizes[ticket.places]:
+                del self._sizes[ticket.places]

@@ -8,11 +8,14 @@ import json
 import grpc
 import openai
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from jaxserve import AsyncClient, DeadlineExceededError, OverloadedError, UnavailableError
 from jaxserve.api.grpc_door import open_grpc
 from jaxserve.api.http_door import open_http
 from jaxserve.config import Config
+from jaxserve.frontend.admission import Admission, Ticket
 from jaxserve.frontend.frontend import Frontend
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
@@ -122,6 +125,43 @@ def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
         assert await answers_rightly(client)
 
     door(test)
+
+
+@pytest.mark.parametrize("heavy", [{"prompt": [[5]] * QUEUE}, {"prompt": [5], "n": QUEUE}], ids=["prompts", "choices"])
+def test_one_request_fills_neither_the_queue_nor_the_next_free_slot(door, heavy):
+    async def test(frontend, client):
+        url = f"http://127.0.0.1:{frontend.http_port}/v1"
+        async with openai.AsyncOpenAI(base_url=url, api_key="x", max_retries=0) as http:
+            asked = {"model": "", "max_tokens": 60, "extra_body": {"ignore_eos": True}, **heavy}
+            crowd = asyncio.create_task(http.completions.create(**asked))
+            await until(lambda: len(frontend._traffic.live) == QUEUE)
+            with pytest.raises(openai.APIStatusError, match="--max-num-queued-reqs"):
+                await http.completions.create(**asked)
+            assert await answers_rightly(client)
+            assert not crowd.done()
+            assert (await crowd).usage.completion_tokens == 60 * QUEUE
+
+    door(test)
+
+
+@given(st.lists(st.integers(-QUEUE, QUEUE).filter(bool), max_size=60))
+def test_admission_holds_under_twice_its_limit_and_refuses_nothing_that_fits_it(events):
+    """A number above 0 is a request of that many choices, and one below ends a request."""
+    admission = Admission(QUEUE)
+    opened = []
+    for event in events:
+        taken = sum(ticket.places for ticket in admission.tickets)
+        assert taken < 2 * QUEUE
+        if event > 0:
+            stack = contextlib.ExitStack()
+            try:
+                stack.enter_context(admission.admit(Ticket(event)))
+                opened.append(stack)
+            except OverloadedError:
+                assert taken + event > QUEUE
+                assert len(opened) > 1 or event > QUEUE // 2
+        elif opened:
+            opened.pop(event % len(opened)).close()
 
 
 @pytest.mark.parametrize("kind", ["grpc", "http"])
