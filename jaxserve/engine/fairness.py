@@ -15,7 +15,7 @@ from jaxserve.engine.request import Request, RequestGroup
 PAGE_PATIENCE = 4
 ADAPTER_PATIENCE = 64
 
-# Those that pass a request that waits for pages may hold this share of the pool, or if that is less, this many pages.
+# Those that pass a request that waits for pages may hold this share of the pool, or this many pages if that is more.
 PASSING_SHARE = 1 / 16
 PASSING_PAGES = 4
 

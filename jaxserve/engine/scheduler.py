@@ -179,13 +179,14 @@ class Scheduler:
         """
         pipelined = self.stages > 1
         share = -(-len(self._running) // self.stages)
+        scheduled = step.tokens
         for request in self._decoding.values():
             if pipelined and (request.pending or len(step.draws) >= share):
                 continue
-            if len(request.tokens) + request.pending >= request.end or len(step.tokens) >= budget:
+            if len(request.tokens) + request.pending >= request.end or len(scheduled) >= budget:
                 continue
             if not request.guide or request.guide.prepare(request.tokens, request.pending):
-                self._advance(request, step, budget)
+                self._advance(request, step, 1, budget)
 
     def _prefill(self, step: Step, budget: int, begun: Iterator[Request], report: Report) -> None:
         """Goes on with the prompts that have begun, oldest first, and then admits others."""
@@ -196,10 +197,14 @@ class Scheduler:
             kept = fairness.tokens_kept(tokens_left)
             if request.uncomputed > kept:
                 self._prefill(step, budget - kept, begun, report)  # Shorter prompts may have the rest.
-            self._advance(request, step, budget)
+            count = min(request.uncomputed, budget - len(step.tokens))
+            if request.order.prompt_logprobs is not None:
+                self._probe(request, step, request.computed, request.computed + count)
+            self._advance(request, step, count, budget)
             if not request.uncomputed:
                 self._decoding[request.order.id] = self._prefilling.pop(request.order.id)
-                self._queue.update(request.group)  # Its next choice now has this prompt in the prefix cache.
+                if request.group in self._queue.partly_running:
+                    self._queue.update(request.group)  # Its next choice now has this prompt in the prefix cache.
 
     def _admit_next(self, step: Step, tokens_left: int, report: Report) -> Request | None:
         """Admits the first request in the queue that can start without holding back one that is ahead of it."""
@@ -319,19 +324,20 @@ class Scheduler:
         request.pages = []
         request.computed = 0
 
-    def _advance(self, request: Request, step: Step, budget: int) -> None:
+    def _advance(self, request: Request, step: Step, count: int, budget: int) -> None:
         """This runs for every stream in every step, so it calls nothing that a plain decode does not need."""
-        order, place, size = request.order, len(step.tokens), self._limits.page_size
-        start, known = request.computed, len(request.tokens) + request.pending
-        end = request.computed = known if known - start <= budget - place else start + budget - place
-        if order.prompt_logprobs is not None:
-            self._probe(request, step, start, end)
+        order = request.order
+        size = self._limits.page_size
+        place = len(step.tokens)
+        start = request.computed
+        end = start + count
+        request.computed = end
         step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
-        if end == known:
+        if end >= len(request.tokens):
             if request.guide:
                 step.guided.append(len(step.draws))
-            step.draws.append(Draw(order.id, request.slot, place + end - start - 1, end, order.sampling.logprobs))
-            if request.drafter and end - start == 1 and not (request.guide and request.guide.slow):
+            step.draws.append(Draw(order.id, request.slot, place + count - 1, end, order.sampling.logprobs))
+            if request.drafter and count == 1 and not (request.guide and request.guide.slow):
                 end += self._draft(request, request.drafter, step, budget)
             request.pending += 1
         step.rows += request.slot, end - start, end, request.pages[(end - 1) // size]

@@ -50,7 +50,7 @@ def _make_step(limits: Limits, num_tokens: int, **request: Any) -> Step:
     scheduler = Scheduler(limits, prefix_caching=False, adapter_slots=1)
     prompt_length = max(min(num_tokens, limits.max_length) - 1, 1)
     for request_id, length in enumerate((prompt_length, 1)):
-        scheduler.add(Add(request_id, [0] * length, [], 1, frozenset(), **request))
+        scheduler.add(Add(request_id, [0] * length, [], 1, frozenset(), group=0, **request))
     step = scheduler.schedule(Report(), num_tokens)
     assert step
     return step
