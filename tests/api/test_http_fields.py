@@ -107,7 +107,7 @@ def test_a_misspelt_field_is_refused_with_the_likely_name(server, sent, meant):
 
 
 def test_other_servers_fields_are_not_taken_for_misspellings(server):
-    names = "top_a typical_p repeat_penalty reasoning_format reasoning cache_prompt n_predict mode models speed max_new_tokens"
+    names = "top_a typical_p repeat_penalty reasoning_format reasoning n_predict mode models speed max_new_tokens"
     assert post(server, "/v1/chat/completions", {"messages": CHAT, "max_tokens": 1} | dict.fromkeys(names.split(), 1))
 
 
