@@ -7,6 +7,7 @@ import msgspec
 
 from jaxserve.api.http_body import Body
 from jaxserve.api.openai_reply import Json, OpenAiReply, prompt_logprobs
+from jaxserve.frontend.stream import Stream
 from jaxserve.frontend.text_offsets import TextOffsets, prompt_offsets
 from jaxserve_client import checks
 from jaxserve_client.replies import Chunk, Logprob
@@ -26,8 +27,9 @@ class _Prompt:
 
 @dataclass
 class _Choice:
-    offsets: TextOffsets
+    stream: Stream  # One of its prompt's, which all make their text alike.
     characters: int = 0  # Sent so far.
+    offsets: TextOffsets | None = None
 
 
 class Completion(OpenAiReply):
@@ -68,7 +70,7 @@ class Completion(OpenAiReply):
         fields |= self._choice(chunk)
         if chunk.index not in self._choices:
             stream = self._generation.streams[prompt_index * (sampling.best_of or sampling.n)]
-            self._choices[chunk.index] = _Choice(TextOffsets(stream.new_detokenizer(), len(prompt.echo)))
+            self._choices[chunk.index] = _Choice(stream)
             fields["text"] = prompt.echo + chunk.text
             if self._with_ids:
                 fields["prompt_token_ids"] = stream.prompt
@@ -82,6 +84,7 @@ class Completion(OpenAiReply):
 
     def _choice_logprobs(self, chunk: Chunk, prompt: _Prompt) -> Json:
         choice = self._choices[chunk.index]
+        choice.offsets = choice.offsets or TextOffsets(choice.stream.new_detokenizer(), len(prompt.echo))
         offsets = choice.offsets.advance(chunk.token_ids)
         if chunk.finish_reason:  # The tokens of a stop string have no text.
             offsets = [min(offset, choice.characters) for offset in offsets]
