@@ -42,7 +42,7 @@ def test_a_small_pool_shortens_the_context_aloud_whatever_kubernetes_sets(serve)
     assert "--dtype auto takes" in server.log  # The checkpoint is float16.
     assert server.client.generate([1] * 10, ignore_eos=True).usage.total_tokens == 64
     with pytest.raises(ValueError, match="maximum context length is 64"):
-        server.client.generate([1] * 10, max_tokens=55)
+        server.client.generate([1] * 64)
 
 
 def test_chat_prints_one_answer_or_holds_a_conversation(server):

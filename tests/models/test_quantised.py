@@ -78,7 +78,7 @@ def test_a_step_holds_one_matrix_unpacked_at_most(tmp_path, monkeypatch, name, s
         (folder := copy(name, tmp_path)) / "config.json",
         {"hidden_size": 1024, "intermediate_size": 2048, "head_dim": 128},
     )
-    monkeypatch.setattr(engines, "fetch_tensors", lambda _, model: (None, model))
+    monkeypatch.setattr(engines, "open_checked_tensors", lambda _, model: (None, model))
     memory = engines.programs(folder, "float32", **settings).lower_forward(2).compile().memory_analysis()
     largest = 2 * 2048 * 1024 * 4
     assert memory.temp_size_in_bytes < 1.1 * largest

@@ -12,7 +12,18 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve_kernels.attention.paged import HIDDEN, KEYS, VALUES, Rows, Shapes, ceil_div, deal, first_visible, take
+from jaxserve_kernels.attention.paged import (
+    HIDDEN,
+    KEYS,
+    VALUES,
+    Rows,
+    Shapes,
+    ceil_div,
+    deal,
+    first_visible,
+    set_rows,
+    take,
+)
 
 Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Highest score, sum of weights, weighted sum of values.
 
@@ -107,7 +118,7 @@ class XlaAttention:
         wide = queries.astype(jnp.float32 if self.widen else queries.dtype)
         attended = _attend_alone(wide, context, plan)
         if len(queries) > self.small_batch:
-            attended = jnp.zeros_like(wide).at[plan.singles].set(attended, wrap_negative_indices=False)
+            attended = set_rows(jnp.zeros_like(wide), plan.singles, attended, plan.singles < len(queries))
             attended = _attend_in_tiles(wide, context, plan, min(self.tile, len(queries)), attended)
         return attended.astype(queries.dtype)
 
