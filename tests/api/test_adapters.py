@@ -139,6 +139,7 @@ def test_loading_is_off_unless_the_operator_turns_it_on(server):
     assert server.http("POST", "/v1/unload_lora_adapter", {"lora_name": "a"})[0] == 403
 
 
+@pytest.mark.slow
 def test_the_line_for_four_v100s_serves_adapters_and_the_base_in_one_batch(serve):
     line = f"""--tensor-parallel-size 4 --worker-use-ray --model {GPTQ} --served-model-name mistral --dtype float16
         --tokenizer {GPTQ} --enable-lora --lora-modules tuned-model={CHECKPOINTS}/mistral-tiny-lora-qv

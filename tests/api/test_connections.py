@@ -117,6 +117,7 @@ def test_idle_connections_on_both_ports_leave_a_recovery_its_descriptors(serve):
     assert server.log.count("engine ready") == 2 and len(server.log.splitlines()) < 100
 
 
+@pytest.mark.slow
 def test_a_drain_lets_a_large_reply_be_read_slowly_and_sends_other_clients_away(serve):
     server = serve("llama3-tiny", "--shutdown-timeout=300").ready()
     asked = {"prompt": [7] * 400, "max_tokens": 1, "n": 24, "prompt_logprobs": 20}

@@ -281,6 +281,7 @@ def test_other_pages_may_not(server, origin):
         assert (status, answer["Access-Control-Allow-Origin"]) == (403, None) and b"--allowed-origins" in body
 
 
+@pytest.mark.slow
 def test_a_server_with_its_own_origins_template_and_odd_name(serve):
     name, template = 'a"b\\{c}', "{{ messages[0].content }}{% if think %}!{% endif %}"
     flags = [
@@ -307,6 +308,7 @@ def test_a_server_with_its_own_origins_template_and_odd_name(serve):
     assert {sample.labels["model_name"] for sample in server.samples() if ":" in sample.name} == {name}
 
 
+@pytest.mark.slow
 def test_text_arrives_whole_over_http_with_a_sentencepiece_tokenizer(serve):
     server, case = serve("mistral-tiny").ready(), expected("mistral-tiny")["cases"][1]
     asked = {"model": "", "prompt": case["prompt"], "temperature": 0, "max_tokens": 24}

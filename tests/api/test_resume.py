@@ -105,6 +105,7 @@ def test_after_kill_9_no_engine_is_left_and_both_clients_go_on_at_another_addres
     until(lambda: not any(map(alive, engines)))
 
 
+@pytest.mark.slow
 def test_a_stream_with_no_seed_waits_for_its_server_to_return_and_others_give_up_when_told(serve):
     port = f"--grpc-port={reserved_port()}"
     lost = serve("llama3-tiny", port, "--seed=1", engine_code=SLOW_STEPS).ready()

@@ -46,6 +46,7 @@ ADJUSTMENTS = [
 ]
 
 
+@pytest.mark.slow
 def test_adjusted_requests_in_one_cramped_batch_choose_as_numpy_does_from_the_raw_logprobs(serve):
     """The pool is so small that histories are rebuilt after pre-emption, in slots that others have used."""
     server = serve(

@@ -34,6 +34,7 @@ def test_a_gpu_that_jax_cannot_use_is_an_error_and_not_a_move_to_the_cpu():
     assert refused(done, "the NVIDIA driver cannot be used"), done.stderr
 
 
+@pytest.mark.slow
 def test_a_small_pool_shortens_the_context_aloud_whatever_kubernetes_sets(serve):
     server = serve(
         "mistral-tiny", "--dtype=auto", "--num-gpu-blocks-override=4", env={"JAXSERVE_PORT": "tcp://127.0.0.1:1"}

@@ -132,6 +132,7 @@ class Harness:
 
 @settings(max_examples=400)
 @given(random=st.randoms(use_true_random=True), caching=st.booleans(), stages=st.sampled_from([1, 1, 2, 3, 4]))
+@pytest.mark.slow
 def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching, stages):
     page_size = random.randint(1, 5)
     drafts = random.choice([0, random.randrange(page_size), page_size - 1])

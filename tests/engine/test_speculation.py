@@ -88,6 +88,7 @@ def test_right_and_wrong_drafts_change_no_token_and_no_score(monkeypatch, layout
         assert {right for _, right in drafts} == {0, 1, 2, 3}
 
 
+@pytest.mark.slow
 def test_a_grammar_that_compiles_slowly_holds_up_nobody_and_holds_under_pre_emption(monkeypatch):
     settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, "tensor_parallel_size": 2}
     engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=Speculation(3, 1, 1), **settings)

@@ -42,6 +42,7 @@ def calls(monkeypatch):
     return made
 
 
+@pytest.mark.slow
 def test_every_program_runs_twice_on_real_rows_before_ready_and_leaves_no_trace(calls):
     settings = {"max_num_batched_tokens": 16, "max_num_seqs": 16, "pipeline_parallel_size": 2, "enable_lora": True}
     engine = engines.start(CHECKPOINTS / "qwen2-tiny", **settings)

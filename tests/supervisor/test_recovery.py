@@ -171,6 +171,7 @@ def test_a_prompt_that_was_half_scored_is_scored_once(frail):
             )
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_killing_engines_fails_alone_and_is_not_sent_again(frail, undisturbed):
     before = frail.metrics()
     streams = streams_of(frail.client)
