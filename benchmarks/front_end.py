@@ -19,7 +19,7 @@ from launch import Server, launched, spread
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.bench import load, prompts, report, senders
-from jaxserve.cli.open_files import allow_many_connections
+from jaxserve.open_files import allow_many_open_files
 
 STREAMS, OUTPUT, QUEUE, STEP_SECONDS = 256, 1024, 10_000, 0.01
 FIELDS = {"temperature": 0, "ignore_eos": True}
@@ -84,7 +84,7 @@ async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
     args, rng = parser.parse_args(), random.Random(0)
-    allow_many_connections()
+    allow_many_open_files()
     own, other, *_ = sorted(os.sched_getaffinity(0))
     print(f"| door | tokens/s | tokens a chunk | gap at p99, ms | core busy, % | a step, ms | with {QUEUE} waiting |")
     print("| --- " * 7 + "|")

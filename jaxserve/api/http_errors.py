@@ -26,24 +26,27 @@ _STATUSES: dict[type[Exception], int] = {
 _TYPES = {400: "BadRequestError", 404: "NotFoundError", 500: "InternalServerError", 503: "ServiceUnavailableError"}
 
 
-def error_body(error: Exception) -> dict[str, Any]:
+def _status_and_message(error: Exception) -> tuple[int, str]:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
-        status, message = 413, f"the body may have {MAX_MESSAGE_BYTES} bytes"
-    elif isinstance(error, web.HTTPNotFound):
-        status, message = 404, "there is no such route; OpenAI's start with /v1, as in /v1/chat/completions"
-    elif isinstance(error, web.HTTPException):
-        status, message = error.status, error.reason
-    elif isinstance(error, LineTooLong):
-        status, message = 431, f"the URL and each header may have {MAX_HEADER_BYTES} bytes"
-    elif isinstance(error, web.RequestPayloadError | PayloadEncodingError):
-        status, message = 400, "the body cannot be read with its Content-Encoding or Transfer-Encoding"
-    elif isinstance(error, HttpProcessingError):
-        status, message = 400, "the request is not valid HTTP/1.1; gRPC has a port of its own"
-    elif type(error) in _STATUSES:
-        status, message = _STATUSES[type(error)], str(error)
-    else:
-        log.error("a request met a fault in the server", exc_info=error)
-        status, message = 500, "the server met a fault; its log has the details"
+        return 413, f"the body may have {MAX_MESSAGE_BYTES} bytes"
+    if isinstance(error, web.HTTPNotFound):
+        return 404, "there is no such route; OpenAI's start with /v1, as in /v1/chat/completions"
+    if isinstance(error, web.HTTPException):
+        return error.status, error.reason
+    if isinstance(error, LineTooLong):
+        return 431, f"the URL and each header may have {MAX_HEADER_BYTES} bytes"
+    if isinstance(error, web.RequestPayloadError | PayloadEncodingError):
+        return 400, "the body cannot be read with its Content-Encoding or Transfer-Encoding"
+    if isinstance(error, HttpProcessingError):
+        return 400, "the request is not valid HTTP/1.1; gRPC has a port of its own"
+    if type(error) in _STATUSES:
+        return _STATUSES[type(error)], str(error)
+    log.error("a request met a fault in the server", exc_info=error)
+    return 500, "the server met a fault; its log has the details"
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    status, message = _status_and_message(error)
     kind = _TYPES.get(status, http.HTTPStatus(status).phrase.replace(" ", "") + "Error")
     param = "model" if isinstance(error, errors.ModelNotFoundError) else getattr(error, "param", None)
     return {"error": {"message": message, "type": kind, "param": param, "code": status}}

@@ -18,9 +18,9 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from jaxserve import values
 from jaxserve.bench import load, prompts, report, senders
-from jaxserve.cli.open_files import allow_many_connections
 from jaxserve.config import key_from_environment
 from jaxserve.errors import StartupError
+from jaxserve.open_files import allow_many_open_files
 from jaxserve_client import AsyncClient
 
 DEFAULT_URL = "http://127.0.0.1:8000"
@@ -111,7 +111,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    allow_many_connections()
+    allow_many_open_files()
     for name in _OWN_FIELDS.keys() & arguments.extra_body.keys():
         raise StartupError(f"--extra-body sets {name}, which would make the figures wrong", _OWN_FIELDS[name])
     arguments.seed = random.randrange(2**31) if arguments.seed is None else arguments.seed

@@ -17,11 +17,11 @@ from jaxserve.api.http_door import open_http
 from jaxserve.api.listening import address
 from jaxserve.api.probes import follower_app
 from jaxserve.cli.flags import add_flags, config_from
-from jaxserve.cli.open_files import allow_many_connections
 from jaxserve.config import KEY_VARIABLES, Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.frontend.follower import Follower
 from jaxserve.frontend.frontend import SERVING, Frontend
+from jaxserve.open_files import allow_many_open_files
 from jaxserve.supervisor.control import is_loopback
 from jaxserve.supervisor.death import write_termination_log
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    allow_many_connections()
+    allow_many_open_files()
     try:
         config = config_from(arguments)
         asyncio.run(_follow(config) if config.node_rank else _serve(config))

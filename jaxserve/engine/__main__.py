@@ -1,14 +1,14 @@
 """The engine process: `python -m jaxserve.engine SOCKET PARENT`, which only the supervisor starts."""
 
-import contextlib
 import ctypes
 import faulthandler
 import os
-import resource
 import signal
 import socket
 import sys
 import traceback
+
+from jaxserve.open_files import allow_many_open_files
 
 _PR_SET_PDEATHSIG = 1
 
@@ -25,9 +25,7 @@ def main() -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # How the supervisor asks a hung engine where it is.
     end_with(int(sys.argv[2]))
-    with contextlib.suppress(ValueError, OSError):  # A converted checkpoint can come as thousands of open files.
-        _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_open_files()  # A converted checkpoint can come as thousands of them.
     from jaxserve.engine.link import Link, LinkClosed, PeerLost
     from jaxserve.messages import decode_to_engine
 

@@ -19,7 +19,7 @@ from jaxserve import UnavailableError
 from jaxserve.api import connection_limits
 from jaxserve.api.guard import Tls
 from jaxserve.api.http_connections import listening
-from jaxserve.cli.open_files import allow_many_connections
+from jaxserve.open_files import allow_many_open_files
 from tests.support.checkpoints import expected
 from tests.support.servers import SLOW_STEPS, until
 
@@ -104,7 +104,7 @@ def test_idle_connections_on_both_ports_leave_a_recovery_its_descriptors(serve):
     server = serve("llama3-tiny", server_code=limit, engine_code=SLOW_STEPS).ready()
     stream = server.client.stream(CASE["prompt"], temperature=0, max_tokens=300, ignore_eos=True)
     tokens = next(stream).token_ids
-    allow_many_connections()
+    allow_many_open_files()
     with contextlib.ExitStack() as idle:
         for address in [server.http_address, server.address] * 300:
             idle.enter_context(socket.create_connection(endpoint(address)))

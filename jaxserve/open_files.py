@@ -4,6 +4,6 @@ import contextlib
 import resource
 
 
-def allow_many_connections() -> None:
+def allow_many_open_files() -> None:
     with contextlib.suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
