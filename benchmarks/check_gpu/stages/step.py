@@ -24,6 +24,7 @@ from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Sampling
 
 _SAMPLINGS = {"greedy": Sampling(), "top-p": Sampling(temperature=0.6, top_p=0.9)}  # The second is Llama 3.1's own.
 _KERNELS_SHOWN = 10
+_KERNELS_LOGGED = 300
 _SPARE_TOKENS = 192  # For each stream: more than it makes while the others' prompts run and the steps are timed.
 
 
@@ -161,7 +162,9 @@ def _profile(check: Check, name: str, run_step: Callable[[], object], *, repeats
                 run_step()
         micros: dict[str, float] = collections.defaultdict(float)
         launches: collections.Counter[str] = collections.Counter()
-        for kernel, nanoseconds in _kernel_events(Path(folder)):
+        events = list(_kernel_events(Path(folder)))
+        _log_last_kernels(name, events)
+        for kernel, nanoseconds in events:
             kernel = re.sub(r"([._]\d+)+$", "", kernel)[:60]
             micros[kernel] += nanoseconds / 1e3 / repeats
             launches[kernel] += 1
@@ -170,6 +173,13 @@ def _profile(check: Check, name: str, run_step: Callable[[], object], *, repeats
         check.record(f"{name}: all {launches.total() / repeats:.0f} kernels", Figure(sum(micros.values()), "us"))
         for kernel in sorted(micros, key=micros.__getitem__, reverse=True)[:_KERNELS_SHOWN]:
             check.record(f"{name}: {launches[kernel] / repeats:.0f} x {kernel}", Figure(micros[kernel], "us"))
+
+
+def _log_last_kernels(name: str, events: list[tuple[str, float]]) -> None:
+    """Writes the end of the last step to the log, in order: the last layers, the head and the sampler."""
+    print(f"The last kernels of {name}, in microseconds:")
+    for kernel, nanoseconds in events[-_KERNELS_LOGGED:]:
+        print(f"{nanoseconds / 1e3:10.1f}  {kernel[:100]}")
 
 
 def _kernel_events(folder: Path) -> Iterator[tuple[str, float]]:
