@@ -14,10 +14,10 @@ import sys
 import time
 from collections.abc import Callable
 
-from jaxserve.architecture import Architecture
-from jaxserve.config import Config
-from jaxserve.frontend.served_model import open_model
-from jaxserve.messages import Add, Sampling, Start
+from jaxserve.config.settings import Config
+from jaxserve.frontend.inputs.served_model import open_model
+from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start
+from jaxserve.models.spec import ModelConfig
 from jaxserve.supervisor.environment import engine_environment, resolve_device
 
 STEPS = 16  # In one round, centred on the context length asked for.
@@ -30,39 +30,41 @@ def timed(work: Callable[[], object]) -> float:
     return (time.perf_counter() - start) / STEPS
 
 
-def whole_step(config: Config, args: argparse.Namespace) -> tuple[Callable[[], float], Architecture, str]:
+def whole_step(config: Config, args: argparse.Namespace) -> tuple[Callable[[], float], ModelConfig, str]:
     """A round is the engine's real loop: schedule, pack, forward, sample and unpack."""
     from jaxserve.engine.startup import start_engine
 
     model = open_model(config)
-    engine, ready = start_engine(Start(config, model.architecture, str(model.folder), {}), lambda message: None)
+    engine, ready = start_engine(Start(config, model.model_config, str(model.folder), {}), lambda message: None)
     rng, ids = random.Random(0), itertools.count()
     lead = 8  # Steps in which the last prompts are computed while the first already decode.
     length = args.context - STEPS // 2 - lead // 2
-    prompts = [rng.choices(range(model.architecture.vocab), k=length) for _ in range(args.streams)]
+    prompts = [rng.choices(range(model.model_config.vocab), k=length) for _ in range(args.streams)]
 
     def one_round() -> float:
-        requests = [Add(next(ids), prompt, [], STEPS + 4 * lead, frozenset(), Sampling()) for prompt in prompts]
+        requests = [
+            EngineRequest(next(ids), prompt, [], STEPS + 4 * lead, frozenset(), SamplingOptions()) for prompt in prompts
+        ]
         for request in requests:
             engine.scheduler.add(request)
-        while len(engine.turn().ids) < args.streams:
+        while len(engine.step().ids) < args.streams:
             pass
         for _ in range(lead // 2 - 1):
-            engine.turn()
+            engine.step()
         seconds = timed(engine.turn)
         if engine.scheduler.load.running != args.streams:
             raise SystemExit("some streams ended or were pre-empted while they were being timed")
         for request in requests:
             engine.scheduler.remove(request.id)
         while not engine.idle:
-            engine.turn()
+            engine.step()
         return seconds
 
     one_round()  # From now on the prompts come from the prefix cache, so all streams start in the same step.
-    return one_round, model.architecture, ready.dtype
+    return one_round, model.model_config, ready.dtype
 
 
-def products_alone(model: Architecture, dtype: str, rows: int) -> Callable[[], float]:
+def products_alone(model: ModelConfig, dtype: str, rows: int) -> Callable[[], float]:
     """Each matrix of the model once, fused as the engine fuses them, with nothing in between."""
     import jax
     import jax.numpy as jnp

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import stand_in
 
-from jaxserve import speculation
-from jaxserve.checkpoint.hf_config import read_architecture
-from jaxserve.config import Config
-from jaxserve.messages import Add, Sampling, Start, frame
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.config import speculative
+from jaxserve.config.settings import Config
+from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start, frame
 from jaxserve.supervisor.environment import engine_environment
 
 STEPS = 256  # In a round, and the length of each reply in a case with turnover.
@@ -56,21 +56,23 @@ def prepare(case: Case, folder: Path, rounds: int):
         max_num_batched_tokens=8192,
         max_model_len=length,
         num_gpu_blocks_override=(case.context + case.streams * (length - case.context + 1100)) // 16,
-        speculative_config=speculation.Speculation(5, 2, 4) if case.drafts else None,
+        speculative_config=speculative.Speculation(5, 2, 4) if case.drafts else None,
     )
-    engine, _ = start_engine(Start(config, read_architecture(folder, config), str(folder), {}), lambda _: None)
+    engine, _ = start_engine(Start(config, read_model_config(folder, config), str(folder), {}), lambda _: None)
     rng, ids = random.Random(0), itertools.count()
     # Long contexts share all but their ends, or 256 of them would fit no pool.
     prefix = rng.choices(range(40000), k=case.context - 1024)
 
-    def request(output: int) -> Add:
-        return Add(next(ids), prefix + rng.choices(range(40000), k=1024), [], output, frozenset([2]), Sampling())
+    def request(output: int) -> EngineRequest:
+        return EngineRequest(
+            next(ids), prefix + rng.choices(range(40000), k=1024), [], output, frozenset([2]), SamplingOptions()
+        )
 
     for index in range(case.streams):
         engine.take(request(1 + index % STEPS if case.turnover else length - case.context))
     for _ in range(case.queue):
         engine.take(request(STEPS))
-    while engine.turn().load.waiting > case.queue:
+    while engine.step().load.waiting > case.queue:
         pass
 
     def one_round() -> list[float]:
@@ -81,7 +83,7 @@ def prepare(case: Case, folder: Path, rounds: int):
             began = time.perf_counter()
             for order in arrivals:
                 engine.take(order)
-            frame(engine.turn())
+            frame(engine.step())
             seconds.append(time.perf_counter() - began)
         if engine.scheduler.load.preemptions or engine.scheduler.load.running < 0.9 * case.streams:
             raise SystemExit(f"{case}: not all of the streams were running")
@@ -97,7 +99,7 @@ def main() -> None:
     args = parser.parse_args()
     if not args.inside:  # Starts again, in the environment that an engine gets.
         os.execve(sys.executable, [sys.executable, *sys.argv, "--inside"], engine_environment(Config(device="cpu")))
-    from jaxserve.engine.service import settle_garbage
+    from jaxserve.engine.main import settle_garbage
 
     stand_in.install()
     with tempfile.TemporaryDirectory() as scratch:

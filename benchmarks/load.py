@@ -17,12 +17,12 @@ import jax
 from launch import spread
 from safetensors.numpy import save_file
 
-from jaxserve.checkpoint.formats import open_tensors
-from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.checkpoint.loader import Loader
+from jaxserve.checkpoint.open import open_tensors
 from jaxserve.checkpoint.tensors import Dummy
 from jaxserve.models.matrices import whole_model
-from jaxserve.models.weights import list_weights, published_shapes
+from jaxserve.models.weights import checkpoint_shapes, list_weights
 from jaxserve_sharding.mesh import make_mesh
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "checkpoints"
@@ -32,7 +32,7 @@ def make(folder: Path, layers: int) -> None:
     config = json.loads((CHECKPOINTS / "llama-3.1-8b-shape" / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     (folder / "tokenizer.json").write_bytes((CHECKPOINTS / "llama3-tiny" / "tokenizer.json").read_bytes())
-    shapes = published_shapes(read_architecture(folder))
+    shapes = checkpoint_shapes(read_model_config(folder))
     made_up = Dummy(shapes, "bfloat16")
     save_file({name: made_up.read(name, (slice(None),)) for name in shapes}, folder / "model.safetensors")
 
@@ -46,7 +46,7 @@ def evict(folder: Path) -> None:
 
 
 def load(folder: Path, devices: int) -> float:
-    model, mesh, began = read_architecture(folder), make_mesh(jax.devices()[:devices]), time.perf_counter()
+    model, mesh, began = read_model_config(folder), make_mesh(jax.devices()[:devices]), time.perf_counter()
     loader = Loader(model, open_tensors(folder), "bfloat16")
     for weight in list_weights(model, whole_model(model, devices)).values():
         loader.place(weight, mesh)

@@ -26,8 +26,8 @@ from launch import Server, launched
 from soak_faults import OPEN_FILES, Faults
 
 from jaxserve import JaxserveError
-from jaxserve.config import Config
-from jaxserve.frontend.served_model import ServedModel, open_model
+from jaxserve.config.settings import Config
+from jaxserve.frontend.inputs.served_model import ServedModel, open_model
 
 TINY = Path(__file__).parents[1] / "tests" / "checkpoints" / "llama3-tiny"
 FLAGS = ["--dtype=float32", "--max-num-seqs=8", "--max-num-batched-tokens=16", "--step-timeout=10"]
@@ -218,7 +218,7 @@ async def main() -> int:
     args, flags = parser.parse_known_args()
     rng = random.Random(args.seed)
     model = open_model(Config(model=args.model))
-    short = make_requests(rng, min(args.requests // 4, 300), model.architecture.vocab)
+    short = make_requests(rng, min(args.requests // 4, 300), model.model_config.vocab)
     long = make_long_requests(model)
     rounds = [
         Round("short", short, args.requests, args.kills, args.clients, leaving=0.1, pages=40),

@@ -32,9 +32,9 @@ def install() -> None:
     import jax
     import jax.numpy as jnp
 
-    from jaxserve.engine import packing
-    from jaxserve.engine.programs import Programs
-    from jaxserve.engine.runner import Runner
+    from jaxserve.engine.runner import packing
+    from jaxserve.engine.runner.model_runner import ModelRunner
+    from jaxserve.engine.runner.programs import Programs
 
     def forward(self, size, weights, memory, slots, packed, carried):
         # JAX would not pass on an array that nothing reads.
@@ -50,7 +50,7 @@ def install() -> None:
     Programs._forward, Programs._sample = forward, sample
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # Or a part of each call would go untimed.
     if seconds := float(os.environ.get(STEP_VARIABLE, 0)):
-        launch, free_at = Runner.sample, 0.0
+        launch, free_at = ModelRunner.sample, 0.0
 
         def paced(self, step, masks):
             nonlocal free_at
@@ -59,4 +59,4 @@ def install() -> None:
             free_at = due = max(free_at, now - seconds) + seconds
             return lambda: time.sleep(max(0, due - time.perf_counter())) or collect()
 
-        Runner.sample = paced
+        ModelRunner.sample = paced

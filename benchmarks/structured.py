@@ -12,13 +12,13 @@ import time
 from launch import MODEL, Server, launched, spread
 
 from jaxserve import Reply
-from jaxserve.config import Config
-from jaxserve.engine.guides import Guides
-from jaxserve.frontend.served_model import open_model
+from jaxserve.config.settings import Config
+from jaxserve.engine.scheduler.grammar_masks import GrammarPool
+from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.grammars import lark
 from jaxserve.grammars.matching import open_vocabulary
-from jaxserve.grammars.outline import Outline, Part
-from jaxserve.messages import Add, Sampling
+from jaxserve.grammars.spec import GrammarSpec, Part
+from jaxserve.ipc.messages import EngineRequest, SamplingOptions
 
 STREAMS, OUTPUT = 16, 128
 FIELDS = {
@@ -53,11 +53,11 @@ async def first_token(server: Server, schema: dict | None) -> float:
 
 def mask_times(replies: list[Reply]) -> list[float]:
     """Microseconds for each token, when these replies are taken through the engine's own code again."""
-    vocabulary, guides, times = open_model(Config(model=MODEL)).vocabulary, Guides(), []
-    grammar = lark.write(Outline((Part("json", json.dumps(SCHEMA), ""),)), open_vocabulary(vocabulary))
+    vocabulary, guides, times = open_model(Config(model=MODEL)).vocabulary, GrammarPool(), []
+    grammar = lark.write(GrammarSpec((Part("json", json.dumps(SCHEMA), ""),)), open_vocabulary(vocabulary))
     guides.learn(vocabulary)
     for reply in replies:
-        guide = guides.guide(Add(0, [], [], OUTPUT, frozenset(), Sampling(), grammar=grammar))
+        guide = guides.guide(EngineRequest(0, [], [], OUTPUT, frozenset(), SamplingOptions(), grammar=grammar))
         guides.collect(wait=60)
         for count in range(len(reply.token_ids)):
             began = time.perf_counter()

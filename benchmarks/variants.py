@@ -21,7 +21,7 @@ from safetensors.numpy import save_file
 
 from jaxserve import AsyncClient
 from jaxserve.checkpoint import hub
-from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.checkpoint.configs import read_model_config
 
 WINDOW, WINDOWS, RANK, OUTPUT = 512, 16, 16, 64
 
@@ -30,7 +30,7 @@ def write_adapter(folder: Path, model: str, seed: int) -> None:
     """Random factors for all seven matrices of every layer."""
     rng, tensors = np.random.default_rng(seed), {}
     for name, (out, inputs) in (
-        read_architecture(hub.locate(model, None, None, hub.CONFIG_FILES).folder).matrices().items()
+        read_model_config(hub.locate(model, None, None, hub.CONFIG_FILES).folder).matrices().items()
     ):
         for letter, shape in (("A", (RANK, inputs)), ("B", (out, RANK))) if name != "lm_head" else ():
             tensors[f"base_model.model.{name}.lora_{letter}.weight"] = rng.normal(0, 0.01, shape).astype(np.float32)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from jaxserve.errors import StartupError
-    from jaxserve.frontend.embedded import LLM, AsyncLLM
+    from jaxserve.frontend.llm import LLM, AsyncLLM
     from jaxserve_client import (
         AsyncClient,
         AuthenticationError,
@@ -52,8 +52,8 @@ __all__ = [
 ]
 
 _HOMES = {
-    "LLM": "jaxserve.frontend.embedded",
-    "AsyncLLM": "jaxserve.frontend.embedded",
+    "LLM": "jaxserve.frontend.llm",
+    "AsyncLLM": "jaxserve.frontend.llm",
     "StartupError": "jaxserve.errors",
 }
 

@@ -5,14 +5,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from check_gpu.check import Check
-from jaxserve.checkpoint.formats import open_checked_tensors
-from jaxserve.checkpoint.hf_config import read_architecture
-from jaxserve.config import Config
-from jaxserve.engine import devices
-from jaxserve.engine.cache_repair import replace_damaged_entries
-from jaxserve.engine.loop import Engine
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.checkpoint.open import open_checked_tensors
+from jaxserve.config.settings import Config
+from jaxserve.engine.core import EngineCore
+from jaxserve.engine.devices import open as devices
+from jaxserve.engine.jax_hooks import replace_damaged_entries
 from jaxserve.engine.startup import start_engine
-from jaxserve.messages import FromEngine, Progress, Ready, Start
+from jaxserve.ipc.messages import FromEngine, Progress, Ready, Start
 from jaxserve_kernels.attention.backends import Target
 from jaxserve_sharding.gpus import Gpu
 
@@ -38,9 +38,9 @@ def open_device(check: Check) -> Device:
     return Device(target, dtype, "pallas", limits)
 
 
-def open_engine(folder: Path, config: Config) -> tuple[Engine, Ready]:
+def open_engine(folder: Path, config: Config) -> tuple[EngineCore, Ready]:
     replace_damaged_entries()
-    model = read_architecture(folder, config)
+    model = read_model_config(folder, config)
     if config.load_format != "dummy":
         _, model = open_checked_tensors(folder, model)
     return start_engine(Start(config, model, str(folder), {}, _WORKING_BYTES), _log)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from check_gpu import ROOT
 from check_gpu.check import Check
-from jaxserve.architecture import Architecture
+from jaxserve.models.spec import ModelConfig
 from jaxserve_sharding.gpus import Gpu
 
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
@@ -30,7 +30,7 @@ def model_folder(check: Check) -> Path:
     return check.scratch
 
 
-def least_seconds(model: Architecture, gpu: Gpu, *, streams: int, context: float, new_tokens: int = 1) -> float:
+def least_seconds(model: ModelConfig, gpu: Gpu, *, streams: int, context: float, new_tokens: int = 1) -> float:
     """For one step in which each stream has `new_tokens` at the end of its context, and samples one token.
 
     The step must read the weights and each context's KV once, and do its arithmetic. The slower of the two decides.

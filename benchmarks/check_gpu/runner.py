@@ -14,7 +14,7 @@ from typing import IO
 
 from check_gpu.report import Figure, Report, StageResult
 from check_gpu.schedule import Stage
-from jaxserve.config import Config
+from jaxserve.config.settings import Config
 from jaxserve.supervisor.environment import INTERPRETER_ENVIRONMENT, engine_environment
 
 _PR_SET_CHILD_SUBREAPER = 36

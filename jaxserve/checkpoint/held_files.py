@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxserve.checkpoint.files import damaged
 from jaxserve.errors import StartupError
-from jaxserve.messages import FileStamp
+from jaxserve.ipc.messages import FileStamp
 
 _SPARE_DESCRIPTORS = 1024  # The usual soft limit, which the rest of the process should keep for itself.
 

@@ -7,12 +7,12 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxserve.architecture import Architecture, Scheme
-from jaxserve.checkpoint.quant_formats import Codes, index_name, read_codes
-from jaxserve.checkpoint.repacking import repack
+from jaxserve.checkpoint.quantization.formats import Codes, index_name, read_codes
+from jaxserve.checkpoint.quantization.repack import repack
 from jaxserve.checkpoint.tensors import Dummy, Tensors
 from jaxserve.errors import StartupError
 from jaxserve.models.matrices import Matrix, Part
+from jaxserve.models.spec import ModelConfig, Scheme
 from jaxserve.models.weights import ADAPTER_FIELDS, Weight
 from jaxserve_sharding.mesh import sharding
 
@@ -20,7 +20,7 @@ _NUMBERS_A_READ = 2**22  # A read is held twice for a moment, mapped and copied.
 
 
 class Loader:
-    def __init__(self, model: Architecture, tensors: Tensors, dtype: str) -> None:
+    def __init__(self, model: ModelConfig, tensors: Tensors, dtype: str) -> None:
         self._tensors, self._dtype = tensors, dtype
         self._shapes, self._schemes = model.matrices(), dict(model.schemes)
         self._orders: dict[str, np.ndarray] = {}

@@ -6,9 +6,9 @@ from typing import Annotated, Any
 
 import msgspec
 
-from jaxserve.architecture import Rope
 from jaxserve.checkpoint.files import read_json, unsupported
 from jaxserve.errors import StartupError
+from jaxserve.models.spec import Rope
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]

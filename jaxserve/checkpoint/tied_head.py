@@ -6,10 +6,10 @@ from pathlib import Path
 import numpy as np
 from msgspec.structs import replace
 
-from jaxserve.architecture import Architecture
-from jaxserve.checkpoint.converted import Converted
-from jaxserve.checkpoint.quant_config import with_quantization
+from jaxserve.checkpoint.orbax.reader import Converted
+from jaxserve.checkpoint.quantization.detect import with_quantization
 from jaxserve.checkpoint.tensors import FLOATS, Safetensors
+from jaxserve.models.spec import ModelConfig
 
 log = logging.getLogger("jaxserve")
 
@@ -19,7 +19,7 @@ _QUANTISED_HEADS = ("lm_head.qweight", "lm_head.weight_packed", "lm_head.weight_
 _NUMBERS_A_READ = 2**22
 
 
-def untie_stored_head(model: Architecture, tensors: Safetensors | Converted, folder: Path) -> Architecture:
+def untie_stored_head(model: ModelConfig, tensors: Safetensors | Converted, folder: Path) -> ModelConfig:
     """As in transformers, a stored head that differs from the embedding is used. An equal one is never loaded."""
     if not (model.tied_embeddings and _has_own_head(tensors)):
         return model

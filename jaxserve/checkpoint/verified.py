@@ -6,8 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import numpy as np
 
-from jaxserve.checkpoint.formats import reopen_tensors
 from jaxserve.checkpoint.held_files import HeldFiles, WeightsChangedError
+from jaxserve.checkpoint.open import reopen_tensors
 from jaxserve.checkpoint.tensors import Tensors
 
 _THREADS = 4  # They keep up with the one thread that reads.

@@ -16,9 +16,9 @@ from urllib.parse import urlsplit
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from jaxserve import values
 from jaxserve.bench import load, prompts, report, senders
-from jaxserve.config import key_from_environment
+from jaxserve.config import parsers
+from jaxserve.config.settings import key_from_environment
 from jaxserve.errors import StartupError
 from jaxserve.open_files import allow_many_open_files
 from jaxserve_client import AsyncClient
@@ -58,7 +58,7 @@ def _typed(parse: Callable[[Any], Any]) -> Callable[[str], Any]:
     def checked(word: str) -> Any:
         try:
             return parse(word)
-        except values.Expected as expected:
+        except parsers.Expected as expected:
             raise argparse.ArgumentTypeError(f"{word!r} is not {expected}") from None
 
     return checked
@@ -67,8 +67,8 @@ def _typed(parse: Callable[[Any], Any]) -> Callable[[str], Any]:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s [flags]"
     parser.set_defaults(hints=_VLLM_HABITS)
-    count: dict[str, Any] = {"metavar": "N", "type": _typed(values.count)}
-    index: dict[str, Any] = {"metavar": "N", "type": _typed(values.index)}
+    count: dict[str, Any] = {"metavar": "N", "type": _typed(parsers.count)}
+    index: dict[str, Any] = {"metavar": "N", "type": _typed(parsers.index)}
     server = parser.add_argument_group("server")
     door = server.add_mutually_exclusive_group()
     door.add_argument("--base-url", "--url", metavar="URL", help=f"of an OpenAI API (default: {DEFAULT_URL})")
@@ -97,16 +97,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=True,
         help="go on past an end token (default: on)",
     )
-    add("--temperature", metavar="T", type=_typed(values.amount), default=0.0, help="default: 0, which is greedy")
-    add("--extra-body", metavar="JSON", type=_typed(values.json_object), default={}, help="more fields; null drops one")
+    add("--temperature", metavar="T", type=_typed(parsers.amount), default=0.0, help="default: 0, which is greedy")
+    add(
+        "--extra-body", metavar="JSON", type=_typed(parsers.json_object), default={}, help="more fields; null drops one"
+    )
 
     add = parser.add_argument_group("load").add_argument
     add("--num-prompts", help="default: all of the file, or else 32, or 4 for each of the concurrency", **count)
     add("--max-concurrency", "--concurrency", help="requests open at once (default: 16, or with a rate any)", **count)
-    add("--request-rate", metavar="R", type=_typed(values.rate), help="requests a second, at Poisson times")
+    add("--request-rate", metavar="R", type=_typed(parsers.rate), help="requests a second, at Poisson times")
     add("--num-warmups", default=1, help="requests before the run, which also cache the prefix (default: 1)", **index)
     add("--seed", help="default: a new one, so that no prompt is in the server's cache", **index)
-    add("--timeout", metavar="SECONDS", type=_typed(values.duration), default=600, help="for a request (default: 600)")
+    add("--timeout", metavar="SECONDS", type=_typed(parsers.duration), default=600, help="for a request (default: 600)")
     parser.add_argument("--json", action="store_true", help="print JSON in place of the table")
 
 

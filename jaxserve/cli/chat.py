@@ -5,7 +5,7 @@ import contextlib
 import importlib
 import sys
 
-from jaxserve.config import key_from_environment
+from jaxserve.config.settings import key_from_environment
 from jaxserve.errors import StartupError
 from jaxserve_client import AuthenticationError, Client, InvalidRequestError, UnavailableError
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS

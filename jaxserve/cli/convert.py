@@ -7,12 +7,13 @@ import signal
 import time
 from pathlib import Path
 
-from jaxserve.checkpoint import conversion, hub
-from jaxserve.checkpoint.formats import expected_tensors
-from jaxserve.config import SETTINGS, Config, flag, parse_settings
-from jaxserve.frontend.served_model import open_model
-from jaxserve.messages import Progress
-from jaxserve.supervisor.stages import Stages
+from jaxserve.checkpoint import hub
+from jaxserve.checkpoint.open import expected_tensors
+from jaxserve.checkpoint.orbax import convert
+from jaxserve.config.settings import SETTINGS, Config, flag, parse_settings
+from jaxserve.frontend.inputs.served_model import open_model
+from jaxserve.ipc.messages import Progress
+from jaxserve.supervisor.progress import StartupProgress
 from jaxserve_sharding.memory import format_bytes
 
 _SETTINGS = ("revision", "download_dir", "tokenizer")
@@ -30,16 +31,16 @@ def run(arguments: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what was half written is removed.
     config = Config(**parse_settings({name: getattr(arguments, name) for name in ("model", *_SETTINGS)}, flag))
     out, began = Path(arguments.out).expanduser().resolve(), time.monotonic()
-    conversion.check_destination(out)
+    convert.check_destination(out)
     model = open_model(config)
     assert model.tensors
-    needed = expected_tensors(model.architecture, model.tensors)
+    needed = expected_tensors(model.model_config, model.tensors)
     # With every index, also one that shows there to be no order.
     names = [name for name in model.tensors.headers if name in needed or name.endswith("g_idx")]
     files = {name: model.folder / name for name in hub.CONFIG_FILES}
     files |= {name: model.tokenizer_folder / name for name in hub.TOKENIZER_FILES}
-    with Stages("preparing") as stages:
-        size = conversion.write(
+    with StartupProgress("preparing") as stages:
+        size = convert.write(
             out,
             model.tensors,
             names,

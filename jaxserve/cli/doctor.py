@@ -7,20 +7,20 @@ import json
 import logging
 from collections.abc import Iterator
 
-from jaxserve.api.guard import load_tls
-from jaxserve.api.listening import address, check_free
-from jaxserve.architecture import Architecture
+from jaxserve.api.auth import load_tls
+from jaxserve.api.sockets import address, check_free
 from jaxserve.cli.flags import add_flags, config_from
-from jaxserve.config import Config
+from jaxserve.config.settings import Config
 from jaxserve.doctor import machine, rules
 from jaxserve.doctor.finding import Finding
-from jaxserve.doctor.trial import try_devices
-from jaxserve.engine import fitting, sizing
+from jaxserve.doctor.self_test import try_devices
 from jaxserve.errors import StartupError
-from jaxserve.frontend.served_model import open_model
-from jaxserve.supervisor import roster
-from jaxserve.supervisor.control import cluster_secret
+from jaxserve.frontend.inputs.served_model import open_model
+from jaxserve.models.spec import ModelConfig
+from jaxserve.planning import advice, memory
 from jaxserve.supervisor.environment import resolve_device
+from jaxserve.supervisor.multihost import leader
+from jaxserve.supervisor.multihost.channel import cluster_secret
 from jaxserve_sharding.memory import format_bytes
 
 
@@ -79,13 +79,13 @@ def _meeting(config: Config) -> Finding:
     try:
         cluster_secret(config)
         if config.node_rank == 0:
-            roster.listen(config).close()
+            leader.listen(config).close()
     except StartupError as error:
         return Finding.of("hosts", error)
     return Finding("hosts", "ok", "this host can take its part; the others and the network are checked by serve")
 
 
-def _checkpoint(config: Config) -> tuple[Finding, Architecture | None]:
+def _checkpoint(config: Config) -> tuple[Finding, ModelConfig | None]:
     if not config.model:
         return Finding("checkpoint", "skip", "no model was given"), None
     try:
@@ -93,21 +93,21 @@ def _checkpoint(config: Config) -> tuple[Finding, Architecture | None]:
     except StartupError as error:
         return Finding.of("checkpoint", error), None
     weights = "every tensor is there" if model.tensors else "the weights are not on this machine, and were not checked"
-    return Finding("checkpoint", "ok", f"the config and tokenizer load; {weights}"), model.architecture
+    return Finding("checkpoint", "ok", f"the config and tokenizer load; {weights}"), model.model_config
 
 
-def _fit(config: Config, model: Architecture, described: machine.Machine | None) -> Finding:
+def _fit(config: Config, model: ModelConfig, described: machine.Machine | None) -> Finding:
     try:
         if described:
             gpu = min(described.driver.gpus, key=lambda each: each.memory)
-            dtype = sizing.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
+            dtype = memory.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
             usable = int(gpu.memory * config.gpu_memory_utilization)
         else:
             dtype = next(
                 each for each in (config.dtype, model.dtype, "float32") if each in ("bfloat16", "float16", "float32")
             )
-            usable = sizing.host_bytes() // config.devices_a_host
-        limits, budgets = fitting.plan_limits(config, model, dtype, gpu=bool(described), usable=usable)
+            usable = memory.host_bytes() // config.devices_a_host
+        limits, budgets = advice.plan_limits(config, model, dtype, gpu=bool(described), usable=usable)
     except StartupError as error:
         return Finding.of("fit", error)
     weights, tokens = format_bytes(max(budget.weights for budget in budgets)), limits.pages * limits.page_size

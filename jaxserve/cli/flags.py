@@ -4,9 +4,9 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
-from jaxserve import values, vllm_flags
-from jaxserve.config import SETTINGS, Config, flag, key_from_environment, parse_settings
-from jaxserve.config_file import read_config_file
+from jaxserve.config import parsers, vllm_flags
+from jaxserve.config.file import read_config_file
+from jaxserve.config.settings import SETTINGS, Config, flag, key_from_environment, parse_settings
 from jaxserve.errors import StartupError
 
 _HIDDEN = [*vllm_flags.ALL, "enable_log_requests"]
@@ -22,14 +22,14 @@ def add_flags(parser: argparse.ArgumentParser, shown: Collection[str] | None = N
         group, parse, about, short = (setting.metadata[key] for key in ("group", "parse", "about", "short"))
         options: dict[str, Any] = {
             "metavar": name.rpartition("_")[2].upper()
-            if parse not in (values.count, values.length, values.index)
+            if parse not in (parsers.count, parsers.length, parsers.index)
             else "N"
         }
-        if parse is values.switch:
+        if parse is parsers.switch:
             options = {"action": argparse.BooleanOptionalAction}
-        elif parse in (values.names, values.keys, values.header_list, values.adapters):
+        elif parse in (parsers.names, parsers.keys, parsers.header_list, parsers.adapters):
             options["nargs"] = "+"
-        elif isinstance(parse, values.Choice):
+        elif isinstance(parse, parsers.Choice):
             options["metavar"] = "|".join(parse.choices)
         if setting.default:
             default = " ".join(setting.default) if isinstance(setting.default, tuple) else setting.default

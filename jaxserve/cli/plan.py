@@ -9,19 +9,19 @@ import re
 
 import msgspec
 
-from jaxserve.architecture import Architecture
 from jaxserve.checkpoint import hub
-from jaxserve.checkpoint.formats import open_tensors
-from jaxserve.checkpoint.hf_config import check_length, read_architecture
+from jaxserve.checkpoint.configs import check_length, read_model_config
+from jaxserve.checkpoint.open import open_tensors
 from jaxserve.checkpoint.tied_head import untie_stored_head
 from jaxserve.cli.flags import add_flags, config_from
-from jaxserve.config import Config
-from jaxserve.engine.plan import Plan, make_plan
+from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.messages import Refusal, Rehearse, Rehearsed
-from jaxserve.supervisor.death import Death
-from jaxserve.supervisor.environment import rehearsal_environment
-from jaxserve.supervisor.errand import run_errand
+from jaxserve.ipc.messages import AotCompile, AotCompileResult, StartupFailure
+from jaxserve.models.spec import ModelConfig
+from jaxserve.planning.plan import Plan, make_plan
+from jaxserve.supervisor.crash.report import EngineCrash
+from jaxserve.supervisor.environment import aot_environment
+from jaxserve.supervisor.one_shot import run_errand
 from jaxserve_sharding.gpus import GPUS, Gpu, cuda_of_driver
 from jaxserve_sharding.memory import GIB
 
@@ -47,7 +47,7 @@ def run(arguments: argparse.Namespace) -> int:
     if config.device == "cpu":
         raise StartupError("plan is for GPUs, but --device is cpu", "--device cuda")
     folder = hub.locate(config.model, config.revision, config.download_dir, hub.CONFIG_FILES).folder
-    model = read_architecture(folder, config)
+    model = read_model_config(folder, config)
     with contextlib.suppress(StartupError):  # The weights need not be here.
         model = untie_stored_head(model, open_tensors(folder), folder)
     check_length(model, config.max_model_len)
@@ -76,18 +76,18 @@ def _cuda(driver: str) -> tuple[int, int]:
     return cuda
 
 
-def _compile(config: Config, model: Architecture, gpu: Gpu, cuda: tuple[int, int]) -> Rehearsed:
-    question = Rehearse(dataclasses.replace(config, device="cuda", api_key=()), model, gpu.name, cuda)
-    outcome = asyncio.run(run_errand(rehearsal_environment(), question))
-    if isinstance(outcome, Refusal):
+def _compile(config: Config, model: ModelConfig, gpu: Gpu, cuda: tuple[int, int]) -> AotCompileResult:
+    question = AotCompile(dataclasses.replace(config, device="cuda", api_key=()), model, gpu.name, cuda)
+    outcome = asyncio.run(run_errand(aot_environment(), question))
+    if isinstance(outcome, StartupFailure):
         raise StartupError(outcome.problem, outcome.fix)
-    if isinstance(outcome, Death):
+    if isinstance(outcome, EngineCrash):
         raise EngineCrashError(outcome.summary, outcome.sign.fix)
-    assert isinstance(outcome, Rehearsed)
+    assert isinstance(outcome, AotCompileResult)
     return outcome
 
 
-def _table(plan: Plan, config: Config, model: Architecture, compiled: Rehearsed | None) -> str:
+def _table(plan: Plan, config: Config, model: ModelConfig, compiled: AotCompileResult | None) -> str:
     def size(count: int, note: str = "") -> tuple[str, str]:
         return f"{count / GIB:.2f} GiB", note
 

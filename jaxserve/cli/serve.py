@@ -10,20 +10,20 @@ import signal
 import sys
 from pathlib import Path
 
-from jaxserve.api.grpc_door import open_grpc
-from jaxserve.api.guard import load_tls
-from jaxserve.api.http_connections import listening
-from jaxserve.api.http_door import open_http
-from jaxserve.api.listening import address
-from jaxserve.api.probes import follower_app
+from jaxserve.api.auth import load_tls
+from jaxserve.api.grpc.server import open_grpc
+from jaxserve.api.http.connections import listening
+from jaxserve.api.http.health import follower_app
+from jaxserve.api.http.server import open_http
+from jaxserve.api.sockets import address
 from jaxserve.cli.flags import add_flags, config_from
-from jaxserve.config import KEY_VARIABLES, Config
+from jaxserve.config.settings import KEY_VARIABLES, Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.frontend.follower import Follower
+from jaxserve.follower import Follower
 from jaxserve.frontend.frontend import SERVING, Frontend
 from jaxserve.open_files import allow_many_open_files
-from jaxserve.supervisor.control import is_loopback
-from jaxserve.supervisor.death import write_termination_log
+from jaxserve.supervisor.crash.report import write_termination_log
+from jaxserve.supervisor.multihost.channel import is_loopback
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 
 log = logging.getLogger("jaxserve")

@@ -2,7 +2,7 @@
 
 import logging
 
-from jaxserve.config import Config
+from jaxserve.config.settings import Config
 from jaxserve.doctor import machine, rules
 from jaxserve.errors import StartupError
 

@@ -4,11 +4,11 @@ import math
 import re
 from collections.abc import Iterator
 
-from jaxserve.config import Config
+from jaxserve.config.settings import Config
 from jaxserve.doctor.finding import Finding
 from jaxserve.doctor.machine import Machine
-from jaxserve.engine.sizing import gpu_dtype, too_few_gpus
 from jaxserve.errors import StartupError
+from jaxserve.planning.memory import gpu_dtype, too_few_gpus
 from jaxserve_sharding.memory import GIB, format_bytes
 
 _DRIVER_FOR_CUDA = {12: 525, 13: 580}

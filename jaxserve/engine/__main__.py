@@ -26,12 +26,12 @@ def main() -> None:
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # How the supervisor asks a hung engine where it is.
     end_with(int(sys.argv[2]))
     allow_many_open_files()  # A converted checkpoint can come as thousands of them.
-    from jaxserve.engine.link import Link, LinkClosed, PeerLost
-    from jaxserve.messages import decode_to_engine
+    from jaxserve.ipc.framing import Link, LinkClosed, PeerLost
+    from jaxserve.ipc.messages import decode_to_engine
 
     status = 0
     try:
-        from jaxserve.engine.service import serve  # Imports JAX, which a spare engine does before it is needed.
+        from jaxserve.engine.main import serve  # Imports JAX, which a spare engine does before it is needed.
 
         serve(Link(socket.socket(fileno=int(sys.argv[1])), decode_to_engine))
     except LinkClosed:

@@ -7,19 +7,20 @@ so while no request depends on it. Every host of a group makes the same calls.
 
 from typing import Any
 
-from jaxserve.engine.batch import Limits, Step
-from jaxserve.engine.pipeline import Pipeline
-from jaxserve.engine.scheduler import Scheduler
-from jaxserve.messages import Adapter, Add, Forget, Report, Sampling
+from jaxserve.engine.runner.pipeline import Pipeline
+from jaxserve.engine.scheduler.scheduler import Scheduler
+from jaxserve.engine.scheduler.step import Step
+from jaxserve.ipc.messages import EngineOutput, EngineRequest, LoraAdapter, SamplingOptions, UnloadLora
+from jaxserve.planning.limits import Limits
 
 RUNS_TO_CAPTURE = 2
 
-_EMPTY_ADAPTER = Adapter("warm-up", {})
-_EVERY_OPTION = Sampling(temperature=1.0, top_k=2, top_p=0.5, min_p=0.01, repetition_penalty=1.1, logprobs=1)
+_EMPTY_ADAPTER = LoraAdapter("warm-up", {})
+_EVERY_OPTION = SamplingOptions(temperature=1.0, top_k=2, top_p=0.5, min_p=0.01, repetition_penalty=1.1, logprobs=1)
 # Between them, these requests take every branch of the sampler.
 _REQUEST_KINDS: list[dict[str, Any]] = [
-    {"sampling": Sampling()},
-    {"sampling": Sampling(), "grammar": "any"},
+    {"sampling": SamplingOptions()},
+    {"sampling": SamplingOptions(), "grammar": "any"},
     {"sampling": _EVERY_OPTION, "prompt_logprobs": 1},
 ]
 
@@ -29,20 +30,20 @@ def warm_up(pipeline: Pipeline, limits: Limits, *, adapter_slots: int) -> None:
     token_buckets = pipeline.token_buckets()
     smallest = token_buckets[0]
     if not limits.gpu:  # A CPU has no graphs, and its large steps only take long.
-        _run(pipeline, _make_step(limits, smallest, sampling=Sampling()), smallest)
+        _run(pipeline, _make_step(limits, smallest, sampling=SamplingOptions()), smallest)
         return
 
     adapter = _EMPTY_ADAPTER.key if adapter_slots else ""
     pipeline.keep(_EMPTY_ADAPTER)
     for _ in range(RUNS_TO_CAPTURE):
         for size in token_buckets:
-            _run(pipeline, _make_step(limits, size, sampling=Sampling(), adapter=adapter), size)
+            _run(pipeline, _make_step(limits, size, sampling=SamplingOptions(), adapter=adapter), size)
         for num_draws in pipeline.draw_buckets():
             for kind in _REQUEST_KINDS:
                 step = _make_step(limits, smallest, **kind)
                 step.draws = step.draws[:1] * num_draws
                 _run(pipeline, step, smallest)
-    pipeline.keep(Forget(_EMPTY_ADAPTER.key))
+    pipeline.keep(UnloadLora(_EMPTY_ADAPTER.key))
 
 
 def _make_step(limits: Limits, num_tokens: int, **request: Any) -> Step:
@@ -50,8 +51,8 @@ def _make_step(limits: Limits, num_tokens: int, **request: Any) -> Step:
     scheduler = Scheduler(limits, prefix_caching=False, adapter_slots=1)
     prompt_length = max(min(num_tokens, limits.max_length) - 1, 1)
     for request_id, length in enumerate((prompt_length, 1)):
-        scheduler.add(Add(request_id, [0] * length, [], 1, frozenset(), group=0, **request))
-    step = scheduler.schedule(Report(), num_tokens)
+        scheduler.add(EngineRequest(request_id, [0] * length, [], 1, frozenset(), group=0, **request))
+    step = scheduler.schedule(EngineOutput(), num_tokens)
     assert step
     return step
 

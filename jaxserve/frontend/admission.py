@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
-from jaxserve.frontend.generation import Generation
+from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve_client.errors import OverloadedError
 
 log = logging.getLogger("jaxserve")
@@ -17,7 +17,7 @@ class Ticket:
     places: int  # One for each choice.
     request_id: str | None = None
     hang_up: Callable[[], object] | None = None  # Ends the call, if it is streamed to a client.
-    generation: Generation | None = None  # None while its prompts are tokenized.
+    generation: RequestStream | None = None  # None while its prompts are tokenized.
     aborted: bool = False
 
 

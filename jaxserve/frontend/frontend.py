@@ -9,25 +9,26 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from jaxserve.config import Config
+from jaxserve.config.settings import Config
 from jaxserve.doctor import preflight
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.frontend import detokenizer, logs
-from jaxserve.frontend.adapters import Adapters
+from jaxserve.frontend import logs
 from jaxserve.frontend.admission import Admission, Ticket
-from jaxserve.frontend.generation import Generation
-from jaxserve.frontend.grammar_checks import GrammarChecks
+from jaxserve.frontend.engine_client import EngineClient
+from jaxserve.frontend.inputs.grammar_compiler import GrammarCompiler
+from jaxserve.frontend.inputs.lora_registry import LoraRegistry
+from jaxserve.frontend.inputs.processor import InputProcessor, check_ids
+from jaxserve.frontend.inputs.served_model import ServedModel, open_model
 from jaxserve.frontend.metrics import Metrics
-from jaxserve.frontend.orders import Orders, check_ids
-from jaxserve.frontend.served_model import ServedModel, open_model
-from jaxserve.frontend.stream import Stream
-from jaxserve.frontend.threads import off_loop_if_long, on_daemon_thread, on_heavy_thread
-from jaxserve.frontend.tools.calling import outline
-from jaxserve.frontend.traffic import Traffic
-from jaxserve.frontend.waker import Waker
-from jaxserve.messages import Adapter, Ready
-from jaxserve.supervisor.death import Death
+from jaxserve.frontend.outputs.choice import ChoiceStream
+from jaxserve.frontend.outputs.request_stream import RequestStream
+from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
+from jaxserve.ipc.messages import LoraAdapter, Ready
+from jaxserve.parsers.tools.grammar import outline
+from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.supervisor import Supervisor
+from jaxserve.threads import off_loop_if_long, on_daemon_thread, on_heavy_thread
+from jaxserve.tokenizer import detokenizer
 from jaxserve_client import __version__, checks
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import ModelNotFoundError, UnavailableError
@@ -64,13 +65,13 @@ class Frontend:
         self.failure: EngineCrashError | None = None
         self.metrics = Metrics(config)
         self._supervisor = Supervisor(config, self._on_death)
-        self._traffic = Traffic(self._supervisor.send, self.metrics)
+        self._traffic = EngineClient(self._supervisor.send, self.metrics)
         self.metrics.adapters_in_use = self._traffic.adapters_in_use
         self._admission = Admission(config.max_num_queued_reqs)
-        self._waker, self._grammars = Waker(), GrammarChecks()
+        self._waker, self._grammars = WriteScheduler(), GrammarCompiler()
         self._model: ServedModel
         self._ready: Ready
-        self._orders: Orders
+        self._orders: InputProcessor
         self._tasks: list[asyncio.Task[None]] = []
         self._listeners: list[Callable[[State], None]] = []
         self._host_leaving = asyncio.Event()
@@ -85,12 +86,12 @@ class Frontend:
             self._tasks = [asyncio.create_task(self._let_hosts_go())]
             self._model = model = await on_daemon_thread(partial(open_model, self.config))
             checkpoint = await on_daemon_thread(model.facts) if self.config.nnodes > 1 else {}
-            ready = await self._supervisor.start(model.architecture, model.tensors, checkpoint)
+            ready = await self._supervisor.start(model.model_config, model.tensors, checkpoint)
         except BaseException as error:
             await self._supervisor.stop(error if isinstance(error, StartupError) else None)
             await self.close()
             raise
-        self._orders = Orders(self._model, ready.max_length, self.config.max_logprobs, self.config.seed)
+        self._orders = InputProcessor(self._model, ready.max_length, self.config.max_logprobs, self.config.seed)
         chores = [self._keep_engine(), self._tick()]
         chores += [] if self.config.disable_log_stats else [logs.log_load(self.metrics)]
         self._tasks += map(asyncio.create_task, chores)
@@ -132,9 +133,9 @@ class Frontend:
         self,
         request: Request,
         hang_up: Callable[[], object] | None = None,
-        waker: Waker | None = None,
+        waker: WriteScheduler | None = None,
         api_key: int = 0,
-    ) -> AsyncIterator[Generation]:
+    ) -> AsyncIterator[RequestStream]:
         """Entering refuses the request or starts all of it. Leaving takes what is left of it out of the engine.
 
         A door that streams the reply gives `hang_up`, which ends the call. Its chunks then include keep-alives.
@@ -169,11 +170,11 @@ class Frontend:
                     self._traffic.abort(ticket.generation)
 
     @property
-    def adapters(self) -> Adapters:
+    def adapters(self) -> LoraRegistry:
         self._check_state(SERVING)
         return self._model.adapters
 
-    def check_model(self, name: str | None) -> Adapter | None:
+    def check_model(self, name: str | None) -> LoraAdapter | None:
         """Returns the adapter that has this name, if it is not the model's own."""
         if not name or name in self.config.model_names:
             return None
@@ -192,7 +193,7 @@ class Frontend:
 
         def work() -> str:
             ids = checks.token_ids(name, token_ids)
-            check_ids(name, ids, self._model.architecture.vocab)
+            check_ids(name, ids, self._model.model_config.vocab)
             return detokenizer.decode(self._model.tokenizer, ids, skip_special_tokens=skip_special_tokens)
 
         self._check_state(SERVING)
@@ -206,7 +207,7 @@ class Frontend:
         return ModelInfo(
             names=[*self.config.model_names, *self.adapters.named],
             max_model_len=self._ready.max_length,
-            vocab_size=self._model.architecture.vocab,
+            vocab_size=self._model.model_config.vocab,
             dtype=self._ready.dtype,
             device=self._ready.device,
             tensor_parallel_size=self.config.tensor_parallel_size,
@@ -230,17 +231,19 @@ class Frontend:
     def _unavailable(self, reason: str) -> UnavailableError:
         return UnavailableError(f"the server has failed: {self.cause}" if self.failure else reason)
 
-    async def _prepare(self, request: Request, adapter: Adapter | None, waker: Waker, api_key: int) -> Generation:
+    async def _prepare(
+        self, request: Request, adapter: LoraAdapter | None, waker: WriteScheduler, api_key: int
+    ) -> RequestStream:
         model = self._model
         prompts = await self._tokenizing(request.prompts, request.options, partial(self._orders.encode, request))
         calling, tokenizer = model.calling(request, prompts[0]), model.tokenizer
         wanted = outline(request.structure, calling, tokenizer.special)
         grammar = await self._grammars.grammar(wanted, model.vocabulary) if wanted else ""
         groups = self._orders.make(request, prompts, adapter.key if adapter else "", grammar, api_key)
-        streams = [[Stream(order, request.sampling, tokenizer, calling) for order in group] for group in groups]
+        streams = [[ChoiceStream(order, request.sampling, tokenizer, calling) for order in group] for group in groups]
         for stream, tokens in zip(streams[0], request.resume, strict=False):
             await off_loop_if_long(len(tokens) * len(request.resume), partial(stream.replay, tokens))
-        return Generation(
+        return RequestStream(
             request.request_id or uuid.uuid4().hex,
             streams,
             request.sampling,
@@ -291,7 +294,7 @@ class Frontend:
         if self.state != "draining":
             self._enter("ready")
 
-    def _on_death(self, death: Death) -> None:
+    def _on_death(self, death: EngineCrash) -> None:
         self.cause = death.cause
         self.metrics.on_death()
         if self.state == "ready":

@@ -5,8 +5,8 @@ import logging
 import time
 from collections import Counter
 
-from jaxserve.frontend.generation import Generation
 from jaxserve.frontend.metrics import Metrics
+from jaxserve.frontend.outputs.request_stream import RequestStream
 
 log = logging.getLogger("jaxserve")
 
@@ -15,7 +15,7 @@ REFUSAL_WINDOW_SECONDS = 10
 REFUSAL_LINES_PER_WINDOW = 20
 
 
-def log_request(generation: Generation, seconds: float) -> None:
+def log_request(generation: RequestStream, seconds: float) -> None:
     usage, made = generation.usage, sum(len(stream.tokens) for stream in generation.streams)
     ending = generation.error or "/".join(sorted({str(stream.finish_reason) for stream in generation.streams}))
     log.info(

@@ -8,8 +8,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 from prometheus_client.core import GaugeMetricFamily
 
-from jaxserve.config import Config
-from jaxserve.messages import Load, Ready
+from jaxserve.config.settings import Config
+from jaxserve.ipc.messages import Ready, SchedulerStats
 
 _FIRST_TOKEN = [0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160]
 _FIRST_TOKEN += [640, 2560]
@@ -32,7 +32,7 @@ class Metrics:
     def __init__(self, config: Config) -> None:
         self.registry, self._config = CollectorRegistry(), config
         ProcessCollector(registry=self.registry)
-        self.load, self._pages, self.ready = Load(), 1, False
+        self.load, self._pages, self.ready = SchedulerStats(), 1, False
         self.prompt_tokens = self.generated_tokens = 0
         self.adapters_in_use: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
         self.registry.register(self)
@@ -94,7 +94,7 @@ class Metrics:
 
     def on_ready(self, ready: Ready, stage_seconds: dict[str, float], *, safe_mode: bool) -> None:
         config, self._pages = self._config, ready.kv_tokens // self._config.block_size
-        self.load = Load()
+        self.load = SchedulerStats()
         while self._about_engine:
             self.registry.unregister(self._about_engine.pop())
 
@@ -109,7 +109,7 @@ class Metrics:
         info("vllm:cache_config_info", "The KV pool.", 1, **sizes, enable_prefix_caching=config.enable_prefix_caching)
         about = {name: getattr(ready, name) for name in ("device", "devices", "dtype", "attention_backend")}
         info("jaxserve:engine_info", "What the engine runs on.", 1, **about)
-        info("jaxserve:kernels_set_aside", "Kernels that failed their check at start-up.", len(ready.set_aside))
+        info("jaxserve:kernels_set_aside", "Kernels that failed their check at start-up.", len(ready.disabled_kernels))
         info("jaxserve:safe_mode", "1 while the engine runs in the slower safe mode, after crashes.", safe_mode)
         stages = family("jaxserve:startup_seconds", "Time in each stage of the engine's start.", "stage")
         for stage, seconds in stage_seconds.items():
@@ -117,12 +117,12 @@ class Metrics:
 
     def on_death(self) -> None:
         self._deaths.inc()
-        self.load = Load(waiting=self.load.running + self.load.waiting)
+        self.load = SchedulerStats(waiting=self.load.running + self.load.waiting)
 
     def on_culprit(self) -> None:
         self._culprits.inc()
 
-    def on_report(self, load: Load, tokens: int) -> None:
+    def on_report(self, load: SchedulerStats, tokens: int) -> None:
         self._preemptions.inc(load.preemptions - self.load.preemptions)
         self._generated_total.inc(tokens)
         self._steps.inc()

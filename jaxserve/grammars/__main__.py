@@ -12,8 +12,8 @@ import msgspec
 
 from jaxserve.grammars import lark
 from jaxserve.grammars.matching import open_vocabulary
-from jaxserve.grammars.outline import CPU_SECONDS, Outline
-from jaxserve.messages import HEADER, Vocabulary, frame
+from jaxserve.grammars.spec import CPU_SECONDS, GrammarSpec
+from jaxserve.ipc.messages import HEADER, Vocabulary, frame
 
 MOST_MEMORY = 2 * 2**30
 STACK = 2**20  # Less than any thread of an engine has.
@@ -28,7 +28,7 @@ def serve() -> None:
     tokenizer = open_vocabulary(msgspec.msgpack.decode(receive(), type=Vocabulary))
     while message := receive():
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal ends the process.
-        sys.stdout.buffer.write(frame(lark.write(msgspec.msgpack.decode(message, type=Outline), tokenizer)))
+        sys.stdout.buffer.write(frame(lark.write(msgspec.msgpack.decode(message, type=GrammarSpec), tokenizer)))
         sys.stdout.buffer.flush()
 
 

@@ -11,7 +11,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from jaxserve.grammars import schemas
 from jaxserve.grammars.matching import error_of, start_matching
-from jaxserve.grammars.outline import CPU_SECONDS, Fault, Outline, Part, Verdict
+from jaxserve.grammars.spec import CPU_SECONDS, Fault, GrammarSpec, Part, Verdict
 
 # Between two tokens of JSON. Left free, a small model pads until it runs out of tokens.
 WHITESPACE = r" |\n[ \t]{0,20}"
@@ -27,7 +27,7 @@ _HINTS = {
 }
 
 
-def write(outline: Outline, tokenizer: LLTokenizer) -> Verdict:
+def write(outline: GrammarSpec, tokenizer: LLTokenizer) -> Verdict:
     def error(grammar: str) -> str:
         return error_of(start_matching(tokenizer, grammar))
 

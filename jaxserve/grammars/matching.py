@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
-from jaxserve.messages import Vocabulary
+from jaxserve.ipc.messages import Vocabulary
 
 # Or it would pick the tokens of text that the grammar dictates, for which it would need the tokenizer itself.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from jaxserve.architecture import Architecture, Scheme
+from jaxserve.models.spec import ModelConfig, Scheme
 from jaxserve_kernels.quantised.form import BLOCK, RUN, Shape
 from jaxserve_sharding.padding import ALIGNMENT, HeadSplit, Span, even_spans
 from jaxserve_sharding.stages import Stage
@@ -82,33 +82,33 @@ def _edges(parts: Sequence[Part]) -> list[int]:
     return edges
 
 
-def whole_model(model: Architecture, devices: int) -> Stage:
+def whole_model(model: ModelConfig, devices: int) -> Stage:
     return Stage(range(len(model.windows)), range(devices))
 
 
-def packed_shapes(model: Architecture, devices: int) -> set[Shape]:
+def packed_shapes(model: ModelConfig, devices: int) -> set[Shape]:
     matrices = list_matrices(model, whole_model(model, devices)).values() if model.schemes else ()
     return {shape for matrix in matrices if (shape := matrix.packed_shape)}
 
 
-def embedding_matrix(model: Architecture, stage: Stage) -> Matrix:
+def embedding_matrix(model: ModelConfig, stage: Stage) -> Matrix:
     shards = [[("model.embed_tokens", span)] for span in even_spans(model.vocab, len(stage.devices))]
     return Matrix(("vocab", "embed"), shards, model.embed)
 
 
-def head_matrix(model: Architecture, stage: Stage) -> tuple[str, Matrix]:
+def head_matrix(model: ModelConfig, stage: Stage) -> tuple[str, Matrix]:
     """With its name. A stage that has the embedding holds no second copy of a tied one."""
     own = list_matrices(model, stage).get("head")
     return ("head", own) if own else ("embedding", embedding_matrix(model, stage))
 
 
-def mlp_spans(model: Architecture, devices: int) -> list[Span]:
+def mlp_spans(model: ModelConfig, devices: int) -> list[Span]:
     """With grouped weights, shards end where groups do."""
     groups = (math.gcd(scheme.group, _LARGEST_GROUP) for _, scheme in model.schemes if scheme.packed)
     return even_spans(model.mlp, devices, max([ALIGNMENT, *groups]))
 
 
-def list_matrices(model: Architecture, stage: Stage) -> dict[str, Matrix]:
+def list_matrices(model: ModelConfig, stage: Stage) -> dict[str, Matrix]:
     """Q, K and V are fused, and gate and up, where their schemes match: interleaved, so that a shard is contiguous."""
     devices, schemes = len(stage.devices), dict(model.schemes)
     split, mlp = HeadSplit.best(model.heads, model.kv_heads, devices), mlp_spans(model, devices)

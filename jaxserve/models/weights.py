@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import msgspec
 
-from jaxserve.architecture import Architecture
 from jaxserve.models.matrices import Matrix, Part, embedding_matrix, list_matrices, whole_model
+from jaxserve.models.spec import ModelConfig
 from jaxserve_sharding.padding import Span
 from jaxserve_sharding.rules import shard_shape, split_axis
 from jaxserve_sharding.stages import Stage
@@ -34,7 +34,7 @@ class Weight:
         return shard_shape(self.shape, self.axes, len(self.shards))
 
 
-def list_weights(model: Architecture, stage: Stage) -> dict[str, Weight]:
+def list_weights(model: ModelConfig, stage: Stage) -> dict[str, Weight]:
     devices, weights = len(stage.devices), {}
 
     def whole(tensor: str, size: int) -> Weight:
@@ -86,7 +86,7 @@ def _arrays(matrix: Matrix, rank: int = 0) -> Iterator[Weight]:
         yield array("lora_b", (out, rank), (by_out, None))
 
 
-def published_shapes(model: Architecture) -> dict[str, tuple[int, ...]]:
+def checkpoint_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
     """The tensors that a checkpoint of this model would hold if it were not quantised."""
     shapes, plain = {}, msgspec.structs.replace(model, schemes=(), adapter_slots=0)
     for weight in list_weights(plain, whole_model(model, devices=1)).values():

@@ -8,7 +8,7 @@ import os
 import sys
 from pathlib import Path
 
-from jaxserve.config import KEY_VARIABLES, SECRET_VARIABLE, Config
+from jaxserve.config.settings import KEY_VARIABLES, SECRET_VARIABLE, Config
 from jaxserve.errors import StartupError
 from jaxserve.supervisor.compile_cache import compile_cache_variables
 
@@ -79,7 +79,7 @@ def engine_environment(config: Config) -> dict[str, str]:
     return environment
 
 
-def rehearsal_environment() -> dict[str, str]:
+def aot_environment() -> dict[str, str]:
     """For an engine that compiles for absent GPUs. It touches no real one, and takes nothing from the cache."""
     nvidia = importlib.util.find_spec("nvidia")
     folders = (nvidia and nvidia.submodule_search_locations) or []

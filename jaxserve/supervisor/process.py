@@ -13,21 +13,21 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
-from jaxserve import messages
-from jaxserve.messages import (
+from jaxserve.ipc import messages
+from jaxserve.ipc.messages import (
     DESCRIPTORS_A_SEND,
     HEADER,
-    Answer,
+    EngineOutput,
     FromEngine,
     Notice,
     Progress,
-    Refusal,
-    Report,
+    StartupFailure,
+    StartupReply,
     ToEngine,
 )
 from jaxserve.supervisor import children
-from jaxserve.supervisor.death import Death, count_oom_kills
-from jaxserve.supervisor.signs import STOPPED, read_signs
+from jaxserve.supervisor.crash.report import EngineCrash, count_oom_kills
+from jaxserve.supervisor.crash.signatures import STOPPED, read_signs
 
 log = logging.getLogger("jaxserve")
 
@@ -113,22 +113,22 @@ class EngineProcess:
         else:
             self._writer.write(data)
 
-    async def follow_start(self, show: Callable[[Progress | Notice], None]) -> Answer | Death:
-        async def listen() -> Answer | None:
+    async def follow_start(self, show: Callable[[Progress | Notice], None]) -> StartupReply | EngineCrash:
+        async def listen() -> StartupReply | None:
             while isinstance(message := await self._receive(), Progress | Notice):
                 self.progress = message if isinstance(message, Progress) else self.progress
                 show(message)
-            if isinstance(message, Refusal):
+            if isinstance(message, StartupFailure):
                 message.kernel = self.progress.kernel
-            assert message is None or isinstance(message, Answer)
+            assert message is None or isinstance(message, StartupReply)
             return message
 
         return await self._unless_dead(listen(), _STOPPED_SECONDS)
 
-    async def watch(self, on_report: Callable[[Report], None], step_timeout: float) -> Death:
+    async def watch(self, on_report: Callable[[EngineOutput], None], step_timeout: float) -> EngineCrash:
         async def listen() -> None:
             while message := await self._receive():
-                if isinstance(message, Report):
+                if isinstance(message, EngineOutput):
                     on_report(message)
 
         self.progress = Progress("serving", deadline=step_timeout)
@@ -153,7 +153,7 @@ class EngineProcess:
         self._silence, self.heard = 0, time.monotonic()
         return message
 
-    async def _unless_dead(self, listen: Coroutine[Any, Any, T | None], most_stopped: float) -> T | Death:
+    async def _unless_dead(self, listen: Coroutine[Any, Any, T | None], most_stopped: float) -> T | EngineCrash:
         listening = asyncio.create_task(listen)
         self._silence = 0
         try:
@@ -162,16 +162,18 @@ class EngineProcess:
                 self._silence += _TICK
                 await asyncio.wait([listening], timeout=_TICK)
                 if self._silence > most_stopped and self.stopped:
-                    return Death(self.progress.stage, "stood still", STOPPED, [line for _, line in self._last_lines])
+                    return EngineCrash(
+                        self.progress.phase, "stood still", STOPPED, [line for _, line in self._last_lines]
+                    )
         finally:
             hung = listening.cancel()
         return (None if hung else listening.result()) or await self._examine_death(hung=hung)
 
-    async def _examine_death(self, *, hung: bool) -> Death:
+    async def _examine_death(self, *, hung: bool) -> EngineCrash:
         if hung:
             children.send_signal(self._process, signal.SIGUSR2)  # It prints its stack, if it can.
         await self._wait(0.3 if hung else 2)
-        stage, status, name = self.progress.stage, self._process.returncode, None
+        stage, status, name = self.progress.phase, self._process.returncode, None
         if hung and stage == "serving":
             how = f"finished no step in {self.progress.deadline:g} s (--step-timeout)"
         elif hung:
@@ -186,7 +188,7 @@ class EngineProcess:
         # A warning that the engine outlived is not what killed it.
         recent = [line for when, line in self._last_lines if when > self.heard - 1]
         sign = read_signs(stage, name, recent, gpu=self._gpu, hung=hung, oom_kill=count_oom_kills() > self._oom_kills)
-        return Death(stage, how, sign, [line for _, line in self._last_lines], self.progress.kernel, hung)
+        return EngineCrash(stage, how, sign, [line for _, line in self._last_lines], self.progress.kernel, hung)
 
     async def _wait(self, seconds: float) -> None:
         """With a limit, because a process stuck in a GPU's driver can outlast SIGKILL."""

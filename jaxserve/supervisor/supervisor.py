@@ -12,21 +12,21 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from jaxserve.architecture import Architecture
-from jaxserve.checkpoint.formats import Stored
-from jaxserve.config import Config
+from jaxserve.checkpoint.open import Stored
+from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.messages import Order, Ready, Refusal, Report, Start
-from jaxserve.supervisor import signs
-from jaxserve.supervisor.control import Facts
-from jaxserve.supervisor.death import Death
-from jaxserve.supervisor.engines import Engines
+from jaxserve.ipc.messages import Command, EngineOutput, Ready, Start, StartupFailure
+from jaxserve.models.spec import ModelConfig
+from jaxserve.supervisor.crash import signatures
+from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.environment import engine_environment, resolve_device
-from jaxserve.supervisor.facts import host_facts
+from jaxserve.supervisor.multihost.channel import Facts
+from jaxserve.supervisor.multihost.fingerprint import host_facts
+from jaxserve.supervisor.multihost.leader import Leader
 from jaxserve.supervisor.process import EngineProcess
-from jaxserve.supervisor.restarts import Restarts
-from jaxserve.supervisor.roster import Roster
-from jaxserve.supervisor.stages import Stages
+from jaxserve.supervisor.progress import StartupProgress
+from jaxserve.supervisor.restart_policy import RestartPolicy
+from jaxserve.supervisor.standby import Engines
 from jaxserve_sharding.memory import format_bytes
 
 log = logging.getLogger("jaxserve")
@@ -45,11 +45,11 @@ def in_safe_mode(config: Config) -> Config:
 
 
 class Supervisor:
-    def __init__(self, config: Config, on_death: Callable[[Death], None]) -> None:
+    def __init__(self, config: Config, on_death: Callable[[EngineCrash], None]) -> None:
         self.config = dataclasses.replace(resolve_device(config), api_key=())
         self._engines, self._on_death = Engines(engine_environment(self.config)), on_death
-        self._restarts = Restarts(gpu=self.config.device == "cuda")
-        self._roster: Roster | None = None
+        self._restarts = RestartPolicy(gpu=self.config.device == "cuda")
+        self._roster: Leader | None = None
         self._checkpoint: Facts = {}
         self._start: Start
         self._ready_since = 0.0
@@ -67,7 +67,7 @@ class Supervisor:
     async def admit_hosts(self, gpus: Sequence[str], on_leaving: Callable[[], None]) -> None:
         """From now on, if there are other hosts. `on_leaving` hears that one of them waits to be dismissed."""
         if self.config.nnodes > 1:
-            self._roster = Roster(self.config, host_facts(self.config, gpus), on_leaving)
+            self._roster = Leader(self.config, host_facts(self.config, gpus), on_leaving)
             await self._roster.open()
         elif (self.config.master_addr, self.config.master_port) != (Config.master_addr, Config.master_port):
             log.info("--master-addr and --master-port have nothing to do here: --nnodes is 1")
@@ -75,18 +75,18 @@ class Supervisor:
     async def dismiss_leavers(self) -> bool:
         return bool(self._roster and await self._roster.dismiss_leavers())
 
-    async def start(self, architecture: Architecture, tensors: Stored | None, checkpoint: Facts) -> Ready:
+    async def start(self, model_config: ModelConfig, tensors: Stored | None, checkpoint: Facts) -> Ready:
         """Every engine reads the files that `tensors` has open, which stay open until `stop`.
 
         A GPU engine that crashes gets one more try, in safe mode. A stopped engine or a host that goes is replaced.
         """
-        self._start = Start(self.config, architecture, folder="", set_aside={})
+        self._start = Start(self.config, model_config, folder="", disabled_kernels={})
         self._engines.files = tensors.files if tensors else None
         self._checkpoint = checkpoint
         while not isinstance(outcome := await self._launch(), Ready):
-            if isinstance(outcome, Refusal):
+            if isinstance(outcome, StartupFailure):
                 raise StartupError(outcome.problem, outcome.fix)
-            if outcome.sign in (signs.HOST_LOST, signs.STOPPED) and self._restarts.pause is not None:
+            if outcome.sign in (signatures.HOST_LOST, signatures.STOPPED) and self._restarts.pause is not None:
                 continue
             if self.safe_mode or not self._restarts.safe_mode or in_safe_mode(self.config) == self.config:
                 raise EngineCrashError(outcome.summary, outcome.sign.fix, outcome.lines)
@@ -95,21 +95,21 @@ class Supervisor:
         self._start.working_bytes = outcome.working_bytes
         return outcome
 
-    def send(self, message: Order) -> None:
+    def send(self, message: Command) -> None:
         self._engine.send(message)
 
-    async def watch(self, on_report: Callable[[Report], None]) -> Death:
+    async def watch(self, on_report: Callable[[EngineOutput], None]) -> EngineCrash:
         """Returns when an engine is lost."""
         death = await self._beside_hosts(self._engines.watch(on_report, self.config.step_timeout))
-        assert isinstance(death, Death)
+        assert isinstance(death, EngineCrash)
         self._report(death)
         return death
 
-    async def recover(self, death: Death, *, made_tokens: bool, explained: int) -> Ready:
+    async def recover(self, death: EngineCrash, *, made_tokens: bool, explained: int) -> Ready:
         """Raises EngineCrashError when it gives up. `explained` counts the deaths that a request was found to cause."""
         lived = self._engine.heard - self._ready_since
         self._restarts.on_death(time.monotonic(), crash=death.crash, made_tokens=made_tokens, lived=lived)
-        if death.sign == signs.CUDA_GRAPH:
+        if death.sign == signatures.CUDA_GRAPH:
             self._restarts.on_graph_failure()
         if explained:
             self._restarts.explain(explained)
@@ -122,11 +122,11 @@ class Supervisor:
                 raise EngineCrashError(absence.problem, absence.fix) from None
             if isinstance(outcome, Ready):
                 return outcome
-            if isinstance(outcome, Refusal):
+            if isinstance(outcome, StartupFailure):
                 if outcome.final:
                     raise EngineCrashError(outcome.problem, outcome.fix)
-                sign, lines = signs.Sign("", outcome.fix), [f"Error: {outcome.problem}"]
-                outcome = Death(self._engine.progress.stage, "could not go on", sign, lines)
+                sign, lines = signatures.CrashSignature("", outcome.fix), [f"Error: {outcome.problem}"]
+                outcome = EngineCrash(self._engine.progress.phase, "could not go on", sign, lines)
                 self._restarts.on_failed_start(crash=False)
                 self._report(outcome)
             death = outcome
@@ -139,42 +139,42 @@ class Supervisor:
             await self._roster.close(error)
         await self._engines.stop()
 
-    async def _beside_hosts(self, own: Coroutine[Any, Any, T]) -> T | Death | Refusal:
-        return await (self._roster.beside(own, lambda: self._engine.progress.stage) if self._roster else own)
+    async def _beside_hosts(self, own: Coroutine[Any, Any, T]) -> T | EngineCrash | StartupFailure:
+        return await (self._roster.beside(own, lambda: self._engine.progress.phase) if self._roster else own)
 
-    async def _launch(self) -> Ready | Refusal | Death:
+    async def _launch(self) -> Ready | StartupFailure | EngineCrash:
         """An engine whose kernel fails its check is followed by one that leaves that kernel alone."""
         was_safe, config = self.safe_mode, self._choose_mode()
         cache = self._engines.environment["JAX_COMPILATION_CACHE_DIR"]
         cached = self._ready_since and was_safe == self.safe_mode and cache
         # Hosts could not agree on the moment from which each further program may be used.
-        hurry = bool(cached) and self._restarts.in_a_row == 1 and not self._roster
+        fast_restart = bool(cached) and self._restarts.in_a_row == 1 and not self._roster
         while True:
             if self._roster:
                 await self._engines.retire()
                 await self._engines.spawn()
                 await self._roster.complete(self._checkpoint, patient=bool(self._ready_since))
             engine = await self._engines.next()
-            start = msgspec.structs.replace(self._start, config=config, hurry=hurry)
+            start = msgspec.structs.replace(self._start, config=config, fast_restart=fast_restart)
             if self._roster:
                 start = self._roster.launch(start)
-            with Stages(engine.progress.stage) as stages:
+            with StartupProgress(engine.progress.phase) as stages:
                 outcome = await self._beside_hosts(self._engines.load(start, stages.show))
-            assert isinstance(outcome, Ready | Refusal | Death)
+            assert isinstance(outcome, Ready | StartupFailure | EngineCrash)
             if isinstance(outcome, Ready):
                 self.stage_seconds, self._ready_since = stages.seconds, time.monotonic()
                 log_summary(outcome, config, engine.pid, stages.seconds)
                 return outcome
-            if isinstance(outcome, Refusal):
+            if isinstance(outcome, StartupFailure):
                 if outcome.final or not outcome.kernel:
                     return outcome
-                self._start.set_aside[outcome.kernel] = outcome.problem
+                self._start.disabled_kernels[outcome.kernel] = outcome.problem
                 continue
             self._report(outcome)
             if not (outcome.kernel and outcome.crash):
                 self._restarts.on_failed_start(crash=outcome.crash)
                 return outcome
-            self._start.set_aside[outcome.kernel] = f"the engine {outcome.how} while running it"
+            self._start.disabled_kernels[outcome.kernel] = f"the engine {outcome.how} while running it"
 
     def _choose_mode(self) -> Config:
         was, self.safe_mode = self.safe_mode, self._restarts.safe_mode
@@ -190,7 +190,7 @@ class Supervisor:
         )
         return config
 
-    def _report(self, death: Death) -> None:
+    def _report(self, death: EngineCrash) -> None:
         death.report()
         self._on_death(death)
 

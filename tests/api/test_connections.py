@@ -17,8 +17,8 @@ from aiohttp import web
 
 from jaxserve import UnavailableError
 from jaxserve.api import connection_limits
-from jaxserve.api.guard import Tls
-from jaxserve.api.http_connections import listening
+from jaxserve.api.auth import Tls
+from jaxserve.api.http.connections import listening
 from jaxserve.open_files import allow_many_open_files
 from tests.support.checkpoints import expected
 from tests.support.servers import SLOW_STEPS, until

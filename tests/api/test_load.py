@@ -12,9 +12,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve import AsyncClient, DeadlineExceededError, OverloadedError, UnavailableError
-from jaxserve.api.grpc_door import open_grpc
-from jaxserve.api.http_door import open_http
-from jaxserve.config import Config
+from jaxserve.api.grpc.server import open_grpc
+from jaxserve.api.http.server import open_http
+from jaxserve.config.settings import Config
 from jaxserve.frontend.admission import Admission, Ticket
 from jaxserve.frontend.frontend import Frontend
 from jaxserve_client.v1 import inference_pb2 as pb

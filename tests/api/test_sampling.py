@@ -62,7 +62,10 @@ def test_adjusted_requests_in_one_cramped_batch_choose_as_numpy_does_from_the_ra
     for reply, more in zip(replies[2:], asked[2:], strict=True):
         for step, drawn in enumerate(reply.logprobs):
             raw = [each.logprob for each in sorted(drawn.top, key=lambda each: each.token_id)]
-            assert np.argmax(adjusted(raw, prompt, reply.token_ids[:step], early_ids=EOS, **more)) == drawn.token_id
+            assert (
+                np.argmax(adjusted(raw, prompt, reply.token_ids[:step], min_tokens_banned_ids=EOS, **more))
+                == drawn.token_id
+            )
     assert [reply.token_ids for reply in replies[:2]] == [case["token_ids"] for case in REPETITION]
 
 

@@ -17,13 +17,13 @@ TWO_CALLS = 'Hm. [TOOL_CALLS][{"name": "weather", "arguments": {"city": "Å"}}, 
 # A tiny model makes no call by itself, so a request's salt may dictate its reply.
 DICTATED = """
     import json
-    from jaxserve.engine.scheduler import Scheduler
-    def land(self, step, outcome, report, land=Scheduler.land):
+    from jaxserve.engine.scheduler.scheduler import Scheduler
+    def update_from_output(self, step, outcome, report, land=Scheduler.update_from_output):
         for at, draw in enumerate(step.draws):
             if (request := self._running.get(draw.request_id)) and request.order.cache_salt:
                 outcome.tokens[at] = json.loads(request.order.cache_salt)[draw.position - len(request.order.prompt)]
         land(self, step, outcome, report)
-    Scheduler.land = land
+    Scheduler.update_from_output = update_from_output
 """
 
 

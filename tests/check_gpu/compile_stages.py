@@ -5,7 +5,7 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from check_gpu.device import Device
 from check_gpu.stages import attention, attention_speed, quantised
-from jaxserve.engine.absent import absent_gpus
+from jaxserve.engine.devices.aot_topology import absent_gpus
 from jaxserve_kernels.attention import backends, check
 from jaxserve_kernels.quantised import backends as matmuls
 from jaxserve_kernels.quantised.check import random_matrix
@@ -20,7 +20,7 @@ def programs():
     for batch in attention.LLAMA_BATCHES + attention.OTHER_BATCHES:
         inputs = check.random_batch(batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows)
         for backend in ("pallas", "xla"):
-            assert not backends.obstacle(backend, batch.shapes, TARGET)
+            assert not backends.unsupported_reason(backend, batch.shapes, TARGET)
             loaded = backends.load(backend, TARGET)
             yield f"{backend}: {batch.name}", lambda given, a=loaded, w=batch.window: check.run(a, *given, w), inputs
     for case in attention_speed.CASES:

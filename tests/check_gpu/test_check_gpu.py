@@ -121,7 +121,7 @@ WRONG_PAGE = """
     check.run = lambda attention, queries, pool, *rest: run(attention, queries, pool[::-1], *rest)
 """
 IGNORES_TOP_P = """
-    from jaxserve.engine import sampler
+    from jaxserve.engine.runner import sampler
     from check_gpu.stages import tokens
     sampler.kept = lambda odds, options: odds > 0
     del tokens._PLAIN[1:]

@@ -9,14 +9,14 @@ import pytest
 
 from check_gpu.llama import CHECKPOINTS, least_seconds
 from check_gpu.stages.attention_speed import Case
-from jaxserve.checkpoint.hf_config import read_architecture
-from jaxserve.supervisor.environment import rehearsal_environment
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.supervisor.environment import aot_environment
 from jaxserve_sharding.gpus import GPUS
 
 
 def test_the_limits_of_llama_8b_on_an_h100_follow_from_its_published_size():
     """It has 8,030,261,248 weights, of which a step skips the embedding, and 128 KiB of KV a token."""
-    model, h100 = read_architecture(CHECKPOINTS / "llama-3.1-8b-shape"), GPUS["h100"]
+    model, h100 = read_model_config(CHECKPOINTS / "llama-3.1-8b-shape"), GPUS["h100"]
     weight_bytes = 2 * (8_030_261_248 - 128_256 * 4096)
     for streams in (1, 256):
         wanted = (weight_bytes + streams * 1024 * 2**17) / 3352e9
@@ -36,5 +36,5 @@ def test_attention_is_counted_as_flash_attentions_benchmark_counts_it():
 @pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the compile extra")
 def test_every_kernel_that_the_stages_run_compiles_for_an_h100():
     script = Path(__file__).with_name("compile_stages.py")
-    done = subprocess.run([sys.executable, script], env=rehearsal_environment(), capture_output=True, text=True)
+    done = subprocess.run([sys.executable, script], env=aot_environment(), capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]

@@ -5,10 +5,10 @@ import pickle
 import numpy as np
 import pytest
 
-from jaxserve.checkpoint.hf_config import read_architecture
-from jaxserve.config import Config
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
-from jaxserve.frontend.served_model import open_model
+from jaxserve.frontend.inputs.served_model import open_model
 from tests.support.checkpoints import copy, edit_json, edit_tensors
 
 SHARD = "model-00002-of-00003.safetensors"
@@ -82,11 +82,11 @@ def test_a_config_that_cannot_be_followed_is_refused_by_name(tmp_path, changes, 
 def test_settings_that_change_nothing_are_accepted(tmp_path):
     folder = copy("qwen2-tiny", tmp_path)
     edit_json(folder / "config.json", {"rope_scaling": {"type": "yarn", "factor": 2}})
-    plain = read_architecture(folder)
+    plain = read_model_config(folder)
     rope = {"type": "yarn", "factor": 2, "finetuned": True, "extrapolation_factor": 1, "alpha": None}
     harmless = {"is_causal": True, "llama_4_scaling": None, "rope_interleaved": False, "unsloth_fixed": True}
     edit_json(folder / "config.json", harmless | {"rope_scaling": rope, "layer_types": ["full_attention"] * 2})
-    assert read_architecture(folder) == plain
+    assert read_model_config(folder) == plain
 
 
 def test_a_missing_or_integer_tensor_is_named(tmp_path):

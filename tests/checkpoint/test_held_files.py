@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from jaxserve.checkpoint.formats import open_tensors
 from jaxserve.checkpoint.held_files import WeightsChangedError
+from jaxserve.checkpoint.open import open_tensors
 from jaxserve.checkpoint.verified import VerifiedTensors
 from tests.support.checkpoints import CHECKPOINTS, copy
 
@@ -130,7 +130,7 @@ def test_files_are_closed_with_their_last_user():
 def test_a_low_limit_on_open_files_is_raised_or_named(hard, words):
     code = f"""if True:
         import pathlib, resource
-        from jaxserve.checkpoint.formats import open_tensors
+        from jaxserve.checkpoint.open import open_tensors
         resource.setrlimit(resource.RLIMIT_NOFILE, (32, {hard}))
         open_tensors(pathlib.Path({str(CHECKPOINTS / FORMAT_1)!r}))
         print("opened")

@@ -29,14 +29,14 @@ OPEN_MODEL = """
 import json, logging, os, sys
 from jaxserve import StartupError
 from jaxserve.checkpoint import hub
-from jaxserve.config import Config
-from jaxserve.frontend.served_model import open_model
+from jaxserve.config.settings import Config
+from jaxserve.frontend.inputs.served_model import open_model
 
 logging.basicConfig(level="INFO")
 hub.SILENCE_WITH_FALLBACK_SECONDS = hub.SILENCE_WITHOUT_FALLBACK_SECONDS = float(sys.argv[2])
 try:
     model = open_model(Config(**json.loads(sys.argv[1])))
-    answer = {"commit": model.folder.name, "vocab": model.architecture.vocab, "has_template": bool(model.template)}
+    answer = {"commit": model.folder.name, "vocab": model.model_config.vocab, "has_template": bool(model.template)}
 except StartupError as error:
     answer = {"error": str(error)}
 print(json.dumps(answer), flush=True)

@@ -11,16 +11,16 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
-from jaxserve.checkpoint.formats import open_tensors
-from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.checkpoint.loader import Loader
+from jaxserve.checkpoint.open import open_tensors
 from jaxserve.models.matrices import whole_model
-from jaxserve.models.weights import bytes_per_device, list_weights, published_shapes
+from jaxserve.models.weights import bytes_per_device, checkpoint_shapes, list_weights
 from jaxserve_sharding.mesh import make_mesh
 from tests.support.checkpoints import CHECKPOINTS
 
 FOLDER = CHECKPOINTS / "llama3-tiny"
-MODEL = read_architecture(FOLDER)
+MODEL = read_model_config(FOLDER)
 
 
 @pytest.mark.parametrize("devices", [2, 8])
@@ -43,7 +43,7 @@ def peak_while_loading(folder, devices):
     """On a CPU the host holds every device's share, so all the rest must fit in one tensor."""
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
-    model = read_architecture(folder)
+    model = read_model_config(folder)
     mesh, listed = make_mesh(jax.devices()), list_weights(model, whole_model(model, devices))
     loader = Loader(model, open_tensors(folder), "float16")
     loader.place(listed["norm"], mesh)
@@ -58,7 +58,7 @@ def test_the_hosts_memory_peaks_at_the_weights_and_one_tensor(tmp_path, devices)
     sizes = {"vocab_size": 32768, "hidden_size": 1024, "intermediate_size": 8192, "head_dim": 64}
     (tmp_path / "config.json").write_text(json.dumps(json.loads((FOLDER / "config.json").read_text()) | sizes))
     tensors = {
-        name: np.ones(shape, np.float16) for name, shape in published_shapes(read_architecture(tmp_path)).items()
+        name: np.ones(shape, np.float16) for name, shape in checkpoint_shapes(read_model_config(tmp_path)).items()
     }
     save_file(tensors, tmp_path / "model.safetensors")
     with multiprocessing.get_context("spawn").Pool(1) as pool:

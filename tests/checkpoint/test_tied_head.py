@@ -5,8 +5,8 @@ import json
 import numpy as np
 import pytest
 
-from jaxserve.config import Config
-from jaxserve.frontend.served_model import open_model
+from jaxserve.config.settings import Config
+from jaxserve.frontend.inputs.served_model import open_model
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, copy, edit_tensors, variant
 from tests.support.models import against

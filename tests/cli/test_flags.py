@@ -6,8 +6,8 @@ import pytest
 
 from jaxserve.cli import main, serve
 from jaxserve.cli.flags import config_from
-from jaxserve.config import SETTINGS, Config, flag
-from jaxserve.speculation import Speculation
+from jaxserve.config.settings import SETTINGS, Config, flag
+from jaxserve.config.speculative import SpeculativeConfig
 
 ROOT = Path(__file__).parents[2]
 
@@ -51,10 +51,10 @@ def test_adapters_and_quantisation_take_vllms_spellings(parse):
 
 def test_speculation_takes_vllms_json_and_its_defaults(parse):
     given = '{"method":"ngram","num_speculative_tokens":3%s}'
-    assert parse(f"m --speculative-config {given % ''}").speculative_config == Speculation(3, 5, 5)
-    assert parse("m -sc " + given % ',"prompt_lookup_max":4').speculative_config == Speculation(3, 4, 4)
+    assert parse(f"m --speculative-config {given % ''}").speculative_config == SpeculativeConfig(3, 5, 5)
+    assert parse("m -sc " + given % ',"prompt_lookup_max":4').speculative_config == SpeculativeConfig(3, 4, 4)
     nested = "speculative_config:\n  model: ngram\n  num_speculative_tokens: 3\n  prompt_lookup_min: 2"
-    assert parse("m", nested).speculative_config == Speculation(3, 2, 2)
+    assert parse("m", nested).speculative_config == SpeculativeConfig(3, 2, 2)
     assert parse("m", f"speculative-config: {given % ''}") == parse("m", f"speculative-config: '{given % ''}'")
 
 

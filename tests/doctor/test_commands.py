@@ -25,7 +25,8 @@ PLUGIN = f"""
 CPUS_FOR_GPUS = """
     import os
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
-    from jaxserve.engine import devices, xla_options
+    from jaxserve.engine.devices import open as devices
+    from jaxserve.engine.runner import xla_options
     def options(config, real=xla_options.compiler_options):
         global unsafe
         unsafe = "xla_gpu_unsupported_use_all_reduce_one_shot_kernel" not in real(config)
@@ -34,23 +35,24 @@ CPUS_FOR_GPUS = """
     devices.open_devices = lambda _: devices.jax.devices()
 """
 ALL_REDUCE_CRASHES = f"""{CPUS_FOR_GPUS}
-    from jaxserve.engine import trials
-    def crash(mesh, dtype, options, tell, real=trials.check_all_reduce):
+    from jaxserve.engine.devices import self_test
+    def crash(mesh, dtype, options, tell, real=self_test.check_all_reduce):
         real(mesh, dtype, options, tell)
         if unsafe: os.kill(os.getpid(), 11)
-    trials.check_all_reduce = crash
+    self_test.check_all_reduce = crash
 """
 # As XLA does, a program captures its graph on its second call. That fails for the sampler, unless graphs are off.
 CAPTURE_FAILS = f"""{CPUS_FOR_GPUS}
     import dataclasses, itertools
-    from jaxserve.engine import fitting, runner
-    def plan_limits(*arguments, real=fitting.plan_limits, **options):
+    from jaxserve.engine.runner.model_runner import ModelRunner
+    from jaxserve.planning import advice
+    def plan_limits(*arguments, real=advice.plan_limits, **options):
         limits, budgets = real(*arguments, **options)
         return dataclasses.replace(limits, gpu=True), budgets
-    def sample(*arguments, real=runner.Runner._run_sample, calls=itertools.count(1)):
+    def sample(*arguments, real=ModelRunner._run_sample, calls=itertools.count(1)):
         if unsafe and next(calls) == 2: raise RuntimeError("INTERNAL: Failed to instantiate CUDA graph")
         return real(*arguments)
-    fitting.plan_limits, runner.Runner._run_sample = plan_limits, sample
+    advice.plan_limits, ModelRunner._run_sample = plan_limits, sample
 """
 
 
@@ -79,7 +81,7 @@ def test_a_sound_machine_passes_with_real_work_on_its_devices():
 def test_a_taken_port_a_cut_off_shard_and_a_broken_install_are_all_found_in_one_run(server, tmp_path):
     shard = next(copy("llama3-tiny", tmp_path).glob("*.safetensors"))
     shard.write_bytes(shard.read_bytes()[:-9])
-    broken = in_engine(tmp_path / "site", "sys.modules['jaxserve.engine.service'] = None")
+    broken = in_engine(tmp_path / "site", "sys.modules['jaxserve.engine.main'] = None")
     done = jaxserve(
         "doctor", shard.parent, "--device=cpu", *FREE, "--grpc-port", server.address.split(":")[1], env=broken
     )

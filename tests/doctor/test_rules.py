@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxserve.config import Config
+from jaxserve.config.settings import Config
 from jaxserve.doctor.machine import Device, Driver, Machine
 from jaxserve.doctor.rules import judge
 

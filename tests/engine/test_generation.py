@@ -3,7 +3,7 @@
 import jax
 import pytest
 
-from jaxserve.messages import Sampling
+from jaxserve.ipc.messages import SamplingOptions
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, SMOLLM2, expected, smollm2_folder, variant
 
@@ -119,7 +119,7 @@ def cramped():
 
 def test_a_seeded_request_gets_the_same_tokens_alone_in_a_full_batch_preempted_and_resumed(cramped):
     case = expected("llama3-tiny")["cases"][0]
-    samplings = [Sampling(1.0 + seed / 4, top_k=seed * 9, top_p=1 - seed / 30, seed=seed) for seed in range(8)]
+    samplings = [SamplingOptions(1.0 + seed / 4, top_k=seed * 9, top_p=1 - seed / 30, seed=seed) for seed in range(8)]
     alone = [engines.run(cramped, [engines.order(case, sampling)])[0][0] for sampling in samplings]
     assert len({tuple(tokens) for tokens in [*alone, case["token_ids"]]}) == 9
     before = cramped.scheduler.load.preemptions
@@ -141,7 +141,7 @@ def test_serving_compiles_nothing(cramped):
     try:
         for count in (1, 2, 3, 9):
             cases = (expected("llama3-tiny")["cases"] * 3)[:count]
-            engines.run(cramped, [engines.order(case, Sampling(count % 2, count, 0.9, 0.01)) for case in cases])
+            engines.run(cramped, [engines.order(case, SamplingOptions(count % 2, count, 0.9, 0.01)) for case in cases])
         assert compiles == []
         jax.jit(lambda x: x + 1)(0)
         assert compiles, "the listener does not hear compiles"

@@ -5,10 +5,10 @@ import dataclasses
 
 import pytest
 
-from jaxserve.engine import fitting
-from jaxserve.engine.runner import Runner
+from jaxserve.engine.runner.model_runner import ModelRunner
 from jaxserve.engine.startup import Executables
-from jaxserve.messages import Sampling
+from jaxserve.ipc.messages import SamplingOptions
+from jaxserve.planning import advice
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, expected
 
@@ -18,7 +18,7 @@ def calls(monkeypatch):
     """Gives the engine a GPU's limits, and notes each call of a program with the steps that it was made for."""
     made, steps = collections.defaultdict(list), []
 
-    def plan_limits(*arguments, real=fitting.plan_limits, **options):
+    def plan_limits(*arguments, real=advice.plan_limits, **options):
         limits, budgets = real(*arguments, **options)
         return dataclasses.replace(limits, gpu=True), budgets
 
@@ -32,13 +32,13 @@ def calls(monkeypatch):
                 made[programs.stage.last, kind, key] = []
                 table[key] = counted((programs.stage.last, kind, key), program)
 
-    def forward(self, step, *arguments, real=Runner.forward):
+    def forward(self, step, *arguments, real=ModelRunner.forward):
         steps.append(step)
         return real(self, step, *arguments)
 
-    monkeypatch.setattr(fitting, "plan_limits", plan_limits)
+    monkeypatch.setattr(advice, "plan_limits", plan_limits)
     monkeypatch.setattr(Executables, "__init__", load)
-    monkeypatch.setattr(Runner, "forward", forward)
+    monkeypatch.setattr(ModelRunner, "forward", forward)
     return made
 
 
@@ -53,7 +53,7 @@ def test_every_program_runs_twice_on_real_rows_before_ready_and_leaves_no_trace(
         assert len(full) >= 2, "a prompt and a decode row fill the bucket"
         sampled = [step.admissions[0].order.sampling for step in calls[True, "sample", size]]
         assert sum(each.top_p < 1 and each.logprobs is not None for each in sampled) == 2
-        assert sampled.count(Sampling()) >= 2
+        assert sampled.count(SamplingOptions()) >= 2
 
     cases = expected("qwen2-tiny")["cases"]
     outputs, cached = engines.run(engine, [*map(engines.order, cases)])

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from transformers.utils.chat_template_utils import render_jinja_template
 
-from jaxserve.frontend.chat_prompts import ChatPrompts
-from jaxserve.frontend.chat_template import ChatTemplate
-from jaxserve.frontend.escaping import Escaper
+from jaxserve.frontend.inputs.chat_prompts import ChatPrompts
+from jaxserve.tokenizer.chat_template import ChatTemplate
+from jaxserve.tokenizer.escaping import Escaper
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.requests import checked_chat, checked_options
 

@@ -259,7 +259,7 @@ def test_tools_do_not_vanish_from_a_chat_that_has_no_user_turn():
 
 
 def test_a_chat_that_takes_its_template_too_long_is_refused(monkeypatch):
-    monkeypatch.setattr("jaxserve.frontend.chat_prompts.RENDER_CPU_SECONDS", 0.05)
+    monkeypatch.setattr("jaxserve.frontend.inputs.chat_prompts.RENDER_CPU_SECONDS", 0.05)
     cubic = template(_TURN + "{% for a in messages %}{% for b in messages %}{% endfor %}.{% endfor %}")
     with pytest.raises(InvalidRequestError, match="messages are too many"):
         rendered(cubic, [turn("user", "A")] * 5000)

@@ -8,11 +8,11 @@ from pathlib import Path
 import pytest
 
 from jaxserve import InvalidRequestError, StartupError
-from jaxserve.config import Config
-from jaxserve.frontend.detokenizer import decode
-from jaxserve.frontend.orders import Orders
-from jaxserve.frontend.served_model import open_model
-from jaxserve.messages import Sampling
+from jaxserve.config.settings import Config
+from jaxserve.frontend.inputs.processor import InputProcessor
+from jaxserve.frontend.inputs.served_model import open_model
+from jaxserve.ipc.messages import SamplingOptions
+from jaxserve.tokenizer.detokenizer import decode
 from jaxserve_client.requests import checked_options, checked_prompt, checked_request
 from tests.support.checkpoints import CHECKPOINTS, PLAIN, copy, edit_json, expected
 
@@ -155,15 +155,17 @@ def test_defaults_and_every_end_token_come_from_generation_config(tmp_path):
     edit_json(folder / "generation_config.json", published)
 
     def order(settings=(), **asked):
-        orders = Orders(opened(folder, **dict(settings)), 100, 20, None)
+        orders = InputProcessor(opened(folder, **dict(settings)), 100, 20, None)
         return orders.make(checked_request(["a"], asked), [[1, 2]])[0][0]
 
     assert (order().stop_ids, order().max_tokens, order(max_tokens=90).max_tokens) == ({635, 638, 639}, 50, 90)
     assert order(ignore_eos=True).stop_ids == set()
-    assert order(seed=5).sampling == Sampling(0.6, 0, 0.9, 0.0, 5, 0, 1.1, frequency_penalty=0.25, presence_penalty=1.5)
+    assert order(seed=5).sampling == SamplingOptions(
+        0.6, 0, 0.9, 0.0, 5, 0, 1.1, frequency_penalty=0.25, presence_penalty=1.5
+    )
     neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-    assert order(seed=0, temperature=1e-8, top_p=1.0, top_k=640, **neutral).sampling == Sampling(0.01)
-    assert order({"generation_config": "vllm"}, seed=0).sampling == Sampling(1.0)
+    assert order(seed=0, temperature=1e-8, top_p=1.0, top_k=640, **neutral).sampling == SamplingOptions(0.01)
+    assert order({"generation_config": "vllm"}, seed=0).sampling == SamplingOptions(1.0)
 
 
 def test_a_request_can_steer_the_template():
@@ -214,7 +216,7 @@ def test_the_files_beside_a_tokenizer_give_the_ids_end_token_and_text_of_transfo
 
 
 def prompt_of(model, prompt, context=100, **asked):
-    [ids] = Orders(model, context, 20, None).encode(checked_request([checked_prompt(prompt)], asked))
+    [ids] = InputProcessor(model, context, 20, None).encode(checked_request([checked_prompt(prompt)], asked))
     return ids
 
 

@@ -11,14 +11,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from jaxserve import UnavailableError
-from jaxserve.config import Config
-from jaxserve.frontend import detokenizer
-from jaxserve.frontend.generation import Generation
-from jaxserve.frontend.orders import Orders
-from jaxserve.frontend.served_model import open_model
-from jaxserve.frontend.stop_strings import StopStrings
-from jaxserve.frontend.stream import Stream
-from jaxserve.frontend.waker import Waker
+from jaxserve.config.settings import Config
+from jaxserve.frontend.inputs.processor import InputProcessor
+from jaxserve.frontend.inputs.served_model import open_model
+from jaxserve.frontend.outputs.choice import ChoiceStream
+from jaxserve.frontend.outputs.request_stream import RequestStream
+from jaxserve.frontend.outputs.stop_strings import StopStrings
+from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
+from jaxserve.tokenizer import detokenizer
 from jaxserve_client.replies import join
 from jaxserve_client.requests import checked_request
 from tests.support.checkpoints import CHECKPOINTS, PLAIN, copy, expected
@@ -39,9 +39,9 @@ def library_decode(path, ids):
 
 def opened(name, prompt, count, **asked):
     request = checked_request([prompt], {"max_tokens": count, **asked})
-    [[order]] = Orders(model(name), 512, 20, None).make(request, [prompt])
-    stream = Stream(order, request.sampling, model(name).tokenizer)
-    return stream, Generation("id", [[stream]], request.sampling, model(name).tokenizer, Waker())
+    [[order]] = InputProcessor(model(name), 512, 20, None).make(request, [prompt])
+    stream = ChoiceStream(order, request.sampling, model(name).tokenizer)
+    return stream, RequestStream("id", [[stream]], request.sampling, model(name).tokenizer, WriteScheduler())
 
 
 def chunks(name, prompt, tokens, **asked):

@@ -7,16 +7,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxserve.config import Config
-from jaxserve.engine.batch import Limits, Outcome
-from jaxserve.engine.loop import Engine
-from jaxserve.engine.scheduler import Scheduler
-from jaxserve.frontend.generation import Generation
+from jaxserve.config.settings import Config
+from jaxserve.engine.core import EngineCore
+from jaxserve.engine.scheduler.scheduler import Scheduler
+from jaxserve.engine.scheduler.step import StepOutput
+from jaxserve.frontend.crash_isolation import CrashIsolation
+from jaxserve.frontend.engine_client import EngineClient
+from jaxserve.frontend.inputs.processor import InputProcessor
 from jaxserve.frontend.metrics import Metrics
-from jaxserve.frontend.orders import Orders
-from jaxserve.frontend.stream import Stream
-from jaxserve.frontend.suspects import Suspects
-from jaxserve.frontend.traffic import Traffic
+from jaxserve.frontend.outputs.choice import ChoiceStream
+from jaxserve.frontend.outputs.request_stream import RequestStream
+from jaxserve.planning.limits import Limits
 from jaxserve_client.requests import checked_request
 from tests.support.grammars import opened
 
@@ -26,7 +27,7 @@ SLOTS, LENGTH = 4, 30
 def serve(count, kills):
     """Each step gives a token to the oldest streams that the engine has. Returns who was blamed, and the deaths."""
     tokens, blamed, deaths = dict.fromkeys(range(count), 0), [], 0
-    suspects, given, steps = Suspects(tokens.get), set(tokens), 0
+    suspects, given, steps = CrashIsolation(tokens.get), set(tokens), 0
     while tokens:
         given |= {suspects.call_next()}
         given |= set() if suspects.in_trial else set(tokens)
@@ -63,7 +64,7 @@ def test_three_deaths_of_other_causes_blame_nobody_whenever_they_come(count, gap
 
 
 def test_kills_from_outside_blame_nobody_however_many():
-    suspects = Suspects(lambda key: 0)
+    suspects = CrashIsolation(lambda key: 0)
     for _ in range(10):
         assert suspects.on_death([7], from_outside=True) is None
         suspects.call_next()
@@ -93,7 +94,7 @@ class FrailDevice:
 
     def finish(self, masks):
         count = len(self.steps.popleft().draws)
-        return lambda: Outcome([5] * count, [None] * count, [])
+        return lambda: StepOutput([5] * count, [None] * count, [])
 
 
 @pytest.mark.parametrize("fatal_token", [0, 7])
@@ -101,15 +102,15 @@ class FrailDevice:
 def test_a_killer_that_starts_before_many_older_streams_is_found_and_they_finish(lists, fatal_token):
     """The front end's traffic and the scheduler are the real ones."""
     model = opened("llama3-tiny")
-    orders, sent = Orders(model, 400, 20, 0), deque()
+    orders, sent = InputProcessor(model, 400, 20, 0), deque()
     metrics = Metrics(Config(model="tiny"))
-    traffic = Traffic(sent.append, metrics)
+    traffic = EngineClient(sent.append, metrics)
 
     def ask(prompts, **asked):
         request = checked_request(prompts, {"max_tokens": 12, **asked})
         made = orders.make(request, prompts)
-        streams = [[Stream(order, request.sampling, model.tokenizer) for order in group] for group in made]
-        generation = Generation("", streams, request.sampling, model.tokenizer, SimpleNamespace(wake=lambda _: None))
+        streams = [[ChoiceStream(order, request.sampling, model.tokenizer) for order in group] for group in made]
+        generation = RequestStream("", streams, request.sampling, model.tokenizer, SimpleNamespace(wake=lambda _: None))
         traffic.add(generation, 0)
         return generation
 
@@ -118,14 +119,14 @@ def test_a_killer_that_starts_before_many_older_streams_is_found_and_they_finish
     deaths = 0
     while traffic.live:
         scheduler = Scheduler(Limits(64, SLOTS, 100, 16, 400), prefix_caching=True)
-        engine = Engine(scheduler, FrailDevice(fatal_token), lambda order: None)
+        engine = EngineCore(scheduler, FrailDevice(fatal_token), lambda order: None)
         engine.announce = traffic.on_report
         traffic.on_new_engine(SimpleNamespace(max_length=400))
         try:
             while traffic.live:
                 while sent:
                     engine.take(sent.popleft())
-                traffic.on_report(engine.turn())
+                traffic.on_report(engine.step())
         except Killed:
             deaths += 1
             assert deaths <= 5

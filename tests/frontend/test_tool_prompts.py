@@ -6,7 +6,7 @@ import re
 import pytest
 
 from jaxserve import InvalidRequestError
-from jaxserve.frontend.tools import formats
+from jaxserve.parsers.tools import registry
 from jaxserve_client.requests import checked_options, checked_prompt, checked_request
 from tests.support.checkpoints import copy, edit_json
 from tests.support.grammars import opened
@@ -57,11 +57,11 @@ def test_llamas_templates_get_one_call_a_turn_each_before_its_result():
 
 
 def test_the_format_is_the_templates_unless_the_flag_names_another():
-    wanted = [formats.HERMES, formats.LLAMA, formats.MISTRAL, formats.MISTRAL_SPACED]
-    wanted += [formats.MISTRAL_WITH_ID, formats.MISTRAL_BY_NAME]
+    wanted = [registry.HERMES, registry.LLAMA, registry.MISTRAL, registry.MISTRAL_SPACED]
+    wanted += [registry.MISTRAL_WITH_ID, registry.MISTRAL_BY_NAME]
     assert [format_of(opened("llama3-tiny", chat_template=each)) for each in TEMPLATES.values()] == wanted
     flagged = [opened("llama3-tiny", chat_template=each, tool_call_parser="mistral") for each in TEMPLATES.values()]
-    assert [*map(format_of, flagged)] == [formats.MISTRAL] * 3 + wanted[3:]
+    assert [*map(format_of, flagged)] == [registry.MISTRAL] * 3 + wanted[3:]
 
 
 def test_with_a_format_that_is_not_known_a_call_can_only_be_forced():
@@ -89,7 +89,7 @@ def test_a_models_template_for_tools_is_used_only_with_tools(tmp_path, in_a_file
     if in_a_file:
         (folder / "additional_chat_templates").mkdir()
         (folder / "additional_chat_templates" / "tool_use.jinja").write_text(TEMPLATES["llama"])
-    assert rendered(opened(folder), CHAT[:1], []) == "plain Rain?" and format_of(opened(folder)) == formats.LLAMA
+    assert rendered(opened(folder), CHAT[:1], []) == "plain Rain?" and format_of(opened(folder)) == registry.LLAMA
 
 
 @pytest.mark.parametrize(

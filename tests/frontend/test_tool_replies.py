@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxserve.frontend.tools import formats
-from jaxserve.frontend.tools.calling import Calling
-from jaxserve.frontend.tools.parser import CallParser
+from jaxserve.parsers.tools import registry
+from jaxserve.parsers.tools.grammar import Calling
+from jaxserve.parsers.tools.stream_parser import CallParser
 from jaxserve_client.replies import join_calls
 from jaxserve_client.tools import checked_tools
 from tests.support.checkpoints import copy, edit_json
@@ -25,11 +25,11 @@ def as_json(calls, key="arguments"):
 
 # Each format, and how its models write calls.
 FORMATS = {
-    "hermes": (formats.HERMES, lambda calls: "\n".join(f"<tool_call>\n{c}\n</tool_call>" for c in as_json(calls))),
-    "llama": (formats.LLAMA, lambda calls: "; ".join(as_json(calls, "parameters"))),
-    "mistral": (formats.MISTRAL, lambda calls: f"[TOOL_CALLS][{', '.join(as_json(calls))}]"),
+    "hermes": (registry.HERMES, lambda calls: "\n".join(f"<tool_call>\n{c}\n</tool_call>" for c in as_json(calls))),
+    "llama": (registry.LLAMA, lambda calls: "; ".join(as_json(calls, "parameters"))),
+    "mistral": (registry.MISTRAL, lambda calls: f"[TOOL_CALLS][{', '.join(as_json(calls))}]"),
     "mistral-by-name": (
-        formats.MISTRAL_BY_NAME,
+        registry.MISTRAL_BY_NAME,
         lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(given)}" for name, given in calls),
     ),
 }

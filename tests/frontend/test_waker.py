@@ -1,6 +1,6 @@
 import asyncio
 
-from jaxserve.frontend.waker import Waker
+from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
 
 
 def passes_until_woken(waker, urgent, idle):
@@ -18,11 +18,11 @@ def passes_until_woken(waker, urgent, idle):
 
 
 def test_a_few_readers_are_woken_at_once_and_many_in_turn():
-    assert passes_until_woken(Waker(), 16, 0) == [0] * 16
-    passes = passes_until_woken(Waker(passes_each=1), 100, 0)
+    assert passes_until_woken(WriteScheduler(), 16, 0) == [0] * 16
+    passes = passes_until_woken(WriteScheduler(passes_each=1), 100, 0)
     assert passes == sorted(passes) and 100 - 24 <= passes[-1] <= 100
 
 
 def test_the_keep_alives_of_a_long_queue_hold_up_no_token_and_all_come():
-    passes = passes_until_woken(Waker(), 36, 1000)
+    passes = passes_until_woken(WriteScheduler(), 36, 1000)
     assert max(passes[1000:]) == 1 and passes[0] == 0

@@ -16,13 +16,13 @@ from jaxserve_kernels.attention import check
 from jaxserve_kernels.attention.paged import Shapes
 from jaxserve_kernels.native import check as product_check
 from jaxserve_kernels.native import library
-from jaxserve_kernels.native.calls import NativeAttention, NativeProduct
+from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul
 from tests.support.attention import TOLERANCES, batches, dense, error
 
 
 @pytest.fixture(autouse=True, scope="module")
 def built():
-    assert library.obstacle() is None
+    assert library.unsupported_reason() is None
 
 
 @pytest.mark.parametrize(
@@ -39,7 +39,7 @@ def built():
 def test_the_product_matches_numpy_with_any_number_of_rows_in_use(dtype, kind, result, shape):
     (rows, inputs, outs), rng = shape, np.random.default_rng(0)
     weight = (rng.integers(-128, 128, (outs, inputs)) / (1 if kind == "int8" else 7)).astype(kind)
-    product = jax.jit(NativeProduct(), static_argnums=2)
+    product = jax.jit(NativeMatmul(), static_argnums=2)
     for used in {*range(10), 16, 17, 40, 63, 64, 65, rows - 1, rows} & {*range(rows + 1)}:
         x = rng.standard_normal((rows, inputs)).astype(dtype)
         x[used:], x[2:3] = 0, 0
@@ -54,14 +54,14 @@ def test_the_product_matches_numpy_with_any_number_of_rows_in_use(dtype, kind, r
 def test_nan_in_one_row_of_a_product_reaches_no_other(rows):
     x = np.ones((rows, 50), jnp.bfloat16)
     x[-1], x[[1, -1], 49] = 0, np.nan
-    made = np.asarray(NativeProduct()(x, np.ones((5, 50), jnp.bfloat16), jnp.bfloat16), np.float32)
+    made = np.asarray(NativeMatmul()(x, np.ones((5, 50), jnp.bfloat16), jnp.bfloat16), np.float32)
     assert np.isnan(made[[1, -1]]).all() and (made[[0, *range(2, rows - 1)]] == 50).all()
 
 
 def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_with_a_matrix_unit():
     def native(rows, dtype):
         x = jnp.zeros((rows, 8), dtype)
-        return "jaxserve_product" in str(jax.make_jaxpr(NativeProduct(True), static_argnums=2)(x, x, x.dtype))
+        return "jaxserve_product" in str(jax.make_jaxpr(NativeMatmul(True), static_argnums=2)(x, x, x.dtype))
 
     assert [native(64, "bfloat16"), native(65, "bfloat16"), native(65, "float32")] == [True, False, True]
 
@@ -103,9 +103,9 @@ def test_nan_in_one_row_reaches_none_that_shares_its_prefix():
 
 def test_the_check_at_start_up_finds_one_wrong_weight():
     def faulty(x, weight, result):
-        return NativeProduct()(x, weight.at[100, 1189].add(8), result)
+        return NativeMatmul()(x, weight.at[100, 1189].add(8), result)
 
-    assert product_check.disagreement(NativeProduct(), "bfloat16") is None
+    assert product_check.disagreement(NativeMatmul(), "bfloat16") is None
     assert "off by" in product_check.disagreement(faulty, "bfloat16")
 
 

@@ -88,7 +88,7 @@ def test_a_kernel_that_is_broken_on_purpose_fails_that_test(apart, fault, batch)
     ],
 )
 def test_unusual_shapes_have_layouts_on_both_generations(apart, gpu, shapes, window):
-    assert backends.obstacle("pallas", shapes, backends.Target(GPUS[gpu].capability[0], 1, None)) is None
+    assert backends.unsupported_reason("pallas", shapes, backends.Target(GPUS[gpu].capability[0], 1, None)) is None
     assert apart(pallas.lower, gpu, shapes, window) == 2
 
 

@@ -12,8 +12,8 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxserve import Client, UnavailableError
-from jaxserve.frontend import grammar_checks
-from jaxserve.grammars.outline import Outline, Part
+from jaxserve.frontend.inputs import grammar_compiler
+from jaxserve.grammars.spec import GrammarSpec, Part
 from jaxserve.supervisor import children
 from jaxserve.supervisor.process import EngineProcess
 from jaxserve_client.errors import InternalError
@@ -145,7 +145,7 @@ def check_grammar(monkeypatch, faults):
     """Sends each new checker the next of these signals. Returns the verdict, and the checkers' ids."""
     pids = []
 
-    async def spawn(vocabulary, real=grammar_checks._spawn):
+    async def spawn(vocabulary, real=grammar_compiler._spawn):
         process = await real(vocabulary)
         if len(pids) < len(faults):
             os.kill(process.pid, faults[len(pids)])
@@ -153,14 +153,16 @@ def check_grammar(monkeypatch, faults):
         return process
 
     async def check():
-        checks = grammar_checks.GrammarChecks()
+        checks = grammar_compiler.GrammarChecks()
         try:
-            return await checks.grammar(Outline((Part("regex", "[a-z]+", "regex"),)), opened("llama3-tiny").vocabulary)
+            return await checks.grammar(
+                GrammarSpec((Part("regex", "[a-z]+", "regex"),)), opened("llama3-tiny").vocabulary
+            )
         finally:
             await checks.close()
 
     with monkeypatch.context() as patch:
-        patch.setattr(grammar_checks, "_spawn", spawn)
+        patch.setattr(grammar_compiler, "_spawn", spawn)
         return asyncio.run(check()), pids
 
 
@@ -172,7 +174,7 @@ def test_a_grammar_is_checked_again_if_its_checker_is_stopped_or_killed(monkeypa
 
 def test_checkers_that_never_answer_miss_their_deadline(monkeypatch):
     monkeypatch.setattr(children, "is_stopped", lambda _: False)  # As for one in a frozen cgroup.
-    monkeypatch.setattr(grammar_checks, "DEADLINE_SECONDS", 0.2)
+    monkeypatch.setattr(grammar_compiler, "DEADLINE_SECONDS", 0.2)
     with pytest.raises(InternalError, match="4 grammar checkers in a row were lost"):
         check_grammar(monkeypatch, [signal.SIGSTOP] * 4)
 

@@ -1,6 +1,6 @@
 import pytest
 
-from jaxserve.config import Config
+from jaxserve.config.settings import Config
 from jaxserve.supervisor.environment import engine_environment, has_nvidia_gpu
 
 

@@ -91,15 +91,15 @@ def test_an_engine_that_cannot_import_its_packages_says_so(serve):
 WRONG_SUMS = """
     import jax
     jit = jax.jit
-    from jaxserve.engine import trials
+    from jaxserve.engine.devices import self_test
     class Lossy:
         device_put = staticmethod(jax.device_put)
         jit = staticmethod(lambda add_up, **options: jit(lambda parts: add_up(parts[1:]), **options))
-    trials.jax = Lossy
+    self_test.jax = Lossy
 """
 ALL_REDUCE_HANGS = f"""{WRONG_SUMS}
     import time
-    trials.DEADLINE, Lossy.jit = 1, lambda *_, **__: time.sleep(600)
+    self_test.DEADLINE, Lossy.jit = 1, lambda *_, **__: time.sleep(600)
 """
 
 
@@ -114,10 +114,11 @@ def test_a_mesh_whose_all_reduce_is_wrong_or_hangs_never_serves(serve, code, how
 
 KERNEL_ABORTS = """
     import os
-    from jaxserve.engine import kernel_choice, startup
+    from jaxserve.engine import startup
+    from jaxserve.engine.devices import backends as kernel_choice
     choose = startup.choose_kernels
     startup.choose_kernels = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
-    kernel_choice.backends.obstacle = lambda *_: None
+    kernel_choice.backends.unsupported_reason = lambda *_: None
     kernel_choice.check.disagreement = lambda *_, **__: os.abort()
 """
 

@@ -3,10 +3,10 @@
 import pytest
 
 from jaxserve import LLM
-from jaxserve.config import Config
-from jaxserve.engine.trials import judge_bandwidth
+from jaxserve.config.settings import Config
+from jaxserve.engine.devices.self_test import judge_bandwidth
 from jaxserve.errors import StartupError
-from jaxserve.supervisor.facts import host_facts, mismatch
+from jaxserve.supervisor.multihost.fingerprint import host_facts, mismatch
 from tests.support.checkpoints import copy, edit_json, edit_tensors
 from tests.support.servers import reserved_port, until
 

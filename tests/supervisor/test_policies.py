@@ -2,8 +2,8 @@
 
 import pytest
 
-from jaxserve.supervisor import death, signs
-from jaxserve.supervisor.restarts import Restarts
+from jaxserve.supervisor.crash import report, signatures
+from jaxserve.supervisor.restart_policy import RestartPolicy
 
 
 # The texts are in the words of CUDA, NCCL, XLA and Python.
@@ -13,43 +13,53 @@ from jaxserve.supervisor.restarts import Restarts
         (
             None,
             "XlaRuntimeError: RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes",
-            signs.DEVICE_MEMORY,
+            signatures.DEVICE_MEMORY,
         ),
-        (None, "CUBLAS_STATUS_ALLOC_FAILED", signs.DEVICE_MEMORY),
-        (None, "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 9 GiB", signs.HOST_MEMORY),
-        ("SIGABRT", "terminate called after throwing an instance of 'std::bad_alloc'", signs.HOST_MEMORY),
-        ("SIGABRT", "CUDA_ERROR_ILLEGAL_ADDRESS\nNCCL operation ncclGroupEnd() failed", signs.ILLEGAL_ACCESS),
-        (None, "CUDA error: no kernel image is available for execution on the device", signs.NO_KERNEL_IMAGE),
-        (None, "CUDA driver version is insufficient for CUDA runtime version", signs.OLD_DRIVER),
-        (None, "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", signs.OLD_DRIVER),
-        (None, "INTERNAL: NCCL operation ncclAllReduce(...) failed: unhandled system error", signs.COLLECTIVE),
-        ("SIGABRT", "Termination timeout for `all reduce` of 40 seconds exceeded", signs.COLLECTIVE),
-        (None, "NCCL WARN Error while creating shared memory segment /dev/shm/nccl-abc", signs.SHARED_MEMORY),
-        (None, "CUBLAS_STATUS_EXECUTION_FAILED", signs.CUBLAS),
-        ("SIGFPE", "", signs.CUBLAS),
-        (None, "INTERNAL: Failed to end stream capture: CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", signs.CUDA_GRAPH),
-        (None, "Failed to add conditional node to a CUDA graph: CUDA_ERROR_NOT_SUPPORTED", signs.CUDA_GRAPH),
-        (None, "Underlying backend ran out of memory trying to instantiate command buffer with 9", signs.CUDA_GRAPH),
-        (None, "Failed to launch CUDA graph: CUDA_ERROR_ILLEGAL_ADDRESS", signs.ILLEGAL_ACCESS),
-        (None, "CUDA_ERROR_ECC_UNCORRECTABLE", signs.HARDWARE),
-        (None, "ModuleNotFoundError: No module named 'jaxserve'", signs.IMPORT),
-        ("SIGKILL", "a warning that it was nearly out of memory", signs.OUTSIDE),
-        ("SIGSEGV", 'File "nccl.py", line 3 in all_reduce', signs.UNKNOWN),
+        (None, "CUBLAS_STATUS_ALLOC_FAILED", signatures.DEVICE_MEMORY),
+        (None, "numpy._core._exceptions._ArrayMemoryError: Unable to allocate 9 GiB", signatures.HOST_MEMORY),
+        ("SIGABRT", "terminate called after throwing an instance of 'std::bad_alloc'", signatures.HOST_MEMORY),
+        ("SIGABRT", "CUDA_ERROR_ILLEGAL_ADDRESS\nNCCL operation ncclGroupEnd() failed", signatures.ILLEGAL_ACCESS),
+        (None, "CUDA error: no kernel image is available for execution on the device", signatures.NO_KERNEL_IMAGE),
+        (None, "CUDA driver version is insufficient for CUDA runtime version", signatures.OLD_DRIVER),
+        (None, "CUDA_ERROR_UNSUPPORTED_PTX_VERSION", signatures.OLD_DRIVER),
+        (None, "INTERNAL: NCCL operation ncclAllReduce(...) failed: unhandled system error", signatures.COLLECTIVE),
+        ("SIGABRT", "Termination timeout for `all reduce` of 40 seconds exceeded", signatures.COLLECTIVE),
+        (None, "NCCL WARN Error while creating shared memory segment /dev/shm/nccl-abc", signatures.SHARED_MEMORY),
+        (None, "CUBLAS_STATUS_EXECUTION_FAILED", signatures.CUBLAS),
+        ("SIGFPE", "", signatures.CUBLAS),
+        (None, "INTERNAL: Failed to end stream capture: CUDA_ERROR_STREAM_CAPTURE_INVALIDATED", signatures.CUDA_GRAPH),
+        (None, "Failed to add conditional node to a CUDA graph: CUDA_ERROR_NOT_SUPPORTED", signatures.CUDA_GRAPH),
+        (
+            None,
+            "Underlying backend ran out of memory trying to instantiate command buffer with 9",
+            signatures.CUDA_GRAPH,
+        ),
+        (None, "Failed to launch CUDA graph: CUDA_ERROR_ILLEGAL_ADDRESS", signatures.ILLEGAL_ACCESS),
+        (None, "CUDA_ERROR_ECC_UNCORRECTABLE", signatures.HARDWARE),
+        (None, "ModuleNotFoundError: No module named 'jaxserve'", signatures.IMPORT),
+        ("SIGKILL", "a warning that it was nearly out of memory", signatures.OUTSIDE),
+        ("SIGSEGV", 'File "nccl.py", line 3 in all_reduce', signatures.UNKNOWN),
     ],
 )
 def test_a_known_sign_gives_its_cause(signal, line, sign):
-    assert signs.read_signs("serving", signal, line.split("\n"), gpu=True, hung=False, oom_kill=False) == sign
+    assert signatures.read_signs("serving", signal, line.split("\n"), gpu=True, hung=False, oom_kill=False) == sign
 
 
 def test_the_host_is_out_of_memory_if_the_kernel_killed_or_there_is_no_gpu():
-    assert signs.read_signs("serving", "SIGKILL", [], gpu=True, hung=False, oom_kill=True) == signs.HOST_MEMORY
+    assert (
+        signatures.read_signs("serving", "SIGKILL", [], gpu=True, hung=False, oom_kill=True) == signatures.HOST_MEMORY
+    )
     lines = ["RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes"]
-    assert signs.read_signs("compiling", None, lines, gpu=False, hung=False, oom_kill=False) == signs.HOST_MEMORY
+    assert (
+        signatures.read_signs("compiling", None, lines, gpu=False, hung=False, oom_kill=False) == signatures.HOST_MEMORY
+    )
 
 
 def test_the_termination_log_keeps_the_cause_within_what_kubernetes_reads_and_is_never_created(tmp_path, monkeypatch):
-    monkeypatch.setattr(death, "TERMINATION_LOG", tmp_path / "log")
-    lost = death.Death("serving", "exited with status 1", signs.UNKNOWN, ["龙" * 999] * 50 + ["KeyError: 'private'"])
+    monkeypatch.setattr(report, "TERMINATION_LOG", tmp_path / "log")
+    lost = report.EngineCrash(
+        "serving", "exited with status 1", signatures.UNKNOWN, ["龙" * 999] * 50 + ["KeyError: 'private'"]
+    )
     lost.report()
     assert not (tmp_path / "log").exists()
     (tmp_path / "log").write_text("x" * 9999)
@@ -61,7 +71,7 @@ def test_the_termination_log_keeps_the_cause_within_what_kubernetes_reads_and_is
 
 
 def test_deaths_in_a_row_back_off_and_then_end_but_tokens_or_a_long_life_start_the_count_again():
-    restarts, pauses = Restarts(gpu=False), []
+    restarts, pauses = RestartPolicy(gpu=False), []
     for made_tokens, lived in [(False, 1)] * 4 + [(True, 1), (False, 1), (False, 61)] + [(False, 1)] * 5:
         restarts.on_death(0, crash=True, made_tokens=made_tokens, lived=lived)
         pauses.append(restarts.pause)
@@ -73,7 +83,7 @@ def test_deaths_in_a_row_back_off_and_then_end_but_tokens_or_a_long_life_start_t
     [([0, 200], True, False), ([0, 200, 500], True, True), ([0, 400, 800], True, False), ([0, 1, 2], False, False)],
 )
 def test_a_gpu_engine_that_crashes_again_and_again_brings_safe_mode_unless_a_request_did_it(times, crash, safe):
-    restarts = Restarts(gpu=True)
+    restarts = RestartPolicy(gpu=True)
     for now in times:
         restarts.on_death(now, crash=crash, made_tokens=True, lived=1)
     assert restarts.safe_mode == safe
@@ -82,7 +92,7 @@ def test_a_gpu_engine_that_crashes_again_and_again_brings_safe_mode_unless_a_req
 
 
 def test_a_server_on_which_every_request_is_blamed_ends():
-    restarts, blamed = Restarts(gpu=False), 0
+    restarts, blamed = RestartPolicy(gpu=False), 0
     while restarts.in_a_row == 0 or restarts.pause is not None:
         for _ in range(4):
             restarts.on_death(0, crash=True, made_tokens=False, lived=1)

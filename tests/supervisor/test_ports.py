@@ -8,7 +8,7 @@ import pytest
 
 CROWDED = """
 import socket, subprocess, pytest
-from jaxserve.supervisor.ports import reserve_port
+from jaxserve.supervisor.multihost.ports import reserve_port
 
 subprocess.run("ip link set lo up && echo 40000 40001 > /proc/sys/net/ipv4/ip_local_port_range", shell=True, check=True)
 reservation = reserve_port("127.0.0.1")

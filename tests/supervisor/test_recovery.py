@@ -26,7 +26,7 @@ CASES = expected("llama3-tiny")["cases"]
 FAULTS = f"""{SLOW_STEPS}
     import os, pathlib, signal
     from jaxserve.engine import startup
-    from jaxserve.engine.pipeline import Pipeline
+    from jaxserve.engine.runner.pipeline import Pipeline
     here = pathlib.Path(__file__).parent
     def fail(*_): raise RuntimeError("CUDA_ERROR_ILLEGAL_ADDRESS in a secret place")
     signal.signal(signal.SIGUSR1, fail)
@@ -40,9 +40,9 @@ FAULTS = f"""{SLOW_STEPS}
 """
 QUICK = """
     from jaxserve.frontend import frontend
-    from jaxserve.supervisor import engines, restarts
-    frontend.TICK_SECONDS, engines.SPARE_AFTER_SECONDS = 0.1, 0
-    restarts.PAUSES = tuple(pause / 10 for pause in restarts.PAUSES)
+    from jaxserve.supervisor import restart_policy, standby
+    frontend.TICK_SECONDS, standby.SPARE_AFTER_SECONDS = 0.1, 0
+    restart_policy.PAUSES = tuple(pause / 10 for pause in restart_policy.PAUSES)
 """
 
 ASKED = [

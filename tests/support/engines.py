@@ -4,29 +4,29 @@ import itertools
 
 import jax
 
-from jaxserve.checkpoint.formats import open_checked_tensors
-from jaxserve.checkpoint.hf_config import read_architecture
-from jaxserve.config import Config
-from jaxserve.engine.batch import Limits
-from jaxserve.engine.programs import Programs
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.checkpoint.open import open_checked_tensors
+from jaxserve.config.settings import Config
+from jaxserve.engine.runner.programs import Programs
 from jaxserve.engine.startup import start_engine
-from jaxserve.messages import Add, Sampling, Start
-from jaxserve.models.linear import Runtime
+from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start
+from jaxserve.layers.linear import Runtime
 from jaxserve.models.matrices import whole_model
+from jaxserve.planning.limits import Limits
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import xla
 from jaxserve_kernels.native import library
-from jaxserve_kernels.native.calls import NativeAttention, NativeProduct
-from jaxserve_kernels.quantised.backends import Products
+from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul
+from jaxserve_kernels.quantised.backends import QuantisedMatmuls
 from jaxserve_sharding.mesh import make_mesh
 
-GREEDY, PLAIN_PRODUCTS = Sampling(), Products()
+GREEDY, PLAIN_PRODUCTS = SamplingOptions(), QuantisedMatmuls()
 _ids = itertools.count()
 
 
 def opened(folder, config):
     """The tensors, and the architecture as they show it to be."""
-    model = read_architecture(folder, config)
+    model = read_model_config(folder, config)
     return open_checked_tensors(folder, model)
 
 
@@ -38,7 +38,9 @@ def start(folder, **settings):
 def order(case, sampling=GREEDY, done=0, adapter=""):
     """Asks for as many tokens as the reference has, with the first `done` of them already made."""
     tokens = case["token_ids"]
-    return Add(next(_ids), case["prompt_token_ids"], tokens[:done], len(tokens), frozenset(), sampling, adapter=adapter)
+    return EngineRequest(
+        next(_ids), case["prompt_token_ids"], tokens[:done], len(tokens), frozenset(), sampling, adapter=adapter
+    )
 
 
 def run(engine, orders):
@@ -47,7 +49,7 @@ def run(engine, orders):
     for each in orders:
         engine.scheduler.add(each)
     while not engine.idle:
-        report = engine.turn()
+        report = engine.step()
         cached |= report.started
         for request_id, token in zip(report.ids, report.tokens, strict=True):
             outputs[request_id].append(token)
@@ -56,8 +58,8 @@ def run(engine, orders):
 
 
 def programs(folder, dtype, *, devices=1, pages=16, products=PLAIN_PRODUCTS, native=False, **settings):
-    assert not (native and library.obstacle())
-    kernels = (NativeProduct(), NativeAttention()) if native else (matmul.on_cpu, xla.FOR_CPU)
+    assert not (native and library.unsupported_reason())
+    kernels = (NativeMatmul(), NativeAttention()) if native else (matmul.on_cpu, xla.FOR_CPU)
     runtime = Runtime(make_mesh(jax.devices()[:devices]), *kernels, products)
     model = opened(folder, Config(**settings))[1]
     return Programs(model, whole_model(model, devices), runtime, Limits(64, 4, pages, 16, 256), dtype, {})

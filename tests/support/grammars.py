@@ -5,14 +5,14 @@ import random
 
 import numpy as np
 
-from jaxserve.config import Config
-from jaxserve.engine.guides import Guides
-from jaxserve.frontend.orders import Orders
-from jaxserve.frontend.served_model import open_model
-from jaxserve.frontend.stream import Stream
-from jaxserve.frontend.tools.calling import outline
+from jaxserve.config.settings import Config
+from jaxserve.engine.scheduler.grammar_masks import GrammarPool
+from jaxserve.frontend.inputs.processor import InputProcessor
+from jaxserve.frontend.inputs.served_model import open_model
+from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.grammars import lark
 from jaxserve.grammars.matching import open_vocabulary
+from jaxserve.parsers.tools.grammar import outline
 from jaxserve_client.requests import checked_prompt, checked_request
 from tests.support.checkpoints import CHECKPOINTS
 
@@ -29,15 +29,15 @@ class Walk:
         self._calling = model.calling(request, model.tokenizer.encode(prompt, False))
         wanted = outline(request.structure, self._calling, model.tokenizer.special)
         self.verdict = lark.write(wanted, open_vocabulary(model.vocabulary))
-        self._guides = Guides()
+        self._guides = GrammarPool()
         self._guides.learn(model.vocabulary)
 
     def begin(self):
         assert isinstance(self.verdict, str), self.verdict
-        [[order]] = Orders(self._model, 400, 20, 0).make(self._request, [[1]], grammar=self.verdict)
+        [[order]] = InputProcessor(self._model, 400, 20, 0).make(self._request, [[1]], grammar=self.verdict)
         self._guide = self._guides.guide(order)
         self._guides.collect(wait=60)
-        self.stream = Stream(order, self._request.sampling, self._model.tokenizer, self._calling)
+        self.stream = ChoiceStream(order, self._request.sampling, self._model.tokenizer, self._calling)
         return self
 
     def allowed(self):

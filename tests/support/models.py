@@ -4,11 +4,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.checkpoint.adapter_shards import place_factor
-from jaxserve.checkpoint.formats import open_tensors
 from jaxserve.checkpoint.loader import Loader
-from jaxserve.checkpoint.peft import read_adapter
-from jaxserve.models.llama import Head, Llama
+from jaxserve.checkpoint.lora.peft import read_adapter
+from jaxserve.checkpoint.lora.shard import place_factor
+from jaxserve.checkpoint.open import open_tensors
+from jaxserve.layers.decoder import Head, Llama
 from jaxserve.models.weights import ADAPTER_FIELDS
 from jaxserve_kernels.attention.paged import Rows
 from tests.support import engines

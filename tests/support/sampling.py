@@ -3,10 +3,10 @@
 import numpy as np
 
 
-def adjusted(logits, prompt, output, *, min_tokens=0, early_ids=(), logit_bias=None, **penalties):
+def adjusted(logits, prompt, output, *, min_tokens=0, min_tokens_banned_ids=(), logit_bias=None, **penalties):
     logits = np.array(logits, np.float64)
     if len(output) < min_tokens:
-        logits[list(early_ids)] = -np.inf
+        logits[list(min_tokens_banned_ids)] = -np.inf
     for token, bias in (logit_bias or {}).items():
         logits[token] += bias
     repetition = penalties.get("repetition_penalty", 1)

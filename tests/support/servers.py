@@ -20,7 +20,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve import Client
-from jaxserve.supervisor.ports import reserve_port
+from jaxserve.supervisor.multihost.ports import reserve_port
 from tests.support.checkpoints import CHECKPOINTS
 
 # Few buckets, and the same ones in every test, so that engines find each other's programs in the cache.
@@ -31,9 +31,9 @@ _reservations = []  # They last as long as the tests' process.
 # Makes each step of the engine take a while, so that a test can act in mid-stream.
 SLOW_STEPS = """
     import time
-    from jaxserve.engine.loop import Engine
-    turn = Engine.turn
-    Engine.turn = lambda self: (time.sleep(0.02), turn(self))[1]
+    from jaxserve.engine.core import EngineCore
+    step = EngineCore.step
+    EngineCore.step = lambda self: (time.sleep(0.02), step(self))[1]
 """
 
 
@@ -103,7 +103,7 @@ class Server:
         self._log, self.termination_log = folder / "log", folder / "termination-log"
         self.termination_log.touch()
         server_code = textwrap.dedent(server_code) + (
-            f"\nfrom jaxserve.supervisor import death\ndeath.TERMINATION_LOG = {str(self.termination_log)!r}"
+            f"\nfrom jaxserve.supervisor.crash import report\nreport.TERMINATION_LOG = {str(self.termination_log)!r}"
         )
         model = CHECKPOINTS / model if (CHECKPOINTS / model).exists() else model
         defaults = [f"--{name}={value}" for name, value in SMALL.items()] if small else ["--device=cpu"]

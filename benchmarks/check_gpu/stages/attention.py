@@ -64,8 +64,8 @@ def _compare(check: Check, device: Device, batch: Batch) -> None:
     wanted = reference.dense(*inputs, batch.window)
     for backend in ("xla", device.pallas):
         name = f"{backend}, {batch.name}: largest error"
-        if obstacle := backends.obstacle(backend, batch.shapes, device.target):
-            check.record(name, Figure(f"not run: {obstacle}"))
+        if unsupported_reason := backends.unsupported_reason(backend, batch.shapes, device.target):
+            check.record(name, Figure(f"not run: {unsupported_reason}"))
             continue
         with check.attempt(name):
             attention = backends.load(backend, device.target)

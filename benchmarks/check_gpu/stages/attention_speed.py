@@ -89,8 +89,8 @@ def sweep(check: Check) -> None:
     """A change is advised if it saves 2% in the geometric mean of its phase's cases."""
     device = open_device(check)
     cases = _TOY_CASES[:1] if check.toy else CASES
-    if obstacle := _pallas_obstacle(cases[0], device):
-        check.record("tile sizes", Figure(f"not run: {obstacle}"))
+    if unsupported_reason := _pallas_obstacle(cases[0], device):
+        check.record("tile sizes", Figure(f"not run: {unsupported_reason}"))
         return
     best = Tiles(**{name: getattr(device.target.tuning, name) for name in Tiles._fields})
     for phase in dict.fromkeys(case.phase for case in cases):
@@ -127,7 +127,7 @@ def _time_ratios(check: Check, device: Device, case: Case, usual: Tiles, others:
 
 def _pallas_obstacle(case: Case, device: Device) -> str | None:
     shapes = Shapes(case.kv_heads, case.group, case.dim, _PAGE, device.dtype)
-    return backends.obstacle(device.pallas, shapes, device.target)
+    return backends.unsupported_reason(device.pallas, shapes, device.target)
 
 
 def make_inputs(case: Case, dtype: str) -> Inputs:

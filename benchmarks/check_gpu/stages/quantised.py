@@ -48,8 +48,8 @@ def check_and_measure(check: Check) -> None:
 
 def _compare_with_numpy(check: Check, device: Device, shape: Shape, dtype: str) -> None:
     name = f"{device.pallas}, {shape.bits}-bit {shape.out} x {shape.columns} in groups of {shape.group}, {dtype}"
-    if obstacle := backends.obstacle(device.pallas, {shape}, dtype, device.target.capability):
-        check.record(name, Figure(f"not run: {obstacle}"))
+    if unsupported_reason := backends.unsupported_reason(device.pallas, {shape}, dtype, device.target.capability):
+        check.record(name, Figure(f"not run: {unsupported_reason}"))
         return
     with check.attempt(name):
         kernel = backends.load(device.pallas, device.target, dtype).kernel
@@ -60,7 +60,7 @@ def _compare_with_numpy(check: Check, device: Device, shape: Shape, dtype: str) 
 
 def make_versions(device: Device, shape: Shape, *, tuned: bool) -> dict[str, Version]:
     dtype = device.dtype
-    has_pallas = not backends.obstacle(device.pallas, {shape}, dtype, device.target.capability)
+    has_pallas = not backends.unsupported_reason(device.pallas, {shape}, dtype, device.target.capability)
     loaded = backends.load(device.pallas if has_pallas else "xla", device.target, dtype)
     versions: dict[str, Version] = {}
     for bits in (4, 8):

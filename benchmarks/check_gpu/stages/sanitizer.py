@@ -50,7 +50,7 @@ def _run_kernels(device_name: str) -> None:
     device = open_device(Check(device_name, Path(), None))
     target = device.target._replace(cores=check.CORES)
     shapes = Shapes(8, 4, 128, 16, device.dtype)
-    has_pallas = device_name == "cuda" and not backends.obstacle("pallas", shapes, target)
+    has_pallas = device_name == "cuda" and not backends.unsupported_reason("pallas", shapes, target)
     backend = "pallas" if has_pallas else "xla"
     faults = [check.disagreement(backends.load(backend, target), None, shapes, window) for window in (None, 100)]
     if kernel := matmuls.load(backend, target, device.dtype).kernel:

@@ -16,8 +16,8 @@ from launch import Server, launched
 from check_gpu.check import Check
 from check_gpu.llama import least_seconds, model_folder
 from check_gpu.report import Figure
-from jaxserve.architecture import Architecture
-from jaxserve.checkpoint.hf_config import read_architecture
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.models.spec import ModelConfig
 from jaxserve_sharding.gpus import Gpu
 
 _OPEN_STREAMS = 8  # When the engine is killed.
@@ -42,7 +42,7 @@ def measure(check: Check) -> None:
 
 async def _measure(check: Check) -> None:
     folder = model_folder(check)
-    model = read_architecture(folder)
+    model = read_model_config(folder)
     tokenizer = _write_tokenizer(check.scratch, model.vocab)
     flags = ["--load-format=dummy", f"--tokenizer={tokenizer}", f"--device={check.device}", "--disable-log-requests"]
     cached_before = _cached_programs()
@@ -77,7 +77,7 @@ def _cached_programs() -> int:
     return len(list(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("*-cache")))
 
 
-async def _bench(check: Check, server: Server, workload: _Workload, model: Architecture, gpu: Gpu | None) -> None:
+async def _bench(check: Check, server: Server, workload: _Workload, model: ModelConfig, gpu: Gpu | None) -> None:
     streams, requests, prompt, reply = workload
     name = f"{streams} at once, {prompt:,} in and {reply:,} out"
     flags = [f"--max-concurrency={streams}", f"--num-prompts={requests}", f"--input-len={prompt}"]

@@ -17,12 +17,15 @@ from check_gpu.check import Check
 from check_gpu.device import open_engine
 from check_gpu.llama import least_seconds, model_folder
 from check_gpu.report import Figure
-from jaxserve.checkpoint.hf_config import read_architecture
-from jaxserve.config import Config
-from jaxserve.engine.batch import Limits
-from jaxserve.messages import NOT_A_NUMBER, Abort, Add, Sampling
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.config.settings import Config
+from jaxserve.ipc.messages import NOT_A_NUMBER, Abort, EngineRequest, SamplingOptions
+from jaxserve.planning.limits import Limits
 
-_SAMPLINGS = {"greedy": Sampling(), "top-p": Sampling(temperature=0.6, top_p=0.9)}  # The second is Llama 3.1's own.
+_SAMPLINGS = {
+    "greedy": SamplingOptions(),
+    "top-p": SamplingOptions(temperature=0.6, top_p=0.9),
+}  # The second is Llama 3.1's own.
 _KERNELS_SHOWN = 10
 _KERNELS_LOGGED = 300
 _SPARE_TOKENS = 192  # For each stream: more than it makes while the others' prompts run and the steps are timed.
@@ -81,7 +84,7 @@ class _Bench:
             self._engine, self.ready = open_engine(folder, config)
         about = f"the engine's start, with {self.ready.attention_backend} attention in {self.ready.dtype}"
         check.record(about, Figure(time.perf_counter() - began, "s"))
-        self._model = read_architecture(folder)
+        self._model = read_model_config(folder)
         self._gpu = check.limits_of(self.ready.device)
         self._request_ids = itertools.count()
         self._lengths: dict[int, int] = {}  # Of the open requests.
@@ -106,7 +109,7 @@ class _Bench:
         length = self._sizes.prompt
         self._record(f"a prompt of {length:,}", float(np.median(times)), 1, length, length)
 
-    def start_streams(self, count: int, sampling: Sampling) -> None:
+    def start_streams(self, count: int, sampling: SamplingOptions) -> None:
         """Returns once all of them decode. Each stream's prompt is the same every time, so it is soon cached."""
         for stream in range(count):
             self._add(stream, self._sizes.context, _SPARE_TOKENS, sampling)
@@ -121,24 +124,24 @@ class _Bench:
         self._lengths.clear()
 
     def run_prompt(self) -> None:
-        self._add(2**20 + next(self._request_ids), self._sizes.prompt, 1, Sampling())
+        self._add(2**20 + next(self._request_ids), self._sizes.prompt, 1, SamplingOptions())
         while not self._engine.idle:
             self.step()
         self._lengths.clear()
 
     def step(self) -> int:
         """Returns the number of tokens made."""
-        report = self._engine.turn()
+        report = self._engine.step()
         if NOT_A_NUMBER in report.tokens:
             raise RuntimeError("the logits were not finite")
         for request_id in report.ids:
             self._lengths[request_id] += 1
         return len(report.ids)
 
-    def _add(self, seed: int, length: int, max_tokens: int, sampling: Sampling) -> None:
+    def _add(self, seed: int, length: int, max_tokens: int, sampling: SamplingOptions) -> None:
         request_id = next(self._request_ids)
         prompt = np.random.default_rng(seed).integers(self._model.vocab, size=length).tolist()
-        self._engine.take(Add(request_id, prompt, [], max_tokens, frozenset(), sampling))
+        self._engine.take(EngineRequest(request_id, prompt, [], max_tokens, frozenset(), sampling))
         self._lengths[request_id] = length
 
     def _record(self, name: str, seconds: float, streams: int, context: float, new_tokens: int) -> None:

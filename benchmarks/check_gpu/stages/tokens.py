@@ -13,9 +13,9 @@ from check_gpu.check import Check
 from check_gpu.device import open_engine
 from check_gpu.llama import CHECKPOINTS
 from check_gpu.report import Figure
-from jaxserve.config import Config
-from jaxserve.engine.loop import Engine
-from jaxserve.messages import Add, Ready, Sampling, Score
+from jaxserve.config.settings import Config
+from jaxserve.engine.core import EngineCore
+from jaxserve.ipc.messages import EngineRequest, Ready, SamplingOptions, TokenLogprobs
 
 _LOGPROB_TOLERANCES = {"float32": 1e-3, "float16": 0.08}  # Those of docs/models.md.
 _SAFE_MARGIN = 0.04  # Between the two best logits. In 16 bits, a closer pair may swap.
@@ -36,9 +36,9 @@ _QUANTISED = {
 }
 # Each leaves only the best token, and the last two find it through the sampler's loops.
 _GREEDY = {
-    "greedy": Sampling(logprobs=0),
-    "top-k of 1": Sampling(temperature=1.0, top_k=1, logprobs=3),
-    "a tiny top-p": Sampling(temperature=1.0, top_p=1e-6, logprobs=3),
+    "greedy": SamplingOptions(logprobs=0),
+    "top-k of 1": SamplingOptions(temperature=1.0, top_k=1, logprobs=3),
+    "a tiny top-p": SamplingOptions(temperature=1.0, top_p=1e-6, logprobs=3),
 }
 _TOP_P = 0.5
 
@@ -49,8 +49,8 @@ _request_ids = itertools.count()
 @dataclass
 class _Output:
     tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
+    scores: list[TokenLogprobs] = field(default_factory=list)
+    prompt_scores: list[TokenLogprobs] = field(default_factory=list)
 
 
 def plain(check: Check) -> None:
@@ -71,12 +71,12 @@ def quantised(check: Check) -> None:
         with check.attempt(checkpoint):
             engine, ready = _open(check, checkpoint, "float16", 1)
             case = _cases(checkpoint)[1]
-            [output] = _generate(engine, [case], Sampling(), prompt_logprobs=0)
+            [output] = _generate(engine, [case], SamplingOptions(), prompt_logprobs=0)
             error = _largest_error(output.prompt_scores, case["prompt_logprobs"][1:])
             check.record_error(f"{checkpoint} ({ready.quantization}): largest logprob error", error, allowed)
 
 
-def _compare_greedy(check: Check, name: str, engine: Engine, cases: list[Case], allowed: float) -> None:
+def _compare_greedy(check: Check, name: str, engine: EngineCore, cases: list[Case], allowed: float) -> None:
     wrong = []
     errors = []
     for label, sampling in _GREEDY.items():
@@ -90,16 +90,16 @@ def _compare_greedy(check: Check, name: str, engine: Engine, cases: list[Case], 
     check.record_error(f"{name}: largest logprob error", float(np.max(errors)), allowed)
 
 
-def _check_top_p(check: Check, name: str, engine: Engine, cases: list[Case]) -> None:
+def _check_top_p(check: Check, name: str, engine: EngineCore, cases: list[Case]) -> None:
     """Tokens likelier than the one drawn must add up to less than top-p, and not every draw may be the best."""
-    sampling = Sampling(temperature=1.0, top_p=_TOP_P, seed=1, logprobs=20)
+    sampling = SamplingOptions(temperature=1.0, top_p=_TOP_P, seed=1, logprobs=20)
     scores = [score for output in _generate(engine, cases, sampling) for score in output.scores]
-    likelier = max(sum(map(math.exp, score.best_logprobs[: score.rank - 1])) for score in scores)
+    likelier = max(sum(map(math.exp, score.top_logprobs[: score.rank - 1])) for score in scores)
     figure = Figure(likelier, ok=0 < likelier < _TOP_P + 1e-4, beside={"top-p": _TOP_P})
     check.record(f"{name}: most probability above a drawn token", figure)
 
 
-def _open(check: Check, checkpoint: str, dtype: str, devices: int) -> tuple[Engine, Ready]:
+def _open(check: Check, checkpoint: str, dtype: str, devices: int) -> tuple[EngineCore, Ready]:
     config = Config(
         device=check.device,
         dtype=dtype,
@@ -116,14 +116,16 @@ def _cases(checkpoint: str) -> list[Case]:
 
 
 def _generate(
-    engine: Engine, cases: list[Case], sampling: Sampling, prompt_logprobs: int | None = None
+    engine: EngineCore, cases: list[Case], sampling: SamplingOptions, prompt_logprobs: int | None = None
 ) -> list[_Output]:
     outputs = {next(_request_ids): _Output() for _ in cases}
     for request_id, case in zip(outputs, cases, strict=True):
         length = len(case["token_ids"])
-        engine.take(Add(request_id, case["prompt_token_ids"], [], length, frozenset(), sampling, prompt_logprobs))
+        engine.take(
+            EngineRequest(request_id, case["prompt_token_ids"], [], length, frozenset(), sampling, prompt_logprobs)
+        )
     while not engine.idle:
-        report = engine.turn()
+        report = engine.step()
         for place, (request_id, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
             outputs[request_id].tokens.append(token)
             if place in report.scores:
@@ -133,7 +135,7 @@ def _generate(
     return list(outputs.values())
 
 
-def _largest_error(scores: list[Score], wanted: list[float]) -> float:
+def _largest_error(scores: list[TokenLogprobs], wanted: list[float]) -> float:
     if len(scores) != len(wanted):
         return math.inf
     return float(np.abs(np.subtract([score.logprob for score in scores], wanted)).max(initial=0))

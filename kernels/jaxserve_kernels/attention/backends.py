@@ -19,14 +19,14 @@ class Target(NamedTuple):
     matrix_unit: bool = False  # A CPU has one, for bfloat16.
 
 
-def native_obstacle(dtype: str, target: Target) -> str | None:
+def native_unsupported_reason(dtype: str, target: Target) -> str | None:
     """What stands in the way of any native kernel."""
     if target.capability is not None:
         return "it runs on a CPU"
     return target.no_native if dtype in calls.DTYPES else f"it needs bfloat16 or float32, not {dtype}"
 
 
-def pallas_obstacle(name: str, dtype: str, capability: int | None) -> str | None:
+def pallas_unsupported_reason(name: str, dtype: str, capability: int | None) -> str | None:
     """What stands in the way of any Pallas kernel."""
     if name == "pallas" and capability not in (8, 9):
         return "it needs a Hopper or Ampere GPU, such as an H100, H20 or A100"
@@ -37,14 +37,14 @@ def pallas_obstacle(name: str, dtype: str, capability: int | None) -> str | None
     return None if dtype in ("bfloat16", "float16") else f"it needs bfloat16 or float16, not {dtype}"
 
 
-def obstacle(name: str, shapes: Shapes, target: Target) -> str | None:
+def unsupported_reason(name: str, shapes: Shapes, target: Target) -> str | None:
     """Why this version cannot serve, or None if it can."""
     if name == "xla":
         return None
     if name == "native":
         size = f"it needs a head size that is a multiple of 8, up to 256, not {shapes.dim}"
-        return native_obstacle(shapes.dtype, target) or (size if shapes.dim % 8 or shapes.dim > 256 else None)
-    if common := pallas_obstacle(name, shapes.dtype, target.capability):
+        return native_unsupported_reason(shapes.dtype, target) or (size if shapes.dim % 8 or shapes.dim > 256 else None)
+    if common := pallas_unsupported_reason(name, shapes.dtype, target.capability):
         return common
     if shapes.dim not in (64, 128):
         return f"it needs a head size of 64 or 128, not {shapes.dim}"

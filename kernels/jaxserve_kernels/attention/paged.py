@@ -80,7 +80,7 @@ def take(array: jax.Array, indices: jax.Array) -> jax.Array:
     return array.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
-def deal(counts: jax.Array, items: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+def segment_ids(counts: jax.Array, items: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
     """Row r owns the next counts[r] items. Returns each item's row, its number in that row, and whether it exists."""
     ends = jnp.cumsum(counts)
     row = jnp.minimum((items[:, None] >= ends).sum(1), len(counts) - 1)
@@ -93,7 +93,7 @@ def first_visible(position: jax.Array, window: int | None) -> jax.Array:
 
 def locate(rows: Rows, tokens: int, page_size: int) -> tuple[jax.Array, jax.Array]:
     """Each token's position in its sequence, and the page that takes its key and value."""
-    row, number, real = deal(rows.counts, jnp.arange(tokens))
+    row, number, real = segment_ids(rows.counts, jnp.arange(tokens))
     position = jnp.where(real, (rows.lengths - rows.counts)[row] + number, 0)
     return position, jnp.where(real, rows.page_table[rows.slots[row], position // page_size], SPARE_PAGE)
 

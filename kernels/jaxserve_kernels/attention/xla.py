@@ -19,8 +19,8 @@ from jaxserve_kernels.attention.paged import (
     Rows,
     Shapes,
     ceil_div,
-    deal,
     first_visible,
+    segment_ids,
     set_rows,
     take,
 )
@@ -75,7 +75,7 @@ class XlaAttention:
         page_size = shapes.page_size
         if tokens <= self.small_batch:
             token = jnp.arange(tokens)
-            row, _, alone = deal(rows.counts, token)
+            row, _, alone = segment_ids(rows.counts, token)
         else:
             token, row, alone = rows.offsets[:-1], jnp.arange(len(rows.lengths)), rows.counts == 1
         shift = rows.lengths - rows.offsets[1:]
@@ -85,7 +85,7 @@ class XlaAttention:
         first = first_visible(position, window) // size
         counts = jnp.where(alone, position // size + 1 - first, 0)
         width = min(max(len(token), self.piece_widths[0]), self.piece_widths[1])
-        query, number, real = deal(counts, jnp.arange(ceil_div(len(token) * table.shape[1], width) * width))
+        query, number, real = segment_ids(counts, jnp.arange(ceil_div(len(token) * table.shape[1], width) * width))
         block = jnp.where(real, first[query] + number, 0)
         pieces = Pieces(
             query=jnp.where(real, query, len(token)),
@@ -98,7 +98,7 @@ class XlaAttention:
         table, size = _in_blocks(rows.page_table, self.tile_block, page_size)
         tile = min(self.tile, tokens)
         tile_counts = jnp.where(rows.counts > 1, ceil_div(rows.counts, tile), 0)
-        row, number, _ = deal(tile_counts, jnp.arange(tokens // tile + len(rows.lengths)))
+        row, number, _ = segment_ids(tile_counts, jnp.arange(tokens // tile + len(rows.lengths)))
         begin = rows.offsets[row] + number * tile
         end = jnp.minimum(begin + tile, rows.offsets[row + 1])
         tiles = Tiles(
@@ -136,7 +136,7 @@ class _Context:
     dtype: jnp.dtype  # What the pool's bits mean.
     window: int | None
 
-    def meet(self, queries: jax.Array, positions: jax.Array, last: jax.Array, pages: jax.Array) -> Softmax:
+    def attend_block(self, queries: jax.Array, positions: jax.Array, last: jax.Array, pages: jax.Array) -> Softmax:
         """Lets queries[p], [kv_heads, n, dim], attend to the block in pages[p].
 
         positions ([p, n]) and the last one that holds a token ([p]) are counted from the block's start.
@@ -167,7 +167,7 @@ def _attend_alone(queries: jax.Array, context: _Context, plan: Plan) -> jax.Arra
 
     def turn(index: jax.Array, state: Softmax) -> Softmax:
         query, token, position, pages = (_at(field, index) for field in plan.pieces)
-        peak, total, mixed = context.meet(take(queries, token), position[:, None], position, pages)
+        peak, total, mixed = context.attend_block(take(queries, token), position[:, None], position, pages)
         new_peak = state[0].at[query].max(peak, wrap_negative_indices=False)
         old, new = jnp.exp(state[0] - new_peak), jnp.exp(peak - take(new_peak, query))
         return (
@@ -196,7 +196,7 @@ def _attend_in_tiles(queries: jax.Array, context: _Context, plan: Plan, tile: in
 
         def one_block(block: jax.Array, state: Softmax) -> Softmax:
             pages, last = _at(_at(plan.page_table, slot), block), end - 1 + shift - block * size
-            peak, total, mixed = context.meet(folded, positions - block * size, last[None], pages[None])
+            peak, total, mixed = context.attend_block(folded, positions - block * size, last[None], pages[None])
             new_peak = jnp.maximum(state[0], peak)
             old, new = jnp.exp(state[0] - new_peak), jnp.exp(peak - new_peak)
             return new_peak, state[1] * old + total * new, state[2] * old + mixed * new

@@ -16,7 +16,7 @@ FEW_ROWS = 64
 
 
 @dataclass(frozen=True)
-class NativeProduct:
+class NativeMatmul:
     """Rows of zeros at the end of x cost nothing."""
 
     few_rows_only: bool = False  # Where XLA has matrix instructions, it has the better product of many rows.

@@ -51,7 +51,7 @@ def has_matrix_instructions() -> bool:
 
 
 @functools.cache
-def obstacle() -> str | None:
+def unsupported_reason() -> str | None:
     """Registers the kernels, once. Returns what stood in the way, if anything."""
     try:
         library = load(_cache_folder())

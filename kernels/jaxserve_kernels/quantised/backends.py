@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import jax
 from jax.typing import DTypeLike
 
-from jaxserve_kernels.attention.backends import Target, pallas_obstacle
+from jaxserve_kernels.attention.backends import Target, pallas_unsupported_reason
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.quantised import xla
 from jaxserve_kernels.quantised.form import BLOCK, RUN, Quantised, Shape
@@ -17,7 +17,7 @@ Kernel = Callable[[jax.Array, Quantised, DTypeLike], jax.Array]
 
 
 @dataclass(frozen=True)
-class Products:
+class QuantisedMatmuls:
     kernel: Kernel | None = None
     eight_bit: frozenset[str] = frozenset()  # The types that the hardware multiplies as they are.
 
@@ -39,22 +39,22 @@ def takes(shape: Shape) -> bool:
     return shape.out % 64 == 0 and shape.columns % BLOCK == 0 and shape.group % RUN == 0 and BLOCK % shape.group == 0
 
 
-def obstacle(name: str, shapes: set[Shape], dtype: str, capability: int | None) -> str | None:
+def unsupported_reason(name: str, shapes: set[Shape], dtype: str, capability: int | None) -> str | None:
     """Why this version can serve none of these matrices, or None if it can serve some."""
     if name == "xla":
         return None
     none = f"it needs a matrix in groups of {RUN} or more, with multiples of 64 rows and {BLOCK} columns on a device"
-    return pallas_obstacle(name, dtype, capability) or (None if any(map(takes, shapes)) else none)
+    return pallas_unsupported_reason(name, dtype, capability) or (None if any(map(takes, shapes)) else none)
 
 
-def load(name: str, target: Target, dtype: str) -> Products:
+def load(name: str, target: Target, dtype: str) -> QuantisedMatmuls:
     """float32 is asked for in order to be exact, so there activations are never quantised."""
     major = 0 if dtype == "float32" else target.capability or 0
     eight_bit = frozenset(kind for kind, least in (("int8", 8), ("float8_e4m3fn", 9)) if major >= least)
     if name in ("xla", "native"):  # The native kernel is a `Matmul`.
-        return Products(None, eight_bit)
-    from jaxserve_kernels.quantised.pallas import PallasProduct  # Slow to import, and an old jax cannot.
+        return QuantisedMatmuls(None, eight_bit)
+    from jaxserve_kernels.quantised.pallas import PallasMatmul  # Slow to import, and an old jax cannot.
 
-    return Products(
-        PallasProduct(target.capability != 8, target.cores, interpret=name == "pallas-interpret"), eight_bit
+    return QuantisedMatmuls(
+        PallasMatmul(target.capability != 8, target.cores, interpret=name == "pallas-interpret"), eight_bit
     )

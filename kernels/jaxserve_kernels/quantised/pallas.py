@@ -39,7 +39,7 @@ class _Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PallasProduct:
+class PallasMatmul:
     hopper: bool
     cores: int
     stages: int = 3

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxserve_kernels import mosaic
-from jaxserve_kernels.attention.paged import HIDDEN, Rows, Shapes, Tuning, ceil_div, deal, take
+from jaxserve_kernels.attention.paged import HIDDEN, Rows, Shapes, Tuning, ceil_div, segment_ids, take
 from jaxserve_kernels.attention.pallas import mma, wgmma, work
 from jaxserve_kernels.attention.pallas.blocks import Blocks
 
@@ -36,7 +36,7 @@ class PallasAttention:
 
     def plan(self, rows: Rows, *, tokens: int, shapes: Shapes, window: int | None) -> Plan:
         tuning, group, everyone = self.tuning, shapes.group, jnp.arange(tokens)
-        owner, _, real = deal(rows.counts, everyone)
+        owner, _, real = segment_ids(rows.counts, everyone)
         if tokens <= SMALL_BATCH:
             token, row, alone, place, tiles = everyone, owner, real, everyone, None
         else:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxserve_kernels.attention.paged import Rows, ceil_div, deal, first_visible
+from jaxserve_kernels.attention.paged import Rows, ceil_div, first_visible, segment_ids
 
 ALIGNMENT = 8  # A swizzled copy starts on a multiple of this many lines.
 LEAST_BLOCKS = 2  # In a part of a split context: fewer would not overlap a load with a product.
@@ -80,7 +80,9 @@ def split_contexts(
         tiers.append((jnp.where(rank == rows[:LONG_ROWS, None], rows, 0).sum(1), many))
         most, places = jnp.where(rank < LONG_ROWS, many, few), jnp.where(rank < LONG_ROWS, len(rows) + rank, rows)
     counts = jnp.minimum(ceil_div(blocks, even), most)
-    row, number, real = deal(counts, jnp.arange(min(wanted + len(rows), sum(len(own) * parts for own, parts in tiers))))
+    row, number, real = segment_ids(
+        counts, jnp.arange(min(wanted + len(rows), sum(len(own) * parts for own, parts in tiers)))
+    )
     begin, end = (blocks[row] * edge // jnp.maximum(counts[row], 1) for edge in (number, number + 1))
     items = Item(
         line=tokens[row] * group,
@@ -103,7 +105,7 @@ def tile_prompts(rows: Rows, *, tokens: int, group: int, window: int | None, til
     start = begin // ALIGNMENT * ALIGNMENT
     counts = jnp.where(rows.counts > 1, ceil_div(end - start, tile), 0)
     most_rows = min(len(counts), tokens // 2)
-    row, number, real = deal(counts, jnp.arange((tokens * group + most_rows * (ALIGNMENT + tile - 2)) // tile))
+    row, number, real = segment_ids(counts, jnp.arange((tokens * group + most_rows * (ALIGNMENT + tile - 2)) // tile))
     line = (
         start[row] + (counts[row] - 1 - number) * tile
     )  # From the last, so that short items fill the gaps at the end.
@@ -112,7 +114,7 @@ def tile_prompts(rows: Rows, *, tokens: int, group: int, window: int | None, til
     last = (jnp.minimum(line + tile, end[row]) - 1 + shift) // group // block
     items = Item(line, line + shift, first, jnp.where(real, last + 1 - first, 0), rows.lengths[row], rows.slots[row])
 
-    row, _, _ = deal(rows.counts, jnp.arange(tokens))
+    row, _, _ = segment_ids(rows.counts, jnp.arange(tokens))
     own = jnp.arange(tokens * group).reshape(tokens, group) - start[row, None]
     places = (jnp.cumsum(counts)[row, None] - 1 - own // tile) * tile + own % tile
     return Tiles(jnp.stack(items, axis=1), counts.sum(), places)

@@ -1,0 +1,1 @@
+"""Reads LoRA adapters, and places them on the devices."""

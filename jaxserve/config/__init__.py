@@ -1,0 +1,1 @@
+"""A server's settings, and how they are read."""

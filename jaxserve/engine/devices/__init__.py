@@ -1,0 +1,1 @@
+"""Opens the devices, tests them, and chooses their kernels."""

@@ -1,0 +1,1 @@
+"""Decides which pages of the KV cache each request holds. Nothing here imports JAX."""

@@ -1,0 +1,1 @@
+"""Connects the engines of several hosts."""

@@ -1,0 +1,1 @@
+"""Turns a client's request into requests for the engine."""

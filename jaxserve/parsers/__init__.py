@@ -1,0 +1,1 @@
+"""Parses a model's output as it streams."""

@@ -1,0 +1,1 @@
+"""Works out why an engine crashed, and reports it."""

@@ -1,0 +1,1 @@
+"""The control channel between the supervisors of several hosts."""

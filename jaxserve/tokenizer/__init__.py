@@ -1,0 +1,1 @@
+"""Turns chats and text into tokens, and tokens back into text."""

@@ -1,0 +1,117 @@
+"""The start-up check, with a stand-in for the Pallas kernel on a described GPU."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import pytest
+from msgspec.structs import replace
+
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.config.settings import Config
+from jaxserve.engine.devices.backends import choose_kernels
+from jaxserve.errors import StartupError
+from jaxserve.ipc.messages import Notice
+from jaxserve_kernels import matmul
+from jaxserve_kernels.attention import backends, xla
+from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.native import library
+from jaxserve_kernels.quantised import backends as products
+from jaxserve_kernels.quantised.xla import product
+from jaxserve_sharding.gpus import HOPPER
+from tests.support.checkpoints import CHECKPOINTS
+
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Pallas needs a jax for Python 3.12")
+SHAPES = Shapes(1, 4, 64, 16, "bfloat16")
+TINY = read_model_config(CHECKPOINTS / "llama3-tiny")
+
+
+@dataclass(frozen=True)
+class Kernel:
+    fault: str | None
+
+    def plan(self, rows, **options):
+        if self.fault == "compile":
+            raise RuntimeError("no kernel image\nis available")
+        return xla.FOR_CPU.plan(rows._replace(lengths=rows.lengths + (self.fault == "reads-too-far")), **options)
+
+    def attend(self, queries, pool, plan, *, window):
+        pool = jnp.roll(pool, 1, axis=0) if self.fault == "wrong-page" else pool
+        return xla.FOR_CPU.attend(queries, pool, plan, window=None if self.fault == "no-window" else window)
+
+
+@pytest.fixture
+def choose(monkeypatch):
+    def run(asked="auto", fault=None, capability=9, shapes=SHAPES, disabled_kernels=()):
+        told = []
+        monkeypatch.setattr(backends, "load", lambda name, target: xla.FOR_GPU if name == "xla" else Kernel(fault))
+        sizes = {"heads": shapes.group, "kv_heads": 1, "head_dim": shapes.dim, "windows": (None, 40)}
+        config, target = (
+            Config(attention_backend=asked, block_size=shapes.page_size),
+            backends.Target(capability, 132, HOPPER),
+        )
+        name, _, failed = choose_kernels(
+            config, replace(TINY, **sizes), shapes.dtype, target, dict(disabled_kernels), told.append
+        )
+        assert failed == list(disabled_kernels)
+        return name, [message.text for message in told if isinstance(message, Notice)]
+
+    return run
+
+
+def test_pallas_is_the_default_on_hopper_and_ampere_and_native_on_a_cpu(choose):
+    assert choose() == choose(capability=8) == ("pallas", [])
+    assert library.unsupported_reason() is None
+    assert choose(capability=None) == ("native", [])
+
+
+@pytest.mark.parametrize("fault", ["compile", "reads-too-far", "wrong-page", "no-window"])
+def test_a_faulty_kernel_is_set_aside_in_one_line_unless_it_was_named(choose, fault):
+    with pytest.raises(StartupError) as first_engine:
+        choose(fault=fault)
+    disabled_kernels = {"pallas": first_engine.value.problem}
+    name, [line] = choose(disabled_kernels=disabled_kernels)
+    assert name == "xla"
+    assert "FAILED ITS CHECK" in line and "\n" not in line
+    with pytest.raises(StartupError, match="--attention-backend pallas cannot serve"):
+        choose("pallas", disabled_kernels=disabled_kernels)
+
+
+@pytest.mark.parametrize(
+    ("capability", "shapes", "words"),
+    [
+        (7, SHAPES, "Hopper or Ampere"),
+        (8, SHAPES._replace(page_size=8), "not 8"),
+        (9, SHAPES._replace(dim=80), "not 80"),
+        (9, SHAPES._replace(dtype="float32"), "not float32"),
+        (9, SHAPES._replace(page_size=24), "not 24"),
+    ],
+)
+def test_where_the_kernel_does_not_apply_the_log_says_why(choose, capability, shapes, words):
+    name, [line] = choose(capability=capability, shapes=shapes)
+    assert name == "xla" and words in line
+
+
+@pytest.mark.parametrize("fault", [None, "one-code", "one-scale"])
+def test_the_linear_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, fault):
+    def kernel(x, weight, result):
+        values = weight.values.at[3, 7].set(weight.values[3, 7] ^ (fault == "one-code"))
+        scales = weight.scales.at[2, 5].multiply(1.1 if fault == "one-scale" else 1)
+        return product(x.astype(result), weight._replace(values=values, scales=scales), matmul.on_cpu, result)
+
+    def choose(disabled_kernels):
+        told, model = [], read_model_config(CHECKPOINTS / "llama3-tiny-w4a16")
+        target = backends.Target(8, 108, HOPPER)
+        return choose_kernels(
+            Config(attention_backend="xla"), model, "float16", target, disabled_kernels, told.append
+        ), told
+
+    monkeypatch.setattr(products, "load", lambda *_: products.QuantisedMatmuls(kernel))
+    if not fault:
+        chosen, [trial] = choose({})
+        assert chosen.linear == "pallas" and trial.kernel == "pallas linear"
+        return
+    with pytest.raises(StartupError, match="its result is off by") as first_engine:
+        choose({})
+    chosen, [notice] = choose({"pallas linear": first_engine.value.problem})
+    assert chosen == ("xla", "xla", ["pallas linear"]) and "linear kernel FAILED ITS CHECK" in notice.text

@@ -1,0 +1,60 @@
+import pytest
+
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.config.settings import Config
+from jaxserve.engine.devices import open as devices
+from jaxserve.errors import StartupError
+from jaxserve.ipc.messages import Start
+from tests.support.checkpoints import CHECKPOINTS
+
+
+def choose(asked, published, capability):
+    told = []
+    return devices.choose_dtype(asked, published, capability, told.append), " ".join(notice.text for notice in told)
+
+
+@pytest.mark.parametrize(
+    ("published", "capability", "dtype"),
+    [("bfloat16", 9, "bfloat16"), ("float16", 9, "float16"), ("float32", 8, "bfloat16"), ("bfloat16", 7, "float16")],
+)
+def test_auto_on_a_gpu_is_a_sixteen_bit_type_that_it_has_and_a_change_is_told(published, capability, dtype):
+    chosen, told = choose("auto", published, capability)
+    assert (chosen, bool(told)) == (dtype, dtype != published)
+
+
+def test_bfloat16_on_a_v100_is_refused():
+    with pytest.raises(StartupError, match="--dtype float16"):
+        choose("bfloat16", "bfloat16", 7)
+
+
+@pytest.mark.parametrize("faster", ["bfloat16", "float32"])
+def test_auto_on_a_cpu_without_bfloat16_takes_the_faster_type_and_says_so(monkeypatch, faster):
+    monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda: False)
+    monkeypatch.setattr(devices, "time_product", lambda dtype: 0.001 if dtype == faster else 0.002)
+    chosen, told = choose("auto", "bfloat16", None)
+    assert chosen == faster and f"takes {faster}" in told
+    assert choose("bfloat16", "float32", None) == ("bfloat16", "")
+
+
+def test_auto_on_a_cpu_with_bfloat16_keeps_the_checkpoints_type(monkeypatch):
+    monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda: True)
+    assert choose("auto", "bfloat16", None) == ("bfloat16", "")
+    assert choose("auto", "float32", None) == ("float32", "")
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "threads"),
+    [
+        ("llama3-tiny", {}, "1"),
+        ("llama3-tiny", {"dtype": "float16"}, None),
+        ("llama3-tiny", {"linear_backend": "xla"}, None),
+        ("llama3-tiny", {"tensor_parallel_size": 2}, None),
+        ("mistral-tiny-gptq", {"dtype": "float32"}, None),
+    ],
+)
+def test_xla_keeps_its_threads_wherever_it_has_much_to_do(monkeypatch, name, settings, threads):
+    monkeypatch.setattr(devices.os, "environ", environment := dict(devices.os.environ, OMP_NUM_THREADS="2"))
+    monkeypatch.setattr(devices, "has_matrix_instructions", lambda: False)
+    config = Config(device="cpu", **settings)
+    devices.leave_cores_to_kernels(Start(config, read_model_config(CHECKPOINTS / name, config), "", {}), lambda _: None)
+    assert environment.get("PJRT_NPROC") == threads

@@ -1,0 +1,142 @@
+"""The sampler against a plain NumPy version that sorts, as vLLM does."""
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
+from scipy import special, stats
+
+from jaxserve.engine.runner import packing, sampler
+from jaxserve.engine.scheduler.step import NewRequest
+from jaxserve.ipc.messages import NOT_A_NUMBER, EngineRequest, SamplingOptions
+from jaxserve.planning.limits import Limits
+from jaxserve_sharding.mesh import make_mesh, sharding
+from tests.support.sampling import adjusted
+
+sample, kept = jax.jit(sampler.sample), jax.jit(sampler.kept)
+
+
+def options(rows, seed=0, **asked):
+    floats = dict(temperature=1, top_p=1, min_p=0, repetition_penalty=1, frequency_penalty=0, presence_penalty=0)
+    fields = {
+        name: np.full(rows, asked.get(name, floats.get(name, 0)), np.float32 if name in floats else np.int32)
+        for name in sampler.Options._fields
+    }
+    return sampler.Options(**fields | {"seed": np.full(rows, seed, np.int64).view(np.uint32).reshape(-1, 2)})
+
+
+def probabilities(logits, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
+    p = np.exp((logits.astype(np.float64) - logits.max()) / temperature)
+    p[p < min_p] = 0
+    if top_k:
+        p[p < np.sort(p)[-top_k]] = 0
+    p /= p.sum()
+    if top_p < 1:
+        falling = np.sort(p)[::-1]
+        p[p < falling[np.searchsorted(np.cumsum(falling), top_p)]] = 0
+    return p / p.sum()
+
+
+@given(
+    seed=st.integers(0, 1000),
+    top_k=st.sampled_from([0, 1, 2, 10, 99]),
+    top_p=st.sampled_from([1e-9, 1.0]) | st.floats(0.05, 0.99),
+    min_p=st.sampled_from([0.0, 0.001, 0.3, 1.0]),
+    ties=st.booleans(),
+)
+def test_the_filters_keep_the_same_tokens_as_a_sort(seed, top_k, top_p, min_p, ties):
+    logits = np.random.default_rng(seed).normal(0, 2, 100).astype(np.float32)
+    logits = logits.round() if ties else logits
+    near = [probabilities(logits, 1.0, top_p * nudge, min_p, top_k) > 0 for nudge in (1 - 1e-5, 1, 1 + 1e-5)]
+    assume(top_p == 1 or (near[0] == near[2]).all())  # On the very edge, float32 may round either way.
+    ours = kept(np.exp(logits - logits.max())[None], options(1, top_p=top_p, min_p=min_p, top_k=top_k))
+    assert np.asarray(ours[0]).tolist() == near[1].tolist()
+
+
+@pytest.mark.parametrize("vary", ["seed", "choice", "position"])
+@pytest.mark.parametrize(
+    "asked",
+    [{}, {"temperature": 0.5}, {"temperature": 3.0, "top_k": 5}, {"top_p": 0.8}, {"temperature": 2.0, "min_p": 0.3}],
+    ids=str,
+)
+def test_draws_follow_the_distribution(asked, vary):
+    draws, logits = 20000, np.random.default_rng(1).normal(0, 1, 16).astype(np.float32)
+    keys = {"seed": 7, "choice": 0, "position": np.zeros(draws, np.int32), vary: np.arange(draws, dtype=np.int32)}
+    tokens = sample(
+        np.tile(logits, (draws, 1)), options(draws, keys["seed"], choice=keys["choice"], **asked), keys["position"]
+    )
+    counts, p = np.bincount(tokens, minlength=16), probabilities(logits, **asked)
+    assert not counts[p == 0].any()
+    assert stats.chisquare(counts[p > 0], draws * p[p > 0]).pvalue > 1e-3
+
+
+def test_each_row_of_a_batch_gets_its_own_options_and_greedy_takes_the_first_best():
+    logits = np.tile(np.array([0, 1, 1, 0.5], np.float32), (400, 1))
+    mixed = options(400, temperature=[0, 5, 5, 5] * 100, top_k=[0, 0, 3, 0] * 100, top_p=[1, 1, 1, 1e-9] * 100)
+    tokens = np.asarray(sample(logits, mixed, np.arange(400))).reshape(-1, 4)
+    assert [set(column) for column in tokens.T.tolist()] == [{1}, {0, 1, 2, 3}, {1, 2, 3}, {1, 2}]
+
+
+def test_a_draw_depends_on_neither_the_mesh_nor_the_padding():
+    logits = np.random.default_rng(2).normal(0, 1, (32, 100)).astype(np.float32)
+    asked, positions = options(32, top_k=60, top_p=0.95, seed=np.arange(32) - 16), np.arange(32)
+    padded = np.pad(logits, ((0, 0), (0, 20)), constant_values=-np.inf)
+    split = jax.device_put(padded, sharding(make_mesh(jax.devices()[:3]), None, "vocab"))
+    assert sample(split, asked, positions).tolist() == sample(logits, asked, positions).tolist()
+
+
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_logits_that_are_not_finite_fail_their_row_alone(temperature):
+    logits = np.tile(np.array([0, 50, 0, 0], np.float32), (4, 1))
+    logits[0, 3], logits[1, 2], logits[2] = np.nan, np.inf, np.nan
+    split = jax.device_put(logits, sharding(make_mesh(jax.devices()[:2]), None, "vocab"))
+    tokens = sample(split, options(4, temperature=temperature, top_p=0.9), np.arange(4))
+    assert tokens.tolist() == [NOT_A_NUMBER] * 3 + [1]
+
+
+ids = st.lists(st.integers(0, 19), max_size=12)
+
+
+@given(
+    prompt=ids.filter(bool),
+    output=ids,
+    sampling=st.builds(
+        SamplingOptions,
+        repetition_penalty=st.sampled_from([1.0, 0.5, 1.3]),
+        frequency_penalty=st.sampled_from([0.0, -2.0, 0.2]),
+        presence_penalty=st.sampled_from([0.0, -0.5, 2.0]),
+        logit_bias=st.dictionaries(st.integers(0, 19), st.sampled_from([-100.0, -3.0, 3.0]), max_size=3),
+        min_tokens=st.integers(0, 13),
+        min_tokens_banned_ids=ids.map(frozenset),
+    ),
+)
+def test_penalties_bias_and_min_tokens_change_the_logits_as_vllm_does(prompt, output, sampling):
+    logits = np.random.default_rng(len(output)).normal(0, 2, 20).astype(np.float32)
+    admission = NewRequest(0, [], EngineRequest(0, prompt, [], 99, frozenset(), sampling), output)
+    _, words, _ = packing.unpack_admissions(packing.pack_admissions([admission], Limits(2, 1, 1, 1, 1)))
+    history, bias = packing.pack_history(admission, 20)
+    asked = sampler.Options(**packing.unpack_options(jax.numpy.asarray(words[:2])))
+    # The second row asks for nothing, and has the first one's history left over in its slot.
+    ours = jax.jit(sampler.adjust)(
+        *(np.tile(each, (2, 1)) for each in (logits, history, bias)), asked, np.full(2, len(prompt + output))
+    )
+    names = "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "early_ids"
+    wanted = adjusted(logits, prompt, output, **{name: getattr(sampling, name) for name in names})
+    np.testing.assert_allclose(ours, [wanted, logits], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("devices", [1, 3])
+def test_scores_are_those_of_a_sort_ties_and_padding_included(devices):
+    logits = np.pad(np.random.default_rng(3).normal(0, 2, (6, 40)).round(), ((0, 0), (0, 8)), constant_values=-np.inf)
+    split = jax.device_put(logits.astype(np.float32), sharding(make_mesh(jax.devices()[:devices]), None, "vocab"))
+    words = np.array(jax.jit(sampler.score, static_argnums=3)(split, np.arange(6), 9, 9))
+    for token, (row, line) in enumerate(zip(special.log_softmax(logits, axis=1), words, strict=True)):
+        best = np.argsort(-row, kind="stable")[:9]
+        assert (line[0], line[2:11].tolist()) == (1 + (row > row[token]).sum(), best.tolist())
+        np.testing.assert_allclose(line.view(np.float32)[[1, *range(11, 20)]], row[[token, *best]], atol=1e-5)
+
+
+def test_the_zeros_of_a_padding_row_ask_for_no_filter():
+    odds = np.array([[1, 0.5, 0.25]], np.float32)
+    assert kept(odds, options(1, temperature=0, top_p=0)).all()
