@@ -17,7 +17,7 @@ from collections.abc import Callable
 from jaxserve.config.settings import Config
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.supervisor.environment import engine_environment, resolve_device
 
 STEPS = 16  # In one round, centred on the context length asked for.

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from check_gpu import ROOT
 from check_gpu.check import Check
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve_sharding.gpus import Gpu
 
 CHECKPOINTS = ROOT / "tests" / "checkpoints"
@@ -37,7 +37,7 @@ def least_seconds(model: ModelConfig, gpu: Gpu, *, streams: int, context: float,
     """
     layers = len(model.windows)
     head = model.vocab * model.embed
-    body = sum(rows * columns for name, (rows, columns) in model.matrices().items() if name != "lm_head")
+    body = sum(rows * columns for name, (rows, columns) in model.linear_shapes().items() if name != "lm_head")
     kv_numbers = streams * context * layers * 2 * model.kv_heads * model.head_dim
     bytes_read = (body + head + kv_numbers) * _BYTES_A_NUMBER
 

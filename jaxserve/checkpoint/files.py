@@ -26,10 +26,6 @@ def damaged(path: Path, cause: object) -> StartupError:
     return StartupError(f"{path} is cut off or damaged ({cause})", "download or copy it again")
 
 
-def unsupported(path: Path, what: str, supported: str) -> StartupError:
-    return StartupError(f"{path} asks for {what}, which is not supported", f"a model with {supported}")
-
-
 def read_text(path: Path) -> str:
     try:
         return path.read_text(encoding="utf-8-sig")

@@ -148,7 +148,8 @@ class Dummy:
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         shape = np.broadcast_to(0, self._shapes[name])[index].shape
-        return np.ones(shape, self._noise.dtype) if name.endswith("norm.weight") else np.resize(self._noise, shape)
+        is_norm = len(shape) == 1 and not name.endswith(".bias")
+        return np.ones(shape, self._noise.dtype) if is_norm else np.resize(self._noise, shape)
 
     def quantised(self, field: str, shape: tuple[int, ...], dtype: str, inputs: int) -> np.ndarray:
         """One device's array of a quantised matrix."""

@@ -9,29 +9,31 @@ from msgspec.structs import replace
 from jaxserve.checkpoint.orbax.reader import Converted
 from jaxserve.checkpoint.quantization.detect import with_quantization
 from jaxserve.checkpoint.tensors import FLOATS, Safetensors
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 
 log = logging.getLogger("jaxserve")
 
-_EMBEDDING = "model.embed_tokens.weight"
-_HEAD = "lm_head.weight"
-_QUANTISED_HEADS = ("lm_head.qweight", "lm_head.weight_packed", "lm_head.weight_scale")
+_QUANTISED_FIELDS = ("qweight", "weight_packed", "weight_scale")
 _NUMBERS_A_READ = 2**22
 
 
 def untie_stored_head(model: ModelConfig, tensors: Safetensors | Converted, folder: Path) -> ModelConfig:
     """As in transformers, a stored head that differs from the embedding is used. An equal one is never loaded."""
-    if not (model.tied_embeddings and _has_own_head(tensors)):
+    spec = model.spec
+    if not (spec.tie_word_embeddings and _has_own_head(tensors, spec.head_module, spec.embedding)):
         return model
-    log.info("config.json has tie_word_embeddings, but the checkpoint has a different lm_head, which is used")
-    return with_quantization(replace(model, tied_embeddings=False), folder, model.quantization)
+    log.info("config.json has tie_word_embeddings, but the checkpoint has a different %s, which is used", spec.head_module)
+    untied = replace(model, spec=replace(spec, tie_word_embeddings=False))
+    return with_quantization(untied, folder, model.weight_format.quantization)
 
 
-def _has_own_head(tensors: Safetensors | Converted) -> bool:
-    if any(name in tensors.headers for name in _QUANTISED_HEADS):
+def _has_own_head(tensors: Safetensors | Converted, head_module: str, embedding_module: str) -> bool:
+    if any(f"{head_module}.{field}" in tensors.headers for field in _QUANTISED_FIELDS):
         return True
-    head = tensors.headers.get(_HEAD)
-    embedding = tensors.headers.get(_EMBEDDING)
+    head_name = f"{head_module}.weight"
+    embedding_name = f"{embedding_module}.weight"
+    head = tensors.headers.get(head_name)
+    embedding = tensors.headers.get(embedding_name)
     if not (head and embedding):
         return False
     comparable = head.shape == embedding.shape and head.dtype in FLOATS and embedding.dtype in FLOATS
@@ -41,7 +43,7 @@ def _has_own_head(tensors: Safetensors | Converted) -> bool:
     step = max(_NUMBERS_A_READ // max(width, 1), 1)
     for first in range(0, vocab, step):
         rows = (slice(first, min(first + step, vocab)),)
-        if not _are_equal(tensors.read(_HEAD, rows), tensors.read(_EMBEDDING, rows)):
+        if not _are_equal(tensors.read(head_name, rows), tensors.read(embedding_name, rows)):
             return True
     return False
 

@@ -16,7 +16,7 @@ from jaxserve.doctor.finding import Finding
 from jaxserve.doctor.self_test import try_devices
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning import advice, memory
 from jaxserve.supervisor.environment import resolve_device
 from jaxserve.supervisor.multihost import leader

@@ -17,7 +17,7 @@ from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.ipc.messages import AotCompile, AotCompileResult, StartupFailure
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning.plan import Plan, make_plan
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.environment import aot_environment

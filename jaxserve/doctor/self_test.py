@@ -3,7 +3,7 @@
 from jaxserve.config.settings import Config
 from jaxserve.doctor.finding import Finding
 from jaxserve.ipc.messages import SelfTest, SelfTestResult, StartupFailure
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.environment import engine_environment
 from jaxserve.supervisor.one_shot import run_errand

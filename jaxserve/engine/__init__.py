@@ -1,1 +1,1 @@
-"""The disposable process that owns the devices: scheduler, pages, batch, runner and sampler."""
+"""The code that runs in the engine process, which owns the devices and can be replaced at any time."""

@@ -1,55 +1,73 @@
-"""The engine's loop, which keeps several steps in flight so that no stage waits for the host or for another stage."""
+"""The engine's loop. It keeps several steps in flight, so that no device waits for the host or for another stage."""
 
 from collections import deque
 from collections.abc import Callable
 
-from jaxserve.engine.multihost.peers import Finish, Launch, Replayed
+from jaxserve.engine.multihost.peers import FinishStep, LaunchStep, RelayedCommand
 from jaxserve.engine.runner.pipeline import Pipeline
 from jaxserve.engine.scheduler.grammar_masks import GrammarPool
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.scheduler.step import Step
 from jaxserve.ipc.messages import Abort, Command, EngineOutput, EngineRequest, Vocabulary
 
+_GRAMMAR_WAIT_SECONDS = 0.02  # With nothing in flight, the loop waits this long for a thread that works on a grammar.
+
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, relay: Callable[[Replayed], None]) -> None:
-        """`relay` has the other hosts make the same calls on their own stages."""
-        self.scheduler, self.pipeline, self._relay = scheduler, pipeline, relay
-        self._depth = max(2, scheduler.stages)
+    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, relay: Callable[[RelayedCommand], None]) -> None:
+        """`relay` has the other hosts make the same calls on their own pipeline stages."""
+        self.scheduler = scheduler
+        self.pipeline = pipeline
+        self._relay = relay
+        self._max_in_flight = max(2, scheduler.num_stages)
         self._in_flight: deque[Step] = deque()
-        self._guides = GrammarPool()
-        self.announce: Callable[[EngineOutput], None] = lambda report: None  # Sends a report in the middle of a turn.
+        self._grammars = GrammarPool()
+        # This tells the front end of new requests before their first step runs, in case they crash the engine.
+        self.announce: Callable[[EngineOutput], None] = lambda output: None
 
     @property
     def idle(self) -> bool:
-        load = self.scheduler.load
-        return not (self._in_flight or load.running or load.waiting)
+        return not self._in_flight and not self.scheduler.has_requests
 
-    def take(self, order: Command) -> None:
-        if isinstance(order, EngineRequest):
-            self.scheduler.add(order, self._guides.guide(order) if order.grammar else None)
-        elif isinstance(order, Vocabulary):
-            self._guides.learn(order)
-        elif isinstance(order, Abort):
-            self.scheduler.remove(order.id)
+    def handle(self, command: Command) -> None:
+        if isinstance(command, EngineRequest):
+            grammar = self._grammars.state_for(command) if command.grammar else None
+            self.scheduler.add(command, grammar)
+        elif isinstance(command, Abort):
+            self.scheduler.remove(command.id)
+        elif isinstance(command, Vocabulary):
+            self._grammars.set_vocabulary(command)
         else:
-            self._relay(order)
-            self.pipeline.keep(order)
+            self._relay(command)
+            self.pipeline.update_loras(command)
 
     def step(self) -> EngineOutput:
-        """Launches one more step, and unless there is then both room and work for another, waits for the oldest."""
-        report = EngineOutput()
-        if step := self.scheduler.schedule(report, self.pipeline.most_tokens):
-            if report.started:
-                self.announce(EngineOutput(launching=list(report.started)))
-            self._relay(Launch(step))
-            self.pipeline.launch(step)
-            self._in_flight.append(step)
-        self._guides.collect(wait=0 if self._in_flight else 0.02)
-        if self._in_flight and (not step or len(self._in_flight) == self._depth or self.scheduler.blocked):
-            oldest = self._in_flight.popleft()
-            masks = self.scheduler.masks(oldest, report) if oldest.guided else None  # While its forward pass runs.
-            self._relay(Finish(masks))
-            self.scheduler.update_from_output(oldest, self.pipeline.finish(masks)(), report)
-        report.load = self.scheduler.load
-        return report
+        """Launches one more step. Then, unless there is both room and work for another, waits for the oldest."""
+        output = EngineOutput()
+        step = self.scheduler.schedule(output, self.pipeline.token_budget)
+        if step:
+            self._launch(step, output)
+        self._grammars.collect(wait=0 if self._in_flight else _GRAMMAR_WAIT_SECONDS)
+
+        has_room = len(self._in_flight) < self._max_in_flight
+        can_launch_more = step is not None and has_room and not self.scheduler.awaits_drafts
+        if self._in_flight and not can_launch_more:
+            self._finish_oldest(output)
+        output.load = self.scheduler.stats
+        return output
+
+    def _launch(self, step: Step, output: EngineOutput) -> None:
+        if output.started:
+            self.announce(EngineOutput(launching=list(output.started)))
+        self._relay(LaunchStep(step))
+        self.pipeline.launch(step)
+        self._in_flight.append(step)
+
+    def _finish_oldest(self, output: EngineOutput) -> None:
+        step = self._in_flight.popleft()
+        masks = None
+        if step.grammar_rows:  # They are computed while the step's forward pass runs.
+            masks = self.scheduler.grammar_masks(step, output)
+        self._relay(FinishStep(masks))
+        wait_for_output = self.pipeline.finish(masks)
+        self.scheduler.update_from_output(step, wait_for_output(), output)

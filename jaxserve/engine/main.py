@@ -1,14 +1,14 @@
-"""What an engine process does with the messages that it gets."""
+"""What an engine process does with the messages that it gets: it starts, and then runs steps until it is ended."""
 
 import gc
 import time
 
 from jaxserve.checkpoint.held_files import WeightsChangedError
+from jaxserve.engine import jax_hooks
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.devices.open import leave_cores_to_kernels
 from jaxserve.engine.devices.self_test import run_self_test
-from jaxserve.engine.jax_hooks import replace_damaged_entries
-from jaxserve.engine.multihost.peers import Finish, Launch, Peers
+from jaxserve.engine.multihost.peers import FinishStep, LaunchStep, Peers
 from jaxserve.engine.runner.pipeline import Pipeline
 from jaxserve.engine.startup import start_engine
 from jaxserve.errors import StartupError
@@ -28,60 +28,67 @@ from jaxserve.ipc.messages import (
 
 def serve(link: Link[ToEngine]) -> None:
     gc.disable()  # Tracing makes many objects, and nearly all of them stay.
-    replace_damaged_entries()
-    first, *_ = link.receive(wait=None)  # Only aborts can follow it, and there is nothing yet to abort.
+    jax_hooks.replace_damaged_cache_entries()
+    first_message = link.receive(wait=None)[0]  # Only aborts can follow it, and there is nothing to abort yet.
     try:
-        if isinstance(first, SelfTest):
-            link.send(run_self_test(first, link.send))
+        if isinstance(first_message, SelfTest):
+            link.send(run_self_test(first_message, link.send))
             return
-        if isinstance(first, AotCompile):
-            from jaxserve.engine.devices.aot_compile import aot_compile  # Imports Mosaic, which a CPU engine is spared.
+        if isinstance(first_message, AotCompile):
+            from jaxserve.engine.devices.aot_compile import aot_compile  # It imports Mosaic, which takes long.
 
-            link.send(aot_compile(first, link.send))
+            link.send(aot_compile(first_message, link.send))
             return
-        assert isinstance(first, Start)
-        leave_cores_to_kernels(first, link.send)
-        peers = Peers(first.group, link.send)
-        engine, ready = start_engine(first, link.send, peers, link.descriptors)
+        assert isinstance(first_message, Start)
+        start = first_message
+        leave_cores_to_kernels(start, link.send)
+        peers = Peers(start.group, link.send)
+        engine, ready = start_engine(start, link.send, peers, link.descriptors)
     except StartupError as error:
         link.send(StartupFailure(error.problem, error.fix, final=isinstance(error, WeightsChangedError)))
         return
-    settle_garbage()
+
+    freeze_garbage()
     link.send(ready)
-    beat = min(first.config.step_timeout / 4, 1)
-    if first.group and first.group.rank:
-        _follow(engine.pipeline, peers, link, beat)
+    heartbeat_seconds = min(start.config.step_timeout / 4, 1)
+    if start.group and start.group.rank > 0:
+        _run_as_follower(engine.pipeline, peers, link, heartbeat_seconds)
     else:
-        _lead(engine, link, beat)
+        _run_as_leader(engine, link, heartbeat_seconds)
 
 
-def settle_garbage() -> None:
-    gc.freeze()  # Or each full collection would walk all that tracing left behind, and stall a step.
+def freeze_garbage() -> None:
+    gc.freeze()  # Otherwise each full collection would walk all that tracing left behind, and stall a step.
     gc.enable()
 
 
-def _lead(engine: EngineCore, link: Link[ToEngine], beat: float) -> None:
+def _run_as_leader(engine: EngineCore, link: Link[ToEngine], heartbeat_seconds: float) -> None:
+    """This is the busy loop of rank 0, or of the only host. Every pass sends a message, so silence means a hang."""
     engine.announce = link.send
     while True:
-        idle = engine.idle
-        messages = link.receive(wait=beat if idle else 0)
-        for message in messages:
-            assert isinstance(message, Command)
-            engine.take(message)
-        link.send(Heartbeat() if idle and not messages else engine.step())
+        was_idle = engine.idle
+        commands = link.receive(wait=heartbeat_seconds if was_idle else 0)
+        for command in commands:
+            assert isinstance(command, Command)
+            engine.handle(command)
+        if was_idle and not commands:
+            link.send(Heartbeat())
+        else:
+            link.send(engine.step())
 
 
-def _follow(pipeline: Pipeline, peers: Peers, link: Link[ToEngine], beat: float) -> None:
-    """It waits for each step as rank 0 does, although it has no use for the tokens: that is how a fault comes out."""
-    last_beat = 0.0
+def _run_as_follower(pipeline: Pipeline, peers: Peers, link: Link[ToEngine], heartbeat_seconds: float) -> None:
+    """A follower has no use for the tokens. It still waits for each step, because that is how a fault shows."""
+    last_heartbeat = 0.0
     while True:
-        for order in peers.orders(wait=beat):
-            if isinstance(order, Launch):
-                pipeline.launch(order.step)
-            elif isinstance(order, LoraAdapter | UnloadLora):
-                pipeline.keep(order)
-            elif isinstance(order, Finish):
-                pipeline.finish(order.masks)()
-        if time.monotonic() - last_beat > beat / 8:
-            last_beat = time.monotonic()
+        for command in peers.receive_commands(wait=heartbeat_seconds):
+            if isinstance(command, LaunchStep):
+                pipeline.launch(command.step)
+            elif isinstance(command, FinishStep):
+                wait_for_step = pipeline.finish(command.masks)
+                wait_for_step()
+            elif isinstance(command, LoraAdapter | UnloadLora):
+                pipeline.update_loras(command)
+        if time.monotonic() - last_heartbeat > heartbeat_seconds / 8:
+            last_heartbeat = time.monotonic()
             link.send(Heartbeat())

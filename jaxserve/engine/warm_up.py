@@ -15,7 +15,7 @@ from jaxserve.planning.limits import Limits
 
 RUNS_TO_CAPTURE = 2
 
-_EMPTY_ADAPTER = LoraAdapter("warm-up", {})
+_EMPTY_LORA = LoraAdapter("warm-up", {})
 _EVERY_OPTION = SamplingOptions(temperature=1.0, top_k=2, top_p=0.5, min_p=0.01, repetition_penalty=1.1, logprobs=1)
 # Between them, these requests take every branch of the sampler.
 _REQUEST_KINDS: list[dict[str, Any]] = [
@@ -25,33 +25,33 @@ _REQUEST_KINDS: list[dict[str, Any]] = [
 ]
 
 
-def warm_up(pipeline: Pipeline, limits: Limits, *, adapter_slots: int) -> None:
+def warm_up(pipeline: Pipeline, limits: Limits, *, has_lora: bool) -> None:
     """The requests have a scheduler of their own, so they leave nothing in the prefix cache or the metrics."""
     token_buckets = pipeline.token_buckets()
     smallest = token_buckets[0]
-    if not limits.gpu:  # A CPU has no graphs, and its large steps only take long.
+    if not limits.gpu:  # A CPU has no graphs to capture, and its large steps only take long.
         _run(pipeline, _make_step(limits, smallest, sampling=SamplingOptions()), smallest)
         return
 
-    adapter = _EMPTY_ADAPTER.key if adapter_slots else ""
-    pipeline.keep(_EMPTY_ADAPTER)
+    lora = _EMPTY_LORA.key if has_lora else ""
+    pipeline.update_loras(_EMPTY_LORA)
     for _ in range(RUNS_TO_CAPTURE):
         for size in token_buckets:
-            _run(pipeline, _make_step(limits, size, sampling=SamplingOptions(), adapter=adapter), size)
-        for num_draws in pipeline.draw_buckets():
+            _run(pipeline, _make_step(limits, size, sampling=SamplingOptions(), adapter=lora), size)
+        for num_rows in pipeline.sample_buckets():
             for kind in _REQUEST_KINDS:
                 step = _make_step(limits, smallest, **kind)
-                step.draws = step.draws[:1] * num_draws
+                step.sample_rows = step.sample_rows[:1] * num_rows
                 _run(pipeline, step, smallest)
-    pipeline.keep(UnloadLora(_EMPTY_ADAPTER.key))
+    pipeline.update_loras(UnloadLora(_EMPTY_LORA.key))
 
 
-def _make_step(limits: Limits, num_tokens: int, **request: Any) -> Step:
-    """A step with a prompt and, if there is room, a row of one token. Attention has a kernel for each."""
-    scheduler = Scheduler(limits, prefix_caching=False, adapter_slots=1)
-    prompt_length = max(min(num_tokens, limits.max_length) - 1, 1)
+def _make_step(limits: Limits, num_tokens: int, **request_fields: Any) -> Step:
+    """Returns a step with a prompt and, if there is room, a row of one token. Attention has a kernel for each."""
+    scheduler = Scheduler(limits, prefix_caching=False, num_lora_slots=1)
+    prompt_length = max(min(num_tokens, limits.max_model_len) - 1, 1)
     for request_id, length in enumerate((prompt_length, 1)):
-        scheduler.add(EngineRequest(request_id, [0] * length, [], 1, frozenset(), group=0, **request))
+        scheduler.add(EngineRequest(request_id, [0] * length, [], 1, frozenset(), group=0, **request_fields))
     step = scheduler.schedule(EngineOutput(), num_tokens)
     assert step
     return step
@@ -59,5 +59,5 @@ def _make_step(limits: Limits, num_tokens: int, **request: Any) -> Step:
 
 def _run(pipeline: Pipeline, step: Step, size: int) -> None:
     pipeline.launch(step, size)
-    wait = pipeline.finish()
-    wait()
+    wait_for_step = pipeline.finish()
+    wait_for_step()

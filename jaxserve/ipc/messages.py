@@ -5,7 +5,7 @@ import struct
 import msgspec
 
 from jaxserve.config.settings import Config
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 
 
 class SamplingOptions(msgspec.Struct, frozen=True):
@@ -191,6 +191,7 @@ class Ready(msgspec.Struct, tag=True):
     disabled_kernels: list[str]  # Kernels that failed their check.
     max_length: int
     slots: int
+    kv_pages: int
     kv_tokens: int
     weight_bytes: int  # On the device that has most, as with the next two.
     working_bytes: int

@@ -1,44 +1,24 @@
-"""The one linear layer: plain or quantised, with or without adapters, split by its outputs or by its inputs."""
+"""The one linear layer: plain or quantised, with or without LoRA, and split by its outputs or by its inputs."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jax.sharding import Mesh
 from jax.typing import DTypeLike
 
-from jaxserve.models.matrices import Matrix
-from jaxserve_kernels.attention import paged
-from jaxserve_kernels.matmul import Matmul
-from jaxserve_kernels.native.calls import NativeMatmul
-from jaxserve_kernels.quantised.backends import QuantisedMatmuls
+from jaxserve.layers.runtime import Parameters, Runtime
+from jaxserve.models.weights import MATRIX_AXES
 from jaxserve_kernels.quantised.form import Quantised
 from jaxserve_sharding.mesh import spec
 from jaxserve_sharding.rules import TENSOR
 
-Weights = Mapping[str, Any]  # Arrays, or their shapes alone, under the names that `list_weights` gives.
 
+class _LinearArrays(NamedTuple):
+    """A layer has either `weight`, or `values` and `scales`. What it lacks is None."""
 
-@dataclass(frozen=True)
-class Runtime:
-    """Where the model runs, and with which kernels."""
-
-    mesh: Mesh
-    matmul: Matmul
-    attention: paged.Attention
-    products: QuantisedMatmuls = field(default_factory=QuantisedMatmuls)
-
-    @property
-    def splits_products(self) -> bool:
-        """Whether XLA can share a product among the devices by itself. It cannot see into a kernel."""
-        return self.mesh.size == 1 or not isinstance(self.matmul, NativeMatmul)
-
-
-class _Arrays(NamedTuple):
     weight: Any
     values: Any
     scales: Any
@@ -49,60 +29,96 @@ class _Arrays(NamedTuple):
 
 
 class Linear(nnx.Module):
-    def __init__(self, weights: Weights, name: str, matrix: Matrix, runtime: Runtime) -> None:
-        found = {each: f"{name}.{each}" for each in (*_Arrays._fields, "bias")}
-        self.arrays = nnx.data({each: nnx.Param(weights[key]) for each, key in found.items() if key in weights})
-        self.axes, self.runtime, self.packing = matrix.axes, runtime, matrix.packing
-        self.activations = bool(matrix.scheme and matrix.scheme.activations)
+    def __init__(self, parameters: Parameters, runtime: Runtime) -> None:
+        linear = parameters.linear
+        assert linear
+        arrays = {}
+        for field in (*_LinearArrays._fields, "bias"):
+            array = parameters.get(field)
+            if array is not None:
+                arrays[field] = nnx.Param(array)
+        self.arrays = nnx.data(arrays)
+        self.runtime = runtime
+        self.split = linear.spec.split
+        self.padded_columns = linear.packing.columns
+        self.quantizes_activations = bool(linear.scheme and linear.scheme.quantizes_activations)
 
-    def __call__(self, x: jax.Array, adapters: jax.Array | None = None, result: DTypeLike | None = None) -> jax.Array:
-        """x is [tokens, in]. `adapters` is [tokens, slots], and true where a token uses a slot."""
-        own, result = _Arrays(*map(self._array, _Arrays._fields)), result or x.dtype
-        if own.weight is not None and own.lora_a is None and self.runtime.splits_products:
-            y = self.runtime.matmul(x, own.weight, result)
+    def __call__(self, x: jax.Array, lora_mask: jax.Array | None = None, dtype: DTypeLike | None = None) -> jax.Array:
+        """x is [tokens, in]. `lora_mask` is [tokens, slots], and true where a token uses the adapter in a slot."""
+        dtype = dtype or x.dtype
+        arrays = _LinearArrays(*map(self._array, _LinearArrays._fields))
+        is_plain = arrays.weight is not None and arrays.lora_a is None
+        if is_plain and self.runtime.xla_splits_matmuls:
+            y = self.runtime.kernels.matmul(x, arrays.weight, dtype)
         else:
-            by_out, by_in = self.axes
-            split, turned = spec(by_out, by_in), spec(by_in, by_out)
-            specs = _Arrays(split, split, turned, turned, spec(by_in), spec(None, by_in), spec(by_out))
-            y = jax.shard_map(
-                lambda *given: self._on_one_device(*given, result=result),  # type: ignore[misc]
-                mesh=self.runtime.mesh,
-                in_specs=(spec(None, by_in), specs, spec()),
-                out_specs=spec(None, by_out),
-                check_vma=False,
-            )(x, own, adapters)
-        return y if (bias := self._array("bias")) is None else y + bias
+            y = self._on_each_device(x, arrays, lora_mask, dtype)
+        bias = self._array("bias")
+        return y if bias is None else y + bias
 
-    def _array(self, name: str) -> Any:
-        return self.arrays[name][...] if name in self.arrays else None
+    def _array(self, field: str) -> Any:
+        return self.arrays[field][...] if field in self.arrays else None
 
-    def _on_one_device(self, x: jax.Array, own: _Arrays, adapters: jax.Array | None, result: DTypeLike) -> jax.Array:
-        """An adapter's part joins the device's own before the all-reduce, so it costs no other."""
-        matmul = self.runtime.matmul
-        if own.weight is not None:
-            y = matmul(x, own.weight, result)
+    def _on_each_device(
+        self, x: jax.Array, arrays: _LinearArrays, lora_mask: jax.Array | None, dtype: DTypeLike
+    ) -> jax.Array:
+        out_axis, in_axis = MATRIX_AXES[self.split]
+        array_specs = _LinearArrays(
+            weight=spec(out_axis, in_axis),
+            values=spec(out_axis, in_axis),
+            scales=spec(in_axis, out_axis),
+            zeros=spec(in_axis, out_axis),
+            columns=spec(in_axis),
+            lora_a=spec(None, in_axis),
+            lora_b=spec(out_axis),
+        )
+        return jax.shard_map(
+            partial(self._local_matmul, dtype=dtype),
+            mesh=self.runtime.mesh,
+            in_specs=(spec(None, in_axis), array_specs, spec()),
+            out_specs=spec(None, out_axis),
+            check_vma=False,
+        )(x, arrays, lora_mask)
+
+    def _local_matmul(
+        self, x: jax.Array, arrays: _LinearArrays, lora_mask: jax.Array | None, dtype: DTypeLike
+    ) -> jax.Array:
+        """LoRA's part is added before the all-reduce, so it costs no other."""
+        matmul = self.runtime.kernels.matmul
+        if arrays.weight is not None:
+            y = matmul(x, arrays.weight, dtype)
         else:
-            if own.columns is None:
-                taken = jnp.pad(x, ((0, 0), (0, self.packing.columns - x.shape[1])))
-            else:  # An index past the end stands for padding.
-                taken = jnp.take(x, own.columns, axis=1, mode="fill", fill_value=0)
-            weight = Quantised(own.values, own.scales, own.zeros)
-            y = self.runtime.products(taken, weight, matmul, result, activations=self.activations)
-        if own.lora_a is not None and adapters is not None:
-            # Every token meets every slot, which is cheap at these ranks, and keeps only what its own gives.
-            low = matmul(x, own.lora_a, x.dtype).reshape(*adapters.shape, -1)
-            low = jnp.where(adapters[..., None], low, 0).reshape(len(x), -1)
-            y += matmul(low, own.lora_b, result)
-        return lax.psum(y, TENSOR) if self.axes[0] == "embed" and self.runtime.mesh.size > 1 else y
+            y = self._quantised_matmul(x, arrays, dtype)
+        if arrays.lora_a is not None and lora_mask is not None:
+            # Every token is multiplied by every slot, which is cheap at these ranks, and keeps only its own result.
+            low_rank = matmul(x, arrays.lora_a, x.dtype).reshape(*lora_mask.shape, -1)
+            low_rank = jnp.where(lora_mask[..., None], low_rank, 0).reshape(len(x), -1)
+            y += matmul(low_rank, arrays.lora_b, dtype)
+        if self.split == "input" and self.runtime.mesh.size > 1:
+            y = lax.psum(y, TENSOR)
+        return y
+
+    def _quantised_matmul(self, x: jax.Array, arrays: _LinearArrays, dtype: DTypeLike) -> jax.Array:
+        if arrays.columns is None:
+            x = jnp.pad(x, ((0, 0), (0, self.padded_columns - x.shape[1])))
+        else:  # An index past the end stands for padding.
+            x = jnp.take(x, arrays.columns, axis=1, mode="fill", fill_value=0)
+        weight = Quantised(arrays.values, arrays.scales, arrays.zeros)
+        kernels = self.runtime.kernels
+        return kernels.quantised(x, weight, kernels.matmul, dtype, activations=self.quantizes_activations)
 
 
-class Fused(nnx.Module):
-    """Linear layers with one input: a single one, or several whose schemes differ."""
+class FusedLinear(nnx.Module):
+    """Several projections of one input. They are one matmul, unless their quantisation differs."""
 
-    def __init__(self, weights: Weights, name: str, matrices: Mapping[str, Matrix], runtime: Runtime) -> None:
-        names = [name] if name in matrices else [each for index in range(3) if (each := f"{name}.{index}") in matrices]
-        self.parts = nnx.List([Linear(weights, each, matrices[each], runtime) for each in names])
+    def __init__(self, parameters: Parameters, runtime: Runtime) -> None:
+        parts = []
+        if parameters.linear:
+            parts.append(Linear(parameters, runtime))
+        while (part := parameters.under(str(len(parts)))).linear:
+            parts.append(Linear(part, runtime))
+        self.parts = nnx.List(parts)
 
-    def __call__(self, x: jax.Array, adapters: jax.Array | None, pieces: int) -> jax.Array:
-        """Returns [tokens, pieces, outputs]. Each piece holds its share of every layer's outputs, end to end."""
-        return jnp.concatenate([part(x, adapters).reshape(len(x), pieces, -1) for part in self.parts], axis=2)
+    def __call__(self, x: jax.Array, lora_mask: jax.Array | None, num_pieces: int) -> jax.Array:
+        """Returns [tokens, pieces, features]. Each piece holds its share of every projection, end to end."""
+        outputs = [part(x, lora_mask).reshape(len(x), num_pieces, -1) for part in self.parts]
+        return jnp.concatenate(outputs, axis=2)

@@ -1,45 +1,58 @@
 """Rotary position embeddings, with the scalings that stretch them over a longer context."""
 
 import math
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.models.spec import Rope
-
-Rotation = tuple[jax.Array, jax.Array]  # Cosines and sines, [tokens, dim / 2].
+from jaxserve.models.rope import RopeSpec
 
 
-def frequencies(rope: Rope, dim: int) -> np.ndarray:
-    """Radians a position, for each pair of dimensions."""
-    pair = np.arange(dim // 2)
-    plain = rope.theta ** (-2 * pair / dim)
+class Rotation(NamedTuple):
+    cos: jax.Array  # [tokens, head_dim / 2]
+    sin: jax.Array
+
+
+def frequencies(rope: RopeSpec, head_dim: int) -> np.ndarray:
+    """Returns the radians for one position, for each pair of dimensions."""
+    pairs = np.arange(head_dim // 2)
+    unscaled = rope.theta ** (-2 * pairs / head_dim)
     if rope.kind == "llama3":
-        turns = rope.original_length * plain / (2 * math.pi)
-        stretched = np.clip((rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns), 0, 1)
+        turns = rope.original_length * unscaled / (2 * math.pi)
+        scaled_share = np.clip((rope.fast_turns - turns) / (rope.fast_turns - rope.slow_turns), 0, 1)
     elif rope.kind == "yarn":
-        low, high = (
-            dim / 2 * math.log(rope.original_length / (2 * math.pi * turns), rope.theta)
-            for turns in (rope.fast_turns, rope.slow_turns)
-        )
+        low = _pair_with_turns(rope, head_dim, rope.fast_turns)
+        high = _pair_with_turns(rope, head_dim, rope.slow_turns)
         if rope.round_blend:
-            low, high = math.floor(low), math.ceil(high)
-        low, high = max(low, 0), min(high, dim - 1)
-        stretched = np.clip((pair - low) / (high - low or 1e-3), 0, 1)
+            low = math.floor(low)
+            high = math.ceil(high)
+        low = max(low, 0)
+        high = min(high, head_dim - 1)
+        scaled_share = np.clip((pairs - low) / (high - low or 1e-3), 0, 1)
     else:
-        stretched = np.ones(len(pair))  # The default kind has a factor of 1.
-    return (plain * (1 - stretched + stretched / rope.factor)).astype(np.float32)
+        scaled_share = np.ones(len(pairs))  # The default kind has a factor of 1.
+    return (unscaled * (1 - scaled_share + scaled_share / rope.factor)).astype(np.float32)
 
 
-def rotation(rope: Rope, dim: int, positions: jax.Array) -> Rotation:
-    angles = positions[:, None].astype(jnp.float32) * frequencies(rope, dim)
+def _pair_with_turns(rope: RopeSpec, head_dim: int, turns: float) -> float:
+    """Returns the index of the pair of dimensions that makes this many turns within the original length."""
+    return head_dim / 2 * math.log(rope.original_length / (2 * math.pi * turns), rope.theta)
+
+
+def rotation(rope: RopeSpec, head_dim: int, positions: jax.Array) -> Rotation:
+    angles = positions[:, None].astype(jnp.float32) * frequencies(rope, head_dim)
+    cos = jnp.cos(angles) * rope.amplitude
+    sin = jnp.sin(angles) * rope.amplitude
     # The barrier keeps XLA from fusing the trigonometry into every layer's rotation.
-    return jax.lax.optimization_barrier((jnp.cos(angles) * rope.amplitude, jnp.sin(angles) * rope.amplitude))
+    return jax.lax.optimization_barrier(Rotation(cos, sin))
 
 
 def rotate(x: jax.Array, by: Rotation) -> jax.Array:
-    """x is [tokens, ..., dim]. Dimension i pairs with i + dim / 2."""
-    cos, sin = (jnp.expand_dims(part, range(1, x.ndim - 1)) for part in by)
+    """x is [tokens, ..., head_dim]. Dimension i pairs with dimension i + head_dim / 2."""
+    head_axes = range(1, x.ndim - 1)
+    cos = jnp.expand_dims(by.cos, head_axes)
+    sin = jnp.expand_dims(by.sin, head_axes)
     first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

@@ -1,1 +1,1 @@
-"""The Flax model, and the list of its weights, which needs no JAX."""
+"""Describes a model as data: its layers, its weights and its KV cache. Nothing here imports JAX."""

@@ -1,75 +1,58 @@
-"""The shape of a Llama-family model, as every part of the server sees it."""
+"""The description of a model that a family builds from config.json, and that every other part of the server reads."""
 
-from typing import Literal
+from collections.abc import Iterator
 
 import msgspec
 
+from jaxserve.models.attention import AttentionSpec
+from jaxserve.models.linear import LinearSpec
+from jaxserve.models.mlp import MlpSpec
+from jaxserve.models.weights import NormSpec
 
-class Rope(msgspec.Struct, frozen=True):
-    kind: Literal["default", "linear", "llama3", "yarn"]
-    theta: float
-    factor: float
-    original_length: int
-    # Where scaling blends in, as turns that a frequency makes within the original length: all of it below `slow_turns`,
-    # none above `fast_turns`.
-    slow_turns: float = 0.0
-    fast_turns: float = 0.0
-    round_blend: bool = False  # YaRN rounds the blend's ends to whole dimensions.
-    amplitude: float = 1.0  # YaRN scales queries and keys.
+# Each kind of body has a module in `jaxserve/layers` that computes it, and answers three questions for `tp` devices:
+#   weights(tp, weight_format)    which arrays it holds, and which parts of the checkpoint they come from
+#   cache(tp)                     what it keeps of each token, if anything
+#   activation_bytes(tp, ...)     about how much memory a step needs while the body runs
+Body = AttentionSpec | MlpSpec
 
 
-class Scheme(msgspec.Struct, frozen=True):
-    """How one published matrix is quantised."""
+class Residual(msgspec.Struct, frozen=True):
+    """One residual block: x + scale * post_norm(body(pre_norm(x)))."""
 
-    # As it is stored. The two after "awq" are those of compressed-tensors, and "float" is quantised as it is loaded.
-    layout: Literal["gptq", "gptq_v2", "awq", "packed", "plain", "float"]
-    bits: int
-    group: int = 0  # Columns that share a scale; 0 is a whole row.
-    symmetric: bool = True
-    fp8: bool = False
-    order: int = 0  # If not 0, an index gives each column's group. In a layer, equal numbers mean equal indices.
-    activations: bool = False  # It was made to have them quantised too.
+    pre_norm: NormSpec | None
+    body: Body
+    post_norm: NormSpec | None = None
+    scale: float = 1.0
+
+
+Layer = tuple[Residual, ...]
+
+
+class ModelSpec(msgspec.Struct, frozen=True):
+    """A decoder-only transformer. Its layers need not be alike."""
+
+    vocab_size: int
+    hidden_size: int
+    embedding: str  # The name of its module in the checkpoint.
+    layers: tuple[Layer, ...]
+    final_norm: NormSpec
+    head: LinearSpec
+    tie_word_embeddings: bool  # The embedding serves as the head, whose own module is not read.
+    max_model_len: int
+    dtype: str  # That of the checkpoint.
+    embedding_scale: float = 1.0
+    logit_scale: float = 1.0
+    ignored_tensors: tuple[str, ...] = ()  # Glob patterns for tensors that a checkpoint may hold to no effect.
 
     @property
-    def packed(self) -> bool:
-        """On the device."""
-        return bool(self.bits == 4 or self.group or not self.symmetric)
+    def head_module(self) -> str:
+        return self.head.modules[0].name
 
+    def blocks(self, layers: range | None = None) -> Iterator[tuple[str, Residual]]:
+        """Yields the residual blocks of these layers, or of all, in order. Each has the prefix of its weights."""
+        for layer_index in range(len(self.layers)) if layers is None else layers:
+            for block_index, block in enumerate(self.layers[layer_index]):
+                yield f"layers.{layer_index}.{block_index}", block
 
-class ModelConfig(msgspec.Struct, frozen=True):
-    vocab: int
-    embed: int
-    mlp: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    windows: tuple[int | None, ...]  # One for each layer; None is full attention.
-    max_length: int
-    norm_eps: float
-    rope: Rope
-    qkv_bias: bool
-    output_bias: bool
-    mlp_bias: bool
-    qk_norm: bool
-    tied_embeddings: bool
-    dtype: str  # As published.
-    quantization: str | None = None  # As --quantization names it.
-    schemes: tuple[tuple[str, Scheme], ...] = ()  # For each quantised matrix, by its module's published name.
-    adapter_slots: int = 0
-    adapter_rank: int = 0
-
-    def matrices(self) -> dict[str, tuple[int, int]]:
-        """The [out, in] of every published linear module."""
-        queries, keys = self.heads * self.head_dim, self.kv_heads * self.head_dim
-        layer = {
-            "self_attn.q_proj": (queries, self.embed),
-            "self_attn.k_proj": (keys, self.embed),
-            "self_attn.v_proj": (keys, self.embed),
-            "self_attn.o_proj": (self.embed, queries),
-            "mlp.gate_proj": (self.mlp, self.embed),
-            "mlp.up_proj": (self.mlp, self.embed),
-            "mlp.down_proj": (self.embed, self.mlp),
-        }
-        layers = range(len(self.windows))
-        shapes = {f"model.layers.{index}.{name}": shape for index in layers for name, shape in layer.items()}
-        return shapes if self.tied_embeddings else shapes | {"lm_head": (self.vocab, self.embed)}
+    def attention_layers(self, layers: range | None = None) -> list[AttentionSpec]:
+        return [block.body for _, block in self.blocks(layers) if isinstance(block.body, AttentionSpec)]

@@ -1,29 +1,42 @@
-"""Lists every array of a model on a mesh: its padded shape, its logical axes, and where its numbers come from."""
+"""Describes the arrays that hold a linear layer or a norm on a mesh: their shapes, their axes and their sources."""
 
 import math
-from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import msgspec
 
-from jaxserve.models.matrices import Matrix, Part, embedding_matrix, list_matrices, whole_model
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.linear import LinearSpec, ShardedLinear, ShardPart, Shards
+from jaxserve.models.weight_format import ITEM_SIZES, WeightFormat
 from jaxserve_sharding.padding import Span
 from jaxserve_sharding.rules import shard_shape, split_axis
-from jaxserve_sharding.stages import Stage
 
-ITEMSIZES = {"float32": 4, "int32": 4, "bfloat16": 2, "float16": 2, "uint16": 2, "int8": 1, "float8_e4m3fn": 1}
-ADAPTER_FIELDS = ("lora_a", "lora_b")
+Axes = tuple[str | None, ...]
+
+# The logical axes of a weight matrix, [out, in], for each way of splitting it.
+MATRIX_AXES: dict[str, Axes] = {"output": ("features", None), "input": (None, "features"), "none": (None, None)}
+
+# For each of LoRA's two factors, the axis along which the slots are stacked.
+LORA_SLOT_AXES = {"lora_a": 0, "lora_b": 1}
+
+
+class NormSpec(msgspec.Struct, frozen=True):
+    """An RMS norm over the last axis."""
+
+    tensor: str  # The name of its scale in the checkpoint.
+    size: int
+    eps: float
 
 
 @dataclass(frozen=True)
 class Weight:
+    """One array of the model. Its shape includes the padding that makes it divide among the devices."""
+
     shape: tuple[int, ...]
-    axes: tuple[str | None, ...]
-    shards: Sequence[Sequence[Part]]  # For each device, its parts of published tensors, end to end along `axis`.
-    matrix: Matrix | None = None  # The linear layer that it belongs to.
-    field: str = "weight"  # Or a bias, a field of `Quantised`, the index of its columns, or a factor of the adapters.
-    dtype: str | None = None  # None is the type to compute in.
+    axes: Axes
+    shards: Shards  # The parts name tensors of the checkpoint, and lie end to end along `axis`.
+    linear: ShardedLinear | None = None  # The layer that it belongs to.
+    field: str = "weight"  # Or "bias", a field of `Quantised`, "columns" (an act-order index), or a LoRA factor.
+    dtype: str | None = None  # None is the type that the model computes in.
 
     @property
     def axis(self) -> int:
@@ -33,67 +46,108 @@ class Weight:
     def shard_shape(self) -> tuple[int, ...]:
         return shard_shape(self.shape, self.axes, len(self.shards))
 
+    @property
+    def is_lora(self) -> bool:
+        return self.field in LORA_SLOT_AXES
 
-def list_weights(model: ModelConfig, stage: Stage) -> dict[str, Weight]:
-    devices, weights = len(stage.devices), {}
 
-    def whole(tensor: str, size: int) -> Weight:
-        return Weight((size,), (None,), [[(tensor, Span(0, size, size))]] * devices)
+Weights = dict[str, Weight]
 
-    if stage.first:
-        [weights["embedding.weight"]] = _arrays(embedding_matrix(model, stage))
-    for index in stage.layers:
-        ours, theirs = f"layers.{index}", f"model.layers.{index}"
-        weights[f"{ours}.attention_norm"] = whole(f"{theirs}.input_layernorm.weight", model.embed)
-        weights[f"{ours}.mlp_norm"] = whole(f"{theirs}.post_attention_layernorm.weight", model.embed)
-        for norm in ("q_norm", "k_norm") if model.qk_norm else ():
-            weights[f"{ours}.{norm}"] = whole(f"{theirs}.self_attn.{norm}.weight", model.head_dim)
-    for name, matrix in list_matrices(model, stage).items():
-        rank = 0 if name == "head" else model.adapter_slots * model.adapter_rank * len(matrix.modules)
-        weights |= {f"{name}.{weight.field}": weight for weight in _arrays(matrix, rank)}
-        if matrix.bias and matrix.splits_inputs:
-            weights[f"{name}.bias"] = whole(f"{matrix.modules[0]}.bias", model.embed)
-    if stage.last:
-        weights["norm"] = whole("model.norm.weight", model.embed)
+
+def bytes_per_device(weights: Weights, dtype: str) -> int:
+    return sum(math.prod(weight.shard_shape) * ITEM_SIZES[weight.dtype or dtype] for weight in weights.values())
+
+
+def norm_weights(name: str, norm: NormSpec | None, tp: int) -> Weights:
+    return {name: _replicated_vector(norm.tensor, norm.size, tp)} if norm else {}
+
+
+def linear_weights(
+    name: str, spec: LinearSpec, shards: Shards, weight_format: WeightFormat, ordered_by: str | None = None
+) -> Weights:
+    """Lists the arrays of a linear layer, as `NAME.FIELD`.
+
+    Modules are fused into one matrix only if their quantisation is the same. Otherwise each gets a matrix of its own,
+    as `NAME.0.FIELD`, `NAME.1.FIELD` and so on.
+    """
+    modules = list(dict.fromkeys(module.name for module in spec.modules))
+    schemes = [weight_format.schemes.get(module) for module in modules]
+    weights: Weights = {}
+    if len(set(schemes)) > 1:
+        for index, module in enumerate(modules):
+            module_rows = tuple(rows for rows in spec.modules if rows.name == module)
+            module_spec = msgspec.structs.replace(spec, modules=module_rows)
+            module_shards = [[part for part in parts if part.name == module] for parts in shards]
+            weights |= linear_weights(f"{name}.{index}", module_spec, module_shards, weight_format, ordered_by)
+        return weights
+
+    linear = ShardedLinear(spec, shards, schemes[0], ordered_by)
+    lora_rows = weight_format.lora_slots * weight_format.max_lora_rank * len(modules)
+    for weight in _matrix_weights(linear) + _lora_weights(linear, lora_rows):
+        weights[f"{name}.{weight.field}"] = weight
+    if spec.bias:
+        weights[f"{name}.bias"] = _bias(linear)
     return weights
 
 
-def _arrays(matrix: Matrix, rank: int = 0) -> Iterator[Weight]:
-    """`rank` is that of all adapters and modules together."""
-    (out, inputs), (columns, group, gathers), scheme = matrix.shard_shape, matrix.packing, matrix.scheme
-    by_out, by_in = matrix.axes
-
-    def array(field: str, shard: tuple[int, ...], axes: tuple[str | None, ...], dtype: str | None = None) -> Weight:
-        shape = tuple(size * (len(matrix.shards) if at == split_axis(axes) else 1) for at, size in enumerate(shard))
-        shards = [[(f"{module}.{field}", span) for module, span in parts] for parts in matrix.shards]
-        return Weight(shape, axes, shards, matrix, field, dtype)
-
+def _matrix_weights(linear: ShardedLinear) -> list[Weight]:
+    out_features, in_features = linear.shard_shape
+    out_axis, in_axis = MATRIX_AXES[linear.spec.split]
+    scheme = linear.scheme
     if scheme is None:
-        yield array("weight", (out, inputs), matrix.axes)
-    elif scheme.packed:
-        yield array("values", (out, columns * scheme.bits // 16), matrix.axes, "uint16")
-        for field in ("scales",) if scheme.symmetric else ("scales", "zeros"):
-            yield array(field, (columns // group, out), (by_in, by_out))
-        if gathers:
-            yield array("columns", (columns,), (by_in,), "int32")
-    else:
-        yield array("values", (out, inputs), matrix.axes, "float8_e4m3fn" if scheme.fp8 else "int8")
-        yield array("scales", (1, out), (by_in, by_out), "float32")
-    if matrix.bias and not matrix.splits_inputs:
-        yield array("bias", (out,), (by_out,))
-    if rank:
-        yield array("lora_a", (rank, inputs), (None, by_in))
-        yield array("lora_b", (out, rank), (by_out, None))
+        return [_weight(linear, "weight", (out_features, in_features), (out_axis, in_axis))]
+    if not scheme.packed:
+        dtype = "float8_e4m3fn" if scheme.fp8 else "int8"
+        return [
+            _weight(linear, "values", (out_features, in_features), (out_axis, in_axis), dtype),
+            _weight(linear, "scales", (1, out_features), (in_axis, out_axis), "float32"),
+        ]
+
+    columns, group_size, gathers = linear.packing
+    num_words = columns * scheme.bits // 16
+    num_groups = columns // group_size
+    weights = [
+        _weight(linear, "values", (out_features, num_words), (out_axis, in_axis), "uint16"),
+        _weight(linear, "scales", (num_groups, out_features), (in_axis, out_axis)),
+    ]
+    if not scheme.symmetric:
+        weights.append(_weight(linear, "zeros", (num_groups, out_features), (in_axis, out_axis)))
+    if gathers:
+        weights.append(_weight(linear, "columns", (columns,), (in_axis,), "int32"))
+    return weights
 
 
-def checkpoint_shapes(model: ModelConfig) -> dict[str, tuple[int, ...]]:
-    """The tensors that a checkpoint of this model would hold if it were not quantised."""
-    shapes, plain = {}, msgspec.structs.replace(model, schemes=(), adapter_slots=0)
-    for weight in list_weights(plain, whole_model(model, devices=1)).values():
-        for tensor, span in weight.shards[0]:  # A tensor's last part ends where the tensor does.
-            shapes[tensor] = (*weight.shape[: weight.axis], span.stop, *weight.shape[weight.axis + 1 :])
-    return shapes
+def _lora_weights(linear: ShardedLinear, total_rank: int) -> list[Weight]:
+    """`total_rank` is that of all slots and all modules together."""
+    if not total_rank:
+        return []
+    out_features, in_features = linear.shard_shape
+    out_axis, in_axis = MATRIX_AXES[linear.spec.split]
+    return [
+        _weight(linear, "lora_a", (total_rank, in_features), (None, in_axis)),
+        _weight(linear, "lora_b", (out_features, total_rank), (out_axis, None)),
+    ]
 
 
-def bytes_per_device(weights: dict[str, Weight], dtype: str) -> int:
-    return sum(math.prod(weight.shard_shape) * ITEMSIZES[weight.dtype or dtype] for weight in weights.values())
+def _bias(linear: ShardedLinear) -> Weight:
+    out_features = linear.shard_shape[0]
+    if linear.splits_inputs:  # It is added once, after the all-reduce.
+        return _replicated_vector(f"{linear.modules[0]}.bias", out_features, len(linear.shards))
+    return _weight(linear, "bias", (out_features,), MATRIX_AXES[linear.spec.split][:1])
+
+
+def _weight(
+    linear: ShardedLinear, field: str, shape_on_device: tuple[int, ...], axes: Axes, dtype: str | None = None
+) -> Weight:
+    shape = list(shape_on_device)
+    axis = split_axis(axes)
+    if axis is not None:
+        shape[axis] *= len(linear.shards)
+    shards = []
+    for parts in linear.shards:
+        shards.append([ShardPart(f"{part.name}.{field}", part.span, part.offset) for part in parts])
+    return Weight(tuple(shape), axes, shards, linear, field, dtype)
+
+
+def _replicated_vector(tensor: str, size: int, tp: int) -> Weight:
+    return Weight((size,), (None,), [[ShardPart(tensor, Span(0, size, size))]] * tp)

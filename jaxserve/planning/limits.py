@@ -1,58 +1,84 @@
-"""The limits that bound a step, and the buckets that its programs are compiled for."""
+"""The limits of a step and of the KV cache, and the buckets: the padded sizes that programs are compiled for."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-_DRAWS_WITH_DRAFTS = 64  # Past this, checking a draft costs about what making the token would.
+from jaxserve.planning.cache_layout import CacheLayout
+from jaxserve_sharding.padding import ceil_div
+
+# Beyond this many sampled rows, checking a draft token costs about as much as generating the token would.
+_MAX_SAMPLE_ROWS_WITH_DRAFTS = 64
 
 
 @dataclass(frozen=True)
 class Limits:
-    tokens: int  # In one step.
-    slots: int
-    pages: int
-    page_size: int
-    max_length: int
+    max_num_batched_tokens: int  # The token budget of a step.
+    max_num_seqs: int  # The number of slots. Each running request has one.
+    num_pages: int
+    max_model_len: int
+    cache: CacheLayout
     gpu: bool = False
     max_logprobs: int = 20
-    drafts: int = 0  # The most for one request in one step.
+    max_drafts: int = 0  # For one request in one step.
 
     @property
-    def score_chunk(self) -> int:
-        """Prompt tokens whose logits exist at once."""
+    def page_size(self) -> int:
+        return self.cache.page_size
+
+    @property
+    def kv_cache_tokens(self) -> int:
+        return self.cache.num_tokens(self.num_pages)
+
+    @property
+    def page_table_width(self) -> int:
+        return ceil_div(self.max_model_len, self.page_size)
+
+    @property
+    def max_sample_rows(self) -> int:
+        """Draft tokens get only the rows that requests leave free, so they cost no memory on a GPU."""
+        with_drafts = min(self.max_num_seqs * (1 + self.max_drafts), _MAX_SAMPLE_ROWS_WITH_DRAFTS)
+        return min(self.max_num_batched_tokens, max(self.max_num_seqs, with_drafts))
+
+    @property
+    def prompt_logprob_rows(self) -> int:
+        """The number of prompt tokens whose logits exist at once."""
         return min(256 if self.gpu else 64, self.token_buckets[-1])
-
-    @property
-    def table_width(self) -> int:
-        return -(-self.max_length // self.page_size)
 
     @cached_property
     def token_buckets(self) -> list[int]:
-        return self._buckets(self.tokens)
+        return self._buckets(self.max_num_batched_tokens)
 
     @cached_property
-    def draw_buckets(self) -> list[int]:
-        return self._buckets(self.draws)
+    def sample_buckets(self) -> list[int]:
+        return self._buckets(self.max_sample_rows)
 
-    @property
-    def draws(self) -> int:
-        """The most in one step. Drafts get those that requests leave, so they cost no memory on a GPU."""
-        return min(self.tokens, max(self.slots, min(self.slots * (1 + self.drafts), _DRAWS_WITH_DRAFTS)))
+    def concurrency(self, length: int) -> float:
+        """Returns how many requests of this length the KV cache holds."""
+        return self.cache.concurrency(self.num_pages, length, self.max_num_batched_tokens)
 
-    def rows(self, tokens: int) -> int:
-        return min(tokens, self.slots)
+    def max_rows(self, num_tokens: int) -> int:
+        """Returns the most requests that a step of this many tokens can have."""
+        return min(num_tokens, self.max_num_seqs)
 
-    def _buckets(self, most: int) -> list[int]:
-        """Few rows cost what one does, since the weights must be read anyway; more rows pay for their padding.
+    def max_page_updates(self, num_tokens: int) -> int:
+        """Returns the most pages that a step of this many tokens can add to the page tables of running requests."""
+        return self.cache.num_groups * (self.max_rows(num_tokens) + num_tokens // self.page_size)
 
-        The least is two, because one row takes a path ten times slower on a CPU with jax 0.10.
+    def _buckets(self, largest: int) -> list[int]:
+        """A few rows cost as much as one, since the weights must be read anyway. More rows pay for their padding.
+
+        The smallest bucket is two, because one row takes a path that is ten times slower on a CPU with jax 0.10.
         """
-        doubling = [2**power for power in range(4, 31)]
-        sizes = [8, *doubling, *(3 * size for size in doubling)] if self.gpu else [2, *doubling]
-        return [*sorted(size for size in sizes if size < most), max(most, 2)]
+        powers_of_two = [2**power for power in range(4, 31)]
+        sizes = [2, *powers_of_two]
+        if self.gpu:
+            sizes = [8, *powers_of_two, *(3 * size for size in powers_of_two)]
+        smaller = sorted(size for size in sizes if size < largest)
+        return [*smaller, max(largest, 2)]
 
 
 def bucket(buckets: Sequence[int], count: int) -> int:
+    """Returns the smallest bucket that holds `count`."""
     return buckets[bisect_left(buckets, count)]

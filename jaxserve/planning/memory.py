@@ -1,129 +1,175 @@
-"""The arithmetic of the engine's limits, from the settings, the model and the device's memory."""
+"""Divides a device's memory among the weights, a step's working memory and the KV cache, and so sets the limits."""
 
-import dataclasses
 import os
 from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from jaxserve.config.settings import Config
-from jaxserve.errors import StartupError
-from jaxserve.models.matrices import packed_shapes
-from jaxserve.models.spec import ModelConfig
-from jaxserve.models.weights import ITEMSIZES, bytes_per_device, list_weights
+from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.weights import bytes_per_device
+from jaxserve.planning.cache_layout import CacheLayout, candidate_layouts
 from jaxserve.planning.limits import Limits
-from jaxserve_sharding.gpus import GPUS_A_HOST
-from jaxserve_sharding.memory import GIB, Budget, plan_pool
-from jaxserve_sharding.padding import HeadSplit, even_spans
-from jaxserve_sharding.stages import Stage, plan_stages
+from jaxserve.planning.placement import stages_of
+from jaxserve.planning.working_memory import estimate_working_bytes
+from jaxserve_sharding.memory import GIB, format_bytes
+from jaxserve_sharding.padding import ceil_div
 
-CPU_POOL_CAP = 2 * GIB  # Across all host devices. A CPU's memory is shared with everything else on the machine.
-GPU_HEADROOM = GIB // 2  # For the gaps between allocations, and the compiler's and libraries' scratch space.
+CPU_POOL_CAP = 2 * GIB  # Across all devices of a host. A CPU shares its memory with everything else on the machine.
 
-Measure = Callable[[Limits], int]  # What a device needs besides weights and KV.
+MeasureWorkingBytes = Callable[[Limits], int]
+
+
+@dataclass(frozen=True)
+class MemoryBudget:
+    """The bytes on each device of one pipeline stage."""
+
+    usable: int
+    weights: int
+    working: int
+    page: int
+
+    @property
+    def max_pages(self) -> int:
+        """The number of pages that fit, apart from the one for the writes of padding."""
+        return max((self.usable - self.weights - self.working) // self.page - 1, 0)
+
+
+class MemoryPlan(NamedTuple):
+    limits: Limits
+    budgets: list[MemoryBudget]  # One for each stage.
+
+
+class DoesNotFit(Exception):
+    def __init__(self, problem: str, longest: int, budgets: list[MemoryBudget]) -> None:
+        super().__init__(problem)
+        self.longest = longest  # The length of the longest request that would fit, which may be 0.
+        self.budgets = budgets
 
 
 def host_bytes() -> int:
     return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
-def gpu_dtype(asked: str, published: str, major: int) -> str:
-    if asked == "bfloat16" and major < 8:
-        raise StartupError(f"a GPU of compute capability {major} has no bfloat16", "--dtype float16")
-    if asked != "auto":
-        return asked
-    return "float16" if major < 8 or published == "float16" else "bfloat16"
+def plan_memory(
+    config: Config,
+    model: ModelConfig,
+    dtype: str,
+    *,
+    gpu: bool,
+    usable: int,
+    measure: MeasureWorkingBytes | None = None,
+) -> MemoryPlan:
+    """Sizes the KV cache, in the layout that holds the longest request, and then the most of them.
+
+    `measure` compiles the model, so it is called only for a GPU that the weights fit on. Without it, the working memory
+    is an estimate. Raises DoesNotFit.
+    """
+    stages = stages_of(config, model)
+    layouts = candidate_layouts(model.spec, stages, config.block_size)
+    weight_bytes = [bytes_per_device(model.weights(stage), dtype) for stage in stages]
+    length = config.max_model_len or model.spec.max_model_len
+
+    def make_budgets(layout: CacheLayout, working: int) -> list[MemoryBudget]:
+        return [
+            MemoryBudget(usable, weights, working, layout.page_bytes(stage, dtype))
+            for stage, weights in zip(stages, weight_bytes, strict=True)
+        ]
+
+    working = 0
+    if gpu:
+        # What a step needs does not depend on the pool's size. A pool of one page leaves the compiler room to work.
+        trial_limits = make_limits(config, model, layouts[-1], 1, length, gpu=True)
+        weights_fit = all(budget.max_pages for budget in make_budgets(layouts[-1], 0))
+        if measure and weights_fit:
+            working = measure(trial_limits)
+        else:
+            working = estimate_working_bytes(config, model, dtype, trial_limits)
+
+    plans = []
+    failures = []
+    for layout in layouts:
+        budgets = make_budgets(layout, working)
+        try:
+            num_pages = _count_pages(config, layout, budgets, length, gpu)
+        except DoesNotFit as failure:
+            failures.append(failure)
+            continue
+        longest = layout.longest_request(num_pages, length, _token_budget(config, gpu))
+        plans.append(MemoryPlan(make_limits(config, model, layout, num_pages, longest, gpu=gpu), budgets))
+    if not plans:
+        raise max(failures, key=lambda failure: failure.longest)
+    return max(plans, key=_capacity)
 
 
-def too_few_gpus(config: Config, visible: int) -> StartupError:
-    wanted, stages = config.devices_a_host, config.pipeline_parallel_size
-    if stages == config.nnodes == 1:
-        problem, fix = f"--tensor-parallel-size is {wanted}", f"--tensor-parallel-size {visible}"
-    else:
-        problem = f"-tp {config.tensor_parallel_size} -pp {stages} --nnodes {config.nnodes} takes {wanted} GPUs a host"
-        fix = "a smaller --tensor-parallel-size or --pipeline-parallel-size"
-    fix += ", or --nnodes for more hosts, or check CUDA_VISIBLE_DEVICES"
-    return StartupError(f"{problem}, but only {visible} GPUs are visible", fix)
-
-
-def hosts_of(config: Config) -> int:
-    """A plan that is not told of --nnodes takes hosts of the usual size."""
-    usual = config.devices // GPUS_A_HOST
-    width = config.tensor_parallel_size
-    regular = config.devices % GPUS_A_HOST == 0 and (width % GPUS_A_HOST == 0 or GPUS_A_HOST % width == 0)
-    return usual if config.nnodes == 1 and regular else config.nnodes
-
-
-def stages_of(config: Config, model: ModelConfig) -> list[Stage]:
-    layers, count = len(model.windows), config.pipeline_parallel_size
-    if count > layers:
-        problem = f"--pipeline-parallel-size is {count}, but the model has only {layers} layers"
-        raise StartupError(problem, f"--pipeline-parallel-size {layers} or less")
-    return plan_stages(layers, config.tensor_parallel_size, count, config.nnodes)
-
-
-def spare_bytes(config: Config, model: ModelConfig, dtype: str, limits: Limits) -> int:
-    """What a GPU needs that the compiler does not count: headroom, and the hidden states between stages."""
-    stages = config.pipeline_parallel_size
-    tokens = (stages + 1) * limits.tokens if stages > 1 else 0
-    blanks = sum(limits.token_buckets) // config.tensor_parallel_size if stages > 1 and config.nnodes > 1 else 0
-    return GPU_HEADROOM + (tokens + blanks) * model.embed * ITEMSIZES[dtype]
-
-
-def estimate_working_bytes(config: Config, model: ModelConfig, dtype: str, limits: Limits) -> int:
-    """Stands in for the compiler's count where nothing is compiled. The factors are fitted to that count."""
-    vocab, mlp = (even_spans(width, config.tensor_parallel_size)[0].size for width in (model.vocab, model.mlp))
-    held = limits.tokens * model.embed * ITEMSIZES[dtype] + 4 * (limits.slots + 1) * (2 * vocab + limits.table_width)
-    forward = limits.tokens * (3 * mlp + 3 * model.embed) * ITEMSIZES[dtype]
-    if any(scheme.activations for _, scheme in model.schemes):  # An 8-bit product gives 32 bits.
-        forward += limits.tokens * (2 * mlp + 2 * model.embed) * 2
-    logits = 4 * vocab * (4 * limits.draws + limits.score_chunk)
-    shapes = packed_shapes(model, config.tensor_parallel_size)
-    unpacked = max((shape.out * shape.columns * ITEMSIZES[dtype] for shape in shapes), default=0)
-    return held + forward + unpacked + logits + spare_bytes(config, model, dtype, limits)
-
-
-def budgets_of(
-    config: Config, model: ModelConfig, dtype: str, gpu: bool, usable: int, measure: Measure | None = None
-) -> list[Budget]:
-    """One for each stage."""
-    split, itemsize = HeadSplit.best(model.heads, model.kv_heads, config.tensor_parallel_size), ITEMSIZES[dtype]
-    page_of_a_layer = split.local_kv_heads * 2 * config.block_size * model.head_dim * itemsize
-    budgets = [
-        Budget(usable, bytes_per_device(list_weights(model, stage), dtype), 0, len(stage.layers) * page_of_a_layer)
-        for stage in stages_of(config, model)
-    ]
-    if not gpu:
-        return budgets
-    # The step's needs do not depend on the pool's size. A pool of one page leaves the compiler room to work.
-    limits = limits_for(config, model, 1, config.max_model_len or model.max_length, gpu)
-    compiles = measure and all(budget.room for budget in budgets)
-    working = measure(limits) if measure and compiles else estimate_working_bytes(config, model, dtype, limits)
-    return [dataclasses.replace(budget, working=working) for budget in budgets]
-
-
-def limits_within(config: Config, model: ModelConfig, budgets: list[Budget], gpu: bool) -> Limits:
-    """Every stage has the same number of pages, so the one with the least room decides."""
-    length, pages = config.max_model_len or model.max_length, config.num_gpu_blocks_override
-    if config.kv_cache_memory_bytes:
-        pages = config.kv_cache_memory_bytes // max(budget.page for budget in budgets)
-    page_on_a_host = sum(budget.page for budget in budgets) * config.tensor_parallel_size // config.nnodes
-    cap = min(_slots(config, gpu) * -(-length // config.block_size), CPU_POOL_CAP // page_on_a_host)
-    pool = plan_pool(
-        min(budgets, key=lambda budget: (budget.room, -budget.weights)),
-        page_size=config.block_size,
-        length=length,
-        may_shorten=config.max_model_len is None,
-        pages=pages,
-        cap=None if gpu else cap,
+def make_limits(
+    config: Config, model: ModelConfig, layout: CacheLayout, num_pages: int, max_model_len: int, *, gpu: bool
+) -> Limits:
+    max_num_seqs = _max_num_seqs(config, gpu)
+    return Limits(
+        max_num_batched_tokens=min(_token_budget(config, gpu), max_num_seqs * max_model_len),
+        max_num_seqs=max_num_seqs,
+        num_pages=num_pages,
+        max_model_len=max_model_len,
+        cache=layout,
+        gpu=gpu,
+        max_logprobs=min(config.max_logprobs, model.spec.vocab_size),
+        max_drafts=config.drafts,
     )
-    return limits_for(config, model, pool.pages, pool.max_length, gpu)
 
 
-def _slots(config: Config, gpu: bool) -> int:
+def _capacity(plan: MemoryPlan) -> tuple[int, float]:
+    return plan.limits.max_model_len, plan.limits.concurrency(plan.limits.max_model_len)
+
+
+def _count_pages(config: Config, layout: CacheLayout, budgets: list[MemoryBudget], length: int, gpu: bool) -> int:
+    """Returns the size of a pool that holds at least one request. Without --max-model-len, that may be a short one.
+
+    Every stage has the same number of pages, so the one with the least room decides.
+    """
+    tightest = min(budgets, key=lambda budget: (budget.max_pages, -budget.weights))
+    chunk = _token_budget(config, gpu)
+    required_length = config.max_model_len or 1
+    min_pages = layout.pages_for_request(required_length, chunk)
+
+    num_pages = None
+    if config.kv_cache_memory_bytes:
+        num_pages = config.kv_cache_memory_bytes // max(budget.page for budget in budgets)
+    elif config.num_gpu_blocks_override:  # The flag counts blocks in all layers, as vLLM does for a uniform model.
+        num_pages = config.num_gpu_blocks_override * layout.num_groups
+
+    needed = max(min_pages, num_pages or 0)
+    if needed > tightest.max_pages:
+        whole_pages = ceil_div(required_length, layout.page_size) * layout.page_size
+        purpose = f"{num_pages} pages of KV" if needed == num_pages else f"one {whole_pages}-token request"
+        working = f", {format_bytes(tightest.working)} to work in" if tightest.working else ""
+        problem = (
+            f"the model needs {format_bytes(tightest.weights)} a device for weights{working} and "
+            f"{format_bytes(needed * tightest.page)} for {purpose}; {format_bytes(tightest.usable)} is usable"
+        )
+        raise DoesNotFit(problem, layout.longest_request(tightest.max_pages, length, chunk), budgets)
+
+    if num_pages is not None:
+        if num_pages < min_pages:
+            num_tokens = layout.num_tokens(num_pages)
+            problem = f"the KV pool was set to {num_tokens} tokens, too few for one request of {length}"
+            raise DoesNotFit(problem, layout.longest_request(num_pages, length, chunk), budgets)
+        return num_pages
+    if gpu:
+        return tightest.max_pages
+    return min(tightest.max_pages, max(_cpu_page_cap(config, layout, budgets, length), min_pages))
+
+
+def _cpu_page_cap(config: Config, layout: CacheLayout, budgets: list[MemoryBudget], length: int) -> int:
+    """A CPU takes no more than all slots could fill, and no more than CPU_POOL_CAP."""
+    all_slots_full = _max_num_seqs(config, gpu=False) * ceil_div(length, layout.page_size) * layout.num_groups
+    page_on_a_host = sum(budget.page for budget in budgets) * config.tensor_parallel_size // config.nnodes
+    return min(all_slots_full, CPU_POOL_CAP // page_on_a_host)
+
+
+def _max_num_seqs(config: Config, gpu: bool) -> int:
     return config.max_num_seqs or (256 if gpu else 32)
 
 
-def limits_for(config: Config, model: ModelConfig, pages: int, length: int, gpu: bool) -> Limits:
-    slots = _slots(config, gpu)
-    tokens = min(config.max_num_batched_tokens or (8192 if gpu else 512), slots * length)
-    logprobs = min(config.max_logprobs, model.vocab)
-    return Limits(tokens, slots, pages, config.block_size, length, gpu, logprobs, config.drafts)
+def _token_budget(config: Config, gpu: bool) -> int:
+    return config.max_num_batched_tokens or (8192 if gpu else 512)

@@ -3,15 +3,14 @@
 import dataclasses
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from jaxserve.config.settings import Config
-from jaxserve.models.spec import ModelConfig
-from jaxserve.planning import advice as fitting
-from jaxserve.planning import memory
-from jaxserve.planning.layouts import Layout, advise_layout, list_layouts
+from jaxserve.models.model_config import ModelConfig
+from jaxserve.planning.advice import NoRoom, changes_that_fit, plan_limits, useful_limits
+from jaxserve.planning.limits import Limits
+from jaxserve.planning.parallel_layouts import ParallelLayout, advise_layout, list_layouts
+from jaxserve.planning.placement import gpu_dtype, hosts_of, stages_of
 from jaxserve_sharding.gpus import GPUS, Gpu
-from jaxserve_sharding.memory import Budget
 
 
 @dataclass(frozen=True)
@@ -22,7 +21,7 @@ class StagePlan:
 
 
 @dataclass(frozen=True)
-class Plan:
+class DeploymentPlan:
     """Its fields are the keys of --json."""
 
     fits: bool
@@ -33,69 +32,86 @@ class Plan:
     weights_bytes_per_device: int
     working_bytes_per_device: int
     advice: list[str]
-    problem: str | None = None
-    kv_cache_bytes_per_device: int = 0
-    kv_cache_tokens: int = 0
-    max_model_len: int = 0
-    max_num_seqs: int = 0
-    max_concurrency: float = 0  # Requests of `max_model_len` that the pool holds.
-    hosts: int = 1
-    stages: Sequence[StagePlan] = ()
-    layouts: Sequence[Layout] = ()  # Every way to use these GPUs, this one too.
+    problem: str | None
+    kv_cache_bytes_per_device: int
+    kv_cache_tokens: int
+    max_model_len: int
+    max_num_seqs: int
+    max_concurrency: float  # How many requests of `max_model_len` the KV cache holds.
+    hosts: int
+    stages: Sequence[StagePlan]
+    layouts: Sequence[ParallelLayout]  # Every way to use these GPUs, this one too.
 
 
-def make_plan(config: Config, model: ModelConfig, gpu: Gpu, working: int | None = None) -> Plan:
-    """`working` takes the place of the estimate."""
-    config = dataclasses.replace(config, nnodes=(hosts := memory.hosts_of(config)))
-    dtype = memory.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
+def make_plan(
+    config: Config, model: ModelConfig, gpu: Gpu, working_bytes: int | None = None
+) -> tuple[DeploymentPlan, Limits | None]:
+    """Returns the plan, and the engine's limits if the model fits. `working_bytes` takes the place of the estimate."""
+    config = dataclasses.replace(config, nnodes=hosts_of(config))
+    dtype = gpu_dtype(config.dtype, model.spec.dtype, gpu.capability[0])
     usable = gpu.share(config.gpu_memory_utilization)
-    measure = (lambda _: working) if working else None
+    measure = (lambda _: working_bytes) if working_bytes else None
     layouts = list_layouts(config, model, dtype, usable)
 
-    def made(fits: bool, budgets: list[Budget], pages: int, advice: list[str], **more: Any) -> Plan:
-        stages = [
-            StagePlan(len(stage.layers), budget.weights, pages * budget.page)
-            for stage, budget in zip(memory.stages_of(config, model), budgets, strict=True)
-        ]
-        weights, pool = max(budget.weights for budget in budgets), pages * max(budget.page for budget in budgets)
-        more |= {"kv_cache_bytes_per_device": pool, "hosts": hosts, "stages": stages, "layouts": layouts}
-        return Plan(fits, gpu.name, config.devices, dtype, usable, weights, budgets[0].working, advice, **more)
-
+    limits: Limits | None = None
+    problem = None
     try:
-        limits, budgets = fitting.plan_limits(config, model, dtype, gpu=True, usable=usable, measure=measure)
-    except fitting.NoRoom as refusal:
-        elsewhere = [
-            f"--gpu {other.name}"
-            for other in sorted(GPUS.values(), key=lambda each: each.memory)
-            if other.memory > gpu.memory
-            and fitting.useful_limits(config, model, dtype, other.share(config.gpu_memory_utilization))
-        ]
-        rearranged = [layout.flags for layout in layouts if layout.kv_cache_tokens and not layout.is_that_of(config)]
-        advice = rearranged[:1] + refusal.advice + elsewhere[:1] or [refusal.fix]
-        return made(False, refusal.budgets, 0, advice, problem=refusal.problem)
-    tokens, advice = limits.pages * limits.page_size, []
-    if limits.max_length < (config.max_model_len or model.max_length):
-        whole = dataclasses.replace(config, max_model_len=model.max_length)
-        changes = fitting.changes_that_fit(whole, model, dtype, usable)
-        whole_length = f"would hold the model's whole {model.max_length} tokens"
-        advice = [f"{change} {whole_length}{_on_gpus(config, change)}" for change in changes]
-    return made(
-        True,
-        budgets,
-        limits.pages,
-        advice + advise_layout(config, model, layouts),
-        kv_cache_tokens=tokens,
-        max_model_len=limits.max_length,
-        max_num_seqs=limits.slots,
-        max_concurrency=round(tokens / limits.max_length, 2),
+        limits, budgets = plan_limits(config, model, dtype, gpu=True, usable=usable, measure=measure)
+        advice = _advise_on_length(config, model, dtype, usable, limits) + advise_layout(config, model, layouts)
+    except NoRoom as no_room:
+        budgets = no_room.budgets
+        problem = no_room.problem
+        other_layouts = [layout.flags for layout in layouts if layout.kv_cache_tokens and not layout.matches(config)]
+        advice = other_layouts[:1] + no_room.advice + _larger_gpus(config, model, dtype, gpu)[:1]
+        advice = advice or [no_room.fix]
+
+    num_pages = limits.num_pages if limits else 0
+    stages = [
+        StagePlan(len(stage.layers), budget.weights, num_pages * budget.page)
+        for stage, budget in zip(stages_of(config, model), budgets, strict=True)
+    ]
+    plan = DeploymentPlan(
+        fits=limits is not None,
+        gpu=gpu.name,
+        devices=config.devices,
+        dtype=dtype,
+        usable_bytes_per_device=usable,
+        weights_bytes_per_device=max(stage.weights_bytes_per_device for stage in stages),
+        working_bytes_per_device=budgets[0].working,
+        advice=advice,
+        problem=problem,
+        kv_cache_bytes_per_device=max(stage.kv_cache_bytes_per_device for stage in stages),
+        kv_cache_tokens=limits.kv_cache_tokens if limits else 0,
+        max_model_len=limits.max_model_len if limits else 0,
+        max_num_seqs=limits.max_num_seqs if limits else 0,
+        max_concurrency=round(limits.concurrency(limits.max_model_len), 2) if limits else 0,
+        hosts=config.nnodes,
+        stages=stages,
+        layouts=layouts,
     )
+    return plan, limits
 
 
-def _on_gpus(config: Config, change: str) -> str:
-    """A change is to one setting, and keeps the others."""
-    name, value, *_ = change.split()
-    others = {
-        "--tensor-parallel-size": config.pipeline_parallel_size,
-        "--pipeline-parallel-size": config.tensor_parallel_size,
-    }
-    return f", on {others[name] * int(value)} GPUs" if name in others else ""
+def _advise_on_length(config: Config, model: ModelConfig, dtype: str, usable: int, limits: Limits) -> list[str]:
+    """If the KV cache cuts the context short, says what would hold all of it."""
+    full_length = model.spec.max_model_len
+    if limits.max_model_len >= (config.max_model_len or full_length):
+        return []
+    with_full_length = dataclasses.replace(config, max_model_len=full_length)
+    advice = []
+    for change in changes_that_fit(with_full_length, model, dtype, usable):
+        text = f"{change.flags} would hold the model's whole {full_length} tokens"
+        if change.num_devices != config.devices:
+            text += f", on {change.num_devices} GPUs"
+        advice.append(text)
+    return advice
+
+
+def _larger_gpus(config: Config, model: ModelConfig, dtype: str, gpu: Gpu) -> list[str]:
+    """Returns the flags for the larger GPUs that the model would fit on, smallest first."""
+    flags = []
+    for other in sorted(GPUS.values(), key=lambda candidate: candidate.memory):
+        usable = other.share(config.gpu_memory_utilization)
+        if other.memory > gpu.memory and useful_limits(config, model, dtype, usable):
+            flags.append(f"--gpu {other.name}")
+    return flags

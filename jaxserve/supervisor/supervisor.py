@@ -16,7 +16,7 @@ from jaxserve.checkpoint.open import Stored
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.ipc.messages import Command, EngineOutput, Ready, Start, StartupFailure
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.supervisor.crash import signatures
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.environment import engine_environment, resolve_device

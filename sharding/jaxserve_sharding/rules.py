@@ -2,25 +2,28 @@
 
 from collections.abc import Sequence
 
-TENSOR = "tensor"
+TENSOR = "tensor"  # The mesh axis of tensor parallelism.
 
 RULES: dict[str | None, str | None] = {
     None: None,
-    "embed": None,
-    "heads": TENSOR,
+    "features": TENSOR,  # The side of a linear layer that is split.
     "kv_heads": TENSOR,
-    "mlp": TENSOR,
     "vocab": TENSOR,
-    "embed_in_transit": TENSOR,  # Between the stages of two hosts, each device carries a part.
+    "hidden_in_transit": TENSOR,  # Between pipeline stages on two hosts, each device carries a part of a hidden state.
 }
 
-Axes = Sequence[str | None]
+
+def split_axis(axes: Sequence[str | None]) -> int | None:
+    """Returns which axis is split across the devices, or None if each device holds the whole array."""
+    for index, name in enumerate(axes):
+        if RULES[name] == TENSOR:
+            return index
+    return None
 
 
-def split_axis(axes: Axes) -> int | None:
-    """Which axis is split across the devices, or None if each holds the whole array."""
-    return next((index for index, name in enumerate(axes) if RULES[name] == TENSOR), None)
-
-
-def shard_shape(shape: Sequence[int], axes: Axes, devices: int) -> tuple[int, ...]:
-    return tuple(size // devices if index == split_axis(axes) else size for index, size in enumerate(shape))
+def shard_shape(shape: Sequence[int], axes: Sequence[str | None], num_devices: int) -> tuple[int, ...]:
+    sizes = list(shape)
+    axis = split_axis(axes)
+    if axis is not None:
+        sizes[axis] //= num_devices
+    return tuple(sizes)

@@ -1,7 +1,6 @@
-"""Shares a model's layers, and a group's devices, among the stages of a pipeline."""
+"""Divides a model's layers, and the devices of all hosts, among the stages of a pipeline."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 
 
 @dataclass(frozen=True)
@@ -9,30 +8,34 @@ class Stage:
     layers: range
     devices: range  # Among those of all hosts, in the order of their ranks.
     first: bool = True  # It embeds the tokens.
-    last: bool = True  # It makes the logits.
+    last: bool = True  # It computes the logits.
     receives_across: bool = False  # The stage before it is on other hosts.
-    sends_across: bool = False
+    sends_across: bool = False  # The stage after it is on other hosts.
 
 
-def plan_stages(layers: int, width: int, count: int, hosts: int = 1) -> list[Stage]:
-    """`count` stages of `width` devices each.
+def plan_stages(num_layers: int, tp: int, pp: int, num_hosts: int = 1) -> list[Stage]:
+    """Returns `pp` stages of `tp` devices each.
 
-    The last stage gets the first devices, so that tokens are drawn on the host that schedules them. Layers that are
-    left over go to the stages between, which hold neither the embedding nor the head.
+    The last stage gets the first devices, so that tokens are sampled on the host that schedules them. Layers that are
+    left over go to the stages just before it, since the last stage holds the head and the first the embedding.
     """
-    least, left_over = divmod(layers, count)
-    sizes = [least + (count - 1 - left_over <= index < count - 1) for index in range(count)]
-    bounds, a_host = [0, *accumulate(sizes)], width * count // hosts
-    starts = [width * (count - 1 - index) for index in range(count)]
-    across = [False, *(start % a_host == 0 for start in starts[:-1]), False]
-    return [
-        Stage(
-            layers=range(bounds[index], bounds[index + 1]),
-            devices=range(start, start + width),
+    layers_per_stage, left_over = divmod(num_layers, pp)
+    devices_per_host = tp * pp // num_hosts
+    stages: list[Stage] = []
+    first_layer = 0
+    for index in range(pp):
+        is_last = index == pp - 1
+        has_extra_layer = not is_last and index >= pp - 1 - left_over
+        end_layer = first_layer + layers_per_stage + has_extra_layer
+        first_device = tp * (pp - 1 - index)
+        stage = Stage(
+            layers=range(first_layer, end_layer),
+            devices=range(first_device, first_device + tp),
             first=index == 0,
-            last=index == count - 1,
-            receives_across=across[index],
-            sends_across=across[index + 1],
+            last=is_last,
+            receives_across=index > 0 and stages[-1].sends_across,
+            sends_across=not is_last and first_device % devices_per_host == 0,
         )
-        for index, start in enumerate(starts)
-    ]
+        stages.append(stage)
+        first_layer = end_layer
+    return stages

@@ -17,7 +17,7 @@ from check_gpu.check import Check
 from check_gpu.llama import least_seconds, model_folder
 from check_gpu.report import Figure
 from jaxserve.checkpoint.configs import read_model_config
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve_sharding.gpus import Gpu
 
 _OPEN_STREAMS = 8  # When the engine is killed.

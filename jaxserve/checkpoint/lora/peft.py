@@ -14,7 +14,7 @@ from jaxserve.checkpoint.held_files import hold
 from jaxserve.checkpoint.tensors import FLOATS, Safetensors
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import LoraAdapter, LoraFactor, LoraUpdate
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 
 CONFIG, WEIGHTS = FILES = ("adapter_config.json", "adapter_model.safetensors")
 
@@ -49,11 +49,11 @@ def read_adapter(folder: Path, model: ModelConfig) -> LoraAdapter:
     if not (folder / WEIGHTS).exists():
         problem = f"{folder} has no {WEIGHTS}; adapter_model.bin is a pickle, which can run code, and is never loaded"
         raise StartupError(problem, "save the adapter with safe_serialization=True")
-    tensors, shapes = Safetensors(hold(folder, [WEIGHTS])), model.matrices()
+    tensors, shapes = Safetensors(hold(folder, [WEIGHTS])), model.linear_shapes()
     found: dict[str, dict[str, str]] = {}
     for name, header in tensors.headers.items():
-        match = re.fullmatch(r"(?:base_model\.model\.)?(model\.layers\..+)\.lora_([AB])(?:\.default)?\.weight", name)
-        if not match or header.dtype not in FLOATS:
+        match = re.fullmatch(r"(?:base_model\.model\.)?(.+?)\.lora_([AB])(?:\.default)?\.weight", name)
+        if not match or match[1] in (model.spec.embedding, model.spec.head_module) or header.dtype not in FLOATS:
             raise StartupError(f"{folder} has the tensor {name}, which is no LoRA factor of a layer's matrix", _MERGE)
         found.setdefault(match[1], {})[match[2]] = name
     if not found:
@@ -80,9 +80,9 @@ def read_adapter(folder: Path, model: ModelConfig) -> LoraAdapter:
         modules[module] = LoraUpdate(
             LoraFactor(a.dtype.name, rank, a.tobytes()), LoraFactor(b.dtype.name, rank, b.tobytes()), scale
         )
-    if (highest := max(change.a.rank for change in modules.values())) > model.adapter_rank:
+    if (highest := max(change.a.rank for change in modules.values())) > model.weight_format.max_lora_rank:
         raise StartupError(
-            f"{folder} has rank {highest}, but --max-lora-rank is {model.adapter_rank}", f"--max-lora-rank {highest}"
+            f"{folder} has rank {highest}, but --max-lora-rank is {model.weight_format.max_lora_rank}", f"--max-lora-rank {highest}"
         )
     return LoraAdapter(hashlib.sha256(msgspec.msgpack.encode(modules)).hexdigest(), modules)
 

@@ -14,7 +14,7 @@ def place_factor(
     adapter: LoraAdapter, stack: Weight, rank: int, order: np.ndarray | None, mesh: Mesh, dtype: str
 ) -> jax.Array:
     """One slot of `stack`. Each module of a fused matrix has `rank` lines of it, and what it leaves unused is zero."""
-    matrix, first = stack.matrix, stack.field == "lora_a"
+    matrix, first = stack.linear, stack.field == "lora_a"
     assert matrix
     side, split = int(first), first == matrix.splits_inputs  # A is [rank, in], and B is [out, rank].
     shape = len(matrix.modules) * rank, stack.shard_shape[side]
@@ -26,7 +26,7 @@ def place_factor(
                 factor = change.a if first else change.b
                 whole = np.frombuffer(factor.data, factor.dtype).reshape(factor.rank, -1)
                 if split:
-                    owned = np.repeat([name == module for name, _ in parts], [span.size for _, span in parts])
+                    owned = np.repeat([part.name == module for part in parts], [part.span.size for part in parts])
                     taken = np.where(owned, positions(parts, order), -1)
                     whole = np.where(taken < 0, 0, whole[:, taken].astype(np.float32))
                 made[number * rank :][: factor.rank] = whole if first else whole.astype(np.float32) * change.scale

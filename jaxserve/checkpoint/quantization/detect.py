@@ -9,13 +9,14 @@ import msgspec
 
 from jaxserve.checkpoint.files import read_json
 from jaxserve.errors import StartupError
-from jaxserve.models.spec import ModelConfig, Scheme
+from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.weight_format import QuantScheme
 
 T = TypeVar("T")
 
 _SUPPORTED = "a checkpoint in GPTQ (4 or 8 bits), AWQ, or compressed-tensors' W8A16, W8A8, W4A16 or FP8"
 
-SchemeOf = Callable[[str], Scheme | None]
+SchemeOf = Callable[[str], QuantScheme | None]
 GroupSize = Annotated[int, msgspec.Meta(ge=-1)]
 
 
@@ -89,25 +90,29 @@ class _Fp8(msgspec.Struct):
 def with_quantization(model: ModelConfig, folder: Path, asked: str | None) -> ModelConfig:
     """As the settings describe it. `settle` corrects that by the tensors, once they are there."""
     path, method, settings = _find(folder)
+    head = model.spec.head_module
     if asked and asked != (method or "int8"):
         has = f"is quantised with {method}" if method else "is not quantised"
         fix = "leave it out, and it is detected" if method else "-q int8, which quantises as it loads"
         raise StartupError(f"--quantization is {asked}, but {folder} {has}", fix)
     if not method:
-        layers = [name for name in model.matrices() if asked and name != "lm_head"]
-        return msgspec.structs.replace(
-            model, quantization=asked, schemes=tuple((name, Scheme("float", 8)) for name in layers)
-        )
+        layers = [name for name in model.linear_shapes() if asked and name != head]
+        return with_schemes(model, asked, dict.fromkeys(layers, QuantScheme("float", 8)))
     try:
         if method not in _READERS:
             raise _Unsupported(f"{method} quantisation")
-        scheme_of = _READERS[method](settings)
-        schemes = tuple((name, scheme) for name in model.matrices() if (scheme := scheme_of(name)))
+        scheme_of = _READERS[method](settings, head)
+        schemes = {name: scheme for name in model.linear_shapes() if (scheme := scheme_of(name))}
     except _Unsupported as what:
         raise StartupError(f"{path} asks for {what}, which is not supported", _SUPPORTED) from None
     except (msgspec.ValidationError, re.error) as error:
         raise StartupError(f"the quantisation in {path} is not as expected: {error}", "correct it") from None
-    return msgspec.structs.replace(model, quantization=method, schemes=schemes)
+    return with_schemes(model, method, schemes)
+
+
+def with_schemes(model: ModelConfig, method: str | None, schemes: dict[str, QuantScheme]) -> ModelConfig:
+    weight_format = msgspec.structs.replace(model.weight_format, quantization=method, schemes=schemes)
+    return ModelConfig(model.spec, weight_format)
 
 
 def _find(folder: Path) -> tuple[Path, str | None, dict[str, Any]]:
@@ -134,11 +139,11 @@ def _parsed(settings: dict[str, Any], kind: type[T]) -> T:
     return msgspec.convert({name: value for name, value in settings.items() if value is not None}, kind)
 
 
-def _gptq(settings: dict[str, Any]) -> SchemeOf:
-    def scheme_of(name: str) -> Scheme | None:
+def _gptq(settings: dict[str, Any], head: str) -> SchemeOf:
+    def scheme_of(name: str) -> QuantScheme | None:
         given = _parsed(settings, _Gptq)
         listed = [each for row in given.modules_in_block_to_quantize or () for each in row]
-        if not given.lm_head if name == "lm_head" else listed and not name.endswith(tuple(listed)):
+        if not given.lm_head if name == head else listed and not name.endswith(tuple(listed)):
             return None
         for pattern, changes in (given.dynamic or {}).items():  # The first that matches counts.
             if re.match(pattern.removeprefix("+:").removeprefix("-:"), name):
@@ -154,30 +159,30 @@ def _gptq(settings: dict[str, Any]) -> SchemeOf:
         if given.bits not in (4, 8):
             raise _Unsupported(f"GPTQ with {given.bits} bits")
         group = max(given.group_size, 0)
-        return Scheme(
+        return QuantScheme(
             "gptq" if layout == "gptq" else "gptq_v2",
             given.bits,
             group,
             given.sym,
-            order=int(given.desc_act and group > 0),
+            act_order_id=int(given.desc_act and group > 0),
         )
 
     return scheme_of
 
 
-def _awq(settings: dict[str, Any]) -> SchemeOf:
+def _awq(settings: dict[str, Any], head: str) -> SchemeOf:
     given = _parsed(settings, _Awq)
     layout = "llm-awq" if given.backend == "llm-awq" else (given.format or given.version).lower()
     if (bits := given.bits or given.w_bit or 4) != 4 or layout != "gemm":
         raise _Unsupported(f"AWQ with {bits} bits in the layout {layout}")
-    scheme = Scheme("awq", 4, max(given.group_size or given.q_group_size, 0), symmetric=False)
+    scheme = QuantScheme("awq", 4, max(given.group_size or given.q_group_size, 0), symmetric=False)
     if not given.zero_point:
         raise _Unsupported("AWQ without zero points")
-    skipped = ["lm_head", *(given.modules_to_not_convert or ())]
+    skipped = [head, *(given.modules_to_not_convert or ())]
     return lambda name: None if any(each in name for each in skipped) else scheme
 
 
-def _compressed(settings: dict[str, Any]) -> SchemeOf:
+def _compressed(settings: dict[str, Any], head: str) -> SchemeOf:
     given = _parsed(settings, _Compressed)
     sparse = (given.sparsity_config or {}).get("format", "dense") != "dense"
     for what, present in (
@@ -195,7 +200,7 @@ def _compressed(settings: dict[str, Any]) -> SchemeOf:
     targets = [(target, group) for group in given.config_groups.values() for target in group.targets]
     targets.sort(key=lambda each: (each[0] == "Linear", each[0].startswith("re:"), each[0]))
 
-    def scheme_of(name: str) -> Scheme | None:
+    def scheme_of(name: str) -> QuantScheme | None:
         group = next((group for target, group in targets if matches(target, name)), None)
         if not group or not group.weights or any(matches(each, name) for each in given.ignore or ()):
             return None
@@ -204,7 +209,7 @@ def _compressed(settings: dict[str, Any]) -> SchemeOf:
     return scheme_of
 
 
-def _compressed_scheme(group: _Group, weights: _Arguments, stored: str) -> Scheme:
+def _compressed_scheme(group: _Group, weights: _Arguments, stored: str) -> QuantScheme:
     size, inputs = max(weights.group_size or 0, 0), group.input_activations
     strategy, kind = weights.strategy or ("group" if size else "tensor"), (weights.type, weights.num_bits)
     fp8, packed = kind == ("float", 8), stored == "pack-quantized"
@@ -225,15 +230,15 @@ def _compressed_scheme(group: _Group, weights: _Arguments, stored: str) -> Schem
         raise _Unsupported(f"activations of {inputs.num_bits} bits")
     size = size if strategy == "group" else 0
     order = int(size > 0 and weights.actorder in (True, "group", "dynamic"))
-    return Scheme("packed" if packed else "plain", weights.num_bits, size, weights.symmetric, fp8, order, bool(inputs))
+    return QuantScheme("packed" if packed else "plain", weights.num_bits, size, weights.symmetric, fp8, order, bool(inputs))
 
 
-def _fp8(settings: dict[str, Any]) -> SchemeOf:
+def _fp8(settings: dict[str, Any], head: str) -> SchemeOf:
     given = _parsed(settings, _Fp8)
     if given.weight_block_size:
         raise _Unsupported("fp8 weights in blocks")
-    skipped = ["lm_head", *(given.ignored_layers or ())]
-    return lambda name: None if name in skipped else Scheme("plain", 8, fp8=True, activations=True)
+    skipped = [head, *(given.ignored_layers or ())]
+    return lambda name: None if name in skipped else QuantScheme("plain", 8, fp8=True, quantizes_activations=True)
 
 
 _READERS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "fp8": _fp8}

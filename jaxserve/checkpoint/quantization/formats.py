@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxserve.checkpoint.tensors import FLOATS, Expected, Header, Tensors
-from jaxserve.models.spec import Scheme
+from jaxserve.models.weight_format import QuantScheme
 
 _AWQ_SHIFTS = 4 * np.array([0, 4, 1, 5, 2, 6, 3, 7], np.uint32)  # Its nibbles hold outputs 0, 2, 4, 6, 1, 3, 5, 7.
 _ROWS_A_READ = 1024
@@ -26,7 +26,7 @@ def expected_index(columns: int) -> Expected:
     return Expected((columns,), ("I32", "I64"))
 
 
-def index_name(module: str, scheme: Scheme) -> str:
+def index_name(module: str, scheme: QuantScheme) -> str:
     """Of the tensor that gives each column's group."""
     return f"{module}.g_idx" if scheme.layout.startswith("gptq") else f"{module}.weight_g_idx"
 
@@ -38,18 +38,18 @@ def is_stored_plain(module: str, headers: Mapping[str, Header]) -> bool:
 
 
 def stored_tensors(
-    module: str, scheme: Scheme, shape: tuple[int, int], headers: Mapping[str, Header]
+    module: str, scheme: QuantScheme, shape: tuple[int, int], headers: Mapping[str, Header]
 ) -> dict[str, Expected]:
     (out, inputs), words = shape, ("I32",)
     groups, across, down = (
-        -(-inputs // (scheme.group or inputs)),
+        -(-inputs // (scheme.group_size or inputs)),
         -(-inputs * scheme.bits // 32),
         -(-out * scheme.bits // 32),
     )
     if scheme.layout == "float":
         tensors = {"weight": Expected(shape)}
     elif scheme.layout in ("packed", "plain"):
-        packed, one = scheme.layout == "packed", not scheme.group
+        packed, one = scheme.layout == "packed", not scheme.group_size
         plain = Expected(shape, ("F8_E4M3",) if scheme.fp8 else ("I8",))
         tensors = {"weight_packed": Expected((out, across), words)} if packed else {"weight": plain}
         tensors["weight_scale"] = Expected((out, groups), or_single=one)
@@ -63,10 +63,10 @@ def stored_tensors(
         weight = Expected((inputs, down) if scheme.layout == "awq" else (across, out), words)
         tensors = {"qweight": weight, "qzeros": Expected((groups, down), words), "scales": Expected((groups, out))}
     named = {f"{module}.{name}": expected for name, expected in tensors.items()}
-    return named | ({index_name(module, scheme): expected_index(inputs)} if scheme.order else {})
+    return named | ({index_name(module, scheme): expected_index(inputs)} if scheme.act_order_id else {})
 
 
-def read_codes(tensors: Tensors, module: str, scheme: Scheme, shape: tuple[int, int]) -> Codes:
+def read_codes(tensors: Tensors, module: str, scheme: QuantScheme, shape: tuple[int, int]) -> Codes:
     """Holds the matrix as it is stored, and unpacks only the rows that are asked for."""
     (out, inputs), bits, middle = shape, scheme.bits, 2 ** (scheme.bits - 1)
 
@@ -87,7 +87,7 @@ def read_codes(tensors: Tensors, module: str, scheme: Scheme, shape: tuple[int, 
         zeros = _unpack(packed_zeros, bits, out).T
         return Codes(lambda rows: _unpack(words[rows], bits, inputs), read("scales").T.astype(np.float32), zeros)
 
-    groups = -(-inputs // (scheme.group or inputs))
+    groups = -(-inputs // (scheme.group_size or inputs))
 
     def for_each_row(table: np.ndarray) -> np.ndarray:
         return np.broadcast_to(table.reshape(-1, groups), (out, groups))

@@ -8,24 +8,24 @@ import numpy as np
 
 from jaxserve.checkpoint.quantization.formats import Codes
 from jaxserve.errors import StartupError
-from jaxserve.models.matrices import Matrix, Part
+from jaxserve.models.linear import ShardedLinear, ShardPart
 from jaxserve_kernels.quantised.form import pack
 
 _CODES_A_JOB = 2**20  # They stay in a core's cache from one pass to the next.
 _THREADS = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
 
 
-def positions(parts: Sequence[Part], order: np.ndarray | None) -> np.ndarray:
+def positions(parts: Sequence[ShardPart], order: np.ndarray | None) -> np.ndarray:
     """For each place along a shard's split side, the published row or column that it holds. Padding is -1."""
     taken = []
-    for _, span in parts:
+    for _, span, offset in parts:
         own = np.arange(span.start, span.stop) if order is None else order[span.start : span.stop]
-        taken.append(np.pad(own, (0, span.size - len(own)), constant_values=-1))
+        taken.append(np.pad(offset + own, (0, span.size - len(own)), constant_values=-1))
     return np.concatenate(taken)
 
 
 def repack(
-    matrix: Matrix, parts: Sequence[Part], sources: Mapping[str, Codes], groups: np.ndarray, order: np.ndarray | None
+    matrix: ShardedLinear, parts: Sequence[ShardPart], sources: Mapping[str, Codes], groups: np.ndarray, order: np.ndarray | None
 ) -> dict[str, np.ndarray]:
     """By field. `groups` gives the group of each published column, and `order` that of the MLP's width."""
     scheme, (out, inputs), (width, size, gathers) = matrix.scheme, matrix.shard_shape, matrix.packing
@@ -56,7 +56,7 @@ def repack(
             values[places] = codes if in_order else np.where(columns < 0, np.zeros((), plain), codes)
 
     rows = np.arange(out) if matrix.splits_inputs else positions(parts, order)
-    owners = np.repeat([module for module, _ in parts], [span.size for _, span in parts])
+    owners = np.repeat([part.name for part in parts], [part.span.size for part in parts])
     for module, source in sources.items():
         places = rows if matrix.splits_inputs else np.flatnonzero((owners == module) & (rows >= 0))
         scales[:, places] = np.where(group_of_run < 0, 0, source.scales[rows[places]][:, group_of_run]).T
@@ -75,12 +75,12 @@ def _sorted_by_group(groups: np.ndarray, size: int) -> np.ndarray:
     return np.concatenate([np.zeros(0, int), *padded])
 
 
-def _padded(values: np.ndarray, width: int, padding: int, matrix: Matrix) -> np.ndarray:
+def _padded(values: np.ndarray, width: int, padding: int, matrix: ShardedLinear) -> np.ndarray:
     if len(values) > width:
         raise _uneven(matrix)
     return np.pad(values, (0, width - len(values)), constant_values=padding)
 
 
-def _uneven(matrix: Matrix) -> StartupError:
+def _uneven(matrix: ShardedLinear) -> StartupError:
     problem = f"the index of {matrix.modules[0]} does not give each group the columns that its size implies"
     return StartupError(problem, "the quantisation settings that came with these weights")

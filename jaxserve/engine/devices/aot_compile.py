@@ -1,98 +1,119 @@
-"""Compiles the engine's programs for GPUs that are not there, and says what the compiler made of them."""
+"""The part of `jaxserve plan --compile` that compiles the engine's programs ahead of time, for absent GPUs."""
 
 import dataclasses
 import itertools
 import os
 import re
 import tempfile
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from jax.stages import Compiled
 
+from jaxserve.config.settings import Config
 from jaxserve.engine.devices.aot_topology import absent_gpus
-from jaxserve.engine.devices.backends import choose_kernels
+from jaxserve.engine.devices.backends import choose_backends
+from jaxserve.engine.devices.open import Notify
 from jaxserve.engine.runner.programs import Programs, temp_bytes
 from jaxserve.engine.runner.stage_transfer import lower_stage_transfer
 from jaxserve.engine.runner.xla_options import compiler_options
-from jaxserve.ipc.messages import AotCompile, AotCompileResult, FromEngine, Progress
-from jaxserve.layers.linear import Runtime
-from jaxserve.planning import advice, memory
-from jaxserve.planning.limits import bucket
-from jaxserve_kernels.attention import backends
-from jaxserve_sharding.gpus import GPUS
+from jaxserve.ipc.messages import AotCompile, AotCompileResult, Progress
+from jaxserve.layers.runtime import Runtime
+from jaxserve.models.model_config import ModelConfig
+from jaxserve.planning.cache_layout import candidate_layouts
+from jaxserve.planning.limits import Limits, bucket
+from jaxserve.planning.memory import DoesNotFit, make_limits, plan_memory
+from jaxserve.planning.placement import gpu_dtype, hosts_of, stages_of
+from jaxserve.planning.working_memory import uncounted_bytes
+from jaxserve_kernels.attention.backends import Target
+from jaxserve_sharding.gpus import GPUS, Gpu
 from jaxserve_sharding.mesh import stage_mesh
 
 DECODE_STREAMS = 32
 _NCCL_CALL = r"\d: k(?:AllReduce|AllGather|AllToAll|ReduceScatter|CollectivePermute)(?!Done)"
 
 
-def aot_compile(order: AotCompile, notify: Callable[[FromEngine], None]) -> AotCompileResult:
+def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
     """Buckets differ only in size, so a decode step and the largest step stand for them all."""
-    model, gpu = order.model_config, GPUS[order.gpu]
-    config = dataclasses.replace(order.config, nnodes=memory.hosts_of(order.config))
-    dtype = memory.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
-    target = backends.Target(gpu.capability[0], gpu.cores, gpu.tiles)
-    chosen = choose_kernels(config, model, dtype, target, {}, notify, present=False)
-    try:
-        limits, _ = advice.plan_limits(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization))
-    except advice.NoRoom:  # By the estimate. The compiler may know better.
-        limits = memory.limits_for(config, model, 1, config.max_model_len or model.max_length, gpu=True)
-    streams = min(DECODE_STREAMS, limits.rows(limits.tokens))
-    tokens, draws = bucket(limits.token_buckets, streams), bucket(limits.draw_buckets, streams)
+    model = request.model_config
+    gpu = GPUS[request.gpu]
+    config = dataclasses.replace(request.config, nnodes=hosts_of(request.config))
+    dtype = gpu_dtype(config.dtype, model.spec.dtype, gpu.capability[0])
+    target = Target(gpu.capability[0], gpu.cores, gpu.tiles)
+    chosen = choose_backends(config, model, dtype, target, {}, notify, self_test=False)
+    limits = _estimate_limits(config, model, dtype, gpu)
+    num_streams = min(DECODE_STREAMS, limits.max_rows(limits.max_num_batched_tokens))
+    num_tokens = bucket(limits.token_buckets, num_streams)
 
     notify(Progress("compiling"))
     with (
-        absent_gpus(gpu, config.devices, config.nnodes, order.cuda) as mesh,
+        absent_gpus(gpu, config.devices, config.nnodes, request.cuda) as mesh,
         tempfile.TemporaryDirectory() as scratch,
         ThreadPoolExecutor(min(os.cpu_count() or 1, 5)) as threads,
     ):
-        kernels, options = chosen.load(target, dtype), compiler_options(config)
-        stages = [
-            Programs(model, stage, Runtime(stage_mesh(mesh, stage), *kernels), limits, dtype, options)
-            for stage in memory.stages_of(config, model)
-        ]
-        # Only a dump shows what the device is told to launch. It joins the user's own, if there is one.
-        asked = re.search(r"--xla_dump_to=(\S+)", os.environ.get("XLA_FLAGS", ""))
-        folder = Path(
-            tempfile.mkdtemp(prefix="decode-", dir=asked[1] if asked and Path(asked[1]).is_dir() else scratch)
-        )
-        decode = [*(stage.lower_forward(tokens) for stage in stages), stages[-1].lower_sample(draws)]
-        decode += [
-            lower_stage_transfer(*pair, tokens) for pair in itertools.pairwise(stages) if pair[0].stage.sends_across
-        ]
-        decoding = [threads.submit(lowered.compile, {"xla_dump_to": str(folder)}) for lowered in decode]
-        largest = [[threads.submit(lowered.compile) for lowered in stage.lower_largest()] for stage in stages]
-        jobs = [*decoding, *itertools.chain(*largest)]
-        for done, job in enumerate(jobs, 1):
+        kernels = chosen.load(target, dtype)
+        stages = []
+        for stage in stages_of(config, model):
+            runtime = Runtime(stage_mesh(mesh, stage), kernels)
+            stages.append(Programs(model, stage, runtime, limits, dtype, compiler_options(config)))
+
+        decode_programs = [programs.lower_forward(num_tokens) for programs in stages]
+        decode_programs.append(stages[-1].lower_sample(bucket(limits.sample_buckets, num_streams)))
+        for source, destination in itertools.pairwise(stages):
+            if source.stage.sends_across:
+                decode_programs.append(lower_stage_transfer(source, destination, num_tokens))
+        dump_folder = _make_dump_folder(scratch)  # Only a dump shows what the device is told to launch.
+        decode_jobs = [threads.submit(each.compile, {"xla_dump_to": str(dump_folder)}) for each in decode_programs]
+        largest_jobs = []  # For each stage.
+        for programs in stages:
+            largest_jobs.append([threads.submit(lowered.compile) for lowered in programs.lower_largest()])
+
+        jobs = [*decode_jobs, *itertools.chain(*largest_jobs)]
+        for num_done, job in enumerate(jobs, 1):
             job.result()
-            notify(Progress("compiling", done, len(jobs)))
-        launches = "\n".join(map(_launches, folder.glob("*.thunk_sequence.txt")))
-    outermost = re.findall(r"^\d+: k(\w+)", launches, re.M)
-    temporaries = [temp_bytes(job.result() for job in own) for own in largest]
-    working = max(temporary + stage.state_bytes for temporary, stage in zip(temporaries, stages, strict=True))
+            notify(Progress("compiling", num_done, len(jobs)))
+        launches = "\n".join(map(_read_launches, dump_folder.glob("*.thunk_sequence.txt")))
+
+    top_level_launches = re.findall(r"^\d+: k(\w+)", launches, re.MULTILINE)
+    temporaries = [temp_bytes(job.result() for job in stage_jobs) for stage_jobs in largest_jobs]
+    counted = max(temporary + programs.state_bytes for temporary, programs in zip(temporaries, stages, strict=True))
     return AotCompileResult(
-        attention_backend=chosen.attention,
+        attention_backend=chosen.attention_names,
         linear_backend=chosen.linear,
         temp_bytes=max(temporaries),
-        working_bytes=working + memory.spare_bytes(config, model, dtype, limits),
-        all_reduces=sum(_all_reduces(job.result()) for job in decoding[: len(stages)]),
-        decode_tokens=tokens,
-        decode_cuda_graphs=outermost.count("CommandBuffer"),
-        decode_launches_outside_graphs=sum(kind not in ("CommandBuffer", "AsyncDone") for kind in outermost),
+        working_bytes=counted + uncounted_bytes(config, model, dtype, limits),
+        all_reduces=sum(_count_all_reduces(job.result()) for job in decode_jobs[: len(stages)]),
+        decode_tokens=num_tokens,
+        decode_cuda_graphs=top_level_launches.count("CommandBuffer"),
+        decode_launches_outside_graphs=sum(kind not in ("CommandBuffer", "AsyncDone") for kind in top_level_launches),
         decode_nccl_calls=len(re.findall(_NCCL_CALL, launches)),
     )
 
 
-def _all_reduces(program: Compiled) -> int:
+def _estimate_limits(config: Config, model: ModelConfig, dtype: str, gpu: Gpu) -> Limits:
+    try:
+        return plan_memory(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization)).limits
+    except DoesNotFit:  # That is by the estimate. The compiler may know better.
+        layout = candidate_layouts(model.spec, stages_of(config, model), config.block_size)[-1]
+        return make_limits(config, model, layout, 1, config.max_model_len or model.spec.max_model_len, gpu=True)
+
+
+def _make_dump_folder(scratch: str) -> Path:
+    """The folder is within the user's own dump, if XLA_FLAGS asks for one."""
+    users_dump = re.search(r"--xla_dump_to=(\S+)", os.environ.get("XLA_FLAGS", ""))
+    parent = users_dump[1] if users_dump and Path(users_dump[1]).is_dir() else scratch
+    return Path(tempfile.mkdtemp(prefix="decode-", dir=parent))
+
+
+def _count_all_reduces(program: Compiled) -> int:
     """The text shows an asynchronous one twice. XLA's own have a channel each, and ours share one but have names."""
-    return len(
-        set(re.findall(r"%(psum\.\d+)?\S* = .* all-reduce(?:-start)?\(.*channel_id=(\d+)", program.as_text() or ""))
+    names_and_channels = re.findall(
+        r"%(psum\.\d+)?\S* = .* all-reduce(?:-start)?\(.*channel_id=(\d+)", program.as_text() or ""
     )
+    return len(set(names_and_channels))
 
 
-def _launches(before: Path) -> str:
-    """XLA writes the list a second time if it has gathered any of it into graphs."""
-    after = before.with_name(before.name.replace(".txt", "_after_thunk_passes.txt"))
-    return (after if after.exists() else before).read_text()
+def _read_launches(path: Path) -> str:
+    """XLA writes the list of launches a second time if it has gathered any of them into CUDA graphs."""
+    with_graphs = path.with_name(path.name.replace(".txt", "_after_thunk_passes.txt"))
+    return (with_graphs if with_graphs.exists() else path).read_text()

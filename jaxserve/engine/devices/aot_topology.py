@@ -1,36 +1,31 @@
-"""GPUs that are not there, for which programs can be compiled but not run. Needs the `compile` extra.
+"""Describes absent GPUs to XLA, so that programs can be compiled for them but not run. It needs the `compile` extra.
 
 A process can do this for one architecture only, because Mosaic keeps the first target that it sees.
 """
 
 import contextlib
 from collections.abc import Iterator
-from unittest import mock
 
 import jax
 from jax.experimental import topologies
-from jax.experimental.mosaic.gpu import core, utils
 from jax.sharding import Mesh
 
+from jaxserve.engine import jax_hooks
 from jaxserve_sharding.gpus import Gpu
 from jaxserve_sharding.mesh import make_mesh
 
 
 @contextlib.contextmanager
-def absent_gpus(gpu: Gpu, count: int, hosts: int, cuda: tuple[int, int] = (12, 9)) -> Iterator[Mesh]:
-    """`cuda` is the newest that the driver supports."""
-    topology = topologies.get_topology_desc(
-        platform="cuda", target_config=_target(gpu, cuda), topology=f"{hosts}x1x{count // hosts}"
-    )
-    with contextlib.ExitStack() as stack:
-        for module in (core, utils):  # Mosaic would ask the default device, which is a CPU. This hook is private.
-            if hasattr(module, "_infer_arch"):
-                stack.enter_context(mock.patch.object(module, "_infer_arch", return_value=gpu.capability))
+def absent_gpus(gpu: Gpu, num_gpus: int, num_hosts: int, cuda: tuple[int, int] = (12, 9)) -> Iterator[Mesh]:
+    """`cuda` is the newest version that the GPUs' driver supports."""
+    shape = f"{num_hosts}x1x{num_gpus // num_hosts}"
+    topology = topologies.get_topology_desc(platform="cuda", target_config=_target_config(gpu, cuda), topology=shape)
+    with jax_hooks.mosaic_target(gpu.capability):
         yield make_mesh(topology.devices)
 
 
-def _target(gpu: Gpu, cuda: tuple[int, int]) -> str:
-    """XLA's GpuTargetConfigProto, as text."""
+def _target_config(gpu: Gpu, cuda: tuple[int, int]) -> str:
+    """Returns XLA's GpuTargetConfigProto, as text."""
     major = gpu.capability[0]
     features = "feature_extension: ACCELERATED_FEATURES" if major == 9 else ""
     fields = {

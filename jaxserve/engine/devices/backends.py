@@ -1,52 +1,62 @@
-"""Picks the kernels. A Pallas or native kernel serves only after it has given right results on this device."""
+"""Chooses the kernels, for `serve` and `doctor` alike. One of ours serves only after it has passed a self-test."""
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
 
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import Notice, Progress
-from jaxserve.layers.decoder import attention_shapes
-from jaxserve.models.matrices import packed_shapes
-from jaxserve.models.spec import ModelConfig
+from jaxserve.layers.attention import kernel_shapes
+from jaxserve.layers.runtime import Kernels
+from jaxserve.models.attention import LocalAttention
+from jaxserve.models.model_config import ModelConfig
 from jaxserve_kernels import matmul
-from jaxserve_kernels.attention import backends, check, paged
+from jaxserve_kernels.attention import backends as attention_backends
+from jaxserve_kernels.attention import check as attention_check
 from jaxserve_kernels.attention.backends import Target
 from jaxserve_kernels.native import check as native_check
 from jaxserve_kernels.native.calls import NativeMatmul
-from jaxserve_kernels.quantised import backends as products
-from jaxserve_kernels.quantised import check as product_check
+from jaxserve_kernels.quantised import backends as quantised_backends
+from jaxserve_kernels.quantised import check as quantised_check
 from jaxserve_kernels.quantised.form import BLOCK, Shape
 
-KERNEL_DEADLINE = 180.0  # A kernel that waits on a barrier which never fires hangs for good. Compiling counts.
+KERNEL_DEADLINE = 180.0  # With its compile. A kernel that waits on a barrier which never fires hangs for good.
 
 Notify = Callable[[Notice | Progress], None]
 
 
 class KernelFailed(StartupError):
-    """A kernel gave wrong results in its check, or raised."""
+    """A kernel gave wrong results in its self-test, or raised."""
 
-    def __init__(self, name: str, kind: str, fault: str) -> None:
+    def __init__(self, backend: str, kind: str, fault: str) -> None:
         super().__init__(fault, f"--{kind}-backend xla")
-        self.kernel = f"{name} {kind}"
+        self.kernel = f"{backend} {kind}"
 
 
-class Kernels(NamedTuple):
-    attention: str
-    linear: str
-    disabled_kernels: list[str]  # Those that failed their check.
+@dataclass
+class ChosenBackends:
+    attention: dict[LocalAttention, str] = field(default_factory=dict)
+    linear: str = "xla"
+    disabled: list[str] = field(default_factory=list)  # Kernels that failed their self-test in an earlier engine.
 
-    def load(self, target: Target, dtype: str) -> tuple[matmul.Matmul, paged.Attention, products.QuantisedMatmuls]:
-        plain: matmul.Matmul = matmul.on_cpu if target.capability is None else matmul.on_gpu
-        plain = NativeMatmul(few_rows_only=target.matrix_unit) if self.linear == "native" else plain
-        return plain, backends.load(self.attention, target), products.load(self.linear, target, dtype)
+    @property
+    def attention_names(self) -> str:
+        return "+".join(sorted(set(self.attention.values())))
+
+    def load(self, target: Target, dtype: str) -> Kernels:
+        plain_matmul: matmul.Matmul
+        if self.linear == "native":
+            plain_matmul = NativeMatmul(few_rows_only=target.matrix_unit)
+        elif target.capability is None:
+            plain_matmul = matmul.on_cpu
+        else:
+            plain_matmul = matmul.on_gpu
+        attention = {shape: attention_backends.load(name, target) for shape, name in self.attention.items()}
+        return Kernels(plain_matmul, attention, quantised_backends.load(self.linear, target, dtype))
 
 
-def _preferred(asked: str, target: Target) -> str:
-    return asked if asked != "auto" else "native" if target.capability is None else "pallas"
-
-
-def choose_kernels(
+def choose_backends(
     config: Config,
     model: ModelConfig,
     dtype: str,
@@ -54,84 +64,131 @@ def choose_kernels(
     disabled_kernels: Mapping[str, str],
     notify: Notify,
     *,
-    present: bool = True,
-) -> Kernels:
-    """`disabled_kernels` holds any that failed in an earlier engine. A device that is not `present` checks none."""
-    failed, on_trial = [], target._replace(cores=check.CORES)
+    self_test: bool = True,
+) -> ChosenBackends:
+    """Chooses a backend for each distinct shape of attention, and one for the linear layers.
+
+    `disabled_kernels` says how kernels failed in an earlier engine. If one fails now, this raises KernelFailed: it may
+    have corrupted the CUDA context, so its replacement has to serve from a new process.
+    """
+    chooser = _Chooser(target, disabled_kernels, notify, self_test)
+    tp = config.tensor_parallel_size
+    chosen = ChosenBackends(disabled=chooser.disabled)
+    for shape in dict.fromkeys(attention.local(tp) for attention in model.spec.attention_layers()):
+        shapes = kernel_shapes(shape, config.block_size, dtype)
+        chosen.attention[shape] = chooser.choose(
+            "attention",
+            config.attention_backend,
+            why_unsupported=partial(attention_backends.unsupported_reason, shapes=shapes, target=target),
+            find_fault=partial(_attention_fault, shape=shape, page_size=config.block_size, dtype=dtype, target=target),
+        )
+    chosen.linear = _choose_linear(chooser, config.linear_backend, model.packed_shapes(tp), dtype)
+    return chosen
+
+
+class _Chooser:
+    """The rules that both kinds of kernel share. XLA takes the place of a backend only if the user named none."""
+
+    def __init__(self, target: Target, disabled_kernels: Mapping[str, str], notify: Notify, self_test: bool) -> None:
+        self.target = target
+        self.notify = notify
+        self.disabled: list[str] = []
+        self._earlier_faults = disabled_kernels
+        self._self_test = self_test
+        self._warnings: set[str] = set()
+
+    def preferred(self, requested: str) -> str:
+        if requested != "auto":
+            return requested
+        return "native" if self.target.capability is None else "pallas"
 
     def choose(
-        kind: str, asked: str, obstacle_of: Callable[[str], str | None], fault_of: Callable[[str], str | None]
+        self,
+        kind: str,
+        requested: str,
+        why_unsupported: Callable[[str], str | None],
+        find_fault: Callable[[str], str | None],
     ) -> str:
-        if (name := _preferred(asked, target)) == "xla":
+        backend = self.preferred(requested)
+        if backend == "xla":
             return "xla"
-        key, unsupported_reason = name if kind == "attention" else f"{name} {kind}", obstacle_of(name)
-        if not (fault := unsupported_reason or disabled_kernels.get(key)):
-            if present:
-                notify(Progress(f"checking the {kind} kernel", kernel=key, deadline=KERNEL_DEADLINE))
-                if fault := _unless_raised(fault_of, name):
-                    # A bad kernel may have spoilt the CUDA context, so the next one serves from a new process.
-                    raise KernelFailed(name, kind, fault)
-            return name
-        if asked != "auto":
-            notify(Progress("choosing the kernels"))  # The kernel that was on trial before is not to blame for this.
-            raise StartupError(f"--{kind}-backend {name} cannot serve: {fault}", f"--{kind}-backend xla")
-        verdict = "does not apply" if unsupported_reason else "FAILED ITS CHECK and is set aside"
-        notify(Notice(f"the {name} {kind} kernel {verdict}: {fault}. The slower xla version serves", warning=True))
-        failed.extend([] if unsupported_reason else [key])
+        kernel = backend if kind == "attention" else f"{backend} {kind}"
+        unsupported_reason = why_unsupported(backend)
+        problem = unsupported_reason or self._earlier_faults.get(kernel)
+        if not problem:
+            if self._self_test:
+                self.notify(Progress(f"checking the {kind} kernel", kernel=kernel, deadline=KERNEL_DEADLINE))
+                _run_self_test(backend, kind, find_fault)
+            return backend
+
+        if requested != "auto":
+            self.notify(Progress("choosing the kernels"))  # The kernel that was tested before is not to blame for this.
+            raise StartupError(f"--{kind}-backend {backend} cannot serve: {problem}", f"--{kind}-backend xla")
+        verdict = "does not apply" if unsupported_reason else "FAILED ITS CHECK and is disabled"
+        warning = f"the {backend} {kind} kernel {verdict}: {problem}. The slower xla version serves"
+        if warning not in self._warnings:
+            self._warnings.add(warning)
+            self.notify(Notice(warning, warning=True))
+        if not unsupported_reason and kernel not in self.disabled:
+            self.disabled.append(kernel)
         return "xla"
 
-    heads = attention_shapes(model, config.tensor_parallel_size, config.block_size, dtype)
 
-    def attention_fault(name: str) -> str | None:
-        # NumPy is done in the time that a CPU takes to load XLA's version.
-        candidate, reference = backends.load(name, on_trial), None if name == "native" else backends.load("xla", target)
-        return next(
-            filter(None, (check.disagreement(candidate, reference, heads, w) for w in set(model.windows))), None
-        )
-
-    attention = choose(
-        "attention",
-        config.attention_backend,
-        lambda name: backends.unsupported_reason(name, heads, target),
-        attention_fault,
-    )
-    if _preferred(config.linear_backend, target) == "native":
-        linear = choose(
-            "linear",
-            config.linear_backend,
-            lambda _: backends.native_unsupported_reason(dtype, target),
-            lambda _: native_check.disagreement(NativeMatmul(), dtype),
-        )
-        return Kernels(attention, linear, failed)
-    if not (shapes := packed_shapes(model, config.tensor_parallel_size)):
-        if config.linear_backend not in ("auto", "xla"):
-            notify(Notice("--linear-backend has nothing to do here: no weights are quantised in groups"))
-        return Kernels(attention, "xla", failed)
-    linear = choose(
-        "linear",
-        config.linear_backend,
-        lambda name: products.unsupported_reason(name, shapes, dtype, target.capability),
-        lambda name: _linear_fault(name, shapes, dtype, on_trial),
-    )
-    if linear != "xla" and (left := min((shape for shape in shapes if not products.takes(shape)), default=None)):
-        text = (
-            f"matrices of {left.out} x {left.columns} in groups of {left.group} do not suit the {linear} linear kernel"
-        )
-        notify(Notice(f"{text}, so the slower xla version multiplies them", warning=True))
-    return Kernels(attention, linear, failed)
-
-
-def _linear_fault(name: str, shapes: set[Shape], dtype: str, target: Target) -> str | None:
-    """Each kind of matrix, with each height of tile. They are small, since size changes only how long the loops are."""
-    kernel = products.load(name, target, dtype).kernel
-    assert kernel
-    small = {shape._replace(out=128 - shape.out % 128, columns=9 * BLOCK) for shape in shapes if products.takes(shape)}
-    faults = (product_check.disagreement(kernel, shape, dtype, (5, 16, 32, 64)) for shape in sorted(small))
-    return next(filter(None, faults), None)
-
-
-def _unless_raised(fault_of: Callable[[str], str | None], name: str) -> str | None:
+def _run_self_test(backend: str, kind: str, find_fault: Callable[[str], str | None]) -> None:
     try:
-        return fault_of(name)
+        fault = find_fault(backend)
     except Exception as error:  # Whatever a compiler or a driver raises, the answer is the same.
-        return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
+        message = " ".join(str(error).split())
+        fault = f"it raised {type(error).__name__}: {message[:300]}"
+    if fault:
+        raise KernelFailed(backend, kind, fault)
+
+
+def _attention_fault(backend: str, shape: LocalAttention, page_size: int, dtype: str, target: Target) -> str | None:
+    """Compares the kernel with NumPy, which takes less time than XLA's version would take to compile."""
+    candidate = attention_backends.load(backend, target._replace(cores=attention_check.CORES))
+    return attention_check.disagreement(candidate, kernel_shapes(shape, page_size, dtype), shape.window)
+
+
+def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[Shape], dtype: str) -> str:
+    """The native kernel multiplies plain weights on a CPU. The Pallas kernel is only for packed weights."""
+    target = chooser.target
+    if chooser.preferred(requested) == "native":
+        return chooser.choose(
+            "linear",
+            requested,
+            why_unsupported=lambda _: attention_backends.native_unsupported_reason(dtype, target),
+            find_fault=lambda _: native_check.disagreement(NativeMatmul(), dtype),
+        )
+    if not packed_shapes:
+        if requested not in ("auto", "xla"):
+            chooser.notify(Notice("--linear-backend has nothing to do here: no weights are quantised in groups"))
+        return "xla"
+
+    backend = chooser.choose(
+        "linear",
+        requested,
+        why_unsupported=lambda name: quantised_backends.unsupported_reason(name, packed_shapes, dtype, target.capability),
+        find_fault=lambda name: _packed_matmul_fault(name, packed_shapes, dtype, target),
+    )
+    unsuited = [shape for shape in packed_shapes if not quantised_backends.takes(shape)]
+    if backend != "xla" and unsuited:
+        shape = min(unsuited)
+        matrices = f"matrices of {shape.out} x {shape.columns} in groups of {shape.group}"
+        warning = f"{matrices} do not suit the {backend} linear kernel, so the slower xla version multiplies them"
+        chooser.notify(Notice(warning, warning=True))
+    return backend
+
+
+def _packed_matmul_fault(backend: str, shapes: set[Shape], dtype: str, target: Target) -> str | None:
+    """Tests each kind of matrix with each height of tile. They are shrunk, since size only makes the loops longer."""
+    kernel = quantised_backends.load(backend, target._replace(cores=attention_check.CORES), dtype).kernel
+    assert kernel
+    small_shapes = set()
+    for shape in filter(quantised_backends.takes, shapes):
+        small_shapes.add(shape._replace(out=128 - shape.out % 128, columns=9 * BLOCK))
+    for shape in sorted(small_shapes):
+        fault = quantised_check.disagreement(kernel, shape, dtype, (5, 16, 32, 64))
+        if fault:
+            return fault
+    return None

@@ -1,73 +1,70 @@
-"""Keeps the books of the KV pool: who uses each page, and which pages hold a prefix worth finding again."""
+"""Tracks the pages of the KV cache: how many requests use each one, and which ones hold a cached prefix."""
 
 import hashlib
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
-
-def root_key(salt: str, adapter: str) -> bytes:
-    """What comes before a request's first page. By another hash than the pages', so that no salt can imitate one."""
-    return hashlib.blake2s(f"{adapter}:{salt}".encode()).digest()
+PageKey = tuple[int, bytes]  # A page's cache group, and the hash of its tokens and of all tokens before them.
 
 
-def page_key(previous: bytes, tokens: Sequence[int]) -> bytes:
-    """Names a full page by its tokens and all before it. A collision would leak one user's KV to another."""
+def root_hash(cache_salt: str, lora: str) -> bytes:
+    """Returns what precedes a request's first page. It uses another hash function, so no salt can imitate a page."""
+    return hashlib.blake2s(f"{lora}:{cache_salt}".encode()).digest()
+
+
+def page_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
+    """Returns the hash of a full page. It is cryptographic, since a collision would leak one user's KV to another."""
     return hashlib.sha256(previous + array("i", tokens).tobytes()).digest()
 
 
 class PagePool:
-    """Pages count from 1, because page 0 is the spare. A free page keeps its contents until it is taken again."""
+    """Pages count from 1, because page 0 stands for no page. A free page stays cached until it is taken again."""
 
-    def __init__(self, pages: int) -> None:
-        self.size = pages
-        self._users = [0] * (pages + 1)
-        self._free = OrderedDict.fromkeys(range(1, pages + 1))  # The next to be taken comes first.
-        self._pages: dict[bytes, int] = {}
-        self._keys: dict[int, bytes] = {}
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.cached: dict[PageKey, int] = {}  # The prefix cache.
+        self._keys: dict[int, PageKey] = {}
+        self._ref_counts = [0] * (size + 1)
+        self._free = OrderedDict.fromkeys(range(1, size + 1))  # The next to be taken comes first.
 
     @property
-    def used(self) -> int:
-        return self.size - len(self._free)
+    def num_free(self) -> int:
+        return len(self._free)
 
-    def find(self, keys: Iterable[bytes]) -> list[int]:
-        """The pages of the longest cached prefix."""
-        pages = []
-        for key in keys:
-            if key not in self._pages:
-                break
-            pages.append(self._pages[key])
-        return pages
+    def count_free(self, pages: Iterable[int]) -> int:
+        return sum(page in self._free for page in pages)
 
-    def shortfall(self, count: int, shared: Sequence[int], *, leaving: int) -> int:
-        """How many more pages would have to be free for `take` to succeed, if that is above 0."""
-        return count + sum(page in self._free for page in shared) + leaving - len(self._free)
-
-    def take(self, count: int, *, shared: Sequence[int] = (), leaving: int = 0) -> list[int] | None:
-        """The `shared` pages and `count` fresh ones, or None if that would not leave `leaving` pages free."""
-        if self.shortfall(count, shared, leaving=leaving) > 0:
-            return None
-        for page in shared:
-            self._free.pop(page, None)
-        fresh = [self._free.popitem(last=False)[0] for _ in range(count)]
-        self.forget(fresh)
-        pages = [*shared, *fresh]
+    def share(self, pages: Iterable[int]) -> None:
+        """Adds a user to pages that were found in the prefix cache."""
         for page in pages:
-            self._users[page] += 1
+            self._free.pop(page, None)
+            self._ref_counts[page] += 1
+
+    def take(self, count: int) -> list[int]:
+        """Returns fresh pages, and evicts what they held. The caller has checked that enough are free."""
+        pages = []
+        for _ in range(count):
+            page, _ = self._free.popitem(last=False)
+            self._ref_counts[page] = 1
+            pages.append(page)
+        self.evict(pages)
         return pages
 
-    def release(self, pages: Sequence[int]) -> None:
-        for page in reversed(pages):  # A prefix's end is of no use without its start, so the end is reused first.
-            self._users[page] -= 1
-            if not self._users[page]:
+    def release(self, pages: Iterable[int]) -> None:
+        """Of the cached pages among these, the first is evicted first. Pages with nothing cached go before them all."""
+        for page in pages:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
                 self._free[page] = None
                 self._free.move_to_end(page, last=page in self._keys)
 
-    def publish(self, page: int, key: bytes) -> None:
-        if key not in self._pages:
-            self._pages[key], self._keys[page] = page, key
+    def cache(self, page: int, key: PageKey) -> None:
+        if key not in self.cached:
+            self.cached[key] = page
+            self._keys[page] = key
 
-    def forget(self, pages: Iterable[int]) -> None:
+    def evict(self, pages: Iterable[int]) -> None:
         for page in pages:
             if page in self._keys:
-                del self._pages[self._keys.pop(page)]
+                del self.cached[self._keys.pop(page)]

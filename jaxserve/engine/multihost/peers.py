@@ -1,4 +1,4 @@
-"""Plain sockets from rank 0's engine to the others', for what they agree on at the start and then for every step."""
+"""Plain sockets from rank 0's engine to the others. They agree on values at start-up, and then carry every step."""
 
 import contextlib
 import hmac
@@ -17,103 +17,121 @@ from jaxserve.ipc.messages import HostGroup, LoraAdapter, Progress, UnloadLora
 
 T = TypeVar("T")
 
-MEETING_SECONDS = 300  # The supervisors have met, so another engine has only to import JAX.
+CONNECT_SECONDS = 300  # The supervisors are connected already, so another engine has only to import JAX.
+_MAX_UNKNOWN_CONNECTIONS = 256
 
 
-class Launch(msgspec.Struct, tag=True):
+class LaunchStep(msgspec.Struct, tag=True):
     step: Step
 
 
-class Finish(msgspec.Struct, tag=True):
-    """The oldest step in flight."""
+class FinishStep(msgspec.Struct, tag=True):
+    """Samples the oldest step in flight."""
 
     masks: GrammarMasks | None
 
 
-class _Values(msgspec.Struct, tag=True):
+class _Gathered(msgspec.Struct, tag=True):
     values: list[Any]
 
 
-Replayed = Launch | Finish | LoraAdapter | UnloadLora
-Command = Replayed | _Values
-_decode = msgspec.msgpack.Decoder(Command).decode
+RelayedCommand = LaunchStep | FinishStep | LoraAdapter | UnloadLora
+PeerMessage = RelayedCommand | _Gathered
+_decode = msgspec.msgpack.Decoder(PeerMessage).decode
 
 
 class Peers:
-    """With no group there are none, and all that follows does nothing."""
+    """The engines of the other hosts. With one host there are none, and the methods send nothing."""
 
     def __init__(self, group: HostGroup | None, notify: Callable[[Progress], None]) -> None:
-        self._tell, self._leads = notify, group is None or group.rank == 0
-        self._links: list[Link[Command]] = []
-        if group:
-            notify(Progress("meeting the other engines", deadline=MEETING_SECONDS))
-            for rank, connection in sorted(_accept(group).items()) if self._leads else [(0, _connect(group))]:
-                connection.settimeout(None)
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                self._links.append(Link(connection, _decode, partial(PeerLost, rank)))
+        self._notify = notify
+        self._is_leader = group is None or group.rank == 0
+        self._links: list[Link[PeerMessage]] = []
+        if group is None:
+            return
+        notify(Progress("connecting to the other engines", deadline=CONNECT_SECONDS))
+        connections = _accept_followers(group) if self._is_leader else {0: _connect_to_leader(group)}
+        for rank, connection in sorted(connections.items()):
+            connection.settimeout(None)
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            self._links.append(Link(connection, _decode, partial(PeerLost, rank)))
 
     def gather(self, value: T) -> list[T]:
-        """Each host's value, by rank. No host returns before all have called."""
-        if not self._leads:
-            self._links[0].send(_Values([value]))
-            return self._await(self._links[0])
-        values = [value, *(self._await(link)[0] for link in self._links)]
-        self.relay(_Values(values))
+        """Returns each host's value, by rank. No host returns before all have called this."""
+        if not self._is_leader:
+            [leader] = self._links
+            leader.send(_Gathered([value]))
+            return self._receive_values(leader)
+        values = [value]
+        for link in self._links:
+            values += self._receive_values(link)
+        self.relay(_Gathered(values))
         return values
 
     def wait_for_all(self) -> None:
-        """Comes before a first collective, which would give up on a host that is still reading or compiling."""
+        """Call this before a first collective, which would give up on a host that is still reading or compiling."""
         self.gather(None)
 
-    def relay(self, order: Command) -> None:
+    def relay(self, message: PeerMessage) -> None:
         for link in self._links:
-            link.send(order)
+            link.send(message)
 
-    def orders(self, wait: float) -> list[Command]:
-        return self._links[0].receive(wait=wait)
+    def receive_commands(self, wait: float) -> list[PeerMessage]:
+        [leader] = self._links
+        return leader.receive(wait=wait)
 
-    def _await(self, link: Link[Command]) -> list[Any]:
-        """For as long as it takes: a host that hangs is found by its own supervisor."""
-        while not (arrived := link.receive(wait=2, most=1)):
-            self._tell(Progress("waiting for the other engines"))
-        assert isinstance(arrived[0], _Values)
-        return arrived[0].values
+    def _receive_values(self, link: Link[PeerMessage]) -> list[Any]:
+        """Waits for as long as it takes. A host that hangs is noticed by its own supervisor."""
+        while not (messages := link.receive(wait=2, limit=1)):
+            self._notify(Progress("waiting for the other engines"))
+        [message] = messages
+        assert isinstance(message, _Gathered)
+        return message.values
 
 
-def _accept(group: HostGroup) -> dict[int, socket.socket]:
-    """Each engine opens with its pass, which works once. Whoever else connects is dropped, and delays nobody."""
+def _accept_followers(group: HostGroup) -> dict[int, socket.socket]:
+    """Each follower first sends its token, which works once. Whoever else connects is dropped, and delays nobody."""
     family = socket.AF_INET6 if ":" in group.leader else socket.AF_INET
-    joined: dict[int, socket.socket] = {}
-    callers: dict[socket.socket, bytes] = {}
-    size = len(group.passes[1])
+    token_size = len(group.passes[1])
+    followers: dict[int, socket.socket] = {}
+    unknown: dict[socket.socket, bytes] = {}  # Connections, oldest first, with as much of a token as they have sent.
     with socket.create_server((group.leader, group.step_port), family=family) as listener:
-        while len(joined) < len(group.passes):
-            with selectors.PollSelector() as selector:
-                for each in (*callers, listener):
-                    selector.register(each, selectors.EVENT_READ, each)
-                ready = selector.select()[0][0].data
-            if ready is listener:
-                if len(callers) > 256:
-                    callers.pop(next(iter(callers)))
-                callers[listener.accept()[0]] = b""
+        while len(followers) < len(group.passes):
+            connection = _wait_for_readable([*unknown, listener])
+            if connection is listener:
+                if len(unknown) > _MAX_UNKNOWN_CONNECTIONS:
+                    del unknown[next(iter(unknown))]
+                accepted, _ = listener.accept()
+                unknown[accepted] = b""
                 continue
-            more = b""
+
+            received = b""
             with contextlib.suppress(OSError):
-                more = ready.recv(size - len(callers[ready]))
-            callers[ready] += more
-            if not more or len(callers[ready]) == size:
-                shown = callers.pop(ready)
-                for rank, expected in group.passes.items():
-                    if rank not in joined and hmac.compare_digest(shown, expected):
-                        joined[rank] = ready
-    return joined
+                received = connection.recv(token_size - len(unknown[connection]))
+            unknown[connection] += received
+            if received and len(unknown[connection]) < token_size:
+                continue
+            token = unknown.pop(connection)
+            for rank, expected in group.passes.items():
+                if rank not in followers and hmac.compare_digest(token, expected):
+                    followers[rank] = connection
+    return followers
 
 
-def _connect(group: HostGroup) -> socket.socket:
+def _wait_for_readable(sockets: list[socket.socket]) -> socket.socket:
+    with selectors.PollSelector() as selector:
+        for candidate in sockets:
+            selector.register(candidate, selectors.EVENT_READ, data=candidate)
+        key, _ = selector.select()[0]
+    readable: socket.socket = key.data
+    return readable
+
+
+def _connect_to_leader(group: HostGroup) -> socket.socket:
     while True:
         try:
             connection = socket.create_connection((group.leader, group.step_port), timeout=5)
             connection.sendall(group.passes[group.rank])
             return connection
-        except OSError:  # Rank 0's engine does not listen yet.
+        except OSError:  # Rank 0's engine is not listening yet.
             time.sleep(0.05)

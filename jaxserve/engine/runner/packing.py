@@ -1,133 +1,181 @@
-"""The int32 arrays that carry a step to the device, and its outcome back.
+"""Packs a step into the int32 arrays that go to the device, and unpacks its results.
 
-Each `pack` stands beside the `unpack` that a compiled program applies to it. Padding points at a spare slot and a
-spare page.
+Each `pack` function runs on the host, and stands beside the `unpack` that a compiled program applies to its array.
+Padding names the slot after the last real one, which no request has.
 """
 
 from array import array
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jaxserve.engine.scheduler.step import GrammarMasks, NewRequest, PromptLogprobRow, SampleRow, Step, StepOutput
 from jaxserve.ipc.messages import TokenLogprobs
 from jaxserve.planning.limits import Limits
+from jaxserve_sharding.padding import ceil_div
 
-ADMISSIONS = 8  # Slots rebuilt by one call.
+NEW_REQUESTS_PER_CALL = 8
 
-# A slot's options, as 32-bit words. `sampler.Options` has the same fields.
+# A slot's options, as 32-bit words. `sampler.RowOptions` has the same fields.
+_FLOAT_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
+_INT_OPTIONS = ("top_k", "choice", "adjusts", "min_length", "logprobs", "lora_slot", "has_grammar")
 _OPTIONS = np.dtype(
-    [(name, np.float32) for name in ("temperature", "top_p", "min_p")]
-    + [(name, np.float32) for name in ("repetition_penalty", "frequency_penalty", "presence_penalty")]
-    + [(name, np.int32) for name in ("top_k", "choice", "adjusts", "min_length", "logprobs", "adapter", "guided")]
+    [(name, np.float32) for name in _FLOAT_OPTIONS]
+    + [(name, np.int32) for name in _INT_OPTIONS]
     + [("seed", np.uint32, 2)]
 )
 OPTION_WORDS = _OPTIONS.itemsize // 4
 
-# A slot's history has a word for each token of the vocabulary: these two flags, and above them its count in the output.
-IN_PROMPT, EARLY, ONCE_IN_OUTPUT = 1, 2, 4
+# A slot's token history has a word for each token of the vocabulary: two flags, and above them the token's count in
+# the output.
+IN_PROMPT = 1
+BANNED_BEFORE_MIN_TOKENS = 2
+ONCE_IN_OUTPUT = 4
 
 
-def _table(words: Sequence[int], shape: tuple[int, int], limits: Limits) -> np.ndarray:
-    """Lines that each start with a slot, given end to end, and padded with lines for the spare one."""
-    table = np.zeros(shape, np.int32)
-    table[:, 0] = limits.slots
-    table.ravel()[: len(words)] = array("i", words)
-    return table
+class ForwardInputs(NamedTuple):
+    tokens: Any  # [tokens]
+    slots: Any  # [rows]
+    num_tokens: Any  # [rows]
+    lengths: Any  # [rows]
+    page_updates: Any  # [updates, 4]: a group, a slot, a column and a page
 
 
-def pack_forward(step: Step, tokens: int, limits: Limits) -> np.ndarray:
-    padded = np.zeros(tokens, np.int32)
-    padded[: len(step.tokens)] = array("i", step.tokens)
-    return np.concatenate([padded, _table(step.rows, (limits.rows(tokens), 4), limits).ravel()])
+def pack_forward(step: Step, num_tokens: int, limits: Limits) -> np.ndarray:
+    tokens = np.zeros(num_tokens, np.int32)
+    tokens[: len(step.tokens)] = array("i", step.tokens)
+    rows = _padded_table(step.rows, (limits.max_rows(num_tokens), 3), limits)
+    updates_shape = limits.max_page_updates(num_tokens), 4
+    page_updates = _padded_table(step.page_changes.table_updates, updates_shape, limits, slot_column=1)
+    return np.concatenate([tokens, rows.ravel(), page_updates.ravel()])
 
 
-def unpack_forward(packed: Any, tokens: int) -> tuple[Any, ...]:
-    """Tokens; then for each row its slot, its count of tokens, its length and its last page."""
-    return packed[:tokens], *packed[tokens:].reshape(-1, 4).T
+def unpack_forward(packed: Any, num_tokens: int, limits: Limits) -> ForwardInputs:
+    end_of_rows = num_tokens + 3 * limits.max_rows(num_tokens)
+    slots, row_tokens, lengths = packed[num_tokens:end_of_rows].reshape(-1, 3).T
+    return ForwardInputs(packed[:num_tokens], slots, row_tokens, lengths, packed[end_of_rows:].reshape(-1, 4))
 
 
-def pack_draws(draws: Sequence[SampleRow], size: int, limits: Limits) -> np.ndarray:
+def pack_sample_rows(rows: Sequence[SampleRow], size: int, limits: Limits) -> np.ndarray:
     words: list[int] = []
-    for draw in draws:
-        words += draw.slot, draw.place, draw.position, draw.draft
-    return _table(words, (size, 4), limits)
+    for row in rows:
+        words += row.slot, row.token_index, row.position, row.draft
+    return _padded_table(words, (size, 4), limits)
 
 
-def pack_masks(masks: GrammarMasks, size: int, vocabulary: int) -> np.ndarray:
-    """A bit for each token that a draw may not give, 32 to a word."""
-    banned = np.zeros((size, -(-vocabulary // 32)), np.int32)
-    if masks.draws:
-        allowed = np.frombuffer(b"".join(masks.bits), np.int32).reshape(len(masks.draws), -1)
-        words = min(allowed.shape[1], banned.shape[1])  # llguidance and the mesh each pad in their own way.
-        banned[masks.draws, :words] = ~allowed[:, :words]
-    return banned
-
-
-def unpack_masks(banned: Any, vocabulary: int) -> Any:
-    return (banned[:, :, None] >> np.arange(32, dtype=np.int32) & 1).reshape(len(banned), -1)[:, :vocabulary] > 0
-
-
-def pack_probes(probes: Sequence[PromptLogprobRow], limits: Limits) -> np.ndarray:
-    return np.array([probe[1:] for probe in probes] + [(0, 0, 0)] * (limits.score_chunk - len(probes)), np.int32)
+def pack_prompt_logprob_rows(rows: Sequence[PromptLogprobRow], limits: Limits) -> np.ndarray:
+    table = np.zeros((limits.prompt_logprob_rows, 3), np.int32)
+    if rows:
+        table[: len(rows)] = [(row.token_index, row.token, row.logprobs) for row in rows]
+    return table
 
 
 def unpack_columns(packed: Any) -> tuple[Any, ...]:
-    """For each draw its slot, place, position and draft; or for each probe its place, token and count of logprobs."""
+    """Returns the fields of either kind of row above, each as one array, in the order in which they were packed."""
     return tuple(packed.T)
 
 
-def pack_admissions(admissions: Sequence[NewRequest], limits: Limits) -> np.ndarray:
-    table = _table([], (ADMISSIONS, 1 + OPTION_WORDS + limits.table_width), limits)
-    for line, (slot, pages, order, _, adapter_slot) in zip(table, admissions, strict=False):
-        sampling = order.sampling
-        derived = {
-            "min_length": len(order.prompt) + sampling.min_tokens if sampling.min_tokens and not order.grammar else 0,
-            "logprobs": 0 if sampling.logprobs is None else sampling.logprobs + 1,
-            "adapter": adapter_slot,
-            "guided": bool(order.grammar),
-            "seed": divmod(sampling.seed % 2**64, 2**32),
-        }
-        options = tuple(derived[name] if name in derived else getattr(sampling, name) for name in _OPTIONS.names or ())
-        line[0], line[1 : 1 + OPTION_WORDS] = slot, np.array([options], _OPTIONS).view(np.int32)
-        line[1 + OPTION_WORDS :][: len(pages)] = array("i", pages)
+def pack_grammar_masks(masks: GrammarMasks, size: int, vocab_size: int) -> np.ndarray:
+    """Returns a bit for each token that a row may not sample, 32 to a word."""
+    banned = np.zeros((size, ceil_div(vocab_size, 32)), np.int32)
+    if masks.rows:
+        allowed = np.frombuffer(b"".join(masks.bits), np.int32).reshape(len(masks.rows), -1)
+        num_words = min(allowed.shape[1], banned.shape[1])  # llguidance and the mesh each pad in their own way.
+        banned[masks.rows, :num_words] = ~allowed[:, :num_words]
+    return banned
+
+
+def unpack_grammar_masks(banned: Any, vocab_size: int) -> Any:
+    bits = (banned[:, :, None] >> np.arange(32, dtype=np.int32)) & 1
+    return bits.reshape(len(banned), -1)[:, :vocab_size] > 0
+
+
+def pack_new_requests(new_requests: Sequence[NewRequest], limits: Limits) -> np.ndarray:
+    """Each line is a slot, its options, and its page table in each cache group."""
+    width = limits.page_table_width
+    table = _padded_table([], (NEW_REQUESTS_PER_CALL, 1 + OPTION_WORDS + limits.cache.num_groups * width), limits)
+    for line, new_request in zip(table, new_requests, strict=False):
+        line[0] = new_request.slot
+        line[1 : 1 + OPTION_WORDS] = _pack_options(new_request)
+        for group, pages in enumerate(new_request.page_tables):
+            start = 1 + OPTION_WORDS + group * width
+            line[start : start + len(pages)] = array("i", pages)
     return table
 
 
-def unpack_admissions(packed: Any) -> tuple[Any, ...]:
-    """For each admission its slot, its option words and its line of the page table."""
-    return packed[:, 0], packed[:, 1 : 1 + OPTION_WORDS], packed[:, 1 + OPTION_WORDS :]
+def unpack_new_requests(packed: Any, limits: Limits) -> tuple[Any, Any, Any]:
+    """Returns the slots, their option words, and their page tables as [requests, groups, columns]."""
+    page_tables = packed[:, 1 + OPTION_WORDS :].reshape(len(packed), limits.cache.num_groups, -1)
+    return packed[:, 0], packed[:, 1 : 1 + OPTION_WORDS], page_tables
+
+
+def _pack_options(new_request: NewRequest) -> np.ndarray:
+    request = new_request.request
+    sampling = request.sampling
+    min_length = 0
+    if sampling.min_tokens and not request.grammar:  # A grammar's masks take care of min_tokens.
+        min_length = len(request.prompt) + sampling.min_tokens
+    derived = {
+        "min_length": min_length,
+        "logprobs": 0 if sampling.logprobs is None else sampling.logprobs + 1,
+        "lora_slot": new_request.lora_slot,
+        "has_grammar": bool(request.grammar),
+        "seed": divmod(sampling.seed % 2**64, 2**32),
+    }
+    names = (*_FLOAT_OPTIONS, *_INT_OPTIONS, "seed")
+    values = tuple(derived[name] if name in derived else getattr(sampling, name) for name in names)
+    return np.array([values], _OPTIONS).view(np.int32)
 
 
 def unpack_options(words: Any) -> dict[str, Any]:
-    *scalars, seed = _OPTIONS.names or ()
-    options = {name: words[:, index].view(_OPTIONS[name]) for index, name in enumerate(scalars)}
-    return options | {seed: words[:, len(scalars) :].view(np.uint32)}
+    options = {}
+    for index, name in enumerate(_FLOAT_OPTIONS + _INT_OPTIONS):
+        options[name] = words[:, index].view(_OPTIONS[name])
+    options["seed"] = words[:, len(options) :].view(np.uint32)
+    return options
 
 
-def pack_history(admission: NewRequest, vocabulary: int) -> tuple[np.ndarray, np.ndarray]:
-    """A slot's history and its bias, each as long as the padded vocabulary."""
-    sampling, bias = admission.order.sampling, np.zeros(vocabulary, np.float32)
-    history = np.bincount(np.array(admission.output, np.int32), minlength=vocabulary).astype(np.int32) * ONCE_IN_OUTPUT
-    history[admission.order.prompt] |= IN_PROMPT
-    history[list(sampling.min_tokens_banned_ids)] |= EARLY
+def pack_penalty_state(new_request: NewRequest, vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns a slot's token history and its logit bias, each as long as the padded vocabulary."""
+    sampling = new_request.request.sampling
+    output_counts = np.bincount(np.array(new_request.output, np.int32), minlength=vocab_size)
+    history = output_counts.astype(np.int32) * ONCE_IN_OUTPUT
+    history[new_request.request.prompt] |= IN_PROMPT
+    history[list(sampling.min_tokens_banned_ids)] |= BANNED_BEFORE_MIN_TOKENS
+    bias = np.zeros(vocab_size, np.float32)
     bias[list(sampling.logit_bias)] = list(sampling.logit_bias.values())
     return history, bias
 
 
-def unpack_outcome(step: Step, drawn: np.ndarray | None, probed: Sequence[np.ndarray], *, finite: bool) -> StepOutput:
-    """A line of either is a token, its rank, its logprob, the best tokens and their logprobs."""
+def unpack_step_output(
+    step: Step, sampled: np.ndarray | None, prompt_chunks: Sequence[np.ndarray], *, finite: bool
+) -> StepOutput:
+    """In all of these arrays, a line is a token, its rank, its logprob, the top tokens and their logprobs."""
+    prompt_lines = (line for chunk in prompt_chunks for line in chunk)
+    prompt_logprobs = []
+    for prompt_row, line in zip(step.prompt_logprob_rows, prompt_lines, strict=False):
+        prompt_logprobs.append(_unpack_logprobs(line, prompt_row.logprobs))
+    if sampled is None:
+        return StepOutput([], [], prompt_logprobs, finite)
 
-    def score(line: np.ndarray, count: int) -> TokenLogprobs:
-        ids, logprobs = line[3:].reshape(2, -1)[:, :count]
-        return TokenLogprobs(
-            float(line.view(np.float32)[2]), int(line[1]), ids.tolist(), logprobs.view(np.float32).tolist()
-        )
+    tokens = sampled[: len(step.sample_rows), 0].tolist()
+    logprobs = [
+        None if row.logprobs is None else _unpack_logprobs(sampled[index], row.logprobs)
+        for index, row in enumerate(step.sample_rows)
+    ]
+    return StepOutput(tokens, logprobs, prompt_logprobs, finite)
 
-    lines = (line for chunk in probed for line in chunk)
-    prompt_scores = [score(line, probe.logprobs) for probe, line in zip(step.probes, lines, strict=False)]
-    if drawn is None:
-        return StepOutput([], [], prompt_scores, finite)
-    scores = [None if draw.logprobs is None else score(drawn[i], draw.logprobs) for i, draw in enumerate(step.draws)]
-    return StepOutput(drawn[: len(step.draws), 0].tolist(), scores, prompt_scores, finite)
+
+def _unpack_logprobs(line: np.ndarray, num_top: int) -> TokenLogprobs:
+    top_ids, top_logprobs = line[3:].reshape(2, -1)[:, :num_top]
+    logprob = float(line.view(np.float32)[2])
+    return TokenLogprobs(logprob, int(line[1]), top_ids.tolist(), top_logprobs.view(np.float32).tolist())
+
+
+def _padded_table(words: Sequence[int], shape: tuple[int, int], limits: Limits, slot_column: int = 0) -> np.ndarray:
+    """Returns `words` as the first lines of a table. The other lines are padding."""
+    table = np.zeros(shape, np.int32)
+    table[:, slot_column] = limits.max_num_seqs
+    table.ravel()[: len(words)] = array("i", words)
+    return table

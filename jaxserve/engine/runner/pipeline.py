@@ -1,8 +1,8 @@
-"""Passes each step through this host's stages. Every host makes the same calls, in the same order."""
+"""Passes each step through this host's pipeline stages. Every host makes the same calls, in the same order."""
 
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import jax
 
@@ -14,88 +14,97 @@ from jaxserve.planning.limits import Limits, bucket
 from jaxserve_sharding.mesh import sharding
 
 
-class _Flight(NamedTuple):
+@dataclass(slots=True)
+class _StepInFlight:
     step: Step
-    size: int
-    installs: list[tuple[int, LoraAdapter]]
-    hidden: jax.Array | None  # Out of the latest stage that this host has launched for it.
+    size: int  # Its bucket.
+    lora_loads: list[tuple[int, LoraAdapter]]
+    hidden: jax.Array | None = None  # From the latest stage that this host has launched for it.
 
 
 class Pipeline:
-    """Devices run what they are given in order, so stages work at the same time with no thread of ours.
+    """Without pipeline parallelism there is one stage. Devices run their work in order, so stages need no threads.
 
-    The last stage is given a step only when the one before it has been sampled: both use one buffer of hidden states.
-    Sampling is launched as late as can be, because outside a CUDA graph its conditions make the host wait.
+    The last stage gets a step only once the step before it has been sampled, since both use one buffer of hidden
+    states. Sampling is launched as late as possible, because outside a CUDA graph its conditionals make the host wait.
     """
 
     def __init__(
         self,
         limits: Limits,
-        early: list[ModelRunner],
-        last: ModelRunner | None,
-        inlet: StageTransfer | None = None,
-        outlet: StageTransfer | None = None,
+        early_stages: list[ModelRunner],
+        last_stage: ModelRunner | None,
+        receiver: StageTransfer | None = None,
+        sender: StageTransfer | None = None,
     ) -> None:
-        """`early` are this host's stages but for the model's last. The crossings join them to other hosts'."""
-        self._limits, self._early, self._last, self._inlet, self._outlet = limits, early, last, inlet, outlet
-        self.runners = [*early, last] if last else early
-        self._flights: deque[_Flight] = deque()
-        self._adapters: dict[str, LoraAdapter] = {}
-
-    def keep(self, order: LoraAdapter | UnloadLora) -> None:
-        if isinstance(order, LoraAdapter):
-            self._adapters[order.key] = order
-        else:
-            del self._adapters[order.key]
+        """`last_stage` is the model's last, if this host has it. The transfers join this host's stages to others'."""
+        self._limits = limits
+        self._early_stages = early_stages
+        self._last_stage = last_stage
+        self._receiver = receiver
+        self._sender = sender
+        self.runners = [*early_stages, last_stage] if last_stage else early_stages
+        self._in_flight: deque[_StepInFlight] = deque()
+        self._loras: dict[str, LoraAdapter] = {}
 
     @property
-    def most_tokens(self) -> int:
-        """That a step can have by now."""
-        return min(self.token_buckets()[-1], self._limits.tokens)
+    def token_budget(self) -> int:
+        """The largest number of tokens that the programs loaded so far accept."""
+        return min(self.token_buckets()[-1], self._limits.max_num_batched_tokens)
+
+    def token_buckets(self) -> list[int]:
+        """Returns the sizes of step for which every stage has loaded its program, smallest first."""
+        loaded = [set(runner.executables.forward) for runner in self.runners]
+        return sorted(set.intersection(*loaded))
+
+    def sample_buckets(self) -> list[int]:
+        """Returns the same for the sampler. With several hosts, every size is loaded from the start."""
+        return list(self._last_stage.executables.sample) if self._last_stage else self._limits.sample_buckets
+
+    def update_loras(self, command: LoraAdapter | UnloadLora) -> None:
+        """Keeps an adapter on the host until a step loads it into a slot, or drops it."""
+        if isinstance(command, LoraAdapter):
+            self._loras[command.key] = command
+        else:
+            del self._loras[command.key]
 
     def launch(self, step: Step, size: int | None = None) -> None:
-        installs = [(slot, self._adapters[key]) for slot, key in step.installs]
-        flight = _Flight(step, size or bucket(self.token_buckets(), len(step.tokens)), installs, None)
-        for runner in self._early:
-            flight = flight._replace(hidden=self._forward(runner, flight))
-        if self._outlet and flight.hidden is not None:
-            self._outlet.send(flight.hidden)
-        self._flights.append(flight)
-        if len(self._flights) == 1:
+        """Starts a step's forward pass."""
+        size = size or bucket(self.token_buckets(), len(step.tokens))
+        lora_loads = [(slot, self._loras[key]) for slot, key in step.lora_loads]
+        in_flight = _StepInFlight(step, size, lora_loads)
+        for runner in self._early_stages:
+            in_flight.hidden = self._forward(runner, in_flight)
+        if self._sender and in_flight.hidden is not None:
+            self._sender.send(in_flight.hidden)
+        self._in_flight.append(in_flight)
+        if len(self._in_flight) == 1:
             self._feed_last_stage()
 
     def finish(self, masks: GrammarMasks | None = None) -> Callable[[], StepOutput]:
-        """Launches the rest of the oldest step. Returns the function that waits for this host's part of it."""
-        step, *_, hidden = self._flights.popleft()
-        if self._last:
-            collect = self._last.sample(step, masks)
+        """Launches the sampling of the oldest step. Returns a function that waits for this host's part of that step."""
+        oldest = self._in_flight.popleft()
+        if self._last_stage:
+            wait_for_output = self._last_stage.sample(oldest.step, masks)
             self._feed_last_stage()
-            return collect
+            return wait_for_output
 
-        def wait() -> StepOutput:
-            jax.block_until_ready(hidden)
+        def wait_for_hidden_states() -> StepOutput:
+            jax.block_until_ready(oldest.hidden)
             return StepOutput([], [], [])
 
-        return wait
-
-    def token_buckets(self) -> list[int]:
-        """The sizes of step for which every stage has loaded its program, smallest first."""
-        return sorted(set.intersection(*(set(runner.executables.forward) for runner in self.runners)))
-
-    def draw_buckets(self) -> list[int]:
-        """The same for the sampler. A host without the last stage is in a group, which loads every size."""
-        return list(self._last.executables.sample) if self._last else self._limits.draw_buckets
+        return wait_for_hidden_states
 
     def _feed_last_stage(self) -> None:
-        if self._last and self._flights:
-            self._forward(self._last, self._flights[0])
+        if self._last_stage and self._in_flight:
+            self._forward(self._last_stage, self._in_flight[0])
 
-    def _forward(self, runner: ModelRunner, flight: _Flight) -> jax.Array:
-        """A crossing holds up the devices of both sides, so the receiver joins it only now that it needs the step."""
-        for slot, adapter in flight.installs:
-            runner.install(slot, adapter)
-        if flight.hidden is not None:
-            carried = jax.device_put(flight.hidden, sharding(runner.mesh, None, "embed"))
-        else:
-            carried = self._inlet.receive(flight.size) if self._inlet else None
-        return runner.forward(flight.step, flight.size, carried)
+    def _forward(self, runner: ModelRunner, in_flight: _StepInFlight) -> jax.Array:
+        for slot, adapter in in_flight.lora_loads:
+            runner.load_lora(slot, adapter)
+        hidden = None
+        if in_flight.hidden is not None:
+            hidden = jax.device_put(in_flight.hidden, sharding(runner.mesh, None, None))
+        elif self._receiver:  # A transfer holds up the devices of both sides, so the receiver joins it only now.
+            hidden = self._receiver.receive(in_flight.size)
+        return runner.forward(in_flight.step, in_flight.size, hidden)

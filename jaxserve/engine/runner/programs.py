@@ -1,15 +1,14 @@
-"""The programs that the device runs: admit, install, recall, forward, sample and score.
+"""The XLA programs that one pipeline stage runs. A step is `forward` and then, in the last stage, `sample`.
 
 They are lowered from shapes alone, so they can be compiled before the weights are read, or for GPUs that are absent.
-`forward` is keyed by a bucket of tokens and `sample` by a bucket of draws; a buffer of hidden states joins them, so
-the two counts add and never multiply. Each stage of a pipeline has its own, and only the last one samples.
+`forward` is compiled for each bucket of tokens and `sample` for each bucket of rows. A buffer of hidden states joins
+them, so the two numbers of buckets add and never multiply.
 """
 
-import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,40 +18,18 @@ from jax.sharding import Sharding
 from jax.stages import Compiled, Lowered
 
 from jaxserve.engine.runner import packing, sampler
+from jaxserve.engine.runner.state import DeviceBuffers, PenaltyState, SlotState, StageState
 from jaxserve.engine.runner.xla_options import with_loops
 from jaxserve.engine.scheduler.step import LAST_SAMPLED, GrammarMasks, Step
-from jaxserve.layers.decoder import POOL_AXES, Head, Llama
-from jaxserve.layers.linear import Runtime
-from jaxserve.models.matrices import head_matrix
-from jaxserve.models.spec import ModelConfig
-from jaxserve.models.weights import ADAPTER_FIELDS, list_weights
+from jaxserve.layers.attention import CACHE_AXES
+from jaxserve.layers.decoder import Decoder, LmHead
+from jaxserve.layers.runtime import Parameters, Runtime
+from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.weights import LORA_SLOT_AXES
 from jaxserve.planning.limits import Limits
 from jaxserve_kernels.attention.paged import Rows, segment_ids, set_rows
 from jaxserve_sharding.mesh import sharding
-from jaxserve_sharding.padding import HeadSplit, even_spans
 from jaxserve_sharding.stages import Stage
-
-
-class Slots(NamedTuple):
-    """What the device knows of each running request. One more slot than can run takes the writes of padding."""
-
-    page_table: jax.Array  # [slots + 1, pages of the longest request]
-    last_token: jax.Array  # [slots + 1]
-    options: jax.Array  # [slots + 1, words]
-
-
-class PenaltyState(NamedTuple):
-    """For slots whose request adjusts its logits. Fields are [slots + 1, vocabulary], and split as the logits are."""
-
-    history: jax.Array
-    bias: jax.Array
-
-
-class DeviceBuffers(NamedTuple):
-    """What `forward` updates in place, apart from the slots."""
-
-    pools: list[jax.Array]  # One for each layer.
-    hidden: jax.Array | None  # [most tokens in a step, embed], in the last stage.
 
 
 class Programs:
@@ -65,207 +42,261 @@ class Programs:
         dtype: str,
         compiler_options: Mapping[str, Any],
     ) -> None:
-        self.model, self.stage, self.runtime, self.limits, self.dtype = model, stage, runtime, limits, dtype
-        self.compiler_options, self._whole = compiler_options, sharding(runtime.mesh)
-        shaped, devices = self._shaped, runtime.mesh.size
-        self.listed = list_weights(model, stage)
-        kv_heads = HeadSplit.best(model.heads, model.kv_heads, devices).kv_heads
-        pool_dtype = runtime.attention.pool_dtype(dtype)
-        pool = shaped((limits.pages + 1, kv_heads * 2 * limits.page_size, model.head_dim), pool_dtype, *POOL_AXES)
-        # A flat list: a call that walks a module's graph, or even a dict, costs milliseconds.
-        self.weights = [shaped(weight.shape, weight.dtype or dtype, *weight.axes) for weight in self.listed.values()]
-        self.adapted = [at for at, weight in enumerate(self.listed.values()) if weight.field in ADAPTER_FIELDS]
-        of_head = ("norm", head_matrix(model, stage)[0]) if stage.last else ()
-        self._head_places = {name: at for at, name in enumerate(self.listed) if name.partition(".")[0] in of_head}
-        hidden = shaped((limits.token_buckets[-1], model.embed), dtype) if stage.last else None
-        self.memory = DeviceBuffers([pool] * len(stage.layers), hidden)
-        self.slots = Slots(
-            page_table=shaped((limits.slots + 1, limits.table_width), "int32"),
-            last_token=shaped((limits.slots + 1,), "int32"),
-            options=shaped((limits.slots + 1, packing.OPTION_WORDS), "int32"),
-        )
-        self.vocabulary = even_spans(model.vocab, devices)[0].size * devices  # With its padding.
-        table = limits.slots + 1, self.vocabulary
-        recall = PenaltyState(shaped(table, "int32", None, "vocab"), shaped(table, "float32", None, "vocab"))
-        self.recall = recall if stage.last else None
+        self.model = model
+        self.stage = stage
+        self.runtime = runtime
+        self.limits = limits
+        self.dtype = dtype
+        self.vocab_size = model.padded_vocab_size(runtime.mesh.size)
+        self._compiler_options = compiler_options
+        self._replicated = sharding(runtime.mesh)
 
-    def _shaped(self, shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
-        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(self.runtime.mesh, *axes))
+        # Programs take the weights as a flat list, in this order. A call that walks a module's graph, or even a dict,
+        # costs milliseconds.
+        self.weights = model.weights(stage)
+        self._weight_shapes = []
+        self.lora_indices = []
+        self._head_indices = {}
+        for index, (name, weight) in enumerate(self.weights.items()):
+            self._weight_shapes.append(self._shaped(weight.shape, weight.dtype or dtype, *weight.axes))
+            if weight.is_lora:
+                self.lora_indices.append(index)
+            if stage.last and name.partition(".")[0] in ("final_norm", model.head_name(stage)):
+                self._head_indices[name] = index
+        self.state_shapes = self._describe_state()
 
     def head_weights(self, weights: list[Any]) -> list[Any]:
-        return [weights[at] for at in self._head_places.values()]
+        return [weights[index] for index in self._head_indices.values()]
 
-    def carried(self, tokens: int, *, across: bool) -> Any:
-        """The hidden states between two stages. Across hosts they are split, so that the network carries them once."""
-        split = across and self.model.embed % self.runtime.mesh.size == 0
-        return self._shaped((tokens, self.model.embed), self.dtype, None, "embed_in_transit" if split else "embed")
-
-    def lower_largest(self) -> list[Lowered]:
-        tokens, draws = self.limits.token_buckets[-1], self.limits.draw_buckets[-1]
-        return [
-            self.lower_forward(tokens),
-            *((self.lower_sample(draws), self.lower_score()) if self.stage.last else ()),
-        ]
+    def hidden_between_stages(self, num_tokens: int, *, across_hosts: bool) -> Any:
+        """Across hosts the hidden states are split among the devices, so that the network carries them only once."""
+        hidden_size = self.model.spec.hidden_size
+        is_split = across_hosts and hidden_size % self.runtime.mesh.size == 0
+        return self._shaped((num_tokens, hidden_size), self.dtype, None, "hidden_in_transit" if is_split else None)
 
     @property
     def state_bytes(self) -> int:
-        """What each device holds between steps, besides the weights and the pools."""
-        arrays = jax.tree.leaves((self.memory.hidden, self.slots, self.recall))
+        """What each device holds between steps, besides the weights and the KV cache."""
+        buffers, slots, penalties = self.state_shapes
+        arrays = jax.tree.leaves((buffers.hidden, slots, penalties))
         return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
-    def lower_admit(self) -> Lowered:
-        return self._lower(_admit, [self.slots, packing.pack_admissions([], self.limits)], updates=[0])
+    def lower_largest(self) -> list[Lowered]:
+        """Lowers the programs that need the most memory."""
+        lowered = [self.lower_forward(self.limits.token_buckets[-1])]
+        if self.stage.last:
+            lowered += [self.lower_sample(self.limits.sample_buckets[-1]), self.lower_prompt_logprobs()]
+        return lowered
 
-    def lower_install(self) -> Lowered:
-        stacks, slots = [self.weights[at] for at in self.adapted], self.model.adapter_slots
-        # They alternate: an A has its slots down its rows, and its B across its columns.
-        pairs = zip(stacks, itertools.cycle([(slots, 1), (1, slots)]))
-        one = [each.update(shape=(each.shape[0] // down, each.shape[1] // across)) for each, (down, across) in pairs]
-        return self._lower(_install, [stacks, np.zeros((), np.int32), one], updates=[0])
+    def lower_forward(self, num_tokens: int) -> Lowered:
+        stage = self.stage
+        hidden_in = None
+        if not stage.first:
+            hidden_in = self.hidden_between_stages(num_tokens, across_hosts=stage.receives_across)
+        result = self._replicated
+        if not stage.last:
+            result = self.hidden_between_stages(num_tokens, across_hosts=stage.sends_across).sharding
+        packed = packing.pack_forward(Step(), num_tokens, self.limits)
+        arguments = [self._weight_shapes, self.state_shapes.buffers, self.state_shapes.slots, packed, hidden_in]
+        return self._lower(partial(self._forward, num_tokens), arguments, updated=[1, 2], result=result)
 
-    def lower_recall(self) -> Lowered:
-        lines = tuple(self._shaped(table.shape[1:], table.dtype.name, "vocab") for table in self.recall or ())
-        return self._lower(_recall, [self.recall, np.zeros((), np.int32), lines], updates=[0])
+    def lower_sample(self, num_rows: int) -> Lowered:
+        buffers, slots, penalties = self.state_shapes
+        rows = packing.pack_sample_rows([], num_rows, self.limits)
+        banned = packing.pack_grammar_masks(GrammarMasks([], []), num_rows, self.vocab_size)
+        arguments = [self.head_weights(self._weight_shapes), buffers.hidden, slots, penalties, rows, banned]
+        return self._lower(self._sample, arguments, updated=[2, 3], result=self._replicated, has_loops=True)
 
-    def lower_forward(self, tokens: int) -> Lowered:
-        stage, packed = self.stage, packing.pack_forward(Step(), tokens, self.limits)
-        carried = None if stage.first else self.carried(tokens, across=stage.receives_across)
-        answer = self._whole if stage.last else self.carried(tokens, across=stage.sends_across).sharding
-        arguments = [self.weights, self.memory, self.slots, packed, carried]
-        return self._lower(partial(self._forward, tokens), arguments, updates=[1, 2], answer=answer)
+    def lower_prompt_logprobs(self) -> Lowered:
+        rows = packing.pack_prompt_logprob_rows([], self.limits)
+        arguments = [self.head_weights(self._weight_shapes), self.state_shapes.buffers.hidden, rows]
+        return self._lower(self._prompt_logprobs, arguments, updated=[], result=self._replicated, has_loops=True)
 
-    def lower_sample(self, draws: int) -> Lowered:
-        arguments = [
-            self.head_weights(self.weights),
-            self.memory.hidden,
-            self.slots,
-            self.recall,
-            packing.pack_draws([], draws, self.limits),
-            packing.pack_masks(GrammarMasks([], []), draws, self.vocabulary),
-        ]
-        return self._lower(self._sample, arguments, updates=[2, 3], answer=self._whole, loops=True)
+    def lower_add_requests(self) -> Lowered:
+        arguments = [self.state_shapes.slots, packing.pack_new_requests([], self.limits)]
+        return self._lower(self._add_requests, arguments, updated=[0])
 
-    def lower_score(self) -> Lowered:
-        arguments = [self.head_weights(self.weights), self.memory.hidden, packing.pack_probes([], self.limits)]
-        return self._lower(self._score, arguments, updates=[], answer=self._whole, loops=True)
+    def lower_set_penalties(self) -> Lowered:
+        penalties = self.state_shapes.penalties
+        assert penalties
+        lines = tuple(self._shaped(table.shape[1:], table.dtype.name, "vocab") for table in penalties)
+        return self._lower(_set_penalties, [penalties, np.zeros((), np.int32), lines], updated=[0])
+
+    def lower_load_lora(self) -> Lowered:
+        weights = list(self.weights.values())
+        slot_axes = [LORA_SLOT_AXES[weights[index].field] for index in self.lora_indices]
+        stacks = [self._weight_shapes[index] for index in self.lora_indices]
+        factors = []
+        for stack, axis in zip(stacks, slot_axes, strict=True):
+            shape = list(stack.shape)
+            shape[axis] //= self.model.weight_format.lora_slots
+            factors.append(stack.update(shape=tuple(shape)))
+        return self._lower(partial(_load_lora, slot_axes), [stacks, np.zeros((), np.int32), factors], updated=[0])
+
+    def _forward(
+        self,
+        num_tokens: int,
+        weights: list[jax.Array],
+        buffers: DeviceBuffers,
+        slots: SlotState,
+        packed: jax.Array,
+        hidden_in: jax.Array | None,
+    ) -> tuple[DeviceBuffers, SlotState, jax.Array]:
+        """The last result is the hidden states for the next stage, or in the last stage whether they are all finite."""
+        inputs = packing.unpack_forward(packed, num_tokens, self.limits)
+        group, slot, column, page = inputs.page_updates.T
+        page_table = slots.page_table.at[self._table_lines(group, slot), column].set(page)
+        slots = slots._replace(page_table=page_table)
+        offsets = jnp.pad(jnp.cumsum(inputs.num_tokens), (1, 0))
+        rows = Rows(offsets, inputs.lengths, inputs.slots, page_table)
+
+        row_of_token, _, is_real = segment_ids(inputs.num_tokens, jnp.arange(num_tokens))
+        slot_of_token = inputs.slots[row_of_token]
+        if hidden_in is None:
+            # A request may run for one step after it sampled NOT_A_NUMBER, before the host hears of that.
+            last_sampled = jnp.maximum(slots.last_token[slot_of_token], 0)
+            x = jnp.where(inputs.tokens == LAST_SAMPLED, last_sampled, inputs.tokens)
+        else:
+            x = lax.with_sharding_constraint(hidden_in, self._replicated)
+        lora_slots = None
+        if self.lora_indices:
+            lora_slots = packing.unpack_options(slots.options)["lora_slot"][slot_of_token]
+
+        parameters = Parameters(self.weights, dict(zip(self.weights, weights, strict=True)))
+        decoder = Decoder(self.model, self.stage, parameters, self.runtime, self.limits.cache)
+        hidden, kv_cache = decoder(x, buffers.kv_cache, rows, lora_slots)
+        if buffers.hidden is None:
+            return DeviceBuffers(kv_cache, None), slots, hidden
+        # This is a scatter, because XLA would turn the update of a slice into a copy outside the CUDA graph.
+        stored_hidden = set_rows(buffers.hidden, jnp.arange(num_tokens), hidden, is_real)
+        return DeviceBuffers(kv_cache, stored_hidden), slots, jnp.isfinite(hidden).all()
+
+    def _sample(
+        self,
+        weights: list[jax.Array],
+        hidden: jax.Array,
+        slots: SlotState,
+        penalties: PenaltyState,
+        packed: jax.Array,
+        banned: jax.Array,
+    ) -> tuple[SlotState, PenaltyState, jax.Array]:
+        """The last result has a line for each row: its token, and then its logprobs."""
+        slot, token_indices, positions, drafts = packing.unpack_columns(packed)
+        options = sampler.RowOptions(**packing.unpack_options(slots.options[slot]))
+        is_real = slot[:, None] < self.limits.max_num_seqs
+        logits = self._head(weights)(jnp.where(is_real, hidden[token_indices], 0))
+
+        def split_by_vocab(array: jax.Array) -> jax.Array:
+            """Without this, jax 0.11 gathers the result of a conditional."""
+            return lax.with_sharding_constraint(array, sharding(self.runtime.mesh, None, "vocab"))
+
+        def with_grammar(adjusted: jax.Array) -> jax.Array:
+            is_banned = split_by_vocab(packing.unpack_grammar_masks(banned, self.vocab_size))
+            return jnp.where(is_banned, -jnp.inf, adjusted)
+
+        def with_penalties() -> jax.Array:
+            history = penalties.history[slot]
+            if self.limits.max_drafts:
+                history = sampler.add_drafts_to_history(history, slot, drafts)
+            return sampler.apply_penalties(logits, history, penalties.bias[slot], options, positions)
+
+        # Both share one conditional, since even a branch that does nothing copies the logits.
+        branches = [lambda: logits, lambda: with_grammar(logits), lambda: with_grammar(with_penalties())]
+        branch = jnp.where(options.adjusts.any(), 2, options.has_grammar.any())
+        tokens = sampler.sample(split_by_vocab(lax.switch(branch, branches)), options, positions)
+
+        max_top = self.limits.max_logprobs
+        logprobs = lax.cond(
+            options.logprobs.any(),
+            lambda: sampler.compute_logprobs(logits, tokens, options.logprobs.max() - 1, max_top),
+            lambda: jnp.zeros((len(tokens), 2 + 2 * max_top), jnp.int32),
+        )
+        # After drafts, the next token comes from the host. So it does not matter which of a slot's rows is kept here.
+        slots = slots._replace(last_token=slots.last_token.at[slot].set(tokens))
+        counts = sampler.accepted_rows(tokens, slot, drafts) if self.limits.max_drafts else 1
+        history = penalties.history.at[slot, tokens].add(counts * packing.ONCE_IN_OUTPUT)
+        return slots, penalties._replace(history=history), jnp.column_stack([tokens, logprobs])
+
+    def _prompt_logprobs(self, weights: list[jax.Array], hidden: jax.Array, packed: jax.Array) -> tuple[jax.Array]:
+        token_indices, tokens, num_top = packing.unpack_columns(packed)
+        logits = self._head(weights)(hidden[token_indices])
+        logprobs = sampler.compute_logprobs(logits, tokens, num_top.max(), self.limits.max_logprobs)
+        return (jnp.column_stack([tokens, logprobs]),)
+
+    def _add_requests(self, slots: SlotState, packed: jax.Array) -> tuple[SlotState]:
+        slot, options, page_tables = packing.unpack_new_requests(packed, self.limits)
+        lines = self._table_lines(jnp.arange(self.limits.cache.num_groups), slot[:, None])
+        page_table = slots.page_table.at[lines].set(page_tables)
+        return (slots._replace(page_table=page_table, options=slots.options.at[slot].set(options)),)
+
+    def _table_lines(self, group: jax.Array, slot: jax.Array) -> jax.Array:
+        return group * (self.limits.max_num_seqs + 1) + slot
+
+    def _head(self, weights: list[jax.Array]) -> LmHead:
+        parameters = Parameters(self.weights, dict(zip(self._head_indices, weights, strict=True)))
+        return LmHead(self.model, self.stage, parameters, self.runtime)
+
+    def _describe_state(self) -> StageState:
+        limits = self.limits
+        cache_shape = limits.cache.array_shape(limits.num_pages, self.runtime.mesh.size)
+        cache_array = self._shaped(cache_shape, self.runtime.kernels.cache_dtype(self.dtype), *CACHE_AXES)
+        kv_cache = [cache_array] * limits.cache.num_arrays[self.stage]
+        num_slots = limits.max_num_seqs + 1
+        slots = SlotState(
+            page_table=self._shaped((limits.cache.num_groups * num_slots, limits.page_table_width), "int32"),
+            last_token=self._shaped((num_slots,), "int32"),
+            options=self._shaped((num_slots, packing.OPTION_WORDS), "int32"),
+        )
+        if not self.stage.last:
+            return StageState(DeviceBuffers(kv_cache, None), slots, None)
+        hidden = self._shaped((limits.token_buckets[-1], self.model.spec.hidden_size), self.dtype)
+        penalties = PenaltyState(
+            history=self._shaped((num_slots, self.vocab_size), "int32", None, "vocab"),
+            bias=self._shaped((num_slots, self.vocab_size), "float32", None, "vocab"),
+        )
+        return StageState(DeviceBuffers(kv_cache, hidden), slots, penalties)
+
+    def _shaped(self, shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
+        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(self.runtime.mesh, *axes))
 
     def _lower(
         self,
         program: Callable[..., Any],
         arguments: list[Any],
         *,
-        updates: list[int],
-        answer: Sharding | None = None,
-        loops: bool = False,
+        updated: list[int],
+        result: Sharding | None = None,
+        has_loops: bool = False,
     ) -> Lowered:
-        """A program returns the arguments that it updates in place, and then perhaps one more array, its answer."""
-        results = [jax.tree.map(lambda array: array.sharding, arguments[index]) for index in updates]
-        jitted = jax.jit(
-            program,
-            donate_argnums=updates,
-            out_shardings=(*results, answer) if answer else tuple(results),
-            compiler_options=with_loops(self.compiler_options) if loops else dict(self.compiler_options),
-        )
-        from_host = partial(jax.ShapeDtypeStruct, dtype=np.int32, sharding=self._whole)
-        return jitted.lower(*(from_host(each.shape) if isinstance(each, np.ndarray) else each for each in arguments))
-
-    def _module(self, weights: list[jax.Array]) -> Llama:
-        return Llama(self.model, self.stage, dict(zip(self.listed, weights, strict=True)), self.runtime)
-
-    def _head(self, weights: list[jax.Array]) -> Head:
-        return Head(self.model, self.stage, dict(zip(self._head_places, weights, strict=True)), self.runtime)
-
-    def _forward(
-        self,
-        size: int,
-        weights: list[jax.Array],
-        memory: DeviceBuffers,
-        slots: Slots,
-        packed: jax.Array,
-        carried: jax.Array | None,
-    ) -> tuple[DeviceBuffers, Slots, jax.Array]:
-        """The answer is the hidden states for the next stage, or in the last stage whether they are all finite."""
-        tokens, slot, counts, lengths, last_pages = packing.unpack_forward(packed, size)
-        table = slots.page_table.at[slot, jnp.maximum(lengths - 1, 0) // self.limits.page_size].set(last_pages)
-        row, _, real = segment_ids(counts, jnp.arange(size))
-        # A row may follow its NOT_A_NUMBER for one step, before the host hears of it.
-        tokens = jnp.where(tokens == LAST_SAMPLED, jnp.maximum(slots.last_token[slot[row]], 0), tokens)
-        rows = Rows(jnp.pad(jnp.cumsum(counts), (1, 0)), lengths, slot, table)
-        x = tokens if carried is None else lax.with_sharding_constraint(carried, self._whole)
-        adapters = packing.unpack_options(slots.options)["adapter"][slot[row]] if self.adapted else None
-        hidden, pools = self._module(weights)(x, memory.pools, rows, adapters)
-        if memory.hidden is None:
-            return DeviceBuffers(pools, None), slots._replace(page_table=table), hidden
-        # A scatter, because XLA would make the update of a slice a copy outside the CUDA graph.
-        memory = DeviceBuffers(pools, set_rows(memory.hidden, jnp.arange(size), hidden, real))
-        return memory, slots._replace(page_table=table), jnp.isfinite(hidden).all()
-
-    def _sample(
-        self,
-        weights: list[jax.Array],
-        hidden: jax.Array,
-        slots: Slots,
-        recall: PenaltyState,
-        packed: jax.Array,
-        banned: jax.Array,
-    ) -> tuple[Slots, PenaltyState, jax.Array]:
-        slot, places, positions, drafts = packing.unpack_columns(packed)
-        options = sampler.Options(**packing.unpack_options(slots.options[slot]))
-        taken = jnp.where(slot[:, None] < self.limits.slots, hidden[places], 0)
-        logits, width = self._head(weights)(taken), self.limits.max_logprobs
-
-        def adjust() -> jax.Array:
-            history = recall.history[slot]
-            history = sampler.with_drafts(history, slot, drafts) if self.limits.drafts else history
-            return sampler.adjust(logits, history, recall.bias[slot], options, positions)
-
-        def split(array: jax.Array) -> jax.Array:
-            """Left to itself, jax 0.11 gathers the result of a condition."""
-            return lax.with_sharding_constraint(array, sharding(self.runtime.mesh, None, "vocab"))
-
-        def mask(adjusted: jax.Array) -> jax.Array:
-            return jnp.where(split(packing.unpack_masks(banned, self.vocabulary)), -jnp.inf, adjusted)
-
-        # One condition for both, since a branch that does nothing still copies the logits.
-        branches = [lambda: logits, lambda: mask(logits), lambda: mask(adjust())]
-        adjusted = split(lax.switch(jnp.where(options.adjusts.any(), 2, options.guided.any()), branches))
-        tokens = sampler.sample(adjusted, options, positions)
-        scores = lax.cond(
-            options.logprobs.any(),
-            lambda: sampler.score(logits, tokens, options.logprobs.max() - 1, width),
-            lambda: jnp.zeros((len(tokens), 2 + 2 * width), jnp.int32),
-        )
-        # After drafts the next token comes from the host, so it does not matter which of a slot's draws is kept here.
-        slots = slots._replace(last_token=slots.last_token.at[slot].set(tokens))
-        counts = sampler.confirmed(tokens, slot, drafts) if self.limits.drafts else 1
-        recall = recall._replace(history=recall.history.at[slot, tokens].add(counts * packing.ONCE_IN_OUTPUT))
-        return slots, recall, jnp.column_stack([tokens, scores])
-
-    def _score(self, weights: list[jax.Array], hidden: jax.Array, packed: jax.Array) -> tuple[jax.Array]:
-        places, tokens, counts = packing.unpack_columns(packed)
-        logits = self._head(weights)(hidden[places])
-        return (jnp.column_stack([tokens, sampler.score(logits, tokens, counts.max(), self.limits.max_logprobs)]),)
+        """A program returns the arguments that it has `updated` in place, and then perhaps one more array."""
+        out_shardings = [jax.tree.map(lambda array: array.sharding, arguments[index]) for index in updated]
+        if result:
+            out_shardings.append(result)
+        options = with_loops(self._compiler_options) if has_loops else dict(self._compiler_options)
+        jitted = jax.jit(program, donate_argnums=updated, out_shardings=tuple(out_shardings), compiler_options=options)
+        shapes = []
+        for argument in arguments:
+            is_from_host = isinstance(argument, np.ndarray)
+            shapes.append(self._shaped(argument.shape, "int32") if is_from_host else argument)
+        return jitted.lower(*shapes)
 
 
-def _admit(slots: Slots, packed: jax.Array) -> tuple[Slots]:
-    slot, options, pages = packing.unpack_admissions(packed)
-    return (
-        slots._replace(page_table=slots.page_table.at[slot].set(pages), options=slots.options.at[slot].set(options)),
-    )
+def _set_penalties(penalties: PenaltyState, slot: jax.Array, lines: tuple[jax.Array, jax.Array]) -> tuple[PenaltyState]:
+    history, bias = lines
+    return (PenaltyState(penalties.history.at[slot].set(history), penalties.bias.at[slot].set(bias)),)
 
 
-def _install(stacks: list[jax.Array], slot: jax.Array, factors: list[jax.Array]) -> tuple[list[jax.Array]]:
+def _load_lora(
+    slot_axes: list[int], stacks: list[jax.Array], slot: jax.Array, factors: list[jax.Array]
+) -> tuple[list[jax.Array]]:
     updated = []
-    for index, (stack, factor) in enumerate(zip(stacks, factors, strict=True)):
-        updated.append(lax.dynamic_update_slice_in_dim(stack, factor, (slot - 1) * factor.shape[index % 2], index % 2))
+    for stack, factor, axis in zip(stacks, factors, slot_axes, strict=True):
+        start = (slot - 1) * factor.shape[axis]
+        updated.append(lax.dynamic_update_slice_in_dim(stack, factor, start, axis))
     return (updated,)
 
 
-def _recall(recall: PenaltyState, slot: jax.Array, lines: tuple[jax.Array, jax.Array]) -> tuple[PenaltyState]:
-    return (PenaltyState(*(table.at[slot].set(line) for table, line in zip(recall, lines, strict=True))),)
-
-
 def temp_bytes(largest: Iterable[Compiled]) -> int:
-    """By the compiler's own count. Two forward passes may be in flight, but they run in turn and share theirs."""
+    """Returns the compiler's own count. Two forward passes may be in flight, but they run in turn and share memory."""
     analyses = [program.memory_analysis() for program in largest]
     return sum(analysis.temp_size_in_bytes for analysis in analyses if analysis)

@@ -1,7 +1,7 @@
-"""Picks each row's next token on the device, in vLLM's order, and scores tokens.
+"""Samples each row's next token on the device, with the steps in vLLM's order, and computes logprobs.
 
-The vocabulary stays split across the devices: everything here is elementwise or a reduction along it, so there is no
-sort and no gather of logits. Each stage runs only when some row of the batch asks for it.
+The vocabulary stays split across the devices: everything here is elementwise or a reduction along it, so logits are
+never sorted or gathered. Each step runs only when some row of the batch asks for it.
 """
 
 from collections.abc import Callable
@@ -11,13 +11,15 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve.engine.runner.packing import EARLY, IN_PROMPT, ONCE_IN_OUTPUT
+from jaxserve.engine.runner.packing import BANNED_BEFORE_MIN_TOKENS, IN_PROMPT, ONCE_IN_OUTPUT
 from jaxserve.engine.scheduler.step import NO_DRAFT
 from jaxserve.ipc.messages import NOT_A_NUMBER
 
+_ODDS_BITS = 30  # Floats from 0 to 1 have the same order as these low bits of theirs.
 
-class Options(NamedTuple):
-    """Fields are [rows], and mean what those of `messages.Sampling` do."""
+
+class RowOptions(NamedTuple):
+    """Each field is [rows]. Those without a comment mean what they do in `SamplingOptions`."""
 
     temperature: jax.Array
     top_p: jax.Array
@@ -28,120 +30,143 @@ class Options(NamedTuple):
     top_k: jax.Array
     choice: jax.Array
     adjusts: jax.Array
-    min_length: jax.Array  # The first position that may hold one of the early ids.
-    logprobs: jax.Array  # One more than the count of best tokens to report; 0 for no score at all.
-    adapter: jax.Array  # Its slot, counted from 1. Only the forward pass reads it.
-    guided: jax.Array  # It has a grammar.
+    min_length: jax.Array  # The first position at which min_tokens no longer bans a token.
+    logprobs: jax.Array  # One more than the number of top tokens to report. With 0, no logprob is computed.
+    lora_slot: jax.Array  # Counted from 1. Only the forward pass reads it.
+    has_grammar: jax.Array
     seed: jax.Array  # [rows, 2]
 
 
-def adjust(logits: jax.Array, history: jax.Array, bias: jax.Array, options: Options, positions: jax.Array) -> jax.Array:
-    """Applies min_tokens, logit_bias and the penalties. history and bias are as the logits: [rows, vocabulary]."""
-    early = (history & EARLY > 0) & (positions < options.min_length)[:, None]
-    changed = jnp.where(early, -jnp.inf, logits) + bias
+def apply_penalties(
+    logits: jax.Array, history: jax.Array, bias: jax.Array, options: RowOptions, positions: jax.Array
+) -> jax.Array:
+    """Applies min_tokens, logit_bias and the penalties. `logits`, `history` and `bias` are [rows, vocabulary]."""
+    is_too_early = (positions < options.min_length)[:, None]
+    is_banned = (history & BANNED_BEFORE_MIN_TOKENS > 0) & is_too_early
+    adjusted = jnp.where(is_banned, -jnp.inf, logits) + bias
+
     counts = history // ONCE_IN_OUTPUT
-    repetition = jnp.where((history & IN_PROMPT > 0) | (counts > 0), options.repetition_penalty[:, None], 1)
-    changed = jnp.where(changed > 0, changed / repetition, changed * repetition)
-    changed -= options.frequency_penalty[:, None] * counts + options.presence_penalty[:, None] * (counts > 0)
-    return jnp.where(options.adjusts[:, None] > 0, changed, logits)  # Other rows have some earlier request's history.
+    has_occurred = (history & IN_PROMPT > 0) | (counts > 0)
+    repetition = jnp.where(has_occurred, options.repetition_penalty[:, None], 1)
+    adjusted = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
+    adjusted -= options.frequency_penalty[:, None] * counts + options.presence_penalty[:, None] * (counts > 0)
+    # The other rows still have the history of some earlier request in their slot.
+    return jnp.where(options.adjusts[:, None] > 0, adjusted, logits)
 
 
-def with_drafts(history: jax.Array, slots: jax.Array, drafts: jax.Array) -> jax.Array:
-    """Each draw's history as it will be if the drafts before it are right."""
-    guessed = (drafts[:, None] == jnp.arange(history.shape[1])).astype(jnp.float32)
-    return history + ONCE_IN_OUTPUT * (_so_far(slots).astype(jnp.float32) @ guessed).astype(jnp.int32)
+def add_drafts_to_history(history: jax.Array, slots: jax.Array, drafts: jax.Array) -> jax.Array:
+    """Returns each row's history as it will be if the drafts up to that row are accepted."""
+    one_hot = (drafts[:, None] == jnp.arange(history.shape[1])).astype(jnp.float32)
+    draft_counts = _same_request_so_far(slots).astype(jnp.float32) @ one_hot
+    return history + ONCE_IN_OUTPUT * draft_counts.astype(jnp.int32)
 
 
-def confirmed(tokens: jax.Array, slots: jax.Array, drafts: jax.Array) -> jax.Array:
-    """Which draws follow no wrong draft."""
-    wrong = (drafts != NO_DRAFT) & (drafts != jnp.roll(tokens, 1))
-    return ~(_so_far(slots) & wrong).any(1)
+def accepted_rows(tokens: jax.Array, slots: jax.Array, drafts: jax.Array) -> jax.Array:
+    """Returns which rows follow no rejected draft."""
+    is_rejected = (drafts != NO_DRAFT) & (drafts != jnp.roll(tokens, 1))
+    return ~(_same_request_so_far(slots) & is_rejected).any(1)
 
 
-def _so_far(slots: jax.Array) -> jax.Array:
-    """[draws, draws]: whether the second is of the same request as the first, and not after it."""
+def _same_request_so_far(slots: jax.Array) -> jax.Array:
+    """Returns [rows, rows]: whether the second row is of the same request as the first, and not after it."""
     return jnp.tril(slots[:, None] == slots)
 
 
-def sample(logits: jax.Array, options: Options, positions: jax.Array) -> jax.Array:
-    """logits are [rows, vocabulary]. A row whose logits hold NaN or +inf gives NOT_A_NUMBER."""
-    random = options.temperature > 0
+def sample(logits: jax.Array, options: RowOptions, positions: jax.Array) -> jax.Array:
+    """`logits` is [rows, vocabulary]. A row whose logits hold NaN or +inf gives NOT_A_NUMBER."""
+    is_random = options.temperature > 0
 
-    def draw() -> jax.Array:
-        scaled = (logits - logits.max(1, keepdims=True)) / jnp.where(random, options.temperature, 1)[:, None]
-        scores = jnp.where(kept(jnp.exp(scaled), options), scaled + _gumbel(options, positions, logits), -jnp.inf)
-        return _best(jnp.where(random[:, None] & jnp.isfinite(logits), scores, logits))
+    def sample_with_noise() -> jax.Array:
+        """The highest of the logits plus Gumbel noise is a sample from their softmax."""
+        temperature = jnp.where(is_random, options.temperature, 1)[:, None]
+        scaled = (logits - logits.max(1, keepdims=True)) / temperature
+        is_kept = kept_tokens(jnp.exp(scaled), options)
+        noisy = jnp.where(is_kept, scaled + _gumbel_noise(options, positions, logits.shape[1]), -jnp.inf)
+        return _argmax_or_nan(jnp.where(is_random[:, None] & jnp.isfinite(logits), noisy, logits))
 
-    return lax.cond(random.any(), draw, lambda: _best(logits))
+    return lax.cond(is_random.any(), sample_with_noise, lambda: _argmax_or_nan(logits))
 
 
-def kept(odds: jax.Array, options: Options) -> jax.Array:
-    """Which tokens survive min_p, top_k and top_p, in that order. odds are probabilities over the best one."""
+def kept_tokens(odds: jax.Array, options: RowOptions) -> jax.Array:
+    """Returns which tokens survive min_p, top_k and top_p, in that order. `odds` is probability over the highest."""
     odds = jnp.where(odds >= options.min_p[:, None], odds, 0)
-    odds = _heaviest(odds, options.top_k > 0, lambda odds: (jnp.ones_like(odds), options.top_k))
-    cuts = (options.top_p < 1) & (options.temperature > 0)  # The options of padding are all zeros, top_p too.
-    return _heaviest(odds, cuts, lambda odds: (odds, options.top_p * odds.sum(1))) > 0
+    odds = _keep_top(odds, options.top_k > 0, lambda odds: (jnp.ones_like(odds), options.top_k))
+    uses_top_p = (options.top_p < 1) & (options.temperature > 0)  # Padding has zeros for all options, top_p too.
+    odds = _keep_top(odds, uses_top_p, lambda odds: (odds, options.top_p * odds.sum(1)))
+    return odds > 0
 
 
-def _heaviest(
-    odds: jax.Array, wanted: jax.Array, weigh: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+def _keep_top(
+    odds: jax.Array, applies: jax.Array, weights_and_target: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
 ) -> jax.Array:
-    """Zeroes all but the fewest best tokens whose weights reach a target. Ties stay, and so does the best token.
+    """Zeroes all but the fewest top tokens whose weights add up to a target. Ties stay, and so does the top token.
 
-    Floats from 0 to 1 order as their 30 low bits do, so the bar is found exactly, one bit in each pass.
+    In place of a sort, a binary search finds the exact threshold, one bit in each pass over the vocabulary.
     """
-    no_bar = jnp.zeros(len(odds), jnp.int32)
+    no_threshold = jnp.zeros(len(odds), jnp.int32)
 
-    def find_bar() -> jax.Array:
-        def raise_bar(index: jax.Array, bar: jax.Array) -> jax.Array:
-            higher = bar | (1 << (29 - index))
-            reached = jnp.where(odds.view(jnp.int32) >= higher[:, None], weights, 0).sum(1)
-            return jnp.where(wanted & (reached >= target) & (reached > 0), higher, bar)
+    def find_threshold() -> jax.Array:
+        weights, target = weights_and_target(odds)
 
-        weights, target = weigh(odds)
-        return lax.fori_loop(0, 30, raise_bar, no_bar)
+        def try_next_bit(index: jax.Array, threshold: jax.Array) -> jax.Array:
+            higher = threshold | (1 << (_ODDS_BITS - 1 - index))
+            weight_above = jnp.where(odds.view(jnp.int32) >= higher[:, None], weights, 0).sum(1)
+            return jnp.where(applies & (weight_above >= target) & (weight_above > 0), higher, threshold)
 
-    return jnp.where(odds.view(jnp.int32) >= lax.cond(wanted.any(), find_bar, lambda: no_bar)[:, None], odds, 0)
+        return lax.fori_loop(0, _ODDS_BITS, try_next_bit, no_threshold)
+
+    threshold = lax.cond(applies.any(), find_threshold, lambda: no_threshold)
+    return jnp.where(odds.view(jnp.int32) >= threshold[:, None], odds, 0)
 
 
-def _gumbel(options: Options, positions: jax.Array, logits: jax.Array) -> jax.Array:
+def _gumbel_noise(options: RowOptions, positions: jax.Array, vocab_size: int) -> jax.Array:
     """A token's noise depends on (seed, choice, position, token) alone: not on the batch, the padding or the mesh."""
 
     def one_row(seed: jax.Array, choice: jax.Array, position: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.wrap_key_data(seed, impl="threefry2x32"), choice)
-        return jax.random.gumbel(jax.random.fold_in(key, position), logits.shape[1:])
+        key = jax.random.wrap_key_data(seed, impl="threefry2x32")
+        key = jax.random.fold_in(key, choice)
+        key = jax.random.fold_in(key, position)
+        return jax.random.gumbel(key, (vocab_size,))
 
     return jax.vmap(one_row)(options.seed, options.choice, positions)
 
 
-def _first_peak(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """The highest score and its first index, by two reductions: across devices, argmax would be an all-gather."""
-    vocabulary, peak = scores.shape[1], scores.max(1)
-    return peak, jnp.where(scores == peak[:, None], jnp.arange(vocabulary), vocabulary).min(1)
+def _max_and_argmax(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Uses two reductions, because `argmax` across devices would be an all-gather. A tie goes to the first."""
+    vocab_size = scores.shape[1]
+    highest = scores.max(1)
+    return highest, jnp.where(scores == highest[:, None], jnp.arange(vocab_size), vocab_size).min(1)
 
 
-def _best(scores: jax.Array) -> jax.Array:
-    peak, index = _first_peak(jnp.where(jnp.isnan(scores), jnp.inf, scores))  # A collective may lose a NaN.
-    return jnp.where(jnp.isfinite(peak), index, NOT_A_NUMBER)
+def _argmax_or_nan(scores: jax.Array) -> jax.Array:
+    highest, index = _max_and_argmax(jnp.where(jnp.isnan(scores), jnp.inf, scores))  # A collective may lose a NaN.
+    return jnp.where(jnp.isfinite(highest), index, NOT_A_NUMBER)
 
 
-def score(logits: jax.Array, tokens: jax.Array, count: jax.Array, width: int) -> jax.Array:
-    """For each row: its token's rank and logprob, `width` best tokens, and their logprobs, all as int32 words.
+def compute_logprobs(logits: jax.Array, tokens: jax.Array, num_top: jax.Array, max_top: int) -> jax.Array:
+    """Returns, for each row, its token's rank and logprob, `max_top` tokens and their logprobs, as int32 words.
 
-    Only the first `count` of the best are found, one in each pass.
+    Only the first `num_top` of the top tokens are found, one in each pass over the vocabulary.
     """
-    ids = jnp.arange(logits.shape[1])
-    total = jax.nn.logsumexp(logits, axis=1)
-    own = jnp.where(ids == tokens[:, None], logits, 0).sum(1)
-    rank = 1 + (logits > own[:, None]).sum(1)
+    num_rows, vocab_size = logits.shape
+    ids = jnp.arange(vocab_size)
+    log_total = jax.nn.logsumexp(logits, axis=1)
+    token_logits = jnp.where(ids == tokens[:, None], logits, 0).sum(1)
+    ranks = 1 + (logits > token_logits[:, None]).sum(1)
 
-    def find_next(index: jax.Array, found: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        peak, token, top_ids, best = found
-        left = (logits < peak[:, None]) | ((logits == peak[:, None]) & (ids > token[:, None]))
-        peak, token = _first_peak(jnp.where(left, logits, -jnp.inf))
-        return peak, token, top_ids.at[:, index].set(token), best.at[:, index].set(peak - total)
+    def find_next(index: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
+        last_logit, last_id, top_ids, top_logprobs = state
+        is_later_tie = (logits == last_logit[:, None]) & (ids > last_id[:, None])
+        is_left = (logits < last_logit[:, None]) | is_later_tie
+        logit, token = _max_and_argmax(jnp.where(is_left, logits, -jnp.inf))
+        return logit, token, top_ids.at[:, index].set(token), top_logprobs.at[:, index].set(logit - log_total)
 
-    rows = len(logits)
-    none = jnp.full(rows, jnp.inf), jnp.zeros(rows, jnp.int32), jnp.zeros((rows, width), jnp.int32)
-    *_, top_ids, best = lax.fori_loop(0, count, find_next, (*none, jnp.zeros((rows, width))))
-    return jnp.column_stack([rank, (own - total).view(jnp.int32), top_ids, best.view(jnp.int32)])
+    start = (
+        jnp.full(num_rows, jnp.inf),
+        jnp.zeros(num_rows, jnp.int32),
+        jnp.zeros((num_rows, max_top), jnp.int32),
+        jnp.zeros((num_rows, max_top)),
+    )
+    _, _, top_ids, top_logprobs = lax.fori_loop(0, num_top, find_next, start)
+    token_logprobs = token_logits - log_total
+    return jnp.column_stack([ranks, token_logprobs.view(jnp.int32), top_ids, top_logprobs.view(jnp.int32)])

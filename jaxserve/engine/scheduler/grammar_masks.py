@@ -1,7 +1,7 @@
-"""Follows requests through their grammars, and says which tokens may come next.
+"""Structured outputs: follows each request through its grammar, and masks the tokens that may not come next.
 
 A mask is normally computed while its step's forward pass runs. Work that would hold up the step is done on a thread,
-while its own request sits out: compiling a grammar, replaying a long reply, and the masks of a slow grammar.
+and its request is not scheduled meanwhile: compiling a grammar, replaying a long reply, and the masks of a slow grammar.
 """
 
 from collections import OrderedDict
@@ -17,7 +17,7 @@ from jaxserve.engine.scheduler.mask_costs import MaskCosts
 from jaxserve.grammars.matching import error_of, has_too_many_items, open_vocabulary, outgrows_grammar, start_matching
 from jaxserve.ipc.messages import EngineRequest, Vocabulary
 
-KEPT_GRAMMARS = 64
+CACHED_GRAMMARS = 64
 
 # Only a mask refills the fuel of llguidance's lexer, so a replay computes one after this many tokens, or this long.
 REPLAY_TOKENS = 16
@@ -26,7 +26,7 @@ REPLAY_SECONDS = 0.005
 # Seconds of CPU for one mask. Past the first, a request fails if a count shows that its parses multiply, and past the
 # second in any case. An ordinary grammar takes up to 0.015 with a vocabulary of 200,000 tokens.
 SUSPECT_MASK_SECONDS = 0.1
-MOST_MASK_SECONDS = 1.0
+MAX_MASK_SECONDS = 1.0
 
 _TOO_COSTLY = (
     "it costs too much to find the tokens that may come next; use fewer alternatives, no ambiguous rule such as "
@@ -41,19 +41,19 @@ class GrammarError(Exception):
 @dataclass(eq=False)
 class _Grammar:
     start: LLMatcher | None = None  # Its copies share a lexer, which learns the grammar, and so gets quicker.
-    spoilt: bool = False  # The lexer has reached a limit, and fails every copy from now on.
+    broken: bool = False  # The lexer has reached a limit, and fails every copy from now on.
     costs: MaskCosts = field(default_factory=MaskCosts)
 
 
 class GrammarState:
-    """It catches up with whatever tokens it is shown, so preemption and recovery need nothing of their own."""
+    """One request's place in its grammar. It catches up with any tokens, so preemption and recovery need no code."""
 
-    def __init__(self, guides: "GrammarPool", grammar: _Grammar, order: EngineRequest) -> None:
-        self._guides = guides
+    def __init__(self, pool: "GrammarPool", grammar: _Grammar, request: EngineRequest) -> None:
+        self._pool = pool
         self._grammar = grammar
-        self._order = order
+        self._request = request
         self._matcher: LLMatcher | None = None
-        self._seen = len(order.prompt)
+        self._num_consumed = len(request.prompt)
         self._prepared: futures.Future[bytes] | None = None  # The next mask, if a thread computes it.
         self._suspect_seconds = SUSPECT_MASK_SECONDS
         self._restarted_at = 0
@@ -65,32 +65,33 @@ class GrammarState:
 
     @property
     def would_stall(self) -> bool:
-        """Whether the grammar has become so slow since this request's draw was scheduled that it must be dropped."""
+        """Whether the grammar has become so slow since this request was scheduled that its token must be discarded."""
         return not self._prepared and self._grammar.costs.exhausted
 
-    def prepare(self, tokens: list[int], pending: int) -> bool:
-        """Returns whether a step may draw the token after `tokens` and the `pending` ones. If not, starts the work."""
-        if self._prepared and not pending:
+    def prepare(self, tokens: list[int], num_in_flight: int) -> bool:
+        """Returns whether a step may sample the token after those known and in flight. If not, starts the work."""
+        if self._prepared and not num_in_flight:
             return self._prepared.done()
         if self._grammar.start is None:
             return False
         slow = self._grammar.costs.slow
-        if not slow and len(tokens) - self._seen <= REPLAY_TOKENS:
+        if not slow and len(tokens) - self._num_consumed <= REPLAY_TOKENS:
             return True
-        if not pending:
-            matcher = self._begin()
-            self._prepared = self._guides.submit(lambda: self._catch_up(matcher, tokens), slow=slow)
+        if not num_in_flight:
+            matcher = self._get_matcher()
+            self._prepared = self._pool.submit(lambda: self._catch_up(matcher, tokens), slow=slow)
         return False
 
     def masks(self, tokens: list[int], drafts: Sequence[int]) -> list[bytes]:
-        """A bit for each token that may follow `tokens`; then the same after each draft, while they are allowed."""
-        matcher = self._begin()
+        """Returns a bit for each token that may follow `tokens`, and then the same after each allowed draft."""
+        matcher = self._get_matcher()
         prepared = self._prepared
         self._prepared = None
         masks = [prepared.result() if prepared else self._catch_up(matcher, tokens)]
         ahead = matcher.deep_copy() if drafts else matcher
         for position, draft in enumerate(drafts, len(tokens) + 1):
-            if not masks[-1][draft // 8] >> draft % 8 & 1 or draft in self._order.stop_ids:
+            is_allowed = (masks[-1][draft // 8] >> (draft % 8)) & 1
+            if not is_allowed or draft in self._request.stop_ids:
                 break
             began = thread_time()
             ahead.consume_token(draft)
@@ -99,31 +100,31 @@ class GrammarState:
         return masks
 
     def restart(self, position: int) -> bool:
-        """After Stuck, takes a new lexer of its own if the old one is spoilt, since other requests may have done that.
+        """Follows a GrammarError. If the shared lexer is broken, perhaps by other requests, this takes a new one.
 
         Returns False if the request has to fail: the fault is another, or the last new lexer got it no further.
         """
-        if not self._grammar.spoilt or position <= self._restarted_at:
+        if not self._grammar.broken or position <= self._restarted_at:
             return False
-        self._leave()
-        self._grammar = self._guides.compile(self._order.grammar)
-        self._seen = len(self._order.prompt)
+        self._drop_matcher()
+        self._grammar = self._pool.compile(self._request.grammar)
+        self._num_consumed = len(self._request.prompt)
         self._restarted_at = position
         return True
 
     def close(self) -> None:
         """Ends any work that a thread still does for the request."""
         self._closed = True
-        self._leave()
+        self._drop_matcher()
 
-    def _begin(self) -> LLMatcher:
+    def _get_matcher(self) -> LLMatcher:
         if self._matcher is None:
             assert self._grammar.start
             self._matcher = self._grammar.start.deep_copy()
             self._grammar.costs.requests += 1
         return self._matcher
 
-    def _leave(self) -> None:
+    def _drop_matcher(self) -> None:
         if self._matcher is not None:
             self._matcher = None
             self._grammar.costs.requests -= 1
@@ -132,59 +133,61 @@ class GrammarState:
         """Consumes the tokens that are new, and returns the mask that follows them."""
         while not self._closed:
             began = thread_time()
-            for count, token in enumerate(tokens[self._seen : self._seen + REPLAY_TOKENS]):
+            for count, token in enumerate(tokens[self._num_consumed : self._num_consumed + REPLAY_TOKENS]):
                 if count and thread_time() - began > REPLAY_SECONDS:
                     break
                 if not matcher.consume_token(token):
-                    raise self._stuck(matcher, "the tokens so far do not follow it")
-                self._seen += 1
-            mask = self._mask(matcher, self._seen)
+                    raise self._error(matcher, "the tokens so far do not follow it")
+                self._num_consumed += 1
+            mask = self._mask(matcher, self._num_consumed)
             self._charge(thread_time() - began, tokens)
-            if self._seen == len(tokens):
+            if self._num_consumed == len(tokens):
                 return mask
         raise GrammarError("the request has ended")
 
     def _charge(self, seconds: float, tokens: list[int]) -> None:
         self._grammar.costs.charge(seconds)
-        if seconds > MOST_MASK_SECONDS:
+        if seconds > MAX_MASK_SECONDS:
             raise GrammarError(_TOO_COSTLY)
         if seconds > self._suspect_seconds:
-            reply = tokens[len(self._order.prompt) : self._seen]
-            if outgrows_grammar(self._guides.tokenizer, self._order.grammar, reply):
+            reply = tokens[len(self._request.prompt) : self._num_consumed]
+            if outgrows_grammar(self._pool.tokenizer, self._request.grammar, reply):
                 raise GrammarError(_TOO_COSTLY)
             self._suspect_seconds = 2 * seconds  # The count takes a replay, so it is not repeated for every mask.
 
     def _mask(self, matcher: LLMatcher, position: int) -> bytes:
         mask = matcher.compute_bitmask()
         if matcher.is_error():
-            raise self._stuck(matcher, error_of(matcher))
-        sampling = self._order.sampling
-        if position >= len(self._order.prompt) + sampling.min_tokens:
+            raise self._error(matcher, error_of(matcher))
+        sampling = self._request.sampling
+        if position >= len(self._request.prompt) + sampling.min_tokens:
             return mask
-        longer = bytearray(mask)  # min_tokens gives way where the grammar allows nothing but an end.
+        without_ends = bytearray(mask)
         for token in sampling.min_tokens_banned_ids:
-            longer[token // 8] &= ~(1 << token % 8)
-        return bytes(longer) if longer.count(0) < len(longer) else mask
+            without_ends[token // 8] &= ~(1 << (token % 8))
+        if without_ends.count(0) == len(without_ends):  # min_tokens gives way where the grammar allows only an end.
+            return mask
+        return bytes(without_ends)
 
-    def _stuck(self, matcher: LLMatcher, reason: str) -> GrammarError:
-        """A fresh copy shows whether the fault is in the lexer that all copies share."""
+    def _error(self, matcher: LLMatcher, reason: str) -> GrammarError:
+        """Returns the error to raise. A fresh copy shows whether the fault is in the lexer that all copies share."""
         assert self._grammar.start
         fresh = self._grammar.start.deep_copy()
         fresh.compute_bitmask()
         if fresh.is_error():
-            self._grammar.spoilt = True
+            self._grammar.broken = True
             return GrammarError(error_of(fresh))
         return GrammarError(_TOO_COSTLY if has_too_many_items(matcher) else reason)
 
 
 class GrammarPool:
-    """Keeps the latest grammars, and the threads that work on grammars while steps go on."""
+    """Caches the latest grammars, and has the threads that work on grammars while steps go on."""
 
     def __init__(self) -> None:
         self._threads = futures.ThreadPoolExecutor(2)
         self._slow_thread = futures.ThreadPoolExecutor(1)  # Slow grammars take one core at most, and delay no other.
         self._tokenizer: futures.Future[LLTokenizer]
-        self._kept: OrderedDict[str, _Grammar] = OrderedDict()
+        self._cache: OrderedDict[str, _Grammar] = OrderedDict()
         self._compiling: dict[futures.Future[LLMatcher], _Grammar] = {}
         self._preparing: set[futures.Future[bytes]] = set()
 
@@ -192,17 +195,17 @@ class GrammarPool:
     def tokenizer(self) -> LLTokenizer:
         return self._tokenizer.result()
 
-    def learn(self, vocabulary: Vocabulary) -> None:
+    def set_vocabulary(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = self._threads.submit(open_vocabulary, vocabulary)
 
-    def guide(self, order: EngineRequest) -> GrammarState:
-        grammar = self._kept.pop(order.grammar, None)
-        if grammar is None or grammar.spoilt:
-            grammar = self.compile(order.grammar)
-        self._kept[order.grammar] = grammar
-        if len(self._kept) > KEPT_GRAMMARS:
-            self._kept.popitem(last=False)
-        return GrammarState(self, grammar, order)
+    def state_for(self, request: EngineRequest) -> GrammarState:
+        grammar = self._cache.pop(request.grammar, None)
+        if grammar is None or grammar.broken:
+            grammar = self.compile(request.grammar)
+        self._cache[request.grammar] = grammar
+        if len(self._cache) > CACHED_GRAMMARS:
+            self._cache.popitem(last=False)
+        return GrammarState(self, grammar, request)
 
     def compile(self, text: str) -> _Grammar:
         grammar = _Grammar()

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 STEP_ALLOWANCE = 0.01  # Seconds that the masks of one grammar may take in each step.
 MASK_ALLOWANCE = 0.0005  # Seconds that a mask may take, however many requests share the step's allowance.
 SLOW_DEBT = 0.1
-MOST_DEBT = 0.3
+MAX_DEBT = 0.3
 
 
 @dataclass
@@ -17,17 +17,17 @@ class MaskCosts:
 
     requests: int = 0  # How many have begun to follow the grammar, and have not ended.
     debt: float = 0.0
-    slow: bool = False  # The grammar's masks are computed on a thread, and its requests sit out steps meanwhile.
+    slow: bool = False  # The grammar's masks are computed on a thread, and its requests skip steps meanwhile.
 
     @property
     def exhausted(self) -> bool:
         """Whether even the steps that are in flight already should not wait for the grammar."""
-        return self.debt >= MOST_DEBT
+        return self.debt >= MAX_DEBT
 
     def charge(self, seconds: float) -> None:
         allowance = max(STEP_ALLOWANCE / max(self.requests, 1), MASK_ALLOWANCE)
         debt = self.debt + seconds - allowance
-        self.debt = min(max(debt, 0.0), MOST_DEBT)
+        self.debt = min(max(debt, 0.0), MAX_DEBT)
         if debt >= SLOW_DEBT:
             self.slow = True
         elif debt <= 0:

@@ -1,47 +1,63 @@
-"""Guesses a request's next tokens: those that followed the last time that its latest few occurred."""
+"""Proposes draft tokens by prompt lookup: the tokens that followed the latest n-gram the last time that it occurred."""
 
 import sys
 
 from jaxserve.config.speculative import SpeculativeConfig
 
-_FIRST_PATIENCE, _MOST_PATIENCE = 3, 15
+_FIRST_REQUIRED_STREAK = 3
+_MAX_REQUIRED_STREAK = 15
 
 
 class NgramProposer:
-    """A wrong draft costs time, and a guess that is only watched costs none. So until a request's drafts have proved
-    good, a place in its text has to foretell some tokens first, and is trusted for only as many again."""
+    """A wrong draft costs time, while a prediction that is only watched costs none.
+
+    So drafting starts once a match has predicted some tokens correctly, and drafts at most as many as it has predicted.
+    The required streak falls while a request's drafts are accepted, and rises when they are rejected.
+    """
 
     def __init__(self, settings: SpeculativeConfig) -> None:
         self._settings = settings
-        self._text = ""  # A character for each token, since `str.rfind` needs no index and is quick.
-        self._source = 0  # Where the next token is expected to be copied from. 0 is nowhere.
-        self._streak, self._patience = 0, _FIRST_PATIENCE  # Tokens that it has foretold, and that it has to.
+        self._text = ""  # It has a character for each token, since `str.rfind` is fast and needs no index.
+        self._source = 0  # The next token is expected to repeat the one at this position. 0 is no match.
+        self._streak = 0
+        self._required_streak = _FIRST_REQUIRED_STREAK
 
-    def propose(self, tokens: list[int], pending: int, most: int) -> list[int]:
-        """What may follow `tokens` and the `pending` ones that are still on the device."""
-        if new := tokens[len(self._text) :]:
-            self._text += "".join([chr(token % sys.maxunicode) for token in new])
-            if self._source and tokens[self._source : self._source + len(new)] == new:
-                self._source, self._streak = self._source + len(new), self._streak + len(new)
+    def propose(self, tokens: list[int], num_in_flight: int, max_drafts: int) -> list[int]:
+        """Returns what may follow `tokens` and those that are still on the device."""
+        new_tokens = tokens[len(self._text) :]
+        if new_tokens:
+            self._text += "".join([chr(token % sys.maxunicode) for token in new_tokens])
+            if self._source and tokens[self._source : self._source + len(new_tokens)] == new_tokens:
+                self._source += len(new_tokens)
+                self._streak += len(new_tokens)
             else:
-                self._source, self._streak = self._look_up(), 0
-        if not self._source or self._streak < self._patience:
+                self._source = self._find_match()
+                self._streak = 0
+        if not self._source or self._streak < self._required_streak:
             return []
+
+        count = min(max_drafts, self._settings.num_speculative_tokens)
+        if self._required_streak:
+            count = min(count, self._streak)
         period = len(tokens) - self._source  # A copy that catches up with itself repeats.
-        count = min(most, self._settings.drafts, self._streak if self._patience else most)
-        return [tokens[self._source + at % period] for at in range(pending, pending + count)]
+        return [tokens[self._source + offset % period] for offset in range(num_in_flight, num_in_flight + count)]
 
-    def judge(self, drafted: int, accepted: int) -> None:
-        if not accepted:
-            self._patience = min(2 * self._patience + 1, _MOST_PATIENCE)
-        elif 2 * accepted >= drafted:
-            self._patience //= 4 if accepted == drafted else 2
+    def record_acceptance(self, num_drafted: int, num_accepted: int) -> None:
+        if num_accepted == 0:
+            self._required_streak = min(2 * self._required_streak + 1, _MAX_REQUIRED_STREAK)
+        elif num_accepted == num_drafted:
+            self._required_streak //= 4
+        elif 2 * num_accepted >= num_drafted:
+            self._required_streak //= 2
 
-    def _look_up(self) -> int:
-        """The end of the latest among the longest matches. One that is longer can end no later than a shorter one."""
-        found, end = 0, len(self._text) - 1
-        for length in range(self._settings.shortest, self._settings.longest + 1):
-            if (start := self._text.rfind(self._text[-length:], 0, end)) < 0:
+    def _find_match(self) -> int:
+        """Returns the end of the latest among the longest matches, or 0 if there is none."""
+        match_end = 0
+        search_end = len(self._text) - 1
+        for length in range(self._settings.prompt_lookup_min, self._settings.prompt_lookup_max + 1):
+            start = self._text.rfind(self._text[-length:], 0, search_end)
+            if start < 0:
                 break
-            found = end = start + length
-        return found
+            match_end = start + length
+            search_end = match_end  # A longer match can end no later than a shorter one.
+        return match_end

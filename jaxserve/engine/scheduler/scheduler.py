@@ -1,16 +1,22 @@
-"""Decides what each step computes, by the policy in `fairness.py`. A request is tokens known and tokens computed."""
+"""Continuous batching with chunked prefill: decides which tokens of which requests each step computes.
+
+Each step has one budget of tokens. Decoding requests get one token each, and prompts get the rest, in chunks. When the
+KV cache is full, a request is preempted, and recomputed later. `admission.py` picks the next waiting request.
+"""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 
 from jaxserve.config.speculative import SpeculativeConfig
-from jaxserve.engine.kv_cache.page_pool import PagePool
+from jaxserve.engine.kv_cache.manager import KvCacheManager
+from jaxserve.engine.kv_cache.page_pool import root_hash
+from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.engine.scheduler import fairness
-from jaxserve.engine.scheduler.fair_queue import FairQueue, Lane
+from jaxserve.engine.scheduler.admission import AdmissionPolicy
+from jaxserve.engine.scheduler.fair_queue import FairQueue
 from jaxserve.engine.scheduler.grammar_masks import GrammarError, GrammarState
 from jaxserve.engine.scheduler.lora_slots import LoraSlots
 from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
-from jaxserve.engine.scheduler.request import Request, RequestGroup
+from jaxserve.engine.scheduler.request import ScheduledRequest
 from jaxserve.engine.scheduler.step import (
     LAST_SAMPLED,
     NO_DRAFT,
@@ -23,390 +29,319 @@ from jaxserve.engine.scheduler.step import (
 )
 from jaxserve.ipc.messages import NOT_A_NUMBER, EngineOutput, EngineRequest, SchedulerStats
 from jaxserve.planning.limits import Limits
-
-
-@dataclass
-class _Passed:
-    """What a walk along the queue owes to the requests that it has passed."""
-
-    lanes: dict[Lane, RequestGroup] = field(default_factory=dict)  # Each with the group that has to wait in it.
-    slots: int = 0  # That are left free for them.
-    pages_left: int | None = None  # That others may take, if one of them waits for pages.
-    adapter: str = ""  # The first one that has waited too long for an adapter's slot.
+from jaxserve_sharding.padding import ceil_div
 
 
 class Scheduler:
-    """The device runs steps in order, so a page or a slot may be given away while a step that uses it is in flight."""
+    """It schedules a step before the last one's tokens have reached the host, so it counts those that are in flight."""
 
     def __init__(
         self,
         limits: Limits,
         *,
         prefix_caching: bool,
-        stages: int = 1,
-        adapter_slots: int = 0,
+        num_stages: int = 1,
+        num_lora_slots: int = 0,
         speculation: SpeculativeConfig | None = None,
     ) -> None:
         self._limits = limits
-        self._prefix_caching = prefix_caching
-        self.stages = stages
-        self._pool = PagePool(limits.pages)
-        self._adapters = LoraSlots(adapter_slots)
-        self._free_slots = list(range(limits.slots))
-        self._queue = FairQueue(self._count_uncached)
-        self._waiting: dict[int, Request] = {}
-        self._running: dict[int, Request] = {}  # Oldest first. Each is also in one of the next two.
-        self._prefilling: dict[int, Request] = {}
-        self._decoding: dict[int, Request] = {}
-        self._victims: list[Request] = []  # To preempt before the next step has any row, to make room for a newcomer.
-        self._preemptions = 0
+        self.num_stages = num_stages
         self._speculation = speculation
-        # Drafts are in flight, and their requests' lengths are unknown. With one stage, all wait for them: were those
-        # to sit out, each step would serve half of the requests, and read the weights all the same.
-        self.blocked = False
+        self._cache = KvCacheManager(limits, prefix_caching=prefix_caching)
+        self._lora_slots = LoraSlots(num_lora_slots)
+        self._free_slots = list(range(limits.max_num_seqs))
+        self._queue = FairQueue(lambda request: len(request.tokens) - self._cache.lookup(request))
+        self._requests: dict[int, ScheduledRequest] = {}  # Waiting or running.
+        self._running: dict[int, ScheduledRequest] = {}  # Oldest first. Each is also in one of the next two.
+        self._prefilling: dict[int, ScheduledRequest] = {}
+        self._decoding: dict[int, ScheduledRequest] = {}
+        self._admission = AdmissionPolicy(
+            self._queue, self._cache, self._lora_slots, self._running, self._prefilling, limits.max_num_seqs
+        )
+        self._num_preemptions = 0
+        # While drafts are in flight, the lengths of their requests are unknown. With one pipeline stage, everyone waits
+        # for them. If only they waited, each step would serve half of the requests, and read the weights all the same.
+        self.awaits_drafts = False
 
     @property
-    def load(self) -> SchedulerStats:
-        return SchedulerStats(len(self._running), len(self._waiting), self._pool.used, self._preemptions)
+    def stats(self) -> SchedulerStats:
+        num_waiting = len(self._requests) - len(self._running)
+        return SchedulerStats(len(self._running), num_waiting, self._cache.usage.used, self._num_preemptions)
 
-    def add(self, order: EngineRequest, guide: GrammarState | None = None) -> None:
-        """The front end has checked that the request fits in the pool when alone."""
-        group = self._queue.group_of(order)
-        end = len(order.prompt) + order.max_tokens
-        drafter = NgramProposer(self._speculation) if self._speculation else None
-        request = Request(order, group, order.prompt + order.output, end, drafter, guide, probed=order.scored)
-        self._waiting[order.id] = request
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._requests)
+
+    def add(self, params: EngineRequest, grammar: GrammarState | None = None) -> None:
+        """The front end has checked that the request fits in the KV cache when it is alone."""
+        request = ScheduledRequest(
+            id=params.id,
+            params=params,
+            group=self._queue.group_for(params.group),
+            tokens=params.prompt + params.output,
+            max_length=len(params.prompt) + params.max_tokens,
+            pages=RequestPages(root_hash(params.cache_salt, params.adapter)),
+            proposer=NgramProposer(self._speculation) if self._speculation else None,
+            grammar=grammar,
+            num_prompt_logprobs=params.scored,
+        )
+        self._requests[request.id] = request
         self._queue.add(request)
 
     def remove(self, request_id: int) -> None:
-        if request := self._running.get(request_id):
-            self._release(request)
-        elif not (request := self._waiting.pop(request_id, None)):
+        request = self._requests.pop(request_id, None)
+        if request is None:
             return
+        if request.running:
+            self._stop_running(request)
         self._queue.remove(request)
-        if request.guide:
-            request.guide.close()
+        if request.grammar:
+            request.grammar.close()
 
-    def schedule(self, report: EngineOutput, budget: int) -> Step | None:
-        """Spends one budget of tokens: on requests that decode, and then on prompts."""
-        if self.blocked:
+    def schedule(self, output: EngineOutput, budget: int) -> Step | None:
+        """Returns the next step, of at most `budget` tokens, or None if there is nothing to compute now."""
+        if self.awaits_drafts:
             return None
         step = Step()
-        self._queue.step += 1
+        self._queue.current_step += 1
         self._make_room()
-        self._decode(step, budget)
-        self._prefill(step, budget, iter(list(self._prefilling.values())), report)
-        self.blocked = bool(step.drafted) and self.stages == 1
-        return step if step.tokens else None
+        self._schedule_decodes(step, budget)
+        self._schedule_prefills(step, budget, iter(list(self._prefilling.values())), output)
+        if not step.tokens:
+            return None
+        step.page_changes = self._cache.finish_step()
+        self.awaits_drafts = bool(step.num_drafts) and self.num_stages == 1
+        return step
 
-    def masks(self, step: Step, report: EngineOutput) -> GrammarMasks:
-        """For the oldest step in flight, before which every token has landed."""
+    def _make_room(self) -> None:
+        """Gives every running request room for one more token. This may preempt any of them, so it comes first."""
+        for victim in self._admission.take_victims():
+            if victim.running:
+                self._preempt(victim)
+        full = [request for request in self._running.values() if request.num_computed == request.pages.capacity]
+        for request in full:
+            if request.num_in_flight >= request.max_new_tokens:  # Its last token is on its way.
+                continue
+            while request.running and not self._cache.allocate(request, request.num_computed + 1):
+                self._preempt(fairness.choose_victim(self._queue.large_groups, self._running))
+
+    def _schedule_decodes(self, step: Step, budget: int) -> None:
+        """In a pipeline, the first stage cannot see what the last has sampled. So a request waits for its token there.
+
+        A step then takes only its share of the requests, which leaves the other stages something to do.
+        """
+        is_pipelined = self.num_stages > 1
+        share = ceil_div(len(self._running), self.num_stages)
+        for request in self._decoding.values():
+            if len(step.tokens) >= budget:
+                break
+            if is_pipelined and (request.num_in_flight or len(step.sample_rows) >= share):
+                continue
+            if len(request.tokens) + request.num_in_flight >= request.max_length:
+                continue
+            if request.grammar and not request.grammar.prepare(request.tokens, request.num_in_flight):
+                continue
+            self._add_row(step, request, 1, budget)
+
+    def _schedule_prefills(
+        self, step: Step, budget: int, begun: Iterator[ScheduledRequest], output: EngineOutput
+    ) -> None:
+        """Goes on with the prompts that have begun, oldest first, and then admits others."""
+        while len(step.tokens) < budget:
+            tokens_left = budget - len(step.tokens)
+            request = next(begun, None) or self._admit_next(step, tokens_left, output)
+            if request is None:
+                return
+            tokens_kept = fairness.tokens_kept(tokens_left)
+            if request.num_uncomputed > tokens_kept:  # Shorter prompts may have the rest.
+                self._schedule_prefills(step, budget - tokens_kept, begun, output)
+
+            chunk = min(request.num_uncomputed, budget - len(step.tokens))
+            while not self._cache.allocate(request, request.num_computed + chunk):  # One token always fits.
+                chunk //= 2
+            if request.params.prompt_logprobs is not None:
+                self._add_prompt_logprob_rows(step, request, chunk)
+            self._add_row(step, request, chunk, budget)
+
+            if not request.num_uncomputed:
+                self._decoding[request.id] = self._prefilling.pop(request.id)
+                if request.group in self._queue.partly_running:
+                    self._queue.update(request.group)  # Its next choice now finds this prompt in the prefix cache.
+
+    def _admit_next(self, step: Step, tokens_left: int, output: EngineOutput) -> ScheduledRequest | None:
+        if len(self._requests) == len(self._running):
+            return None
+        chosen = self._admission.choose(tokens_left)
+        if chosen is None:
+            return None
+        request, num_cached = chosen
+        request.num_computed = num_cached
+        allocated = self._cache.allocate(request, len(request.tokens))
+        assert allocated
+        if request.slot < 0:
+            output.started[request.id] = num_cached
+        request.slot = self._free_slots.pop()
+        request.running = True
+        self._running[request.id] = request
+        self._prefilling[request.id] = request
+        self._queue.start(request)
+
+        params = request.params
+        page_tables = [list(table.pages) for table in request.pages.tables]
+        lora_slot = self._lora_slots.take(params.adapter, step.lora_loads)
+        generated = request.tokens[len(params.prompt) :]
+        step.new_requests.append(NewRequest(request.slot, page_tables, params, generated, lora_slot))
+        return request
+
+    def _preempt(self, request: ScheduledRequest) -> None:
+        self._stop_running(request)
+        self._queue.put_back(request)
+        self._num_preemptions += 1
+
+    def _stop_running(self, request: ScheduledRequest) -> None:
+        del self._running[request.id]
+        self._prefilling.pop(request.id, None)
+        self._decoding.pop(request.id, None)
+        self._cache.free(request)
+        self._free_slots.append(request.slot)
+        self._lora_slots.release(request.params.adapter)
+        request.running = False
+        request.num_computed = 0
+
+    def _add_row(self, step: Step, request: ScheduledRequest, num_tokens: int, budget: int) -> None:
+        """This runs for every stream in every step, so it calls nothing that a plain decode does not need."""
+        start = request.num_computed
+        end = start + num_tokens
+        row_end = end
+        step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
+        if end >= len(request.tokens):
+            if request.grammar:
+                step.grammar_rows.append(len(step.sample_rows))
+            logprobs = request.params.sampling.logprobs
+            step.sample_rows.append(SampleRow(request.id, request.slot, len(step.tokens) - 1, end, logprobs))
+            if request.proposer and num_tokens == 1:
+                row_end += self._add_drafts(step, request, request.proposer, budget)
+            request.num_in_flight += 1
+        step.rows += request.slot, row_end - start, row_end
+        request.num_computed = end
+        if row_end >= request.pages.next_commit:
+            self._cache.commit(request, row_end)
+
+    def _add_drafts(self, step: Step, request: ScheduledRequest, proposer: NgramProposer, budget: int) -> int:
+        """Extends a decode row with draft tokens, and returns their number. They take only what no request may need."""
+        if request.grammar and request.grammar.slow:
+            return 0
+        length = request.num_computed + 1
+        rows_for_requests = min(len(self._requests), self._limits.max_num_seqs)
+        spare_rows = min(self._limits.max_sample_rows, budget) - rows_for_requests - sum(step.num_drafts.values())
+        max_drafts = min(spare_rows, budget - len(step.tokens), request.max_length - length - 1)
+        if max_drafts <= 0:
+            return 0
+        drafts = proposer.propose(request.tokens, request.num_in_flight, max_drafts)
+        if not self._cache.allocate(request, length + len(drafts), keep_headroom=True):
+            del drafts[request.pages.capacity - length :]
+
+        logprobs = request.params.sampling.logprobs
+        for position, draft in enumerate(drafts, length + 1):
+            step.sample_rows.append(SampleRow(request.id, request.slot, len(step.tokens), position, logprobs, draft))
+            step.tokens.append(draft)
+        if drafts:
+            step.num_drafts[request.id] = len(drafts)
+        return len(drafts)
+
+    def _add_prompt_logprob_rows(self, step: Step, request: ScheduledRequest, chunk: int) -> None:
+        prompt = request.params.prompt
+        num_top = request.params.prompt_logprobs or 0
+        end = min(request.num_computed + chunk, len(prompt) - 1)
+        for position in range(request.num_prompt_logprobs, end):
+            token_index = len(step.tokens) + position - request.num_computed
+            step.prompt_logprob_rows.append(PromptLogprobRow(request.id, token_index, prompt[position + 1], num_top))
+            request.num_prompt_logprobs += 1
+
+    def grammar_masks(self, step: Step, output: EngineOutput) -> GrammarMasks:
+        """Returns the masks for the oldest step in flight. The tokens of all earlier steps have reached the host."""
         masks = GrammarMasks([], [])
-        for place in step.guided:
-            request_id = step.draws[place].request_id
-            if (request := self._running.get(request_id) or self._waiting.get(request_id)) and request.guide:
-                drafts = [draw.draft for draw in step.draws[place + 1 : place + 1 + step.drafted.get(request_id, 0)]]
-                bits = self._masks_of(request, request.guide, drafts, report)
-                masks.draws += range(place, place + len(bits))
-                masks.bits += bits
+        for first_row in step.grammar_rows:
+            request = self._requests.get(step.sample_rows[first_row].request_id)
+            if request is None or request.grammar is None:
+                continue
+            draft_rows = step.sample_rows[first_row + 1 : first_row + 1 + step.num_drafts.get(request.id, 0)]
+            bits = self._masks_for(request, request.grammar, [row.draft for row in draft_rows], output)
+            masks.rows += range(first_row, first_row + len(bits))
+            masks.bits += bits
         return masks
 
-    def update_from_output(self, step: Step, outcome: StepOutput, report: EngineOutput) -> None:
-        """Takes what a step made. What is for a request that has ended meanwhile is dropped."""
-        if not outcome.finite:  # The request at fault may be in mid-prompt, or gone.
-            self._pool.forget(step.published)
-        for probe, prompt_score in zip(step.probes, outcome.prompt_scores, strict=True):
-            if probe.request_id in self._running or probe.request_id in self._waiting:
-                report.prompt_scores.setdefault(probe.request_id, []).append(prompt_score)
-        self.blocked &= not step.drafted
-        accepted, previous = dict.fromkeys(step.drafted, 0), None
-        for draw, token, score in zip(step.draws, outcome.tokens, outcome.scores, strict=True):
-            request = self._running.get(draw.request_id) or self._waiting.get(draw.request_id)
-            if request is None or draw.draft not in (NO_DRAFT, previous):
-                previous = None
-                continue
-            if request.dropped:
-                request.dropped -= 1
-                request.pending -= 1
-                previous = None
-                continue
-            if draw.draft == NO_DRAFT:
-                request.pending -= 1
-            else:
-                accepted[draw.request_id] += 1
-                request.computed += bool(request.pages)
-            if score:
-                report.scores[len(report.ids)] = score
-            report.ids.append(draw.request_id)
-            report.tokens.append(token)
-            request.tokens.append(previous := token)
-            if token == NOT_A_NUMBER:
-                self._pool.forget(request.pages)
-                self.remove(draw.request_id)
-            elif token in request.order.stop_ids or len(request.tokens) == request.end:
-                self._publish(request)
-                self.remove(draw.request_id)
-        for request_id, drafted in step.drafted.items():
-            report.drafts.append((drafted, accepted[request_id]))
-            if (request := self._running.get(request_id)) and request.drafter:
-                request.drafter.judge(drafted, accepted[request_id])
-
-    def _masks_of(self, request: Request, guide: GrammarState, drafts: list[int], report: EngineOutput) -> list[bytes]:
-        """If the masks cannot be had in time, the request is preempted, and its token is drawn again later."""
-        if request.dropped:
+    def _masks_for(
+        self, request: ScheduledRequest, grammar: GrammarState, drafts: list[int], output: EngineOutput
+    ) -> list[bytes]:
+        """If the masks cannot be had in time, the request is preempted, and its token is sampled again later."""
+        if request.num_to_discard:
             return []
         try:
-            if not guide.would_stall:
-                return guide.masks(request.tokens, drafts)
-        except GrammarError as reason:
-            if not guide.restart(len(request.tokens)):
-                report.grammar_errors[request.order.id] = str(reason)
-                self.remove(request.order.id)
+            if not grammar.would_stall:
+                return grammar.masks(request.tokens, drafts)
+        except GrammarError as error:
+            if not grammar.restart(len(request.tokens)):
+                output.grammar_errors[request.id] = str(error)
+                self.remove(request.id)
                 return []
-        request.dropped = request.pending
-        if request.pages:
+        request.num_to_discard = request.num_in_flight
+        if request.running:
             self._preempt(request)
         return []
 
-    def _make_room(self) -> None:
-        """Finds a page for each request that has filled its last. Any request may be preempted, so this comes first."""
-        for victim in self._victims:
-            if victim.pages:
-                self._preempt(victim)
-        self._victims = []
-        size = self._limits.page_size
-        for request in [each for each in self._decoding.values() if each.computed == len(each.pages) * size]:
-            while request.pages and request.output_left > request.pending:
-                if page := self._pool.take(1):
-                    request.pages += page
-                    break
-                self._preempt(fairness.choose_victim(self._queue.crowds, self._running))
+    def update_from_output(self, step: Step, step_output: StepOutput, output: EngineOutput) -> None:
+        """Takes in what a step sampled, and adds it to `output`. Tokens of requests that have ended are dropped."""
+        if not step_output.finite:  # The request at fault may be in mid-prompt, or gone.
+            self._cache.evict(step.page_changes.newly_cached)
+        for prompt_row, prompt_logprobs in zip(step.prompt_logprob_rows, step_output.prompt_logprobs, strict=True):
+            if prompt_row.request_id in self._requests:
+                output.prompt_scores.setdefault(prompt_row.request_id, []).append(prompt_logprobs)
 
-    def _decode(self, step: Step, budget: int) -> None:
-        """In a pipeline the first stage cannot see what the last has drawn, so a request sits out until that lands.
-
-        A step then draws for only its share of the requests, which leaves the other stages something to do.
-        """
-        pipelined = self.stages > 1
-        share = -(-len(self._running) // self.stages)
-        scheduled = step.tokens
-        for request in self._decoding.values():
-            if pipelined and (request.pending or len(step.draws) >= share):
+        num_accepted = dict.fromkeys(step.num_drafts, 0)
+        previous_token = None  # That of the row before, if it counted.
+        for row, token, logprobs in zip(step.sample_rows, step_output.tokens, step_output.logprobs, strict=True):
+            request = self._requests.get(row.request_id)
+            is_draft = row.draft != NO_DRAFT
+            if request is None or (is_draft and row.draft != previous_token):
+                previous_token = None
                 continue
-            if len(request.tokens) + request.pending >= request.end or len(scheduled) >= budget:
+            if request.num_to_discard:
+                request.num_to_discard -= 1
+                request.num_in_flight -= 1
+                previous_token = None
                 continue
-            if not request.guide or request.guide.prepare(request.tokens, request.pending):
-                self._advance(request, step, 1, budget)
-
-    def _prefill(self, step: Step, budget: int, begun: Iterator[Request], report: EngineOutput) -> None:
-        """Goes on with the prompts that have begun, oldest first, and then admits others."""
-        while (tokens_left := budget - len(step.tokens)) > 0:
-            request = next(begun, None) or self._admit_next(step, tokens_left, report)
-            if request is None:
-                return
-            kept = fairness.tokens_kept(tokens_left)
-            if request.uncomputed > kept:
-                self._prefill(step, budget - kept, begun, report)  # Shorter prompts may have the rest.
-            count = min(request.uncomputed, budget - len(step.tokens))
-            if request.order.prompt_logprobs is not None:
-                self._probe(request, step, request.computed, request.computed + count)
-            self._advance(request, step, count, budget)
-            if not request.uncomputed:
-                self._decoding[request.order.id] = self._prefilling.pop(request.order.id)
-                if request.group in self._queue.partly_running:
-                    self._queue.update(request.group)  # Its next choice now has this prompt in the prefix cache.
-
-    def _admit_next(self, step: Step, tokens_left: int, report: EngineOutput) -> Request | None:
-        """Admits the first request in the queue that can start without holding back one that is ahead of it."""
-        if not self._free_slots or not self._waiting:
-            return None
-        passed = _Passed()
-        admitted = None
-        for _, _, lane, group in self._queue.in_order(passed.lanes):
-            request = group.next_request
-            if not self._has_adapter_slot(request, passed) or self._yields_pages(request):
-                passed.lanes[lane] = group
-            elif not self._is_ready(request):
-                passed.slots += 1
-            elif not self._take_pages(request, tokens_left, passed):
-                passed.slots += 1
-                passed.lanes[lane] = group
+            if is_draft:
+                num_accepted[request.id] += 1
+                if request.running:
+                    request.num_computed += 1
             else:
-                admitted = request
-                break
-            if passed.slots == len(self._free_slots):
-                break
-            overdue = self._queue.step - group.waiting_since >= fairness.ADAPTER_PATIENCE
-            if overdue and not passed.adapter and not self._adapters.in_use(request.order.adapter):
-                passed.adapter = request.order.adapter
-        for group in passed.lanes.values():  # What it had in the prefix cache may have gone, and its lane with it.
-            self._queue.update(group)
-        if admitted:
-            self._admit(admitted, step, report)
-        return admitted
+                request.num_in_flight -= 1
 
-    def _has_adapter_slot(self, request: Request, passed: _Passed) -> bool:
-        """Once a request ahead has waited too long for a slot, the one that is free, or frees first, is kept for it."""
-        adapter = request.order.adapter
-        if not adapter:
-            return True
-        is_kept = passed.adapter not in ("", adapter)
-        if not self._adapters.in_use(adapter):
-            return self._adapters.free > int(is_kept)
-        if is_kept and not self._adapters.free:
-            return not fairness.delays_adapter_swap(request, self._running.values())
-        return True
+            if logprobs:
+                output.scores[len(output.ids)] = logprobs
+            output.ids.append(request.id)
+            output.tokens.append(token)
+            request.tokens.append(token)
+            previous_token = token
+            if token == NOT_A_NUMBER or token in request.params.stop_ids or len(request.tokens) == request.max_length:
+                self._finish(request)
 
-    def _yields_pages(self, request: Request) -> bool:
-        """Pages are scarce once half are in use, and a prompt is large if the pool cannot hold one for each slot."""
-        pool = self._pool
-        if not self._queue.partly_running or not self._prefix_caching or pool.used <= pool.size // 2:
-            return False
-        if self._count_uncached(request) <= pool.size * self._limits.page_size // self._limits.slots:
-            return False
-        return fairness.yields_to_choices(request.group, self._queue.partly_running, pool.size)
+        if step.num_drafts:
+            self._record_drafts(step.num_drafts, num_accepted, output)
 
-    def _is_ready(self, request: Request) -> bool:
-        """A group computes one prompt at a time, so its first choice is through a prompt before another has a token."""
-        if any(other.group is request.group for other in self._prefilling.values()):
-            return False
-        return not request.guide or request.guide.prepare(request.tokens, request.pending)
+    def _finish(self, request: ScheduledRequest) -> None:
+        if request.tokens[-1] == NOT_A_NUMBER:
+            for table in request.pages.tables:
+                self._cache.evict(table.held)
+        else:
+            self._cache.cache_output(request)
+        self.remove(request.id)
 
-    def _take_pages(self, request: Request, tokens_left: int, passed: _Passed) -> bool:
-        """Gives a request the pages of its whole prompt, if it may start and each running one can still grow by one."""
-        size = self._limits.page_size
-        shared = self._find_prefix(request)
-        if self._is_being_computed(request, len(shared)):
-            return False
-        needed = -(-len(request.tokens) // size)
-        fresh = needed - len(shared)
-        if passed.pages_left is not None and needed >= passed.pages_left:
-            return False
-        uncached = len(request.tokens) - len(shared) * size
-        # One that was preempted may have a token still on its way.
-        may_start = not request.pending and fairness.may_prefill_beside(
-            uncached, self._prefilling.values(), tokens_left
-        )
-        shortfall = self._pool.shortfall(fresh, shared, leaving=len(self._running))
-        if shortfall > 0:
-            self._wait_for_pages(request.group, needed, shortfall, passed, may_start=may_start)
-        elif may_start:
-            request.pages = self._pool.take(fresh, shared=shared) or []
-            request.cached_pages = len(shared)
-        return bool(request.pages)
-
-    def _wait_for_pages(
-        self, group: RequestGroup, needed: int, shortfall: int, passed: _Passed, *, may_start: bool
-    ) -> None:
-        if passed.pages_left is None:
-            passed.pages_left = fairness.pages_for_passing(group, needed, self._running.values(), self._pool.size)
-        overdue = self._queue.step - group.waiting_since >= fairness.PAGE_PATIENCE
-        if may_start and overdue and not group.running and not self._victims:
-            self._victims = fairness.victims_for_newcomer(self._queue.crowds, needed, shortfall, self._pool.size)
-
-    def _admit(self, request: Request, step: Step, report: EngineOutput) -> None:
-        order = request.order
-        request.computed = request.cached_pages * self._limits.page_size
-        request.published = request.cached_pages
-        if request.slot < 0:
-            report.started[order.id] = request.computed
-        request.slot = self._free_slots.pop()
-        self._running[order.id] = self._waiting.pop(order.id)
-        self._prefilling[order.id] = request
-        self._queue.start(request)
-        output = request.tokens[len(order.prompt) :]
-        adapter_slot = self._adapters.take(order.adapter, step.installs)
-        step.admissions.append(NewRequest(request.slot, list(request.pages), order, output, adapter_slot))
-
-    def _preempt(self, request: Request) -> None:
-        self._release(request)
-        self._waiting[request.order.id] = request
-        self._queue.put_back(request)
-        self._preemptions += 1
-
-    def _release(self, request: Request) -> None:
-        del self._running[request.order.id]
-        self._prefilling.pop(request.order.id, None)
-        self._decoding.pop(request.order.id, None)
-        self._pool.release(request.pages)
-        self._free_slots.append(request.slot)
-        self._adapters.release(request.order.adapter)
-        request.pages = []
-        request.computed = 0
-
-    def _advance(self, request: Request, step: Step, count: int, budget: int) -> None:
-        """This runs for every stream in every step, so it calls nothing that a plain decode does not need."""
-        order = request.order
-        size = self._limits.page_size
-        place = len(step.tokens)
-        start = request.computed
-        end = start + count
-        request.computed = end
-        step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
-        if end >= len(request.tokens):
-            if request.guide:
-                step.guided.append(len(step.draws))
-            step.draws.append(SampleRow(order.id, request.slot, place + count - 1, end, order.sampling.logprobs))
-            if request.drafter and count == 1 and not (request.guide and request.guide.slow):
-                end += self._draft(request, request.drafter, step, budget)
-            request.pending += 1
-        step.rows += request.slot, end - start, end, request.pages[(end - 1) // size]
-        if request.computed // size > request.published and self._prefix_caching:
-            step.published += self._publish(request)
-
-    def _draft(self, request: Request, drafter: NgramProposer, step: Step, budget: int) -> int:
-        """Adds guesses to the row. They take only the tokens, draws and pages that no request may need."""
-        order, length, size = request.order, request.computed, self._limits.page_size
-        wanting = min(len(self._running) + len(self._waiting), self._limits.slots)
-        spare = min(self._limits.draws, budget) - wanting - sum(step.drafted.values())
-        most = min(spare, budget - len(step.tokens), request.end - length - 1)
-        guesses = drafter.propose(request.tokens, request.pending, most) if most > 0 else []
-        if length + len(guesses) > len(request.pages) * size:
-            request.pages += self._pool.take(1, leaving=len(self._running)) or ()
-            del guesses[len(request.pages) * size - length :]
-        for position, guess in enumerate(guesses, length + 1):
-            step.draws.append(
-                SampleRow(order.id, request.slot, len(step.tokens), position, order.sampling.logprobs, guess)
-            )
-            step.tokens.append(guess)
-        if guesses:
-            step.drafted[order.id] = len(guesses)
-        return len(guesses)
-
-    def _probe(self, request: Request, step: Step, start: int, end: int) -> None:
-        order, place = request.order, len(step.tokens) - start
-        positions = range(request.probed, min(end, len(order.prompt) - 1))
-        step.probes += (
-            PromptLogprobRow(order.id, place + at, order.prompt[at + 1], order.prompt_logprobs or 0) for at in positions
-        )
-        request.probed += len(positions)
-
-    def _publish(self, request: Request) -> list[int]:
-        """Offers full pages as soon as they are scheduled: a layer writes all of a step's KV before it reads any."""
-        size = self._limits.page_size
-        first = request.published
-        full = min(request.computed, len(request.tokens)) // size
-        if not self._prefix_caching or full <= first:
-            return []
-        request.published = full
-        for index in range(first, full):
-            self._pool.publish(request.pages[index], request.key(index, size))
-        return request.pages[first:full]
-
-    def _find_prefix(self, request: Request) -> list[int]:
-        """The pages that the prefix cache has for the request. It hashes no further than they go."""
-        if not self._prefix_caching:
-            return []
-        size = self._limits.page_size
-        return self._pool.find(request.key(index, size) for index in range(request.reusable // size))
-
-    def _count_uncached(self, request: Request) -> int:
-        return len(request.tokens) - len(self._find_prefix(request)) * self._limits.page_size
-
-    def _is_being_computed(self, request: Request, index: int) -> bool:
-        """Whether a prompt that has begun will put this page of the request's in the prefix cache."""
-        size = self._limits.page_size
-        if not self._prefix_caching or index >= request.reusable // size:
-            return False
-        coming = (other for other in self._prefilling.values() if other.published <= index < len(other.tokens) // size)
-        return any(other.key(index, size) == request.key(index, size) for other in coming)
+    def _record_drafts(self, num_drafts: dict[int, int], num_accepted: dict[int, int], output: EngineOutput) -> None:
+        self.awaits_drafts = False
+        for request_id, num_drafted in num_drafts.items():
+            output.drafts.append((num_drafted, num_accepted[request_id]))
+            request = self._running.get(request_id)
+            if request and request.proposer:
+                request.proposer.record_acceptance(num_drafted, num_accepted[request_id])

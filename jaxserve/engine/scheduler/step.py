@@ -1,70 +1,72 @@
-"""A step as the scheduler writes it, and the limits and buckets that bound it."""
+"""A step as the scheduler hands it to the devices, and what they make of it."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 
+from jaxserve.engine.kv_cache.manager import PageChanges
 from jaxserve.ipc.messages import EngineRequest, TokenLogprobs
 
-LAST_SAMPLED = -1  # In place of a token that is still on the device: the one that the row's slot sampled last.
+LAST_SAMPLED = -1  # Stands for a token that has not reached the host yet: the one that the row's slot sampled last.
 NO_DRAFT = -1
 
 
 class NewRequest(NamedTuple):
+    """A request that enters a slot, for the first time or after it was preempted."""
+
     slot: int
-    pages: list[int]
-    order: EngineRequest
-    output: list[int]
-    adapter_slot: int = 0  # Counted from 1.
+    page_tables: list[list[int]]  # One for each cache group.
+    request: EngineRequest
+    output: list[int]  # The tokens that it has generated so far.
+    lora_slot: int = 0  # Counted from 1.
 
 
 class SampleRow(msgspec.Struct, array_like=True, gc=False):
-    """A token to sample, from the hidden state at `place` among the step's tokens."""
+    """A token to sample, from the hidden state of one of the step's tokens."""
 
     request_id: int
     slot: int
-    place: int
-    position: int  # That the new token will have in its sequence.
+    token_index: int  # Among the step's tokens.
+    position: int  # The position that the new token will have in its sequence.
     logprobs: int | None
-    draft: int = NO_DRAFT  # The token at `place`, if it is a guess. Then this counts only if the draw before gave it.
+    # If the token at `token_index` is a draft, this is it. The row then counts only if the row before sampled it.
+    draft: int = NO_DRAFT
 
 
 class PromptLogprobRow(NamedTuple):
-    """A prompt token to score, by the hidden state at `place`, which is that of the token before it."""
+    """A prompt token whose logprob is wanted. It comes from the hidden state of the token before it."""
 
     request_id: int
-    place: int
+    token_index: int  # That of the token before it, among the step's tokens.
     token: int
     logprobs: int
 
 
 class GrammarMasks(msgspec.Struct, array_like=True):
-    """For the draws that follow a grammar: a bit for each token that they may give."""
+    """For the sample rows that follow a grammar: a bit for each token that they may sample."""
 
-    draws: list[int]  # By their place among the step's.
+    rows: list[int]  # Indices among the step's sample rows.
     bits: list[bytes]
-
-
-class StepOutput(NamedTuple):
-    """What the device made of a step."""
-
-    tokens: list[int]  # One for each draw.
-    scores: list[TokenLogprobs | None]  # One for each draw.
-    prompt_scores: list[TokenLogprobs]  # One for each probe.
-    finite: bool = True  # If not, some of the KV that the step wrote may be NaN.
 
 
 @dataclass(slots=True)
 class Step:
-    installs: list[tuple[int, str]] = field(default_factory=list)  # Adapters' slots, and their keys.
-    admissions: list[NewRequest] = field(default_factory=list)
-    tokens: list[int] = field(default_factory=list)  # Of all rows, end to end.
-    # For each row in turn: its slot, its count of tokens, its length and its last page. A running request grows by at
-    # most one page a step, so that page is all that its slot may lack.
-    rows: list[int] = field(default_factory=list)
-    draws: list[SampleRow] = field(default_factory=list)
-    probes: list[PromptLogprobRow] = field(default_factory=list)
-    published: list[int] = field(default_factory=list)  # Pages that the prefix cache took on trust.
-    drafted: dict[int, int] = field(default_factory=dict)  # Requests, and their counts of drafts.
-    guided: list[int] = field(default_factory=list)  # The place in `draws` of each request that has a grammar.
+    """One forward pass over a ragged batch, in which each scheduled request is a row, and the sampling after it."""
+
+    lora_loads: list[tuple[int, str]] = field(default_factory=list)  # LoRA slots, and the keys of their new adapters.
+    new_requests: list[NewRequest] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)  # Those of all rows, end to end.
+    rows: list[int] = field(default_factory=list)  # A slot, a number of tokens and a length for each, end to end.
+    page_changes: PageChanges = field(default_factory=PageChanges)
+    sample_rows: list[SampleRow] = field(default_factory=list)
+    prompt_logprob_rows: list[PromptLogprobRow] = field(default_factory=list)
+    num_drafts: dict[int, int] = field(default_factory=dict)  # By request, for those that have some.
+    grammar_rows: list[int] = field(default_factory=list)  # The first sample row of each request with a grammar.
+
+
+class StepOutput(NamedTuple):
+    tokens: list[int]  # One for each sample row.
+    logprobs: list[TokenLogprobs | None]  # One for each sample row.
+    prompt_logprobs: list[TokenLogprobs]  # One for each prompt logprob row.
+    finite: bool = True  # If it is false, some of the KV that the step wrote may be NaN.

@@ -11,7 +11,7 @@ from jaxserve.checkpoint.lora import peft
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import LoraAdapter
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.threads import on_daemon_thread
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import ModelNotFoundError, NotAllowedError

@@ -19,7 +19,7 @@ from jaxserve.frontend.inputs.chat_prompts import ChatPrompts
 from jaxserve.frontend.inputs.lora_registry import LoraRegistry
 from jaxserve.frontend.inputs.prompt_length import PromptLimit, encode_text, truncated
 from jaxserve.ipc.messages import Vocabulary
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.parsers.tools.grammar import Calling
 from jaxserve.planning.memory import stages_of
 from jaxserve.tokenizer.chat_template import ChatTemplate, template_source

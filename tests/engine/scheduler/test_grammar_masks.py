@@ -249,4 +249,4 @@ def test_an_abort_ends_a_replay(monkeypatch):
     [job] = harness.engine._guides._preparing
     harness.engine.take(Abort(request))
     go.set()
-    assert isinstance(job.exception(60), grammar_masks.Stuck)
+    assert isinstance(job.exception(60), grammar_masks.GrammarError)

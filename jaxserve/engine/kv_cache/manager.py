@@ -1,0 +1,244 @@
+"""Gives requests their pages of the KV cache, and keeps the prefix cache. This is all that the scheduler calls.
+
+A request's life is `lookup`, then `allocate` and `commit` for each of its rows, and `free`. Devices run steps in order,
+so a page may be given away while an earlier step that uses it is still in flight.
+"""
+
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jaxserve.engine.kv_cache.full import FullAttentionPolicy
+from jaxserve.engine.kv_cache.page_pool import PagePool, page_hash
+from jaxserve.engine.kv_cache.policy import CachePolicy, IsCached
+from jaxserve.engine.kv_cache.request_pages import CachedRequest, PageTable
+from jaxserve.engine.kv_cache.sliding_window import SlidingWindowPolicy
+from jaxserve.planning.limits import Limits
+
+
+class CacheUsage(NamedTuple):
+    """All but the last field count pages."""
+
+    used: int
+    total: int
+    headroom: int  # Admission leaves this many free for each running request, so that it can grow once.
+    total_tokens: int
+
+
+class PageDemand(NamedTuple):
+    """What it would take to admit a request."""
+
+    num_pages: int  # With those from the prefix cache.
+    shortfall: int  # If this is above 0, that many more pages would have to be free.
+
+
+@dataclass(slots=True)
+class PageChanges:
+    """What one step changes."""
+
+    table_updates: list[int] = field(default_factory=list)  # A group, a slot, a column and a page for each, end to end.
+    newly_cached: list[int] = field(default_factory=list)  # These entered the prefix cache before they were computed.
+
+
+class KvCacheManager:
+    def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
+        self.prefix_caching = prefix_caching
+        self._page_size = limits.page_size
+        self._total_tokens = limits.kv_cache_tokens
+        self._pool = PagePool(limits.num_pages)
+        self._policies = [_make_policy(window, limits) for window in limits.cache.windows]
+        self._num_running = 0
+        self._changes = PageChanges()
+        self._behind_windows: list[int] = []  # The current step still reads these.
+
+    @property
+    def usage(self) -> CacheUsage:
+        pool = self._pool
+        return CacheUsage(pool.size - pool.num_free, pool.size, len(self._policies), self._total_tokens)
+
+    def lookup(self, request: CachedRequest) -> int:
+        """Returns the number of tokens in the longest cached prefix that every group can use."""
+        if not self.prefix_caching:
+            return 0
+        num_columns = request.max_cached_tokens // self._page_size
+        groups = sorted(enumerate(self._policies), key=lambda item: not item[1].accepts_shorter_prefixes)
+        while groups:
+            before = num_columns
+            for group, policy in groups:
+                num_columns = policy.longest_cached_prefix(self._is_cached(request, group), num_columns)
+            if num_columns == before:
+                break
+            groups = [(group, policy) for group, policy in groups if not policy.accepts_shorter_prefixes]
+        return num_columns * self._page_size
+
+    def demand(self, request: CachedRequest, num_cached: int) -> PageDemand:
+        """Says what a waiting request needs in order to start after the prefix that `lookup` found."""
+        tables = self._tables_from_cache(request, num_cached)
+        shared = [page for table in tables for page in table.held]
+        num_fresh = sum(self._missing_columns(tables, num_cached, len(request.tokens)))
+        num_taken = num_fresh + self._pool.count_free(shared)
+        return PageDemand(len(shared) + num_fresh, num_taken + self._headroom() - self._pool.num_free)
+
+    def will_be_cached(self, request: CachedRequest, num_cached: int, prefilling: Iterable[CachedRequest]) -> bool:
+        """Returns whether one of the prompts that have begun is about to cache the request's next page."""
+        column = num_cached // self._page_size
+        if not self.prefix_caching or column >= request.max_cached_tokens // self._page_size:
+            return False
+        for other in prefilling:
+            is_ahead = other.pages.num_cached_columns <= column < len(other.tokens) // self._page_size
+            if is_ahead and self._hash(other, column) == self._hash(request, column):
+                return True
+        return False
+
+    def allocate(self, request: CachedRequest, up_to: int, *, keep_headroom: bool = False) -> bool:
+        """Makes room for the request to grow to `up_to` tokens, in all groups or in none. Returns whether it did.
+
+        A sliding window gets no more than one chunk ahead, so ask again before each chunk. A request that holds nothing
+        yet first takes its `num_computed` tokens from the prefix cache.
+        """
+        pages = request.pages
+        if up_to <= pages.capacity:
+            return True
+        is_new = not pages.tables
+        tables = pages.tables
+        shared = []
+        if is_new:
+            tables = self._tables_from_cache(request, request.num_computed)
+            shared = [page for table in tables for page in table.held]
+        missing = self._missing_columns(tables, request.num_computed, up_to)
+        num_needed = sum(missing)
+        if shared:
+            num_needed += self._pool.count_free(shared)
+        if keep_headroom:
+            num_needed += self._headroom()
+        if num_needed > self._pool.num_free:
+            return False
+
+        self._pool.share(shared)
+        num_columns = sys.maxsize
+        for table, count in zip(tables, missing, strict=True):
+            table.pages += self._pool.take(count)
+            num_columns = min(num_columns, len(table.pages))
+        pages.capacity = num_columns * self._page_size
+        if is_new:
+            self._start(request, tables)
+        return True
+
+    def commit(self, request: CachedRequest, row_end: int) -> None:
+        """Records that the step computes the request up to `num_computed`, and its draft tokens up to `row_end`.
+
+        Full pages are cached at once, because a layer writes all of a step's KV before it reads any. The call may be
+        skipped while `row_end` is below `next_commit`.
+        """
+        pages = request.pages
+        page_size = self._page_size
+        next_commit = sys.maxsize
+        if self.prefix_caching:
+            self._changes.newly_cached += self._cache_full_pages(request)
+            next_commit = (pages.num_cached_columns + 1) * page_size
+
+        for group, table in enumerate(pages.tables):
+            while table.num_on_device * page_size < row_end:
+                column = table.num_on_device
+                self._changes.table_updates += group, request.slot, column, table.pages[column]
+                table.num_on_device += 1
+            policy = self._policies[group]
+            next_release = policy.next_release(table.first_held)
+            if request.num_computed >= next_release:
+                first_needed = policy.first_needed_column(request.num_computed)
+                self._behind_windows += table.pages[table.first_held : first_needed]
+                table.first_held = first_needed
+                next_release = policy.next_release(first_needed)
+            next_commit = min(next_commit, next_release, table.num_on_device * page_size + 1)
+        pages.next_commit = next_commit
+
+    def finish_step(self) -> PageChanges:
+        """Follows a step's last commit. Only now are pages behind a window released, or that step might reuse them."""
+        self._pool.release(self._behind_windows)
+        self._behind_windows.clear()
+        changes = self._changes
+        self._changes = PageChanges()
+        return changes
+
+    def free(self, request: CachedRequest) -> None:
+        pages = request.pages
+        for table in pages.tables:
+            self._pool.release(reversed(table.held))  # A prefix's end is of no use without its start.
+        pages.tables = []
+        pages.capacity = 0
+        self._num_running -= 1
+
+    def cache_output(self, request: CachedRequest) -> None:
+        """Caches the last full pages of a request that has finished, for the next turn of its conversation."""
+        if self.prefix_caching:
+            self._cache_full_pages(request)
+
+    def evict(self, pages: Iterable[int]) -> None:
+        """Takes pages out of the prefix cache, because they may hold NaN."""
+        self._pool.evict(pages)
+
+    def _headroom(self) -> int:
+        return self._num_running * len(self._policies)
+
+    def _tables_from_cache(self, request: CachedRequest, num_cached: int) -> list[PageTable]:
+        tables = []
+        for group, policy in enumerate(self._policies):
+            first_needed = policy.first_needed_column(num_cached)
+            pages = [0] * first_needed
+            for digest in request.pages.hashes[first_needed : num_cached // self._page_size]:
+                pages.append(self._pool.cached[group, digest])
+            tables.append(PageTable(pages, first_needed))
+        return tables
+
+    def _missing_columns(self, tables: list[PageTable], num_computed: int, up_to: int) -> list[int]:
+        missing = []
+        for table, policy in zip(tables, self._policies, strict=True):
+            missing.append(max(policy.num_columns(num_computed, up_to) - len(table.pages), 0))
+        return missing
+
+    def _start(self, request: CachedRequest, tables: list[PageTable]) -> None:
+        """The scheduler sends a new request's tables to the device whole, as they are now."""
+        for table in tables:
+            table.num_on_device = len(table.pages)
+        pages = request.pages
+        pages.tables = tables
+        pages.num_hit_columns = request.num_computed // self._page_size
+        pages.num_cached_columns = pages.num_hit_columns
+        pages.next_commit = 0
+        self._num_running += 1
+
+    def _cache_full_pages(self, request: CachedRequest) -> list[int]:
+        """A page's hash needs all of its tokens, and the latest ones may still be on the device."""
+        pages = request.pages
+        num_full = min(request.num_computed, len(request.tokens)) // self._page_size
+        newly_cached = []
+        while pages.num_cached_columns < num_full:
+            column = pages.num_cached_columns
+            digest = self._hash(request, column)
+            for group, table in enumerate(pages.tables):
+                if column >= table.first_held:
+                    self._pool.cache(table.pages[column], (group, digest))
+                    newly_cached.append(table.pages[column])
+            pages.num_cached_columns += 1
+        return newly_cached
+
+    def _is_cached(self, request: CachedRequest, group: int) -> IsCached:
+        cached = self._pool.cached
+        return lambda column: (group, self._hash(request, column)) in cached
+
+    def _hash(self, request: CachedRequest, column: int) -> bytes:
+        """Returns the hash of one of the request's full pages. Each is computed once, and only when it is needed."""
+        hashes = request.pages.hashes
+        while len(hashes) <= column:
+            previous = hashes[-1] if hashes else request.pages.root_hash
+            start = len(hashes) * self._page_size
+            hashes.append(page_hash(previous, request.tokens[start : start + self._page_size]))
+        return hashes[column]
+
+
+def _make_policy(window: int | None, limits: Limits) -> CachePolicy:
+    if window is None:
+        return FullAttentionPolicy(limits.page_size)
+    max_pages = limits.cache.window_pages(window, limits.max_num_batched_tokens)
+    return SlidingWindowPolicy(limits.page_size, window, max_pages)

@@ -1,0 +1,55 @@
+"""What the cache manager keeps for each request."""
+
+from dataclasses import dataclass, field
+from typing import Protocol
+
+
+@dataclass(slots=True)
+class PageTable:
+    """A request's pages in one cache group. Column c holds the tokens from c * page_size on."""
+
+    pages: list[int]
+    first_held: int = 0  # The pages of earlier columns have been released, and may be another request's by now.
+    num_on_device: int = 0  # The device's copy of the table has this many columns.
+
+    @property
+    def held(self) -> list[int]:
+        return self.pages[self.first_held :]
+
+
+@dataclass(slots=True)
+class RequestPages:
+    """Only the manager changes this. The scheduler reads `capacity`, `next_commit` and the counts of pages."""
+
+    root_hash: bytes
+    hashes: list[bytes] = field(default_factory=list)  # Of its first full pages, as far as they have been needed.
+    tables: list[PageTable] = field(default_factory=list)  # One for each group while it runs, and otherwise none.
+    capacity: int = 0  # It can grow to this many tokens without another page.
+    num_hit_columns: int = 0  # It found these in the prefix cache.
+    num_cached_columns: int = 0  # These are in the prefix cache, or have been offered to it.
+    next_commit: int = 0  # Until a row reaches this length, a commit has nothing to do.
+
+    @property
+    def num_held(self) -> int:
+        return sum(len(table.pages) - table.first_held for table in self.tables)
+
+    @property
+    def num_shared(self) -> int:
+        """The number of pages that it holds and did not compute itself."""
+        return sum(max(self.num_hit_columns - table.first_held, 0) for table in self.tables)
+
+    @property
+    def num_own(self) -> int:
+        return self.num_held - self.num_shared
+
+
+class CachedRequest(Protocol):
+    """The part of the scheduler's request that the manager reads."""
+
+    tokens: list[int]
+    num_computed: int
+    slot: int
+    pages: RequestPages
+
+    @property
+    def max_cached_tokens(self) -> int: ...

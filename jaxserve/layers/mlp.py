@@ -1,0 +1,25 @@
+"""The gated MLP."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+
+from jaxserve.layers.linear import FusedLinear, Linear
+from jaxserve.layers.runtime import Parameters, Runtime
+from jaxserve.models.mlp import MlpSpec
+
+
+class Mlp(nnx.Module):
+    def __init__(self, spec: MlpSpec, parameters: Parameters, runtime: Runtime) -> None:
+        self.gate_up = FusedLinear(parameters.under("gate_up"), runtime)
+        self.down = Linear(parameters.under("down"), runtime)
+        self.tp = runtime.mesh.size
+
+    def __call__(
+        self, x: jax.Array, cache: None, inputs: None, lora_mask: jax.Array | None
+    ) -> tuple[jax.Array, None]:
+        """x is [tokens, hidden]. An MLP has no cache, and needs no other inputs."""
+        num_tokens = len(x)
+        gate_up = self.gate_up(x, lora_mask, self.tp).reshape(num_tokens, self.tp, 2, -1).astype(jnp.float32)
+        activated = jax.nn.silu(gate_up[:, :, 0]) * gate_up[:, :, 1]
+        return self.down(activated.astype(x.dtype).reshape(num_tokens, -1), lora_mask), None

@@ -1,0 +1,129 @@
+"""Describes a linear layer: where the checkpoint stores it, and which of its rows or columns each device holds."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal, NamedTuple
+
+import msgspec
+
+from jaxserve.models.weight_format import QuantScheme
+from jaxserve_kernels.quantised.form import BLOCK, RUN, Shape
+from jaxserve_sharding.padding import Span, ceil_div
+
+# Tensor parallelism splits a layer by its outputs (column parallel), by its inputs (row parallel, which ends with an
+# all-reduce), or not at all.
+Split = Literal["output", "input", "none"]
+
+
+class ModuleRows(msgspec.Struct, frozen=True):
+    """Rows of one linear module in the checkpoint, whose tensors are `NAME.weight` and perhaps `NAME.bias`."""
+
+    name: str
+    num_rows: int
+    first_row: int = 0  # Some checkpoints store several projections in one module, such as Q, K and V.
+
+
+class LinearSpec(msgspec.Struct, frozen=True):
+    """One matmul. Its weight is [out_features, in_features], and consists of the rows of `modules`."""
+
+    modules: tuple[ModuleRows, ...]
+    in_features: int
+    split: Split
+    bias: bool = False
+
+    @property
+    def out_features(self) -> int:
+        return sum(module.num_rows for module in self.modules)
+
+
+class ShardPart(NamedTuple):
+    """What a device takes of one module or tensor in the checkpoint, along the axis that is split."""
+
+    name: str
+    span: Span
+    offset: int = 0  # The span counts from this row.
+
+
+Shards = Sequence[Sequence[ShardPart]]  # For each device, its parts, end to end.
+
+
+class Packing(NamedTuple):
+    """The columns of a quantised matrix on one device."""
+
+    columns: int  # With padding.
+    group_size: int
+    gathers: bool = False  # The columns are sorted by group, and an index brings the inputs into that order.
+
+
+@dataclass(frozen=True)
+class ShardedLinear:
+    """A linear layer on a mesh. All of its modules have the same quantisation scheme."""
+
+    spec: LinearSpec
+    shards: Shards
+    scheme: QuantScheme | None = None
+    # The split axis is not in the checkpoint's order, but is sorted by the quantisation groups of this module.
+    ordered_by: str | None = None
+
+    @property
+    def splits_inputs(self) -> bool:
+        return self.spec.split == "input"
+
+    @cached_property
+    def modules(self) -> list[str]:
+        return list(dict.fromkeys(part.name for part in self.shards[0]))
+
+    @cached_property
+    def shard_shape(self) -> tuple[int, int]:
+        """The [out, in] of one device's matrix, before any packing."""
+        size = sum(part.span.size for part in self.shards[0])
+        if self.splits_inputs:
+            return self.spec.out_features, size
+        return size, self.spec.in_features
+
+    @cached_property
+    def packing(self) -> Packing:
+        scheme = self.scheme
+        columns = self.shard_shape[1]
+        if not scheme or not scheme.packed:
+            return Packing(columns, columns)
+
+        group_size = scheme.device_group_size
+        is_sorted = self.splits_inputs and self.ordered_by is not None
+        gathers = bool(scheme.act_order_id) and not is_sorted
+        if self.splits_inputs and gathers and len(self.shards) > 1:
+            # Each shard has some columns of every group. Each such run is padded to a multiple of a small group size.
+            group_size = math.gcd(group_size, RUN)
+            num_groups = ceil_div(self.spec.in_features, scheme.group_size)
+            columns += (group_size - 1) * num_groups
+        elif self.splits_inputs and not gathers:
+            for parts in self.shards:
+                group_size = math.gcd(group_size, *_edges(parts))
+
+        multiple = BLOCK if columns >= 2 * BLOCK else math.lcm(group_size, 4 * RUN)
+        return Packing(ceil_div(columns, multiple) * multiple, group_size, gathers)
+
+    @property
+    def packed_shape(self) -> Shape | None:
+        """The matrix as the kernel for packed weights sees it, or None if it is not packed."""
+        if not self.scheme or not self.scheme.packed:
+            return None
+        has_zeros = not self.scheme.symmetric
+        return Shape(self.shard_shape[0], self.packing.columns, self.scheme.bits, self.packing.group_size, has_zeros)
+
+
+def _edges(parts: Sequence[ShardPart]) -> list[int]:
+    """Lists what a shard's group size must divide, so that no group covers two of the checkpoint's, or padding too."""
+    edges = []
+    start_in_shard = 0
+    for part in parts:
+        span = part.span
+        num_real = span.stop - span.start
+        if num_real:
+            edges += [start_in_shard, span.start]
+        if 0 < num_real < span.size:
+            edges.append(span.stop)
+        start_in_shard += span.size
+    return edges

@@ -1,0 +1,106 @@
+"""Joins a model's spec to the format of its weights, and lists all of those weights."""
+
+import hashlib
+
+import msgspec
+from msgspec.structs import replace
+
+from jaxserve.models.linear import LinearSpec, ModuleRows, ShardPart
+from jaxserve.models.spec import ModelSpec
+from jaxserve.models.weight_format import WeightFormat
+from jaxserve.models.weights import Weights, linear_weights, norm_weights
+from jaxserve_kernels.quantised.form import Shape
+from jaxserve_sharding.padding import even_spans
+from jaxserve_sharding.stages import Stage
+
+
+class ModelConfig(msgspec.Struct, frozen=True):
+    """All that the engine is told of a model."""
+
+    spec: ModelSpec
+    weight_format: WeightFormat = WeightFormat()
+
+    def single_stage(self, tp: int) -> Stage:
+        return Stage(range(len(self.spec.layers)), range(tp))
+
+    def weights(self, stage: Stage) -> Weights:
+        """Lists every array that a pipeline stage holds."""
+        spec = self.spec
+        tp = len(stage.devices)
+        weights: Weights = {}
+        if stage.first:
+            weights |= self._vocabulary_weights("embedding", self._embedding_as_linear(), tp)
+        for prefix, block in spec.blocks(stage.layers):
+            block_weights = norm_weights("pre_norm", block.pre_norm, tp)
+            block_weights |= block.body.weights(tp, self.weight_format)
+            block_weights |= norm_weights("post_norm", block.post_norm, tp)
+            for name, weight in block_weights.items():
+                weights[f"{prefix}.{name}"] = weight
+        if stage.last:
+            weights |= norm_weights("final_norm", spec.final_norm, tp)
+            if self.head_name(stage) == "head":
+                head = self._embedding_as_linear() if spec.tie_word_embeddings else spec.head
+                weights |= self._vocabulary_weights("head", head, tp)
+        return weights
+
+    def head_name(self, stage: Stage) -> str:
+        """Returns the prefix of the head's weights. A stage with the embedding holds no second copy of a tied one."""
+        return "embedding" if self.spec.tie_word_embeddings and stage.first else "head"
+
+    def padded_vocab_size(self, tp: int) -> int:
+        return even_spans(self.spec.vocab_size, tp)[0].size * tp
+
+    def packed_shapes(self, tp: int) -> set[Shape]:
+        """Returns the shapes of the matrices that a device holds packed."""
+        shapes = set()
+        if self.weight_format.has_packed_weights:
+            for weight in self.weights(self.single_stage(tp)).values():
+                if weight.linear and weight.linear.packed_shape:
+                    shapes.add(weight.linear.packed_shape)
+        return shapes
+
+    def checkpoint_shapes(self) -> dict[str, tuple[int, ...]]:
+        """Returns the tensors that a checkpoint of this model would hold if it were not quantised."""
+        shapes: dict[str, tuple[int, ...]] = {}
+        for weight in self._plain_weights().values():
+            for part in weight.shards[0]:
+                shape = list(weight.shape)
+                shape[weight.axis] = part.offset + part.span.stop
+                shapes[part.name] = max(tuple(shape), shapes.get(part.name, ()))
+        return shapes
+
+    def linear_shapes(self) -> dict[str, tuple[int, int]]:
+        """Returns the [out, in] of each linear module in the checkpoint, the head among them unless it is tied."""
+        shapes: dict[str, tuple[int, int]] = {}
+        for name, weight in self._plain_weights().items():
+            if weight.linear and not name.startswith("embedding."):
+                linear = weight.linear.spec
+                for rows in linear.modules:
+                    shape = rows.first_row + rows.num_rows, linear.in_features
+                    shapes[rows.name] = max(shape, shapes.get(rows.name, shape))
+        return shapes
+
+    def describe(self) -> dict[str, str]:
+        """Returns short values that differ between two models that compute differently. LoRA slots do not count."""
+        values = msgspec.structs.asdict(self.spec)
+        values["layers"] = f"{len(self.spec.layers)}, with the digest {_digest(self.spec.layers)}"
+        values["quantization"] = self.weight_format.quantization
+        values["quantised modules"] = _digest(self.weight_format.schemes)
+        return {name: str(value) for name, value in values.items()}
+
+    def _plain_weights(self) -> Weights:
+        return ModelConfig(self.spec).weights(self.single_stage(tp=1))
+
+    def _embedding_as_linear(self) -> LinearSpec:
+        spec = self.spec
+        return LinearSpec((ModuleRows(spec.embedding, spec.vocab_size),), spec.hidden_size, "output")
+
+    def _vocabulary_weights(self, name: str, linear: LinearSpec, tp: int) -> Weights:
+        """The embedding and the head are split along the vocabulary, and take no LoRA."""
+        [rows] = linear.modules
+        shards = [[ShardPart(rows.name, span, rows.first_row)] for span in even_spans(rows.num_rows, tp)]
+        return linear_weights(name, linear, shards, replace(self.weight_format, lora_slots=0))
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(value)).hexdigest()[:12]

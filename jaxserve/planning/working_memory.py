@@ -1,0 +1,46 @@
+"""Estimates the memory that a GPU needs besides the weights and the KV cache."""
+
+from collections.abc import Iterable
+
+from jaxserve.config.settings import Config
+from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.weight_format import ITEM_SIZES
+from jaxserve.planning.limits import Limits
+from jaxserve_kernels.quantised.form import Shape
+from jaxserve_sharding.memory import GIB
+
+GPU_HEADROOM = GIB // 2  # For the gaps between allocations, and for the scratch space of the compiler and libraries.
+
+
+def uncounted_bytes(config: Config, model: ModelConfig, dtype: str, limits: Limits) -> int:
+    """Returns what the compiler's count leaves out: headroom, and the hidden states between pipeline stages."""
+    pp = config.pipeline_parallel_size
+    num_tokens = 0
+    if pp > 1:
+        num_tokens += (pp + 1) * limits.max_num_batched_tokens
+    if pp > 1 and config.nnodes > 1:  # The receiving side of a transfer keeps a blank array for each bucket.
+        num_tokens += sum(limits.token_buckets) // config.tensor_parallel_size
+    return GPU_HEADROOM + num_tokens * model.spec.hidden_size * ITEM_SIZES[dtype]
+
+
+def estimate_working_bytes(config: Config, model: ModelConfig, dtype: str, limits: Limits) -> int:
+    """Stands in for the compiler's count where nothing is compiled. The factors are fitted to that count."""
+    tp = config.tensor_parallel_size
+    item_size = ITEM_SIZES[dtype]
+    num_tokens = limits.max_num_batched_tokens
+    local_vocab = model.padded_vocab_size(tp) // tp
+
+    hidden_states = num_tokens * model.spec.hidden_size * item_size
+    page_tables = limits.cache.num_groups * limits.page_table_width
+    slot_state = 4 * (limits.max_num_seqs + 1) * (2 * local_vocab + page_tables)
+    activations = max(
+        block.body.activation_bytes(tp, num_tokens, item_size, model.weight_format) for _, block in model.spec.blocks()
+    )
+    unpacked_matrix = _largest_matrix(model.packed_shapes(tp)) * item_size
+    logits = 4 * local_vocab * (4 * limits.max_sample_rows + limits.prompt_logprob_rows)
+    counted = hidden_states + slot_state + activations + unpacked_matrix + logits
+    return counted + uncounted_bytes(config, model, dtype, limits)
+
+
+def _largest_matrix(shapes: Iterable[Shape]) -> int:
+    return max((shape.out * shape.columns for shape in shapes), default=0)
