@@ -1,5 +1,6 @@
 """The engine process: `python -m jaxserve.engine SOCKET PARENT`, which only the supervisor starts."""
 
+import contextlib
 import ctypes
 import faulthandler
 import os
@@ -27,17 +28,20 @@ def main() -> None:
     end_with(int(sys.argv[2]))
     allow_many_open_files()  # A converted checkpoint can come as thousands of them.
     from jaxserve.ipc.framing import Link, LinkClosed, PeerLost
-    from jaxserve.ipc.messages import decode_to_engine
+    from jaxserve.ipc.messages import PeerDisconnected, decode_to_engine
 
+    link = Link(socket.socket(fileno=int(sys.argv[1])), decode_to_engine)
     status = 0
     try:
         from jaxserve.engine.main import serve  # Imports JAX, which a spare engine does before it is needed.
 
-        serve(Link(socket.socket(fileno=int(sys.argv[1])), decode_to_engine))
+        serve(link)
     except LinkClosed:
         pass
     except PeerLost as lost:
         print(f"PeerLost: {lost}")
+        with contextlib.suppress(LinkClosed):
+            link.send(PeerDisconnected())
         status = 1
     except BaseException:
         traceback.print_exc()

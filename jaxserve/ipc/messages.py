@@ -144,6 +144,7 @@ class Progress(msgspec.Struct, tag=True):
     total: int = 0
     kernel: str | None = None  # On trial: if the engine dies or hangs now, this kernel is to blame.
     deadline: float = 1800  # Seconds until the next message, after which the engine counts as hung.
+    collective: bool = False  # The phase tests a collective, which is to blame if the engine crashes or hangs now.
 
 
 class Notice(msgspec.Struct, tag=True):
@@ -236,10 +237,14 @@ class Heartbeat(msgspec.Struct, tag=True):
     """Takes the place of reports while the engine has nothing to do."""
 
 
+class PeerDisconnected(msgspec.Struct, tag=True):
+    """The engine is about to exit, because its link to the engine of another host broke."""
+
+
 Command = EngineRequest | Abort | LoraAdapter | UnloadLora | Vocabulary
 ToEngine = Start | SelfTest | AotCompile | Command
 StartupReply = Ready | SelfTestResult | AotCompileResult | StartupFailure  # To the first message.
-FromEngine = Progress | Notice | StartupReply | EngineOutput | Heartbeat
+FromEngine = Progress | Notice | StartupReply | EngineOutput | Heartbeat | PeerDisconnected
 
 HEADER = struct.Struct("<I")
 DESCRIPTORS_A_SEND = 200  # Linux passes at most 253 in one call.

@@ -20,6 +20,7 @@ from jaxserve.ipc.messages import (
     EngineOutput,
     FromEngine,
     Notice,
+    PeerDisconnected,
     Progress,
     StartupFailure,
     StartupReply,
@@ -59,6 +60,8 @@ class EngineProcess:
         self._relay = asyncio.create_task(self._relay_output())
         self._oom_kills = count_oom_kills()
         self._silence = 0.0
+        self._serving = False
+        self._lost_peer = False
         self.progress = Progress("starting the engine", deadline=300)
         self.heard = time.monotonic()  # When its last message came.
 
@@ -131,6 +134,7 @@ class EngineProcess:
                 if isinstance(message, EngineOutput):
                     on_report(message)
 
+        self._serving = True
         self.progress = Progress("serving", deadline=step_timeout)
         return await self._unless_dead(listen(), math.inf)  # The deadline of a step is short enough.
 
@@ -151,6 +155,9 @@ class EngineProcess:
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
         self._silence, self.heard = 0, time.monotonic()
+        if isinstance(message, PeerDisconnected):
+            self._lost_peer = True
+            return await self._receive()
         return message
 
     async def _unless_dead(self, listen: Coroutine[Any, Any, T | None], most_stopped: float) -> T | EngineCrash:
@@ -174,7 +181,7 @@ class EngineProcess:
             children.send_signal(self._process, signal.SIGUSR2)  # It prints its stack, if it can.
         await self._wait(0.3 if hung else 2)
         stage, status, name = self.progress.phase, self._process.returncode, None
-        if hung and stage == "serving":
+        if hung and self._serving:
             how = f"finished no step in {self.progress.deadline:g} s (--step-timeout)"
         elif hung:
             how = f"hung for {self.progress.deadline:g} s"
@@ -187,7 +194,15 @@ class EngineProcess:
             how = f"exited with status {status}"
         # A warning that the engine outlived is not what killed it.
         recent = [line for when, line in self._last_lines if when > self.heard - 1]
-        sign = read_signs(stage, name, recent, gpu=self._gpu, hung=hung, oom_kill=count_oom_kills() > self._oom_kills)
+        sign = read_signs(
+            name,
+            recent,
+            gpu=self._gpu,
+            oom_kill=count_oom_kills() > self._oom_kills,
+            lost_peer=self._lost_peer,
+            in_collective=self.progress.collective,
+            hung_in_step=hung and self._serving,
+        )
         return EngineCrash(stage, how, sign, [line for _, line in self._last_lines], self.progress.kernel, hung)
 
     async def _wait(self, seconds: float) -> None:

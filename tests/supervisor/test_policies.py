@@ -42,17 +42,22 @@ from jaxserve.supervisor.restart_policy import RestartPolicy
     ],
 )
 def test_a_known_sign_gives_its_cause(signal, line, sign):
-    assert signatures.read_signs("serving", signal, line.split("\n"), gpu=True, hung=False, oom_kill=False) == sign
+    assert signatures.read_signs(signal, line.split("\n"), gpu=True, oom_kill=False) == sign
 
 
 def test_the_host_is_out_of_memory_if_the_kernel_killed_or_there_is_no_gpu():
-    assert (
-        signatures.read_signs("serving", "SIGKILL", [], gpu=True, hung=False, oom_kill=True) == signatures.HOST_MEMORY
-    )
+    assert signatures.read_signs("SIGKILL", [], gpu=True, oom_kill=True) == signatures.HOST_MEMORY
     lines = ["RESOURCE_EXHAUSTED: Out of memory allocating 9 bytes"]
-    assert (
-        signatures.read_signs("compiling", None, lines, gpu=False, hung=False, oom_kill=False) == signatures.HOST_MEMORY
-    )
+    assert signatures.read_signs(None, lines, gpu=False, oom_kill=False) == signatures.HOST_MEMORY
+
+
+@pytest.mark.parametrize(
+    ("kind", "signature"),
+    [("lost_peer", signatures.PEER_LOST), ("in_collective", signatures.COLLECTIVE), ("hung_in_step", signatures.HANG)],
+)
+def test_what_the_engine_was_doing_gives_the_cause_unless_cuda_names_one(kind, signature):
+    assert signatures.read_signs(None, ["RuntimeError: any words"], gpu=True, **{kind: True}) == signature
+    assert signatures.read_signs(None, ["ECC_UNCORRECTABLE"], gpu=True, **{kind: True}) == signatures.HARDWARE
 
 
 def test_the_termination_log_keeps_the_cause_within_what_kubernetes_reads_and_is_never_created(tmp_path, monkeypatch):

@@ -53,7 +53,7 @@ Notify = Callable[[FromEngine], None]
 
 def check_all_reduce(mesh: Mesh, dtype: str, options: dict[str, Any], notify: Notify) -> None:
     """Every device must end up with the right sum. The numbers are small integers, which 16 bits hold exactly."""
-    notify(Progress("checking the all-reduce", deadline=DEADLINE))
+    notify(Progress("checking the all-reduce", deadline=DEADLINE, collective=True))
     add_up, on_gpu = _add_up(mesh, dtype, options), devices.capability(mesh.local_devices[0]) is not None
     for width in _ALL_REDUCE_WIDTHS[: None if on_gpu else 1]:
         parts = np.random.default_rng(0).integers(1, 4, (mesh.size, width), np.int8)
@@ -68,7 +68,7 @@ def check_all_reduce(mesh: Mesh, dtype: str, options: dict[str, Any], notify: No
 
 def report_bandwidth(mesh: Mesh, config: Config, options: dict[str, Any], notify: Notify) -> None:
     """Across the devices of all hosts. The figure is the bus bandwidth of nccl-tests, which compares with a link's."""
-    notify(Progress("timing the all-reduce between hosts", deadline=DEADLINE))
+    notify(Progress("timing the all-reduce between hosts", deadline=DEADLINE, collective=True))
     on_gpu = devices.capability(mesh.local_devices[0]) is not None
     part, add_up = np.ones((1, 2**24 if on_gpu else 2**19), np.float32), _add_up(mesh, "float32", options)
     parts = jax.make_array_from_callback((mesh.size, part.size), sharding(mesh, "mlp"), lambda _: part)

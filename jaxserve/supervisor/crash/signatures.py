@@ -70,8 +70,8 @@ _IN_OUTPUT = [
     (DEVICE_MEMORY, r"RESOURCE_EXHAUSTED|OUT_OF_MEMORY|[Oo]ut of memory|STATUS_ALLOC_FAILED"),
     (SHARED_MEMORY, r"/dev/shm/nccl"),
     (CUBLAS, r"CUBLAS_STATUS_|cublas\w* (error|failed)"),
-    (PEER_LOST, r"PeerLost|Gloo .* failed|ncclRemoteError|remote process exited|JAX distributed service detected"),
-    (COLLECTIVE, r"NCCL (operation|error)|nccl\w+Error|Termination timeout for|all-reduce gave wrong sums"),
+    (PEER_LOST, r"Gloo .* failed|ncclRemoteError|remote process exited|JAX distributed service detected"),
+    (COLLECTIVE, r"NCCL (operation|error)|nccl\w+Error|Termination timeout for"),
     (IMPORT, r"^(ModuleNotFound|Import)Error|No module named"),
 ]
 _BY_SIGNAL = {"SIGFPE": CUBLAS, "SIGBUS": SHARED_MEMORY, "SIGILL": INSTRUCTION}
@@ -79,17 +79,24 @@ _FROM_OUTSIDE = ("SIGKILL", "SIGTERM", "SIGINT", "SIGHUP")
 
 
 def read_signs(
-    stage: str, signal: str | None, lines: Sequence[str], *, gpu: bool, hung: bool, oom_kill: bool
+    signal: str | None,
+    lines: Sequence[str],
+    *,
+    gpu: bool,
+    oom_kill: bool = False,
+    lost_peer: bool = False,
+    in_collective: bool = False,
+    hung_in_step: bool = False,
 ) -> CrashSignature:
     """`oom_kill` says that the kernel has killed something for lack of memory since the engine began."""
     if signal in _FROM_OUTSIDE:
         return HOST_MEMORY if oom_kill and signal == "SIGKILL" else OUTSIDE
     text = "\n".join(lines)
     for sign, pattern in _IN_OUTPUT:
-        if re.search(pattern, text, re.M):
+        if re.search(pattern, text, re.M) or (lost_peer and sign is PEER_LOST):
             return HOST_MEMORY if sign is DEVICE_MEMORY and not gpu else sign
     if signal in _BY_SIGNAL and (gpu or signal != "SIGFPE"):
         return _BY_SIGNAL[signal]
-    if "all-reduce" in stage:
+    if in_collective:
         return COLLECTIVE
-    return HANG if hung and stage == "serving" else UNKNOWN
+    return HANG if hung_in_step else UNKNOWN
