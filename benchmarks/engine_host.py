@@ -16,7 +16,8 @@ import stand_in
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.config import speculative
 from jaxserve.config.settings import Config
-from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start, frame
+from jaxserve.ipc.framing import frame
+from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start
 from jaxserve.supervisor.environment import engine_environment
 
 STEPS = 256  # In a round, and the length of each reply in a case with turnover.

@@ -13,20 +13,17 @@ import msgspec
 from jaxserve.grammars import lark
 from jaxserve.grammars.matching import open_vocabulary
 from jaxserve.grammars.spec import CPU_SECONDS, GrammarSpec
-from jaxserve.ipc.messages import HEADER, Vocabulary, frame
+from jaxserve.ipc.framing import BlockingReader, frame
+from jaxserve.ipc.messages import Vocabulary
 
 MOST_MEMORY = 2 * 2**30
 STACK = 2**20  # Less than any thread of an engine has.
 
 
-def receive() -> bytes:
-    header = sys.stdin.buffer.read(HEADER.size)
-    return header and sys.stdin.buffer.read(HEADER.unpack(header)[0])
-
-
 def serve() -> None:
-    tokenizer = open_vocabulary(msgspec.msgpack.decode(receive(), type=Vocabulary))
-    while message := receive():
+    messages = iter(BlockingReader(sys.stdin.fileno(), bytes))
+    tokenizer = open_vocabulary(msgspec.msgpack.decode(next(messages), type=Vocabulary))
+    for message in messages:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal ends the process.
         sys.stdout.buffer.write(frame(lark.write(msgspec.msgpack.decode(message, type=GrammarSpec), tokenizer)))
         sys.stdout.buffer.flush()

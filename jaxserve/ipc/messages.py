@@ -1,7 +1,5 @@
 """What the front end and the engine say to each other: typed MessagePack, each message behind its length."""
 
-import struct
-
 import msgspec
 
 from jaxserve.config.settings import Config
@@ -246,12 +244,5 @@ ToEngine = Start | SelfTest | AotCompile | Command
 StartupReply = Ready | SelfTestResult | AotCompileResult | StartupFailure  # To the first message.
 FromEngine = Progress | Notice | StartupReply | EngineOutput | Heartbeat | PeerDisconnected
 
-HEADER = struct.Struct("<I")
-DESCRIPTORS_A_SEND = 200  # Linux passes at most 253 in one call.
 decode_to_engine = msgspec.msgpack.Decoder(ToEngine).decode
 decode_from_engine = msgspec.msgpack.Decoder(FromEngine).decode
-
-
-def frame(message: msgspec.Struct | str) -> bytes:
-    body = msgspec.msgpack.encode(message)
-    return HEADER.pack(len(body)) + body

@@ -14,9 +14,8 @@ from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
 from jaxserve.ipc import messages
+from jaxserve.ipc.framing import MAX_DESCRIPTORS_PER_SEND, frame, read_frame
 from jaxserve.ipc.messages import (
-    DESCRIPTORS_A_SEND,
-    HEADER,
     EngineOutput,
     FromEngine,
     Notice,
@@ -101,14 +100,14 @@ class EngineProcess:
     def send(self, message: ToEngine) -> None:
         """Never blocks. What is sent to a dead engine is lost, and whoever listens hears of the death."""
         if not self._writer.is_closing():
-            self._writer.write(messages.frame(message))
+            self._writer.write(frame(message))
 
     def send_with_descriptors(self, message: ToEngine, descriptors: Sequence[int]) -> None:
         """Sends the first message with copies of these open files. One byte of it carries each batch."""
-        data = messages.frame(message)
+        data = frame(message)
         try:
-            for first in range(0, len(descriptors), DESCRIPTORS_A_SEND):
-                socket.send_fds(self._socket, [data[:1]], descriptors[first : first + DESCRIPTORS_A_SEND])
+            for first in range(0, len(descriptors), MAX_DESCRIPTORS_PER_SEND):
+                socket.send_fds(self._socket, [data[:1]], descriptors[first : first + MAX_DESCRIPTORS_PER_SEND])
                 data = data[1:]
         except OSError as error:
             log.warning("the engine could not be given the checkpoint's files: %s", error)
@@ -150,8 +149,7 @@ class EngineProcess:
     async def _receive(self) -> FromEngine | None:
         """None once the engine has closed its socket, which it does only by ending."""
         try:
-            [size] = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-            message: FromEngine = messages.decode_from_engine(await self._reader.readexactly(size))
+            message: FromEngine = messages.decode_from_engine(await read_frame(self._reader))
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
         self._silence, self.heard = 0, time.monotonic()

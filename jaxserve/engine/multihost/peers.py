@@ -74,7 +74,7 @@ class Peers:
 
     def _await(self, link: Link[Command]) -> list[Any]:
         """For as long as it takes: a host that hangs is found by its own supervisor."""
-        while not (arrived := link.receive(wait=2, most=1)):
+        while not (arrived := link.receive(wait=2, limit=1)):
             self._tell(Progress("waiting for the other engines"))
         assert isinstance(arrived[0], _Values)
         return arrived[0].values

@@ -11,7 +11,8 @@ from functools import partial
 import msgspec
 
 from jaxserve.grammars.spec import CPU_SECONDS, Fault, GrammarSpec, Verdict
-from jaxserve.ipc.messages import HEADER, Vocabulary, frame
+from jaxserve.ipc.framing import frame, read_frame
+from jaxserve.ipc.messages import Vocabulary
 from jaxserve.supervisor import children
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InternalError, UnavailableError
@@ -124,8 +125,7 @@ async def _ask(process: Process, outline: GrammarSpec) -> Verdict | None:
 async def _read_verdict(process: Process) -> Verdict | None:
     assert process.stdout
     try:
-        [size] = HEADER.unpack(await process.stdout.readexactly(HEADER.size))
-        verdict: Verdict = _decode(await process.stdout.readexactly(size))
+        verdict: Verdict = _decode(await read_frame(process.stdout))
     except asyncio.IncompleteReadError:
         return None
     return verdict

@@ -14,8 +14,8 @@ import msgspec
 
 from jaxserve.config.settings import SECRET_VARIABLE, Config
 from jaxserve.errors import StartupError
-from jaxserve.ipc import messages
-from jaxserve.ipc.messages import HEADER, Start, StartupFailure
+from jaxserve.ipc.framing import FrameTooLarge, frame, read_frame
+from jaxserve.ipc.messages import Start, StartupFailure
 from jaxserve.supervisor.crash.report import EngineCrash
 
 BEAT_SECONDS = 0.5
@@ -127,7 +127,7 @@ class Channel:
     def send(self, message: Message | _Proof | _Beat) -> None:
         """Never blocks. Whoever receives hears of a broken link."""
         if not self._writer.is_closing():
-            self._writer.write(messages.frame(message))
+            self._writer.write(frame(message))
 
     async def receive(self) -> Message:
         while isinstance(message := await self._next(), _Beat | _Proof):
@@ -149,13 +149,11 @@ class Channel:
 
     async def _next(self) -> Message | _Proof | _Beat:
         try:
-            [size] = HEADER.unpack(await self._reader.readexactly(HEADER.size))
-            if size > (_MESSAGE_BYTES if self._trusted else _HANDSHAKE_BYTES):
-                raise LinkLost("does not lead to jaxserve")
-            message: Message | _Proof | _Beat = _decode(await self._reader.readexactly(size))
+            max_bytes = _MESSAGE_BYTES if self._trusted else _HANDSHAKE_BYTES
+            message: Message | _Proof | _Beat = _decode(await read_frame(self._reader, max_bytes))
         except (asyncio.IncompleteReadError, OSError):
             raise LinkLost(self._lost) from None
-        except (msgspec.DecodeError, UnicodeError):
+        except (FrameTooLarge, msgspec.DecodeError, UnicodeError):
             raise LinkLost("does not lead to jaxserve") from None
         self._silence, self.heard = 0, self.heard + 1
         return message
