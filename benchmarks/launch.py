@@ -7,41 +7,43 @@ import re
 import resource
 import statistics
 import sys
-from collections.abc import AsyncIterator
+import tempfile
+from collections.abc import AsyncIterator, Callable
+from pathlib import Path
 from typing import Any
+
+from server_process import ServerProcess
 
 from jaxserve import AsyncClient
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+_POLL_SECONDS = 0.02
 
-class Server:
+
+class BenchmarkServer(ServerProcess):
+    """A server with an asyncio client. `launched` sets these attributes once it is ready."""
+
     client: AsyncClient
-    url: str
-    address: str
-    pid: int
+    url: str  # Of the HTTP port.
+    address: str  # Of the gRPC port.
 
-    def __init__(self, log: asyncio.StreamReader, echo: bool) -> None:
-        self.log = ""
-        self._echo = echo
-        self._reader = asyncio.create_task(self._read(log))
-
-    async def _read(self, log: asyncio.StreamReader) -> None:
-        async for line in log:
-            self.log += line.decode()
-            if self._echo:
-                print(line.decode(), end="", file=sys.stderr)
-
-    async def found(self, pattern: str, count: int = 1) -> Any:
-        """Waits for the log's `count`th match."""
-        while len(matches := re.findall(pattern, self.log)) < count:
-            if self._reader.done():
+    async def wait_until(self, condition: Callable[[], bool]) -> None:
+        """Polls `condition`. If the server ends first, the benchmark exits with the end of the log."""
+        while not condition():
+            if self.ended:
                 raise SystemExit(f"the server ended:\n{self.log[-3000:]}")
-            await asyncio.sleep(0.02)
-        return matches[count - 1]
+            await asyncio.sleep(_POLL_SECONDS)
+
+    async def wait_for_log(self, pattern: str, count: int = 1) -> Any:
+        """Waits for the log's `count`th match, and returns it as `re.findall` does."""
+        await self.wait_until(lambda: len(re.findall(pattern, self.log)) >= count)
+        return re.findall(pattern, self.log)[count - 1]
 
     async def engine_pid(self, count: int) -> int:
-        return int(await self.found(r"engine ready \(pid (\d+)", count))
+        """Waits for the `count`th engine to become ready, and returns its process id."""
+        await self.wait_until(lambda: len(self.engine_pids()) >= count)
+        return self.engine_pids()[count - 1]
 
 
 @contextlib.asynccontextmanager
@@ -52,28 +54,43 @@ async def launched(
     *,
     echo: bool = False,
     open_files: int = 0,
-) -> AsyncIterator[Server]:
-    process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "jaxserve", "serve", *arguments, "--host=127.0.0.1", "--port=0", "--grpc-port=0"),
-        env=os.environ | (env or {}) | ({"JAX_COMPILATION_CACHE_DIR": cache} if cache else {}),
-        stdout=asyncio.subprocess.DEVNULL,
-        stderr=asyncio.subprocess.PIPE,
-    )
-    assert process.stderr
-    try:
-        if open_files:  # The server takes far longer than this to look at its limit.
-            resource.prlimit(process.pid, resource.RLIMIT_NOFILE, (open_files, open_files))
-        server = Server(process.stderr, echo)
-        address, http = await server.found(r"gRPC on (\S+), HTTP on (\S+)")
-        server.client, server.url = AsyncClient(address), f"http://{http}"
-        server.address, server.pid = address, process.pid
-        async with server.client:
-            yield server
-    finally:
-        if process.returncode is None:
-            process.terminate()
-        await process.wait()
+) -> AsyncIterator[BenchmarkServer]:
+    """Runs a server for the length of the block, and then drains it.
+
+    `cache` is its compile cache, `echo` copies its log to stderr, and `open_files` lowers its limit on those.
+    """
+    environment = os.environ | (env or {})
+    if cache:
+        environment["JAX_COMPILATION_CACHE_DIR"] = cache
+    listening = ["--host=127.0.0.1", "--port=0", "--grpc-port=0"]
+    with tempfile.TemporaryDirectory() as folder:
+        server = BenchmarkServer([*arguments, *listening], Path(folder, "log"), env=environment)
+        echo_task = asyncio.create_task(_echo_log(server)) if echo else None
+        try:
+            if open_files:  # The server takes far longer than this to look at its limit.
+                resource.prlimit(server.pid, resource.RLIMIT_NOFILE, (open_files, open_files))
+            await server.wait_until(lambda: server.is_ready)
+            server.address, http_address = server.addresses()
+            server.url = f"http://{http_address}"
+            server.client = AsyncClient(server.address)
+            async with server.client:
+                yield server
+        finally:
+            server.process.terminate()
+            await asyncio.to_thread(server.process.wait)
+            if echo_task:
+                await echo_task
+
+
+async def _echo_log(server: ServerProcess) -> None:
+    """Copies the log to stderr until the server has ended."""
+    with server.log_path.open(errors="replace") as log:
+        while not server.ended:
+            sys.stderr.write(log.read())
+            await asyncio.sleep(0.2)
+        sys.stderr.write(log.read())
 
 
 def spread(values: list[float], digits: int = 0) -> str:
+    """Formats the median, with the range in brackets."""
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"

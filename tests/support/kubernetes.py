@@ -49,8 +49,9 @@ def full_name(pod):
 
 
 def command_and_environment(pod):
-    """As the kubelet works them out."""
-    [container], environment = pod["spec"]["containers"], {}
+    """Returns the pod's command and its variables, as the kubelet would resolve them."""
+    [container] = pod["spec"]["containers"]
+    environment = {}
     for variable in container["env"]:
         source = variable.get("valueFrom", {})
         if secret := source.get("secretKeyRef"):

@@ -14,7 +14,7 @@ from tests.support.servers import until
 
 
 class Sandbox:
-    """Namespaces of its own, which end with the process that holds them."""
+    """A set of Linux namespaces, which end with the process that holds them."""
 
     def __init__(self, setup="true"):
         command = ["unshare", "--net", "--uts", "--mount", "sh", "-ec", f"ip link set lo up; {setup}; echo; exec cat"]
@@ -30,14 +30,19 @@ class Sandbox:
 
 
 class Node(Sandbox):
+    """A stand-in for a Kubernetes node: a bridge, and a hosts file in place of cluster DNS."""
+
     def __init__(self, folder):
         super().__init__("ip link add br0 type bridge; ip address add 10.77.0.1/24 dev br0; ip link set br0 up")
-        self.folder, self.pods = folder, []
+        self.folder = folder
+        self.pods = []
         (folder / "hosts").write_text("127.0.0.1 localhost\n")
 
     def start(self, manifest):
-        """Each pod gets a new address, as in a cluster, and its name follows."""
-        address, name, hosts = f"10.77.0.{len(self.pods) + 10}", full_name(manifest), self.folder / "hosts"
+        """Starts a pod at a new address, as a cluster does, and points its host name there."""
+        address = f"10.77.0.{len(self.pods) + 10}"
+        name = full_name(manifest)
+        hosts = self.folder / "hosts"
         others = [line for line in hosts.read_text().splitlines() if name not in line]
         hosts.write_text("\n".join([*others, f"{address} {name}", ""]))
         self.pods.append(Pod(self, manifest, address))
@@ -61,10 +66,15 @@ class Node(Sandbox):
 
 
 class Pod(Sandbox):
+    """One running pod, whose liveness probe is polled as a kubelet would."""
+
     def __init__(self, node, manifest, address):
-        name, [self.container] = manifest["metadata"]["name"], manifest["spec"]["containers"]
+        name = manifest["metadata"]["name"]
+        [self.container] = manifest["spec"]["containers"]
         super().__init__(f"mount --bind {node.folder / 'hosts'} /etc/hosts; hostname {name}")
-        self.node, self.address, self.cable = node, address, f"veth{len(node.pods)}"
+        self.node = node
+        self.address = address
+        self.cable = f"veth{len(node.pods)}"
         node.run(f"ip link add {self.cable} type veth peer name eth0 netns {self.holder.pid}")
         self.plug(True)
         self.run(f"ip address add {address}/24 dev eth0; ip link set eth0 up")
@@ -79,7 +89,8 @@ class Pod(Sandbox):
         with self._log.open("w") as log:
             self.process = subprocess.Popen([*self.enter, *command], env=environment, stdout=log, stderr=log)
         until(lambda: self.passes("startupProbe") or self.process.poll() is not None)
-        self.failed_liveness, self._closing = 0, threading.Event()
+        self.failed_liveness = 0
+        self._closing = threading.Event()
         self._kubelet = threading.Thread(target=self._probe_liveness)
         self._kubelet.start()
 
@@ -88,7 +99,7 @@ class Pod(Sandbox):
         return self._log.read_text()
 
     def plug(self, plugged):
-        """Unplugged, its packets vanish without an error, and a probe from its own node still gets through."""
+        """Connects or cuts the pod's link. Cut, it drops packets silently, but its own node's probes get through."""
         self.node.run(f"ip link set {self.cable} master br0 up")
         self.node.run(f"ip link set {self.cable} type bridge_slave isolated {'off' if plugged else 'on'}")
 
@@ -115,7 +126,9 @@ class Pod(Sandbox):
     def close(self):
         if self.holder.poll() is None:
             self.stop_probing()
-            self.node.run(f"ip link delete {self.cable}")  # First, so that it goes without a word, as a node does.
+            self.node.run(
+                f"ip link delete {self.cable}"
+            )  # First, so that the pod vanishes silently, as a failed node does.
             self.process.kill()
             self.process.wait()
             super().close()

@@ -1,4 +1,4 @@
-"""Real `jaxserve` processes on loopback, and the means to watch them."""
+"""Real `jaxserve` processes on loopback, and helpers that watch them."""
 
 import collections
 import contextlib
@@ -18,6 +18,7 @@ import openai
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from prometheus_client.parser import text_string_to_metric_families
+from server_process import ServerProcess
 
 from jaxserve import Client
 from jaxserve.supervisor.multihost.ports import reserve_port
@@ -41,7 +42,7 @@ def until(condition, seconds=120):
     """Waits for something that must happen. The limit only keeps a failure from hanging."""
     deadline = time.monotonic() + seconds
     while not (result := condition()):
-        assert time.monotonic() < deadline, "waited in vain"
+        assert time.monotonic() < deadline, "timed out"
         time.sleep(0.02)
     return result
 
@@ -52,7 +53,7 @@ def alive(pid):
 
 
 def environment(changes):
-    """This process's variables with these changes. A value of None removes one."""
+    """Returns this process's variables with these changes. A value of None removes one."""
     return {name: value for name, value in (os.environ | (changes or {})).items() if value is not None}
 
 
@@ -62,7 +63,7 @@ def jaxserve(*arguments, env=None, **options):
 
 
 def as_stranger():
-    """The words that run a command as a user with no passwd entry, who owns our files but has none of root's powers."""
+    """Returns a prefix that runs a command as a user with no passwd entry, who owns our files but is not root."""
     prefix = ["unshare", "--user", "--map-user=54321", "--map-group=54321"]
     if not shutil.which("unshare") or subprocess.run([*prefix, "true"], capture_output=True).returncode:
         pytest.skip("needs unshare, and user namespaces")
@@ -71,7 +72,7 @@ def as_stranger():
 
 @contextlib.contextmanager
 def read_only(folder):
-    """For a command that runs `as_stranger`."""
+    """Makes a folder read-only. Root ignores that, so the command must run `as_stranger`."""
     subprocess.run(["chmod", "-R", "a-w", folder], check=True)
     try:
         yield
@@ -80,67 +81,66 @@ def read_only(folder):
 
 
 def reserved_port():
-    """A port that refuses connections, and that the kernel gives only to a server that asks for it by its number."""
+    """Returns a port that refuses connections, and that Linux gives only to a server that asks for it by number."""
     _reservations.append(reserve_port("127.0.0.1"))
     return _reservations[-1].getsockname()[1]
 
 
 def in_engine(folder, code, server_code="pass"):
-    """The environment in which an engine first runs `code`, and the command that starts it runs `server_code`."""
+    """Returns variables with which an engine first runs `code`, and its parent first runs `server_code`."""
     folder.mkdir(parents=True, exist_ok=True)
-    engine, server = (textwrap.indent(textwrap.dedent(each), "    ") for each in (code, server_code))
+    engine = textwrap.indent(textwrap.dedent(code), "    ")
+    server = textwrap.indent(textwrap.dedent(server_code), "    ")
     (folder / "sitecustomize.py").write_text(
         f"import sys\nif 'jaxserve.engine' in sys.orig_argv:\n{engine}\nelif 'jaxserve' in sys.orig_argv:\n{server}"
     )
     return {"PYTHONPATH": str(folder)}
 
 
-class Server:
+class Server(ServerProcess):
+    """A server on a test checkpoint. Its engines first run `engine_code`, and its front end `server_code`."""
+
     def __init__(
         self, folder, model, *flags, engine_code="pass", server_code="", env=None, small=True, prefix=(), cwd=None
     ):
         folder.mkdir()
-        self._log, self.termination_log = folder / "log", folder / "termination-log"
+        self.termination_log = folder / "termination-log"
         self.termination_log.touch()
         server_code = textwrap.dedent(server_code) + (
             f"\nfrom jaxserve.supervisor.crash import report\nreport.TERMINATION_LOG = {str(self.termination_log)!r}"
         )
         model = CHECKPOINTS / model if (CHECKPOINTS / model).exists() else model
         defaults = [f"--{name}={value}" for name, value in SMALL.items()] if small else ["--device=cpu"]
-        with self._log.open("w") as log:
-            self.process = subprocess.Popen(
-                [*prefix, *JAXSERVE, "serve", str(model), "--port=0", "--grpc-port=0", *defaults, *map(str, flags)],
-                env=environment(env) | in_engine(folder, engine_code, server_code),
-                cwd=cwd,
-                stdout=log,
-                stderr=log,
-            )
+        super().__init__(
+            [str(model), *defaults, *map(str, flags)],
+            folder / "log",
+            env=environment(env) | in_engine(folder, engine_code, server_code),
+            prefix=prefix,
+            cwd=cwd,
+        )
         self.client = None
 
-    @property
-    def log(self):
-        return self._log.read_text()
-
     def ready(self):
-        until(lambda: "Ready." in self.log or self.process.poll() is not None, 500)
-        assert "Ready." in self.log, self.log
-        self.address, self.http_address = re.search(r"gRPC on (\S+), HTTP on (\S+)", self.log).groups()
+        """Waits until the server is ready, connects `client` to it, and returns the server."""
+        until(lambda: self.is_ready or self.ended, 500)
+        assert self.is_ready, self.log
+        self.address, self.http_address = self.addresses()
         self.client = Client(self.address)
         return self
 
     def following(self):
-        """For a host other than rank 0, once its port is open."""
+        """Waits until a follower's HTTP port is open, and returns the server."""
         self.http_address = until(lambda: re.search(r"/live on (\S+)", self.log))[1]
         return self
 
     def error(self):
-        """Its exit status and its last two lines."""
+        """Waits for the server to exit, and returns its status and its last two lines."""
         return self.process.wait(120), *self.log.splitlines()[-2:]
 
     @property
     def engine_pid(self):
-        """Of the last engine to become ready."""
-        return int(re.findall(r"engine ready \(pid (\d+)", self.log)[-1])
+        """The process id of the last engine to become ready."""
+        return self.engine_pids()[-1]
 
     def children(self):
         listed = subprocess.run(["ps", "-o", "pid=", "--ppid", str(self.process.pid)], capture_output=True, text=True)
@@ -156,7 +156,7 @@ class Server:
         return openai.OpenAI(base_url=f"http://{self.http_address}/v1", api_key="none", max_retries=0)
 
     def http(self, method, route, body=None, headers=()):
-        """The status, headers and body, with no library's help."""
+        """Sends a plain HTTP request, and returns the status, the headers and the body."""
         with contextlib.closing(http.client.HTTPConnection(self.http_address)) as connection:
             connection.request(method, route, json.dumps(body) if isinstance(body, dict) else body, dict(headers))
             reply = connection.getresponse()
@@ -171,7 +171,7 @@ class Server:
         return [sample for family in families for sample in family.samples]
 
     def metrics(self):
-        """Each name's sum over its labels."""
+        """Returns each metric's sum over its labels."""
         totals = collections.Counter()
         for sample in self.samples():
             totals[sample.name] += sample.value
