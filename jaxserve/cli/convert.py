@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 from jaxserve.checkpoint import hub
@@ -16,37 +17,46 @@ from jaxserve.ipc.messages import Progress
 from jaxserve.supervisor.progress import StartupProgress
 from jaxserve_sharding.memory import format_bytes
 
-_SETTINGS = ("revision", "download_dir", "tokenizer")
+_FLAGS = ("revision", "download_dir", "tokenizer")  # The settings of serve that say where a model comes from.
+_MIB = 2**20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", metavar="MODEL", help=SETTINGS["model"].metadata["about"])
-    parser.add_argument("out", metavar="OUT", help="folder to make")
-    for name in _SETTINGS:
-        parser.add_argument(flag(name), help=SETTINGS[name].metadata["about"])
+    parser.add_argument("model", metavar="MODEL", help=SETTINGS["model"].metadata["help"])
+    parser.add_argument("out", metavar="OUT", help="folder to create")
+    for name in _FLAGS:
+        parser.add_argument(flag(name), help=SETTINGS[name].metadata["help"])
 
 
 def run(arguments: argparse.Namespace) -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take the memory of every GPU.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # So that what was half written is removed.
-    config = Config(**parse_settings({name: getattr(arguments, name) for name in ("model", *_SETTINGS)}, flag))
-    out, began = Path(arguments.out).expanduser().resolve(), time.monotonic()
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Like Ctrl-C, it then removes a half-written folder.
+    raw_values = {name: getattr(arguments, name) for name in ("model", *_FLAGS)}
+    config = Config(**parse_settings(raw_values, flag))
+    out = Path(arguments.out).expanduser().resolve()
+    start_time = time.monotonic()
+
     convert.check_destination(out)
     model = open_model(config)
     assert model.tensors
     needed = expected_tensors(model.model_config, model.tensors)
-    # With every index, also one that shows there to be no order.
-    names = [name for name in model.tensors.headers if name in needed or name.endswith("g_idx")]
-    files = {name: model.folder / name for name in hub.CONFIG_FILES}
-    files |= {name: model.tokenizer_folder / name for name in hub.TOKENIZER_FILES}
-    with StartupProgress("preparing") as stages:
-        size = convert.write(
-            out,
-            model.tensors,
-            names,
-            {name: path for name, path in files.items() if path.exists()},
-            lambda done, total: stages.show(Progress(f"writing {total >> 20} MiB of weights", done >> 20, total >> 20)),
-        )
-    print(f"Wrote {format_bytes(size)} of weights in {time.monotonic() - began:.0f} s. To serve them:")
+    # Every g_idx is kept. One that the model does not need still shows that its matrix has no activation order.
+    tensor_names = [name for name in model.tensors.headers if name in needed or name.endswith("g_idx")]
+    files = _existing_files(model.folder, hub.CONFIG_FILES)
+    files |= _existing_files(model.tokenizer_folder, hub.TOKENIZER_FILES)
+
+    with StartupProgress("preparing") as progress:
+
+        def show_progress(done_bytes: int, total_bytes: int) -> None:
+            total_mib = total_bytes // _MIB
+            progress.show(Progress(f"writing {total_mib} MiB of weights", done_bytes // _MIB, total_mib))
+
+        num_bytes = convert.write(out, model.tensors, tensor_names, files, show_progress)
+    seconds = time.monotonic() - start_time
+    print(f"Wrote {format_bytes(num_bytes)} of weights in {seconds:.0f} s. To serve them:")
     print(f"  jaxserve serve {shlex.quote(str(out))}")
     return 0
+
+
+def _existing_files(folder: Path, names: Iterable[str]) -> dict[str, Path]:
+    return {name: folder / name for name in names if (folder / name).exists()}

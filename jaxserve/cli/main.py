@@ -12,67 +12,103 @@ from typing import NoReturn
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve_client import InvalidRequestError, JaxserveError, ModelNotFoundError, __version__
 
+# Each is a module of this package, with `add_arguments` and `run`. Its docstring is its help.
 COMMANDS = ("serve", "chat", "plan", "doctor", "convert", "bench")
 
+_EXIT_FAILURE = 1
+_EXIT_USER_ERROR = 2
+_EXIT_SIGINT = 130  # As a shell reports these two signals.
+_EXIT_SIGPIPE = 141
 
-class _Parser(argparse.ArgumentParser):
+
+class _ArgumentParser(argparse.ArgumentParser):
+    """Reports a mistake as one line and a fix, like every other error."""
+
     def error(self, message: str) -> NoReturn:
         raise StartupError(message, f"{self.prog} --help")
 
 
-class _Stderr(logging.Handler):
+class _StderrHandler(logging.Handler):
     """Looks `sys.stderr` up for each line, because a progress bar replaces it in order to print above itself."""
 
     def emit(self, record: logging.LogRecord) -> None:
         print(self.format(record), file=sys.stderr, flush=True)
 
 
-def _with_dashes(word: str) -> str:
-    name, equals, value = word.partition("=")
-    return name.replace("_", "-") + equals + value if name.startswith("--") and " " not in name else word
-
-
-def run(words: list[str]) -> int:
-    parser = _Parser(prog="jaxserve", description="A JAX inference server for Llama-family models.")
-    parser.add_argument("--version", action="version", version=__version__)
-    commands = parser.add_subparsers(title="commands", metavar="COMMAND")
-    for name in [name for name in COMMANDS if [name] == words[:1]] or COMMANDS:  # None waits for another's imports.
-        command = importlib.import_module(f"jaxserve.cli.{name}")
-        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
-        command.add_arguments(subparser)
-        subparser.set_defaults(run=command.run, parser=subparser)
-    try:
-        arguments, unknown = parser.parse_known_args([_with_dashes(word) for word in words])
-        if unknown:
-            raise _unknown(unknown[0], getattr(arguments, "parser", parser))
-        if not hasattr(arguments, "run"):
-            parser.print_help(sys.stderr)
-            return 2
-        return int(arguments.run(arguments))
-    except JaxserveError as error:
-        print(f"error: {error}", file=sys.stderr)
-        users_mistake = isinstance(error, StartupError | InvalidRequestError | ModelNotFoundError)
-        return 2 if users_mistake and not isinstance(error, EngineCrashError) else 1
-    except KeyboardInterrupt:
-        return 130
-    except BrokenPipeError:  # As in `jaxserve chat ... | head`.
-        return 141
-
-
-def _unknown(word: str, parser: argparse.ArgumentParser) -> StartupError:
-    name = word.partition("=")[0]
-    close = difflib.get_close_matches(name, parser._option_string_actions, n=1, cutoff=0.85)
-    kind = "flag" if word.startswith("-") else "extra argument"
-    hint = (parser.get_default("hints") or {}).get(name if word.startswith("-") else "")  # For habits from vLLM.
-    return StartupError(
-        f"{parser.prog} takes no {kind} {name}", hint or (close[0] if close else f"{parser.prog} --help")
-    )
-
-
 def main() -> NoReturn:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", handlers=[_Stderr()])
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", handlers=[_StderrHandler()])
     logging.getLogger("jaxserve").setLevel(logging.INFO)
     status = run(sys.argv[1:])
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)  # An orderly exit would wait for the threads of an interrupted download.
+
+
+def run(argv: list[str]) -> int:
+    """Runs the command that `argv` names, and returns the exit status."""
+    parser = _build_parser(argv)
+    try:
+        arguments, unknown = parser.parse_known_args([_normalize_flag(word) for word in argv])
+        if unknown:
+            raise _unknown_argument_error(unknown[0], getattr(arguments, "parser", parser))
+        if not hasattr(arguments, "run"):
+            parser.print_help(sys.stderr)
+            return _EXIT_USER_ERROR
+        return int(arguments.run(arguments))
+    except JaxserveError as error:
+        print(f"error: {error}", file=sys.stderr)
+        return _exit_status(error)
+    except KeyboardInterrupt:
+        return _EXIT_SIGINT
+    except BrokenPipeError:  # As in `jaxserve chat ... | head`.
+        return _EXIT_SIGPIPE
+
+
+def _build_parser(argv: list[str]) -> argparse.ArgumentParser:
+    """If `argv` names a command, only that one is imported, so that it does not wait for the others' imports."""
+    parser = _ArgumentParser(prog="jaxserve", description="A JAX inference server for Llama-family models.")
+    parser.add_argument("--version", action="version", version=__version__)
+    subparsers = parser.add_subparsers(title="commands", metavar="COMMAND")
+    names_a_command = argv and argv[0] in COMMANDS
+    command_names = argv[:1] if names_a_command else COMMANDS
+    for name in command_names:
+        command = importlib.import_module(f"jaxserve.cli.{name}")
+        subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
+        command.add_arguments(subparser)
+        subparser.set_defaults(run=command.run, parser=subparser)
+    return parser
+
+
+def _normalize_flag(word: str) -> str:
+    """Turns `--max_model_len=a_b` into `--max-model-len=a_b`, and leaves other words alone."""
+    name, equals, value = word.partition("=")
+    if not name.startswith("--") or " " in name:
+        return word
+    return name.replace("_", "-") + equals + value
+
+
+def _unknown_argument_error(word: str, parser: argparse.ArgumentParser) -> StartupError:
+    """The fix is the command's own hint, or else a similar flag.
+
+    A command sets `hints` for the flags that vLLM's users type. Its hint under "" is for an extra argument.
+    """
+    name = word.partition("=")[0]
+    hints = parser.get_default("hints") or {}
+    if word.startswith("-"):
+        problem = f"{parser.prog} takes no flag {name}"
+        hint = hints.get(name)
+    else:
+        problem = f"{parser.prog} takes no extra argument {name}"
+        hint = hints.get("")
+    if hint:
+        return StartupError(problem, hint)
+    similar = difflib.get_close_matches(name, parser._option_string_actions, n=1, cutoff=0.85)
+    return StartupError(problem, similar[0] if similar else f"{parser.prog} --help")
+
+
+def _exit_status(error: JaxserveError) -> int:
+    if isinstance(error, EngineCrashError):
+        return _EXIT_FAILURE
+    if isinstance(error, StartupError | InvalidRequestError | ModelNotFoundError):
+        return _EXIT_USER_ERROR
+    return _EXIT_FAILURE

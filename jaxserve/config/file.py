@@ -1,4 +1,4 @@
-"""Reads a YAML file of settings."""
+"""Reads settings from the YAML file that `--config` names."""
 
 import os
 import re
@@ -7,46 +7,66 @@ from typing import Any
 
 import yaml
 
-from jaxserve.config.settings import parse_settings
+from jaxserve.config.settings import parse_settings, setting_name
 from jaxserve.errors import StartupError
 
-_FIX = "one `name: value` on each line, such as `max-model-len: 8192`"
+_SYNTAX_FIX = "one `name: value` on each line, such as `max-model-len: 8192`"
 
 
 def read_config_file(location: str | os.PathLike[str]) -> dict[str, Any]:
+    """Returns the file's settings, parsed, as keywords for `Config`."""
     path = Path(os.path.expanduser(location))
-    try:
-        # Values stay text, for the settings' own parsers: YAML would read the revision 0123 as the number 83.
-        root = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
-    except OSError as error:
-        raise StartupError(f"--config {path} cannot be read: {error.strerror}", "check the path") from None
-    except yaml.YAMLError as error:
-        cause = re.sub(r'in "<byte string>", (line \d+, column \d+):.*?\^', r"at \1;", str(error), flags=re.S)
-        cause = re.sub(r" '[^']{2,}'(?=\s+at line)", "", cause)  # It may be a key.
-        raise StartupError(f"{path} is not valid YAML: {cause.rstrip(';')}", _FIX) from None
+    root = _read_yaml(path)
     if root is None:
         return {}
     if not isinstance(root, yaml.MappingNode):
-        raise StartupError(f"{path} does not hold names with values", _FIX)
-    given: dict[str, Any] = {}
-    for key, value in root.value:
-        if (name := str(_plain(key, path))) in given:
-            raise StartupError(f"{name} in {path} is given twice", "keep one")
-        if value.id == "sequence":
-            given[name] = [_plain(item, path) for item in value.value]
-        elif value.id == "mapping" and name.lstrip("-").replace("-", "_") == "speculative_config":
-            given[name] = {_plain(inner, path): _plain(item, path) for inner, item in value.value}
-            if len(given[name]) < len(value.value):
-                raise StartupError(f"{name} in {path} has a key twice", "keep one")
-        else:
-            given[name] = _plain(value, path)
+        raise StartupError(f"{path} does not hold names with values", _SYNTAX_FIX)
+
+    raw_values: dict[str, Any] = {}
+    for key_node, value_node in root.value:
+        key = str(_scalar(key_node, path))
+        if key in raw_values:
+            raise StartupError(f"{key} in {path} is given twice", "keep one")
+        raw_values[key] = _raw_value(key, value_node, path)
     try:
-        return parse_settings(given, lambda name: name.replace("_", "-"))
+        return parse_settings(raw_values, display_name=lambda name: name.replace("_", "-"))
     except StartupError as error:
         raise StartupError(f"in {path}, {error.problem}", error.fix) from None
 
 
-def _plain(node: yaml.Node, path: Path) -> str | None:
+def _read_yaml(path: Path) -> yaml.Node | None:
+    """Returns the file's nodes, whose values are still text: YAML would read the revision 0123 as the number 83."""
+    try:
+        return yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except OSError as error:
+        raise StartupError(f"--config {path} cannot be read: {error.strerror}", "check the path") from None
+    except yaml.YAMLError as error:
+        raise StartupError(f"{path} is not valid YAML: {_without_quotations(error)}", _SYNTAX_FIX) from None
+
+
+def _without_quotations(error: yaml.YAMLError) -> str:
+    """Returns PyYAML's message without the lines and words that it quotes, which may hold an API key."""
+    quoted_line = r'in "<byte string>", (line \d+, column \d+):.*?\^'
+    quoted_word = r" '[^']{2,}'(?=\s+at line)"
+    message = re.sub(quoted_line, r"at \1;", str(error), flags=re.DOTALL)
+    return re.sub(quoted_word, "", message).rstrip(";")
+
+
+def _raw_value(key: str, node: yaml.Node, path: Path) -> object:
+    """Returns text, None or a list of those. Only `speculative_config` may be a mapping."""
+    if isinstance(node, yaml.SequenceNode):
+        return [_scalar(item, path) for item in node.value]
+    if isinstance(node, yaml.MappingNode) and setting_name(key) == "speculative_config":
+        mapping = {_scalar(inner_key, path): _scalar(inner_value, path) for inner_key, inner_value in node.value}
+        if len(mapping) < len(node.value):
+            raise StartupError(f"{key} in {path} has a key twice", "keep one")
+        return mapping
+    return _scalar(node, path)
+
+
+def _scalar(node: yaml.Node, path: Path) -> str | None:
     if not isinstance(node, yaml.ScalarNode):
-        raise StartupError(f"line {node.start_mark.line + 1} of {path} is nested, but settings are not", _FIX)
-    return None if node.tag.endswith(":null") else str(node.value)
+        raise StartupError(f"line {node.start_mark.line + 1} of {path} is nested, but settings are not", _SYNTAX_FIX)
+    if node.tag.endswith(":null"):
+        return None
+    return str(node.value)

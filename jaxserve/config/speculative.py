@@ -1,45 +1,60 @@
-"""The value of --speculative-config, in vLLM's JSON."""
+"""Parses `--speculative-config`, which takes vLLM's JSON for n-gram speculative decoding."""
 
+import contextlib
 from dataclasses import dataclass
+from typing import Any
 
 from jaxserve.config import parsers
-from jaxserve.config.parsers import Expected
+from jaxserve.config.parsers import BadValue
 
 EXAMPLE = """'{"method": "ngram", "num_speculative_tokens": 5, "prompt_lookup_max": 4, "prompt_lookup_min": 2}'"""
-MOST = 63
-_COUNTS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
+_MAX_COUNT = 63
+_DEFAULT_NGRAM_LENGTH = 5
+_METHOD_KEYS = ("method", "model")  # vLLM accepts "ngram" under either.
+_COUNT_KEYS = ("num_speculative_tokens", "prompt_lookup_min", "prompt_lookup_max")
 
 
 @dataclass(frozen=True)
 class SpeculativeConfig:
-    drafts: int  # The most tokens guessed for a request in one step.
-    shortest: int  # Of the n-grams that are looked up.
-    longest: int
+    """The settings of prompt lookup, under vLLM's names."""
+
+    num_speculative_tokens: int  # The most tokens that are drafted for a request in one step.
+    prompt_lookup_min: int  # The shortest n-gram that is looked up.
+    prompt_lookup_max: int  # The longest one.
 
 
 def parse(value: object) -> SpeculativeConfig:
     try:
-        given = {name: each for name, each in parsers.json_object(value).items() if each is not None}
-    except Expected:
-        raise Expected(f"a JSON object, such as {EXAMPLE}") from None
-    ways = {str(given[name]).strip().lower() for name in ("method", "model") if name in given}
-    if not ways or not ways <= {"ngram", "[ngram]"}:
-        raise Expected(f"prompt lookup, which is the one method, and needs no draft model: {EXAMPLE}")
-    if unknown := [name for name in given if name not in ("method", "model", *_COUNTS)]:
-        raise Expected(f"no {unknown[0]!r}; the keys are method, {', '.join(_COUNTS)}")
-    drafts, shortest, longest = (_count(name, given[name]) if name in given else 0 for name in _COUNTS)
-    if not drafts:
-        raise Expected('"num_speculative_tokens": 5 in it')
-    shortest, longest = shortest or longest or 5, longest or shortest or 5
-    if shortest > longest:
-        raise Expected("a prompt_lookup_min that is no more than prompt_lookup_max")
-    return SpeculativeConfig(drafts, shortest, longest)
+        fields = parsers.json_object(value)
+    except BadValue:
+        raise BadValue(f"a JSON object, such as {EXAMPLE}") from None
+    fields = {key: item for key, item in fields.items() if item is not None}
+
+    methods = {str(fields[key]).strip().lower() for key in _METHOD_KEYS if key in fields}
+    if not methods or not methods <= {"ngram", "[ngram]"}:
+        raise BadValue(f"prompt lookup, which is the one method, and needs no draft model: {EXAMPLE}")
+    for key in fields:
+        if key not in _METHOD_KEYS + _COUNT_KEYS:
+            raise BadValue(f"no {key!r}; the keys are method, {', '.join(_COUNT_KEYS)}")
+
+    num_tokens = _optional_count(fields, "num_speculative_tokens")
+    lookup_min = _optional_count(fields, "prompt_lookup_min")
+    lookup_max = _optional_count(fields, "prompt_lookup_max")
+    if not num_tokens:
+        raise BadValue('"num_speculative_tokens": 5 in it')
+    # As in vLLM, one length that is given stands for both.
+    lookup_min = lookup_min or lookup_max or _DEFAULT_NGRAM_LENGTH
+    lookup_max = lookup_max or lookup_min
+    if lookup_min > lookup_max:
+        raise BadValue("a prompt_lookup_min that is no more than prompt_lookup_max")
+    return SpeculativeConfig(num_tokens, lookup_min, lookup_max)
 
 
-def _count(name: str, value: object) -> int:
-    try:
-        if (count := parsers.count(value)) <= MOST:
+def _optional_count(fields: dict[str, Any], key: str) -> int | None:
+    if key not in fields:
+        return None
+    with contextlib.suppress(BadValue):
+        count = parsers.count(fields[key])
+        if count <= _MAX_COUNT:
             return count
-    except Expected:
-        pass
-    raise Expected(f"a whole number from 1 to {MOST} as {name}")
+    raise BadValue(f"a whole number from 1 to {_MAX_COUNT} as {key}")

@@ -1,136 +1,158 @@
-"""vLLM's flags that are no settings here: accepted where they have nothing to do, refused where they would matter."""
+"""vLLM's flags that are not settings here: ignored if they would change nothing, and otherwise refused.
+
+docs/from-vllm.md lists them all, and a test keeps its tables equal to these.
+"""
 
 import logging
+from typing import NamedTuple
 
 from jaxserve.config import speculative
 from jaxserve.errors import StartupError
 
 log = logging.getLogger("jaxserve")
 
-_NO_SWAP = "a pre-empted request is computed again, and nothing is swapped to the host"
+_NO_SWAP = "a preempted request is recomputed, and nothing is swapped to the host"
 _NO_WORKERS = "one engine process drives all of a host's devices"
-_NO_GRAPHS = "XLA captures CUDA graphs for every bucket by itself"
-_NO_PHASES = "prompts are always computed in chunks, beside the running requests"
-_IN_FLIGHT = "two steps, or one for each stage, are always in flight"
-_ONE_FRONT_END = "there is always one front end, in a process apart from the engine"
+_AUTOMATIC_GRAPHS = "XLA captures CUDA graphs for every bucket by itself"
+_ALWAYS_CHUNKED = "chunked prefill is always on, and shares each step with the running requests"
+_ALWAYS_ASYNC = "two steps, or one for each pipeline stage, are always in flight"
+_ONE_FRONT_END = "there is always one front end, in a separate process from the engine"
 _NO_ACCESS_LOG = "there is no access log, only a line for each request"
 
-# Name: why it has nothing to do.
-_IDLE_SWITCHES = {
+# These two give the reason for which each flag is ignored.
+_IGNORED_SWITCHES = {
     "worker_use_ray": _NO_WORKERS,
     "engine_use_ray": _NO_WORKERS,
     "ray_workers_use_nsight": _NO_WORKERS,
-    "headless": "rank 0 always serves, and the other ranks answer only the probes",
-    "enable_chunked_prefill": _NO_PHASES,
+    "headless": "rank 0 always serves, and the other ranks answer only the health probes",
+    "enable_chunked_prefill": _ALWAYS_CHUNKED,
     "trust_remote_code": "a checkpoint's code is never run, and the supported models need none",
-    "async_scheduling": _IN_FLIGHT,
+    "async_scheduling": _ALWAYS_ASYNC,
     "disable_async_output_proc": _ONE_FRONT_END,
     "disable_frontend_multiprocessing": _ONE_FRONT_END,
-    "use_v2_block_manager": "there is one page pool",
+    "use_v2_block_manager": "there is only one block manager",
     "disable_cascade_attn": "there is no cascade attention",
     "disable_uvicorn_access_log": _NO_ACCESS_LOG,
     "disable_fastapi_docs": "there are no documentation routes",
     "enable_prompt_tokens_details": "usage always counts cached tokens",
     "enable_request_id_headers": "X-Request-Id is always sent",
-    "fully_sharded_loras": "an adapter is split as its matrix is, and needs no collective of its own",
+    "fully_sharded_loras": "a LoRA adapter is sharded as its base weight is, and needs no collective of its own",
     "enable_auto_tool_choice": "tool_choice may always be auto",
     "use_tqdm_on_load": "a terminal always gets progress bars",
 }
-_IDLE_VALUES = {
+_IGNORED_OPTIONS = {
     "swap_space": _NO_SWAP,
     "preemption_mode": _NO_SWAP,
     "distributed_executor_backend": _NO_WORKERS,
     "max_parallel_loading_workers": _NO_WORKERS,
-    "max_seq_len_to_capture": _NO_GRAPHS,
-    "max_context_len_to_capture": _NO_GRAPHS,
-    "cudagraph_capture_sizes": _NO_GRAPHS,
-    "max_cudagraph_capture_size": _NO_GRAPHS,
+    "max_seq_len_to_capture": _AUTOMATIC_GRAPHS,
+    "max_context_len_to_capture": _AUTOMATIC_GRAPHS,
+    "cudagraph_capture_sizes": _AUTOMATIC_GRAPHS,
+    "max_cudagraph_capture_size": _AUTOMATIC_GRAPHS,
     "model_impl": "there is one implementation of each model",
     "stream_interval": "tokens are sent at once, and merged only for a client that falls behind",
     "disable_access_log_for_endpoints": _NO_ACCESS_LOG,
     "compilation_config": "XLA compiles every program, and has no use for torch.compile's options",
-    "num_scheduler_steps": _IN_FLIGHT,
-    "scheduler_delay_factor": _NO_PHASES,
-    "max_num_partial_prefills": _NO_PHASES,
-    "long_prefill_token_threshold": _NO_PHASES,
+    "num_scheduler_steps": _ALWAYS_ASYNC,
+    "scheduler_delay_factor": _ALWAYS_CHUNKED,
+    "max_num_partial_prefills": _ALWAYS_CHUNKED,
+    "long_prefill_token_threshold": _ALWAYS_CHUNKED,
     "tokenizer_pool_size": "long prompts are tokenized on threads",
     "api_server_count": _ONE_FRONT_END,
-    "prefix_caching_hash_algo": "pages are always keyed by SHA-256",
+    "prefix_caching_hash_algo": "the prefix cache always uses SHA-256",
     "code_revision": "a checkpoint's code is never run",
     "uvicorn_log_level": _NO_ACCESS_LOG,
     "max_log_len": "prompts are never logged",
     "guided_decoding_backend": "structured output always goes through llguidance",
     "limit_mm_per_prompt": "the supported models take only text",
-    "max_cpu_loras": "every adapter that is loaded stays in the host's memory",
+    "max_cpu_loras": "every loaded LoRA adapter stays in the host's memory",
 }
 
-_OLD_SPECULATION = ("speculative_model", "num_speculative_tokens", "ngram_prompt_lookup_max", "ngram_prompt_lookup_min")
 
-# Name: the values that ask for nothing but what jaxserve does anyway.
-_UNSUPPORTED_VALUES: dict[str, tuple[str, ...]] = {
-    "data_parallel_size": ("1",),
-    "lora_dtype": ("auto",),
-    "ssl_cert_reqs": ("0",),
-    "kv_cache_dtype": ("auto",),
-    "cpu_offload_gb": ("0", "0.0"),
-    "scheduling_policy": ("fcfs",),
-    "response_role": ("assistant",),
-    "logprobs_mode": ("raw_logprobs",),
-    "task": ("auto", "generate"),
-    "runner": ("auto", "generate"),
-    "config_format": ("auto", "hf"),
-    "chat_template_content_format": ("auto", "string"),
-    **dict.fromkeys(("ssl_ca_certs", "ssl_ciphers", "root_path", "middleware"), ()),
-    **dict.fromkeys(_OLD_SPECULATION, ()),
-    **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides", "override_generation_config"), ()),
-    **dict.fromkeys(
-        (
-            "tool_parser_plugin",
-            "structured_outputs_config",
-            "reasoning_parser",
-            "logits_processors",
-            "kv_transfer_config",
-        ),
-        (),
+class RefusedFlag(NamedTuple):
+    """A flag for something that jaxserve does not do."""
+
+    fix: str = "leave it out"
+    harmless_values: tuple[str, ...] = ()  # These ask for what jaxserve does anyway, and are ignored.
+
+
+_USE_SPECULATIVE_CONFIG = f"--speculative-config {speculative.EXAMPLE}"
+_NO_CLIENT_CERTIFICATES = "--api-key, or check clients' certificates in a proxy"
+_USE_PROXY = "do that in a reverse proxy"
+_EDIT_CONFIG = "make the change in a copy of config.json"
+
+_REFUSED_SWITCHES = {
+    "enable_ssl_refresh": RefusedFlag("restart the server to load a new certificate"),
+    "exclude_tools_when_tool_choice_none": RefusedFlag("send no tools with such a request"),
+    "disable_sliding_window": RefusedFlag(_EDIT_CONFIG),
+    "skip_tokenizer_init": RefusedFlag("leave it out: a prompt may always be token ids"),
+    "return_tokens_as_token_ids": RefusedFlag("set return_tokens_as_token_ids in each request"),
+    "enable_force_include_usage": RefusedFlag("set stream_options.include_usage in each request"),
+    "enable_expert_parallel": RefusedFlag(),
+    "enable_sleep_mode": RefusedFlag(),
+}
+_REFUSED_OPTIONS = {
+    "data_parallel_size": RefusedFlag("one server for each replica, behind a load balancer", ("1",)),
+    "kv_cache_dtype": RefusedFlag("leave it out: the KV cache has the type of --dtype", ("auto",)),
+    "lora_dtype": RefusedFlag(harmless_values=("auto",)),
+    "cpu_offload_gb": RefusedFlag("more GPUs, or a quantised checkpoint", ("0", "0.0")),
+    "scheduling_policy": RefusedFlag(harmless_values=("fcfs",)),
+    "response_role": RefusedFlag(harmless_values=("assistant",)),
+    "logprobs_mode": RefusedFlag(harmless_values=("raw_logprobs",)),
+    "task": RefusedFlag(harmless_values=("auto", "generate")),
+    "runner": RefusedFlag(harmless_values=("auto", "generate")),
+    "config_format": RefusedFlag(harmless_values=("auto", "hf")),
+    "chat_template_content_format": RefusedFlag(harmless_values=("auto", "string")),
+    "ssl_cert_reqs": RefusedFlag(_NO_CLIENT_CERTIFICATES, ("0",)),
+    "ssl_ca_certs": RefusedFlag(_NO_CLIENT_CERTIFICATES),
+    "ssl_ciphers": RefusedFlag(_USE_PROXY),
+    "root_path": RefusedFlag(_USE_PROXY),
+    "middleware": RefusedFlag(_USE_PROXY),
+    "speculative_model": RefusedFlag(_USE_SPECULATIVE_CONFIG),
+    "num_speculative_tokens": RefusedFlag(_USE_SPECULATIVE_CONFIG),
+    "ngram_prompt_lookup_max": RefusedFlag(_USE_SPECULATIVE_CONFIG),
+    "ngram_prompt_lookup_min": RefusedFlag(_USE_SPECULATIVE_CONFIG),
+    "rope_scaling": RefusedFlag(_EDIT_CONFIG),
+    "rope_theta": RefusedFlag(_EDIT_CONFIG),
+    "hf_overrides": RefusedFlag(_EDIT_CONFIG),
+    "override_generation_config": RefusedFlag("make the change in a copy of generation_config.json"),
+    "structured_outputs_config": RefusedFlag(
+        "leave it out: llguidance is the backend, and each request sets its own whitespace"
     ),
-    **dict.fromkeys(("tokenizer_revision", "hf_token", "otlp_traces_endpoint"), ()),
+    "tokenizer_revision": RefusedFlag("download that revision, and give its folder as --tokenizer"),
+    "hf_token": RefusedFlag("set HF_TOKEN"),
+    "tool_parser_plugin": RefusedFlag(),
+    "reasoning_parser": RefusedFlag(),
+    "logits_processors": RefusedFlag(),
+    "kv_transfer_config": RefusedFlag(),
+    "otlp_traces_endpoint": RefusedFlag(),
 }
-_UNSUPPORTED_SWITCHES = (
-    "enable_ssl_refresh",
-    "exclude_tools_when_tool_choice_none",
-    "disable_sliding_window",
-    "skip_tokenizer_init",
-    "return_tokens_as_token_ids",
-    "enable_force_include_usage",
-    "enable_expert_parallel",
-    "enable_sleep_mode",
-)
-_FIXES = {
-    **dict.fromkeys(_OLD_SPECULATION, f"--speculative-config {speculative.EXAMPLE}"),
-    **dict.fromkeys(("ssl_ca_certs", "ssl_cert_reqs"), "--api-key, or check clients' certificates in a proxy"),
-    "kv_cache_dtype": "leave it out: the KV pool has the type of --dtype",
-    "structured_outputs_config": "leave it out: llguidance is the backend, and each request sets its own whitespace",
-    "hf_token": "set HF_TOKEN",
-    **dict.fromkeys(("rope_scaling", "rope_theta", "hf_overrides"), "make the change in a copy of config.json"),
-    "override_generation_config": "make the change in a copy of generation_config.json",
-}
+_SWITCH_OFF = ("false", "no", "off", "0")
 
-SWITCHES = {*_IDLE_SWITCHES, *_UNSUPPORTED_SWITCHES, "enable_log_requests"}
+IGNORED = _IGNORED_SWITCHES | _IGNORED_OPTIONS
+REFUSED = _REFUSED_SWITCHES | _REFUSED_OPTIONS
+ALL = [*IGNORED, *REFUSED]
+
+# These three tell argparse how to read each flag.
+SWITCHES = {*_IGNORED_SWITCHES, *_REFUSED_SWITCHES, "enable_log_requests"}
 LISTS = {"cudagraph_capture_sizes", "logits_processors"}
-SHORT = {
-    "data_parallel_size": ["-dp"],
-    "compilation_config": ["-O"],
-}
-ALL = [*_IDLE_SWITCHES, *_IDLE_VALUES, *_UNSUPPORTED_SWITCHES, *_UNSUPPORTED_VALUES]
+SHORT_FLAGS = {"data_parallel_size": "-dp", "compilation_config": "-O"}
 
 
-def answer(name: str, value: object, shown: str) -> None:
-    """Says in one line why the flag has nothing to do, or refuses it. A value is never shown: it may be a key."""
+def ignore_or_refuse(name: str, value: object, display_name: str) -> None:
+    """Logs why the flag is ignored, or raises `StartupError`. It never shows the value, which may be a key."""
     if value is None:
         return
-    harmless = _UNSUPPORTED_VALUES.get(name, ("false", "no", "off", "0"))
-    reason = _IDLE_SWITCHES.get(name) or _IDLE_VALUES.get(name)
-    if not reason and str(value).lower() not in harmless:
-        but = f" except as {' or '.join(harmless)}" if _UNSUPPORTED_VALUES.get(name) else ""
-        raise StartupError(f"{shown} is not supported{but}", _FIXES.get(name, "leave it out"))
-    log.info("%s has nothing to do here: %s", shown, reason or "that value is how jaxserve always works")
+    if name in IGNORED:
+        log.info("%s has nothing to do here: %s", display_name, IGNORED[name])
+        return
+
+    refused = REFUSED[name]
+    harmless_values = _SWITCH_OFF if name in _REFUSED_SWITCHES else refused.harmless_values
+    if str(value).lower() in harmless_values:
+        log.info("%s has nothing to do here: that value is how jaxserve always works", display_name)
+        return
+    problem = f"{display_name} is not supported"
+    if refused.harmless_values:
+        problem += f" except as {' or '.join(refused.harmless_values)}"
+    raise StartupError(problem, refused.fix)

@@ -75,7 +75,7 @@ def test_speculation_that_cannot_be_done_is_refused_with_a_fix(parse, given, wor
     assert words in parse(f"m --speculative-config {given}")
 
 
-def test_a_flag_beats_the_file(parse):
+def test_a_flag_overrides_the_file(parse):
     config = parse("m --port 8000 --enable-prefix-caching", "model: f\nport: 1\nseed: 0\nenable-prefix-caching: no")
     assert config == Config(model="m", seed=0)
 
