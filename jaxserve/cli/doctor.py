@@ -5,23 +5,27 @@ import asyncio
 import dataclasses
 import json
 import logging
-from collections.abc import Iterator
 
 from jaxserve.api.auth import load_tls
 from jaxserve.api.sockets import address, check_free
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config.settings import Config
-from jaxserve.doctor import machine, rules
 from jaxserve.doctor.finding import Finding
-from jaxserve.doctor.self_test import try_devices
+from jaxserve.doctor.machine import MachineInfo, describe_machine
+from jaxserve.doctor.rules import check_machine
+from jaxserve.doctor.self_test import check_devices
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.models.spec import ModelConfig
 from jaxserve.planning import advice, memory
 from jaxserve.supervisor.environment import resolve_device
-from jaxserve.supervisor.multihost import leader
 from jaxserve.supervisor.multihost.channel import cluster_secret
+from jaxserve.supervisor.multihost.ports import listen_for_followers
 from jaxserve_sharding.memory import format_bytes
+
+_NEEDED_TO_RUN = ("driver", "plugin", "gpus")  # If one of these checks fails, nothing can run on the devices.
+_STATUS_WIDTH = 6
+_CHECK_WIDTH = 13
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -31,85 +35,117 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    config = dataclasses.replace(resolve_device(config_from(arguments, needs_model=False)), api_key=())
+    config = resolve_device(config_from(arguments, needs_model=False))
+    config = dataclasses.replace(config, api_key=())
     logging.getLogger("jaxserve").setLevel(logging.WARNING)
-    findings = asyncio.run(_check(config))
-    failures = sum(finding.status == "fail" for finding in findings)
+    findings = asyncio.run(_run_checks(config))
+
+    num_failures = sum(finding.status == "fail" for finding in findings)
     if arguments.json:
-        print(json.dumps({"ok": not failures, "checks": [*map(dataclasses.asdict, findings)]}, indent=2))
+        checks = [dataclasses.asdict(finding) for finding in findings]
+        print(json.dumps({"ok": not num_failures, "checks": checks}, indent=2))
     else:
         for finding in findings:
-            print(f"{finding.status if finding.status in ('ok', 'skip') else finding.status.upper():<6}", end="")
-            print(f"{finding.check:<13}{finding.detail}" + (f"\n{'':19}try: {finding.fix}" if finding.fix else ""))
-        print(f"\n{failures} of {len(findings)} checks failed." if failures else "\nNo check failed.")
-    return 1 if failures else 0
+            _print_finding(finding)
+        print(f"\n{num_failures} of {len(findings)} checks failed." if num_failures else "\nNo check failed.")
+    return 1 if num_failures else 0
 
 
-async def _check(config: Config) -> list[Finding]:
-    described = await machine.describe(config.devices_a_host) if config.device == "cuda" else None
-    on_cpu = Finding("device", "ok", "the CPU, so the checks of GPUs are left out; --device cuda runs them")
-    findings = rules.judge(described, config) if described else [on_cpu]
-    unusable = [each.check for each in findings if each.status == "fail" and each.check in ("driver", "plugin", "gpus")]
-    findings += [*_listening(config), *([_meeting(config)] if config.nnodes > 1 else [])]
-    finding, model = _checkpoint(config)
-    findings.append(finding)
-    if unusable:
-        return [*findings, Finding("devices", "skip", f"nothing can run until the {unusable[0]} check passes")]
+def _print_finding(finding: Finding) -> None:
+    status = finding.status.upper() if finding.status in ("warn", "fail") else finding.status
+    print(f"{status:<{_STATUS_WIDTH}}{finding.check:<{_CHECK_WIDTH}}{finding.detail}")
+    if finding.fix:
+        indent = " " * (_STATUS_WIDTH + _CHECK_WIDTH)
+        print(f"{indent}try: {finding.fix}")
+
+
+async def _run_checks(config: Config) -> list[Finding]:
+    machine = None
+    if config.device == "cuda":
+        machine = await describe_machine(config.devices_a_host)
+        findings = check_machine(machine, config)
+    else:
+        findings = [Finding("device", "ok", "the CPU, so the checks of GPUs are left out; --device cuda runs them")]
+
+    findings.append(_check_port("http port", config.host, config.port, "--port"))
+    if config.node_rank == 0:
+        findings.append(_check_port("grpc port", config.host, config.grpc_port, "--grpc-port"))
+    if config.ssl_certfile:
+        findings.append(_check_tls(config))
+    if config.nnodes > 1:
+        findings.append(_check_multihost(config))
+    checkpoint_finding, model = _check_checkpoint(config)
+    findings.append(checkpoint_finding)
+
+    for finding in findings:
+        if finding.status == "fail" and finding.check in _NEEDED_TO_RUN:
+            return [*findings, Finding("devices", "skip", f"nothing can run until the {finding.check} check passes")]
     if model:
-        findings.append(_fit(config, model, described))
-    return findings + await try_devices(config, model)
+        findings.append(_check_fit(config, model, machine))
+    findings += await check_devices(config, model)
+    return findings
 
 
-def _listening(config: Config) -> Iterator[Finding]:
-    ports = ("http port", config.port, "--port"), ("grpc port", config.grpc_port, "--grpc-port")
-    for check, port, flag in ports[: 1 if config.node_rank else 2]:
-        try:
-            check_free(config.host, port, flag)
-            yield Finding(check, "ok", f"{address(config.host, port)} is free")
-        except StartupError as error:
-            yield Finding.of(check, error)
+def _check_port(check: str, host: str, port: int, flag: str) -> Finding:
     try:
-        if load_tls(config):
-            yield Finding("tls", "ok", "the certificate and its key belong together")
+        check_free(host, port, flag)
     except StartupError as error:
-        yield Finding.of("tls", error)
+        return Finding.from_error(check, error)
+    return Finding(check, "ok", f"{address(host, port)} is free")
 
 
-def _meeting(config: Config) -> Finding:
+def _check_tls(config: Config) -> Finding:
+    try:
+        load_tls(config)
+    except StartupError as error:
+        return Finding.from_error("tls", error)
+    return Finding("tls", "ok", "the certificate and its key belong together")
+
+
+def _check_multihost(config: Config) -> Finding:
     try:
         cluster_secret(config)
         if config.node_rank == 0:
-            leader.listen(config).close()
+            listen_for_followers(config).close()
     except StartupError as error:
-        return Finding.of("hosts", error)
+        return Finding.from_error("hosts", error)
     return Finding("hosts", "ok", "this host can take its part; the others and the network are checked by serve")
 
 
-def _checkpoint(config: Config) -> tuple[Finding, ModelConfig | None]:
+def _check_checkpoint(config: Config) -> tuple[Finding, ModelConfig | None]:
+    """Opens the checkpoint without downloading its weights. Returns the model too, if it opens."""
     if not config.model:
         return Finding("checkpoint", "skip", "no model was given"), None
     try:
         model = open_model(config, download_weights=False)
     except StartupError as error:
-        return Finding.of("checkpoint", error), None
+        return Finding.from_error("checkpoint", error), None
     weights = "every tensor is there" if model.tensors else "the weights are not on this machine, and were not checked"
     return Finding("checkpoint", "ok", f"the config and tokenizer load; {weights}"), model.model_config
 
 
-def _fit(config: Config, model: ModelConfig, described: machine.Machine | None) -> Finding:
+def _check_fit(config: Config, model: ModelConfig, machine: MachineInfo | None) -> Finding:
+    """Checks that the model fits in memory. `machine` is None on a CPU."""
     try:
-        if described:
-            gpu = min(described.driver.gpus, key=lambda each: each.memory)
-            dtype = memory.gpu_dtype(config.dtype, model.dtype, gpu.capability[0])
-            usable = int(gpu.memory * config.gpu_memory_utilization)
+        if machine:
+            smallest_gpu = min(machine.driver.gpus, key=lambda gpu: gpu.total_bytes)
+            dtype = memory.gpu_dtype(config.dtype, model.dtype, smallest_gpu.capability[0])
+            usable_bytes = int(smallest_gpu.total_bytes * config.gpu_memory_utilization)
         else:
-            dtype = next(
-                each for each in (config.dtype, model.dtype, "float32") if each in ("bfloat16", "float16", "float32")
-            )
-            usable = memory.host_bytes() // config.devices_a_host
-        limits, budgets = advice.plan_limits(config, model, dtype, gpu=bool(described), usable=usable)
+            dtype = _cpu_dtype(config.dtype, model.dtype)
+            usable_bytes = memory.host_bytes() // config.devices_a_host
+        limits, budgets = advice.plan_limits(config, model, dtype, gpu=bool(machine), usable=usable_bytes)
     except StartupError as error:
-        return Finding.of("fit", error)
-    weights, tokens = format_bytes(max(budget.weights for budget in budgets)), limits.pages * limits.page_size
-    held = f"{weights} of weights a device, and about {tokens:,} KV tokens"
-    return Finding("fit", "ok", held)
+        return Finding.from_error("fit", error)
+    weight_bytes = max(budget.weights for budget in budgets)
+    kv_tokens = limits.pages * limits.page_size
+    return Finding("fit", "ok", f"{format_bytes(weight_bytes)} of weights a device, and about {kv_tokens:,} KV tokens")
+
+
+def _cpu_dtype(requested: str, checkpoint_dtype: str) -> str:
+    """Estimates the type that a CPU engine would choose, without timing a matmul as the engine may."""
+    if requested != "auto":
+        return requested
+    if checkpoint_dtype in ("bfloat16", "float16"):
+        return checkpoint_dtype
+    return "float32"

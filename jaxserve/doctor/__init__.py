@@ -1,1 +1,1 @@
-"""Checks a machine: describes it, judges the description, and tries the devices."""
+"""Checks a machine: describes it, applies rules to the description, and self-tests the devices."""

@@ -1,4 +1,4 @@
-"""A description of a machine, as far as it bears on serving from its GPUs."""
+"""Describes a machine's NVIDIA driver, GPUs and installed packages."""
 
 import asyncio
 import contextlib
@@ -16,33 +16,44 @@ from jaxserve.supervisor import children
 PROBE_SECONDS = 90  # Without persistence mode, a driver takes seconds to wake each GPU.
 
 
-class Device(msgspec.Struct):
+class GpuInfo(msgspec.Struct):
+    """One GPU, as the driver reports it."""
+
     name: str
     capability: tuple[int, int]
-    memory: int
-    free: int
-    reaches_peers: bool = True
-    error: str | None = None  # Why no context could be made on it.
+    total_bytes: int
+    free_bytes: int
+    reaches_peers: bool = True  # It has peer-to-peer access to all the other GPUs of the mesh.
+    error: str | None = None  # Why no CUDA context could be created on it.
 
 
-class Driver(msgspec.Struct):
-    cuda: tuple[int, int] | None = None  # The newest that it supports, a forward-compatibility package counted.
-    gpus: list[Device] = []  # Those that the mesh would use.
+class DriverInfo(msgspec.Struct):
+    """What `driver_probe.py` prints."""
+
+    cuda: tuple[int, int] | None = None  # The newest that it supports, counting a forward-compatibility package.
+    gpus: list[GpuInfo] = []  # Only those that the mesh would use.
     error: str | None = None
+    installed: bool = True
 
 
-class Machine(msgspec.Struct):
-    driver: Driver
-    packages: dict[str, str]  # The versions of JAX's and NVIDIA's.
-    free_shared_memory: int
+class MachineInfo(msgspec.Struct):
+    """All that doctor's rules know of a machine."""
+
+    driver: DriverInfo
+    packages: dict[str, str]  # The versions of JAX's and NVIDIA's packages, by name.
+    free_shared_memory: int  # Bytes of /dev/shm.
 
 
-async def describe(gpus: int) -> Machine:
-    free = shutil.disk_usage("/dev/shm").free if Path("/dev/shm").is_dir() else 0
-    return Machine(await _ask_driver(gpus), _packages(), free)
+async def describe_machine(num_gpus: int) -> MachineInfo:
+    """Describes this machine, with at most its first `num_gpus` GPUs."""
+    free_shared_memory = 0
+    if Path("/dev/shm").is_dir():
+        free_shared_memory = shutil.disk_usage("/dev/shm").free
+    driver = await _probe_driver(num_gpus)
+    return MachineInfo(driver, _package_versions(), free_shared_memory)
 
 
-def _packages() -> dict[str, str]:
+def _package_versions() -> dict[str, str]:
     names = ["jax", "jaxlib", "nvidia-cublas"]  # CUDA 13's libraries have no suffix.
     for cuda in (12, 13):
         names += [f"jax-cuda{cuda}-{part}" for part in ("plugin", "pjrt")]
@@ -54,16 +65,18 @@ def _packages() -> dict[str, str]:
     return versions
 
 
-async def _ask_driver(gpus: int) -> Driver:
-    command = sys.executable, "-P", str(Path(__file__).with_name("driver_probe.py")), str(gpus)
+async def _probe_driver(num_gpus: int) -> DriverInfo:
+    script = Path(__file__).with_name("driver_probe.py")
+    command = [sys.executable, "-P", str(script), str(num_gpus)]
     spawn = partial(asyncio.create_subprocess_exec, *command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
-    probe = await children.spawn_with_backoff("the process that asks the NVIDIA driver", spawn)
+    probe = await children.spawn_with_backoff("the process that queries the NVIDIA driver", spawn)
     try:
         output, _ = await asyncio.wait_for(probe.communicate(), PROBE_SECONDS)
-        return msgspec.json.decode(output.strip().rpartition(b"\n")[2], type=Driver)
+        last_line = output.strip().split(b"\n")[-1]
+        return msgspec.json.decode(last_line, type=DriverInfo)
     except TimeoutError:
-        return Driver(error=f"it gave no answer in {PROBE_SECONDS} s")
+        return DriverInfo(error=f"it gave no answer in {PROBE_SECONDS} s")
     except msgspec.DecodeError:
-        return Driver(error=f"asking it ended the process with status {probe.returncode}")
+        return DriverInfo(error=f"asking it ended the process with status {probe.returncode}")
     finally:
         await children.end(probe)

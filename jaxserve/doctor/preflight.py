@@ -1,24 +1,26 @@
-"""The cheap checks, which every start on a GPU runs."""
+"""Runs doctor's cheap checks before every start on a GPU."""
 
 import logging
 
 from jaxserve.config.settings import Config
-from jaxserve.doctor import machine, rules
+from jaxserve.doctor.machine import describe_machine
+from jaxserve.doctor.rules import check_machine
 from jaxserve.errors import StartupError
 
 log = logging.getLogger("jaxserve")
 
 
-async def insist(config: Config) -> list[str]:
-    """Logs each warning, and raises the first failure. Returns the names of the GPUs."""
+async def check_gpus(config: Config) -> list[str]:
+    """Raises the first failure, or else logs each warning. Returns the names of the GPUs, or none on a CPU."""
     if config.device != "cuda":
         return []
-    described = await machine.describe(config.devices_a_host)
-    findings = rules.judge(described, config)
-    # pip's records may be wrong about a plugin that works, so there the engine's own start decides.
-    if failure := next((each for each in findings if each.status == "fail" and each.check != "plugin"), None):
-        raise StartupError(failure.detail, str(failure.fix))
+    machine = await describe_machine(config.devices_a_host)
+    findings = check_machine(machine, config)
+    for finding in findings:
+        # pip's records may be wrong about a plugin that works, so the engine's own start decides that check.
+        if finding.status == "fail" and finding.check != "plugin":
+            raise StartupError(finding.detail, str(finding.fix))
     for finding in findings:
         if finding.fix:
             log.warning("%s; try: %s", finding.detail, finding.fix)
-    return [gpu.name for gpu in described.driver.gpus]
+    return [gpu.name for gpu in machine.driver.gpus]

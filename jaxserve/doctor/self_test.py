@@ -1,4 +1,4 @@
-"""Has a real engine process run a product, a collective and a kernel on the devices."""
+"""Has a real engine process run a matmul, an all-reduce and the kernels on the devices."""
 
 from jaxserve.config.settings import Config
 from jaxserve.doctor.finding import Finding
@@ -6,28 +6,31 @@ from jaxserve.ipc.messages import SelfTest, SelfTestResult, StartupFailure
 from jaxserve.models.spec import ModelConfig
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.environment import engine_environment
-from jaxserve.supervisor.one_shot import run_errand
-from jaxserve.supervisor.supervisor import in_safe_mode
+from jaxserve.supervisor.one_shot import run_one_shot
+from jaxserve.supervisor.restart_policy import in_safe_mode
 
 
-async def try_devices(config: Config, model: ModelConfig | None) -> list[Finding]:
-    """If a GPU engine crashes, a second one shows whether safe mode would help."""
-    outcome = await _examine(config, model)
-    if isinstance(outcome, SelfTestResult):
-        return [Finding(check, "ok", detail) for check, detail in outcome.trials.items()]
-    if isinstance(outcome, StartupFailure):
-        return [Finding("devices", "fail", outcome.problem, outcome.fix)]
-    fix, safe = outcome.sign.fix, in_safe_mode(config)
-    if config.device == "cuda" and safe != config and isinstance(await _examine(safe, model), SelfTestResult):
-        fix = (
-            f"--attention-backend {safe.attention_backend} --enforce-eager --disable-custom-all-reduce, which pass here"
-        )
-    return [Finding("devices", "fail", outcome.summary, fix)]
+async def check_devices(config: Config, model: ModelConfig | None) -> list[Finding]:
+    """Runs the self-test. If a GPU engine crashes in it, a second run shows whether safe mode would help."""
+    result = await _run_self_test(config, model)
+    if isinstance(result, SelfTestResult):
+        return [Finding(check, "ok", detail) for check, detail in result.trials.items()]
+    if isinstance(result, StartupFailure):
+        return [Finding("devices", "fail", result.problem, result.fix)]
+
+    fix = result.signature.fix
+    safe_config = in_safe_mode(config)
+    if config.device == "cuda" and safe_config != config:
+        safe_result = await _run_self_test(safe_config, model)
+        if isinstance(safe_result, SelfTestResult):
+            backend = safe_config.attention_backend
+            fix = f"--attention-backend {backend} --enforce-eager --disable-custom-all-reduce, which pass here"
+    return [Finding("devices", "fail", result.summary, fix)]
 
 
-async def _examine(config: Config, model: ModelConfig | None) -> SelfTestResult | StartupFailure | EngineCrash:
-    # It takes only the memory that it uses, so that it can run beside a server.
+async def _run_self_test(config: Config, model: ModelConfig | None) -> SelfTestResult | StartupFailure | EngineCrash:
+    # The engine takes only the memory that it uses, so that it can run beside a server.
     environment = engine_environment(config) | {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
-    outcome = await run_errand(environment, SelfTest(config, model))
-    assert isinstance(outcome, SelfTestResult | StartupFailure | EngineCrash)
-    return outcome
+    result = await run_one_shot(environment, SelfTest(config, model))
+    assert isinstance(result, SelfTestResult | StartupFailure | EngineCrash)
+    return result

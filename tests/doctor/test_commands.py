@@ -19,7 +19,7 @@ FREE = "--port=0", "--grpc-port=0"
 PLUGIN = f"""
     from jaxserve.doctor import machine
     names = "jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda12-pjrt"
-    machine._packages = lambda: dict.fromkeys(names, {importlib.metadata.version("jax")!r})
+    machine._package_versions = lambda: dict.fromkeys(names, {importlib.metadata.version("jax")!r})
 """
 # The engine is told to use CUDA, and uses two CPU devices. `unsafe` is true while XLA's own all-reduce is allowed.
 CPUS_FOR_GPUS = """
@@ -36,8 +36,8 @@ CPUS_FOR_GPUS = """
 """
 ALL_REDUCE_CRASHES = f"""{CPUS_FOR_GPUS}
     from jaxserve.engine.devices import self_test
-    def crash(mesh, dtype, options, tell, real=self_test.check_all_reduce):
-        real(mesh, dtype, options, tell)
+    def crash(mesh, dtype, options, notify, real=self_test.check_all_reduce):
+        real(mesh, dtype, options, notify)
         if unsafe: os.kill(os.getpid(), 11)
     self_test.check_all_reduce = crash
 """
@@ -73,7 +73,7 @@ def doctor(*arguments, **options):
     return report["ok"], {check["check"]: check for check in report["checks"]}
 
 
-def test_a_sound_machine_passes_with_real_work_on_its_devices():
+def test_a_healthy_machine_passes_with_real_work_on_its_devices():
     ok, checks = doctor(TINY, "--device=cpu", "-tp", 2)
     assert ok and {"checkpoint", "fit", "product", "collective", "kernel"} <= checks.keys()
 
@@ -113,7 +113,7 @@ def test_doctor_says_why_a_slower_kernel_would_serve():
 
 
 @pytest.mark.parametrize(("status", "words"), [("803", "SYSTEM_DRIVER_MISMATCH"), ("crash", "status -6")])
-def test_a_sick_driver_is_named_and_takes_nothing_down(driver, status, words):
+def test_a_faulty_driver_is_named_and_takes_nothing_down(driver, status, words):
     ok, checks = doctor("--device=cuda", env=driver | {"FAKE_INIT": status})
     assert not ok and words in checks["driver"]["detail"] and checks["devices"]["status"] == "skip"
 
@@ -147,14 +147,14 @@ def test_a_gpu_engine_that_crashes_while_starting_is_followed_by_one_in_safe_mod
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("gpu_limits", "stage"), [(True, "running the first steps"), (False, "serving")])
-def test_one_failure_to_capture_a_graph_brings_safe_mode(serve, driver, gpu_limits, stage):
+@pytest.mark.parametrize(("gpu_limits", "phase"), [(True, "running the first steps"), (False, "serving")])
+def test_one_failure_to_capture_a_graph_brings_safe_mode(serve, driver, gpu_limits, phase):
     """With a CPU's limits the warm-up is too short to meet the failure, which then comes in service."""
     code = CAPTURE_FAILS.replace("gpu=True", f"gpu={gpu_limits}")
     server = serve("llama3-tiny", "--device=cuda", env=driver, engine_code=code, server_code=PLUGIN).ready()
     assert server.metrics()["jaxserve:safe_mode"] == gpu_limits
     assert server.client.generate(CASE["prompt"], temperature=0, max_tokens=24).token_ids == CASE["token_ids"]
-    assert f"while {stage}, the engine exited with status 1: a CUDA graph could not be captured" in server.log
+    assert f"while {phase}, the engine exited with status 1: a CUDA graph could not be captured" in server.log
     assert server.metrics()["jaxserve:safe_mode"] == server.metrics()["jaxserve:engine_deaths_total"] == 1
 
 

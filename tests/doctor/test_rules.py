@@ -3,8 +3,8 @@
 import pytest
 
 from jaxserve.config.settings import Config
-from jaxserve.doctor.machine import Device, Driver, Machine
-from jaxserve.doctor.rules import judge
+from jaxserve.doctor.machine import DriverInfo, GpuInfo, MachineInfo
+from jaxserve.doctor.rules import check_machine
 
 GIB = 2**30
 KINDS = {"H100": ((9, 0), 79), "H20": ((9, 0), 95), "H200": ((9, 0), 140), "A100": ((8, 0), 79), "V100": ((7, 0), 16)}
@@ -20,10 +20,12 @@ CUDA13 = {
 
 def machine(*kinds, cuda=(12, 8), packages=(), shm=8 * GIB, used=0.5, peers=True):
     gpus = [
-        Device(f"NVIDIA {kind}", KINDS[kind][0], KINDS[kind][1] * GIB, int((KINDS[kind][1] - used) * GIB), peers)
+        GpuInfo(f"NVIDIA {kind}", KINDS[kind][0], KINDS[kind][1] * GIB, int((KINDS[kind][1] - used) * GIB), peers)
         for kind in kinds
     ]
-    return Machine(Driver(cuda, gpus), {name: at for name, at in (PACKAGES | dict(packages)).items() if at}, shm)
+    return MachineInfo(
+        DriverInfo(cuda, gpus), {name: at for name, at in (PACKAGES | dict(packages)).items() if at}, shm
+    )
 
 
 OLD_CUBLAS, OLD_CUDNN = {"nvidia-cublas-cu12": "12.3.4.1"}, {"nvidia-cudnn-cu12": "9.10.2.21"}
@@ -45,10 +47,10 @@ MACHINES = {
         {},
         {"cublas": "fail >=12.4.5.8"},
     ),
-    "sound-h100s": (machine("H100", "H100"), {}, {}),
-    "sound-h20": (machine("H20", cuda=(12, 3), packages={"nvidia-cublas-cu12": "12.4.5.8"}, shm=0), {}, {}),
-    "sound-v100": (machine("V100", packages=OLD_CUDNN), {}, {}),
-    "sound-cuda-13": (machine("H100", cuda=(13, 0), packages=CUDA13), {}, {}),
+    "healthy-h100s": (machine("H100", "H100"), {}, {}),
+    "healthy-h20": (machine("H20", cuda=(12, 3), packages={"nvidia-cublas-cu12": "12.4.5.8"}, shm=0), {}, {}),
+    "healthy-v100": (machine("V100", packages=OLD_CUDNN), {}, {}),
+    "healthy-cuda-13": (machine("H100", cuda=(13, 0), packages=CUDA13), {}, {}),
     "an-h200-is-no-h20": (machine("H200", packages=OLD_CUBLAS), {}, {}),
     "driver-470": (machine("A100", cuda=(11, 4)), {}, {"driver": "fail 525 or later, or NVIDIA's cuda-compat"}),
     "cuda-13-on-driver-535": (machine("H100", cuda=(12, 2), packages=CUDA13), {}, {"driver": "fail 580"}),
@@ -69,8 +71,13 @@ MACHINES = {
     "busy-gpu-as-advised": (machine("H100", used=39), {"gpu_memory_utilization": 0.5}, {}),
     "too-few-gpus": (machine("H100"), {"tensor_parallel_size": 2}, {"gpus": "fail --tensor-parallel-size 1"}),
     "mixed-gpus": (machine("H100", "A100"), {}, {"gpus": "fail CUDA_VISIBLE_DEVICES"}),
+    "no-driver": (
+        MachineInfo(DriverInfo(installed=False, error="any words"), PACKAGES, 0),
+        {"tensor_parallel_size": 1},
+        {"driver": "fail install the NVIDIA driver"},
+    ),
     "no-fabric-manager": (
-        Machine(Driver((12, 8), error="CUDA_ERROR_SYSTEM_NOT_READY"), PACKAGES, 0),
+        MachineInfo(DriverInfo((12, 8), error="CUDA_ERROR_SYSTEM_NOT_READY"), PACKAGES, 0),
         {"tensor_parallel_size": 8},
         {"driver": "fail fabricmanager"},
     ),
@@ -80,7 +87,7 @@ MACHINES = {
 @pytest.mark.parametrize(("described", "settings", "wanted"), MACHINES.values(), ids=MACHINES)
 def test_exactly_what_is_wrong_is_found_with_its_fix(described, settings, wanted):
     config = Config(**{"tensor_parallel_size": len(described.driver.gpus)} | settings)
-    found = {finding.check: finding for finding in judge(described, config) if finding.status != "ok"}
+    found = {finding.check: finding for finding in check_machine(described, config) if finding.status != "ok"}
     assert found.keys() == wanted.keys()
     for check, verdict in wanted.items():
         status, words = verdict.split(" ", 1)
@@ -88,4 +95,4 @@ def test_exactly_what_is_wrong_is_found_with_its_fix(described, settings, wanted
 
 
 def test_auto_is_float16_on_a_v100():
-    assert "--dtype auto is float16" in [finding.detail for finding in judge(machine("V100"), Config())]
+    assert "--dtype auto is float16" in [finding.detail for finding in check_machine(machine("V100"), Config())]
