@@ -9,9 +9,9 @@ from pathlib import Path
 
 
 def user_cache() -> Path | None:
-    """The user's own cache folder. It is None for a user without a home, as in a container with an arbitrary uid."""
+    """Returns the user's cache folder, or None for a user without a home, as in a container with an arbitrary uid."""
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    if not folder.is_absolute():  # With no HOME and no passwd entry, the "~" stays.
+    if not folder.is_absolute():  # With no HOME and no passwd entry, "~" is not expanded.
         return None
     with contextlib.suppress(OSError):
         folder.mkdir(parents=True, exist_ok=True)
@@ -20,11 +20,13 @@ def user_cache() -> Path | None:
 
 @functools.cache
 def private_temporary_folder() -> Path:
-    """A folder that only this user can enter. It is the same at every start, unless someone else has taken its name."""
+    """Returns a folder that only this user can enter. It is the same at every start, unless its name is taken."""
     folder = Path(tempfile.gettempdir(), f"jaxserve-{os.geteuid()}")
     with contextlib.suppress(FileExistsError):
         folder.mkdir(mode=0o700)
     status = folder.lstat()
-    if stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid() and not status.st_mode & 0o077:
+    is_own_folder = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    is_open_to_others = status.st_mode & 0o077
+    if is_own_folder and not is_open_to_others:
         return folder
     return Path(tempfile.mkdtemp(prefix="jaxserve-"))

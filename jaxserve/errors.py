@@ -1,4 +1,4 @@
-"""Why a server did not start."""
+"""The errors that say why a server did not start, or could not keep running."""
 
 from collections.abc import Sequence
 
@@ -6,15 +6,16 @@ from jaxserve_client.errors import JaxserveError
 
 
 class StartupError(JaxserveError):
-    """What is wrong, in one line, and what to do about it."""
+    """Says what is wrong, in one line, and what to do about it."""
 
     def __init__(self, problem: str, fix: str) -> None:
-        self.problem, self.fix = " ".join(problem.split()).rstrip("."), fix
+        self.problem = " ".join(problem.split()).rstrip(".")
+        self.fix = fix
         super().__init__(f"{self.problem}.\n  try: {fix}")
 
 
 class EngineCrashError(StartupError):
-    """The engine ended by itself, through no mistake in the settings or the checkpoint."""
+    """The engine crashed, through no mistake in the settings or the checkpoint."""
 
     def __init__(self, problem: str, fix: str, last_lines: Sequence[str] = ()) -> None:
         super().__init__(problem, fix)

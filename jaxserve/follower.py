@@ -1,9 +1,9 @@
-"""What a host other than rank 0 runs in place of a front end: it calls rank 0, and keeps an engine as it is told."""
+"""What ranks above 0 run in place of a front end: it connects to rank 0, and starts and stops engines as told."""
 
 import asyncio
-import contextlib
 import dataclasses
 import logging
+import math
 import time
 import uuid
 from functools import partial
@@ -15,32 +15,36 @@ from jaxserve.doctor import preflight
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.frontend.frontend import State
 from jaxserve.frontend.inputs.served_model import open_model
-from jaxserve.ipc.messages import Ready, StartupFailure
+from jaxserve.ipc.messages import Ready, Start, StartupFailure
 from jaxserve.supervisor.children import SpawnError
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.environment import engine_environment, resolve_device
-from jaxserve.supervisor.multihost import channel as control
-from jaxserve.supervisor.multihost.channel import Channel, Facts, LinkLost, WrongSecret
-from jaxserve.supervisor.multihost.fingerprint import host_facts
+from jaxserve.supervisor.multihost import protocol
+from jaxserve.supervisor.multihost.channel import Channel, LinkLost, WrongSecret, cluster_secret
+from jaxserve.supervisor.multihost.fingerprint import Fingerprint, host_fingerprint
 from jaxserve.supervisor.multihost.leader import REMINDER_SECONDS
 from jaxserve.supervisor.progress import StartupProgress
-from jaxserve.supervisor.standby import Engines
-from jaxserve.supervisor.supervisor import log_summary
+from jaxserve.supervisor.standby import LocalEngines
+from jaxserve.supervisor.summary import log_summary
 from jaxserve.threads import on_daemon_thread
 
 log = logging.getLogger("jaxserve")
 
+_CONNECT_TIMEOUT_SECONDS = 3
+
 
 class Follower:
+    """A host that runs its share of every step, and takes no requests. The leader is rank 0."""
+
     def __init__(self, config: Config) -> None:
         self.config = dataclasses.replace(resolve_device(config), api_key=(), lora_modules=(), lora_folder=None)
-        self.cause: str | None = None
+        self.cause: str | None = None  # Why this host is recovering, for the health routes.
         self._state: State = "starting"
-        self._secret = control.cluster_secret(config)
-        self._engines = Engines(engine_environment(self.config))
+        self._secret = cluster_secret(config)
+        self._engines = LocalEngines(engine_environment(self.config))
         self._channel: Channel | None = None
-        self._engine_life: asyncio.Task[None] | None = None
-        self._checkpoint = Facts()
+        self._engine_task: asyncio.Task[None] | None = None
+        self._checkpoint: Fingerprint = {}  # It is empty until the checkpoint is open.
         self._leaving = False
 
     @property
@@ -48,28 +52,32 @@ class Follower:
         return "draining" if self._leaving else self._state
 
     async def run(self) -> None:
-        """Returns when rank 0 dismisses this host."""
+        """Follows the leader until it dismisses this host. The checkpoint is opened meanwhile."""
         tasks: list[asyncio.Task[None]] = []
         try:
-            await self._engines.spawn()
-            facts = host_facts(self.config, await preflight.insist(self.config))
-            tasks = [asyncio.create_task(self._follow(facts)), asyncio.create_task(self._open_checkpoint())]
-            for ended in asyncio.as_completed(tasks):
-                await ended
-                if tasks[0].done():
-                    return tasks[0].result()
+            await self._engines.spawn_standby()
+            gpus = await preflight.check_gpus(self.config)
+            following = asyncio.create_task(self._follow(host_fingerprint(self.config, gpus)))
+            opening = asyncio.create_task(self._open_checkpoint())
+            tasks = [following, opening]
+            for next_to_end in asyncio.as_completed(tasks):
+                await next_to_end  # An error of either task ends the follower.
+                if following.done():
+                    return following.result()
         finally:
-            for task in (*tasks, *filter(None, [self._engine_life])):
+            for task in tasks:
                 task.cancel()
+            if self._engine_task:
+                self._engine_task.cancel()
             await self._engines.stop()
 
     def leave(self) -> bool:
-        """Asks to be dismissed. False if there is nobody to ask, or it has asked before."""
+        """Asks the leader to dismiss this host. Returns False if there is no leader to ask, or it was asked before."""
         if self._leaving or not self._channel:
             return False
         self._leaving = True
         log.info("this host keeps running steps until host 0 has finished its open streams")
-        self._channel.send(control.Leaving())
+        self._channel.send(protocol.Leaving())
         return True
 
     async def _open_checkpoint(self) -> None:
@@ -78,100 +86,140 @@ class Follower:
             self._engines.files = model.tensors.files if model.tensors else None
             self._checkpoint = await on_daemon_thread(model.facts)
         except StartupError as error:
-            for _ in range(20):  # Rank 0 should hear the cause too, if it can be reached within a moment.
-                if self._channel:
-                    self._channel.send(StartupFailure(error.problem, error.fix))
-                    await asyncio.sleep(0.2)
-                    break
-                await asyncio.sleep(0.1)
+            await self._tell_leader_of(error)
             raise
         if self._channel:
-            self._channel.send(control.Loaded(self._checkpoint))
+            self._channel.send(protocol.CheckpointOpened(self._checkpoint))
 
-    async def _follow(self, facts: Facts) -> None:
-        hello = control.Hello(self.config.node_rank, uuid.uuid4().hex, facts)
+    async def _tell_leader_of(self, error: StartupError) -> None:
+        """Sends the error to the leader, if that can be reached within two seconds."""
+        for _ in range(20):
+            if self._channel:
+                self._channel.send(StartupFailure(error.problem, error.fix))
+                await asyncio.sleep(0.2)  # The message must leave before this process exits.
+                return
+            await asyncio.sleep(0.1)
+
+    async def _follow(self, fingerprint: Fingerprint) -> None:
+        """Joins the leader and runs its commands, and joins again whenever the link is lost."""
+        hello = protocol.Hello(rank=self.config.node_rank, instance=uuid.uuid4().hex, fingerprint=fingerprint)
         while not self._leaving:
-            self._channel = channel = await self._call()
+            channel = await self._connect_with_retries()
+            self._channel = channel
             channel.send(hello)
             if self._checkpoint:
-                channel.send(control.Loaded(self._checkpoint))
+                channel.send(protocol.CheckpointOpened(self._checkpoint))
             try:
-                return await self._obey(channel)
+                await self._run_commands(channel)
+                return
             except LinkLost as lost:
                 log.error("the link to host 0 %s", lost)
-                await self._halt(f"the link to host 0 {lost}")
+                await self._stop_engine(f"the link to host 0 {lost}")
             finally:
                 self._channel = None
                 channel.close()
 
-    async def _call(self) -> Channel:
-        host, port, patience = self.config.master_addr, self.config.master_port, self.config.distributed_timeout_seconds
-        began, reminded = time.monotonic(), -float("inf")
+    async def _connect_with_retries(self) -> Channel:
+        host = self.config.master_addr
+        port = self.config.master_port
+        timeout = self.config.distributed_timeout_seconds
+        start_time = time.monotonic()
+        last_reminder = -math.inf
         while True:
             try:
-                channel = Channel(*await asyncio.wait_for(asyncio.open_connection(host, port), 3), self.config)
-                with contextlib.ExitStack() as failure:
-                    failure.callback(channel.close)
-                    await channel.answer(self._secret)
-                    failure.pop_all()
-                log.info("reached host 0 at %s port %d", channel.peer, port)
-                return channel
+                return await self._connect(host, port)
             except WrongSecret:
                 problem = f"host 0 at {host} has another {SECRET_VARIABLE} than this host"
                 raise StartupError(problem, "the same one on every host") from None
-            except (OSError, UnicodeError, LinkLost) as error:
-                why = f"the link {error}" if isinstance(error, LinkLost) else str(error) or "no answer"
-            if time.monotonic() - began > patience:
-                problem = f"host 0 did not answer at {host} port {port} in {patience:g} s ({why})"
-                fix = "run the same command there with --node-rank 0, check --master-addr and the firewall"
-                kind = StartupError if self._state == "starting" else EngineCrashError
-                raise kind(problem, f"{fix}, or raise --distributed-timeout-seconds")
-            if time.monotonic() - reminded > REMINDER_SECONDS:
-                reminded = time.monotonic()
-                log.info("waiting for host 0 at %s port %d (%s)", host, port, why)
+            except LinkLost as lost:
+                reason = f"the link {lost}"
+            except (OSError, UnicodeError) as error:
+                reason = str(error) or "no answer"
+
+            now = time.monotonic()
+            if now - start_time > timeout:
+                raise self._fatal_error(
+                    f"host 0 did not answer at {host} port {port} in {timeout:g} s ({reason})",
+                    "run the same command there with --node-rank 0, check --master-addr and the firewall, "
+                    "or raise --distributed-timeout-seconds",
+                )
+            if now - last_reminder > REMINDER_SECONDS:
+                last_reminder = now
+                log.info("waiting for host 0 at %s port %d (%s)", host, port, reason)
             await asyncio.sleep(0.25)
 
-    async def _obey(self, channel: Channel) -> None:
-        while not isinstance(order := await channel.receive(), control.Dismiss):
-            await self._halt("the engine of another host was lost")
-            if isinstance(order, control.Launch):
-                self._engine_life = asyncio.create_task(self._keep_engine(channel, order))
-        if order.problem:
-            raise (StartupError if self._state == "starting" else EngineCrashError)(order.problem, order.fix)
+    async def _connect(self, host: str, port: int) -> Channel:
+        reader, writer = await asyncio.wait_for(asyncio.open_connection(host, port), _CONNECT_TIMEOUT_SECONDS)
+        channel = Channel(reader, writer, self.config)
+        try:
+            await channel.handshake_as_follower(self._secret)
+        except BaseException:
+            channel.close()
+            raise
+        log.info("reached host 0 at %s port %d", channel.peer_address, port)
+        return channel
+
+    async def _run_commands(self, channel: Channel) -> None:
+        """Starts and stops engines as the leader says, until it dismisses this host."""
+        while True:
+            command = await channel.receive()
+            if isinstance(command, protocol.Dismiss):
+                break
+            await self._stop_engine("the engine of another host was lost")
+            if isinstance(command, protocol.StartEngine):
+                self._engine_task = asyncio.create_task(self._run_engine_and_report(channel, command))
+        if command.problem:
+            raise self._fatal_error(command.problem, command.fix)
         log.info("host 0 has dismissed this host")
 
-    async def _halt(self, cause: str) -> None:
-        """Does not wait for the engine to go, which could take longer than the link may go unread."""
-        if self._engine_life:
-            self._engine_life.cancel()
-            await asyncio.wait([self._engine_life])
-            self._engine_life = None
+    async def _stop_engine(self, cause: str) -> None:
+        """Kills the engine and does not wait for it, since its exit could outlast the timeout of the link."""
+        if self._engine_task:
+            self._engine_task.cancel()
+            await asyncio.wait([self._engine_task])
+            self._engine_task = None
         if self._engines.current:
             self._engines.current.kill()
         if self._state == "ready":
-            self._state, self.cause = "recovering", cause
-
-    async def _keep_engine(self, channel: Channel, order: control.Launch) -> None:
-        rank, start = self.config.node_rank, order.start
-        assert start.group
-        try:
-            engine = await self._engines.next()
-        except SpawnError as error:
-            refusal = StartupFailure(f"on host {rank}, {error.problem}", error.fix)
-            return channel.send(control.Failed(order.generation, refusal))
-        group = replace(start.group, own=channel.own, leader=channel.peer)
-        with StartupProgress(engine.progress.phase) as stages:
-            outcome = await self._engines.load(replace(start, group=group), stages.show)
-        if isinstance(outcome, Ready):
-            self._state, self.cause = "ready", None
-            log_summary(outcome, start.config, engine.pid, stages.seconds)
-            outcome = await self._engines.watch(lambda _: None, self.config.step_timeout)
             self._state = "recovering"
-        if isinstance(outcome, EngineCrash):
-            outcome = replace(outcome, host=rank)
-            outcome.report()
-            self.cause = outcome.cause
+            self.cause = cause
+
+    async def _run_engine_and_report(self, channel: Channel, command: protocol.StartEngine) -> None:
+        """Runs one engine until it fails, and tells the leader why it did."""
+        assert command.start.group
+        # The addresses that this link uses are known to work from here.
+        group = replace(command.start.group, own=channel.local_address, leader=channel.peer_address)
+        failure = await self._run_engine(replace(command.start, group=group))
+
+        rank = self.config.node_rank
+        if isinstance(failure, EngineCrash):
+            failure = replace(failure, host=rank)
+            failure.report()
+            self.cause = failure.cause
         else:
-            assert isinstance(outcome, StartupFailure)
-            outcome.problem = f"on host {rank}, {outcome.problem}"
-        channel.send(control.Failed(order.generation, outcome))
+            failure.problem = f"on host {rank}, {failure.problem}"
+        channel.send(protocol.EngineFailed(command.generation, failure))
+
+    async def _run_engine(self, start: Start) -> EngineCrash | StartupFailure:
+        try:
+            engine = await self._engines.replace_current()
+        except SpawnError as error:
+            return StartupFailure(error.problem, error.fix)
+        with StartupProgress(engine.progress.phase) as progress:
+            result = await self._engines.load(start, progress.show)
+        if not isinstance(result, Ready):
+            assert isinstance(result, EngineCrash | StartupFailure)
+            return result
+
+        self._state = "ready"
+        self.cause = None
+        log_summary(result, start.config, engine.pid, progress.phase_seconds)
+        crash = await self._engines.watch(lambda output: None, self.config.step_timeout)
+        self._state = "recovering"
+        return crash
+
+    def _fatal_error(self, problem: str, fix: str) -> StartupError:
+        """Returns the error that ends this host. Once it has been ready, that is a crash, with another exit status."""
+        if self._state == "starting":
+            return StartupError(problem, fix)
+        return EngineCrashError(problem, fix)

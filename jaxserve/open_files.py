@@ -1,9 +1,11 @@
-"""Lifts the limit on open files, whose usual 1024 is fewer connections than a server's queue has places."""
+"""Raises the limit on open files. The usual 1024 allows fewer connections than a server's queue has places."""
 
 import contextlib
 import resource
 
 
 def allow_many_open_files() -> None:
+    """Raises the soft limit to the hard limit, where the system allows it."""
     with contextlib.suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

@@ -1,1 +1,1 @@
-"""Starts and watches the engine process."""
+"""Starts and watches the engine process, and replaces it after a crash."""

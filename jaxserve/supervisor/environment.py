@@ -1,4 +1,4 @@
-"""Decides which platform the engine runs on, and writes the environment that tells JAX so."""
+"""Builds the environment variables of an engine process, which tell JAX its platform and its devices."""
 
 import contextlib
 import dataclasses
@@ -14,83 +14,133 @@ from jaxserve.supervisor.compile_cache import compile_cache_variables
 
 log = logging.getLogger("jaxserve")
 
-# In Mosaic's interpreter, a warpgroup that waits holds one of XLA's threads. With one for each core, they can run out.
+# In Mosaic's interpreter, a waiting warpgroup holds one of XLA's threads. The default of one a core can run out.
 INTERPRETER_ENVIRONMENT = {"PJRT_NPROC": "16"}
 
-_SEVERAL_HOSTS = {
-    # Hosts match their collectives by a hash of the program, source locations and all. One that came from the cache,
-    # or from another folder, would wait for ever for one that did not.
+_MULTIHOST_ENVIRONMENT = {
+    # Hosts match their collectives by a hash of the program, source locations included. Without these two, a program
+    # from the cache, or from another folder, would wait for ever for one that was compiled differently.
     "JAX_TRACEBACK_IN_LOCATIONS_LIMIT": "0",
     "JAX_COMPILATION_CACHE_INCLUDE_METADATA_IN_KEY": "1",
-    "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # It swallows SIGTERM.
+    "JAX_ENABLE_PREEMPTION_SERVICE": "0",  # That service swallows SIGTERM.
 }
+
+_PCI_VENDOR_NVIDIA = "0x10de"
+_PCI_CLASS_DISPLAY = "0x03"
 
 
 def resolve_device(config: Config) -> Config:
+    """Replaces `--device auto` with cuda or cpu."""
     if config.device != "auto":
         return config
-    return dataclasses.replace(config, device="cuda" if has_nvidia_gpu() else "cpu")
+    device = "cuda" if has_nvidia_gpu() else "cpu"
+    return dataclasses.replace(config, device=device)
 
 
 def has_nvidia_gpu(root: Path = Path("/")) -> bool:
-    """True also for a GPU with no driver: that must be an error to fix, not a quiet move to the CPU."""
+    """Returns whether the machine has a GPU that the user has not hidden.
+
+    A GPU with no driver counts too: that must be an error to fix, and not a silent fallback to the CPU.
+    """
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
-    if any(root.glob("dev/nvidia[0-9]*")) or (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
+    if any(root.glob("dev/nvidia[0-9]*")):
+        return True
+    if (root / "usr/lib/wsl/lib/libcuda.so.1").exists():
         return True
     for device in root.glob("sys/bus/pci/devices/*"):
         with contextlib.suppress(OSError):
-            if (device / "vendor").read_text().strip() == "0x10de" and (device / "class").read_text()[:4] == "0x03":
+            vendor = (device / "vendor").read_text().strip()
+            pci_class = (device / "class").read_text()
+            if vendor == _PCI_VENDOR_NVIDIA and pci_class.startswith(_PCI_CLASS_DISPLAY):
                 return True
     return False
 
 
 def engine_environment(config: Config) -> dict[str, str]:
-    """Ours, with defaults that the user's own variables override, and settings that nothing may."""
+    """Returns an engine's variables: defaults, then this process's own, then those that nothing may override."""
+    inherited = _inherited_variables(config)
     fixed = {
-        # The engine must find what its parent found, even in a notebook that changed sys.path.
+        # The engine must find the packages that its parent found, even in a notebook that changed sys.path.
         "PYTHONPATH": os.pathsep.join(os.path.abspath(path) for path in sys.path),
         "PYTHONUNBUFFERED": "1",
         "JAX_PLATFORMS": config.device,
         "JAX_ENABLE_X64": "0",
-        "JAX_THREEFRY_PARTITIONABLE": "1",  # Or a seed would draw other numbers on another mesh.
+        "JAX_THREEFRY_PARTITIONABLE": "1",  # Without it, a seed would sample other tokens on another mesh.
     }
     if config.device == "cpu":
-        fixed["JAX_NUM_CPU_DEVICES"] = str(config.devices_a_host)
-        fixed |= INTERPRETER_ENVIRONMENT if config.interprets else {}
+        fixed |= _cpu_variables(config)
     else:
-        fixed["XLA_CLIENT_MEM_FRACTION"] = str(config.gpu_memory_utilization)
-        fixed["XLA_PYTHON_CLIENT_PREALLOCATE"] = "true"  # An arena that grows by pieces cannot be filled.
-        # JAX takes its share of every GPU that it sees, so it sees only those that the mesh uses.
-        count, visible = config.devices_a_host, os.environ.get("CUDA_VISIBLE_DEVICES")
-        fixed["CUDA_VISIBLE_DEVICES"] = ",".join(
-            map(str, range(count)) if visible is None else visible.split(",")[:count]
-        )
-    inherited = {name: value for name, value in os.environ.items() if name not in (*KEY_VARIABLES, SECRET_VARIABLE)}
+        fixed |= _gpu_variables(config)
     if config.nnodes > 1:
-        # gRPC would send the calls to JAX's coordinator through a proxy.
-        inherited = {name: value for name, value in inherited.items() if not name.lower().endswith("_proxy")}
-        # XLA would share the tuning of a program among the hosts, and wait for one that has it cached or never runs it.
-        fixed["XLA_FLAGS"] = f"{inherited.get('XLA_FLAGS', '')} --xla_gpu_shard_autotuning=false".strip()
-        fixed |= _SEVERAL_HOSTS
+        # XLA would split a program's autotuning among the hosts, and wait for one that has it cached or never runs it.
+        user_flags = inherited.get("XLA_FLAGS", "")
+        fixed["XLA_FLAGS"] = f"{user_flags} --xla_gpu_shard_autotuning=false".strip()
+        fixed |= _MULTIHOST_ENVIRONMENT
+
     environment = compile_cache_variables() | inherited | fixed
-    if config.device == "cuda" and environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", ""):
-        log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")
+    if config.device == "cuda":
+        user_fraction = environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", "")
+        if user_fraction:
+            log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")
     return environment
 
 
 def aot_environment() -> dict[str, str]:
-    """For an engine that compiles for absent GPUs. It touches no real one, and takes nothing from the cache."""
-    nvidia = importlib.util.find_spec("nvidia")
-    folders = (nvidia and nvidia.submodule_search_locations) or []
-    ptxas = [path.parent for folder in folders for path in sorted(Path(folder).glob("*/bin/ptxas"))]
-    if not ptxas or not any(map(importlib.util.find_spec, ("jax_cuda12_plugin", "jax_cuda13_plugin"))):
-        problem = "compiling for a GPU needs JAX's CUDA plugin and ptxas, which are not installed"
+    """Returns the variables of an engine that compiles for absent GPUs. It uses no real GPU, and no compile cache."""
+    ptxas = _find_ptxas()
+    has_plugin = any(importlib.util.find_spec(name) for name in ("jax_cuda12_plugin", "jax_cuda13_plugin"))
+    if not ptxas or not has_plugin:
         raise StartupError(
-            problem, "the compile extra: in the clone, scripts/setup compile, or pip install '.[compile]'"
+            "compiling for a GPU needs JAX's CUDA plugin and ptxas, which are not installed",
+            "the compile extra: in the clone, scripts/setup compile, or pip install '.[compile]'",
         )
     return engine_environment(Config(device="cpu")) | {
-        "PATH": os.pathsep.join([str(ptxas[-1]), os.environ.get("PATH", "")]),
+        "PATH": os.pathsep.join([str(ptxas.parent), os.environ.get("PATH", "")]),
         "CUDA_VISIBLE_DEVICES": "",
         "JAX_ENABLE_COMPILATION_CACHE": "0",
     }
+
+
+def _inherited_variables(config: Config) -> dict[str, str]:
+    """Returns this process's variables, without those that an engine must not have."""
+    inherited = {}
+    for name, value in os.environ.items():
+        if name in KEY_VARIABLES or name == SECRET_VARIABLE:
+            continue
+        if config.nnodes > 1 and name.lower().endswith("_proxy"):
+            continue  # gRPC would send the calls to JAX's coordinator through the proxy.
+        inherited[name] = value
+    return inherited
+
+
+def _cpu_variables(config: Config) -> dict[str, str]:
+    variables = {"JAX_NUM_CPU_DEVICES": str(config.devices_a_host)}
+    if config.interprets:
+        variables |= INTERPRETER_ENVIRONMENT
+    return variables
+
+
+def _gpu_variables(config: Config) -> dict[str, str]:
+    # JAX takes its share of memory from every GPU that it sees, so it may see only those of the mesh.
+    num_gpus = config.devices_a_host
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+    gpus = [str(index) for index in range(num_gpus)]
+    if visible is not None:
+        gpus = visible.split(",")[:num_gpus]
+    return {
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "XLA_CLIENT_MEM_FRACTION": str(config.gpu_memory_utilization),
+        "XLA_PYTHON_CLIENT_PREALLOCATE": "true",  # An arena that grows piece by piece cannot be filled.
+    }
+
+
+def _find_ptxas() -> Path | None:
+    """Returns the ptxas that pip has installed. Of several, it returns the last by name."""
+    nvidia = importlib.util.find_spec("nvidia")
+    if not nvidia or not nvidia.submodule_search_locations:
+        return None
+    candidates: list[Path] = []
+    for folder in nvidia.submodule_search_locations:
+        candidates += sorted(Path(folder).glob("*/bin/ptxas"))
+    return candidates[-1] if candidates else None

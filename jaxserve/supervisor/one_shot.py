@@ -1,4 +1,4 @@
-"""Has an engine process answer one question, and then ends it."""
+"""Runs an engine process for a single job, a self-test or an ahead-of-time compile, and then ends it."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -10,11 +10,12 @@ from jaxserve.supervisor.process import EngineProcess
 from jaxserve.supervisor.progress import StartupProgress
 
 
-async def run_errand(environment: Mapping[str, str], question: SelfTest | AotCompile) -> StartupReply | EngineCrash:
+async def run_one_shot(environment: Mapping[str, str], job: SelfTest | AotCompile) -> StartupReply | EngineCrash:
+    """Returns the engine's reply to `job`, or its crash."""
     engine = await spawn_with_backoff("an engine", partial(EngineProcess.spawn, environment))
     try:
-        engine.send(question)
-        with StartupProgress(engine.progress.phase) as stages:
-            return await engine.follow_start(stages.show)
+        engine.send(job)
+        with StartupProgress(engine.progress.phase) as progress:
+            return await engine.wait_for_startup(progress.show)
     finally:
         await engine.stop()

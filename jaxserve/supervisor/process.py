@@ -1,4 +1,4 @@
-"""One engine process: its socket, what it prints, and how it ended."""
+"""One engine process, as its supervisor sees it: its socket, its output, and how it ended."""
 
 import asyncio
 import logging
@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from typing import Any, TypeVar
 
-from jaxserve.ipc import messages
 from jaxserve.ipc.framing import MAX_DESCRIPTORS_PER_SEND, frame, read_frame
 from jaxserve.ipc.messages import (
     EngineOutput,
@@ -24,17 +23,20 @@ from jaxserve.ipc.messages import (
     StartupFailure,
     StartupReply,
     ToEngine,
+    decode_from_engine,
 )
 from jaxserve.supervisor import children
-from jaxserve.supervisor.crash.report import EngineCrash, count_oom_kills
-from jaxserve.supervisor.crash.signatures import STOPPED, read_signs
+from jaxserve.supervisor.crash import signatures
+from jaxserve.supervisor.crash.oom_kills import count_oom_kills
+from jaxserve.supervisor.crash.report import EngineCrash
 
 log = logging.getLogger("jaxserve")
 
 T = TypeVar("T")
 
-_TICK = 0.1
-_STOPPED_SECONDS = 2  # An engine that is found stopped after this long a silence in its start is given up.
+_TICK_SECONDS = 0.1
+# After this long a silence during start-up, an engine that a signal has stopped counts as crashed.
+_STOPPED_SECONDS = 2
 _HARMLESS_LINES = re.compile(
     r"^Extension modules: "  # Python lists them all after a fatal signal.
     r"|^\[Gloo\] Rank|connected peer ranks"  # Each of Gloo's devices says that it has connected.
@@ -44,6 +46,8 @@ _HARMLESS_LINES = re.compile(
 
 
 class EngineProcess:
+    """Sends messages to one engine process, relays its output to the log, and notices a crash or a hang."""
+
     def __init__(
         self,
         process: asyncio.subprocess.Process,
@@ -53,28 +57,33 @@ class EngineProcess:
         *,
         gpu: bool,
     ) -> None:
-        self._process, self._reader, self._writer, self._gpu = process, reader, writer, gpu
+        self._process = process
         self._socket = connection
-        self._last_lines: deque[tuple[float, str]] = deque(maxlen=200)
-        self._relay = asyncio.create_task(self._relay_output())
-        self._oom_kills = count_oom_kills()
-        self._silence = 0.0
+        self._reader = reader
+        self._writer = writer
+        self._gpu = gpu
+        self._output: deque[tuple[float, str]] = deque(maxlen=200)  # The last lines, each with its time.
+        self._relay_task = asyncio.create_task(self._relay_output())
+        self._oom_kills_at_start = count_oom_kills()
+        self._silent_seconds = 0.0
         self._serving = False
         self._lost_peer = False
         self.progress = Progress("starting the engine", deadline=300)
-        self.heard = time.monotonic()  # When its last message came.
+        self.last_message_time = time.monotonic()
 
     @classmethod
     async def spawn(cls, environment: Mapping[str, str]) -> "EngineProcess":
-        """Raises one of `children.SPAWN_ERRORS`, and then leaves nothing open."""
-        ours, theirs = socket.socketpair()
-        with theirs:
-            reader, writer = await asyncio.open_connection(sock=ours)
+        """Starts an engine process. If that fails, it leaves nothing open and raises one of `children.SPAWN_ERRORS`."""
+        parent_socket, child_socket = socket.socketpair()
+        with child_socket:
+            reader, writer = await asyncio.open_connection(sock=parent_socket)
+            descriptor = child_socket.fileno()
+            command = [sys.executable, "-P", "-m", "jaxserve.engine", str(descriptor), str(os.getpid())]
             try:
                 process = await asyncio.create_subprocess_exec(
-                    *(sys.executable, "-P", "-m", "jaxserve.engine", str(theirs.fileno()), str(os.getpid())),
+                    *command,
                     env=environment,
-                    pass_fds=[theirs.fileno()],
+                    pass_fds=[descriptor],
                     stdin=asyncio.subprocess.DEVNULL,
                     stdout=asyncio.subprocess.PIPE,
                     stderr=asyncio.subprocess.STDOUT,
@@ -83,7 +92,8 @@ class EngineProcess:
             except BaseException:
                 writer.transport.abort()
                 raise
-        return cls(process, ours, reader, writer, gpu=environment["JAX_PLATFORMS"] == "cuda")
+        gpu = environment["JAX_PLATFORMS"] == "cuda"
+        return cls(process, parent_socket, reader, writer, gpu=gpu)
 
     @property
     def pid(self) -> int:
@@ -95,126 +105,173 @@ class EngineProcess:
 
     @property
     def stopped(self) -> bool:
+        """Whether a signal such as SIGSTOP has suspended the process."""
         return children.is_stopped(self._process)
 
     def send(self, message: ToEngine) -> None:
-        """Never blocks. What is sent to a dead engine is lost, and whoever listens hears of the death."""
+        """Sends without blocking. A message to a crashed engine is dropped, and `watch` reports the crash."""
         if not self._writer.is_closing():
             self._writer.write(frame(message))
 
     def send_with_descriptors(self, message: ToEngine, descriptors: Sequence[int]) -> None:
-        """Sends the first message with copies of these open files. One byte of it carries each batch."""
+        """Sends the first message together with copies of these open files.
+
+        Descriptors travel only with data, so each batch of them goes with one byte of the message.
+        """
         data = frame(message)
         try:
-            for first in range(0, len(descriptors), MAX_DESCRIPTORS_PER_SEND):
-                socket.send_fds(self._socket, [data[:1]], descriptors[first : first + MAX_DESCRIPTORS_PER_SEND])
+            for start in range(0, len(descriptors), MAX_DESCRIPTORS_PER_SEND):
+                batch = descriptors[start : start + MAX_DESCRIPTORS_PER_SEND]
+                socket.send_fds(self._socket, [data[:1]], batch)
                 data = data[1:]
         except OSError as error:
             log.warning("the engine could not be given the checkpoint's files: %s", error)
             self.kill()
-        else:
-            self._writer.write(data)
+            return
+        self._writer.write(data)
 
-    async def follow_start(self, show: Callable[[Progress | Notice], None]) -> StartupReply | EngineCrash:
-        async def listen() -> StartupReply | None:
-            while isinstance(message := await self._receive(), Progress | Notice):
-                self.progress = message if isinstance(message, Progress) else self.progress
-                show(message)
-            if isinstance(message, StartupFailure):
-                message.kernel = self.progress.kernel
-            assert message is None or isinstance(message, StartupReply)
-            return message
+    async def wait_for_startup(self, show: Callable[[Progress | Notice], None]) -> StartupReply | EngineCrash:
+        """Passes the engine's progress to `show`, until the engine answers its first message or crashes."""
+        return await self._listen_until_crash(self._read_startup(show), _STOPPED_SECONDS)
 
-        return await self._unless_dead(listen(), _STOPPED_SECONDS)
+    async def watch(self, on_output: Callable[[EngineOutput], None], step_timeout: float) -> EngineCrash:
+        """Passes each step's output to `on_output`, until the engine crashes or hangs."""
 
-    async def watch(self, on_report: Callable[[EngineOutput], None], step_timeout: float) -> EngineCrash:
-        async def listen() -> None:
+        async def read_outputs() -> None:
             while message := await self._receive():
                 if isinstance(message, EngineOutput):
-                    on_report(message)
+                    on_output(message)
 
         self._serving = True
         self.progress = Progress("serving", deadline=step_timeout)
-        return await self._unless_dead(listen(), math.inf)  # The deadline of a step is short enough.
+        # The deadline of a step is short enough to find a stopped engine too.
+        return await self._listen_until_crash(read_outputs(), stopped_after=math.inf)
 
     def kill(self) -> None:
-        """The engine holds nothing worth saving."""
+        """Sends SIGKILL at once, since the engine holds nothing worth saving."""
         children.send_signal(self._process, signal.SIGKILL)
         self._writer.transport.abort()
 
     async def stop(self, wait: float = 5) -> None:
+        """Kills the engine, and waits up to `wait` seconds for it to exit."""
         self.kill()
-        await self._wait(wait)
+        await self._wait_for_exit(wait)
+
+    async def _read_startup(self, show: Callable[[Progress | Notice], None]) -> StartupReply | None:
+        while True:
+            message = await self._receive()
+            if not isinstance(message, Progress | Notice):
+                break
+            if isinstance(message, Progress):
+                self.progress = message
+            show(message)
+        if isinstance(message, StartupFailure):
+            message.kernel = self.progress.kernel
+        assert message is None or isinstance(message, StartupReply)
+        return message
 
     async def _receive(self) -> FromEngine | None:
-        """None once the engine has closed its socket, which it does only by ending."""
+        """Returns the next message, or None once the engine has closed its socket, which it does only by exiting."""
         try:
-            message: FromEngine = messages.decode_from_engine(await read_frame(self._reader))
+            body = await read_frame(self._reader)
         except (asyncio.IncompleteReadError, ConnectionError):
             return None
-        self._silence, self.heard = 0, time.monotonic()
-        if isinstance(message, PeerDisconnected):
+        message: FromEngine = decode_from_engine(body)
+        self._silent_seconds = 0
+        self.last_message_time = time.monotonic()
+        if type(message) is PeerDisconnected:
             self._lost_peer = True
             return await self._receive()
         return message
 
-    async def _unless_dead(self, listen: Coroutine[Any, Any, T | None], most_stopped: float) -> T | EngineCrash:
-        listening = asyncio.create_task(listen)
-        self._silence = 0
-        try:
-            # Ticks are counted, not the clock, so that a stall of this process is not blamed on the engine.
-            while not listening.done() and self._silence < self.progress.deadline:
-                self._silence += _TICK
-                await asyncio.wait([listening], timeout=_TICK)
-                if self._silence > most_stopped and self.stopped:
-                    return EngineCrash(
-                        self.progress.phase, "stood still", STOPPED, [line for _, line in self._last_lines]
-                    )
-        finally:
-            hung = listening.cancel()
-        return (None if hung else listening.result()) or await self._examine_death(hung=hung)
+    async def _listen_until_crash(self, listen: Coroutine[Any, Any, T | None], stopped_after: float) -> T | EngineCrash:
+        """Returns the result of `listen`, or the crash if it returns None or the engine misses its deadline.
 
-    async def _examine_death(self, *, hung: bool) -> EngineCrash:
+        After `stopped_after` seconds of silence, an engine that a signal has stopped is given up too.
+        """
+        listener = asyncio.create_task(listen)
+        self._silent_seconds = 0
+        try:
+            # This counts ticks and ignores the clock, so that a stall of this process is not blamed on the engine.
+            while not listener.done() and self._silent_seconds < self.progress.deadline:
+                self._silent_seconds += _TICK_SECONDS
+                await asyncio.wait([listener], timeout=_TICK_SECONDS)
+                if self._silent_seconds > stopped_after and self.stopped:
+                    return EngineCrash(self.progress.phase, "made no progress", signatures.STOPPED, self._last_lines())
+            hung = not listener.done()
+        finally:
+            listener.cancel()
+        result = None if hung else listener.result()
+        if result is None:
+            return await self._diagnose_crash(hung=hung)
+        return result
+
+    async def _diagnose_crash(self, *, hung: bool) -> EngineCrash:
         if hung:
-            children.send_signal(self._process, signal.SIGUSR2)  # It prints its stack, if it can.
-        await self._wait(0.3 if hung else 2)
-        stage, status, name = self.progress.phase, self._process.returncode, None
-        if hung and self._serving:
-            how = f"finished no step in {self.progress.deadline:g} s (--step-timeout)"
-        elif hung:
-            how = f"hung for {self.progress.deadline:g} s"
-        elif status is None:
-            how = "closed its socket"
-        elif status < 0:
-            name = next((known.name for known in signal.Signals if known == -status), f"signal {-status}")
-            how = f"was killed by {name}"
-        else:
-            how = f"exited with status {status}"
-        # A warning that the engine outlived is not what killed it.
-        recent = [line for when, line in self._last_lines if when > self.heard - 1]
-        sign = read_signs(
-            name,
-            recent,
+            children.send_signal(self._process, signal.SIGUSR2)  # The engine prints its stack, if it can.
+        await self._wait_for_exit(0.3 if hung else 2)
+
+        signal_name = None if hung else _signal_name(self._process.returncode)
+        # A warning that the engine outlived is not what crashed it.
+        recent_lines = [line for when, line in self._output if when > self.last_message_time - 1]
+        signature = signatures.diagnose(
+            signal_name,
+            recent_lines,
             gpu=self._gpu,
-            oom_kill=count_oom_kills() > self._oom_kills,
+            oom_kill=count_oom_kills() > self._oom_kills_at_start,
             lost_peer=self._lost_peer,
             in_collective=self.progress.collective,
             hung_in_step=hung and self._serving,
         )
-        return EngineCrash(stage, how, sign, [line for _, line in self._last_lines], self.progress.kernel, hung)
+        return EngineCrash(
+            phase=self.progress.phase,
+            how=self._describe_end(hung=hung),
+            signature=signature,
+            last_lines=self._last_lines(),
+            kernel=self.progress.kernel,
+            hung=hung,
+        )
 
-    async def _wait(self, seconds: float) -> None:
-        """With a limit, because a process stuck in a GPU's driver can outlast SIGKILL."""
-        await asyncio.wait([self._relay, asyncio.create_task(self._process.wait())], timeout=seconds)
+    def _describe_end(self, *, hung: bool) -> str:
+        """Returns the words that complete "the engine ..."."""
+        status = self._process.returncode
+        if hung and self._serving:
+            return f"finished no step in {self.progress.deadline:g} s (--step-timeout)"
+        if hung:
+            return f"hung for {self.progress.deadline:g} s"
+        if status is None:
+            return "closed its socket"
+        if status < 0:
+            return f"was killed by {_signal_name(status)}"
+        return f"exited with status {status}"
+
+    def _last_lines(self) -> list[str]:
+        return [line for _, line in self._output]
+
+    async def _wait_for_exit(self, seconds: float) -> None:
+        """Waits for the process and its last output. There is a limit, since a GPU driver can outlast SIGKILL."""
+        exited = asyncio.create_task(self._process.wait())
+        await asyncio.wait([self._relay_task, exited], timeout=seconds)
 
     async def _relay_output(self) -> None:
-        output = self._process.stdout
-        assert output
-        while not output.at_eof():
+        stdout = self._process.stdout
+        assert stdout
+        while not stdout.at_eof():
             try:
-                line = (await output.readline()).decode(errors="replace").rstrip()
+                data = await stdout.readline()
+                line = data.decode(errors="replace").rstrip()
             except ValueError:
                 line = "(a line of over 64 KiB)"
             if line and not _HARMLESS_LINES.search(line):
-                self._last_lines.append((time.monotonic(), line))
+                self._output.append((time.monotonic(), line))
                 log.warning("engine: %s", line)
+
+
+def _signal_name(status: int | None) -> str | None:
+    """Returns the name of the signal that an exit status stands for, or None if it stands for none."""
+    if status is None or status >= 0:
+        return None
+    try:
+        return signal.Signals(-status).name
+    except ValueError:
+        return f"signal {-status}"

@@ -1,60 +1,73 @@
-"""Shows and times the stages of an engine's start."""
+"""Shows and times the phases of an engine's start-up."""
 
 import logging
 import sys
 import time
 
+import rich.progress
 from rich.console import Console
-from rich.progress import BarColumn, Progress, TaskProgressColumn, TimeElapsedColumn
 
-from jaxserve.ipc import messages
+from jaxserve.ipc.messages import Notice, Progress
 
 log = logging.getLogger("jaxserve")
 
+_LOG_INTERVAL_SECONDS = 10
+
 
 class StartupProgress:
-    """A progress bar on a terminal. Elsewhere, a log line for each stage and then one every ten seconds."""
+    """Draws a progress bar on a terminal. Elsewhere it logs a line for each phase, and then one every ten seconds."""
 
-    def __init__(self, first: str) -> None:
-        self.current = first
-        self.seconds: dict[str, float] = {}
-        self._since = self._logged = time.monotonic()
-        self._bar = Progress(
-            *("{task.description}", BarColumn(), TaskProgressColumn(), TimeElapsedColumn()),
+    def __init__(self, first_phase: str) -> None:
+        self.phase_seconds: dict[str, float] = {}
+        self._phase = first_phase
+        self._phase_start = time.monotonic()
+        self._last_log_time = self._phase_start
+        self._on_terminal = sys.stderr.isatty()
+        self._bar = rich.progress.Progress(
+            "{task.description}",
+            rich.progress.BarColumn(),
+            rich.progress.TaskProgressColumn(),
+            rich.progress.TimeElapsedColumn(),
             console=Console(stderr=True),
             transient=True,
             redirect_stdout=False,
-            disable=not sys.stderr.isatty(),
+            disable=not self._on_terminal,
         )
-        self._task = self._bar.add_task(first, total=None)
+        self._task = self._bar.add_task(first_phase, total=None)
 
     def __enter__(self) -> "StartupProgress":
-        if not self._bar.disable:
+        if self._on_terminal:
             self._bar.start()
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._end_stage()
-        if not self._bar.disable:
+        self._end_phase()
+        if self._on_terminal:
             self._bar.stop()
 
-    def show(self, message: messages.Progress | messages.Notice) -> None:
-        if isinstance(message, messages.Notice):
-            log.log(logging.WARNING if message.warning else logging.INFO, "%s", message.text)
+    def show(self, message: Progress | Notice) -> None:
+        if isinstance(message, Notice):
+            level = logging.WARNING if message.warning else logging.INFO
+            log.log(level, "%s", message.text)
             return
-        stage, done, total = message.phase, message.done, message.total
-        begins = stage != self.current
-        if begins:
-            self._end_stage()
-            self.current = stage
-            self._bar.remove_task(self._task)
-            self._task = self._bar.add_task(stage, total=None)
-        self._bar.update(self._task, completed=done, total=total or None)
-        if self._bar.disable and (begins or time.monotonic() - self._logged > 10):
-            self._logged = time.monotonic()
-            log.info("%s%s", stage, f": {done} of {total}" if done else "")
 
-    def _end_stage(self) -> None:
+        is_new_phase = message.phase != self._phase
+        if is_new_phase:
+            self._end_phase()
+            self._phase = message.phase
+            self._bar.remove_task(self._task)
+            self._task = self._bar.add_task(message.phase, total=None)
+        self._bar.update(self._task, completed=message.done, total=message.total or None)
+
+        if self._on_terminal:
+            return
+        if is_new_phase or time.monotonic() - self._last_log_time > _LOG_INTERVAL_SECONDS:
+            self._last_log_time = time.monotonic()
+            count = f": {message.done} of {message.total}" if message.done else ""
+            log.info("%s%s", message.phase, count)
+
+    def _end_phase(self) -> None:
         now = time.monotonic()
-        self.seconds[self.current] = self.seconds.get(self.current, 0) + now - self._since
-        self._since = now
+        earlier_seconds = self.phase_seconds.get(self._phase, 0)
+        self.phase_seconds[self._phase] = earlier_seconds + now - self._phase_start
+        self._phase_start = now

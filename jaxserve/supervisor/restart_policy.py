@@ -1,57 +1,93 @@
-"""Decides what follows an engine's death: how long to wait, whether in safe mode, and when to give up."""
+"""Decides what follows an engine crash: how long to back off, whether to use safe mode, and when to give up."""
 
+import dataclasses
 from typing import NamedTuple
 
-# Seconds before the next engine, for each death in a row. One more ends the server. Finding a request that kills
-# engines takes four deaths, so there must be room for those.
-PAUSES = (0.0, 0.0, 1.0, 2.0, 4.0)
-STEADY_SECONDS = 60  # An engine that had no token to make ends a row of deaths by living this long.
-CRASHES, CRASH_WINDOW = 3, 600  # This many crashes in service, within this many seconds, bring safe mode.
-MOST_CULPRITS = 3  # With no token made between them. If every request kills engines, the fault is not theirs.
+from jaxserve.config.settings import Config
+
+# The seconds before the next engine starts, for each crash in a row. One more crash ends the server.
+# Isolating a request that crashes engines takes four crashes, so there must be room for those.
+BACKOFF_SECONDS = (0.0, 0.0, 1.0, 2.0, 4.0)
+# An idle engine that lives this long resets the count of crashes in a row. A busy one does so with its first token.
+STABLE_SECONDS = 60
+# This many crashes while serving, within this window, turn safe mode on.
+SAFE_MODE_CRASHES = 3
+SAFE_MODE_WINDOW_SECONDS = 600
+# How many requests may be blamed with no token generated between them. If every request crashes
+# engines, the requests are not at fault.
+MAX_BLAMED_REQUESTS = 3
 
 
-class _Loss(NamedTuple):
+class _PastCrash(NamedTuple):
     time: float
-    crash: bool
+    engine_at_fault: bool
 
 
 class RestartPolicy:
+    """Counts crashes. `engine_at_fault` is false for those that safe mode could not prevent, such as a SIGKILL."""
+
     def __init__(self, *, gpu: bool) -> None:
         self._gpu = gpu
         self._needs_safe_mode = False
-        self._in_service: list[_Loss] = []
-        self._culprits = 0
-        self.in_a_row = 0
+        self._serving_crashes: list[_PastCrash] = []
+        self._num_blamed_requests = 0
+        self.crashes_in_a_row = 0
 
-    def on_failed_start(self, *, crash: bool) -> None:
-        """`crash` is false for an end that the engine did not bring on itself, which safe mode would not prevent."""
-        self._needs_safe_mode |= crash
-        self.in_a_row += 1
+    def on_failed_start(self, *, engine_at_fault: bool) -> None:
+        """Records an engine that was lost before it was ready."""
+        if engine_at_fault:
+            self._needs_safe_mode = True
+        self.crashes_in_a_row += 1
 
-    def on_death(self, now: float, *, crash: bool, made_tokens: bool, lived: float) -> None:
-        self._in_service.append(_Loss(now, crash))
-        if made_tokens or lived >= STEADY_SECONDS:
-            self.in_a_row = self._culprits = 0
-        self.in_a_row += 1
+    def on_crash(self, now: float, *, engine_at_fault: bool, made_tokens: bool, uptime: float) -> None:
+        """Records an engine that was lost while it was serving."""
+        self._serving_crashes.append(_PastCrash(now, engine_at_fault))
+        if made_tokens or uptime >= STABLE_SECONDS:
+            self.crashes_in_a_row = 0
+            self._num_blamed_requests = 0
+        self.crashes_in_a_row += 1
 
     def on_graph_failure(self) -> None:
-        """The next engine would capture the same CUDA graph, so one such crash is enough for safe mode."""
+        """Turns safe mode on at once, because the next engine would capture the same CUDA graph."""
         self._needs_safe_mode = True
 
-    def explain(self, deaths: int) -> None:
-        """The last deaths in service were the work of one request, which is gone."""
-        self._culprits += 1
-        if self._culprits <= MOST_CULPRITS:
-            del self._in_service[-deaths:]
-            self.in_a_row = 1
+    def on_request_blamed(self, num_crashes: int) -> None:
+        """Forgets the last `num_crashes` crashes: one request caused them, and it has been failed."""
+        self._num_blamed_requests += 1
+        if self._num_blamed_requests <= MAX_BLAMED_REQUESTS:
+            del self._serving_crashes[-num_crashes:]
+            self.crashes_in_a_row = 1
 
     @property
-    def pause(self) -> float | None:
-        """None when it is time to give up."""
-        return PAUSES[self.in_a_row - 1] if self.in_a_row <= len(PAUSES) else None
+    def backoff(self) -> float | None:
+        """The seconds to wait before the next engine starts, or None if it is time to give up."""
+        if self.crashes_in_a_row > len(BACKOFF_SECONDS):
+            return None
+        return BACKOFF_SECONDS[self.crashes_in_a_row - 1]
 
     @property
     def safe_mode(self) -> bool:
-        times = [loss.time for loss in self._in_service if loss.crash]
-        often = any(last - first <= CRASH_WINDOW for first, last in zip(times, times[CRASHES - 1 :], strict=False))
-        return self._gpu and (self._needs_safe_mode or often)
+        """Whether the next engine should run in safe mode, which only GPUs have."""
+        if not self._gpu:
+            return False
+        return self._needs_safe_mode or self._crashes_often()
+
+    def _crashes_often(self) -> bool:
+        times = [crash.time for crash in self._serving_crashes if crash.engine_at_fault]
+        spans = zip(times, times[SAFE_MODE_CRASHES - 1 :], strict=False)
+        return any(last - first <= SAFE_MODE_WINDOW_SECONDS for first, last in spans)
+
+
+def in_safe_mode(config: Config) -> Config:
+    """Turns off custom kernels, CUDA graphs and the custom all-reduce. A kernel that the user named stays."""
+    return dataclasses.replace(
+        config,
+        attention_backend=_safe_backend(config.attention_backend),
+        linear_backend=_safe_backend(config.linear_backend),
+        enforce_eager=True,
+        disable_custom_all_reduce=True,
+    )
+
+
+def _safe_backend(backend: str) -> str:
+    return "xla" if backend == "auto" else backend

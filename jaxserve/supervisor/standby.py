@@ -1,4 +1,4 @@
-"""One host's engine process, the spare that will take its place, and the weight files that each of them is given."""
+"""Keeps one host's engine process, and a standby engine that is ready to take its place."""
 
 import asyncio
 import contextlib
@@ -17,98 +17,115 @@ from jaxserve.supervisor.process import EngineProcess
 
 log = logging.getLogger("jaxserve")
 
-SPARE_AFTER_SECONDS = 1  # The streams that have waited for this engine get the CPU first.
-_SPARE_CHECK_SECONDS = 0.5
-_LONGEST_SPARE_PAUSE = 60  # Spares that keep failing are started this far apart.
-_RECOVERY_SPAWN_SECONDS = 300  # Giving up would lose the open streams.
-_TEARDOWN_SECONDS = 30  # A dead engine holds its GPUs' memory until the driver has cleaned up.
+STANDBY_DELAY_SECONDS = 1  # The streams that have waited for a new engine get the CPU first.
+_STANDBY_CHECK_SECONDS = 0.5
+_MAX_STANDBY_BACKOFF_SECONDS = 60  # Standby engines that keep failing are started this far apart.
+_RECOVERY_SPAWN_SECONDS = 300  # It is long, because giving up would lose the open streams.
+_TEARDOWN_SECONDS = 30  # A crashed engine holds its GPUs' memory until the driver has cleaned up.
 
 
-class Engines:
+class LocalEngines:
+    """The current engine and the standby engine of this host, and the weight files that every engine is given.
+
+    A standby engine has imported JAX and has not touched a device. It saves the import time in a recovery.
+    """
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self.current: EngineProcess | None = None
-        self.files: HeldFiles | None = None  # It stays None if the weights are made up.
-        self._checksum: int | None = None  # Of the weights that this host's first engine loaded.
-        self._spare: EngineProcess | None = None  # Has imported JAX, and has not touched a device.
+        self.files: HeldFiles | None = None  # It stays None with dummy weights.
+        self._checksum: int | None = None  # The checksum of the weights that this host's first engine loaded.
+        self._standby: EngineProcess | None = None
 
-    async def spawn(self) -> None:
-        """Comes early, so that the engine imports JAX while the checkpoint and the other hosts are found."""
-        with contextlib.suppress(*SPAWN_ERRORS):  # `next` tries again.
-            self._spare = self._spare or await EngineProcess.spawn(self.environment)
+    async def spawn_standby(self) -> None:
+        """Starts a standby engine early, so that it imports JAX while the checkpoint and the other hosts are found."""
+        with contextlib.suppress(*SPAWN_ERRORS):  # `replace_current` tries again.
+            await self._ensure_standby()
 
-    async def retire(self) -> None:
+    async def stop_current(self) -> None:
         if self.current:
             await self.current.stop(_TEARDOWN_SECONDS)
 
-    async def next(self) -> EngineProcess:
-        """Replaces the current engine with the spare, or else with a new process. Raises SpawnError."""
-        await self.retire()
-        await self._discard_lost_spare()
-        if not self._spare:
-            seconds = _RECOVERY_SPAWN_SECONDS if self.current else SPAWN_SECONDS
-            self._spare = await spawn_with_backoff("an engine", partial(EngineProcess.spawn, self.environment), seconds)
-        self.current = self._spare
-        self._spare = None
+    async def replace_current(self) -> EngineProcess:
+        """Replaces the current engine with the standby engine, or else with a new process. Raises `SpawnError`."""
+        await self.stop_current()
+        await self._discard_lost_standby()
+        if not self._standby:
+            timeout = _RECOVERY_SPAWN_SECONDS if self.current else SPAWN_SECONDS
+            spawn = partial(EngineProcess.spawn, self.environment)
+            self._standby = await spawn_with_backoff("an engine", spawn, timeout)
+        self.current = self._standby
+        self._standby = None
         return self.current
 
     async def load(self, start: Start, show: Callable[[Progress | Notice], None]) -> StartupReply | EngineCrash:
-        """Has the current engine start from this host's files, and returns how that ended."""
+        """Has the current engine load the model from this host's files, and returns its reply or its crash."""
         assert self.current
         if self.files:
             start = replace(start, folder=str(self.files.folder), files=self.files.stamps, checksum=self._checksum)
             self.current.send_with_descriptors(start, list(self.files.descriptors.values()))
         else:
             self.current.send(start)
-        outcome = await self.current.follow_start(show)
-        if isinstance(outcome, Ready):
-            self._checksum = outcome.checksum
-        # A file that is cut short under a reader kills it with SIGBUS. In a recovery, the next engine says why.
-        first_died = isinstance(outcome, EngineCrash) and self._checksum is None
-        if first_died and self.files and (modified := self.files.first_modified()):
-            error = WeightsChangedError(modified)
-            return StartupFailure(error.problem, error.fix, final=True)
-        return outcome
+        result = await self.current.wait_for_startup(show)
+        if isinstance(result, Ready):
+            self._checksum = result.checksum
 
-    async def watch(self, on_report: Callable[[EngineOutput], None], step_timeout: float) -> EngineCrash:
-        """Returns when the engine is lost."""
+        # A file that is truncated under its reader kills that reader with SIGBUS. In a recovery the next engine
+        # says why, so only the first engine's crash is explained here.
+        is_first_engine = self._checksum is None
+        if isinstance(result, EngineCrash) and is_first_engine and self.files:
+            modified_file = self.files.first_modified()
+            if modified_file:
+                error = WeightsChangedError(modified_file)
+                return StartupFailure(error.problem, error.fix, final=True)
+        return result
+
+    async def watch(self, on_output: Callable[[EngineOutput], None], step_timeout: float) -> EngineCrash:
+        """Passes on the current engine's outputs and keeps a standby engine, until the current one is lost."""
         assert self.current
-        spare = asyncio.create_task(self._keep_spare())
+        keeper = asyncio.create_task(self._keep_standby())
         try:
-            return await self.current.watch(on_report, step_timeout)
+            return await self.current.watch(on_output, step_timeout)
         finally:
-            spare.cancel()
+            keeper.cancel()
 
     async def stop(self) -> None:
+        """Closes the weight files, and ends both engines."""
         if self.files:
             self.files.close()
             self.files = None
-        await asyncio.gather(*(process.stop() for process in (self.current, self._spare) if process))
+        stops = [engine.stop() for engine in (self.current, self._standby) if engine]
+        await asyncio.gather(*stops)
 
-    async def _keep_spare(self) -> None:
-        await asyncio.sleep(SPARE_AFTER_SECONDS)
-        pause = _SPARE_CHECK_SECONDS
+    async def _ensure_standby(self) -> None:
+        if not self._standby:
+            self._standby = await EngineProcess.spawn(self.environment)
+
+    async def _keep_standby(self) -> None:
+        """Starts a standby engine, and replaces it whenever it is lost, with exponential backoff."""
+        await asyncio.sleep(STANDBY_DELAY_SECONDS)
+        backoff = _STANDBY_CHECK_SECONDS
         while True:
-            began = time.monotonic()
+            spawn_time = time.monotonic()
             try:
-                self._spare = self._spare or await EngineProcess.spawn(self.environment)
+                await self._ensure_standby()
             except SPAWN_ERRORS as error:
-                if pause == _SPARE_CHECK_SECONDS:
-                    log.warning("a spare engine could not be started (%s); trying again", error)
-            while self._spare:
-                await asyncio.sleep(_SPARE_CHECK_SECONDS)
-                await self._discard_lost_spare()
-            if time.monotonic() - began > _LONGEST_SPARE_PAUSE:
-                pause = _SPARE_CHECK_SECONDS
-            await asyncio.sleep(pause)
-            pause = min(2 * pause, _LONGEST_SPARE_PAUSE)
+                is_first_failure = backoff == _STANDBY_CHECK_SECONDS
+                if is_first_failure:
+                    log.warning("a standby engine could not be started (%s); trying again", error)
+            while self._standby:
+                await asyncio.sleep(_STANDBY_CHECK_SECONDS)
+                await self._discard_lost_standby()
+            if time.monotonic() - spawn_time > _MAX_STANDBY_BACKOFF_SECONDS:
+                backoff = _STANDBY_CHECK_SECONDS
+            await asyncio.sleep(backoff)
+            backoff = min(2 * backoff, _MAX_STANDBY_BACKOFF_SECONDS)
 
-    async def _discard_lost_spare(self) -> None:
-        """Whatever ended or stopped a spare while it waited says nothing of the next."""
-        spare = self._spare
-        if spare and (spare.ended or spare.stopped):
-            log.warning(
-                "the spare engine (pid %d) has %s, and is replaced", spare.pid, "ended" if spare.ended else "stopped"
-            )
-            self._spare = None
-            await spare.stop()
+    async def _discard_lost_standby(self) -> None:
+        """Drops a standby engine that has ended or been stopped. That is no crash: it says nothing of the next one."""
+        standby = self._standby
+        if standby and (standby.ended or standby.stopped):
+            state = "ended" if standby.ended else "stopped"
+            log.warning("the standby engine (pid %d) has %s, and is replaced", standby.pid, state)
+            self._standby = None
+            await standby.stop()

@@ -1,6 +1,6 @@
-"""Keeps an engine running: starts one, passes on its reports, and replaces it when it dies or hangs.
+"""Keeps an engine running: starts one, passes on its outputs, and replaces it when it crashes or hangs.
 
-With several hosts this runs on rank 0, and their engines start, die and are replaced together.
+With several hosts this runs on rank 0, and the engines of all hosts are started and replaced together.
 """
 
 import asyncio
@@ -20,41 +20,33 @@ from jaxserve.models.spec import ModelConfig
 from jaxserve.supervisor.crash import signatures
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.environment import engine_environment, resolve_device
-from jaxserve.supervisor.multihost.channel import Facts
-from jaxserve.supervisor.multihost.fingerprint import host_facts
+from jaxserve.supervisor.multihost.fingerprint import Fingerprint, host_fingerprint
 from jaxserve.supervisor.multihost.leader import Leader
 from jaxserve.supervisor.process import EngineProcess
 from jaxserve.supervisor.progress import StartupProgress
-from jaxserve.supervisor.restart_policy import RestartPolicy
-from jaxserve.supervisor.standby import Engines
-from jaxserve_sharding.memory import format_bytes
+from jaxserve.supervisor.restart_policy import RestartPolicy, in_safe_mode
+from jaxserve.supervisor.standby import LocalEngines
+from jaxserve.supervisor.summary import log_summary
 
 log = logging.getLogger("jaxserve")
 
 T = TypeVar("T")
 
 
-def in_safe_mode(config: Config) -> Config:
-    """A kernel that the user named is never replaced."""
-    attention, linear = (
-        "xla" if each == "auto" else each for each in (config.attention_backend, config.linear_backend)
-    )
-    return dataclasses.replace(
-        config, attention_backend=attention, linear_backend=linear, enforce_eager=True, disable_custom_all_reduce=True
-    )
-
-
 class Supervisor:
-    def __init__(self, config: Config, on_death: Callable[[EngineCrash], None]) -> None:
+    """The front end calls `spawn`, `admit_hosts` and `start` once, and then `watch` and `recover` in turn."""
+
+    def __init__(self, config: Config, on_crash: Callable[[EngineCrash], None]) -> None:
         self.config = dataclasses.replace(resolve_device(config), api_key=())
-        self._engines, self._on_death = Engines(engine_environment(self.config)), on_death
-        self._restarts = RestartPolicy(gpu=self.config.device == "cuda")
-        self._roster: Leader | None = None
-        self._checkpoint: Facts = {}
-        self._start: Start
-        self._ready_since = 0.0
-        self.stage_seconds: dict[str, float] = {}
+        self.phase_seconds: dict[str, float] = {}  # How long each phase of the last start-up took.
         self.safe_mode = False
+        self._on_crash = on_crash
+        self._engines = LocalEngines(engine_environment(self.config))
+        self._policy = RestartPolicy(gpu=self.config.device == "cuda")
+        self._leader: Leader | None = None  # It stays None on a single host.
+        self._checkpoint: Fingerprint = {}
+        self._start: Start  # The first message of every engine.
+        self._ready_time = 0.0  # When the last engine became ready. It is 0 until one has.
 
     @property
     def _engine(self) -> EngineProcess:
@@ -62,150 +54,190 @@ class Supervisor:
         return self._engines.current
 
     async def spawn(self) -> None:
-        await self._engines.spawn()
+        """Starts the first engine process, which imports JAX while the front end finds the checkpoint."""
+        await self._engines.spawn_standby()
 
     async def admit_hosts(self, gpus: Sequence[str], on_leaving: Callable[[], None]) -> None:
-        """From now on, if there are other hosts. `on_leaving` hears that one of them waits to be dismissed."""
-        if self.config.nnodes > 1:
-            self._roster = Leader(self.config, host_facts(self.config, gpus), on_leaving)
-            await self._roster.open()
-        elif (self.config.master_addr, self.config.master_port) != (Config.master_addr, Config.master_port):
+        """Starts to accept the other hosts, if there are any. `on_leaving` is called when one of them gets SIGTERM."""
+        config = self.config
+        if config.nnodes > 1:
+            self._leader = Leader(config, host_fingerprint(config, gpus), on_leaving)
+            await self._leader.open()
+        elif config.master_addr != Config.master_addr or config.master_port != Config.master_port:
             log.info("--master-addr and --master-port have nothing to do here: --nnodes is 1")
 
     async def dismiss_leavers(self) -> bool:
-        return bool(self._roster and await self._roster.dismiss_leavers())
+        """Lets the hosts that have had SIGTERM exit, and returns whether there were any."""
+        if not self._leader:
+            return False
+        return await self._leader.dismiss_leavers()
 
-    async def start(self, model_config: ModelConfig, tensors: Stored | None, checkpoint: Facts) -> Ready:
-        """Every engine reads the files that `tensors` has open, which stay open until `stop`.
+    async def start(self, model_config: ModelConfig, tensors: Stored | None, checkpoint: Fingerprint) -> Ready:
+        """Brings the first engine to ready, or raises `StartupError`.
 
-        A GPU engine that crashes gets one more try, in safe mode. A stopped engine or a host that goes is replaced.
+        Every engine reads the files that `tensors` has open. They stay open until `stop`.
         """
         self._start = Start(self.config, model_config, folder="", disabled_kernels={})
         self._engines.files = tensors.files if tensors else None
         self._checkpoint = checkpoint
-        while not isinstance(outcome := await self._launch(), Ready):
-            if isinstance(outcome, StartupFailure):
-                raise StartupError(outcome.problem, outcome.fix)
-            if outcome.sign in (signatures.HOST_LOST, signatures.STOPPED) and self._restarts.pause is not None:
-                continue
-            if self.safe_mode or not self._restarts.safe_mode or in_safe_mode(self.config) == self.config:
-                raise EngineCrashError(outcome.summary, outcome.sign.fix, outcome.lines)
-        # Accepted requests rely on these, so no later engine may choose otherwise.
-        self._start.config = dataclasses.replace(self.config, dtype=outcome.dtype, max_model_len=outcome.max_length)
-        self._start.working_bytes = outcome.working_bytes
-        return outcome
+        while True:
+            result = await self._launch()
+            if isinstance(result, Ready):
+                break
+            if isinstance(result, StartupFailure):
+                raise StartupError(result.problem, result.fix)
+            if not self._should_retry_first_start(result):
+                raise EngineCrashError(result.summary, result.signature.fix, result.last_lines)
+
+        # Accepted requests rely on these choices, so no later engine may make others.
+        self._start.config = dataclasses.replace(self.config, dtype=result.dtype, max_model_len=result.max_length)
+        self._start.working_bytes = result.working_bytes
+        return result
 
     def send(self, message: Command) -> None:
         self._engine.send(message)
 
-    async def watch(self, on_report: Callable[[EngineOutput], None]) -> EngineCrash:
-        """Returns when an engine is lost."""
-        death = await self._beside_hosts(self._engines.watch(on_report, self.config.step_timeout))
-        assert isinstance(death, EngineCrash)
-        self._report(death)
-        return death
+    async def watch(self, on_output: Callable[[EngineOutput], None]) -> EngineCrash:
+        """Passes each step's output to `on_output`, and returns when the engine of any host is lost."""
+        crash = await self._unless_a_host_fails(self._engines.watch(on_output, self.config.step_timeout))
+        assert isinstance(crash, EngineCrash)
+        self._report(crash)
+        return crash
 
-    async def recover(self, death: EngineCrash, *, made_tokens: bool, explained: int) -> Ready:
-        """Raises EngineCrashError when it gives up. `explained` counts the deaths that a request was found to cause."""
-        lived = self._engine.heard - self._ready_since
-        self._restarts.on_death(time.monotonic(), crash=death.crash, made_tokens=made_tokens, lived=lived)
-        if death.sign == signatures.CUDA_GRAPH:
-            self._restarts.on_graph_failure()
+    async def recover(self, crash: EngineCrash, *, made_tokens: bool, explained: int) -> Ready:
+        """Starts engines until one is ready. Raises `EngineCrashError` when the restart policy gives up.
+
+        Args:
+            made_tokens: The lost engine generated at least one token.
+            explained: How many of the last crashes one request has just been found to cause, or 0.
+        """
+        self._policy.on_crash(
+            time.monotonic(),
+            engine_at_fault=crash.engine_at_fault,
+            made_tokens=made_tokens,
+            uptime=self._engine.last_message_time - self._ready_time,
+        )
+        if crash.signature == signatures.CUDA_GRAPH:
+            self._policy.on_graph_failure()
         if explained:
-            self._restarts.explain(explained)
-        while (pause := self._restarts.pause) is not None:
-            log.warning("starting another engine%s; open requests wait for it", f" in {pause:g} s" if pause else "")
-            await asyncio.sleep(pause)
-            try:
-                outcome = await self._launch()
-            except StartupError as absence:
-                raise EngineCrashError(absence.problem, absence.fix) from None
-            if isinstance(outcome, Ready):
-                return outcome
-            if isinstance(outcome, StartupFailure):
-                if outcome.final:
-                    raise EngineCrashError(outcome.problem, outcome.fix)
-                sign, lines = signatures.CrashSignature("", outcome.fix), [f"Error: {outcome.problem}"]
-                outcome = EngineCrash(self._engine.progress.phase, "could not go on", sign, lines)
-                self._restarts.on_failed_start(crash=False)
-                self._report(outcome)
-            death = outcome
-        problem = f"gave up after {self._restarts.in_a_row} engines in a row died: {death.summary}"
-        raise EngineCrashError(problem, death.sign.fix, death.lines)
+            self._policy.on_request_blamed(explained)
+
+        while (backoff := self._policy.backoff) is not None:
+            delay = f" in {backoff:g} s" if backoff else ""
+            log.warning("starting another engine%s; open requests wait for it", delay)
+            await asyncio.sleep(backoff)
+            result = await self._relaunch()
+            if isinstance(result, Ready):
+                return result
+            crash = result
+        problem = f"gave up after {self._policy.crashes_in_a_row} engines in a row crashed: {crash.summary}"
+        raise EngineCrashError(problem, crash.signature.fix, crash.last_lines)
 
     async def stop(self, error: StartupError | None = None) -> None:
-        """The other hosts end too, with this error."""
-        if self._roster:
-            await self._roster.close(error)
+        """Ends this host's engines. The other hosts exit too, with `error` if there is one."""
+        if self._leader:
+            await self._leader.close(error)
         await self._engines.stop()
 
-    async def _beside_hosts(self, own: Coroutine[Any, Any, T]) -> T | EngineCrash | StartupFailure:
-        return await (self._roster.beside(own, lambda: self._engine.progress.phase) if self._roster else own)
+    def _should_retry_first_start(self, crash: EngineCrash) -> bool:
+        """A stopped engine or a lost host is replaced. A GPU engine that crashes gets one more try, in safe mode."""
+        is_transient = crash.signature in (signatures.HOST_LOST, signatures.STOPPED)
+        if is_transient and self._policy.backoff is not None:
+            return True
+        if self.safe_mode or not self._policy.safe_mode:
+            return False
+        return in_safe_mode(self.config) != self.config
+
+    async def _relaunch(self) -> Ready | EngineCrash:
+        """Launches an engine in a recovery. The settings have worked before, so a failure counts as a crash."""
+        try:
+            result = await self._launch()
+        except StartupError as error:  # A host stayed away, or no process could be spawned.
+            raise EngineCrashError(error.problem, error.fix) from None
+        if not isinstance(result, StartupFailure):
+            return result
+        if result.final:
+            raise EngineCrashError(result.problem, result.fix)
+        crash = EngineCrash(
+            phase=self._engine.progress.phase,
+            how="could not go on",
+            signature=signatures.CrashSignature(cause="", fix=result.fix),
+            last_lines=[f"Error: {result.problem}"],
+        )
+        self._policy.on_failed_start(engine_at_fault=False)
+        self._report(crash)
+        return crash
 
     async def _launch(self) -> Ready | StartupFailure | EngineCrash:
-        """An engine whose kernel fails its check is followed by one that leaves that kernel alone."""
-        was_safe, config = self.safe_mode, self._choose_mode()
-        cache = self._engines.environment["JAX_COMPILATION_CACHE_DIR"]
-        cached = self._ready_since and was_safe == self.safe_mode and cache
-        # Hosts could not agree on the moment from which each further program may be used.
-        fast_restart = bool(cached) and self._restarts.in_a_row == 1 and not self._roster
+        """Launches an engine. If a kernel fails its self-test, it launches another with that kernel disabled."""
+        was_in_safe_mode = self.safe_mode
+        config = self._choose_mode()
+        fast_restart = self.safe_mode == was_in_safe_mode and self._can_restart_fast()
         while True:
-            if self._roster:
-                await self._engines.retire()
-                await self._engines.spawn()
-                await self._roster.complete(self._checkpoint, patient=bool(self._ready_since))
-            engine = await self._engines.next()
-            start = msgspec.structs.replace(self._start, config=config, fast_restart=fast_restart)
-            if self._roster:
-                start = self._roster.launch(start)
-            with StartupProgress(engine.progress.phase) as stages:
-                outcome = await self._beside_hosts(self._engines.load(start, stages.show))
-            assert isinstance(outcome, Ready | StartupFailure | EngineCrash)
-            if isinstance(outcome, Ready):
-                self.stage_seconds, self._ready_since = stages.seconds, time.monotonic()
-                log_summary(outcome, config, engine.pid, stages.seconds)
-                return outcome
-            if isinstance(outcome, StartupFailure):
-                if outcome.final or not outcome.kernel:
-                    return outcome
-                self._start.disabled_kernels[outcome.kernel] = outcome.problem
+            result = await self._launch_once(config, fast_restart=fast_restart)
+            if isinstance(result, Ready):
+                return result
+            if isinstance(result, StartupFailure):
+                if result.final or not result.kernel:
+                    return result
+                self._start.disabled_kernels[result.kernel] = result.problem
                 continue
-            self._report(outcome)
-            if not (outcome.kernel and outcome.crash):
-                self._restarts.on_failed_start(crash=outcome.crash)
-                return outcome
-            self._start.disabled_kernels[outcome.kernel] = f"the engine {outcome.how} while running it"
+            self._report(result)
+            if not result.kernel or not result.engine_at_fault:
+                self._policy.on_failed_start(engine_at_fault=result.engine_at_fault)
+                return result
+            self._start.disabled_kernels[result.kernel] = f"the engine {result.how} while running it"
+
+    async def _launch_once(self, config: Config, *, fast_restart: bool) -> Ready | StartupFailure | EngineCrash:
+        if self._leader:
+            # The next engine imports JAX while the other hosts are waited for.
+            await self._engines.stop_current()
+            await self._engines.spawn_standby()
+            await self._leader.wait_for_hosts(self._checkpoint, recovering=bool(self._ready_time))
+        engine = await self._engines.replace_current()
+        start = msgspec.structs.replace(self._start, config=config, fast_restart=fast_restart)
+        if self._leader:
+            start = self._leader.start_followers(start)
+        with StartupProgress(engine.progress.phase) as progress:
+            result = await self._unless_a_host_fails(self._engines.load(start, progress.show))
+        assert isinstance(result, Ready | StartupFailure | EngineCrash)
+        if isinstance(result, Ready):
+            self.phase_seconds = progress.phase_seconds
+            self._ready_time = time.monotonic()
+            log_summary(result, config, engine.pid, progress.phase_seconds)
+        return result
+
+    def _can_restart_fast(self) -> bool:
+        """Returns whether the next engine may serve before it has loaded all its programs from the compile cache."""
+        if self._leader:
+            return False  # Hosts could not agree on the moment from which each further program may be used.
+        has_compile_cache = bool(self._engines.environment["JAX_COMPILATION_CACHE_DIR"])
+        has_compiled = bool(self._ready_time)
+        return has_compile_cache and has_compiled and self._policy.crashes_in_a_row == 1
 
     def _choose_mode(self) -> Config:
-        was, self.safe_mode = self.safe_mode, self._restarts.safe_mode
+        """Enters or leaves safe mode as the restart policy says, and returns the next engine's settings."""
+        was_in_safe_mode = self.safe_mode
+        self.safe_mode = self._policy.safe_mode
         if not self.safe_mode:
-            if was:
+            if was_in_safe_mode:
                 log.warning("leaving safe mode: one request caused the crashes, and it has been failed")
             return self._start.config
         config = in_safe_mode(self._start.config)
         log.error(
             "SAFE MODE, because the engine crashed: it now runs with --attention-backend %s --enforce-eager "
             "--disable-custom-all-reduce --linear-backend %s, which is slower, until the server is restarted",
-            *(config.attention_backend, config.linear_backend),
+            config.attention_backend,
+            config.linear_backend,
         )
         return config
 
-    def _report(self, death: EngineCrash) -> None:
-        death.report()
-        self._on_death(death)
+    async def _unless_a_host_fails(self, local_work: Coroutine[Any, Any, T]) -> T | EngineCrash | StartupFailure:
+        """Awaits this host's engine. If the engine of another host fails first, it returns that failure."""
+        if not self._leader:
+            return await local_work
+        return await self._leader.watch_hosts(local_work, lambda: self._engine.progress.phase)
 
-
-def log_summary(ready: Ready, config: Config, pid: int, seconds: dict[str, float]) -> None:
-    layout = f" in {config.pipeline_parallel_size} stages" if config.pipeline_parallel_size > 1 else ""
-    layout += f" on {config.nnodes} hosts" if config.nnodes > 1 else ""
-    log.info(
-        "engine ready (pid %d): %d x %s%s, %s, %s attention",
-        *(pid, ready.devices, ready.device, layout, ready.dtype, ready.attention_backend),
-    )
-    if ready.quantization:
-        log.info("the weights are quantised: %s", ready.quantization)
-    log.info(
-        "each device holds %s of weights and %s of KV: %d tokens in all, at most %d a request",
-        *(format_bytes(ready.weight_bytes), format_bytes(ready.kv_bytes), ready.kv_tokens, ready.max_length),
-    )
-    log.info("took %s", ", ".join(f"{spent:.1f} s {stage}" for stage, spent in seconds.items() if spent >= 0.05))
+    def _report(self, crash: EngineCrash) -> None:
+        crash.report()
+        self._on_crash(crash)

@@ -55,13 +55,13 @@ def server(tmp_path_factory):
         yield started
 
 
-def spare_of(server, but=None):
+def standby_of(server, but=None):
     others = until(lambda: set(server.children()) - {server.engine_pid, but})
     return others.pop()
 
 
-def finishes_across_a_death(server):
-    """Returns how many engines died."""
+def finishes_across_a_crash(server):
+    """Returns how many engines crashed."""
     before = server.metrics()
     stream = server.client.stream(CASE["prompt"], temperature=0, max_tokens=100, ignore_eos=True)
     tokens = list(next(stream).token_ids)
@@ -72,46 +72,46 @@ def finishes_across_a_death(server):
 
 
 def test_a_stream_outlives_its_engine_though_the_checkpoint_is_gone(server):
-    spare_of(server)
-    assert finishes_across_a_death(server) == 1
+    standby_of(server)
+    assert finishes_across_a_crash(server) == 1
 
 
 @pytest.mark.parametrize("fault", [signal.SIGKILL, signal.SIGSTOP])
-def test_a_lost_spare_is_replaced_while_the_engine_serves_though_a_spawn_fails(server, fault):
-    spare = spare_of(server)
+def test_a_lost_standby_is_replaced_while_the_engine_serves_though_a_spawn_fails(server, fault):
+    standby = standby_of(server)
     engine = server.engine_pid
     (server.folder / "refusals").write_bytes(b"x")
-    os.kill(spare, fault)
-    assert alive(spare_of(server, but=spare)) and not alive(spare) and server.engine_pid == engine
+    os.kill(standby, fault)
+    assert alive(standby_of(server, but=standby)) and not alive(standby) and server.engine_pid == engine
     assert (server.folder / "refusals").read_bytes() == b""
 
 
-def test_a_recovery_does_not_wait_for_a_stopped_spare(server):
-    spare = spare_of(server)
-    os.kill(spare, signal.SIGSTOP)
-    assert finishes_across_a_death(server) == 1 and not alive(spare)
+def test_a_recovery_does_not_wait_for_a_stopped_standby(server):
+    standby = standby_of(server)
+    os.kill(standby, signal.SIGSTOP)
+    assert finishes_across_a_crash(server) == 1 and not alive(standby)
 
 
 @pytest.mark.slow
 def test_an_engine_that_is_stopped_while_it_loads_is_replaced(server):
     (server.folder / "stop").touch()
-    assert finishes_across_a_death(server) == 2
-    assert "while loading weights, the engine stood still: something outside jaxserve stopped it" in server.log
+    assert finishes_across_a_crash(server) == 2
+    assert "while loading weights, the engine made no progress: something outside jaxserve stopped it" in server.log
 
 
 @pytest.mark.slow
 def test_a_recovery_outlasts_failed_spawns_with_one_line_of_log(server):
-    spare = spare_of(server)
+    standby = standby_of(server)
     logged = len(server.log)
     (server.folder / "refusals").write_bytes(b"x" * 6)
-    os.kill(spare, signal.SIGKILL)
-    until(lambda: not alive(spare))
-    assert finishes_across_a_death(server) == 1
+    os.kill(standby, signal.SIGKILL)
+    until(lambda: not alive(standby))
+    assert finishes_across_a_crash(server) == 1
     assert server.log[logged:].count("an engine could not be started") == 1 and "Traceback" not in server.log
 
 
 @pytest.mark.slow
-def test_weights_that_are_overwritten_in_place_end_the_server_at_the_next_death(serve, tmp_path):
+def test_weights_that_are_overwritten_in_place_end_the_server_at_the_next_crash(serve, tmp_path):
     model = copy("qwen2-tiny", tmp_path)
     other = shutil.copy(model / "model.safetensors", tmp_path / "other")
     edit_tensors(other, lambda tensors: tensors["model.norm.weight"].fill(2))
@@ -153,7 +153,7 @@ def check_grammar(monkeypatch, faults):
         return process
 
     async def check():
-        checks = grammar_compiler.GrammarChecks()
+        checks = grammar_compiler.GrammarCompiler()
         try:
             return await checks.grammar(
                 GrammarSpec((Part("regex", "[a-z]+", "regex"),)), opened("llama3-tiny").vocabulary

@@ -49,7 +49,7 @@ def test_entries_and_a_library_that_a_full_disk_cut_short_are_made_once_more(ser
 
 
 @pytest.mark.slow
-def test_a_read_only_cache_spares_every_compile(serve, warm_home):
+def test_a_read_only_cache_saves_every_compile(serve, warm_home):
     with read_only(warm_home):
         env = at_home(str(warm_home))
         log = served_log(serve(*FLAGS, env=env, prefix=as_stranger(), engine_code=NO_COMPILER))

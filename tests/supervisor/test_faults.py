@@ -1,4 +1,4 @@
-"""Starting and stopping, with real signals and real deaths. Faults are put in by a `sitecustomize`."""
+"""Starting and stopping, with real signals and real crashes. Faults are put in by a `sitecustomize`."""
 
 import os
 import signal
@@ -12,14 +12,14 @@ from tests.support.servers import SLOW_STEPS, alive, reserved_port, until
 CASE = expected("llama3-tiny")["cases"][0]
 
 
-def begun(client, count, **asked):
-    streams = [client.stream(CASE["prompt"], temperature=0, ignore_eos=True, **asked) for _ in range(count)]
+def open_streams(client, count, **options):
+    streams = [client.stream(CASE["prompt"], temperature=0, ignore_eos=True, **options) for _ in range(count)]
     return streams, [next(stream).token_ids for stream in streams]
 
 
-def test_sigterm_lets_open_streams_finish_even_if_the_engine_dies_and_takes_no_new_one(serve):
+def test_sigterm_lets_open_streams_finish_even_if_the_engine_crashes_and_takes_no_new_one(serve):
     server = serve("llama3-tiny", "--shutdown-timeout=300", engine_code=SLOW_STEPS).ready()
-    streams, tokens = begun(server.client, 2, max_tokens=150)
+    streams, tokens = open_streams(server.client, 2, max_tokens=150)
     server.process.terminate()
     until(lambda: server.get("/health") == (503, {"state": "draining"}))
     assert server.get("/live")[0] == 200 and server.grpc_health() == "NOT_SERVING"
@@ -40,7 +40,7 @@ def test_ctrl_c_or_the_end_of_the_drain_ends_streams_with_an_error(serve, stop):
     until(lambda: len(server.children()) == 2)
     engines = server.children()
     with Client(server.address, resume_timeout=0) as client:
-        [stream], _ = begun(client, 1)
+        [stream], _ = open_streams(client, 1)
         server.process.send_signal(stop)
         with pytest.raises(UnavailableError, match="shut down"):
             list(stream)
@@ -66,12 +66,12 @@ def test_a_starting_server_says_so_and_leaves_no_engine_however_it_ends(serve, t
     assert server.get("/v1/models")[0] == 503 and server.grpc_health() == "NOT_SERVING"
     with Client(f"127.0.0.1:{port}") as client, pytest.raises(UnavailableError, match="starting"):
         client.generate("a")
-    os.kill(pid, signal.SIGSTOP)  # So that it cannot end by any doing of its own.
+    os.kill(pid, signal.SIGSTOP)  # So that it cannot end by itself.
     server.process.send_signal(stop)
     until(lambda: not alive(pid))
 
 
-def test_an_engine_that_dies_while_starting_is_reported_with_its_stage_and_its_last_words(serve):
+def test_an_engine_that_crashes_while_starting_is_reported_with_its_phase_and_its_last_lines(serve):
     dies = "import os\nfrom jaxserve.checkpoint.loader import Loader\n"
     dies += "Loader.place = lambda *_: (print('so long'), os.abort())"
     server = serve("llama3-tiny", engine_code=dies)
@@ -115,11 +115,11 @@ def test_a_mesh_whose_all_reduce_is_wrong_or_hangs_never_serves(serve, code, how
 KERNEL_ABORTS = """
     import os
     from jaxserve.engine import startup
-    from jaxserve.engine.devices import backends as kernel_choice
+    from jaxserve.engine.devices import backends
     choose = startup.choose_kernels
     startup.choose_kernels = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
-    kernel_choice.backends.unsupported_reason = lambda *_: None
-    kernel_choice.check.disagreement = lambda *_, **__: os.abort()
+    backends.backends.unsupported_reason = lambda *_: None
+    backends.check.disagreement = lambda *_, **__: os.abort()
 """
 
 
@@ -128,7 +128,7 @@ KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
     def spoil(*_, **__):
         startup.Loader.place = None
         return "it raised CUDA_ERROR_ILLEGAL_ADDRESS"
-    kernel_choice.check.disagreement = spoil
+    backends.check.disagreement = spoil
 """
 
 
@@ -138,7 +138,7 @@ KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
     [(KERNEL_ABORTS, "the engine was killed by SIGABRT"), (KERNEL_SPOILS_THE_DEVICE, "it raised CUDA")],
     ids=["kills", "spoils"],
 )
-def test_a_kernel_that_ruins_the_engine_is_set_aside_and_xla_serves(serve, code, cause):
+def test_a_kernel_that_ruins_the_engine_is_disabled_and_xla_serves(serve, code, cause):
     server = serve("llama3-tiny", engine_code=code).ready()
     assert f"FAILED ITS CHECK and is set aside: {cause}" in server.log
     assert server.metrics()["jaxserve:kernels_set_aside"] == 1

@@ -1,4 +1,4 @@
-"""Engines that die in service, under real clients. Faults are put in by signals and a `sitecustomize`."""
+"""Engines that crash while serving, under real clients. Faults are put in by signals and a `sitecustomize`."""
 
 import contextlib
 import json
@@ -41,11 +41,11 @@ FAULTS = f"""{SLOW_STEPS}
 QUICK = """
     from jaxserve.frontend import frontend
     from jaxserve.supervisor import restart_policy, standby
-    frontend.TICK_SECONDS, standby.SPARE_AFTER_SECONDS = 0.1, 0
-    restart_policy.PAUSES = tuple(pause / 10 for pause in restart_policy.PAUSES)
+    frontend.TICK_SECONDS, standby.STANDBY_DELAY_SECONDS = 0.1, 0
+    restart_policy.BACKOFF_SECONDS = tuple(pause / 10 for pause in restart_policy.BACKOFF_SECONDS)
 """
 
-ASKED = [
+OPTIONS = [
     {"temperature": 0},
     {"temperature": 1.3, "seed": 1, "top_p": 0.9, "n": 2, "logprobs": 2},
     {"temperature": 0.8, "seed": 2, "repetition_penalty": 1.3, "frequency_penalty": 0.7, "min_tokens": 50},
@@ -55,8 +55,8 @@ ASKED = [
 
 
 @pytest.fixture(scope="module")
-def frail(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("frail") / "server"
+def fragile(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("fragile") / "server"
     with Server(folder, "llama3-tiny", "--step-timeout=4", engine_code=FAULTS, server_code=QUICK) as server:
         server.folder = folder
         yield server.ready()
@@ -65,8 +65,8 @@ def frail(tmp_path_factory):
 def streams_of(client):
     prompts = (case["prompt"] for case in CASES * 2)
     return [
-        client.stream(prompt, max_tokens=60, **{"ignore_eos": True} | asked)
-        for prompt, asked in zip(prompts, ASKED, strict=False)
+        client.stream(prompt, max_tokens=60, **{"ignore_eos": True} | options)
+        for prompt, options in zip(prompts, OPTIONS, strict=False)
     ]
 
 
@@ -77,9 +77,9 @@ def gist(chunks):
 
 
 @pytest.fixture(scope="module")
-def undisturbed(frail):
+def undisturbed(fragile):
     with ThreadPoolExecutor() as threads:
-        gists = [*map(gist, threads.map(list, streams_of(frail.client)))]
+        gists = [*map(gist, threads.map(list, streams_of(fragile.client)))]
     assert gists[0][0][0][0][:24] == CASES[0]["token_ids"]
     return gists
 
@@ -94,77 +94,77 @@ def undisturbed(frail):
     ],
     ids=["killed", "aborts", "raises", "hangs"],
 )
-def test_streams_outlive_their_engine_with_the_tokens_of_an_undisturbed_run(frail, undisturbed, fault, cause):
-    before, old, cause = frail.metrics(), frail.engine_pid, f"while serving, the engine {cause}"
-    events = frail.openai.completions.create(
+def test_streams_outlive_their_engine_with_the_tokens_of_an_undisturbed_run(fragile, undisturbed, fault, cause):
+    before, old, cause = fragile.metrics(), fragile.engine_pid, f"while serving, the engine {cause}"
+    events = fragile.openai.completions.create(
         model="", prompt=CASES[0]["prompt"], max_tokens=60, temperature=0, stream=True, extra_body={"ignore_eos": True}
     )
-    streams = streams_of(frail.client)
+    streams = streams_of(fragile.client)
     firsts = [[next(stream), next(stream)] for stream in streams]
-    (frail.folder / "hold").touch()
+    (fragile.folder / "hold").touch()
     os.kill(old, fault)
-    until(lambda: frail.get("/ready")[0] != 200)
-    assert frail.get("/ready") == (503, {"state": "recovering", "cause": cause})
-    assert frail.get("/health") == (200, {"state": "recovering", "cause": cause})
-    assert frail.get("/live")[0] == 200 and frail.grpc_health() == "NOT_SERVING"
+    until(lambda: fragile.get("/ready")[0] != 200)
+    assert fragile.get("/ready") == (503, {"state": "recovering", "cause": cause})
+    assert fragile.get("/health") == (200, {"state": "recovering", "cause": cause})
+    assert fragile.get("/live")[0] == 200 and fragile.grpc_health() == "NOT_SERVING"
     with ThreadPoolExecutor() as threads:
-        newcomer = threads.submit(frail.client.generate, CASES[1]["prompt"], temperature=0, max_tokens=24)
+        newcomer = threads.submit(fragile.client.generate, CASES[1]["prompt"], temperature=0, max_tokens=24)
         until(newcomer.running)
-        (frail.folder / "hold").unlink()
+        (fragile.folder / "hold").unlink()
         assert newcomer.result().token_ids == CASES[1]["token_ids"]
     assert [gist([*first, *stream]) for first, stream in zip(firsts, streams, strict=True)] == undisturbed
     assert "".join(event.choices[0].text for event in events) == undisturbed[0][0][0][1]
 
-    assert frail.get("/health") == (200, {"state": "ready"}) and not alive(old)
-    assert cause in frail.log and cause in frail.termination_log.read_text()
-    assert ("a secret place" in frail.termination_log.read_text()) == (fault == signal.SIGUSR1)
-    counted = frail.metrics() - before
+    assert fragile.get("/health") == (200, {"state": "ready"}) and not alive(old)
+    assert cause in fragile.log and cause in fragile.termination_log.read_text()
+    assert ("a secret place" in fragile.termination_log.read_text()) == (fault == signal.SIGUSR1)
+    counted = fragile.metrics() - before
     assert counted["jaxserve:engine_deaths_total"] == 1 and counted["vllm:request_success_total"] == 8
     assert counted["vllm:generation_tokens_total"] == 60 + 24 + sum(made for _, _, made in undisturbed)
 
 
-def test_a_frozen_engine_is_found_with_nothing_to_do_and_keep_alives_hold_both_doors(frail):
-    (frail.folder / "hold").touch()
-    os.kill(frail.engine_pid, signal.SIGSTOP)
-    until(lambda: frail.get("/health")[1]["state"] == "recovering")
-    asked = {"temperature": 0, "max_tokens": 24}
+def test_a_frozen_engine_is_found_with_nothing_to_do_and_keep_alives_hold_both_apis(fragile):
+    (fragile.folder / "hold").touch()
+    os.kill(fragile.engine_pid, signal.SIGSTOP)
+    until(lambda: fragile.get("/health")[1]["state"] == "recovering")
+    options = {"temperature": 0, "max_tokens": 24}
     with (
-        grpc.insecure_channel(frail.address) as channel,
-        frail.openai.completions.with_streaming_response.create(
-            model="", prompt=CASES[0]["prompt"], stream=True, extra_body={"return_token_ids": True}, **asked
+        grpc.insecure_channel(fragile.address) as channel,
+        fragile.openai.completions.with_streaming_response.create(
+            model="", prompt=CASES[0]["prompt"], stream=True, extra_body={"return_token_ids": True}, **options
         ) as response,
     ):
-        call = InferenceServiceStub(channel).Generate(pb.GenerateRequest(text=CASES[0]["prompt"], sampling=asked))
+        call = InferenceServiceStub(channel).Generate(pb.GenerateRequest(text=CASES[0]["prompt"], sampling=options))
         lines = filter(None, response.iter_lines())
         assert [next(call), next(call)] == [pb.GenerateResponse()] * 2
         assert [next(lines), next(lines)] == [": keep-alive"] * 2
-        (frail.folder / "hold").unlink()
+        (fragile.folder / "hold").unlink()
         events = [json.loads(line[6:]) for line in lines if line.startswith("data: {")]
         assert [token for event in events for token in event["choices"][0]["token_ids"]] == CASES[0]["token_ids"]
         assert [token for message in call for token in message.token_ids] == CASES[0]["token_ids"]
 
 
 @pytest.mark.slow
-def test_clients_that_leave_while_the_next_engine_imports_do_it_no_harm(frail):
-    before, old = frail.metrics(), frail.engine_pid
-    for pid in sorted(frail.children(), key=old.__eq__):  # The spare too, so that the next one starts from nothing.
+def test_clients_that_leave_while_the_next_engine_imports_do_it_no_harm(fragile):
+    before, old = fragile.metrics(), fragile.engine_pid
+    for pid in sorted(fragile.children(), key=old.__eq__):  # The standby too, so that the next one starts from nothing.
         os.kill(pid, signal.SIGKILL)
         until(lambda pid=pid: not alive(pid))
-    while frail.engine_pid == old and frail.process.poll() is None:
+    while fragile.engine_pid == old and fragile.process.poll() is None:
         with contextlib.suppress(DeadlineExceededError):
-            frail.client.generate("a", timeout=0.1)
-    assert frail.client.generate(CASES[0]["prompt"], temperature=0, max_tokens=24).token_ids == CASES[0]["token_ids"]
-    assert (frail.metrics() - before)["jaxserve:engine_deaths_total"] == 1
+            fragile.client.generate("a", timeout=0.1)
+    assert fragile.client.generate(CASES[0]["prompt"], temperature=0, max_tokens=24).token_ids == CASES[0]["token_ids"]
+    assert (fragile.metrics() - before)["jaxserve:engine_deaths_total"] == 1
 
 
-def test_a_prompt_that_was_half_scored_is_scored_once(frail):
-    asked = {"prompt": [3 + index % 500 for index in range(480)], "prompt_logprobs": 1, "max_tokens": 1, "n": 2}
-    whole = frail.client.generate(**asked).prompt_logprobs
+def test_a_prompt_that_was_half_scored_is_scored_once(fragile):
+    options = {"prompt": [3 + index % 500 for index in range(480)], "prompt_logprobs": 1, "max_tokens": 1, "n": 2}
+    whole = fragile.client.generate(**options).prompt_logprobs
     with ThreadPoolExecutor() as threads:
-        turns = frail.metrics()["jaxserve:engine_turns_total"]
-        reply = threads.submit(frail.client.generate, **asked)
-        until(lambda: frail.metrics()["jaxserve:engine_turns_total"] > turns + 4)
-        os.kill(frail.engine_pid, signal.SIGKILL)
+        turns = fragile.metrics()["jaxserve:engine_turns_total"]
+        reply = threads.submit(fragile.client.generate, **options)
+        until(lambda: fragile.metrics()["jaxserve:engine_turns_total"] > turns + 4)
+        os.kill(fragile.engine_pid, signal.SIGKILL)
         for choice in reply.result().choices:
             assert [each.logprob for each in choice.prompt_logprobs[1:]] == pytest.approx(
                 [each.logprob for each in whole[1:]], abs=1e-3
@@ -172,28 +172,28 @@ def test_a_prompt_that_was_half_scored_is_scored_once(frail):
 
 
 @pytest.mark.slow
-def test_a_request_that_keeps_killing_engines_fails_alone_and_is_not_sent_again(frail, undisturbed):
-    before = frail.metrics()
-    streams = streams_of(frail.client)
+def test_a_request_that_keeps_crashing_engines_fails_alone_and_is_not_sent_again(fragile, undisturbed):
+    before = fragile.metrics()
+    streams = streams_of(fragile.client)
     firsts = [next(stream) for stream in streams]
     with pytest.raises(openai.InternalServerError, match=r"this request killed 4 engines in a row; last, .*SIGABRT"):
-        frail.openai.with_options(max_retries=2).completions.create(
+        fragile.openai.with_options(max_retries=2).completions.create(
             model="", prompt="a", extra_body={"cache_salt": "poison"}
         )
     assert [gist([first, *stream]) for first, stream in zip(firsts, streams, strict=True)] == undisturbed
-    counted = frail.metrics() - before
+    counted = fragile.metrics() - before
     assert (counted["jaxserve:engine_deaths_total"], counted["jaxserve:killer_requests_total"]) == (4, 1)
-    assert frail.metrics()["jaxserve:safe_mode"] == 0
+    assert fragile.metrics()["jaxserve:safe_mode"] == 0
 
 
 @pytest.mark.slow
-def test_engines_that_die_of_any_request_end_the_server_with_the_cause_and_no_request_is_blamed(serve):
+def test_engines_that_crash_on_any_request_end_the_server_with_the_cause_and_no_request_is_blamed(serve):
     server = serve("llama3-tiny", engine_code=FAULTS, server_code=QUICK).ready()
     (server.termination_log.parent / "broken").touch()
     with Client(server.address, resume_timeout=0) as client, pytest.raises(UnavailableError, match="SIGABRT"):
         client.generate("a")
     assert server.process.wait(60) == 1
-    problem = "gave up after 6 engines in a row died: while serving, the engine was killed by SIGABRT"
+    problem = "gave up after 6 engines in a row crashed: while serving, the engine was killed by SIGABRT"
     assert problem in server.log.splitlines()[-2] and problem in server.termination_log.read_text()
     assert "another engine in 0.4 s" in server.log and not alive(server.engine_pid)
 

@@ -1,4 +1,4 @@
-"""An engine's death, and the places where it is reported."""
+"""Describes an engine crash, and writes it to the log and to Kubernetes' termination log."""
 
 import contextlib
 import logging
@@ -9,65 +9,81 @@ from pathlib import Path
 
 import msgspec
 
-from jaxserve.supervisor.crash.signatures import HOST_LOST, HOST_MEMORY, OUTSIDE, PEER_LOST, STOPPED, CrashSignature
+from jaxserve.supervisor.crash import signatures
+from jaxserve.supervisor.crash.signatures import CrashSignature
 
 log = logging.getLogger("jaxserve")
 
 TERMINATION_LOG = Path("/dev/termination-log")
-_TERMINATION_LOG_BYTES = 4096  # Kubernetes keeps no more, and of a longer file it keeps the end.
+_TERMINATION_LOG_BYTES = 4096  # Kubernetes keeps no more. Of a longer file, it keeps the end.
+_MAX_LINE_LENGTH = 300
+_NUM_LOGGED_LINES = 20
+_ERROR_LINE = re.compile(r"[\w.]*(Error|Exception)\b|F\d{4} ")  # A Python exception, or a fatal line of XLA's log.
 
 
 class EngineCrash(msgspec.Struct, frozen=True, tag=True):
-    stage: str  # Completes "while ...".
+    """How an engine was lost: it exited, was killed or hung, or another host's link closed."""
+
+    phase: str  # Completes "while ...".
     how: str  # Completes "the engine ...".
-    sign: CrashSignature
-    lines: Sequence[str] = ()  # The last that it wrote.
-    kernel: str | None = None  # That it was checking.
+    signature: CrashSignature
+    last_lines: Sequence[str] = ()  # The end of the engine's output.
+    kernel: str | None = None  # The kernel that the engine was self-testing, if any.
     hung: bool = False
-    host: int | None = None  # Its rank, if there are several.
+    host: int | None = None  # The rank of the engine's host, if there are several.
 
     @property
     def from_outside(self) -> bool:
-        """Whether no request can have caused it."""
-        return self.sign in (OUTSIDE, STOPPED, HOST_LOST)
+        """Whether the cause lies outside jaxserve, so that no request can be to blame."""
+        return self.signature in (signatures.KILLED, signatures.STOPPED, signatures.HOST_LOST)
 
     @property
-    def crash(self) -> bool:
-        """Whether the engine brought it on itself."""
-        return self.sign not in (OUTSIDE, STOPPED, HOST_LOST, PEER_LOST, HOST_MEMORY)
+    def engine_at_fault(self) -> bool:
+        """Whether the engine caused the crash itself. Only then could safe mode or another kernel help."""
+        if self.from_outside:
+            return False
+        return self.signature not in (signatures.PEER_LOST, signatures.HOST_MEMORY)
 
     @property
     def cause(self) -> str:
-        """Holds none of the engine's own words, so anyone may be shown it."""
-        where = "" if self.host is None else f" of host {self.host}"
-        return f"while {self.stage}, the engine{where} {self.how}" + (f": {self.sign.cause}" if self.sign.cause else "")
+        """The crash in one line. It holds none of the engine's output, so any client may be shown it."""
+        engine = "the engine" if self.host is None else f"the engine of host {self.host}"
+        text = f"while {self.phase}, {engine} {self.how}"
+        if self.signature.cause:
+            text += f": {self.signature.cause}"
+        return text
 
     @property
     def summary(self) -> str:
-        """The cause, and where it is not a known one, the engine's last error."""
-        errors = [line for line in self.lines if re.match(r"[\w.]*(Error|Exception)\b|F\d{4} ", line)]
-        return self.cause if self.sign.cause or not errors else f"{self.cause}: {errors[-1][:300]}"
+        """The cause. If the signature is not a known one, the engine's last error follows it."""
+        errors = [line for line in self.last_lines if _ERROR_LINE.match(line)]
+        if self.signature.cause or not errors:
+            return self.cause
+        return f"{self.cause}: {errors[-1][:_MAX_LINE_LENGTH]}"
 
     def report(self) -> None:
-        head = f"{self.summary}.\n  try: {self.sign.fix}"
-        lines = [f"\n  | {line[:300]}" for line in self.lines[-20:]]
-        nothing = "" if self.sign == HOST_LOST else "\n  it wrote nothing"
-        log.error("%s%s", head, "".join(["\n  its last lines:", *lines]) if lines else nothing)
-        write_termination_log(head, self.lines)
+        """Writes the summary, the fix and the engine's last lines to both logs."""
+        headline = f"{self.summary}.\n  try: {self.signature.fix}"
+        details = ""
+        if self.last_lines:
+            details = "\n  its last lines:"
+            for line in self.last_lines[-_NUM_LOGGED_LINES:]:
+                details += f"\n  | {line[:_MAX_LINE_LENGTH]}"
+        elif self.signature != signatures.HOST_LOST:
+            details = "\n  it wrote nothing"
+        log.error("%s%s", headline, details)
+        write_termination_log(headline, self.last_lines)
 
 
 def write_termination_log(message: str, lines: Sequence[str] = ()) -> None:
-    """What `kubectl describe pod` shows of a container that has ended. Elsewhere there is no such file."""
+    """Writes what `kubectl describe pod` shows of an ended container: the message, and the last lines that fit.
+
+    Outside Kubernetes the file does not exist, and it is not created.
+    """
     head = f"{message}\n".encode(errors="replace")[: _TERMINATION_LOG_BYTES - 1]
-    tail = "".join(f"| {line[:300]}\n" for line in lines).encode(errors="replace")
-    with contextlib.suppress(OSError), open(os.open(TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC), "wb") as file:
-        file.write(head + tail[len(head) - _TERMINATION_LOG_BYTES :])
-
-
-def count_oom_kills() -> int:
-    """In this container if it has a count of its own, or else on the whole machine."""
-    for path in ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control", "/proc/vmstat"):
-        with contextlib.suppress(OSError):
-            if found := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.M):
-                return int(found[1])
-    return 0
+    tail = "".join(f"| {line[:_MAX_LINE_LENGTH]}\n" for line in lines).encode(errors="replace")
+    room_for_tail = _TERMINATION_LOG_BYTES - len(head)
+    with contextlib.suppress(OSError):
+        descriptor = os.open(TERMINATION_LOG, os.O_WRONLY | os.O_TRUNC)
+        with open(descriptor, "wb") as file:
+            file.write(head + tail[-room_for_tail:])

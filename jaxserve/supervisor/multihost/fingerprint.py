@@ -1,4 +1,4 @@
-"""What must be the same on every host of a group, and how a difference is named."""
+"""Describes what must be equal on every host of a group, and names the first difference."""
 
 import contextlib
 import hashlib
@@ -11,44 +11,66 @@ import jaxserve_kernels
 import jaxserve_sharding
 from jaxserve.config.settings import SETTINGS, Config, flag
 from jaxserve.errors import StartupError
-from jaxserve.supervisor.multihost.channel import Facts
 from jaxserve_client import __version__
 
-_PACKAGES = ("jax", "jaxlib", "flax", "jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
-# The settings that shape an engine. Any other is about one host, or matters only on rank 0.
+# Describes a host or its checkpoint. The keys are phrases that a user understands, since errors quote them.
+Fingerprint = dict[str, str]
+
+_PACKAGES = ("jax", "jaxlib", "flax")
+_GPU_PACKAGES = ("jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
+_SOURCE_SUFFIXES = (".py", ".h", ".cc")
+
+# The settings that shape an engine. Any other setting is about one host, or matters only on rank 0.
 _SHARED_GROUPS = ("placement", "memory", "scheduling", "kernels")
-_ALSO_SHARED = ("dtype", "max_model_len", "load_format", "max_logprobs", "step_timeout")
-_OWN = ("node_rank", "master_addr", "master_port", "max_num_queued_reqs")
+_SHARED_SETTINGS = ("dtype", "max_model_len", "load_format", "max_logprobs", "step_timeout")
+_PER_HOST_SETTINGS = ("node_rank", "master_addr", "master_port", "max_num_queued_reqs")
 
 
-def host_facts(config: Config, gpus: Sequence[str]) -> Facts:
-    facts = {"the version of jaxserve": __version__, "the digest of jaxserve's source": _source_digest()}
-    for package in _PACKAGES if gpus else _PACKAGES[:3]:
+def host_fingerprint(config: Config, gpus: Sequence[str]) -> Fingerprint:
+    """Returns this host's versions, shared settings and kind of device. `gpus` are the names of its GPUs."""
+    fingerprint = {
+        "the version of jaxserve": __version__,
+        "the digest of jaxserve's source": _source_digest(),
+    }
+    packages = _PACKAGES + _GPU_PACKAGES if gpus else _PACKAGES
+    for package in packages:
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            facts[f"the version of {package}"] = importlib.metadata.version(package)
-    for name, setting in SETTINGS.items():
-        if (setting.metadata["group"] in _SHARED_GROUPS or name in _ALSO_SHARED) and name not in _OWN:
+            fingerprint[f"the version of {package}"] = importlib.metadata.version(package)
+    for name in SETTINGS:
+        if _is_shared(name):
             value = getattr(config, name)
-            facts[flag(name)] = "not given" if value is None else str(value)
-    return facts | {"the kind of device": " and ".join(sorted(set(gpus))) or config.device}
+            fingerprint[flag(name)] = "not given" if value is None else str(value)
+    gpu_kinds = " and ".join(sorted(set(gpus)))
+    fingerprint["the kind of device"] = gpu_kinds or config.device
+    return fingerprint
+
+
+def find_mismatch(leader: Fingerprint, follower: Fingerprint, follower_name: str) -> StartupError | None:
+    """Returns an error that names the first difference, or None if there is none."""
+    differences = [key for key in leader | follower if leader.get(key) != follower.get(key)]
+    if not differences:
+        return None
+    key = differences[0]
+    on_follower = follower.get(key, "absent")[:100]
+    on_leader = leader.get(key, "absent")[:100]
+    problem = f"{key} is {on_follower} on {follower_name}, but {on_leader} on host 0"
+    if len(differences) > 1:
+        problem += f", with {len(differences) - 1} more differences"
+    return StartupError(problem, "the same jaxserve, GPUs, checkpoint and command on every host, but for --node-rank")
+
+
+def _is_shared(name: str) -> bool:
+    if name in _PER_HOST_SETTINGS:
+        return False
+    return name in _SHARED_SETTINGS or SETTINGS[name].metadata["group"] in _SHARED_GROUPS
 
 
 def _source_digest() -> str:
-    """Installs from two commits can bear one version."""
+    """Hashes the installed source, because installs from two commits can have the same version."""
+    server_folder = str(importlib.resources.files("jaxserve"))
     digest = hashlib.sha256()
-    for folder in (str(importlib.resources.files("jaxserve")), *jaxserve_kernels.__path__, *jaxserve_sharding.__path__):
-        for path in sorted(path for path in Path(folder).rglob("*") if path.suffix in (".py", ".h", ".cc")):
-            digest.update(path.read_bytes())
+    for folder in (server_folder, *jaxserve_kernels.__path__, *jaxserve_sharding.__path__):
+        for path in sorted(Path(folder).rglob("*")):
+            if path.suffix in _SOURCE_SUFFIXES:
+                digest.update(path.read_bytes())
     return digest.hexdigest()[:12]
-
-
-def mismatch(ours: Facts, theirs: Facts, host: str) -> StartupError | None:
-    names = [name for name in ours | theirs if ours.get(name) != theirs.get(name)]
-    if not names:
-        return None
-    name, more = names[0], f", with {len(names) - 1} more differences" if names[1:] else ""
-    there, here = (facts.get(name, "absent")[:100] for facts in (theirs, ours))
-    return StartupError(
-        f"{name} is {there} on {host}, but {here} on host 0{more}",
-        "the same jaxserve, GPUs, checkpoint and command on every host, but for --node-rank",
-    )

@@ -20,8 +20,10 @@ pytestmark = pytest.mark.slow
 
 CASES = expected("llama3-tiny")["cases"]
 SAMPLED = {"temperature": 1.2, "seed": 3, "top_p": 0.9, "repetition_penalty": 1.3, "logprobs": 2, "prompt_logprobs": 1}
-ASKED = [(case["prompt_token_ids"], {"temperature": 0}) for case in CASES] + [(CASES[0]["prompt_token_ids"], SAMPLED)]
-ASKED += [("a", {"temperature": 1.1, "seed": 4, "guided_regex": "([a-z]{3} [0-9]{2};){99}", "ignore_eos": False})]
+REQUESTS = [(case["prompt_token_ids"], {"temperature": 0}) for case in CASES] + [
+    (CASES[0]["prompt_token_ids"], SAMPLED)
+]
+REQUESTS += [("a", {"temperature": 1.1, "seed": 4, "guided_regex": "([a-z]{3} [0-9]{2};){99}", "ignore_eos": False})]
 NOTES_ITS_ENVIRONMENT = f"""{SLOW_STEPS}
     import os, pathlib
     pathlib.Path(__file__).with_name("environment").write_text(str(dict(os.environ)))
@@ -45,7 +47,9 @@ class Group:
     def open_streams(self):
         """Each has its first chunk, and most of its tokens still to come."""
         client = self.leader.client
-        streams = [client.stream(prompt, max_tokens=48, **{"ignore_eos": True} | asked) for prompt, asked in ASKED]
+        streams = [
+            client.stream(prompt, max_tokens=48, **{"ignore_eos": True} | options) for prompt, options in REQUESTS
+        ]
         with ThreadPoolExecutor() as threads:
             return [*zip(threads.map(next, streams), streams, strict=True)]
 
@@ -65,10 +69,12 @@ def tokens_of(streams):
 
 
 @pytest.fixture(scope="module")
-def wanted(server):
-    """From one host, which other tests hold to the reference. Their first 24 tokens are the reference's own."""
-    asks = (server.client.generate(prompt, max_tokens=48, **{"ignore_eos": True} | asked) for prompt, asked in ASKED)
-    tokens = [reply.token_ids for reply in asks]
+def expected_tokens(server):
+    """The tokens of a single host, which other tests check. The first 24 of each are the reference's."""
+    replies = (
+        server.client.generate(prompt, max_tokens=48, **{"ignore_eos": True} | options) for prompt, options in REQUESTS
+    )
+    tokens = [reply.token_ids for reply in replies]
     assert [each[:24] for each in tokens[:3]] == [case["token_ids"] for case in CASES]
     return tokens
 
@@ -83,7 +89,7 @@ def groups():
 
 
 @pytest.fixture
-def staged(groups, tmp_path):
+def pipeline(groups, tmp_path):
     """Two stages on two hosts. Tests share the group for as long as they leave it serving."""
     if groups and groups[-1].is_serving():
         return groups[-1]
@@ -97,9 +103,9 @@ def staged(groups, tmp_path):
     return group
 
 
-def test_two_stages_on_two_hosts_give_the_reference_tokens_and_only_rank_0_serves(staged, wanted):
-    leader, follower = staged.leader, staged.follower
-    assert tokens_of(staged.open_streams()) == wanted
+def test_two_stages_on_two_hosts_give_the_reference_tokens_and_only_rank_0_serves(pipeline, expected_tokens):
+    leader, follower = pipeline.leader, pipeline.follower
+    assert tokens_of(pipeline.open_streams()) == expected_tokens
     info = leader.client.model_info()
     assert (info.tensor_parallel_size, info.pipeline_parallel_size, info.nnodes) == (2, 2, 2)
     assert follower.get("/health") == follower.get("/live") == (200, {"state": "ready"})
@@ -112,28 +118,30 @@ def test_two_stages_on_two_hosts_give_the_reference_tokens_and_only_rank_0_serve
 
 
 @pytest.mark.skipif(not shutil.which("ss"), reason="needs iproute2")
-def test_hosts_that_meet_on_loopback_listen_on_nothing_else(staged):
-    pids = [pid for host in (staged.leader, staged.follower) for pid in (host.process.pid, host.engine_pid)]
+def test_hosts_that_meet_on_loopback_listen_on_nothing_else(pipeline):
+    pids = [pid for host in (pipeline.leader, pipeline.follower) for pid in (host.process.pid, host.engine_pid)]
     lines = subprocess.run(["ss", "-Hltnp"], capture_output=True, text=True, check=True).stdout.splitlines()
     addresses = [line.split()[3] for line in lines if any(f"pid={pid}," in line for pid in pids)]
     assert len(addresses) >= 5 and all("127.0.0.1" in address for address in addresses)
 
 
-def test_callers_that_do_not_belong_are_turned_away_and_harm_nobody(staged, wanted):
-    deaths = staged.leader.metrics()["jaxserve:engine_deaths_total"]
+def test_callers_that_do_not_belong_are_refused_and_harm_nobody(pipeline, expected_tokens):
+    crashes = pipeline.leader.metrics()["jaxserve:engine_deaths_total"]
     for junk in (b"", b"GET / HTTP/1.1\r\n\r\n", b"\x03\0\0\0abc", b"\xff" * 4096):
-        with socket.create_connection(("127.0.0.1", staged.port)) as connection:
+        with socket.create_connection(("127.0.0.1", pipeline.port)) as connection:
             connection.sendall(junk)
     callers = {
-        "another JAXSERVE_CLUSTER_SECRET": staged.host(1, env={"JAXSERVE_CLUSTER_SECRET": ""}),
-        "--block-size is 32 on host 1 (127.0.0.1), but 16 on host 0": staged.host(1, "--block-size=32"),
-        "have --node-rank 1": staged.host(1),
+        "another JAXSERVE_CLUSTER_SECRET": pipeline.host(1, env={"JAXSERVE_CLUSTER_SECRET": ""}),
+        "--block-size is 32 on host 1 (127.0.0.1), but 16 on host 0": pipeline.host(1, "--block-size=32"),
+        "have --node-rank 1": pipeline.host(1),
     }
     for words, caller in callers.items():
         status, problem, _ = caller.error()
         assert status == 2 and words in problem
-    assert tokens_of(staged.open_streams()) == wanted
-    assert staged.leader.metrics()["jaxserve:engine_deaths_total"] == deaths and "Traceback" not in staged.leader.log
+    assert tokens_of(pipeline.open_streams()) == expected_tokens
+    assert (
+        pipeline.leader.metrics()["jaxserve:engine_deaths_total"] == crashes and "Traceback" not in pipeline.leader.log
+    )
 
 
 @pytest.mark.parametrize(
@@ -144,46 +152,46 @@ def test_callers_that_do_not_belong_are_turned_away_and_harm_nobody(staged, want
         ("follower", "the engine lost host 1, whose link closed"),
     ],
 )
-def test_streams_outlive_any_engine_and_a_whole_follower_with_the_same_tokens(staged, wanted, victim, cause):
-    leader, follower = staged.leader, staged.follower
+def test_streams_outlive_any_engine_and_a_whole_follower_with_the_same_tokens(pipeline, expected_tokens, victim, cause):
+    leader, follower = pipeline.leader, pipeline.follower
     engines = leader.engine_pid, follower.engine_pid
     pids = {"leader's engine": engines[0], "follower's engine": engines[1], "follower": follower.process.pid}
-    streams = staged.open_streams()
+    streams = pipeline.open_streams()
     os.kill(pids[victim], signal.SIGKILL)
     until(lambda: leader.get("/ready")[0] == 503)
     assert cause in leader.get("/health")[1]["cause"] and leader.get("/live")[0] == 200
     assert leader.metrics()["vllm:num_requests_waiting"] > 0, "the streams ended before the kill"
     if victim == "follower":
-        staged.follower = staged.host(1)
-    assert tokens_of(streams) == wanted
+        pipeline.follower = pipeline.host(1)
+    assert tokens_of(streams) == expected_tokens
     assert not any(map(alive, engines))
-    assert leader.get("/ready")[0] == staged.follower.get("/ready")[0] == 200
+    assert leader.get("/ready")[0] == pipeline.follower.get("/ready")[0] == 200
 
 
-def test_a_follower_that_is_told_to_stop_first_sees_the_streams_out_and_is_then_waited_for(staged, wanted):
-    leader, streams = staged.leader, staged.open_streams()
-    staged.follower.process.terminate()
+def test_a_follower_that_is_told_to_stop_first_finishes_the_streams_and_is_then_waited_for(pipeline, expected_tokens):
+    leader, streams = pipeline.leader, pipeline.open_streams()
+    pipeline.follower.process.terminate()
     until(lambda: leader.get("/health")[1]["state"] == "draining")
-    assert tokens_of(streams) == wanted and staged.follower.process.wait(60) == 0
+    assert tokens_of(streams) == expected_tokens and pipeline.follower.process.wait(60) == 0
     until(lambda: leader.get("/health")[1]["state"] == "recovering")
-    staged.follower = staged.host(1)
-    assert tokens_of(staged.open_streams()) == wanted
+    pipeline.follower = pipeline.host(1)
+    assert tokens_of(pipeline.open_streams()) == expected_tokens
 
 
-def test_on_sigterm_the_group_finishes_its_streams_and_ends_whole(staged, wanted):
-    hosts, streams = (staged.follower, staged.leader), staged.open_streams()
+def test_on_sigterm_the_group_finishes_its_streams_and_ends_whole(pipeline, expected_tokens):
+    hosts, streams = (pipeline.follower, pipeline.leader), pipeline.open_streams()
     children = [pid for host in hosts for pid in host.children()]
     for host in hosts:
         host.process.terminate()
         until(lambda host=host: host.get("/health") == (503, {"state": "draining"}))
-    with Client(staged.leader.address, resume_timeout=0) as client, pytest.raises(UnavailableError, match="draining"):
+    with Client(pipeline.leader.address, resume_timeout=0) as client, pytest.raises(UnavailableError, match="draining"):
         client.generate("a")
-    assert tokens_of(streams) == wanted
+    assert tokens_of(streams) == expected_tokens
     assert [host.process.wait(60) for host in hosts] == [0, 0] and not any(map(alive, children))
 
 
 def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format_and_any_state_of_the_caches(
-    tmp_path, wanted
+    tmp_path, expected_tokens
 ):
     assert jaxserve("convert", CHECKPOINTS / "llama3-tiny", tmp_path / "converted").returncode == 0
     cache = tmp_path / "cache"
@@ -201,12 +209,12 @@ def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format
         forwards[0].unlink()
         shutil.rmtree(tmp_path / "converted")  # The follower's next engine reads the files that it had opened.
         os.kill(follower.engine_pid, signal.SIGABRT)
-        assert tokens_of(streams) == wanted
+        assert tokens_of(streams) == expected_tokens
         assert "while serving, the engine of host 1 was killed by SIGABRT" in group.leader.log
         assert follower.log.count("an engine could not be started") == 1
 
 
-def test_a_followers_weights_that_are_overwritten_end_the_group_at_the_next_death(tmp_path):
+def test_a_followers_weights_that_are_overwritten_end_the_group_at_the_next_crash(tmp_path):
     model = copy("llama3-tiny", tmp_path)
     shard = model / "model-00001-of-00003.safetensors"
     with contextlib.closing(Group(tmp_path, "-tp=2", "-pp=2")) as group:

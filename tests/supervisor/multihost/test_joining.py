@@ -6,11 +6,14 @@ from jaxserve import LLM
 from jaxserve.config.settings import Config
 from jaxserve.engine.devices.self_test import judge_bandwidth
 from jaxserve.errors import StartupError
-from jaxserve.supervisor.multihost.fingerprint import host_facts, mismatch
+from jaxserve.loopback import resolves_to_loopback
+from jaxserve.supervisor.multihost.fingerprint import find_mismatch, host_fingerprint
 from tests.support.checkpoints import copy, edit_json, edit_tensors
 from tests.support.servers import reserved_port, until
 
 OLDER = "from jaxserve_client import _version; import jaxserve_client; jaxserve_client.__version__ = '0.0.9'"
+# The host takes its --master-addr for another machine's. Even without the check, it would call only this one.
+NOTHING_IS_LOOPBACK = "from jaxserve import loopback; loopback.resolves_to_loopback = lambda host: False"
 
 
 def retrained(folder):
@@ -62,17 +65,22 @@ def test_an_absent_host_is_named(host, rank, words):
 
 @pytest.mark.parametrize("rank", [0, 1])
 def test_off_loopback_there_must_be_a_secret(host, rank):
-    alone = host(rank, "--master-addr=192.0.2.1", env={"JAXSERVE_CLUSTER_SECRET": " "})  # Refused before any call.
+    alone = host(rank, env={"JAXSERVE_CLUSTER_SECRET": " "}, server_code=NOTHING_IS_LOOPBACK)
     status, problem, _ = alone.error()
     assert status == 2 and "JAXSERVE_CLUSTER_SECRET is not set" in problem
 
 
+def test_only_loopback_addresses_count_as_loopback():
+    assert all(resolves_to_loopback(host) for host in ("127.0.0.1", "127.0.1.1", "::1", "localhost"))
+    assert not any(resolves_to_loopback(host) for host in ("0.0.0.0", "::", "192.0.2.1"))  # They are only parsed.
+
+
 def test_hosts_may_differ_in_where_they_listen_and_keep_the_model_but_not_in_their_gpus():
     group = {"device": "cuda", "tensor_parallel_size": 2, "nnodes": 2}
-    ours = host_facts(Config(model="a", served_model_name=("x",), **group), ["NVIDIA H20"])
-    theirs = Config(model="/b", node_rank=1, port=1, master_addr="other-name", **group)
-    assert mismatch(ours, host_facts(theirs, ["NVIDIA H20"]), "host 1") is None
-    error = mismatch(ours, host_facts(theirs, ["NVIDIA H200"]), "host 1")
+    leader = host_fingerprint(Config(model="a", served_model_name=("x",), **group), ["NVIDIA H20"])
+    follower = Config(model="/b", node_rank=1, port=1, master_addr="other-name", **group)
+    assert find_mismatch(leader, host_fingerprint(follower, ["NVIDIA H20"]), "host 1") is None
+    error = find_mismatch(leader, host_fingerprint(follower, ["NVIDIA H200"]), "host 1")
     assert error.problem == "the kind of device is NVIDIA H200 on host 1, but NVIDIA H20 on host 0"
 
 

@@ -1,0 +1,91 @@
+"""Tells the user that the server is ready, who can reach it, and which commands to try."""
+
+import logging
+import os
+import shlex
+import shutil
+import sys
+from pathlib import Path
+
+from jaxserve.api.sockets import address
+from jaxserve.config.settings import KEY_VARIABLES, Config
+from jaxserve.loopback import resolves_to_loopback
+from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
+
+log = logging.getLogger("jaxserve")
+
+_LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+_KEY_HEADER = '-H "Authorization: Bearer $KEY"'
+
+
+def announce_ready(config: Config, http_port: int, grpc_port: int) -> None:
+    """Logs the addresses, and prints an example for each of three clients."""
+    log.info(
+        "serving %s: gRPC on %s, HTTP on %s",
+        config.model_names[0],
+        address(config.host, grpc_port),
+        address(config.host, http_port),
+    )
+    _log_who_can_connect(config)
+
+    host = _LOOPBACK_OF_WILDCARD.get(config.host, config.host)
+    grpc_address = address(host, grpc_port)
+    http_address = address(host, http_port)
+    print(
+        "\nReady. In another terminal, try:\n"
+        f"  {_chat_example(config, grpc_address)}\n"
+        f"  {_curl_example(config, http_address)}\n"
+        f"  {_grpcurl_example(config, grpc_address)}\n",
+        flush=True,
+    )
+
+
+def _log_who_can_connect(config: Config) -> None:
+    if resolves_to_loopback(config.host):
+        log.info("listening on loopback only, so no other machine can connect; --host 0.0.0.0 changes that")
+    elif not config.api_key:
+        log.warning("anyone who can reach these ports may use the model; --api-key changes that")
+    if not config.api_key:
+        empty_variables = [name for name in KEY_VARIABLES if name in os.environ]
+        if empty_variables:
+            log.warning("%s is empty, so no API key is asked for", empty_variables[0])
+
+
+def _chat_example(config: Config, grpc_address: str) -> str:
+    program = str(Path(sys.executable).with_name("jaxserve"))
+    is_on_path = shutil.which("jaxserve") == program
+    words = ["jaxserve" if is_on_path else shlex.quote(program), "chat"]
+    if grpc_address != DEFAULT_ADDRESS:
+        words += ["--server", grpc_address]
+    if config.ssl_certfile:
+        words += ["--ca-file", shlex.quote(config.ssl_certfile)]
+    if config.api_key:
+        words += ["--api-key", '"$KEY"']
+    words.append('"Why is the sea salty?"')
+    return " ".join(words)
+
+
+def _curl_example(config: Config, http_address: str) -> str:
+    words = ["curl"]
+    scheme = "http"
+    if config.ssl_certfile:
+        scheme = "https"
+        words += ["--cacert", shlex.quote(config.ssl_certfile)]
+    if config.api_key:
+        words.append(_KEY_HEADER)
+    body = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
+    words += [f"{scheme}://{http_address}/v1/chat/completions", "-d", shlex.quote(body)]
+    return " ".join(words)
+
+
+def _grpcurl_example(config: Config, grpc_address: str) -> str:
+    words = ["grpcurl"]
+    if config.ssl_certfile:
+        words += ["-cacert", shlex.quote(config.ssl_certfile)]
+    else:
+        words.append("-plaintext")
+    if config.api_key:
+        words.append(_KEY_HEADER)
+    body = '{"text": "Once upon a time", "sampling": {"max_tokens": 16}}'
+    words += ["-d", shlex.quote(body), grpc_address, "jaxserve.v1.InferenceService/Generate"]
+    return " ".join(words)

@@ -1,0 +1,30 @@
+"""Logs what an engine has loaded, once it is ready."""
+
+import logging
+
+from jaxserve.config.settings import Config
+from jaxserve.ipc.messages import Ready
+from jaxserve_sharding.memory import format_bytes
+
+log = logging.getLogger("jaxserve")
+
+
+def log_summary(ready: Ready, config: Config, pid: int, phase_seconds: dict[str, float]) -> None:
+    """Logs the engine's devices, its memory, and how long each phase of its start-up took."""
+    devices = f"{ready.devices} x {ready.device}"
+    if config.pipeline_parallel_size > 1:
+        devices += f" in {config.pipeline_parallel_size} stages"
+    if config.nnodes > 1:
+        devices += f" on {config.nnodes} hosts"
+    log.info("engine ready (pid %d): %s, %s, %s attention", pid, devices, ready.dtype, ready.attention_backend)
+    if ready.quantization:
+        log.info("the weights are quantised: %s", ready.quantization)
+    log.info(
+        "each device holds %s of weights and %s of KV: %d tokens in all, at most %d a request",
+        format_bytes(ready.weight_bytes),
+        format_bytes(ready.kv_bytes),
+        ready.kv_tokens,
+        ready.max_length,
+    )
+    timings = [f"{seconds:.1f} s {phase}" for phase, seconds in phase_seconds.items() if seconds >= 0.05]
+    log.info("took %s", ", ".join(timings))
