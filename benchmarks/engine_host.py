@@ -57,7 +57,7 @@ def prepare(case: Case, folder: Path, rounds: int):
         max_num_batched_tokens=8192,
         max_model_len=length,
         num_gpu_blocks_override=(case.context + case.streams * (length - case.context + 1100)) // 16,
-        speculative_config=speculative.Speculation(5, 2, 4) if case.drafts else None,
+        speculative_config=speculative.SpeculativeConfig(5, 2, 4) if case.drafts else None,
     )
     engine, _ = start_engine(Start(config, read_model_config(folder, config), str(folder), {}), lambda _: None)
     rng, ids = random.Random(0), itertools.count()

@@ -15,7 +15,7 @@ from pathlib import Path
 import aiohttp
 import light_grpc
 import stand_in
-from launch import Server, launched, spread
+from launch import BenchmarkServer, launched, spread
 from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.bench import load, prompts, report, senders
@@ -27,24 +27,24 @@ FLAGS = ["--device=cpu", "--load-format=dummy", f"--max-num-seqs={STREAMS}", "--
 FLAGS += ["--max-model-len=8192", "--max-num-queued-reqs=20000", "--disable-log-requests"]
 
 
-def door(server: Server, name: str):
+def door(server: BenchmarkServer, name: str):
     if name == "gRPC":
         return light_grpc.connect(server.address)
     return senders.over_http(f"{server.url}/v1", FIELDS)
 
 
-async def metrics(server: Server) -> dict[str, float]:
+async def metrics(server: BenchmarkServer) -> dict[str, float]:
     async with aiohttp.request("GET", f"{server.url}/metrics") as reply:
         families = text_string_to_metric_families(await reply.text())
     return {sample.name: sample.value for family in families for sample in family.samples} | {"now": time.monotonic()}
 
 
-async def until(server: Server, name: str, count: int) -> None:
+async def until(server: BenchmarkServer, name: str, count: int) -> None:
     while (await metrics(server))[f"vllm:num_requests_{name}"] != count:
         await asyncio.sleep(0.2)
 
 
-async def deliver(server: Server, send: load.Send, rng: random.Random) -> list[float]:
+async def deliver(server: BenchmarkServer, send: load.Send, rng: random.Random) -> list[float]:
     """From the first request to the last token at the client."""
     before = await metrics(server)
     timings = await load.run(send, prompts.made_up(STREAMS, 16, 0, rng, text=False), OUTPUT, timeout=300)
@@ -55,7 +55,7 @@ async def deliver(server: Server, send: load.Send, rng: random.Random) -> list[f
     return [summary["output_throughput"], summary["tokens_per_chunk"], summary["itl_ms"]["p99"], 100 * busy]
 
 
-async def step_times(server: Server, send: load.Send, rng: random.Random) -> list[float]:
+async def step_times(server: BenchmarkServer, send: load.Send, rng: random.Random) -> list[float]:
     """Milliseconds from one step to the next, as the front end hears of them: with no queue, and then with one."""
     times, runs = [], []
     for name, count in (("running", STREAMS), ("waiting", QUEUE)):

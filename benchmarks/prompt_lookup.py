@@ -12,7 +12,7 @@ import time
 from typing import NamedTuple
 
 import aiohttp
-from launch import MODEL, Server, launched, spread
+from launch import MODEL, BenchmarkServer, launched, spread
 
 CONFIG = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4, "prompt_lookup_min": 2}
 PASSAGE = (
@@ -58,7 +58,7 @@ TASKS = [
 ]
 
 
-async def rate(server: Server, task: Task, seed: int) -> float:
+async def rate(server: BenchmarkServer, task: Task, seed: int) -> float:
     """Tokens a second of the whole request. The prompt is not in the cache."""
     # Another first line for each round keeps the prefix cache out of it.
     prompt = f"<|im_start|>user\nRequest {seed}. {task.asked}<|im_end|>\n<|im_start|>assistant\n{task.begun}"
@@ -68,7 +68,7 @@ async def rate(server: Server, task: Task, seed: int) -> float:
     return reply.usage.completion_tokens / (time.perf_counter() - began)
 
 
-async def drafted_and_accepted(server: Server) -> list[float]:
+async def drafted_and_accepted(server: BenchmarkServer) -> list[float]:
     async with aiohttp.request("GET", f"{server.url}/metrics") as reply:
         text = await reply.text()
     return [float(re.search(rf"_num_{kind}_tokens_total{{.*}} (\S+)", text)[1]) for kind in ("draft", "accepted")]

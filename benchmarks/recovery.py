@@ -50,7 +50,7 @@ async def main() -> None:
                 engines += 1
                 rounds.append(await pauses(server.client, await server.engine_pid(engines), streams, rng))
             print(f"| {streams} | {spread([*map(min, rounds)], 1)} | {spread([*map(max, rounds)], 1)} |")
-        print("\nThe last engine took", (await server.found(r"took (.*)", engines + 1)))
+        print("\nThe last engine took", (await server.wait_for_log(r"took (.*)", engines + 1)))
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
-from launch import Server, launched
+from launch import BenchmarkServer, launched
 from soak_faults import OPEN_FILES, Faults
 
 from jaxserve import JaxserveError
@@ -79,7 +79,7 @@ def make_requests(rng: random.Random, count: int, vocab: int) -> list[Asked]:
 
 
 class Doors:
-    def __init__(self, server: Server, http: aiohttp.ClientSession) -> None:
+    def __init__(self, server: BenchmarkServer, http: aiohttp.ClientSession) -> None:
         self.client, self._url, self._http = server.client, server.url, http
 
     async def metric(self, name: str) -> float:
@@ -114,7 +114,7 @@ def count_tokens(reply: Reply) -> int:
     return sum(len(tokens) for tokens, _ in reply.values())
 
 
-async def soak(server: Server, doors: Doors, faults: Faults, part: Round, rng: random.Random) -> bool:
+async def soak(server: BenchmarkServer, doors: Doors, faults: Faults, part: Round, rng: random.Random) -> bool:
     kinds = part.kinds
     tally = collections.Counter[str]()
     references: list[Reply] = [{} for _ in kinds]

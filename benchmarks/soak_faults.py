@@ -11,14 +11,14 @@ from collections.abc import Awaitable, Callable
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from launch import Server
+from launch import BenchmarkServer
 
 OPEN_FILES = 256  # The server's limit.
 _LONGEST_FLOOD_SECONDS = 30
 
 
 class Faults:
-    def __init__(self, server: Server, checkpoint: Path) -> None:
+    def __init__(self, server: BenchmarkServer, checkpoint: Path) -> None:
         self._server = server
         self._checkpoint = checkpoint
         self.deaths = 0

@@ -12,7 +12,7 @@ async def start(arguments: list[str], cache: str) -> tuple[float, str]:
     began = time.perf_counter()
     async with launched(arguments, cache) as server:
         await server.client.generate([1], max_tokens=1)
-        return time.perf_counter() - began, await server.found(r"took (.*)")
+        return time.perf_counter() - began, await server.wait_for_log(r"took (.*)")
 
 
 async def main() -> None:

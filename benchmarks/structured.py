@@ -9,7 +9,7 @@ import json
 import statistics
 import time
 
-from launch import MODEL, Server, launched, spread
+from launch import MODEL, BenchmarkServer, launched, spread
 
 from jaxserve import Reply
 from jaxserve.config.settings import Config
@@ -32,7 +32,7 @@ SCHEMA = {"type": "array", "items": PERSON, "minItems": 20}  # No reply can end 
 ASKED = [{"role": "user", "content": "List a ship's crew in JSON, each with a name, an age, a role and home towns."}]
 
 
-async def load(server: Server, guided: int, seed: int) -> tuple[float, list[Reply]]:
+async def load(server: BenchmarkServer, guided: int, seed: int) -> tuple[float, list[Reply]]:
     """Tokens a second, when this many of the streams have the schema."""
     shapes = [{"guided_json": SCHEMA}] * guided + [{"ignore_eos": True}] * (STREAMS - guided)
     began = time.perf_counter()
@@ -45,7 +45,7 @@ async def load(server: Server, guided: int, seed: int) -> tuple[float, list[Repl
     return sum(len(reply.token_ids) for reply in replies) / (time.perf_counter() - began), replies
 
 
-async def first_token(server: Server, schema: dict | None) -> float:
+async def first_token(server: BenchmarkServer, schema: dict | None) -> float:
     began = time.perf_counter()
     await server.client.generate(ASKED, max_tokens=1, guided_json=schema)
     return 1e3 * (time.perf_counter() - began)

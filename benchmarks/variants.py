@@ -87,7 +87,10 @@ async def main() -> None:
         for label, server in servers.items():
             quality = "" if "adapters" in label else f"{await perplexity(server.client):.3f}"
             speeds = " | ".join(spread(rates[label, streams][1:], 1) for streams in (1, 16))
-            print(f"| {label} | {quality} | {await server.found(r'holds (.*) of weights')} | {speeds} |", flush=True)
+            print(
+                f"| {label} | {quality} | {await server.wait_for_log(r'holds (.*) of weights')} | {speeds} |",
+                flush=True,
+            )
 
 
 if __name__ == "__main__":

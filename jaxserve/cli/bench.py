@@ -58,7 +58,7 @@ def _typed(parse: Callable[[Any], Any]) -> Callable[[str], Any]:
     def checked(word: str) -> Any:
         try:
             return parse(word)
-        except parsers.Expected as expected:
+        except parsers.BadValue as expected:
             raise argparse.ArgumentTypeError(f"{word!r} is not {expected}") from None
 
     return checked

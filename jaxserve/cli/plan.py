@@ -21,7 +21,7 @@ from jaxserve.models.spec import ModelConfig
 from jaxserve.planning.plan import Plan, make_plan
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.environment import aot_environment
-from jaxserve.supervisor.one_shot import run_errand
+from jaxserve.supervisor.one_shot import run_one_shot
 from jaxserve_sharding.gpus import GPUS, Gpu, cuda_of_driver
 from jaxserve_sharding.memory import GIB
 
@@ -78,11 +78,11 @@ def _cuda(driver: str) -> tuple[int, int]:
 
 def _compile(config: Config, model: ModelConfig, gpu: Gpu, cuda: tuple[int, int]) -> AotCompileResult:
     question = AotCompile(dataclasses.replace(config, device="cuda", api_key=()), model, gpu.name, cuda)
-    outcome = asyncio.run(run_errand(aot_environment(), question))
+    outcome = asyncio.run(run_one_shot(aot_environment(), question))
     if isinstance(outcome, StartupFailure):
         raise StartupError(outcome.problem, outcome.fix)
     if isinstance(outcome, EngineCrash):
-        raise EngineCrashError(outcome.summary, outcome.sign.fix)
+        raise EngineCrashError(outcome.summary, outcome.signature.fix)
     assert isinstance(outcome, AotCompileResult)
     return outcome
 

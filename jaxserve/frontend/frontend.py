@@ -82,7 +82,9 @@ class Frontend:
         """Raises StartupError, and then leaves no process behind."""
         try:
             await self._supervisor.spawn()
-            await self._supervisor.admit_hosts(await preflight.insist(self._supervisor.config), self._host_leaving.set)
+            await self._supervisor.admit_hosts(
+                await preflight.check_gpus(self._supervisor.config), self._host_leaving.set
+            )
             self._tasks = [asyncio.create_task(self._let_hosts_go())]
             self._model = model = await on_daemon_thread(partial(open_model, self.config))
             checkpoint = await on_daemon_thread(model.facts) if self.config.nnodes > 1 else {}
@@ -289,7 +291,7 @@ class Frontend:
 
     def _on_ready(self, ready: Ready) -> None:
         self._ready, self.cause = ready, None
-        self.metrics.on_ready(ready, self._supervisor.stage_seconds, safe_mode=self._supervisor.safe_mode)
+        self.metrics.on_ready(ready, self._supervisor.phase_seconds, safe_mode=self._supervisor.safe_mode)
         self._traffic.on_new_engine(ready)
         if self.state != "draining":
             self._enter("ready")

@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-from launch import Server, launched
+from launch import BenchmarkServer, launched
 
 from check_gpu.check import Check
 from check_gpu.llama import least_seconds, model_folder
@@ -51,10 +51,10 @@ async def _measure(check: Check) -> None:
         await server.client.generate([1, 2, 3], max_tokens=1)
         compiled = f"{_cached_programs() - cached_before} programs compiled, and the rest from the cache"
         check.record(f"start to first token, with {compiled}", Figure(time.perf_counter() - began, "s"))
-        check.record("the engine", Figure(await server.found(r"engine ready \(pid \d+\): (.*)")))
-        check.record("its start took", Figure(await server.found(r"INFO took (.*)")))
+        check.record("the engine", Figure(await server.wait_for_log(r"engine ready \(pid \d+\): (.*)")))
+        check.record("its start took", Figure(await server.wait_for_log(r"INFO took (.*)")))
 
-        gpu = check.limits_of(await server.found(r"engine ready \(pid \d+\): \d+ x ([^,]+)"))
+        gpu = check.limits_of(await server.wait_for_log(r"engine ready \(pid \d+\): \d+ x ([^,]+)"))
         for workload in _TOY if check.toy else _FULL:
             await _bench(check, server, workload, model, gpu)
         errors = re.findall(r"^.*(?: ERROR |engine: E\d{4} |FAILED ITS CHECK).*", server.log, re.MULTILINE)
@@ -77,7 +77,9 @@ def _cached_programs() -> int:
     return len(list(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("*-cache")))
 
 
-async def _bench(check: Check, server: Server, workload: _Workload, model: ModelConfig, gpu: Gpu | None) -> None:
+async def _bench(
+    check: Check, server: BenchmarkServer, workload: _Workload, model: ModelConfig, gpu: Gpu | None
+) -> None:
     streams, requests, prompt, reply = workload
     name = f"{streams} at once, {prompt:,} in and {reply:,} out"
     flags = [f"--max-concurrency={streams}", f"--num-prompts={requests}", f"--input-len={prompt}"]
@@ -98,7 +100,7 @@ async def _bench(check: Check, server: Server, workload: _Workload, model: Model
             check.record(f"{name}: median time a later token", Figure(summary["tpot_ms"]["p50"], "ms"))
 
 
-async def _kill_engine(check: Check, server: Server) -> None:
+async def _kill_engine(check: Check, server: BenchmarkServer) -> None:
     engines_so_far = server.log.count("engine ready")
     pid = await server.engine_pid(engines_so_far)
     all_begun = asyncio.Barrier(_OPEN_STREAMS)

@@ -28,7 +28,7 @@ class NgramProposer:
         if not self._source or self._streak < self._patience:
             return []
         period = len(tokens) - self._source  # A copy that catches up with itself repeats.
-        count = min(most, self._settings.drafts, self._streak if self._patience else most)
+        count = min(most, self._settings.num_speculative_tokens, self._streak if self._patience else most)
         return [tokens[self._source + at % period] for at in range(pending, pending + count)]
 
     def judge(self, drafted: int, accepted: int) -> None:
@@ -40,7 +40,7 @@ class NgramProposer:
     def _look_up(self) -> int:
         """The end of the latest among the longest matches. One that is longer can end no later than a shorter one."""
         found, end = 0, len(self._text) - 1
-        for length in range(self._settings.shortest, self._settings.longest + 1):
+        for length in range(self._settings.prompt_lookup_min, self._settings.prompt_lookup_max + 1):
             if (start := self._text.rfind(self._text[-length:], 0, end)) < 0:
                 break
             found = end = start + length
