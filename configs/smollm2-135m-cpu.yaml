@@ -1,4 +1,4 @@
-# A small chat model on a laptop. Two host devices run the same sharded program as two GPUs would.
+# A small chat model on a laptop. Two virtual CPU devices run the same sharded program as two GPUs would.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 device: cpu
 tensor-parallel-size: 2

@@ -1,4 +1,4 @@
-# Gives each pod a name. No pod is ready until they have met, so the names are published before that.
+# Gives each pod a DNS name. No pod is ready until all have connected, so the names must resolve before that.
 apiVersion: v1
 kind: Service
 metadata:

@@ -4,8 +4,8 @@ metadata:
   name: jaxserve
 spec:
   serviceName: jaxserve-hosts
-  replicas: 1  # The hosts of one group, not replicas of it.
-  podManagementPolicy: Parallel  # Pod 0 is not ready until the others are there.
+  replicas: 1  # This counts the hosts of one group, and not replicas of the model.
+  podManagementPolicy: Parallel  # Pod 0 is not ready until the others have joined.
   selector:
     matchLabels:
       app.kubernetes.io/name: jaxserve
@@ -14,9 +14,9 @@ spec:
     metadata:
       labels:
         app.kubernetes.io/name: jaxserve
-        app.kubernetes.io/instance: jaxserve  # Must be the StatefulSet's name: pod 0 is found by it.
+        app.kubernetes.io/instance: jaxserve  # It must be the StatefulSet's name, from which pod 0's is made.
     spec:
-      terminationGracePeriodSeconds: 140  # The pause before SIGTERM, --shutdown-timeout, and time to exit.
+      terminationGracePeriodSeconds: 140  # It covers the preStop pause, --shutdown-timeout, and the exit.
       automountServiceAccountToken: false
       enableServiceLinks: false
       securityContext:
@@ -64,7 +64,7 @@ spec:
             timeoutSeconds: 5
             failureThreshold: 2
           lifecycle:
-            preStop:  # Until the Service has stopped sending requests, which the drain would refuse.
+            preStop:  # Waits until the Service has stopped sending requests, which a draining server would refuse.
               exec:
                 command: [sleep, "5"]
           securityContext:

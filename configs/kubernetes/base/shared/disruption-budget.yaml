@@ -1,4 +1,4 @@
-# A group that loses one pod has none that is ready. So the rest of that group may be evicted too, and no other group.
+# When a group loses one pod, none of its pods is ready. The rest of that group may then be evicted, but no other group.
 apiVersion: policy/v1
 kind: PodDisruptionBudget
 metadata:

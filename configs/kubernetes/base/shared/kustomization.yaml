@@ -1,4 +1,4 @@
-# What all replicas of the group have in common.
+# The objects that all replicas share.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources:

@@ -1,4 +1,4 @@
-# What clients call. It reaches rank 0 alone, and only while that is ready.
+# The Service that clients call. It routes only to rank 0, and only while that pod is ready.
 apiVersion: v1
 kind: Service
 metadata:

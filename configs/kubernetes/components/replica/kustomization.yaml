@@ -1,4 +1,4 @@
-# Leaves out what replicas share, so that it can be included once beside them all.
+# Removes the objects that replicas share, so that those can be included once for all replicas.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:

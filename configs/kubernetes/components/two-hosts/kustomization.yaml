@@ -1,4 +1,4 @@
-# Makes the group two pods. For more, change `replicas` and --nnodes together.
+# Makes the group two pods. For more pods, change `replicas` and --nnodes together.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 patches:
@@ -9,11 +9,11 @@ patches:
       - {op: add, path: /spec/updateStrategy, value: {type: OnDelete}}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --nnodes=2}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: "--node-rank=$(RANK)"}
-      # By its full name, pod 0 finds itself in its own /etc/hosts, with no wait for DNS.
+      # This is pod 0's full name, which that pod finds in its own /etc/hosts without waiting for DNS.
       - op: add
         path: /spec/template/spec/containers/0/args/-
         value: --master-addr=$(GROUP)-0.$(GROUP)-hosts.$(NAMESPACE).svc.cluster.local
-      # A pod may have to wait for a node, and for its image.
+      # The timeout is long, because a pod may have to wait for a node, and for its image.
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --distributed-timeout-seconds=1800}
       - op: add
         path: /spec/template/spec/containers/0/env/-

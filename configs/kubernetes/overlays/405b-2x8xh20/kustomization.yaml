@@ -1,4 +1,4 @@
-# Llama-3.1-405B on two hosts of eight H20s, joined by RDMA. Without RDMA, take -tp 8 -pp 2.
+# Llama-3.1-405B on two hosts of eight H20s, joined by RDMA. Without RDMA, use -tp 8 -pp 2.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]
@@ -28,7 +28,7 @@ patches:
         path: /spec/template/spec/containers/0/env/-
         value: {name: NCCL_SOCKET_IFNAME, value: eth0}
       # RDMA pins memory. A user other than root gets an added capability only from a file that carries it, which
-      # counts as an escalation; the image's with-ipc-lock then hands it down to the engine.
+      # counts as privilege escalation. The image's with-ipc-lock is that file, and passes it on to the engine.
       - op: add
         path: /spec/template/spec/containers/0/securityContext/capabilities/add
         value: [IPC_LOCK]

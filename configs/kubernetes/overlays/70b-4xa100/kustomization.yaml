@@ -1,4 +1,4 @@
-# Llama-3.1-70B in four stages on four A100-80GB. With NVLink, --tensor-parallel-size=4 is faster for each stream.
+# Llama-3.1-70B in four pipeline stages on four A100-80GB. With NVLink, --tensor-parallel-size=4 is faster for each stream.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]

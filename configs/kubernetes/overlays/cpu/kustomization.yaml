@@ -1,4 +1,4 @@
-# SmolLM2-135M in two stages on two pods, with no GPU: everything that a large group does, on any cluster.
+# SmolLM2-135M in two pipeline stages on two pods, with no GPU. It tries multi-node serving on any cluster.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 resources: [../../base]
