@@ -72,9 +72,9 @@ def test_a_starting_server_says_so_and_leaves_no_engine_however_it_ends(serve, t
 
 
 def test_an_engine_that_crashes_while_starting_is_reported_with_its_phase_and_its_last_lines(serve):
-    dies = "import os\nfrom jaxserve.checkpoint.loader import Loader\n"
-    dies += "Loader.place = lambda *_: (print('so long'), os.abort())"
-    server = serve("llama3-tiny", engine_code=dies)
+    aborts = "import os\nfrom jaxserve.checkpoint.loader import Loader\n"
+    aborts += "Loader.place = lambda *_: (print('so long'), os.abort())"
+    server = serve("llama3-tiny", engine_code=aborts)
     assert server.process.wait(120) == 1
     problem, fix = server.log.splitlines()[-2:]
     assert problem == "error: while loading weights, the engine was killed by SIGABRT." and "jaxserve doctor" in fix
@@ -86,6 +86,19 @@ def test_an_engine_that_cannot_import_its_packages_says_so(serve):
     server = serve("llama3-tiny", engine_code="sys.modules['jaxserve_kernels'] = None")
     assert server.process.wait(120) == 1
     assert "could not import a package" in server.log.splitlines()[-2] and "jaxserve_kernels" in server.log
+
+
+LOSES_A_PEER = """
+    from jaxserve.checkpoint.loader import Loader
+    from jaxserve.ipc.framing import PeerLost
+    def place(*_): raise PeerLost(1)
+    Loader.place = place
+"""
+
+
+def test_an_engine_that_loses_another_hosts_engine_says_so(serve):
+    status, problem, _ = serve("llama3-tiny", engine_code=LOSES_A_PEER).error()
+    assert status == 1 and "the link to another host's engine broke" in problem
 
 
 WRONG_SUMS = """
