@@ -8,12 +8,16 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-_SHORT = 2000  # Characters, tokens or logprobs that take less time to work through than to hand to a thread.
+# Fewer characters, tokens or logprobs than this take less time to process than to hand to a thread.
+_MIN_THREAD_SIZE = 2000
 _HEAVY_THREAD = concurrent.futures.ThreadPoolExecutor(1)
 
 
 async def off_loop_if_long(size: int, work: Callable[[], T]) -> T:
-    return work() if size < _SHORT else await asyncio.to_thread(work)
+    """Runs `work` on a thread if `size`, in characters, tokens or logprobs, is large enough to be worth it."""
+    if size < _MIN_THREAD_SIZE:
+        return work()
+    return await asyncio.to_thread(work)
 
 
 async def on_heavy_thread(work: Callable[[], T]) -> T:
@@ -22,7 +26,7 @@ async def on_heavy_thread(work: Callable[[], T]) -> T:
 
 
 async def on_daemon_thread(work: Callable[[], T]) -> T:
-    """Unlike `asyncio.to_thread`, this does not make an interrupted program wait for a download to end."""
+    """Runs `work` on a new daemon thread, so that an interrupted program need not wait for a download to end."""
     result: concurrent.futures.Future[T] = concurrent.futures.Future()
     result.set_running_or_notify_cancel()
 

@@ -1,1 +1,1 @@
-"""Prompts in, text out. All that must outlive an engine lives here, so nothing here imports JAX."""
+"""The front end takes prompts and returns text. It holds all that must outlive an engine, so it never imports JAX."""

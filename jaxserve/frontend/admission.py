@@ -1,4 +1,4 @@
-"""Bounds the requests that are open at once: being tokenized, in the engine, or not yet read to their end."""
+"""Limits how many requests are open at once, for --max-num-queued-reqs."""
 
 import contextlib
 import logging
@@ -13,71 +13,84 @@ log = logging.getLogger("jaxserve")
 
 
 @dataclass(eq=False)
-class Ticket:
-    places: int  # One for each choice.
+class OpenRequest:
+    """A request that is being tokenized, is in the engine, or has not been read to its end."""
+
+    num_choices: int
     request_id: str | None = None
-    hang_up: Callable[[], object] | None = None  # Ends the call, if it is streamed to a client.
-    generation: RequestStream | None = None  # None while its prompts are tokenized.
+    disconnect: Callable[[], object] | None = None  # Ends the client's call. Only a streaming request has it.
+    stream: RequestStream | None = None  # None while the prompts are tokenized.
     aborted: bool = False
 
 
 class Admission:
-    """One request cannot fill the queue: the largest does not count in full against smaller ones.
+    """Admits or refuses requests by their number of choices.
 
-    So fewer than twice the limit of places are ever taken.
+    One request cannot fill the queue, because the largest does not count in full against smaller ones. Even so, fewer
+    than twice the limit of choices are ever open.
     """
 
     def __init__(self, limit: int) -> None:
         self._limit = limit
-        self.tickets: dict[Ticket, None] = {}
-        self._taken = 0
-        self._sizes: Counter[int] = Counter()  # For each number of places, how many tickets have it.
-        self._stalled: list[Ticket] = []  # As of the last tick, oldest last.
+        self.open_requests: dict[OpenRequest, None] = {}  # An ordered set, oldest first.
+        self._num_open_choices = 0
+        self._size_counts: Counter[int] = Counter()  # How many open requests have each number of choices.
+        self._stalled: list[OpenRequest] = []  # As of the last tick, oldest last.
 
     @contextlib.contextmanager
-    def admit(self, ticket: Ticket) -> Iterator[Ticket]:
-        """A client that has stopped reading a finished reply keeps its place only until someone else needs it."""
-        while self._taken + ticket.places > self._limit and self._stalled:
-            self._evict(self._stalled.pop())
-        if not self._has_room(ticket.places):
-            raise OverloadedError(f"{self._taken} requests are open, and --max-num-queued-reqs is {self._limit}")
-        self.tickets[ticket] = None
-        self._sizes[ticket.places] += 1
-        self._taken += ticket.places
+    def admit(self, request: OpenRequest) -> Iterator[None]:
+        """Keeps the request open within the context, or raises OverloadedError.
+
+        A client that has stopped reading a finished reply is disconnected when another request needs the room.
+        """
+        while self._stalled and self._num_open_choices + request.num_choices > self._limit:
+            self._evict_if_stalled(self._stalled.pop())
+        if not self._has_room(request.num_choices):
+            raise OverloadedError(
+                f"{self._num_open_choices} requests are open, and --max-num-queued-reqs is {self._limit}"
+            )
+        self.open_requests[request] = None
+        self._size_counts[request.num_choices] += 1
+        self._num_open_choices += request.num_choices
         try:
-            yield ticket
+            yield
         finally:
-            self._release(ticket)
+            self._release(request)
 
     def tick(self) -> None:
-        streamed = [(ticket, ticket.generation) for ticket in self.tickets if ticket.hang_up and ticket.generation]
-        for _, generation in streamed:
-            generation.tick()
-        self._stalled = [ticket for ticket, generation in reversed(streamed) if generation.stalled]
+        """Ticks each streaming request, and notes those whose clients have stopped reading."""
+        self._stalled = []
+        for request in self.open_requests:
+            if request.disconnect and request.stream:
+                request.stream.tick()
+                if request.stream.stalled:
+                    self._stalled.append(request)
+        self._stalled.reverse()
 
-    def _has_room(self, places: int) -> bool:
-        """The larger of the new request and the largest open one counts only for as many places as the smaller.
+    def _has_room(self, num_choices: int) -> bool:
+        """Says whether a new request fits.
 
-        So past the limit, a request of many choices leaves as much room as it takes.
+        Of the new request and the largest open one, the larger counts only for as many choices as the smaller. So past
+        the limit, a request of many choices leaves as much room as it takes.
         """
-        total = self._taken + places
+        total = self._num_open_choices + num_choices
         if total <= self._limit:
             return True
-        largest = max(self._sizes, default=places)
-        return total - abs(largest - places) <= self._limit
+        largest = max(self._size_counts, default=num_choices)
+        return total - abs(largest - num_choices) <= self._limit
 
-    def _evict(self, ticket: Ticket) -> None:
-        if ticket in self.tickets and ticket.hang_up and ticket.generation and ticket.generation.stalled:
-            log.warning(
-                "request %s is cut off: its client has stopped reading, and the queue is full", ticket.generation.id
-            )
-            self._release(ticket)
-            ticket.hang_up()
+    def _evict_if_stalled(self, request: OpenRequest) -> None:
+        stream = request.stream
+        if request in self.open_requests and request.disconnect and stream and stream.stalled:
+            log.warning("request %s is cut off: its client has stopped reading, and the queue is full", stream.id)
+            self._release(request)
+            request.disconnect()
 
-    def _release(self, ticket: Ticket) -> None:
-        if ticket in self.tickets:
-            del self.tickets[ticket]
-            self._taken -= ticket.places
-            self._sizes[ticket.places] -= 1
-            if not self._sizes[ticket.places]:
-                del self._sizes[ticket.places]
+    def _release(self, request: OpenRequest) -> None:
+        if request not in self.open_requests:  # It was evicted.
+            return
+        del self.open_requests[request]
+        self._num_open_choices -= request.num_choices
+        self._size_counts[request.num_choices] -= 1
+        if not self._size_counts[request.num_choices]:
+            del self._size_counts[request.num_choices]

@@ -1,62 +1,85 @@
-"""Finds a request that kills engines, without blaming one that only happened to be there.
+"""Finds the request that crashes engines, without blaming one that only shared its batch.
 
-After a death, every stream that may have been in a step is a suspect until it gets past where it stood. If the next
-engine dies before they all have, the one after it holds a trial: it takes the suspects one at a time. A restart costs
-far more than a few steps, so this is quicker than halving the batch.
+After a crash, every request that may have been in a step is a suspect, until it has generated a few more tokens. If the
+next engine crashes before all of them have, the engine after that runs the suspects in isolation, one at a time. A
+restart costs far more than a few steps, so this is quicker than bisecting the batch.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-CLEARING_TOKENS = 4  # More than the steps in flight, so that a stream has been through a prefill and a decode step.
-GUILTY = 4  # Strikes. A death on trial is two if the stream got no token from that engine, and else one.
+# A suspect is cleared by this many new tokens. They are more than the steps in flight, so it has then been through a
+# prefill step and a decode step.
+TOKENS_TO_CLEAR = 4
+# A crash in isolation counts two strikes if the suspect got no token from that engine, and else one.
+STRIKES_TO_BLAME = 4
 
 
 @dataclass
 class Suspect:
+    """An engine request that may have caused the last crash."""
+
     id: int
-    mark: int = 0  # Its count of tokens at the last death.
-    deaths: int = 0  # In a row.
+    num_tokens_at_crash: int = 0
+    num_crashes: int = 0  # In a row.
     strikes: int = 0
 
 
 class CrashIsolation:
-    def __init__(self, tokens_of: Callable[[int], int | None]) -> None:
-        """`tokens_of` gives a stream's count of tokens, or None once it has ended."""
-        self._tokens_of = tokens_of
+    """Tracks the suspects from crash to crash, and says which of them to run next."""
+
+    def __init__(self, num_tokens_of: Callable[[int], int | None]) -> None:
+        """`num_tokens_of` returns the number of a request's output tokens, or None once it has finished."""
+        self._num_tokens_of = num_tokens_of
         self._suspects: list[Suspect] = []
-        self._line: deque[Suspect] = deque()
-        self._on_trial: Suspect | None = None
+        self._queue: deque[Suspect] = deque()  # The suspects that wait to run in isolation.
+        self._isolated: Suspect | None = None  # The one that runs now.
 
     @property
-    def in_trial(self) -> bool:
-        return bool(self._line or self._on_trial)
+    def is_active(self) -> bool:
+        """Whether suspects are being run one at a time."""
+        return bool(self._queue or self._isolated)
 
-    def on_death(self, running: Iterable[int], *, from_outside: bool = False) -> Suspect | None:
-        """Takes the streams that may have been in a step. Returns the one to blame, if it has now been found."""
-        held = {suspect.id: suspect for suspect in self._suspects if not self._cleared(suspect)}
-        tried, self._on_trial = self._on_trial, None
-        if tried and tried.id in held and not from_outside:
-            tried.strikes += 2 if self._tokens_of(tried.id) == tried.mark else 1
-        # One that has not been cleared stays a suspect, even if this engine did not get as far as running it.
-        suspected = dict.fromkeys([*held, *running])
-        self._suspects = [held.get(stream_id) or Suspect(stream_id) for stream_id in suspected]
+    def on_crash(self, running_ids: Iterable[int], *, from_outside: bool = False) -> Suspect | None:
+        """Takes the requests that may have been in a step. Returns the one to blame, if it is now known."""
+        uncleared = {suspect.id: suspect for suspect in self._suspects if not self._is_cleared(suspect)}
+
+        culprit = None
+        isolated = self._isolated
+        self._isolated = None
+        if isolated and isolated.id in uncleared:
+            if not from_outside:
+                got_no_token = self._num_tokens_of(isolated.id) == isolated.num_tokens_at_crash
+                isolated.strikes += 2 if got_no_token else 1
+            if isolated.strikes >= STRIKES_TO_BLAME:
+                culprit = isolated
+
+        # An uncleared suspect stays one, even if this engine did not get as far as running it.
+        self._suspects = list(uncleared.values())
+        self._suspects += [Suspect(request_id) for request_id in running_ids if request_id not in uncleared]
         for suspect in self._suspects:
-            suspect.mark, suspect.deaths = self._tokens_of(suspect.id) or 0, suspect.deaths + 1
-        # One with a strike goes first, so its next trial has the engine to itself.
-        self._line = deque(sorted(self._suspects, key=lambda each: (-each.strikes, -each.deaths)) if held else ())
-        return tried if tried and tried.id in held and tried.strikes >= GUILTY else None
+            suspect.num_tokens_at_crash = self._num_tokens_of(suspect.id) or 0
+            suspect.num_crashes += 1
 
-    def call_next(self) -> int | None:
-        """The stream to send to the engine now, if the one on trial has been cleared."""
-        if self._on_trial and not self._cleared(self._on_trial):
+        self._queue.clear()
+        if uncleared:
+            # A suspect with strikes goes first, so that it has the next engine to itself.
+            self._queue += sorted(self._suspects, key=lambda suspect: (-suspect.strikes, -suspect.num_crashes))
+        return culprit
+
+    def next_suspect(self) -> int | None:
+        """Returns the request to send to the engine now, if the previous suspect has been cleared."""
+        if self._isolated and not self._is_cleared(self._isolated):
             return None
-        while self._line and self._tokens_of(self._line[0].id) is None:
-            self._line.popleft()
-        self._on_trial = self._line.popleft() if self._line else None
-        return self._on_trial.id if self._on_trial else None
+        self._isolated = None
+        while self._queue:
+            suspect = self._queue.popleft()
+            if self._num_tokens_of(suspect.id) is not None:
+                self._isolated = suspect
+                return suspect.id
+        return None
 
-    def _cleared(self, suspect: Suspect) -> bool:
-        tokens = self._tokens_of(suspect.id)
-        return tokens is None or tokens >= suspect.mark + CLEARING_TOKENS
+    def _is_cleared(self, suspect: Suspect) -> bool:
+        num_tokens = self._num_tokens_of(suspect.id)
+        return num_tokens is None or num_tokens >= suspect.num_tokens_at_crash + TOKENS_TO_CLEAR

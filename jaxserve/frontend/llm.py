@@ -1,4 +1,4 @@
-"""A model inside the caller's program: the server's front end and engine, with no ports."""
+"""Runs a model inside the caller's program, as `LLM` or `AsyncLLM`: the front end and engine, with no ports."""
 
 import asyncio
 import concurrent.futures
@@ -23,38 +23,45 @@ Location = str | os.PathLike[str]
 
 
 class AsyncLLM(AsyncCalls):
-    """Takes the flags of `jaxserve serve` as keywords. It starts on `async with`, or else on its first call."""
+    """An embedded model for asyncio code. It takes the flags of `jaxserve serve` as keywords.
+
+    It starts on `async with`, or else on its first call.
+    """
 
     def __init__(self, model: Location | None = None, *, config: Location | None = None, **settings: Any) -> None:
-        given = parse_settings({"model": model, **settings}, str)
-        if listening := [name for name in given if SETTINGS[name].metadata["group"] == "listening"]:
-            raise StartupError(f"an embedded model listens on nothing, so {min(listening)} has no use", "leave it out")
-        self._frontend = Frontend(Config(**(read_config_file(config) if config else {}) | given))
-        self._starting: asyncio.Task[None] | None = None
+        keyword_settings = parse_settings({"model": model, **settings}, str)
+        for name in sorted(keyword_settings):
+            if SETTINGS[name].metadata["group"] == "listening":
+                raise StartupError(f"an embedded model listens on nothing, so {name} has no use", "leave it out")
+        file_settings = read_config_file(config) if config else {}
+        self._frontend = Frontend(Config(**(file_settings | keyword_settings)))
+        self._start_task: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
         try:
-            await self._started()
+            await self._ensure_started()
         except BaseException:
             await self.close()
             raise
         return self
 
-    async def _started(self) -> Frontend:
-        if self._starting is None:
+    async def _ensure_started(self) -> Frontend:
+        """Returns the front end once it has started. The first call starts it."""
+        if self._start_task is None:
             if self._frontend.state == "closed":
                 raise UnavailableError("this model is closed")
-            self._starting = asyncio.create_task(self._frontend.start())
-        elif self._starting.get_loop() is not asyncio.get_running_loop():
+            self._start_task = asyncio.create_task(self._frontend.start())
+        elif self._start_task.get_loop() is not asyncio.get_running_loop():
             raise UnavailableError("an AsyncLLM works only on the event loop that started it")
-        await asyncio.wait([self._starting])  # Unlike awaiting the task, this lets one caller give up alone.
-        if self._starting.cancelled():
+        # Unlike awaiting the task, this does not cancel the start when one caller is cancelled.
+        await asyncio.wait([self._start_task])
+        if self._start_task.cancelled():
             raise UnavailableError("this model is closed")
-        self._starting.result()
+        self._start_task.result()
         return self._frontend
 
     async def _stream(self, request: Request, timeout: float | None) -> AsyncGenerator[Chunk, None]:
-        frontend = await self._started()
+        frontend = await self._ensure_started()
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
         async with frontend.generate(request) as chunks:
             while True:
@@ -69,43 +76,53 @@ class AsyncLLM(AsyncCalls):
 
     async def abort(self, request_id: str) -> None:
         """Ends the running requests that were given this `request_id`, with the finish reason "abort"."""
-        (await self._started()).abort(request_id)
+        frontend = await self._ensure_started()
+        frontend.abort(request_id)
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
-        return await (await self._started()).tokenize(checked_prompt(prompt), checked_options(options))
+        frontend = await self._ensure_started()
+        return await frontend.tokenize(checked_prompt(prompt), checked_options(options))
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return await (await self._started()).detokenize(token_ids, skip_special_tokens=skip_special_tokens)
+        frontend = await self._ensure_started()
+        return await frontend.detokenize(token_ids, skip_special_tokens=skip_special_tokens)
 
     async def model_info(self) -> ModelInfo:
-        return (await self._started()).model_info()
+        frontend = await self._ensure_started()
+        return frontend.model_info()
 
     async def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
-        """`path` is a folder within `lora_folder`."""
-        await (await self._started()).adapters.load(checks.text("name", name), os.fspath(path), replace=replace)
+        """Loads a LoRA adapter from `path`, which is a folder within `lora_folder`."""
+        frontend = await self._ensure_started()
+        await frontend.adapters.load(checks.text("name", name), os.fspath(path), replace=replace)
 
     async def unload_adapter(self, name: str) -> None:
-        (await self._started()).adapters.unload(checks.text("name", name))
+        frontend = await self._ensure_started()
+        frontend.adapters.unload(checks.text("name", name))
 
     async def close(self) -> None:
-        if self._frontend.state == "closed" and self._starting and self._starting.get_loop().is_closed():
-            return
-        if self._starting and self._starting.cancel():
-            await asyncio.wait([self._starting])
+        if self._frontend.state == "closed" and self._start_task and self._start_task.get_loop().is_closed():
+            return  # The model was shut down when its event loop ended.
+        if self._start_task and self._start_task.cancel():
+            await asyncio.wait([self._start_task])
         await self._frontend.close()
 
 
 class LLM(Calls):
-    """Takes the flags of `jaxserve serve` as keywords, and is ready when it returns. Many threads may share one."""
+    """An embedded model for blocking code. It takes the flags of `jaxserve serve` as keywords.
+
+    It is ready when the constructor returns, and many threads may share one.
+    """
 
     def __init__(self, model: Location | None = None, *, config: Location | None = None, **settings: Any) -> None:
         self._inner = AsyncLLM(model, config=config, **settings)
-        # A loop of its own, so that it works where one is already running, as in a notebook.
+        # It has its own event loop, so that it works where one is already running, as in a notebook.
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=_run_loop, args=(self._loop, self._inner), name="jaxserve", daemon=True)
         self._thread.start()
-        self._closing = threading.RLock()
-        self._stop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
+        self._close_lock = threading.RLock()
+        # The loop stops on `close`, or when this object is garbage collected.
+        self._stop_loop = weakref.finalize(self, self._loop.call_soon_threadsafe, self._loop.stop)
         try:
             self._call(self._inner.__aenter__())
         except BaseException:
@@ -113,13 +130,14 @@ class LLM(Calls):
             raise
 
     def _submit(self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
-        with self._closing:  # Work that reached the loop after its end would never be answered.
-            if not self._stop.alive:
+        with self._close_lock:  # Work that reached the loop after it stopped would never be answered.
+            if not self._stop_loop.alive:
                 work.close()
                 raise UnavailableError("this model is closed")
             return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
+        """Runs a coroutine on the model's loop, and waits for its result."""
         future = self._submit(work)
         try:
             return future.result()
@@ -129,8 +147,9 @@ class LLM(Calls):
             future.cancel()  # After Ctrl-C the work is still running.
 
     def _stream(self, request: Request, timeout: float | None) -> Generator[Chunk, None, None]:
-        chunks = self._inner._stream(request, timeout)  # When this is dropped, its loop closes it.
-        while chunk := self._call(_next(chunks)):
+        # If the caller drops this generator, the event loop closes `chunks`, which aborts the request.
+        chunks = self._inner._stream(request, timeout)
+        while chunk := self._call(_next_chunk(chunks)):
             yield chunk
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
@@ -149,16 +168,16 @@ class LLM(Calls):
         self._call(self._inner.unload_adapter(name))
 
     def close(self) -> None:
-        with self._closing:
-            self._stop()
+        with self._close_lock:
+            self._stop_loop()
         self._thread.join()
 
 
-async def _next(chunks: AsyncGenerator[Chunk, None]) -> Chunk | None:
+async def _next_chunk(chunks: AsyncGenerator[Chunk, None]) -> Chunk | None:
     return await anext(chunks, None)
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop, model: AsyncLLM) -> None:
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:  # On leaving, it cancels what still waits.
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:  # On exit, the runner cancels the remaining tasks.
         runner.get_loop().run_forever()
         runner.run(model.close())

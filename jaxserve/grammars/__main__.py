@@ -1,4 +1,4 @@
-"""The process that checks grammars: it reads a vocabulary, and then answers each outline with a verdict.
+"""Runs a grammar checker process: it reads a vocabulary, and then answers each `GrammarSpec` with a verdict.
 
 A grammar can overflow the stack, fill the memory or take minutes. Here that ends only this process.
 """
@@ -15,8 +15,9 @@ from jaxserve.grammars.matching import open_vocabulary
 from jaxserve.grammars.spec import CPU_SECONDS, GrammarSpec
 from jaxserve.ipc.messages import HEADER, Vocabulary, frame
 
-MOST_MEMORY = 2 * 2**30
-STACK = 2**20  # Less than any thread of an engine has.
+MAX_MEMORY_BYTES = 2 * 2**30
+# This is less than any thread of an engine has, so a grammar that compiles here cannot overflow the stack there.
+STACK_BYTES = 2**20
 
 
 def receive() -> bytes:
@@ -32,11 +33,17 @@ def serve() -> None:
         sys.stdout.buffer.flush()
 
 
+def lower_limit(kind: int, maximum: int) -> None:
+    """Sets a resource limit, unless it is already lower."""
+    soft_limit, _ = resource.getrlimit(kind)
+    if not 0 <= soft_limit <= maximum:  # A negative limit means unlimited.
+        resource.setrlimit(kind, (maximum, maximum))
+
+
 def main() -> None:
-    for limit, most in ((resource.RLIMIT_DATA, MOST_MEMORY), (resource.RLIMIT_CORE, 0)):
-        if not 0 <= resource.getrlimit(limit)[0] <= most:
-            resource.setrlimit(limit, (most, most))
-    threading.stack_size(STACK)
+    lower_limit(resource.RLIMIT_DATA, MAX_MEMORY_BYTES)
+    lower_limit(resource.RLIMIT_CORE, 0)
+    threading.stack_size(STACK_BYTES)
     threading.Thread(target=serve).start()
 
 

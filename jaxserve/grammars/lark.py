@@ -1,9 +1,8 @@
-"""Writes an outline out as one grammar in llguidance's Lark, or says which part is at fault, and where."""
+"""Writes a `GrammarSpec` as one grammar in llguidance's Lark, or says which part is at fault, and where."""
 
 import json
 import re
 import time
-from collections.abc import Callable
 from typing import Any
 
 from llguidance import LLTokenizer, regex_to_lark
@@ -11,14 +10,15 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from jaxserve.grammars import schemas
 from jaxserve.grammars.matching import error_of, start_matching
-from jaxserve.grammars.spec import CPU_SECONDS, Fault, GrammarSpec, Part, Verdict
+from jaxserve.grammars.spec import CPU_SECONDS, GrammarPart, GrammarRejection, GrammarSpec, Verdict
 
-# Between two tokens of JSON. Left free, a small model pads until it runs out of tokens.
-WHITESPACE = r" |\n[ \t]{0,20}"
+# What may stand between two tokens of JSON. With no bound, a small model pads until it runs out of tokens.
+DEFAULT_WHITESPACE = r" |\n[ \t]{0,20}"
 
-Error = Callable[[str], str]  # That of a grammar, or nothing.
+_GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 
-_HINTS = {
+# Patterns in llguidance's errors, and what the user is told in their place.
+_ERROR_REWRITES = {
     r" while processing json-schema:.*": "",
     r"Unimplemented keys: (.*)": r"these keywords cannot be enforced: \1; leave them out",
     r"(Unknown format: .*)": r"\1; leave it out, or give a pattern",
@@ -27,81 +27,120 @@ _HINTS = {
 }
 
 
-def write(outline: GrammarSpec, tokenizer: LLTokenizer) -> Verdict:
-    def error(grammar: str) -> str:
-        return error_of(start_matching(tokenizer, grammar))
+def write(spec: GrammarSpec, tokenizer: LLTokenizer) -> Verdict:
+    """Returns the grammar in Lark, once llguidance has compiled it, or else a rejection."""
+    first_part = spec.parts[0]
+    if first_part.kind == "grammar":
+        if _GBNF_RULE.search(first_part.text):
+            return _convert_gbnf(first_part, tokenizer)
+        return _check_lark(first_part, tokenizer)
 
-    first = outline.parts[0]
-    if first.kind == "grammar":
-        return _own_grammar(first, error)
-    for part in outline.parts:
-        if part.kind == "json" and (objection := schemas.objection(json.loads(part.text))):
-            return Fault(part.field, objection)
-    rules = [_rule(f"part_{index}", part) for index, part in enumerate(outline.parts)]
-    grammar = "\n".join([outline.rules or "start: part_0", *rules])
-    if not (whole := error(grammar)):
+    for part in spec.parts:
+        if part.kind == "json":
+            problem = schemas.find_problem(json.loads(part.text))
+            if problem:
+                return GrammarRejection(part.field, problem)
+
+    part_rules = [_part_rule(f"part_{index}", part) for index, part in enumerate(spec.parts)]
+    grammar = "\n".join([spec.rules or "start: part_0", *part_rules])
+    error = _compile_error(grammar, tokenizer)
+    if not error:
         return grammar
-    faults = (_fault(part, error) for part in outline.parts)
-    return next(filter(None, faults), Fault("tools", f"cannot be compiled together: {_plain(whole)}"))
+    for part in spec.parts:
+        if rejection := _diagnose_part(part, tokenizer):
+            return rejection
+    return GrammarRejection("tools", f"cannot be compiled together: {_reword(error)}")
 
 
-def _own_grammar(part: Part, error: Error) -> Verdict:
-    if not re.search(r"^\s*[\w-]+\s*::=", part.text, re.MULTILINE):
-        complaint = re.sub(r"^(?:at )?(\d+)\((\d+)\)", r"line \1, column \2", error(part.text))
-        return Fault(part.field, f"is not a usable Lark grammar: {complaint}") if complaint else part.text
+def _check_lark(part: GrammarPart, tokenizer: LLTokenizer) -> Verdict:
+    error = _compile_error(part.text, tokenizer)
+    if not error:
+        return part.text
+    error = re.sub(r"^(?:at )?(\d+)\((\d+)\)", r"line \1, column \2", error)
+    return GrammarRejection(part.field, f"is not a usable Lark grammar: {error}")
+
+
+def _convert_gbnf(part: GrammarPart, tokenizer: LLTokenizer) -> Verdict:
     try:
         grammar = gbnf_to_lark(part.text)
-    except Exception as problem:  # The converter raises nothing narrower.
-        return Fault(part.field, f"is not a usable GBNF grammar: {' '.join(str(problem).split())[:400]}")
-    return Fault(part.field, f"is not a usable GBNF grammar: {_plain(found)}") if (found := error(grammar)) else grammar
+    except Exception as exception:  # The converter raises nothing narrower.
+        one_line = " ".join(str(exception).split())
+        return GrammarRejection(part.field, f"is not a usable GBNF grammar: {one_line[:400]}")
+    if error := _compile_error(grammar, tokenizer):
+        return GrammarRejection(part.field, f"is not a usable GBNF grammar: {_reword(error)}")
+    return grammar
 
 
-def _rule(name: str, part: Part) -> str:
+def _part_rule(name: str, part: GrammarPart) -> str:
+    """Returns the Lark rule for a JSON schema, a list of choices or a regex."""
     if part.kind == "json":
-        schema = _schema(part)
-        no_arguments = part.closed == "arguments" and schema.get("properties") == {}
-        return _json_rule(name, schema, "" if no_arguments else part.whitespace)
-    # As one terminal: a parser would try the alternatives one by one.
-    choices = " | ".join(map(json.dumps, json.loads(part.text))) if part.kind == "choice" else ""
-    return f"{name}: {name.upper()}\n{name.upper()}: {choices or '/' + regex_to_lark(part.text) + '/'}"
+        schema = _prepare_schema(part)
+        is_tool_without_arguments = part.closed == "arguments" and schema.get("properties") == {}
+        whitespace = "" if is_tool_without_arguments else part.whitespace
+        return _json_rule(name, schema, whitespace)
+
+    if part.kind == "choice":
+        body = " | ".join(json.dumps(choice) for choice in json.loads(part.text))
+    else:
+        body = f"/{regex_to_lark(part.text)}/"
+    # The body is one terminal, because in a rule the parser would try the alternatives one by one.
+    terminal = name.upper()
+    return f"{name}: {terminal}\n{terminal}: {body}"
 
 
-def _schema(part: Part) -> schemas.Schema:
+def _prepare_schema(part: GrammarPart) -> schemas.Schema:
     schema: schemas.Schema = json.loads(part.text)
     if part.closed == "arguments":
         schema.setdefault("type", "object")
     if part.closed:
-        schemas.close(schema, throughout=part.closed == "throughout")
-    schemas.keep_dates_real(schema)
+        schemas.forbid_additional_properties(schema, throughout=part.closed == "throughout")
+    schemas.forbid_impossible_dates(schema)
     return schema
 
 
 def _json_rule(name: str, schema: schemas.Schema, whitespace: str | None) -> str:
+    """Returns the Lark rule for a schema. The request's whitespace comes first, then the schema's, then the default."""
     options: Any = schema.get("x-guidance", {})
-    if isinstance(options, dict) and (whitespace is not None or options.keys().isdisjoint(schemas.OWN_WHITESPACE)):
-        pattern = WHITESPACE if whitespace is None else whitespace
-        options = options | {"whitespace_pattern": pattern or None, "whitespace_flexible": bool(pattern)}
-    return f"{name}: %json {json.dumps(schema | {'x-guidance': options}, ensure_ascii=False)}"
+    if isinstance(options, dict):
+        schema_sets_whitespace = any(option in options for option in schemas.WHITESPACE_OPTIONS)
+        if whitespace is None and not schema_sets_whitespace:
+            whitespace = DEFAULT_WHITESPACE
+        if whitespace is not None:
+            options = options | {"whitespace_pattern": whitespace or None, "whitespace_flexible": bool(whitespace)}
+    schema_text = json.dumps(schema | {"x-guidance": options}, ensure_ascii=False)
+    return f"{name}: %json {schema_text}"
 
 
-def _fault(part: Part, error: Error) -> Fault | None:
-    if not (found := _plain(error(_rule("start", part)))):
+def _diagnose_part(part: GrammarPart, tokenizer: LLTokenizer) -> GrammarRejection | None:
+    """Compiles one part alone. If that fails, returns a rejection that says where in the part the error lies."""
+    error = _reword(_compile_error(_part_rule("start", part), tokenizer))
+    if not error:
         return None
     if part.kind != "json":
-        return Fault(part.field, f"cannot be used: {found}")
-    if part.whitespace and error(_json_rule("start", {}, part.whitespace)):
-        return Fault(part.field, f"has a whitespace_pattern that cannot be used: {found}")
-    give_up = time.process_time() + CPU_SECONDS / 4
+        return GrammarRejection(part.field, f"cannot be used: {error}")
+    if part.whitespace and _compile_error(_json_rule("start", {}, part.whitespace), tokenizer):
+        return GrammarRejection(part.field, f"has a whitespace_pattern that cannot be used: {error}")
 
-    def has_the_fault(schema: schemas.Schema) -> bool:
-        return time.process_time() < give_up and _plain(error(_json_rule("start", schema, None))) == found
+    deadline = time.process_time() + CPU_SECONDS / 4
 
-    return Fault(part.field, f"cannot be used, at {schemas.locate(_schema(part), has_the_fault)[:400]}: {found}")
+    def has_same_error(subschema: schemas.Schema) -> bool:
+        if time.process_time() >= deadline:
+            return False
+        subschema_error = _compile_error(_json_rule("start", subschema, None), tokenizer)
+        return _reword(subschema_error) == error
+
+    pointer = schemas.locate_error(_prepare_schema(part), has_same_error)
+    return GrammarRejection(part.field, f"cannot be used, at {pointer[:400]}: {error}")
 
 
-def _plain(error: str) -> str:
-    """Without its place in our own Lark, which would mean nothing to a user."""
+def _compile_error(grammar: str, tokenizer: LLTokenizer) -> str:
+    """Returns llguidance's error for a grammar, or an empty string if it compiles."""
+    return error_of(start_matching(tokenizer, grammar))
+
+
+def _reword(error: str) -> str:
+    """Rewords llguidance's error for a user. Its position is dropped, since it is in Lark that the user never saw."""
     error = re.sub(r"^(?:at )?\d+\(\d+\): (?:failed to compile JSON schema: )?", "", error)
-    for pattern, hint in _HINTS.items():
-        error = re.sub(pattern, hint, error)
+    for pattern, replacement in _ERROR_REWRITES.items():
+        error = re.sub(pattern, replacement, error)
     return error

@@ -1,4 +1,4 @@
-"""Sets llguidance up, in the same way for the check of a grammar and for the engine."""
+"""Sets up llguidance's matchers, in the same way for the grammar checker and for the engine."""
 
 import re
 from collections.abc import Iterable
@@ -7,57 +7,70 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
 from jaxserve.ipc.messages import Vocabulary
 
-# Or it would pick the tokens of text that the grammar dictates, for which it would need the tokenizer itself.
+# Without this, llguidance picks the tokens of any text that the grammar dictates, and needs the real tokenizer for it.
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 # A verbose error quotes the reply. The default fuel is too little for the first mask inside an enum of 10,000 strings.
 _LIMITS = LLParserLimits(verbose_errors=False, step_lexer_fuel=1_000_000)
 
+# An error's excerpt of the grammar, or its backtrace, starts with one of these.
+_ERROR_DETAILS = re.compile(r"\n +\d+ \| |\n<non-verbose/>|; following special|\nPanic|\n\s+0: ")
 
-class _Pieces:
+
+class _VocabularyTokenizer:
+    """A `Vocabulary` with the attributes that llguidance expects of a tokenizer."""
+
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         # llguidance marks a special token with the byte 0xFF, which no text has.
         self.tokens = [b"" if b"\xff" in piece else piece for piece in vocabulary.pieces]
-        self.special_token_ids, self.eos_token_id = vocabulary.special, vocabulary.ends[0]
+        self.special_token_ids = vocabulary.special
+        self.eos_token_id = vocabulary.ends[0]
 
     def __call__(self, text: bytes) -> list[int]:
         return []  # Nothing is forced, so nothing is tokenized.
 
 
 def open_vocabulary(vocabulary: Vocabulary) -> LLTokenizer:
-    return LLTokenizer(TokenizerWrapper(_Pieces(vocabulary)), eos_token=vocabulary.ends)
+    """Returns llguidance's tokenizer for a vocabulary."""
+    wrapper = TokenizerWrapper(_VocabularyTokenizer(vocabulary))
+    return LLTokenizer(wrapper, eos_token=vocabulary.ends)
 
 
 def start_matching(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
-    """Lets go of the GIL. It raises nothing: the matcher holds any error, also one that only its first mask shows."""
+    """Compiles a grammar, with the GIL released.
+
+    It raises nothing. The matcher holds any error, including one that only the first mask shows.
+    """
     matcher = LLMatcher(tokenizer, grammar + _OPTIONS, log_level=0, limits=_LIMITS)
     matcher.compute_bitmask()
     return matcher
 
 
 def outgrows_grammar(tokenizer: LLTokenizer, grammar: str, tokens: Iterable[int]) -> bool:
-    """Whether these tokens leave more parses open at once than the size of the grammar can explain.
+    """Says whether these tokens leave more parses open at once than the size of the grammar can explain.
 
     That happens where the number grows with the text, as under an ambiguous rule. llguidance counts the open parses,
     as the items in a row of its Earley parser, but not the time that they take, which can grow with their cube.
     """
-    most_items = 100 + len(grammar) // 4
-    if most_items >= _LIMITS.max_items_in_row:
+    max_items = 100 + len(grammar) // 4
+    if max_items >= _LIMITS.max_items_in_row:
         return False
-    limits = LLParserLimits(max_items_in_row=most_items, step_lexer_fuel=2**62, verbose_errors=False)
+    limits = LLParserLimits(max_items_in_row=max_items, step_lexer_fuel=2**62, verbose_errors=False)
     matcher = LLMatcher(tokenizer, grammar + _OPTIONS, log_level=0, limits=limits)
     matcher.compute_bitmask()  # This gives the lexer its fuel.
     return not all(map(matcher.consume_token, tokens))
 
 
 def has_too_many_items(matcher: LLMatcher) -> bool:
-    """Whether llguidance stopped at its own limit on the parser's items, in one mask or in one row."""
+    """Says whether llguidance stopped at its own limit on the parser's items, in one mask or in one row."""
     return bool(re.match(r"parser error: (Too many items|Current row has)", matcher.get_error(), re.IGNORECASE))
 
 
 def error_of(matcher: LLMatcher) -> str:
-    """In one line, without the excerpt of the grammar."""
-    text = re.split(r"\n +\d+ \| |\n<non-verbose/>|; following special|\nPanic|\n\s+0: ", matcher.get_error())[0]
+    """Returns the matcher's error in one line, with no excerpt of the grammar. It is empty if there is no error."""
+    text = _ERROR_DETAILS.split(matcher.get_error())[0]
     text = re.sub(r"regex parse error:\n.*\nerror: ", "", text, flags=re.DOTALL)
-    return " ".join(text.replace("NoExtensionBias", "no token can come next").split())[:400]
+    text = text.replace("NoExtensionBias", "no token can come next")
+    one_line = " ".join(text.split())
+    return one_line[:400]

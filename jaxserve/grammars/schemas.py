@@ -1,87 +1,137 @@
-"""Walks a JSON schema: to tighten it, to refuse what would be enforced wrongly, and to find where a fault lies."""
+"""Walks a JSON schema: to tighten it, to refuse what would be enforced wrongly, and to find where an error lies."""
 
 from collections.abc import Callable, Iterator
 from typing import Any
 
 Schema = dict[str, Any]
 
-MAX_DEPTH = 120  # Of JSON's objects and lists. llguidance reads no more than 128.
-OWN_WHITESPACE = ("whitespace_pattern", "whitespace_flexible")  # Of llguidance's options, in x-guidance.
+MAX_DEPTH = 120  # Of nested JSON objects and lists. llguidance reads no more than 128.
+WHITESPACE_OPTIONS = ("whitespace_pattern", "whitespace_flexible")  # These are llguidance's, under "x-guidance".
 
-_DEFINITIONS = ("$defs", "definitions")
-_MAPS = ("properties", "patternProperties", *_DEFINITIONS)
-_INNER = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_MAY_ADD = ("additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref")
+_DEFINITION_KEYWORDS = ("$defs", "definitions")
+# The values of these map names to schemas.
+_MAPPING_KEYWORDS = ("properties", "patternProperties", *_DEFINITION_KEYWORDS)
+# The values of these are schemas, or lists of schemas.
+_SUBSCHEMA_KEYWORDS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
+# With any of these, an object may have properties that its "properties" does not list.
+_EXTENDING_KEYWORDS = ("additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref")
 
-_FOURTH = "(0[48]|[2468][048]|[13579][26])"
-_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_REAL_DAY = f"^({_YEAR}-(0[13-9]|1|02-([01]|2[0-8]))|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
-
-
-def _inside(schema: Schema) -> Iterator[tuple[str, Schema]]:
-    """Each with its JSON pointer from `schema`."""
-    for keyword, value in schema.items():
-        found: dict[str, Any] = {}
-        if keyword in _MAPS and isinstance(value, dict):
-            found = {"/" + name.replace("~", "~0").replace("/", "~1"): inner for name, inner in value.items()}
-        elif keyword in _INNER:
-            found = {f"/{at}": inner for at, inner in enumerate(value)} if isinstance(value, list) else {"": value}
-        yield from ((f"/{keyword}{rest}", inner) for rest, inner in found.items() if isinstance(inner, dict))
+_MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"  # From 04 to 96.
+_LEAP_YEAR = f"([0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)"
+_NONZERO_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_NOT_FEBRUARY_29 = "(0[13-9]|1|02-([01]|2[0-8]))"
+_POSSIBLE_DATE = f"^({_NONZERO_YEAR}-{_NOT_FEBRUARY_29}|{_LEAP_YEAR}-02-29)"
 
 
-def _walk(schema: Schema, pointer: str = "#") -> Iterator[tuple[str, Schema]]:
-    yield pointer, schema
-    for rest, inner in _inside(schema):
-        yield from _walk(inner, pointer + rest)
-
-
-def _levels(value: Any) -> Iterator[list[Any]]:
-    """JSON's values, level by level, with no recursion."""
-    level = [value]
-    while level:
-        yield level
-        holders = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [inner for holder in holders for inner in holder]
-
-
-def objection(root: Schema) -> str | None:
-    """To a schema that llguidance would take, or fail on, without saying what is wrong."""
-    if sum(1 for _ in _levels(root)) > MAX_DEPTH:
+def find_problem(root: Schema) -> str | None:
+    """Returns what is wrong with a schema that llguidance would accept, or fail on, without saying so."""
+    depth = sum(1 for _ in _json_levels(root))
+    if depth > MAX_DEPTH:
         return f"is nested more than {MAX_DEPTH} levels deep"
-    if isinstance(options := root.get("x-guidance"), dict) and options.keys() - OWN_WHITESPACE:
-        return f"cannot be used, at #/x-guidance: it may only have {' and '.join(OWN_WHITESPACE)}"
+    options = root.get("x-guidance")
+    if isinstance(options, dict) and any(option not in WHITESPACE_OPTIONS for option in options):
+        return f"cannot be used, at #/x-guidance: it may only have {' and '.join(WHITESPACE_OPTIONS)}"
     for pointer, schema in _walk(root):
-        values = (each for level in _levels([schema.get("const"), schema.get("enum")]) for each in level)
-        if any(isinstance(each, int) and abs(each) > 2**53 for each in values):
+        if _has_huge_integer([schema.get("const"), schema.get("enum")]):
             return f"cannot be used, at {pointer[:400]}: an integer above 2^53 would be rounded; make it a string"
     return None
 
 
-def close(root: Schema, *, throughout: bool) -> None:
-    """Leaves an object alone if anything but its `properties` may give it some, as the others in an allOf do."""
-    found = dict(_walk(root)) if throughout else {"#": root}
-    merged = {pointer for pointer in found if pointer.rpartition("/")[0].endswith("/allOf")}
-    merged |= {str(found[pointer].get("$ref")) for pointer in merged}
-    for schema in (found[pointer] for pointer in found.keys() - merged):
-        listed, required = schema.get("properties"), schema.get("required", [])
-        if isinstance(listed, dict) and isinstance(required, list) and schema.keys().isdisjoint(_MAY_ADD):
-            schema["additionalProperties"] = any(str(name) not in listed for name in required)
+def forbid_additional_properties(root: Schema, *, throughout: bool) -> None:
+    """Limits the root object, or with `throughout` every object, to the properties that it lists.
+
+    An object is left alone if anything else may give it properties, as the other members of an allOf do.
+    """
+    schemas = dict(_walk(root)) if throughout else {"#": root}
+    all_of_pointers = set()  # The members of each allOf, and the schemas that they refer to.
+    for pointer, schema in schemas.items():
+        parent_pointer, _, _ = pointer.rpartition("/")
+        if parent_pointer.endswith("/allOf"):
+            all_of_pointers.add(pointer)
+            all_of_pointers.add(str(schema.get("$ref")))
+
+    for pointer, schema in schemas.items():
+        if pointer in all_of_pointers or any(keyword in schema for keyword in _EXTENDING_KEYWORDS):
+            continue
+        properties = schema.get("properties")
+        required = schema.get("required", [])
+        if isinstance(properties, dict) and isinstance(required, list):
+            requires_unlisted = any(str(name) not in properties for name in required)
+            schema["additionalProperties"] = requires_unlisted
 
 
-def keep_dates_real(root: Schema) -> None:
-    """llguidance's formats give every year a 29 February, and allow a year 0, which few parsers do."""
+def forbid_impossible_dates(root: Schema) -> None:
+    """Adds a pattern to each date. llguidance allows 29 February in any year, and a year 0, which few parsers do."""
     for _, schema in list(_walk(root)):
-        if schema.get("format") in ("date", "date-time") and isinstance(others := schema.get("allOf", []), list):
-            schema["allOf"] = [*others, {"pattern": _REAL_DAY}]
+        all_of = schema.get("allOf", [])
+        if schema.get("format") in ("date", "date-time") and isinstance(all_of, list):
+            schema["allOf"] = [*all_of, {"pattern": _POSSIBLE_DATE}]
 
 
-def locate(root: Schema, has_the_fault: Callable[[Schema], bool]) -> str:
-    """The pointer to the innermost schema that has the root's fault by itself."""
-    definitions = {name: root[name] for name in _DEFINITIONS if name in root}
-    pointer, schema = "#", root
-    while True:
-        # Without the definitions first, so that the fault itself is found, and not a reference to it.
-        tries = [(each, shared) for shared in ({}, definitions)[: 1 + bool(definitions)] for each in _inside(schema)]
-        if not (found := next((each for each, shared in tries if has_the_fault(shared | each[1])), None)):
-            return pointer
-        pointer, schema = pointer + found[0], found[1]
+def locate_error(root: Schema, has_same_error: Callable[[Schema], bool]) -> str:
+    """Returns the JSON pointer of the innermost subschema that has the root's error by itself."""
+    definitions = {keyword: root[keyword] for keyword in _DEFINITION_KEYWORDS if keyword in root}
+    # Subschemas are first tried without the definitions, so that the error itself is found, and not a reference to it.
+    contexts: list[Schema] = [{}, definitions] if definitions else [{}]
+
+    def find_failing_child(schema: Schema) -> tuple[str, Schema] | None:
+        for context in contexts:
+            for path, child in _children(schema):
+                if has_same_error(context | child):
+                    return path, child
+        return None
+
+    pointer = "#"
+    schema = root
+    while failing := find_failing_child(schema):
+        path, schema = failing
+        pointer += path
+    return pointer
+
+
+def _walk(schema: Schema, pointer: str = "#") -> Iterator[tuple[str, Schema]]:
+    """Yields a schema and all the schemas within it, each with its JSON pointer."""
+    yield pointer, schema
+    for path, child in _children(schema):
+        yield from _walk(child, pointer + path)
+
+
+def _children(schema: Schema) -> Iterator[tuple[str, Schema]]:
+    """Yields the schemas directly within this one, each with its relative JSON pointer."""
+    for keyword, value in schema.items():
+        if keyword in _MAPPING_KEYWORDS and isinstance(value, dict):
+            children = {f"/{keyword}/{_escape_pointer(name)}": child for name, child in value.items()}
+        elif keyword in _SUBSCHEMA_KEYWORDS and isinstance(value, list):
+            children = {f"/{keyword}/{index}": child for index, child in enumerate(value)}
+        elif keyword in _SUBSCHEMA_KEYWORDS:
+            children = {f"/{keyword}": value}
+        else:
+            continue
+        for path, child in children.items():
+            if isinstance(child, dict):
+                yield path, child
+
+
+def _escape_pointer(name: str) -> str:
+    return name.replace("~", "~0").replace("/", "~1")
+
+
+def _has_huge_integer(value: Any) -> bool:
+    for level in _json_levels(value):
+        if any(isinstance(item, int) and abs(item) > 2**53 for item in level):
+            return True
+    return False
+
+
+def _json_levels(value: Any) -> Iterator[list[Any]]:
+    """Yields the values in some JSON, level by level. It does not recurse, so any depth is safe."""
+    level = [value]
+    while level:
+        yield level
+        next_level: list[Any] = []
+        for item in level:
+            if isinstance(item, dict):
+                next_level += item.values()
+            elif isinstance(item, list):
+                next_level += item
+        level = next_level

@@ -1,32 +1,35 @@
-"""What the front end asks of the process that checks grammars, and what it answers."""
+"""Defines the messages between the front end and the process that checks grammars."""
 
 from typing import Literal
 
 import msgspec
 
-CPU_SECONDS = 5  # For one outline.
+CPU_SECONDS = 5  # The limit for compiling one grammar.
 
 
-class Part(msgspec.Struct, frozen=True):
-    """A piece of a grammar that a user wrote. See `Structure`."""
+class GrammarPart(msgspec.Struct, frozen=True):
+    """A schema, regex, list of choices or grammar that a user wrote. Its fields are those of the SDK's `Structure`."""
 
-    kind: str
+    kind: str  # "json", "regex", "choice" or "grammar".
     text: str
-    field: str
-    whitespace: str | None = None
+    field: str  # The request field that it came from, for error messages.
+    whitespace: str | None = None  # A regex for what may stand between JSON's tokens.
+    # Which objects may have only their listed properties: none, the top level of a tool's arguments, or all.
     closed: Literal["", "arguments", "throughout"] = ""
 
 
 class GrammarSpec(msgspec.Struct, frozen=True):
-    """Lark rules of our own, which name the parts as part_0 and so on. With none, the one part is the grammar."""
+    """A grammar to compile: the user's parts, and the server's Lark rules that combine them."""
 
-    parts: tuple[Part, ...]
-    rules: str = ""
+    parts: tuple[GrammarPart, ...]
+    rules: str = ""  # They refer to the parts as part_0, part_1 and so on. With no rules, the one part is the grammar.
 
 
-class Fault(msgspec.Struct, tag=True):
+class GrammarRejection(msgspec.Struct, tag=True):
+    """Why a grammar cannot be used, and which request field is at fault."""
+
     field: str
-    complaint: str
+    problem: str
 
 
-Verdict = str | Fault  # The whole grammar, in Lark.
+Verdict = str | GrammarRejection  # The checker's answer. A string is the whole grammar, in Lark.

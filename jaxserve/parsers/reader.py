@@ -1,68 +1,99 @@
-"""Reads text that is still arriving. Each method is a generator, which yields while it cannot tell yet."""
+"""Reads text that is still arriving, so that a streaming parser can be written like an ordinary one."""
 
 import re
 from collections.abc import Generator
 from typing import TypeVar
 
 T = TypeVar("T")
-Reading = Generator[None, None, T]
+# A generator that yields whenever it needs more text, and returns a T in the end. Call it with `yield from`.
+Parsing = Generator[None, None, T]
 
-_UNQUOTED = frozenset(" \t\r\n[]:,+-.0123456789Eaeflnrstu")  # All else that JSON has outside its strings.
+# What JSON may have outside its strings, apart from braces and quotes.
+_JSON_UNQUOTED = frozenset(" \t\r\n[]:,+-.0123456789Eaeflnrstu")
 
 
-class Reader:
-    """No result depends on how the text was cut into pieces."""
+class TextReader:
+    """A cursor in a growing text. No result depends on how the text was split into chunks."""
 
     def __init__(self) -> None:
-        self.text, self.at, self.ended = "", 0, False
+        self.text = ""
+        self.position = 0
+        self.ended = False  # No more text will come.
 
-    def at_end(self) -> Reading[bool]:
-        while self.at == len(self.text) and not self.ended:
+    def at_end(self) -> Parsing[bool]:
+        """Waits for the next character, and returns True if there will be none."""
+        while self.position == len(self.text) and not self.ended:
             yield
-        return self.at == len(self.text)
+        return self.position == len(self.text)
 
-    def accept(self, words: str) -> Reading[bool]:
-        """Goes past them if they come next."""
-        while len(self.text) - self.at < len(words) and words.startswith(self.text[self.at :]) and not self.ended:
+    def accept(self, literal: str) -> Parsing[bool]:
+        """Moves past `literal` if it comes next, and returns whether it did."""
+        while not self.ended and len(self.text) - self.position < len(literal):
+            if not literal.startswith(self.text[self.position :]):
+                return False
             yield
-        found = self.text.startswith(words, self.at)
-        self.at += found * len(words)
-        return found
+        if not self.text.startswith(literal, self.position):
+            return False
+        self.position += len(literal)
+        return True
 
-    def take(self, characters: str) -> Reading[str]:
-        """As many as there are of a class, which is given as a regex."""
-        start = self.at
-        while not (yield from self.at_end()) and re.match(characters, self.text[self.at]):
-            self.at += 1
-        return self.text[start : self.at]
-
-    def skip_space(self) -> Reading[str]:
-        return self.take(r"[ \t\r\n]")
-
-    def seek(self, words: str) -> Reading[bool]:
-        """Goes to where they start. While it waits, it stands before anything that may become them."""
-        while (found := self.text.find(words, self.at)) < 0 and not self.ended:
-            self.at = max(self.at, len(self.text) - len(words))
-            while not words.startswith(self.text[self.at :]):
-                self.at += 1
-            yield
-        self.at = len(self.text) if found < 0 else found
-        return found >= 0
-
-    def braces(self) -> Reading[str | None]:
-        """From a brace to its partner. It gives up at the first character that no JSON object could have there."""
-        start, depth, quoted, escaped = self.at, 0, False, False
-        while self.at < len(self.text) or not (yield from self.at_end()):
-            character = self.text[self.at]
-            self.at += 1
-            if quoted:
-                quoted, escaped = escaped or character != '"', not escaped and character == "\\"
-            elif character == "{" or (depth and character == "}"):
-                depth += 1 if character == "{" else -1
-                if not depth:
-                    return self.text[start : self.at]
-            elif depth and character == '"':
-                quoted = True
-            elif not depth or character not in _UNQUOTED:
+    def take_while(self, pattern: str) -> Parsing[str]:
+        """Reads characters for as long as each matches this regex."""
+        start = self.position
+        while not (yield from self.at_end()):
+            if not re.match(pattern, self.text[self.position]):
                 break
+            self.position += 1
+        return self.text[start : self.position]
+
+    def skip_space(self) -> Parsing[str]:
+        return self.take_while(r"[ \t\r\n]")
+
+    def seek(self, literal: str) -> Parsing[bool]:
+        """Moves to the start of the next `literal`, or else to the end, and returns whether it found one.
+
+        While it waits, the cursor stays before any text that may still become the literal.
+        """
+        while True:
+            start = self.text.find(literal, self.position)
+            if start >= 0:
+                self.position = start
+                return True
+            if self.ended:
+                self.position = len(self.text)
+                return False
+            self.position = max(self.position, len(self.text) - len(literal))
+            while not literal.startswith(self.text[self.position :]):
+                self.position += 1
+            yield
+
+    def take_json_object(self) -> Parsing[str | None]:
+        """Reads from an opening brace to its closing brace.
+
+        Returns None at the first character that no JSON object could have there. It does not validate the rest.
+        """
+        start = self.position
+        depth = 0
+        in_string = False
+        after_backslash = False
+        while self.position < len(self.text) or not (yield from self.at_end()):
+            character = self.text[self.position]
+            self.position += 1
+            if after_backslash:
+                after_backslash = False
+            elif in_string:
+                after_backslash = character == "\\"
+                in_string = character != '"'
+            elif character == "{":
+                depth += 1
+            elif depth == 0:
+                return None
+            elif character == "}":
+                depth -= 1
+                if depth == 0:
+                    return self.text[start : self.position]
+            elif character == '"':
+                in_string = True
+            elif character not in _JSON_UNQUOTED:
+                return None
         return None

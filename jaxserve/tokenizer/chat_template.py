@@ -1,6 +1,5 @@
 """Renders chat messages with a model's Jinja template, in a sandbox, as transformers does."""
 
-import contextlib
 import json
 import math
 import os
@@ -29,41 +28,111 @@ from jaxserve_client.requests import Message
 from jaxserve_client.tools import parsed_arguments
 
 
-class _GenerationTag(jinja2.ext.Extension):
-    """`{% generation %}` marks the assistant's turns for training. Its body renders as it stands."""
+class ChatTemplate:
+    """A model's compiled chat template."""
 
-    tags = {"generation"}  # noqa: RUF012
+    def __init__(self, source: str, named_tokens: Mapping[str, str], tool_use_source: str | None = None) -> None:
+        """`tool_use_source` is a second template that some models have, for requests that offer tools."""
+        self.source_for_tools = tool_use_source or source
+        self.all_sources = f"{source}\n{tool_use_source or ''}"
+        self.knows_developer_role = re.search(r"""["']developer["']""", self.all_sources) is not None
 
-    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        sandbox = _make_sandbox(named_tokens)
+        try:
+            self._default = sandbox.from_string(source)
+            self._for_tools = sandbox.from_string(tool_use_source) if tool_use_source else self._default
+        except jinja2.TemplateSyntaxError as error:
+            problem = f"the chat template has a mistake on line {error.lineno}: {error.message}"
+            raise StartupError(problem, "a corrected one, with --chat-template") from None
+
+        # Most templates read a message's reasoning from one of its keys, and some from a part of its content.
+        self._reasoning_as_part = not self._shows_reasoning(as_part=False) and self._shows_reasoning(as_part=True)
+
+    def render(self, messages: Sequence[Message], options: PromptOptions, deadline: float = math.inf) -> str:
+        """Renders the messages as they are. Raises TimeoutError once `time.thread_time()` passes the deadline."""
+        if not options.continue_final_message:
+            return self._render(messages, options, deadline, self._reasoning_as_part)
+
+        # The sentinel shows where the last message ends, and the space after it shows whether the template trims it.
+        sentinel = uuid.uuid4().hex
+        last = replace(messages[-1], content=f"{messages[-1].content}{sentinel} ")
+        text = self._render([*messages[:-1], last], options, deadline, self._reasoning_as_part)
+        if sentinel not in text:
+            raise invalid("continue_final_message", "cannot work, because the chat template drops the last message")
+        before, _, after = text.rpartition(sentinel)
+        return before if after.startswith(" ") else before.rstrip()
+
+    def _render(
+        self, messages: Sequence[Message], options: PromptOptions, deadline: float, reasoning_as_part: bool
+    ) -> str:
+        message_dicts = [_message_dict(message, reasoning_as_part=reasoning_as_part) for message in messages]
+        template = self._for_tools if options.tools else self._default
+        pieces = []
+        timed_out = False
+        try:
+            for piece in template.generate(_template_variables(options), messages=message_dicts):
+                pieces.append(piece)
+                timed_out = time.thread_time() > deadline
+                if timed_out:
+                    break
+        except Exception as error:  # A template is a program, and may fail in any way on these messages.
+            reason = str(error).replace(ESCAPE, "")
+            raise invalid("messages", f"were refused by the chat template: {reason}") from None
+        if timed_out:
+            raise TimeoutError
+        return "".join(pieces)
+
+    def _shows_reasoning(self, *, as_part: bool) -> bool:
+        """Probes whether the template shows reasoning that is passed in this way, beside an answer or a tool call."""
+        question = Message("user", "probe_question")
+        answer = Message("assistant", "probe_answer", reasoning="probe_reasoning")
+        call = Message("assistant", "", tool_calls=[ToolCall("a1b2c3d4e", "probe", "{}")], reasoning="probe_reasoning")
+        for reply in (answer, call):
+            try:
+                text = self._render([question, reply], PromptOptions(), math.inf, as_part)
+            except InvalidRequestError:
+                continue
+            # A template that expects a string prints the list of parts as it is, which does not count.
+            printed_raw_parts = as_part and re.search(r"""thinking["']:""", text)
+            if "probe_reasoning" in text and not printed_raw_parts:
+                return True
+        return False
 
 
-def _raise_exception(message: str) -> NoReturn:
-    raise jinja2.TemplateError(message)
+def read_template_source(value: str) -> str:
+    """Returns the template that --chat-template gives. The value is a file's path, or the template itself."""
+    path = os.path.expanduser(value)
+    looks_like_jinja = "{{" in value or "{%" in value
+    if looks_like_jinja and not os.path.isfile(path):
+        return value
+    try:
+        return Path(path).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        problem = f"--chat-template {value} cannot be read: {error}"
+        raise StartupError(problem, "a Jinja file in UTF-8, or the template itself") from None
 
 
-def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML and sorts keys, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
-
-
-def _as_dict(turn: Message, *, reasoning_as_part: bool) -> dict[str, Any]:
-    """Templates ask whether a key is there, and take a call's arguments as an object."""
-    message: dict[str, Any] = {key: value for key, value in vars(turn).items() if value or key == "content"}
-    if turn.reasoning and reasoning_as_part:
-        message["content"] = [{"type": "thinking", "thinking": turn.reasoning}, {"type": "text", "text": turn.content}]
-    elif turn.reasoning:
-        message |= {"reasoning_content": turn.reasoning, "thinking": turn.reasoning}
-    if turn.tool_calls:
-        message["tool_calls"] = [call.as_dict() for call in turn.tool_calls]
-        for call in message["tool_calls"]:
-            if (arguments := parsed_arguments(call["function"]["arguments"])) is not None:
+def _message_dict(message: Message, *, reasoning_as_part: bool) -> dict[str, Any]:
+    """Returns a message as templates expect it: with no empty keys, and with each call's arguments as an object."""
+    fields: dict[str, Any] = {key: value for key, value in vars(message).items() if value or key == "content"}
+    if message.reasoning and reasoning_as_part:
+        fields["content"] = [
+            {"type": "thinking", "thinking": message.reasoning},
+            {"type": "text", "text": message.content},
+        ]
+    elif message.reasoning:
+        fields["reasoning_content"] = message.reasoning
+        fields["thinking"] = message.reasoning
+    if message.tool_calls:
+        fields["tool_calls"] = [call.as_dict() for call in message.tool_calls]
+        for call in fields["tool_calls"]:
+            arguments = parsed_arguments(call["function"]["arguments"])
+            if arguments is not None:
                 call["function"]["arguments"] = arguments
-    return message
+    return fields
 
 
-def _variables(options: PromptOptions) -> dict[str, Any]:
+def _template_variables(options: PromptOptions) -> dict[str, Any]:
     variables: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
     if options.reasoning_effort:
         variables["reasoning_effort"] = options.reasoning_effort
@@ -76,76 +145,36 @@ def _variables(options: PromptOptions) -> dict[str, Any]:
     return variables
 
 
-class ChatTemplate:
-    def __init__(self, source: str, named_tokens: Mapping[str, str], for_tools: str | None = None) -> None:
-        """A model may have a second template, for requests that offer tools."""
-        self.source = for_tools or source
-        self.sources = f"{source}\n{for_tools or ''}"
-        self.names_developer = re.search(r"""["']developer["']""", self.sources) is not None
-        sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
-        )
-        sandbox.filters["tojson"] = _to_json
-        sandbox.globals.update(named_tokens, raise_exception=_raise_exception)
-        sandbox.globals.update(strftime_now=lambda pattern: datetime.now().strftime(pattern))
-        try:
-            self._plain = sandbox.from_string(source)
-            self._for_tools = sandbox.from_string(for_tools) if for_tools else self._plain
-        except jinja2.TemplateSyntaxError as error:
-            problem = f"the chat template has a mistake on line {error.lineno}: {error.message}"
-            raise StartupError(problem, "a corrected one, with --chat-template") from None
-        self._reasoning_as_part = not self._shows_reasoning(as_part=False) and self._shows_reasoning(as_part=True)
-
-    def render(self, turns: Sequence[Message], options: PromptOptions, deadline: float = math.inf) -> str:
-        """Gives the messages to the template as they are. Raises TimeoutError past a deadline in thread time."""
-        if not options.continue_final_message:
-            return self._render(turns, options, deadline, self._reasoning_as_part)
-        # The mark shows where the message ends, and its space shows whether the template trims it.
-        mark = uuid.uuid4().hex
-        last = replace(turns[-1], content=f"{turns[-1].content}{mark} ")
-        text = self._render([*turns[:-1], last], options, deadline, self._reasoning_as_part)
-        before, found, after = text.rpartition(mark)
-        if not found:
-            raise invalid("continue_final_message", "cannot work, because the chat template drops the last message")
-        return before if after.startswith(" ") else before.rstrip()
-
-    def _render(
-        self, turns: Sequence[Message], options: PromptOptions, deadline: float, reasoning_as_part: bool
-    ) -> str:
-        messages = [_as_dict(turn, reasoning_as_part=reasoning_as_part) for turn in turns]
-        template = self._for_tools if options.tools else self._plain
-        pieces = []
-        try:
-            for piece in template.generate(_variables(options), messages=messages):
-                pieces.append(piece)
-                if time.thread_time() > deadline:
-                    break
-            else:
-                return "".join(pieces)
-        except Exception as error:  # A template is a program, and may fail in any way on these messages.
-            raise invalid("messages", f"were refused by the chat template: {error}".replace(ESCAPE, "")) from None
-        raise TimeoutError
-
-    def _shows_reasoning(self, *, as_part: bool) -> bool:
-        """Most templates read reasoning from a key of the message, and some from a part of its content."""
-        question = Message("user", "probe_question")
-        answer = Message("assistant", "probe_answer", reasoning="probe_reasoning")
-        call = Message("assistant", "", tool_calls=[ToolCall("a1b2c3d4e", "probe", "{}")], reasoning="probe_reasoning")
-        for turn in (answer, call):
-            with contextlib.suppress(InvalidRequestError):
-                text = self._render([question, turn], PromptOptions(), math.inf, as_part)
-                printed_the_list = re.search(r"""thinking["']:""", text)
-                if "probe_reasoning" in text and not (as_part and printed_the_list):
-                    return True
-        return False
+def _make_sandbox(named_tokens: Mapping[str, str]) -> jinja2.Environment:
+    """Returns a Jinja environment with the tags, filters and globals that transformers gives a template."""
+    sandbox = jinja2.sandbox.ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, jinja2.ext.loopcontrols]
+    )
+    sandbox.filters["tojson"] = _to_json
+    sandbox.globals.update(named_tokens)
+    sandbox.globals["raise_exception"] = _raise_exception
+    sandbox.globals["strftime_now"] = _strftime_now
+    return sandbox
 
 
-def template_source(given: str) -> str:
-    """The value of --chat-template is a file, or the template itself."""
-    if not os.path.isfile(os.path.expanduser(given)) and ("{{" in given or "{%" in given):
-        return given
-    try:
-        return Path(os.path.expanduser(given)).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        problem = f"--chat-template {given} cannot be read: {error}"
-        raise StartupError(problem, "a Jinja file in UTF-8, or the template itself") from None
+class _GenerationTag(jinja2.ext.Extension):
+    """Renders the body of `{% generation %}` unchanged. That tag marks the assistant's text for training."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: jinja2.parser.Parser) -> list[jinja2.nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _to_json(value: Any, ensure_ascii: bool = False, **options: Any) -> str:
+    """Replaces Jinja's `tojson`, which escapes HTML and sorts keys. Models were not trained on either."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _strftime_now(pattern: str) -> str:
+    return datetime.now().strftime(pattern)

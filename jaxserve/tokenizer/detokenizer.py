@@ -5,11 +5,12 @@ from collections.abc import Collection, Sequence
 
 from jaxserve.tokenizer.tokenizer import Tokenizer
 
-_Utf8 = codecs.getincrementaldecoder("utf-8")
+_Utf8Decoder = codecs.getincrementaldecoder("utf-8")
+_CONTINUATION_BYTES = range(0x80, 0xC0)  # In UTF-8, these are the bytes of a character after its first.
 
 
 class Detokenizer:
-    """Works on bytes, so a character that is split over tokens comes out whole, when its last byte arrives."""
+    """An incremental detokenizer. It works on bytes, so a character that spans tokens comes out whole, at its end."""
 
     def __init__(
         self,
@@ -17,47 +18,62 @@ class Detokenizer:
         prompt: Sequence[int],
         *,
         skip_special_tokens: bool,
-        spaced: bool = False,
+        spaces_between_special_tokens: bool = False,
         exact: bool = False,
-        kept: Collection[str] = (),
+        never_skip: Collection[str] = (),
     ) -> None:
-        """`spaced` sets special tokens off by spaces, as vLLM does with a slow tokenizer.
+        """`spaces_between_special_tokens` puts spaces around special tokens, as vLLM does with a slow tokenizer.
 
-        With `exact` no space is added or removed, and the special tokens in `kept` are never skipped.
+        With `exact`, no space is added or removed. The special tokens in `never_skip` always appear in the text.
         """
-        self._spaced = spaced and not skip_special_tokens and not exact
+        self._pieces = tokenizer.pieces
+        self._special_ids = tokenizer.special_ids
+        self._skip_special_tokens = skip_special_tokens
+        self._never_skip_ids = {tokenizer.special.get(text) for text in never_skip}
+        self._add_spaces = spaces_between_special_tokens and not skip_special_tokens and not exact
         self._after_special = False
-        self._pieces, self._special = tokenizer.pieces, tokenizer.special_ids
-        self._skip_special, self._kept = skip_special_tokens, {tokenizer.special.get(text) for text in kept}
-        self._utf8 = _Utf8(errors="replace")
+        prompt_has_no_text = self._special_ids.issuperset(prompt)
+        self._strip_next_space = tokenizer.strips_first_space and prompt_has_no_text and not exact
+
+        # The prompt may end inside a character, whose first bytes the decoder then holds.
+        self._utf8 = _Utf8Decoder(errors="replace")
         self._utf8.decode(b"".join(self._pieces.get(token, b"") for token in prompt[-3:]))
-        self._in_prompt = True  # The decoder may hold the start of a character that the prompt ended in.
-        self._strip_space = tokenizer.strips_first_space and self._special.issuperset(prompt) and not exact
+        self._before_first_byte = True
 
     def push(self, token: int) -> str:
-        special = token in self._special
-        piece = b"" if special and self._skip_special and token not in self._kept else self._pieces.get(token, b"")
-        if self._spaced and (special or self._after_special):
-            piece, self._after_special = b" " + piece.removeprefix(b" "), special
-        if piece and self._strip_space and not special:
-            piece, self._strip_space = piece.removeprefix(b" "), False
-        if piece and self._in_prompt:
-            self._in_prompt = False
-            if piece[0] & 0xC0 != 0x80:  # It does not go on with the prompt's character, which is not ours to report.
-                self._utf8.reset()
+        """Returns the text that this token completes."""
+        is_special = token in self._special_ids
+        piece = self._pieces.get(token, b"")
+        if is_special and self._skip_special_tokens and token not in self._never_skip_ids:
+            piece = b""
+        if self._add_spaces and (is_special or self._after_special):
+            piece = b" " + piece.removeprefix(b" ")
+            self._after_special = is_special
+        if piece and self._strip_next_space and not is_special:
+            piece = piece.removeprefix(b" ")
+            self._strip_next_space = False
+        if piece and self._before_first_byte:
+            self._before_first_byte = False
+            if piece[0] not in _CONTINUATION_BYTES:
+                self._utf8.reset()  # A character that the prompt left incomplete is not part of the output.
         return self._utf8.decode(piece)
 
-    def cuts_off_a_character(self, token: int) -> bool:
-        """Whether this token's text would follow a U+FFFD, which stands for the incomplete character before it."""
+    def interrupts_character(self, token: int) -> bool:
+        """Says whether this token would leave the character before it incomplete, which makes that one a U+FFFD."""
         piece = self._pieces.get(token, b"")
-        pending, _ = self._utf8.getstate()
-        return bool(pending and piece and piece[0] & 0xC0 != 0x80 and not self._in_prompt)
+        pending_bytes, _ = self._utf8.getstate()
+        if self._before_first_byte or not pending_bytes or not piece:
+            return False
+        return piece[0] not in _CONTINUATION_BYTES
 
     def flush(self) -> str:
-        """U+FFFD if the output was cut off inside a character."""
-        return "" if self._in_prompt else self._utf8.decode(b"", final=True)
+        """Returns U+FFFD if the output ended inside a character, and else nothing."""
+        if self._before_first_byte:
+            return ""
+        return self._utf8.decode(b"", final=True)
 
 
 def decode(tokenizer: Tokenizer, token_ids: Sequence[int], *, skip_special_tokens: bool) -> str:
+    """Returns the text of a whole sequence of tokens."""
     detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=skip_special_tokens)
     return "".join(map(detokenizer.push, token_ids)) + detokenizer.flush()

@@ -1,4 +1,4 @@
-"""Moves the text of messages whose role a chat template does not show into turns that it does."""
+"""Moves the text of messages whose role a chat template does not show into messages that it does show."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -6,54 +6,64 @@ from dataclasses import replace
 
 from jaxserve_client.requests import Message
 
-_PARAGRAPH = "\n\n"
+SystemLayout = Callable[[Sequence[Message]], list[Message]]  # One way to rearrange a chat's system messages.
+
+_PARAGRAPH_BREAK = "\n\n"
 
 
-def developer_as_system(turns: Sequence[Message]) -> list[Message]:
-    return [replace(turn, role="system") if turn.role == "developer" else turn for turn in turns]
+def developer_as_system(messages: Sequence[Message]) -> list[Message]:
+    return [replace(message, role="system") if message.role == "developer" else message for message in messages]
 
 
-def merge_leading_system_turns(turns: Sequence[Message]) -> list[Message]:
-    turns = developer_as_system(turns)
-    leading = list(itertools.takewhile(lambda turn: turn.role == "system", turns))
+def merge_leading_system_messages(messages: Sequence[Message]) -> list[Message]:
+    messages = developer_as_system(messages)
+    leading = list(itertools.takewhile(lambda message: message.role == "system", messages))
     if not leading:
-        return turns
-    return [_merged(leading, _PARAGRAPH), *turns[len(leading) :]]
+        return messages
+    merged = replace(leading[0], content=_join_contents(leading, _PARAGRAPH_BREAK))
+    return [merged, *messages[len(leading) :]]
 
 
-def fold_late_system_turns(turns: Sequence[Message]) -> list[Message]:
-    """They stay in their place, so the prompt of the turn before is still a prefix of this one."""
-    turns = merge_leading_system_turns(turns)
-    if turns[0].role != "system":
-        return fold_into_user_turns(turns, "system", _PARAGRAPH)
-    return [turns[0], *fold_into_user_turns(turns[1:], "system", _PARAGRAPH)]
+def fold_late_system_messages(messages: Sequence[Message]) -> list[Message]:
+    """Turns system messages in mid-chat into user messages.
+
+    They keep their position, so the prompt of the previous turn is still a prefix of this one, for the prefix cache.
+    """
+    messages = merge_leading_system_messages(messages)
+    if messages[0].role != "system":
+        return fold_into_user_messages(messages, "system", _PARAGRAPH_BREAK)
+    return [messages[0], *fold_into_user_messages(messages[1:], "system", _PARAGRAPH_BREAK)]
 
 
-def fold_all_system_turns(turns: Sequence[Message]) -> list[Message]:
-    return fold_into_user_turns(developer_as_system(turns), "system", _PARAGRAPH)
+def fold_all_system_messages(messages: Sequence[Message]) -> list[Message]:
+    return fold_into_user_messages(developer_as_system(messages), "system", _PARAGRAPH_BREAK)
 
 
-# From the least change to the most.
-SYSTEM_LAYOUTS: Sequence[Callable[[Sequence[Message]], list[Message]]] = (
+# These go from the least change to the most.
+SYSTEM_LAYOUTS: Sequence[SystemLayout] = (
     list,
-    merge_leading_system_turns,
-    fold_late_system_turns,
-    fold_all_system_turns,
+    merge_leading_system_messages,
+    fold_late_system_messages,
+    fold_all_system_messages,
 )
 
 
-def fold_into_user_turns(turns: Sequence[Message], role: str, separator: str) -> list[Message]:
-    """Each turn of this role becomes one user turn with the user turns beside it, since roles may have to alternate."""
+def fold_into_user_messages(messages: Sequence[Message], role: str, separator: str) -> list[Message]:
+    """Turns the messages of `role` into user messages.
+
+    Each is merged with the user messages beside it, because a template may require the roles to alternate.
+    """
     folded = []
-    for _, group in itertools.groupby(turns, lambda turn: turn.role in (role, "user")):
+    for _, group in itertools.groupby(messages, lambda message: message.role in (role, "user")):
         neighbours = list(group)
-        if any(turn.role == role for turn in neighbours):
-            name = next((turn.name for turn in neighbours if turn.role == "user"), "")
-            folded.append(Message("user", _merged(neighbours, separator).content, name))
+        if any(message.role == role for message in neighbours):
+            user_names = [message.name for message in neighbours if message.role == "user"]
+            name = user_names[0] if user_names else ""
+            folded.append(Message("user", _join_contents(neighbours, separator), name))
         else:
             folded += neighbours
     return folded
 
 
-def _merged(turns: Sequence[Message], separator: str) -> Message:
-    return replace(turns[0], content=separator.join(turn.content for turn in turns if turn.content))
+def _join_contents(messages: Sequence[Message], separator: str) -> str:
+    return separator.join(message.content for message in messages if message.content)

@@ -1,4 +1,4 @@
-"""Has each new grammar checked in a process apart, where a bad one harms no request, and keeps the verdicts."""
+"""Compiles each new grammar in a separate checker process, where a bad one harms no request, and caches the results."""
 
 import asyncio
 import logging
@@ -10,7 +10,7 @@ from functools import partial
 
 import msgspec
 
-from jaxserve.grammars.spec import CPU_SECONDS, Fault, GrammarSpec, Verdict
+from jaxserve.grammars.spec import CPU_SECONDS, GrammarRejection, GrammarSpec, Verdict
 from jaxserve.ipc.messages import HEADER, Vocabulary, frame
 from jaxserve.supervisor import children
 from jaxserve_client.checks import invalid
@@ -19,13 +19,14 @@ from jaxserve_client.structures import MAX_CHARACTERS
 
 log = logging.getLogger("jaxserve")
 
-KEPT_VERDICTS = 128
-PROCESSES = 2  # So that one slow grammar holds up no other.
-ATTEMPTS = 4  # For one grammar, if its checkers are lost through no fault of its own.
+CACHE_SIZE = 128
+MAX_CHECKERS = 2  # With two, one slow grammar holds up no other.
+MAX_ATTEMPTS = 4  # For one grammar, if its checkers are lost through no fault of its own.
 DEADLINE_SECONDS = 12 * CPU_SECONDS  # A checker limits its own CPU time, so this is only for one that does not run.
 
-_TICK = 0.1
-_TOO_LARGE: dict[int, str] = {
+_POLL_SECONDS = 0.1
+# The exit statuses of a checker that its grammar was too much for.
+_TOO_COMPLEX_REASONS: dict[int, str] = {
     -signal.SIGPROF: f"it takes more than {CPU_SECONDS} s to compile",
     -signal.SIGSEGV: "its rules or references nest too deeply",
     -signal.SIGABRT: "it takes too much memory to compile",
@@ -34,63 +35,73 @@ _decode = msgspec.msgpack.Decoder(Verdict).decode
 
 
 class GrammarCompiler:
-    """No process runs until the first grammar comes."""
+    """A small pool of checker processes behind an LRU cache. No process runs until the first grammar comes."""
 
     def __init__(self) -> None:
-        self._verdicts: OrderedDict[GrammarSpec, Verdict] = OrderedDict()
-        self._places = asyncio.Semaphore(PROCESSES)
-        self._idle: list[Process] = []
+        self._cache: OrderedDict[GrammarSpec, Verdict] = OrderedDict()
+        self._checker_slots = asyncio.Semaphore(MAX_CHECKERS)
+        self._idle_checkers: list[Process] = []
         self._closed = False
 
-    async def grammar(self, outline: GrammarSpec, vocabulary: Vocabulary) -> str:
-        """One that the engine can compile, in Lark."""
-        field = outline.parts[0].field if len(outline.parts) == 1 else "tools"
+    async def compile(self, spec: GrammarSpec, vocabulary: Vocabulary) -> str:
+        """Returns the grammar in Lark, which the engine is then sure to compile, or raises InvalidRequestError."""
+        field = spec.parts[0].field if len(spec.parts) == 1 else "tools"
         if not vocabulary.ends:
             raise invalid(field, "needs a model with a tokenizer and an end token")
-        if (size := sum(len(part.text) for part in outline.parts)) > MAX_CHARACTERS:
+        size = sum(len(part.text) for part in spec.parts)
+        if size > MAX_CHARACTERS:
             raise invalid(field, f"are too large: their schemas have {size} characters, and may have {MAX_CHARACTERS}")
-        if outline not in self._verdicts:
-            async with self._places:
-                if outline not in self._verdicts:
-                    self._verdicts[outline] = await self._check(outline, vocabulary, field)
-        verdict = self._verdicts[outline]
-        self._verdicts.move_to_end(outline)
-        if len(self._verdicts) > KEPT_VERDICTS:
-            self._verdicts.popitem(last=False)
-        if isinstance(verdict, Fault):
-            raise invalid(verdict.field, verdict.complaint)
+
+        if spec not in self._cache:
+            async with self._checker_slots:
+                if spec not in self._cache:  # Another request may have compiled it during the wait.
+                    self._cache[spec] = await self._check(spec, vocabulary, field)
+        verdict = self._cache[spec]
+        self._cache.move_to_end(spec)
+        if len(self._cache) > CACHE_SIZE:
+            self._cache.popitem(last=False)
+
+        if isinstance(verdict, GrammarRejection):
+            raise invalid(verdict.field, verdict.problem)
         return verdict
 
     async def close(self) -> None:
         self._closed = True
-        while self._idle:
-            await children.end(self._idle.pop())
+        while self._idle_checkers:
+            await children.end(self._idle_checkers.pop())
 
-    async def _check(self, outline: GrammarSpec, vocabulary: Vocabulary, field: str) -> Verdict:
-        for _ in range(ATTEMPTS):
-            self._idle = [process for process in self._idle if process.returncode is None]
-            process = self._idle.pop() if self._idle else await _spawn(vocabulary)
+    async def _check(self, spec: GrammarSpec, vocabulary: Vocabulary, field: str) -> Verdict:
+        """Asks a checker for its verdict, and asks another if that one is lost."""
+        for _ in range(MAX_ATTEMPTS):
+            process = await self._take_checker(vocabulary)
             verdict = None
             try:
-                verdict = await _ask(process, outline)
+                verdict = await _ask(process, spec)
             finally:
                 if verdict is None or self._closed:
                     await children.end(process)
                 else:
-                    self._idle.append(process)
+                    self._idle_checkers.append(process)
             if verdict is not None:
                 return verdict
-            if reason := _TOO_LARGE.get(process.returncode or 0):
-                return Fault(field, f"is too complex: {reason}")
+            if reason := _TOO_COMPLEX_REASONS.get(process.returncode or 0):
+                return GrammarRejection(field, f"is too complex: {reason}")
             log.warning("the grammar checker (pid %d) gave no answer, and is replaced", process.pid)
         raise InternalError(
-            f"{ATTEMPTS} grammar checkers in a row were lost, the last with status {process.returncode}"
+            f"{MAX_ATTEMPTS} grammar checkers in a row were lost, the last with status {process.returncode}"
         )
+
+    async def _take_checker(self, vocabulary: Vocabulary) -> Process:
+        while self._idle_checkers:
+            process = self._idle_checkers.pop()
+            if process.returncode is None:
+                return process
+        return await _spawn(vocabulary)
 
 
 async def _spawn(vocabulary: Vocabulary) -> Process:
-    """It ends when its input does. What it prints could quote a user's grammar."""
-    command = sys.executable, "-P", "-m", "jaxserve.grammars"
+    """Starts a checker, which exits when its input closes. Its stderr is dropped, since it could quote a grammar."""
+    command = [sys.executable, "-P", "-m", "jaxserve.grammars"]
     spawn = partial(
         asyncio.create_subprocess_exec, *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
     )
@@ -104,14 +115,14 @@ async def _spawn(vocabulary: Vocabulary) -> Process:
 
 
 async def _ask(process: Process, outline: GrammarSpec) -> Verdict | None:
-    """Returns None if the checker ends, is stopped or misses its deadline."""
+    """Returns the checker's verdict, or None if the checker exits, is stopped or misses its deadline."""
     assert process.stdin
     process.stdin.write(frame(outline))
     reading = asyncio.create_task(_read_verdict(process))
     try:
-        # Ticks are counted, not the clock, so that a stall of this process is not blamed on the checker.
-        for _ in range(round(DEADLINE_SECONDS / _TICK)):
-            await asyncio.wait([reading], timeout=_TICK)
+        # The deadline counts polls and not clock time, so that a stall of this process is not blamed on the checker.
+        for _ in range(round(DEADLINE_SECONDS / _POLL_SECONDS)):
+            await asyncio.wait([reading], timeout=_POLL_SECONDS)
             if reading.done():
                 return reading.result()
             if children.is_stopped(process):

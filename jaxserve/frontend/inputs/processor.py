@@ -1,4 +1,4 @@
-"""Checks a request against the model and the server's limits, and turns it into orders for the engine."""
+"""Checks a request against the model and the server's limits, and turns it into one engine request for each choice."""
 
 import itertools
 import random
@@ -7,7 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
-from jaxserve.frontend.inputs.prompt_length import PromptLimit, TooLong
+from jaxserve.frontend.inputs.prompt_length import PromptLimit, PromptTooLongError
 from jaxserve.frontend.inputs.served_model import ServedModel
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions
 from jaxserve_client.checks import invalid
@@ -17,149 +17,221 @@ from jaxserve_client.requests import Chat, Request
 
 T = TypeVar("T")
 
-MIN_TEMPERATURE = 0.01  # As in vLLM: dividing by less overflows.
-REPETITION_BOUND = 1e20  # Likewise in float32, for this and its inverse. No choice changes beyond them.
+MIN_TEMPERATURE = 0.01  # This is vLLM's floor. Dividing logits by less overflows.
+# A larger penalty, or one below its inverse, overflows in float32. No sampled token would change beyond these.
+MAX_REPETITION_PENALTY = 1e20
 
-# Each choice carries its own copy of these to the engine, so what counts is their size times the number of choices.
+# Each choice carries its own copy of these to the engine, so the limits are on their size times the number of choices.
 MAX_PROMPT_TOKENS = 2**23
 MAX_LIST_ENTRIES = 2**18
 MAX_GRAMMAR_CHARACTERS = 2**25
 
 
-def check_ids(name: str, ids: Collection[int], vocab: int) -> None:
-    if ids and max(ids) >= vocab:
-        raise invalid(name, f"holds the token id {max(ids)}, but the model's ids end at {vocab - 1}")
-
-
 class InputProcessor:
-    """The pool holds at least `max_length` tokens, so what passes here can always be finished."""
+    """Validates requests and fills in their defaults.
+
+    The KV cache holds at least `max_length` tokens, so the engine can finish any request that passes here.
+    """
 
     def __init__(self, model: ServedModel, max_length: int, max_logprobs: int, seed: int | None) -> None:
-        self._model, self._max_length = model, max_length
-        self._max_logprobs = min(max_logprobs, model.model_config.vocab)
-        self._ids, self._seeds = itertools.count(), random.Random(seed)
-        self._groups = itertools.count()
+        self._model = model
+        self._vocab_size = model.vocab_size
+        self._max_length = max_length
+        self._max_logprobs = min(max_logprobs, model.vocab_size)
+        self._request_ids = itertools.count()
+        self._group_ids = itertools.count()
+        self._seeds = random.Random(seed)
 
     def encode(self, request: Request) -> list[list[int]]:
-        """Returns the token ids of the request's prompts, which are cut only if the request says so."""
+        """Returns the token ids of the request's prompts. They are truncated only if the request asks for it."""
         limit = self._prompt_limit(request.sampling)
         try:
             return [self._model.encode(prompt, request.options, limit) for prompt in request.prompts]
-        except TooLong:
-            raise self._too_long(_prompt_field(request), f"more than {self._max_length} tokens") from None
+        except PromptTooLongError:
+            amount = f"more than {self._max_length} tokens"
+            raise self._too_long_error(_prompt_field(request), amount) from None
 
-    def make(
-        self, request: Request, prompts: list[list[int]], adapter: str = "", grammar: str = "", api_key: int = 0
+    def make_engine_requests(
+        self, request: Request, prompts: list[list[int]], lora_key: str = "", grammar: str = "", api_key: int = 0
     ) -> list[list[EngineRequest]]:
-        """Returns an order for each choice of each prompt. `api_key` numbers the key, since keys share no prefix."""
-        params, model = request.sampling, self._model
-        if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
-            raise invalid("max_tokens", "must be at least 1, unless the prompt is echoed or scored")
-        for name in ("logprobs", "prompt_logprobs"):
-            if (getattr(params, name) or 0) > self._max_logprobs:
-                raise invalid(name, f"may ask for {self._max_logprobs} tokens (the server's --max-logprobs)")
-        if grammar and params.ignore_eos:
-            raise invalid("ignore_eos", "cannot be set for a reply that follows a schema or a grammar, which ends it")
-        for tokens in request.resume:
-            check_ids("resume", tokens, model.model_config.vocab)
-        check_ids("stop_token_ids", params.stop_token_ids, model.model_config.vocab)
-        # A special token may have no text to match, so as a stop string it is matched by its id.
-        special = model.tokenizer.special
-        stop_ids = frozenset([*params.stop_token_ids, *(special[stop] for stop in params.stop if stop in special)])
-        sampling = self._sampling(params, stop_ids | model.eos_ids)
-        stop_ids |= frozenset() if params.ignore_eos else model.eos_ids
+        """Returns, for each prompt, an engine request for each of its choices.
 
-        group = next(self._groups)
-        salt = params.cache_salt or ""
-        if api_key:
-            salt = f"{api_key}:{salt}"
+        `api_key` is the number of the client's key.
+        """
+        params = request.sampling
+        self._check_params(request, grammar)
+        stop_ids = self._requested_stop_ids(params)
+        sampling = self._sampling_options(params, ending_ids=stop_ids | self._model.eos_ids)
+        if not params.ignore_eos:
+            stop_ids |= self._model.eos_ids
 
-        def choices(prompt: list[int], max_tokens: int) -> list[EngineRequest]:
-            seed = self._seeds.getrandbits(63) if params.seed is None or params.seed == -1 else params.seed
-            return [
+        field = _prompt_field(request)
+        token_limits = [self._max_tokens(field, prompt, params) for prompt in prompts]
+        _check_total_size(field, prompts, params, grammar)
+
+        cache_salt = params.cache_salt or ""
+        if api_key:  # Different API keys never share a cached prefix.
+            cache_salt = f"{api_key}:{cache_salt}"
+        group_id = next(self._group_ids)
+
+        requests_by_prompt = []
+        for prompt, max_tokens in zip(prompts, token_limits, strict=True):
+            seed = self._seed(params)
+            engine_requests = [
                 EngineRequest(
-                    id=next(self._ids),
+                    id=next(self._request_ids),
                     prompt=prompt,
                     output=[],
                     max_tokens=max_tokens,
                     stop_ids=stop_ids,
                     sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
-                    cache_salt=salt,
-                    adapter=adapter,
+                    cache_salt=cache_salt,
+                    adapter=lora_key,
                     grammar=grammar,
-                    group=group,
+                    group=group_id,
                 )
-                for choice in range(params.best_of or params.n)
+                for choice in range(choices_per_prompt(params))
             ]
+            requests_by_prompt.append(engine_requests)
+        return requests_by_prompt
 
-        name = _prompt_field(request)
-        max_tokens = [self._max_tokens(name, prompt, params) for prompt in prompts]
-        each = params.best_of or params.n
-        if each * sum(map(len, prompts)) > MAX_PROMPT_TOKENS:
-            raise invalid(name, f"may have {MAX_PROMPT_TOKENS} tokens in all, counted once for each choice")
-        if each * len(prompts) * len(grammar) > MAX_GRAMMAR_CHARACTERS:
-            raise invalid("n", f"is too high: a grammar may have {MAX_GRAMMAR_CHARACTERS} characters over all choices")
-        lists = {field: len(getattr(params, field) or ()) for field in ("logit_bias", "stop_token_ids", "stop")}
-        if each * len(prompts) * sum(lists.values()) > MAX_LIST_ENTRIES:
-            complaint = f"is too long: lists may have {MAX_LIST_ENTRIES} entries in all, counted once for each choice"
-            raise invalid(max(lists, key=lists.__getitem__), complaint)
-        return list(map(choices, prompts, max_tokens))
+    def _check_params(self, request: Request, grammar: str) -> None:
+        params = request.sampling
+        if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
+            raise invalid("max_tokens", "must be at least 1, unless the prompt is echoed or scored")
+        for field, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+            if count is not None and count > self._max_logprobs:
+                raise invalid(field, f"may ask for {self._max_logprobs} tokens (the server's --max-logprobs)")
+        if grammar and params.ignore_eos:
+            raise invalid("ignore_eos", "cannot be set for a reply that follows a schema or a grammar, which ends it")
+        for tokens in request.resume:
+            check_token_ids("resume", tokens, self._vocab_size)
+        check_token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
+        check_token_ids("logit_bias", params.logit_bias or (), self._vocab_size)
 
-    def _prompt_limit(self, params: SamplingParams) -> PromptLimit:
-        if params.truncate_prompt_tokens is None or params.truncate_prompt_tokens > self._max_length:
-            return PromptLimit(self._max_length, truncates=False)
-        if params.truncate_prompt_tokens > 0:
-            return PromptLimit(params.truncate_prompt_tokens, truncates=True)
-        reply = params.max_tokens
-        if reply is None or reply >= self._max_length:
-            reply = max(params.min_tokens, 1)
-        return PromptLimit(max(self._max_length - reply, 1), truncates=True)
+    def _requested_stop_ids(self, params: SamplingParams) -> frozenset[int]:
+        """Returns `stop_token_ids`, and the ids of stop strings that are special tokens, which may have no text."""
+        special = self._model.tokenizer.special
+        special_stop_ids = [special[stop] for stop in params.stop if stop in special]
+        return frozenset([*params.stop_token_ids, *special_stop_ids])
 
-    def _max_tokens(self, name: str, prompt: list[int], params: SamplingParams) -> int:
-        """Returns the most tokens that the engine makes after this prompt, which is no more than there is room for."""
-        if not prompt:
-            raise invalid(name, "is empty")
-        room = self._max_length - len(prompt)
-        needed = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
-        if room < needed:
-            raise self._too_long(name, f"{len(prompt)} tokens and the reply needs {needed}")
-        check_ids(name, prompt, self._model.model_config.vocab)
-        wanted = _first(params.max_tokens, self._model.generation.max_new_tokens, room)
-        return max(min(wanted, room), needed, 1)
+    def _sampling_options(self, params: SamplingParams, ending_ids: frozenset[int]) -> SamplingOptions:
+        """Returns the sampling options, with defaults from generation_config.json. The seed is set later."""
+        defaults = self._model.generation_config
 
-    def _too_long(self, name: str, amount: str) -> InvalidRequestError:
-        limit = f"this model's maximum context length is {self._max_length} tokens (--max-model-len)"
-        return invalid(name, f"has {amount}, but {limit}")
-
-    def _sampling(self, params: SamplingParams, ending_ids: frozenset[int]) -> SamplingOptions:
-        defaults, vocab = self._model.generation, self._model.model_config.vocab
-        check_ids("logit_bias", params.logit_bias or (), vocab)
-        min_tokens_banned_ids = frozenset(token for token in ending_ids if params.min_tokens and 0 <= token < vocab)
-        if len(min_tokens_banned_ids) == vocab:
+        banned_ids: frozenset[int] = frozenset()
+        if params.min_tokens:
+            banned_ids = frozenset(token for token in ending_ids if 0 <= token < self._vocab_size)
+        if len(banned_ids) == self._vocab_size:
             raise invalid("min_tokens", "cannot be reached, because every token is a stop id")
-        temperature = _first(params.temperature, defaults.temperature, 1.0)
-        top_k = _first(params.top_k, defaults.top_k, 0)
-        repetition = _first(params.repetition_penalty, defaults.repetition_penalty, 1.0)
-        ranks = (params.best_of or 0) > params.n
+
+        temperature = _with_default(params.temperature, defaults.temperature, 1.0)
+        if temperature:
+            temperature = max(temperature, MIN_TEMPERATURE)
+            top_k = _with_default(params.top_k, defaults.top_k, 0)
+            top_p = _with_default(params.top_p, defaults.top_p, 1.0)
+            min_p = _with_default(params.min_p, defaults.min_p, 0.0)
+        else:  # A greedy request carries no filter, so that its batch pays for none.
+            top_k = 0
+            top_p = 1.0
+            min_p = 0.0
+
+        repetition_penalty = _with_default(params.repetition_penalty, defaults.repetition_penalty, 1.0)
+        repetition_penalty = max(repetition_penalty, 1 / MAX_REPETITION_PENALTY)
+        repetition_penalty = min(repetition_penalty, MAX_REPETITION_PENALTY)
+
+        logprobs = params.logprobs
+        if logprobs is None and choices_per_prompt(params) > params.n:
+            logprobs = 0  # `best_of` ranks the choices by the logprobs of their tokens.
+
         return SamplingOptions(
-            temperature=temperature and max(temperature, MIN_TEMPERATURE),
-            # A greedy request carries no filter, so that its batch pays for none.
-            top_k=top_k if temperature and 0 < top_k < vocab else 0,
-            top_p=_first(params.top_p, defaults.top_p, 1.0) if temperature else 1.0,
-            min_p=_first(params.min_p, defaults.min_p, 0.0) if temperature else 0.0,
-            repetition_penalty=min(max(repetition, 1 / REPETITION_BOUND), REPETITION_BOUND),
-            frequency_penalty=_first(params.frequency_penalty, defaults.frequency_penalty, 0.0),
-            presence_penalty=_first(params.presence_penalty, defaults.presence_penalty, 0.0),
+            temperature=temperature,
+            top_k=top_k if 0 < top_k < self._vocab_size else 0,
+            top_p=top_p,
+            min_p=min_p,
+            repetition_penalty=repetition_penalty,
+            frequency_penalty=_with_default(params.frequency_penalty, defaults.frequency_penalty, 0.0),
+            presence_penalty=_with_default(params.presence_penalty, defaults.presence_penalty, 0.0),
             logit_bias=dict(params.logit_bias or {}),
             min_tokens=params.min_tokens,
-            min_tokens_banned_ids=min_tokens_banned_ids,
-            logprobs=0 if params.logprobs is None and ranks else params.logprobs,
+            min_tokens_banned_ids=banned_ids,
+            logprobs=logprobs,
         )
+
+    def _seed(self, params: SamplingParams) -> int:
+        if params.seed is None or params.seed == -1:
+            return self._seeds.getrandbits(63)
+        return params.seed
+
+    def _prompt_limit(self, params: SamplingParams) -> PromptLimit:
+        truncate_to = params.truncate_prompt_tokens
+        if truncate_to is None or truncate_to > self._max_length:
+            return PromptLimit(self._max_length, truncates=False)
+        if truncate_to > 0:
+            return PromptLimit(truncate_to, truncates=True)
+        # With -1, the prompt keeps as many tokens as leave room for the reply.
+        reply_tokens = params.max_tokens
+        if reply_tokens is None or reply_tokens >= self._max_length:
+            reply_tokens = max(params.min_tokens, 1)
+        return PromptLimit(max(self._max_length - reply_tokens, 1), truncates=True)
+
+    def _max_tokens(self, field: str, prompt: list[int], params: SamplingParams) -> int:
+        """Checks a prompt, and returns how many tokens the engine may generate after it within the context."""
+        if not prompt:
+            raise invalid(field, "is empty")
+        room = self._max_length - len(prompt)
+        num_required = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
+        if room < num_required:
+            raise self._too_long_error(field, f"{len(prompt)} tokens and the reply needs {num_required}")
+        check_token_ids(field, prompt, self._vocab_size)
+        max_tokens = _with_default(params.max_tokens, self._model.generation_config.max_new_tokens, room)
+        max_tokens = min(max_tokens, room)
+        return max(max_tokens, num_required, 1)
+
+    def _too_long_error(self, field: str, amount: str) -> InvalidRequestError:
+        limit = f"this model's maximum context length is {self._max_length} tokens (--max-model-len)"
+        return invalid(field, f"has {amount}, but {limit}")
+
+
+def choices_per_prompt(params: SamplingParams) -> int:
+    """Returns how many choices the engine generates for each prompt. With `best_of`, the client gets fewer."""
+    return params.best_of or params.n
+
+
+def check_token_ids(field: str, token_ids: Collection[int], vocab_size: int) -> None:
+    if token_ids and max(token_ids) >= vocab_size:
+        raise invalid(field, f"holds the token id {max(token_ids)}, but the model's ids end at {vocab_size - 1}")
+
+
+def _check_total_size(prompt_field: str, prompts: list[list[int]], params: SamplingParams, grammar: str) -> None:
+    """Refuses a request whose engine requests would be too large together."""
+    num_prompt_tokens = sum(map(len, prompts))
+    if choices_per_prompt(params) * num_prompt_tokens > MAX_PROMPT_TOKENS:
+        raise invalid(prompt_field, f"may have {MAX_PROMPT_TOKENS} tokens in all, counted once for each choice")
+
+    num_choices = choices_per_prompt(params) * len(prompts)
+    if num_choices * len(grammar) > MAX_GRAMMAR_CHARACTERS:
+        raise invalid("n", f"is too high: a grammar may have {MAX_GRAMMAR_CHARACTERS} characters over all choices")
+
+    list_lengths = {
+        "logit_bias": len(params.logit_bias or ()),
+        "stop_token_ids": len(params.stop_token_ids),
+        "stop": len(params.stop),
+    }
+    if num_choices * sum(list_lengths.values()) > MAX_LIST_ENTRIES:
+        longest_field = max(list_lengths, key=lambda field: list_lengths[field])
+        problem = f"is too long: lists may have {MAX_LIST_ENTRIES} entries in all, counted once for each choice"
+        raise invalid(longest_field, problem)
 
 
 def _prompt_field(request: Request) -> str:
+    """Returns the name that errors use for the request's prompt."""
     return "messages" if isinstance(request.prompts[0], Chat) else "prompt"
 
 
-def _first(asked: T | None, published: T | None, neutral: T) -> T:
-    return asked if asked is not None else published if published is not None else neutral
+def _with_default(requested: T | None, model_default: T | None, fallback: T) -> T:
+    if requested is not None:
+        return requested
+    if model_default is not None:
+        return model_default
+    return fallback

@@ -1,51 +1,60 @@
-"""Tokenizes a text for a context of limited length, at a cost that the context bounds however long the text is."""
+"""Tokenizes and truncates a prompt, at a cost that the context length bounds however long the text is."""
 
 from typing import NamedTuple
 
 from jaxserve.tokenizer.tokenizer import Tokenizer
 
 _BLOCK_CHARACTERS = 2**16
-_SLACK_TOKENS = 64  # Cutting a text in two adds fewer tokens than this, even within a special token.
-_USUAL_CHARACTERS_PER_TOKEN = 6  # A text that is no longer than this for each token allowed is tokenized at once.
+_SLACK_TOKENS = 64  # Splitting a text in two adds fewer tokens than this, even within a special token.
+# A text with at most this many characters for each token of the limit is tokenized whole, without counting first.
+_USUAL_CHARACTERS_PER_TOKEN = 6
 
 
 class PromptLimit(NamedTuple):
-    tokens: int
-    truncates: bool  # Otherwise a longer prompt is an error.
+    """The most tokens that a prompt may have, and what happens to a longer one."""
+
+    num_tokens: int
+    truncates: bool  # If false, a longer prompt is an error.
 
 
-class TooLong(Exception):
+class PromptTooLongError(Exception):
     """The text has more tokens than the limit. They were not all counted."""
 
 
 def encode_text(tokenizer: Tokenizer, text: str, *, add_bos: bool, limit: PromptLimit | None) -> list[int]:
-    if limit and (start := _start_of_enough(tokenizer, text, limit.tokens)) is not None:
-        if not limit.truncates:
-            raise TooLong
-        text = text[max(start - _BLOCK_CHARACTERS, 0) :]  # The tokens next to the cut may differ from the whole text's.
-    ids = tokenizer.encode(text, add_bos)
-    opening = tokenizer.opening_ids if add_bos else []
-    if opening and ids[: 2 * len(opening)] == opening * 2:  # A text that starts with BOS is given no second one.
-        ids = ids[len(opening) :]
-    return truncated(ids, limit, keep_first=len(opening))
+    """Returns the text's token ids. Of a text far over the limit, only the end is tokenized."""
+    if limit:
+        suffix_start = _find_suffix_over_limit(tokenizer, text, limit.num_tokens)
+        if suffix_start is not None:
+            if not limit.truncates:
+                raise PromptTooLongError
+            # One more block is kept, because the tokens next to the cut may differ from those of the whole text.
+            text = text[max(suffix_start - _BLOCK_CHARACTERS, 0) :]
+    token_ids = tokenizer.encode(text, add_bos)
+    bos_ids = tokenizer.bos_ids if add_bos else []
+    if bos_ids and token_ids[: 2 * len(bos_ids)] == bos_ids * 2:  # A text that starts with BOS gets no second one.
+        token_ids = token_ids[len(bos_ids) :]
+    return truncate(token_ids, limit, keep_first=len(bos_ids))
 
 
-def truncated(ids: list[int], limit: PromptLimit | None, *, keep_first: int = 0) -> list[int]:
-    if not (limit and limit.truncates and len(ids) > limit.tokens):
-        return ids
-    keep_first = min(keep_first, limit.tokens)
-    keep_last = limit.tokens - keep_first
-    return ids[:keep_first] + ids[len(ids) - keep_last :]
+def truncate(token_ids: list[int], limit: PromptLimit | None, *, keep_first: int = 0) -> list[int]:
+    """Returns the first `keep_first` ids and as many of the last as fit, if the limit asks for truncation."""
+    if limit is None or not limit.truncates or len(token_ids) <= limit.num_tokens:
+        return token_ids
+    keep_first = min(keep_first, limit.num_tokens)
+    keep_last = limit.num_tokens - keep_first
+    return token_ids[:keep_first] + token_ids[len(token_ids) - keep_last :]
 
 
-def _start_of_enough(tokenizer: Tokenizer, text: str, tokens: int) -> int | None:
-    """Returns a place from which the rest of a long text has more than so many tokens, if it finds one."""
-    if len(text) <= max(_USUAL_CHARACTERS_PER_TOKEN * tokens, _BLOCK_CHARACTERS):
+def _find_suffix_over_limit(tokenizer: Tokenizer, text: str, max_tokens: int) -> int | None:
+    """Returns an offset from which the rest of a long text surely has more than `max_tokens`, if it finds one."""
+    if len(text) <= max(_USUAL_CHARACTERS_PER_TOKEN * max_tokens, _BLOCK_CHARACTERS):
         return None
-    at_least = 0
+    lower_bound = 0
     for end in range(len(text), 0, -_BLOCK_CHARACTERS):
         start = max(end - _BLOCK_CHARACTERS, 0)
-        at_least += len(tokenizer.encode(text[start:end], False)) - _SLACK_TOKENS
-        if at_least > tokens:
+        block_ids = tokenizer.encode(text[start:end], False)
+        lower_bound += len(block_ids) - _SLACK_TOKENS
+        if lower_bound > max_tokens:
             return start
     return None

@@ -1,4 +1,4 @@
-"""All that the front end knows of the model: its shape, its tokenizer, its template and its defaults."""
+"""Opens all that the front end knows of the model: its config, tokenizer, chat template and sampling defaults."""
 
 import logging
 from dataclasses import dataclass
@@ -12,18 +12,20 @@ from jaxserve.checkpoint.configs import GenerationConfig, check_length, read_gen
 from jaxserve.checkpoint.open import Stored, expected_tensors, open_checked_tensors
 from jaxserve.checkpoint.orbax.reader import is_converted, read_manifest
 from jaxserve.checkpoint.tensors import weight_files
-from jaxserve.checkpoint.tokenizer_config import read_tokenizer_config
+from jaxserve.checkpoint.tokenizer_config import TokenizerConfig, read_tokenizer_config
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.chat_prompts import ChatPrompts
 from jaxserve.frontend.inputs.lora_registry import LoraRegistry
-from jaxserve.frontend.inputs.prompt_length import PromptLimit, encode_text, truncated
+from jaxserve.frontend.inputs.prompt_length import PromptLimit, encode_text, truncate
 from jaxserve.ipc.messages import Vocabulary
 from jaxserve.models.spec import ModelConfig
-from jaxserve.parsers.tools.grammar import Calling
+from jaxserve.parsers import reasoning
+from jaxserve.parsers.tools.call_format import ToolCallSettings
 from jaxserve.planning.memory import stages_of
-from jaxserve.tokenizer.chat_template import ChatTemplate, template_source
-from jaxserve.tokenizer.tokenizer import NO_TOKENIZER, Tokenizer, load_tokenizer
+from jaxserve.tokenizer.chat_template import ChatTemplate, read_template_source
+from jaxserve.tokenizer.loading import load_tokenizer
+from jaxserve.tokenizer.tokenizer import NO_TOKENIZER, Tokenizer
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.requests import Chat, CheckedPrompt, Request
@@ -33,46 +35,61 @@ log = logging.getLogger("jaxserve")
 
 @dataclass(frozen=True)
 class ServedModel:
+    """A checkpoint that has been found and checked. Only the engine reads its weights."""
+
     folder: Path
     tokenizer_folder: Path
-    tensors: Stored | None  # None if they are made up, or have not been downloaded.
+    tensors: Stored | None  # None with dummy weights, or if the weights have not been downloaded.
     model_config: ModelConfig
-    generation: GenerationConfig
+    generation_config: GenerationConfig
     tokenizer: Tokenizer
-    template: ChatPrompts | None
+    chat_prompts: ChatPrompts | None  # None if the model has no chat template.
     eos_ids: frozenset[int]
     adapters: LoraRegistry
 
-    def facts(self) -> dict[str, str]:
-        """What must be the same on every host."""
-        shape = asdict(self.model_config).items()  # Of which rank 0 decides what concerns adapters.
-        facts = {f"the model's {name}": str(value) for name, value in shape if not name.startswith("adapter_")}
+    @property
+    def vocab_size(self) -> int:
+        return self.model_config.vocab
+
+    def fingerprint(self) -> dict[str, str]:
+        """Returns what must be the same on every host, keyed by a description for error messages."""
+        fingerprint = {}
+        for name, value in asdict(self.model_config).items():
+            if not name.startswith("adapter_"):  # Rank 0 alone decides the LoRA settings.
+                fingerprint[f"the model's {name}"] = str(value)
         if self.tensors:
-            names = expected_tensors(self.model_config, self.tensors)
-            facts |= {f"the digest of the checkpoint's {name}": self.tensors.digest(name) for name in names}
-        return facts
+            for name in expected_tensors(self.model_config, self.tensors):
+                fingerprint[f"the digest of the checkpoint's {name}"] = self.tensors.digest(name)
+        return fingerprint
 
     @cached_property
     def vocabulary(self) -> Vocabulary:
-        pieces = [self.tokenizer.pieces.get(token, b"") for token in range(self.model_config.vocab)]
-        ends = sorted(token for token in self.eos_ids if 0 <= token < len(pieces) and self.tokenizer.pieces)
-        return Vocabulary(pieces, sorted(self.tokenizer.special_ids.union(ends)), ends)
+        """The tokens as grammars need them."""
+        vocab_size = self.vocab_size
+        pieces = [self.tokenizer.pieces.get(token, b"") for token in range(vocab_size)]
+        eos_ids = []
+        if self.tokenizer.pieces:
+            eos_ids = sorted(token for token in self.eos_ids if 0 <= token < vocab_size)
+        special_ids = sorted(self.tokenizer.special_ids.union(eos_ids))
+        return Vocabulary(pieces, special_ids, eos_ids)
 
-    def calling(self, request: Request, prompt: list[int]) -> Calling | None:
-        if not (self.template and request.options.tools):
+    def tool_call_settings(self, request: Request, prompt: list[int]) -> ToolCallSettings | None:
+        """Returns which tool calls the reply may or must make, or None if it makes none."""
+        if self.chat_prompts is None or not request.options.tools:
             return None
-        end = b"".join(self.tokenizer.pieces.get(token, b"") for token in prompt[-12:])
-        return self.template.tools.calling(request, thinking=end.rstrip().endswith(b"<think>"))
+        in_reasoning = reasoning.prompt_opens_block(prompt, self.tokenizer.pieces)
+        return self.chat_prompts.tools.call_settings(request, starts_in_reasoning=in_reasoning)
 
     def encode(self, prompt: CheckedPrompt, options: PromptOptions, limit: PromptLimit | None = None) -> list[int]:
+        """Returns the token ids of a chat, a text or a list of ids."""
         if options.tools and not isinstance(prompt, Chat):
             raise invalid("tools", "need chat messages, since it is the chat template that offers them")
         if isinstance(prompt, list):
-            return truncated(prompt, limit)
+            return truncate(prompt, limit)
         if isinstance(prompt, Chat):
-            if self.template is None:
+            if self.chat_prompts is None:
                 raise invalid("messages", "need a chat template, and the model has none: start with --chat-template")
-            text = self.template.render(prompt, options, self.tokenizer.escaper)
+            text = self.chat_prompts.render(prompt, options, self.tokenizer.escaper)
             add_bos = bool(options.add_special_tokens)
         else:
             text = self.tokenizer.escaper.escape(prompt) if options.split_special_tokens else prompt
@@ -81,60 +98,93 @@ class ServedModel:
 
 
 def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
-    """Finds every mistake that the small files can show before it downloads the weights, and reads none of those."""
-    files = hub.MODEL_FILES + (hub.TOKENIZER_FILES if _has_own_tokenizer(config) else ())
+    """Finds and checks the model. Every mistake that the small files can show is found before weights are fetched."""
+    files = hub.MODEL_FILES + (hub.TOKENIZER_FILES if _uses_models_tokenizer(config) else ())
     needed_weights = weight_files if config.load_format != "dummy" else lambda _: []
     source = hub.locate(config.model, config.revision, config.download_dir, files, needed_weights)
     return _open_source(config, source, download_weights=download_weights)
 
 
-def _has_own_tokenizer(config: Config) -> bool:
-    return config.tokenizer in (None, config.model)
-
-
 def _open_source(config: Config, source: hub.Source, *, download_weights: bool) -> ServedModel:
     if is_converted(source.folder):
-        read_manifest(source.folder)  # Its other files may be missing, or mean something else in a newer format.
-    model_config, generation = read_model_config(source.folder, config), read_generation(source.folder)
-    if config.generation_config == "vllm":
-        generation = GenerationConfig(eos_token_id=generation.eos_token_id)
-    if defaults := {
-        name: value for name, value in asdict(generation).items() if value is not None and name != "eos_token_id"
-    }:
-        log.info("generation_config.json sets these defaults (--generation-config vllm turns them off): %s", defaults)
+        # The manifest is checked first: the other files may be missing, or mean something else in a newer format.
+        read_manifest(source.folder)
+    model_config = read_model_config(source.folder, config)
+    generation_config = _read_generation_config(config, source.folder)
     check_length(model_config, config.max_model_len)
-    stages_of(config, model_config)
+    stages_of(config, model_config)  # This refuses more pipeline stages than there are layers.
 
-    folder = (
-        source.folder
-        if _has_own_tokenizer(config)
-        else hub.locate(str(config.tokenizer), None, config.download_dir, hub.TOKENIZER_FILES).folder
-    )
-    about = read_tokenizer_config(folder)
-    sources = {"default": template_source(config.chat_template)} if config.chat_template else about.templates
-    template = None
-    if sources.get("default"):
-        own = ChatTemplate(sources["default"], about.named_tokens, sources.get("tool_use"))
-        template = ChatPrompts(own, config.tool_call_parser)
-    template_text = template.template_text() if template else ""
-    tokenizer = load_tokenizer(folder, about, template_text, prefer_slow=config.tokenizer_mode == "slow")
-    if tokenizer is None:
-        if config.load_format != "dummy" or config.tokenizer:
-            problem = f"{folder} has neither tokenizer.json nor tokenizer.model"
-            raise StartupError(problem, "--tokenizer, with an id or a folder that has one")
-        log.warning("%s has no tokenizer, so prompts must be token ids and replies have no text", folder)
-        tokenizer = NO_TOKENIZER
-    eos_ids = {*generation.eos_ids, tokenizer.special.get(about.named_tokens.get("eos_token", ""))}
+    tokenizer_folder = source.folder
+    if not _uses_models_tokenizer(config):
+        tokenizer_folder = hub.locate(str(config.tokenizer), None, config.download_dir, hub.TOKENIZER_FILES).folder
+    tokenizer_config = read_tokenizer_config(tokenizer_folder)
+    chat_prompts = _open_chat_prompts(config, tokenizer_config)
+    tokenizer = _open_tokenizer(config, tokenizer_folder, tokenizer_config, chat_prompts)
 
-    tensors, adapters = None, LoraRegistry(config, model_config)
+    eos_ids = set(generation_config.eos_ids)
+    eos_token = tokenizer_config.named_tokens.get("eos_token", "")
+    if eos_token in tokenizer.special:
+        eos_ids.add(tokenizer.special[eos_token])
+
+    adapters = LoraRegistry(config, model_config)
+
+    tensors = None
     if config.load_format == "dummy":
         log.warning("--load-format dummy: the weights are made up, so replies are noise")
     elif download_weights or not source.download_weights:
-        complete = source.download_weights() if source.download_weights else source.folder
-        if complete != source.folder:  # An older commit steps in, whose config and tokenizer may differ too.
-            return _open_source(config, hub.Source(complete), download_weights=download_weights)
+        weights_folder = source.download_weights() if source.download_weights else source.folder
+        if weights_folder != source.folder:
+            # The download fell back to an older cached commit, whose config and tokenizer may differ too.
+            return _open_source(config, hub.Source(weights_folder), download_weights=download_weights)
         tensors, model_config = open_checked_tensors(source.folder, model_config)
-    known_eos = frozenset(token for token in eos_ids if token is not None)
+
     return ServedModel(
-        source.folder, folder, tensors, model_config, generation, tokenizer, template, known_eos, adapters
+        folder=source.folder,
+        tokenizer_folder=tokenizer_folder,
+        tensors=tensors,
+        model_config=model_config,
+        generation_config=generation_config,
+        tokenizer=tokenizer,
+        chat_prompts=chat_prompts,
+        eos_ids=frozenset(eos_ids),
+        adapters=adapters,
     )
+
+
+def _uses_models_tokenizer(config: Config) -> bool:
+    return config.tokenizer in (None, config.model)
+
+
+def _read_generation_config(config: Config, folder: Path) -> GenerationConfig:
+    generation_config = read_generation(folder)
+    if config.generation_config == "vllm":
+        return GenerationConfig(eos_token_id=generation_config.eos_token_id)
+    defaults = {name: value for name, value in asdict(generation_config).items() if value is not None}
+    defaults.pop("eos_token_id", None)
+    if defaults:
+        log.info("generation_config.json sets these defaults (--generation-config vllm turns them off): %s", defaults)
+    return generation_config
+
+
+def _open_chat_prompts(config: Config, tokenizer_config: TokenizerConfig) -> ChatPrompts | None:
+    sources = tokenizer_config.templates
+    if config.chat_template:
+        sources = {"default": read_template_source(config.chat_template)}
+    if not sources.get("default"):
+        return None
+    template = ChatTemplate(sources["default"], tokenizer_config.named_tokens, sources.get("tool_use"))
+    return ChatPrompts(template, config.tool_call_parser)
+
+
+def _open_tokenizer(
+    config: Config, folder: Path, tokenizer_config: TokenizerConfig, chat_prompts: ChatPrompts | None
+) -> Tokenizer:
+    template_text = chat_prompts.template_text() if chat_prompts else ""
+    tokenizer = load_tokenizer(folder, tokenizer_config, template_text, prefer_slow=config.tokenizer_mode == "slow")
+    if tokenizer is not None:
+        return tokenizer
+    if config.load_format != "dummy" or config.tokenizer:
+        problem = f"{folder} has neither tokenizer.json nor tokenizer.model"
+        raise StartupError(problem, "--tokenizer, with an id or a folder that has one")
+    log.warning("%s has no tokenizer, so prompts must be token ids and replies have no text", folder)
+    return NO_TOKENIZER

@@ -1,10 +1,8 @@
-"""A request being answered: the streams of all its prompts and choices, read as one sequence of chunks."""
+"""Merges the choices of one request into the sequence of chunks that an API reads."""
 
 import asyncio
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import partial
 from typing import Self
 
 import msgspec
@@ -18,142 +16,218 @@ from jaxserve_client.errors import JaxserveError
 from jaxserve_client.keywords import SamplingParams
 from jaxserve_client.replies import Chunk, Logprob, Usage
 
-KEEP_ALIVE = Chunk("", [])  # Stands in for tokens while there are none, so that proxies keep the connection.
+KEEP_ALIVE = Chunk("", [])  # This is sent while there are no tokens, so that proxies keep the connection open.
 
 
 @dataclass
-class _Prompt:
-    first_index: int
-    streams: Sequence[ChoiceStream]
-    scores: list[TokenLogprobs] = field(default_factory=list)
-    logprobs: list[Logprob] | None = None  # Made from the scores once, for all of its choices.
+class _PromptChoices:
+    """The choices of one prompt, and the prompt logprobs that they share."""
+
+    first_index: int  # The index of its first choice in the reply.
+    choices: Sequence[ChoiceStream]
+    engine_logprobs: list[TokenLogprobs] = field(default_factory=list)
+    client_logprobs: list[Logprob] | None = None  # Converted from those once, for all of the choices.
 
 
 class RequestStream:
-    """Choice c of prompt p has the index p * n + c."""
+    """An async iterator over the chunks of one request. Choice c of prompt p has the index p * n + c."""
 
     def __init__(
         self,
         request_id: str,
-        streams: Sequence[Sequence[ChoiceStream]],
+        choices_by_prompt: Sequence[Sequence[ChoiceStream]],
         params: SamplingParams,
         tokenizer: Tokenizer,
-        waker: WriteScheduler,
-        model: str | None = None,
-        adapter: LoraAdapter | None = None,
+        write_scheduler: WriteScheduler,
+        model_name: str | None = None,
+        lora: LoraAdapter | None = None,
         vocabulary: Vocabulary | None = None,
     ) -> None:
-        self.model, self.adapter, self.vocabulary = model, adapter, vocabulary  # The last only with a grammar.
-        self.id, self._params, self._pieces = request_id, params, tokenizer.pieces
+        self.id = request_id
         self.tokenizer = tokenizer
-        self.prompts = [group[0].prompt for group in streams]
-        self.streams = [stream for group in streams for stream in group]
-        groups = [_Prompt(index * params.n, group) for index, group in enumerate(streams)]
-        self._places = {stream: (group, choice) for group in groups for choice, stream in enumerate(group.streams)}
-        self._prompt_tokens, self._cached_tokens = sum(map(len, self.prompts)), 0
-        self._completion_tokens = sum(len(stream.tokens) for stream in self.streams)  # A resumed request has some.
-        self._readable: dict[ChoiceStream, int] = {}  # With each one's index.
-        self._turn = 0  # Chunks that the reader may take before it waits for the waker again.
-        self._unfinished = len(streams) * params.n
-        self._changed, self._wake = asyncio.Event(), waker.wake
-        self._unread_ticks, self._nudged = 0, False
+        self.model_name = model_name
+        self.lora = lora
+        self.vocabulary = vocabulary  # Only a request with a grammar has it.
         self.error: JaxserveError | None = None
+        self._params = params
+        self._pieces = tokenizer.pieces
+
+        self.prompts: list[list[int]] = []
+        self.choices: list[ChoiceStream] = []
+        # For each choice: its prompt, and its position among that prompt's choices.
+        self._positions: dict[ChoiceStream, tuple[_PromptChoices, int]] = {}
+        for prompt_index, choices in enumerate(choices_by_prompt):
+            self.prompts.append(choices[0].prompt)
+            self.choices += choices
+            prompt = _PromptChoices(first_index=prompt_index * params.n, choices=choices)
+            for position, choice in enumerate(choices):
+                self._positions[choice] = (prompt, position)
+
+        self._num_prompt_tokens = sum(map(len, self.prompts))
+        self._num_cached_tokens = 0
+        # A resumed request starts with some output.
+        self._num_completion_tokens = sum(len(choice.tokens) for choice in self.choices)
+        self._num_unfinished = len(self.prompts) * params.n  # Choices whose last chunk has not been read.
+
+        self._readable: dict[ChoiceStream, int] = {}  # The choices with unread output, and their indexes.
+        self._wakeup = asyncio.Event()
+        self._schedule_wakeup = write_scheduler.wake
+        self._chunk_budget = 0  # How many chunks the reader may take before it waits to be woken again.
+        self._ticks_since_read = 0
+        self._keep_alive_due = False
 
     @property
     def usage(self) -> Usage:
-        """Counts the tokens that have been read, and those of choices that `best_of` dropped."""
-        return Usage(self._prompt_tokens, self._completion_tokens, self._cached_tokens)
+        """The token counts so far. They cover what has been read, and the choices that `best_of` dropped."""
+        return Usage(self._num_prompt_tokens, self._num_completion_tokens, self._num_cached_tokens)
+
+    # The engine client calls these.
+
+    def engine_request(self, choice: ChoiceStream) -> EngineRequest:
+        """Returns what to send to the engine for one choice.
+
+        Only a prompt's first unfinished choice asks for the prompt logprobs. It has run the whole prompt before any
+        other choice has a token.
+        """
+        engine_request = choice.engine_request()
+        if self._params.prompt_logprobs is None:
+            return engine_request
+        prompt, _ = self._positions[choice]
+        first_unfinished = next(other for other in prompt.choices if not other.finish_reason)
+        if choice is not first_unfinished:
+            return engine_request
+        return msgspec.structs.replace(
+            engine_request, prompt_logprobs=self._params.prompt_logprobs, scored=len(prompt.engine_logprobs)
+        )
+
+    def on_first_step(self, choice: ChoiceStream, num_cached_tokens: int) -> None:
+        _, position = self._positions[choice]
+        if position == 0:  # The other choices' cache hits are only the prompt that the first has just computed.
+            self._num_cached_tokens += num_cached_tokens
+
+    def on_prompt_logprobs(self, choice: ChoiceStream, logprobs: list[TokenLogprobs]) -> None:
+        prompt, _ = self._positions[choice]
+        prompt.engine_logprobs += logprobs
+
+    def on_update(self, choice: ChoiceStream) -> None:
+        """Wakes the reader for a choice that has a new token or has finished."""
+        prompt, position = self._positions[choice]
+        if len(prompt.choices) == self._params.n:
+            self._readable[choice] = prompt.first_index + position
+        elif choice.finish_reason and all(other.finish_reason for other in prompt.choices):
+            self._select_best_of(prompt)
+        self._schedule_wakeup(self._wakeup)
+
+    def _select_best_of(self, prompt: _PromptChoices) -> None:
+        """Makes the `n` most likely of a prompt's `best_of` finished choices readable."""
+        ranked = sorted(prompt.choices, key=_cumulative_logprob, reverse=True)
+        for rank, choice in enumerate(ranked):
+            if rank < self._params.n:
+                self._readable[choice] = prompt.first_index + rank
+            else:
+                self._num_completion_tokens += len(choice.tokens)
+
+    def fail(self, error: JaxserveError) -> None:
+        if self.error is None:
+            self.error = error
+        self._wakeup.set()
+
+    # Admission calls these, for a request that streams to its client.
+
+    def tick(self) -> None:
+        """Schedules a keep-alive if the reader has taken nothing since the previous tick."""
+        self._ticks_since_read += 1
+        if self._ticks_since_read > 1:
+            self._keep_alive_due = True
+            self._schedule_wakeup(self._wakeup, urgent=False)
 
     @property
     def stalled(self) -> bool:
-        """Whether the engine has done its part, and the reader has stopped taking what is left."""
-        return self._unread_ticks > 1 and bool(self.error or all(stream.finish_reason for stream in self.streams))
+        """Whether the engine is done with the request, and the reader has stopped taking what is left."""
+        if self._ticks_since_read <= 1:
+            return False
+        return self.error is not None or all(choice.finish_reason for choice in self.choices)
 
-    def tick(self) -> None:
-        """A reader that has had nothing since the last tick gets KEEP_ALIVE."""
-        self._unread_ticks += 1
-        if self._unread_ticks > 1:
-            self._nudged = True
-            self._wake(self._changed, urgent=False)
-
-    def order(self, stream: ChoiceStream) -> EngineRequest:
-        """The prompt's scores are asked of its first open choice, which is through it before any other has a token."""
-        prompt, wanted = self._places[stream][0], self._params.prompt_logprobs
-        if wanted is None or stream is not next(each for each in prompt.streams if not each.finish_reason):
-            return stream.order
-        return msgspec.structs.replace(stream.order, prompt_logprobs=wanted, scored=len(prompt.scores))
-
-    def on_start(self, stream: ChoiceStream, cached_tokens: int) -> None:
-        if self._places[stream][1] == 0:  # The other choices find the prompt that the first has just computed.
-            self._cached_tokens += cached_tokens
-
-    def on_prompt_scores(self, stream: ChoiceStream, scores: list[TokenLogprobs]) -> None:
-        self._places[stream][0].scores += scores
-
-    def on_change(self, stream: ChoiceStream) -> None:
-        prompt, choice = self._places[stream]
-        if len(prompt.streams) == self._params.n:
-            self._readable[stream] = prompt.first_index + choice
-        elif stream.finish_reason and all(each.finish_reason for each in prompt.streams):
-            ranked = sorted(prompt.streams, key=lambda each: -sum(score.logprob for score in each.scores))
-            self._readable |= zip(ranked[: self._params.n], itertools.count(prompt.first_index))
-            self._completion_tokens += sum(len(dropped.tokens) for dropped in ranked[self._params.n :])
-        self._wake(self._changed)
-
-    def fail(self, error: JaxserveError) -> None:
-        self.error = self.error or error
-        self._changed.set()
+    # The API reads the chunks.
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Chunk:
-        """An error comes after the tokens that were made before it."""
-        if not self._unfinished:
+        """Returns the next chunk. An error is raised only after the tokens that were generated before it."""
+        if not self._num_unfinished:
             raise StopAsyncIteration
-        while not self._turn:
+        while not self._chunk_budget:
             if self._readable:
-                self._wake(self._changed)
+                self._schedule_wakeup(self._wakeup)
             elif self.error:
                 raise self.error
-            elif self._nudged:
-                self._unread_ticks, self._nudged = 0, False
+            elif self._keep_alive_due:
+                self._ticks_since_read = 0
+                self._keep_alive_due = False
                 return KEEP_ALIVE
-            self._changed.clear()
-            await self._changed.wait()
-            self._turn = len(self._readable)
-        self._turn -= 1
-        self._unread_ticks, self._nudged = 0, False
-        stream = next(iter(self._readable))
-        index, first = self._readable.pop(stream), stream.unopened
-        text, tokens, scores, calls = stream.take()
-        self._completion_tokens += len(tokens)
-        self._unfinished -= bool(stream.finish_reason)
-        ending = stream.finish_reason, stream.stop_reason, self.usage if stream.finish_reason else None
-        logprobs = prompt_logprobs = None
+            self._wakeup.clear()
+            await self._wakeup.wait()
+            self._chunk_budget = len(self._readable)
+        self._chunk_budget -= 1
+        self._ticks_since_read = 0
+        self._keep_alive_due = False
+
+        choice = next(iter(self._readable))
+        index = self._readable.pop(choice)
+        is_first_chunk = choice.num_tokens_read == 0
+        text, tokens, engine_logprobs, tool_calls = choice.take()
+        self._num_completion_tokens += len(tokens)
+
+        # These are read before any await, during which the choice may get more tokens and finish.
+        finish_reason = choice.finish_reason
+        stop_reason = choice.stop_reason
+        usage = None
+        if finish_reason:
+            self._num_unfinished -= 1
+            usage = self.usage
+
+        logprobs = None
         if self._params.logprobs is not None:
-            logprobs = await self._described(tokens, scores)
-        if self._params.prompt_logprobs is not None and first:
-            prompt_logprobs = await self._prompt_logprobs(stream)
-        return Chunk(text, tokens, *ending, index, logprobs or None, prompt_logprobs, calls)
+            logprobs = await self._convert_logprobs(tokens, engine_logprobs)
+        prompt_logprobs = None
+        if self._params.prompt_logprobs is not None and is_first_chunk:
+            prompt_logprobs = await self._prompt_logprobs(choice)
+        return Chunk(
+            text, tokens, finish_reason, stop_reason, usage, index, logprobs or None, prompt_logprobs, tool_calls
+        )
 
-    async def _prompt_logprobs(self, stream: ChoiceStream) -> list[Logprob]:
-        prompt, _ = self._places[stream]
-        if prompt.logprobs is None:
-            first = Logprob(stream.prompt[0], self._pieces.get(stream.prompt[0], b""), None, 0)
-            prompt.logprobs = [first, *await self._described(stream.prompt[1:], prompt.scores)]
-        return prompt.logprobs
+    async def _prompt_logprobs(self, choice: ChoiceStream) -> list[Logprob]:
+        prompt, _ = self._positions[choice]
+        if prompt.client_logprobs is None:
+            first_token = choice.prompt[0]  # Nothing comes before it, so it has no logprob.
+            first = Logprob(first_token, self._pieces.get(first_token, b""), None, 0)
+            rest = await self._convert_logprobs(choice.prompt[1:], prompt.engine_logprobs)
+            prompt.client_logprobs = [first, *rest]
+        return prompt.client_logprobs
 
-    async def _described(self, tokens: list[int], scores: list[TokenLogprobs]) -> list[Logprob]:
-        size = len(scores) and len(scores) * (1 + len(scores[0].top_ids))
-        return await off_loop_if_long(size, partial(list, map(self._logprob, tokens, scores)))
+    async def _convert_logprobs(self, tokens: list[int], logprobs: list[TokenLogprobs]) -> list[Logprob]:
+        """Converts the engine's logprobs to the client's type, which also has each token's bytes."""
+        if not logprobs:
+            return []
+        num_entries = len(logprobs) * (1 + len(logprobs[0].top_ids))
+        return await off_loop_if_long(num_entries, lambda: list(map(self._convert_logprob, tokens, logprobs)))
 
-    def _logprob(self, token: int, score: TokenLogprobs) -> Logprob:
-        best = enumerate(zip(score.top_ids, score.top_logprobs, strict=True), 1)
-        top = tuple(Logprob(other, self._pieces.get(other, b""), logprob, rank) for rank, (other, logprob) in best)
-        return Logprob(token, self._pieces.get(token, b""), score.logprob, score.rank, top)
+    def _convert_logprob(self, token: int, logprobs: TokenLogprobs) -> Logprob:
+        top = []
+        for rank, (top_id, logprob) in enumerate(zip(logprobs.top_ids, logprobs.top_logprobs, strict=True), 1):
+            top.append(Logprob(top_id, self._pieces.get(top_id, b""), logprob, rank))
+        return Logprob(token, self._pieces.get(token, b""), logprobs.logprob, logprobs.rank, tuple(top))
+
+
+def _cumulative_logprob(choice: ChoiceStream) -> float:
+    return sum(entry.logprob for entry in choice.logprobs)
 
 
 def count_logprobs(chunk: Chunk) -> int:
-    """What writing a chunk out mostly costs."""
-    return sum(len(each) * (1 + len(each[-1].top)) for each in (chunk.logprobs, chunk.prompt_logprobs) if each)
+    """Returns the number of logprob entries in a chunk, which are most of the cost of serializing it."""
+    num_entries = 0
+    for logprobs in (chunk.logprobs, chunk.prompt_logprobs):
+        if logprobs:
+            num_entries += len(logprobs) * (1 + len(logprobs[-1].top))
+    return num_entries

@@ -1,33 +1,46 @@
-"""Wakes the readers of streams a few at a time, so that a new request never waits behind a write to every one of them.
+"""Wakes the readers of streams a few at a time, so that a new request never waits behind a write to every stream.
 
-Tokens that come while a reader waits its turn are merged.
+Tokens that arrive while a reader waits to be woken are merged into one chunk.
 """
 
 import asyncio
 from collections import OrderedDict
 
-_AT_ONCE = 24  # Writes that are made together share their system calls, and the wake-ups of other threads.
+_BATCH_SIZE = 24  # Writes that are made together share their system calls, and the wake-ups of other threads.
+_KEEP_ALIVE_SHARE = _BATCH_SIZE // 4  # Keep-alives get only this much of a batch while tokens wait.
 
 
 class WriteScheduler:
-    def __init__(self, passes_each: float = 0) -> None:
-        """After waking some, it lets the event loop make `passes_each` passes for each of them."""
-        self._passes_each, self._rest = passes_each, 0.0
-        self._urgent, self._idle = OrderedDict[asyncio.Event, None](), OrderedDict[asyncio.Event, None]()
+    """Sets the readers' events in batches, in the order in which they were queued."""
+
+    def __init__(self, pause_per_write: float = 0) -> None:
+        """After each batch, the scheduler pauses for `pause_per_write` iterations of the event loop for each write."""
+        self._pause_per_write = pause_per_write
+        self._pause_left = 0.0
+        # These two are ordered sets.
+        self._urgent: OrderedDict[asyncio.Event, None] = OrderedDict()
+        self._keep_alives: OrderedDict[asyncio.Event, None] = OrderedDict()
 
     def wake(self, event: asyncio.Event, *, urgent: bool = True) -> None:
-        """The keep-alives of a long queue are not urgent, and get only one turn in four while others wait."""
-        if not (self._urgent or self._idle):
-            asyncio.get_running_loop().call_soon(self._pass)
-        (self._urgent if urgent else self._idle)[event] = None
+        """Queues an event to be set. Keep-alives are not urgent, since a long queue of requests has many of them."""
+        if not (self._urgent or self._keep_alives):
+            asyncio.get_running_loop().call_soon(self._run_once)
+        queue = self._urgent if urgent else self._keep_alives
+        queue[event] = None
 
-    def _pass(self) -> None:
-        self._rest -= 1
-        if self._rest <= 0:
-            idle = min(len(self._idle), max(_AT_ONCE // 4, _AT_ONCE - len(self._urgent)))
-            urgent = min(len(self._urgent), _AT_ONCE - idle)
-            for line in [self._urgent] * urgent + [self._idle] * idle:
-                line.popitem(last=False)[0].set()
-            self._rest = (urgent + idle) * self._passes_each
-        if self._urgent or self._idle:
-            asyncio.get_running_loop().call_soon(self._pass)
+    def _run_once(self) -> None:
+        """Runs in each iteration of the event loop while any event is queued."""
+        self._pause_left -= 1
+        if self._pause_left <= 0:
+            keep_alive_room = max(_KEEP_ALIVE_SHARE, _BATCH_SIZE - len(self._urgent))
+            num_keep_alives = min(len(self._keep_alives), keep_alive_room)
+            num_urgent = min(len(self._urgent), _BATCH_SIZE - num_keep_alives)
+            for _ in range(num_urgent):
+                event, _ = self._urgent.popitem(last=False)
+                event.set()
+            for _ in range(num_keep_alives):
+                event, _ = self._keep_alives.popitem(last=False)
+                event.set()
+            self._pause_left = (num_urgent + num_keep_alives) * self._pause_per_write
+        if self._urgent or self._keep_alives:
+            asyncio.get_running_loop().call_soon(self._run_once)

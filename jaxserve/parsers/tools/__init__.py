@@ -1,1 +1,1 @@
-"""Tool calls: how each family of models writes them, in prompts, in grammars and in replies."""
+"""Handles tool calls in prompts, in grammars and in replies. `registry.py` says how to add a format."""

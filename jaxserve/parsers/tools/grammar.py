@@ -1,84 +1,148 @@
-"""The calls that one request may or must make, and the grammar that holds its reply to them and to its structure."""
+"""Builds the grammar that constrains a reply to its tools' schemas and to its structured output."""
 
 import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 
-from jaxserve.grammars.spec import GrammarSpec, Part
-from jaxserve.parsers.tools.registry import MARKS, PYTHON_TAG, CallFormat
+from jaxserve.grammars.spec import GrammarPart, GrammarSpec
+from jaxserve.parsers import reasoning
+from jaxserve.parsers.tools.call_format import CallFormat, ToolCallSettings
+from jaxserve.parsers.tools.registry import MARKER_TOKENS
 from jaxserve_client.checks import invalid
 from jaxserve_client.structures import ANY_OBJECT, Structure
-from jaxserve_client.tools import Tool
+
+_MARKER_SPLITTER = re.compile("(" + "|".join(map(re.escape, MARKER_TOKENS)) + ")")
 
 
-@dataclass(frozen=True)
-class Calling:
-    format: CallFormat
-    tools: Mapping[int, Tool]  # By their place in the request.
-    forced: bool
-    several: bool
-    shaped: bool = False  # The reply is either calls or JSON.
-    thinking: bool = False  # The prompt has opened a <think> block.
-
-
-def outline(structure: Structure | None, calling: Calling | None, special: Mapping[str, int]) -> GrammarSpec | None:
-    """None if the reply is free. A forced call leaves no text for a structure to shape."""
-    text = structure and Part(
-        structure.kind, structure.text, structure.field, structure.whitespace, "throughout" if structure.closed else ""
-    )
-    if not calling or not (calling.forced or text or any(tool.strict for tool in calling.tools.values())):
-        return GrammarSpec((text,)) if text else None
-
-    def literal(words: str) -> str:
-        pieces = filter(None, re.split(f"({'|'.join(map(re.escape, MARKS))})", words))
-        return " ".join(
-            f"<[{special[each]}]>" if each in MARKS and each in special else json.dumps(each) for each in pieces
+def build_grammar_spec(
+    structure: Structure | None, tool_settings: ToolCallSettings | None, special_tokens: Mapping[str, int]
+) -> GrammarSpec | None:
+    """Returns the grammar for a request's reply, or None if the reply is unconstrained."""
+    structured_part = None
+    if structure:
+        structured_part = GrammarPart(
+            kind=structure.kind,
+            text=structure.text,
+            field=structure.field,
+            whitespace=structure.whitespace,
+            closed="throughout" if structure.closed else "",
         )
+    if tool_settings:
+        has_strict_tool = any(tool.strict for tool in tool_settings.tools.values())
+        if tool_settings.forced or has_strict_tool or structured_part:
+            return _spec_with_calls(tool_settings, structured_part, special_tokens)
+    if structured_part:
+        return GrammarSpec((structured_part,))
+    return None
 
-    form, parts, calls = calling.format, list[Part](), list[str]()
-    for index, tool in calling.tools.items():
-        schema = tool.parameters if calling.forced or tool.strict else ANY_OBJECT
-        calls.append(f"{literal(tool.name + form.between)} part_{len(parts)} {literal(form.after)}")
-        parts.append(Part("json", schema, f"tools[{index}].function.parameters", closed="arguments"))
-    more = f"({literal(form.separator + form.before)} call)*" if calling.several and form.several else ""
-    marker, lead = literal(form.marker), literal((form.opening + form.before).removeprefix(form.marker))
-    rules = [f"calls: {lead} call {more} {literal(form.closing)}", f"call: {' | '.join(calls)}"]
-    tag = f"<[{special[PYTHON_TAG]}]>" if PYTHON_TAG in special else ""
 
-    if calling.forced:
+def _spec_with_calls(
+    settings: ToolCallSettings, structured_part: GrammarPart | None, special_tokens: Mapping[str, int]
+) -> GrammarSpec:
+    call_format = settings.format
+    parts = _argument_parts(settings)
+    rules = _call_rules(settings, special_tokens)
+    marker = _literal(call_format.marker, special_tokens)
+    optional_marker = ""
+    if call_format.optional_marker in special_tokens:
+        optional_marker = _token(special_tokens[call_format.optional_marker])
+
+    if settings.forced:  # A forced call leaves no text for a structured output to constrain.
         rules.append(f"start: {marker} calls")
-    elif text and text.kind != "json":
-        raise invalid(text.field, "cannot be given with tools that may be called; only JSON can")
-    elif text:
-        if not (marker or tag):  # Both would start with a brace, so a token has to say which of them it is.
-            raise invalid(text.field, f"cannot be given with tools that may be called: the model has no {PYTHON_TAG}")
-        rules.append(f"start: part_{len(parts)} | {marker or tag} calls")
-        parts.append(text)
-    elif not form.marker:
-        rules += [
-            f"start: TEXT | {tag and f'{tag}?'} calls",
-            rf"TEXT: /\s*[^\s{{](?s:.*)/ & ~({_starting(PYTHON_TAG)})",
-        ]
+    elif structured_part:
+        problem = "cannot be given with tools that may be called"
+        if structured_part.kind != "json":
+            raise invalid(structured_part.field, f"{problem}; only JSON can")
+        if not (marker or optional_marker):  # Calls and JSON both start with a brace, so a token must tell them apart.
+            raise invalid(structured_part.field, f"{problem}: the model has no {call_format.optional_marker}")
+        rules.append(f"start: part_{len(parts)} | {marker or optional_marker} calls")
+        parts.append(structured_part)
+    elif call_format.marker:
+        marker_token = marker if call_format.marker in special_tokens else None
+        rules += _text_then_calls(call_format.marker, marker_token, starts_in_reasoning=settings.starts_in_reasoning)
     else:
-        token = marker if form.marker in special else None
-        rules += _text_then_calls(form.marker, token, thinking=calling.thinking)
+        rules += _text_or_calls(call_format, optional_marker)
     return GrammarSpec(tuple(parts), "\n".join(rules))
 
 
-def _starting(words: str) -> str:
-    return rf"/[ \t\r\n]*/ {json.dumps(words)} /(?s:.*)/"
+def _argument_parts(settings: ToolCallSettings) -> list[GrammarPart]:
+    """Returns a part for the arguments of each tool. Only a forced or strict tool has its schema enforced."""
+    parts = []
+    for index, tool in settings.tools.items():
+        schema = tool.parameters if settings.forced or tool.strict else ANY_OBJECT
+        parts.append(GrammarPart("json", schema, f"tools[{index}].function.parameters", closed="arguments"))
+    return parts
 
 
-def _text_then_calls(marker: str, token: str | None, *, thinking: bool) -> list[str]:
-    """Where the parser would see a call begin, one must follow: at the marker, even spelt out, but not in thought."""
-    lead, thought = f"ANY {json.dumps(marker)}", "ANY" if thinking else _starting("<think>")
-    free = f"ANY ({token} calls)?" if token else "ANY"
+def _call_rules(settings: ToolCallSettings, special_tokens: Mapping[str, int]) -> list[str]:
+    """Returns the rules `calls`, for all that follows the marker, and `call`, for one call from its name on."""
+    call_format = settings.format
+
+    def literal(text: str) -> str:
+        return _literal(text, special_tokens)
+
+    alternatives = []
+    for part_index, tool in enumerate(settings.tools.values()):
+        name = literal(tool.name + call_format.before_arguments)
+        alternatives.append(f"{name} part_{part_index} {literal(call_format.after_arguments)}")
+
+    before_first_name = (call_format.opening + call_format.before_name).removeprefix(call_format.marker)
+    more_calls = ""
+    if settings.parallel and call_format.parallel_calls:
+        more_calls = f"({literal(call_format.separator + call_format.before_name)} call)*"
     return [
-        f"start: thought reply | {'ANY' if thinking else f'{free} | first_lead calls'}",
-        f"reply: {free} | lead calls",
-        f'thought[lazy]: {thought} "</think>"',
-        f"first_lead[lazy]: ({lead}) & ~({_starting('<think>')})",
-        f"lead[lazy]: {lead}",
+        f"calls: {literal(before_first_name)} call {more_calls} {literal(call_format.closing)}",
+        "call: " + " | ".join(alternatives),
+    ]
+
+
+def _text_or_calls(call_format: CallFormat, optional_marker_token: str) -> list[str]:
+    """Returns the start rule for a format with no marker. A reply that starts like a call must be calls."""
+    before_calls = f"{optional_marker_token}?" if optional_marker_token else ""
+    text = r"/\s*[^\s{](?s:.*)/"
+    if call_format.optional_marker:
+        text += f" & ~({_text_starting_with(call_format.optional_marker)})"
+    return [f"start: TEXT | {before_calls} calls", f"TEXT: {text}"]
+
+
+def _text_then_calls(marker: str, marker_token: str | None, *, starts_in_reasoning: bool) -> list[str]:
+    """Returns the start rule for free text, in which calls must follow wherever the parser would see them begin.
+
+    That is at the marker, whether it is a special token or is spelt out, but never inside a leading reasoning block.
+    """
+    free_text = f"ANY ({marker_token} calls)?" if marker_token else "ANY"
+    up_to_marker = f"ANY {json.dumps(marker)}"
+    opens_reasoning = _text_starting_with(reasoning.START_TAG)
+    if starts_in_reasoning:
+        reasoning_text = "ANY"
+        without_closed_reasoning = "ANY"
+    else:
+        reasoning_text = opens_reasoning
+        without_closed_reasoning = f"{free_text} | first_lead calls"
+    return [
+        f"start: thought reply | {without_closed_reasoning}",
+        f"reply: {free_text} | lead calls",
+        f"thought[lazy]: {reasoning_text} {json.dumps(reasoning.END_TAG)}",
+        f"first_lead[lazy]: ({up_to_marker}) & ~({opens_reasoning})",
+        f"lead[lazy]: {up_to_marker}",
         "ANY: /(?s:.*)/",
     ]
+
+
+def _text_starting_with(prefix: str) -> str:
+    return rf"/[ \t\r\n]*/ {json.dumps(prefix)} /(?s:.*)/"
+
+
+def _literal(text: str, special_tokens: Mapping[str, int]) -> str:
+    """Returns Lark for a fixed text. A marker in it that is a special token must come as that token."""
+    symbols = []
+    for piece in _MARKER_SPLITTER.split(text):
+        if piece in MARKER_TOKENS and piece in special_tokens:
+            symbols.append(_token(special_tokens[piece]))
+        elif piece:
+            symbols.append(json.dumps(piece))
+    return " ".join(symbols)
+
+
+def _token(token_id: int) -> str:
+    return f"<[{token_id}]>"

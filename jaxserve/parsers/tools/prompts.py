@@ -1,16 +1,15 @@
-"""Finds out what a chat template does with tools, and writes into the messages whatever it would leave out."""
+"""Probes what a chat template does with tools, and writes into the messages whatever it would leave out."""
 
-import contextlib
 import json
 import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from jaxserve.parsers.tools import registry
-from jaxserve.parsers.tools.grammar import Calling
+from jaxserve.parsers.tools.call_format import CallFormat, ToolCallSettings
+from jaxserve.parsers.tools.registry import FALLBACK_FORMAT, detect_format
 from jaxserve.tokenizer.chat_template import ChatTemplate
-from jaxserve.tokenizer.roles import fold_into_user_turns
+from jaxserve.tokenizer.roles import fold_into_user_messages
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.keywords import PromptOptions
@@ -20,138 +19,197 @@ from jaxserve_client.tools import Tool, parsed_arguments
 
 log = logging.getLogger("jaxserve")
 
-# A round trip with a word in each place that no template has by itself.
-_SCHEMA = '{"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}'
-_TOOL = Tool("probe_tool", "Looks a word up.", _SCHEMA)
-_ASKED = Message("user", "probe_question")
-_CALLED = Message("assistant", "", tool_calls=[ToolCall("a1b2c3d4e", _TOOL.name, '{"word": "probe_argument"}')])
-_ANSWERED = Message("tool", "probe_result", tool_call_id="a1b2c3d4e")
+# The probe is a chat with one tool call. Each of its parts has a word that no template writes by itself.
+_PROBE_SCHEMA = '{"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}'
+_PROBE_TOOL = Tool("probe_tool", "Looks a word up.", _PROBE_SCHEMA)
+_PROBE_ARGUMENT = "probe_argument"
+_PROBE_CALL = ToolCall("a1b2c3d4e", _PROBE_TOOL.name, json.dumps({"word": _PROBE_ARGUMENT}))
+_PROBE_QUESTION = Message("user", "probe_question")
+_PROBE_RESULT = Message("tool", "probe_result", tool_call_id=_PROBE_CALL.id)
+_PROBE_CHAT = (_PROBE_QUESTION, Message("assistant", "", tool_calls=[_PROBE_CALL]), _PROBE_RESULT)
 
 
 class CallLayout(NamedTuple):
-    """The changes to past calls that a template may need before it shows them."""
+    """The changes to a chat's earlier tool calls that a template may need before it shows them."""
 
-    text_apart: bool = False  # What an assistant says beside its calls gets a turn of its own.
-    one_a_turn: bool = False
-    only_objects: bool = False  # Arguments that are no JSON object are put into one.
-    as_text: bool = False
+    separate_text: bool = False  # What the assistant says beside its calls gets a message of its own.
+    one_call_per_message: bool = False
+    wrap_arguments: bool = False  # Arguments that are not a JSON object are put into one.
+    as_text: bool = False  # Calls and results are written as ordinary text.
 
 
-# From the least change to the most.
+# These go from the least change to the most.
 CALL_LAYOUTS = (
     CallLayout(),
-    CallLayout(only_objects=True),
-    CallLayout(only_objects=True, one_a_turn=True),
-    CallLayout(only_objects=True, text_apart=True),
-    CallLayout(only_objects=True, one_a_turn=True, text_apart=True),
+    CallLayout(wrap_arguments=True),
+    CallLayout(wrap_arguments=True, one_call_per_message=True),
+    CallLayout(wrap_arguments=True, separate_text=True),
+    CallLayout(wrap_arguments=True, one_call_per_message=True, separate_text=True),
     CallLayout(as_text=True),
 )
 
 
-class _Shown(NamedTuple):
-    tools: bool
-    calls: bool
-    results: bool
-    format: registry.CallFormat | None  # None if the template writes calls in one that is not known.
+class _TemplateSupport(NamedTuple):
+    """What a chat template showed of the probe."""
+
+    shows_tools: bool
+    shows_calls: bool
+    shows_results: bool
+    format: CallFormat | None  # None if the template writes calls in an unknown format.
 
 
 class ToolPrompts:
-    def __init__(self, template: ChatTemplate, family: str | None) -> None:
-        self._template, self._family = template, family
-        self._shown: dict[bool, _Shown] = {}  # With tools on offer a model may have another template.
+    """Adapts chats with tools to one chat template."""
 
-    def calling(self, request: Request, *, thinking: bool = False) -> Calling | None:
-        choice, tools = request.tool_choice, request.options.tools
-        if not tools or choice.mode == "none":
+    def __init__(self, template: ChatTemplate, tool_call_parser: str | None) -> None:
+        self._template = template
+        self._tool_call_parser = tool_call_parser
+        # This is keyed by whether tools are offered, because a model may have a second template for that case.
+        self._support: dict[bool, _TemplateSupport] = {}
+
+    def call_settings(self, request: Request, *, starts_in_reasoning: bool = False) -> ToolCallSettings | None:
+        """Returns which tool calls the reply may or must make, or None if it makes none."""
+        tool_choice = request.tool_choice
+        tools = request.options.tools
+        if not tools or tool_choice.mode == "none":
             return None
-        shown, forced = self._probe(offering=True), choice.mode == "required"
-        if not (shown.format or forced):
+        support = self._template_support(with_tools=True)
+        forced = tool_choice.mode == "required"
+        if support.format is None and not forced:
             fix = "send required or a tool's name, or start the server with --tool-call-parser"
             raise invalid("tool_choice", f"cannot be auto: the chat template's format of calls is not known; {fix}")
-        offered = {index: tool for index, tool in enumerate(tools) if choice.name in ("", tool.name)}
-        # A model that was never taught calls does not know when to stop making them.
-        several = choice.parallel and not choice.name and (shown.calls or not forced)
-        return Calling(shown.format or registry.HERMES, offered, forced, several, bool(request.structure), thinking)
+
+        parallel = tool_choice.parallel and not tool_choice.name
+        if forced and not support.shows_calls:
+            parallel = False  # A model that was never trained on calls does not know when to stop making them.
+        return ToolCallSettings(
+            format=support.format or FALLBACK_FORMAT,
+            tools={index: tool for index, tool in enumerate(tools) if tool_choice.name in ("", tool.name)},
+            forced=forced,
+            parallel=parallel,
+            structured_output=bool(request.structure),
+            starts_in_reasoning=starts_in_reasoning,
+        )
 
     def arrange(self, messages: Sequence[Message], tools: Sequence[Tool], layout: CallLayout) -> list[Message]:
         """Returns messages from which the template shows the tools, the calls and their results."""
-        if not (tools or any(turn.tool_calls or turn.role == "tool" for turn in messages)):
+        if not tools and not has_calls_or_results(messages):
             return list(messages)
-        shown = self._probe(offering=bool(tools))
+        support = self._template_support(with_tools=bool(tools))
         if layout.as_text:
-            shown = shown._replace(calls=False, results=False)
-        form = shown.format or registry.HERMES
-        if layout.one_a_turn or not (form.several or layout.as_text):
-            messages = list(_one_call_a_turn(messages))
-        turns: list[Message] = []
-        for turn in messages:
-            if turn.tool_calls and not shown.calls:
-                written = f"{turn.content}\n{form.write(turn.tool_calls)}".lstrip()
-                turns.append(replace(turn, content=written, tool_calls=()))
-            elif turn.role == "tool" and not shown.results:
-                turns.append(Message("tool", f"Result of the call:\n{turn.content}"))
+            support = support._replace(shows_calls=False, shows_results=False)
+        call_format = support.format or FALLBACK_FORMAT
+        allows_parallel_calls = call_format.parallel_calls or layout.as_text
+        if layout.one_call_per_message or not allows_parallel_calls:
+            messages = list(_split_parallel_calls(messages))
+
+        arranged: list[Message] = []
+        for message in messages:
+            if message.tool_calls and not support.shows_calls:
+                content = f"{message.content}\n{call_format.write(message.tool_calls)}".lstrip()
+                arranged.append(replace(message, content=content, tool_calls=()))
+            elif message.role == "tool" and not support.shows_results:
+                arranged.append(Message("tool", f"Result of the call:\n{message.content}"))
             else:
-                turns += _as_the_template_takes_it(turn, form, layout)
-        if not shown.results:
-            turns = fold_into_user_turns(turns, "tool", "\n")
-            if messages[-1].role == "tool" and not tools:  # Or the model copies its own call.
-                turns[-1] = replace(turns[-1], content=f"{turns[-1].content}\nNow answer in words.")
-        if tools and not shown.tools:
-            listed = "\n".join(json.dumps(tool.described["function"], ensure_ascii=False) for tool in tools)
-            example = form.write([ToolCall("", "NAME", "ARGUMENTS")])
-            offer = f"You can call these tools:\n{listed}\nTo call one, write:\n{example}"
-            turns[0] = replace(turns[0], content=f"{offer}\n\n{turns[0].content}")
-        return turns
+                arranged += _adapt_message(message, call_format, layout)
 
-    def samples(self) -> str:
-        """Returns what the template writes for a chat with a call, with tools on offer and without."""
-        return "".join(self._try(_ASKED, _CALLED, _ANSWERED, offering=offering) for offering in (False, True))
+        if not support.shows_results:
+            arranged = fold_into_user_messages(arranged, "tool", "\n")
+            if messages[-1].role == "tool" and not tools:  # Without this, the model repeats its own call.
+                arranged[-1] = replace(arranged[-1], content=f"{arranged[-1].content}\nNow answer in words.")
+        if tools and not support.shows_tools:
+            instructions = _describe_tools(tools, call_format)
+            arranged[0] = replace(arranged[0], content=f"{instructions}\n\n{arranged[0].content}")
+        return arranged
 
-    def _try(self, *turns: Message, offering: bool) -> str:
-        with contextlib.suppress(InvalidRequestError):
-            return self._template.render(turns, PromptOptions(tools=[_TOOL] * offering))
-        return ""
+    def sample_prompts(self) -> str:
+        """Returns what the template writes for a chat with a call, without tools on offer and with them."""
+        without_tools = self._render_probe(_PROBE_CHAT, with_tools=False)
+        return without_tools + self._render_probe(_PROBE_CHAT, with_tools=True)
 
-    def _probe(self, *, offering: bool) -> _Shown:
-        if offering not in self._shown:
-            offer = self._try(_ASKED, offering=offering)
-            round_trip = self._try(_ASKED, _CALLED, _ANSWERED, offering=offering)
-            calls = "probe_argument" in round_trip
-            call = round_trip.partition(_ASKED.content)[2].partition("probe_argument")[0]
-            form = registry.recognise(call if calls else self._template.source, self._family)
-            # A template that knows no calls may still print a turn of any role, which its model has never seen.
-            shown = _Shown(_TOOL.name in offer, calls, calls and _ANSWERED.content in round_trip, form)
-            self._shown[offering] = shown = shown if form or calls else shown._replace(format=registry.HERMES)
-            if offering:
-                how = "by the chat template" if shown.tools else "in the first message, since the template has none"
-                log.info(
-                    "tools are offered %s; the format of calls is %s", how, getattr(shown.format, "family", "unknown")
-                )
-        return self._shown[offering]
+    def _template_support(self, *, with_tools: bool) -> _TemplateSupport:
+        if with_tools not in self._support:
+            support = self._probe(with_tools=with_tools)
+            self._support[with_tools] = support
+            if with_tools:
+                _log_support(support)
+        return self._support[with_tools]
+
+    def _probe(self, *, with_tools: bool) -> _TemplateSupport:
+        question_text = self._render_probe([_PROBE_QUESTION], with_tools=with_tools)
+        chat_text = self._render_probe(_PROBE_CHAT, with_tools=with_tools)
+        shows_calls = _PROBE_ARGUMENT in chat_text
+        if shows_calls:
+            _, _, after_question = chat_text.partition(_PROBE_QUESTION.content)
+            start_of_call, _, _ = after_question.partition(_PROBE_ARGUMENT)
+            call_format = detect_format(start_of_call, self._tool_call_parser)
+        else:
+            call_format = detect_format(self._template.source_for_tools, self._tool_call_parser) or FALLBACK_FORMAT
+        return _TemplateSupport(
+            shows_tools=_PROBE_TOOL.name in question_text,
+            shows_calls=shows_calls,
+            # A template that knows no calls may still print a message of any role, which its model has never seen.
+            shows_results=shows_calls and _PROBE_RESULT.content in chat_text,
+            format=call_format,
+        )
+
+    def _render_probe(self, messages: Sequence[Message], *, with_tools: bool) -> str:
+        """Returns the template's text for these messages, or an empty string if it refuses them."""
+        tools = [_PROBE_TOOL] if with_tools else []
+        try:
+            return self._template.render(messages, PromptOptions(tools=tools))
+        except InvalidRequestError:
+            return ""
 
 
-def _as_the_template_takes_it(turn: Message, form: registry.CallFormat, layout: CallLayout) -> Iterator[Message]:
-    if turn.role == "tool":
-        turn = replace(turn, tool_call_id=form.fitted_id(turn.tool_call_id))
+def has_calls_or_results(messages: Sequence[Message]) -> bool:
+    return any(message.tool_calls or message.role == "tool" for message in messages)
+
+
+def _log_support(support: _TemplateSupport) -> None:
+    how = "by the chat template" if support.shows_tools else "in the first message, since the template has none"
+    family = support.format.family if support.format else "unknown"
+    log.info("tools are offered %s; the format of calls is %s", how, family)
+
+
+def _describe_tools(tools: Sequence[Tool], call_format: CallFormat) -> str:
+    """Returns instructions that offer the tools, for a template that does not."""
+    definitions = "\n".join(json.dumps(tool.described["function"], ensure_ascii=False) for tool in tools)
+    example = call_format.write([ToolCall("", "NAME", "ARGUMENTS")])
+    return f"You can call these tools:\n{definitions}\nTo call one, write:\n{example}"
+
+
+def _adapt_message(message: Message, call_format: CallFormat, layout: CallLayout) -> Iterator[Message]:
+    """Yields the message, or two in its place, with ids and arguments that the template accepts."""
+    if message.role == "tool":
+        message = replace(message, tool_call_id=call_format.convert_id(message.tool_call_id))
     calls = []
-    for call in turn.tool_calls:
+    for call in message.tool_calls:
         arguments = call.arguments
-        if layout.only_objects and parsed_arguments(arguments) is None:
+        if layout.wrap_arguments and parsed_arguments(arguments) is None:
             arguments = json.dumps({"arguments": arguments}, ensure_ascii=False)
-        calls.append(replace(call, id=form.fitted_id(call.id), arguments=arguments))
-    if layout.text_apart and calls and turn.content.strip():
-        yield Message(turn.role, turn.content, turn.name)
-        turn = replace(turn, content="")
-    yield replace(turn, tool_calls=calls)
+        calls.append(replace(call, id=call_format.convert_id(call.id), arguments=arguments))
+    if layout.separate_text and calls and message.content.strip():
+        yield Message(message.role, message.content, message.name)
+        message = replace(message, content="")
+    yield replace(message, tool_calls=calls)
 
 
-def _one_call_a_turn(messages: Sequence[Message]) -> Iterator[Message]:
-    """Each further call is put before the result that answers it."""
-    waiting: dict[str, list[ToolCall]] = {}  # By their ids.
-    for turn in messages:
-        for call_id in [turn.tool_call_id] if turn.role == "tool" else list(waiting):
-            yield from (Message("assistant", "", tool_calls=[call]) for call in waiting.pop(call_id, ()))
-        for call in turn.tool_calls[1:]:
-            waiting.setdefault(call.id, []).append(call)
-        yield replace(turn, tool_calls=turn.tool_calls[:1])
-    yield from (Message("assistant", "", tool_calls=[call]) for calls in waiting.values() for call in calls)
+def _split_parallel_calls(messages: Sequence[Message]) -> Iterator[Message]:
+    """Yields messages with one call each. Every call after a message's first is moved to just before its result."""
+    deferred: dict[str, list[ToolCall]] = {}  # By call id.
+
+    def release(call_ids: list[str]) -> Iterator[Message]:
+        for call_id in call_ids:
+            for call in deferred.pop(call_id, ()):
+                yield Message("assistant", "", tool_calls=[call])
+
+    for message in messages:
+        if message.role == "tool":
+            yield from release([message.tool_call_id])
+        else:  # The calls that are still deferred got no result.
+            yield from release(list(deferred))
+        for call in message.tool_calls[1:]:
+            deferred.setdefault(call.id, []).append(call)
+        yield replace(message, tool_calls=message.tool_calls[:1])
+    yield from release(list(deferred))

@@ -1,185 +1,164 @@
-"""Splits a reply into its text and its calls, as it arrives."""
+"""Splits a streamed reply into its text and its tool calls, for any format."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
-import msgspec
-
-from jaxserve.parsers.reader import Reader, Reading
-from jaxserve.parsers.tools.grammar import Calling
-from jaxserve.parsers.tools.registry import PYTHON_TAG
+from jaxserve.parsers import reasoning
+from jaxserve.parsers.reader import Parsing, TextReader
+from jaxserve.parsers.tools.call_format import ParsedCall, ToolCallSettings
+from jaxserve.parsers.tools.registry import MARKER_TOKENS
 from jaxserve_client.replies import ToolCall, join_calls
 from jaxserve_client.tools import NAME_CHARACTER
 
 T = TypeVar("T")
-Found = list[tuple[str, str] | None]  # Names and arguments. None for what turned out to be no call.
 
 
-class CallParser:
-    """A forced call goes out as it is made. Any other is held until it is whole, since it may turn out to be text."""
+class ToolCallParser:
+    """Parses one choice.
 
-    def __init__(self, calling: Calling) -> None:
-        self._calling, self._reader = calling, Reader()
-        self._steps = self._forced() if calling.forced else self._free()
-        self._texts: list[str] = []
-        self._parts: list[ToolCall] = []
-        self._sent = self._begun = self._whole = 0  # Characters that are dealt with, and calls.
+    A forced call is streamed as it is generated. Any other is held until it is complete, since it may turn out to be
+    ordinary text.
+    """
+
+    def __init__(self, settings: ToolCallSettings) -> None:
+        self._settings = settings
+        self._format = settings.format
+        self._reader = TextReader()
+        self._parsing = self._parse_forced() if settings.forced else self._parse_auto()
+        self._new_text: list[str] = []
+        self._new_deltas: list[ToolCall] = []
+        self._emitted_up_to = 0  # The reader's text before this position has been emitted or dropped.
+        self._num_started = 0
+        self._num_complete = 0
 
     @property
-    def called(self) -> bool:
-        """Whether there are calls, and all of them are whole."""
-        return 0 < self._whole == self._begun
+    def marker_tokens(self) -> list[str]:
+        """The special tokens that this parser must see, so the detokenizer may not skip them."""
+        if self._settings.structured_output and self._format.optional_marker:
+            return [*MARKER_TOKENS, self._format.optional_marker]
+        return MARKER_TOKENS
 
     @property
-    def has_enough(self) -> bool:
-        """Whether it has the one call that is allowed. A grammar would end the reply by itself."""
-        return self.called and not (self._calling.several or self._calling.forced)
+    def has_complete_calls(self) -> bool:
+        """Whether there are calls, and all of them are complete."""
+        return 0 < self._num_complete == self._num_started
+
+    @property
+    def reached_call_limit(self) -> bool:
+        """Whether the reply has the one call that it may have. A forced reply is ended by its grammar instead."""
+        return self.has_complete_calls and not (self._settings.parallel or self._settings.forced)
 
     def push(self, text: str, *, last: bool = False) -> str:
-        """Returns the text that is now known to be no part of a call."""
+        """Adds more of the reply, and returns the text that is now known not to be part of a call."""
         self._reader.text += text
         self._reader.ended = last
-        next(self._steps, None)
-        known, self._texts = "".join(self._texts), []
-        return known
+        next(self._parsing, None)
+        new_text = "".join(self._new_text)
+        self._new_text = []
+        return new_text
 
     def take(self) -> list[ToolCall]:
-        """What is new of the calls since the last time."""
-        parts, self._parts = self._parts, []
-        return join_calls(parts)
+        """Returns the parts of tool calls that are new since the last time."""
+        deltas = self._new_deltas
+        self._new_deltas = []
+        return join_calls(deltas)
 
-    def _begin(self, name: str, arguments: str) -> None:
-        self._parts.append(ToolCall(self._calling.format.new_id(), name, arguments, self._begun))
-        self._begun += 1
-
-    def _forced(self) -> Reading[None]:
-        """The grammar has fixed every character but those of the name and the arguments."""
-        reader, form = self._reader, self._calling.format
-        while (yield from reader.accept((form.separator if self._begun else form.opening) + form.before)):
-            name = yield from reader.take(NAME_CHARACTER)
-            if not (yield from reader.accept(form.between)):
+    def _parse_forced(self) -> Parsing[None]:
+        """Parses a reply whose grammar has fixed every character, but for the names and the arguments."""
+        reader = self._reader
+        call_format = self._format
+        prefix = call_format.opening
+        while (yield from reader.accept(prefix + call_format.before_name)):
+            name = yield from reader.take_while(NAME_CHARACTER)
+            if not (yield from reader.accept(call_format.before_arguments)):
                 return
-            self._begin(name, "")
-            self._sent = reader.at
-            self._whole += bool((yield from self._sending(reader.braces(), self._send_arguments)))
-            yield from reader.accept(form.after)
+            self._start_call(name, "")
+            self._emitted_up_to = reader.position
+            arguments = yield from self._emitting(reader.take_json_object(), self._emit_arguments)
+            if arguments:
+                self._num_complete += 1
+            yield from reader.accept(call_format.after_arguments)
+            prefix = call_format.separator
 
-    def _free(self) -> Reading[None]:
-        reader, form = self._reader, self._calling.format
-        may_call = yield from self._may_call()
-        while may_call and (yield from self._sending(reader.seek(form.marker), self._send_text)):
-            start = reader.at = reader.at + len(form.marker)
-            if not self._keep((yield from _READERS[form.family](reader))):
-                reader.at = start
-            if self.has_enough:
-                return
-            if not form.marker:
+    def _parse_auto(self) -> Parsing[None]:
+        """Parses a reply that may have text, calls or both."""
+        reader = self._reader
+        marker = self._format.marker
+        may_call = yield from self._skip_to_possible_call()
+        while may_call:
+            found_marker = yield from self._emitting(reader.seek(marker), self._emit_text)
+            if not found_marker:
                 break
-        yield from self._sending(reader.take("(?s:.)"), self._send_text)
-        if not self._begun:
-            self._texts.append(reader.text[self._sent :])
+            reader.position += len(marker)
+            after_marker = reader.position
+            calls = yield from self._format.parse(reader)
+            if calls and self._were_all_offered(calls):
+                self._emit_calls(calls)
+            else:
+                reader.position = after_marker
+            if self.reached_call_limit:
+                return
+            may_call = bool(marker)  # With no marker, calls can stand only at the start of the reply.
 
-    def _may_call(self) -> Reading[bool]:
-        """Goes to the first place where a call could stand."""
-        reader, calling = self._reader, self._calling
-        if calling.shaped:  # JSON may quote anything, so only the reply's start counts.
-            marked = yield from reader.accept(calling.format.marker or PYTHON_TAG)
-            reader.at = 0
-            return marked
+        yield from self._emitting(reader.take_while("(?s:.)"), self._emit_text)
+        if not self._num_started:  # A reply with no call keeps its trailing whitespace.
+            self._new_text.append(reader.text[self._emitted_up_to :])
+
+    def _skip_to_possible_call(self) -> Parsing[bool]:
+        """Moves to the first place where a call could start. Returns False if the reply can have none."""
+        reader = self._reader
+        if self._settings.structured_output:  # JSON may quote a marker, so only the start of the reply counts.
+            starts_with_marker = yield from reader.accept(self._format.marker or self._format.optional_marker)
+            reader.position = 0
+            return starts_with_marker
+
         yield from reader.skip_space()
-        if calling.format.marker and (calling.thinking or (yield from reader.accept("<think>"))):
-            yield from self._sending(reader.seek("</think>"), self._send_text)  # A model may draft a call there.
-            yield from reader.accept("</think>")
+        if not self._format.marker:
+            return True
+        in_reasoning = self._settings.starts_in_reasoning
+        if not in_reasoning:
+            in_reasoning = yield from reader.accept(reasoning.START_TAG)
+        if in_reasoning:  # A model may draft a call while it reasons, and that stays text.
+            yield from self._emitting(reader.seek(reasoning.END_TAG), self._emit_text)
+            yield from reader.accept(reasoning.END_TAG)
         return True
 
-    def _keep(self, found: Found) -> bool:
-        """All of them, or none. A name that was not offered makes no call."""
-        names = {tool.name for tool in self._calling.tools.values()}
-        if not all(call and call[0] in names for call in found):
-            return False
-        for call in filter(None, found[: None if self._calling.several else 1]):
-            self._begin(*call)
-        self._whole, self._sent = self._begun, self._reader.at
-        return True
+    def _were_all_offered(self, calls: list[ParsedCall]) -> bool:
+        offered_names = {tool.name for tool in self._settings.tools.values()}
+        return all(call.name in offered_names for call in calls)
 
-    def _sending(self, reading: Reading[T], send: Callable[[], None]) -> Reading[T]:
-        """Sends what has been read whenever the reading waits, and at its end."""
+    def _emitting(self, parsing: Parsing[T], emit: Callable[[], None]) -> Parsing[T]:
+        """Runs `parsing`, and calls `emit` each time it waits for more text, and at its end."""
         while True:
             try:
-                next(reading)
+                next(parsing)
             except StopIteration as end:
-                send()
+                emit()
                 return end.value
-            send()
+            emit()
             yield
 
-    def _send_text(self) -> None:
-        """Whitespace waits, because next to a call it is dropped."""
-        self._texts.append(text := self._reader.text[self._sent : self._reader.at].rstrip())
-        self._sent += len(text)
+    def _emit_text(self) -> None:
+        """Emits what has been read as text. Trailing whitespace is held back, because next to a call it is dropped."""
+        text = self._reader.text[self._emitted_up_to : self._reader.position].rstrip()
+        self._new_text.append(text)
+        self._emitted_up_to += len(text)
 
-    def _send_arguments(self) -> None:
-        if self._sent < self._reader.at:
-            self._parts.append(ToolCall("", "", self._reader.text[self._sent : self._reader.at], self._begun - 1))
-        self._sent = self._reader.at
+    def _emit_arguments(self) -> None:
+        """Emits what has been read as more of the current call's arguments."""
+        arguments = self._reader.text[self._emitted_up_to : self._reader.position]
+        if arguments:
+            self._new_deltas.append(ToolCall("", "", arguments, self._num_started - 1))
+        self._emitted_up_to = self._reader.position
 
+    def _emit_calls(self, calls: list[ParsedCall]) -> None:
+        if not self._settings.parallel:
+            calls = calls[:1]
+        for call in calls:
+            self._start_call(call.name, call.arguments)
+        self._num_complete = self._num_started
+        self._emitted_up_to = self._reader.position
 
-def _hermes(reader: Reader) -> Reading[Found]:
-    call = yield from _json_call(reader)
-    return [call if call and ((yield from reader.accept("</tool_call>")) or (yield from reader.at_end())) else None]
-
-
-def _mistral(reader: Reader) -> Reading[Found]:
-    yield from reader.skip_space()
-    if (yield from reader.accept("[")):
-        found = [(yield from _json_call(reader))]
-        while found[-1] and (yield from reader.accept(",")):
-            found.append((yield from _json_call(reader)))
-        return found if found[-1] and (yield from reader.accept("]")) else [None]
-    name = yield from reader.take(NAME_CHARACTER)
-    if (yield from reader.accept("[CALL_ID]")):
-        yield from reader.take(r"\w")
-    yield from reader.accept("[ARGS]")
-    arguments = yield from reader.braces()
-    return [(name, arguments) if arguments and _members(arguments) else None]
-
-
-def _llama(reader: Reader) -> Reading[Found]:
-    """Nothing marks these, so they count only if they are the whole reply, and have their arguments."""
-    found: Found = []
-    yield from reader.skip_space()
-    yield from reader.accept(PYTHON_TAG)
-    while not found or (found[-1] and not (yield from reader.at_end())):
-        found.append((yield from _json_call(reader, default=None)))
-        if found[-1]:
-            yield from reader.take(r"[\s;]")
-    return found
-
-
-def _json_call(reader: Reader, default: str | None = "{}") -> Reading[tuple[str, str] | None]:
-    """The arguments stay as the model wrote them."""
-    yield from reader.skip_space()
-    if not (text := (yield from reader.braces())) or not (members := _members(text)):
-        return None
-    given = members.arguments or members.parameters
-    arguments = bytes(given).decode() if given else default
-    if not (isinstance(members.name, str) and arguments and arguments.startswith("{")):
-        return None
-    yield from reader.skip_space()
-    return members.name, arguments
-
-
-class _Members(msgspec.Struct):
-    name: Any = None
-    arguments: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
-    parameters: msgspec.Raw = msgspec.field(default_factory=msgspec.Raw)
-
-
-def _members(text: str) -> _Members | None:
-    try:
-        return msgspec.json.decode(text, type=_Members)
-    except (ValueError, RecursionError):
-        return None
-
-
-_READERS = {"hermes": _hermes, "mistral": _mistral, "llama3_json": _llama}
+    def _start_call(self, name: str, arguments: str) -> None:
+        self._new_deltas.append(ToolCall(self._format.new_id(), name, arguments, self._num_started))
+        self._num_started += 1
