@@ -17,7 +17,7 @@ from jaxserve.engine.scheduler.grammar_masks import GrammarPool
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.grammars import lark
 from jaxserve.grammars.matching import open_vocabulary
-from jaxserve.grammars.spec import GrammarSpec, Part
+from jaxserve.grammars.spec import GrammarPart, GrammarSpec
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions
 
 STREAMS, OUTPUT = 16, 128
@@ -54,7 +54,7 @@ async def first_token(server: Server, schema: dict | None) -> float:
 def mask_times(replies: list[Reply]) -> list[float]:
     """Microseconds for each token, when these replies are taken through the engine's own code again."""
     vocabulary, guides, times = open_model(Config(model=MODEL)).vocabulary, GrammarPool(), []
-    grammar = lark.write(GrammarSpec((Part("json", json.dumps(SCHEMA), ""),)), open_vocabulary(vocabulary))
+    grammar = lark.write(GrammarSpec((GrammarPart("json", json.dumps(SCHEMA), ""),)), open_vocabulary(vocabulary))
     guides.learn(vocabulary)
     for reply in replies:
         guide = guides.guide(EngineRequest(0, [], [], OUTPUT, frozenset(), SamplingOptions(), grammar=grammar))

@@ -13,8 +13,8 @@ from msgspec.structs import replace
 from jaxserve.config.settings import SECRET_VARIABLE, Config
 from jaxserve.doctor import preflight
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.frontend.frontend import State
 from jaxserve.frontend.inputs.served_model import open_model
+from jaxserve.frontend.lifecycle import State
 from jaxserve.ipc.messages import Ready, StartupFailure
 from jaxserve.supervisor.children import SpawnError
 from jaxserve.supervisor.crash.report import EngineCrash
@@ -76,7 +76,7 @@ class Follower:
         try:
             model = await on_daemon_thread(partial(open_model, self.config))
             self._engines.files = model.tensors.files if model.tensors else None
-            self._checkpoint = await on_daemon_thread(model.facts)
+            self._checkpoint = await on_daemon_thread(model.fingerprint)
         except StartupError as error:
             for _ in range(20):  # Rank 0 should hear the cause too, if it can be reached within a moment.
                 if self._channel:

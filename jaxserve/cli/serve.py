@@ -20,7 +20,8 @@ from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config.settings import KEY_VARIABLES, Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.follower import Follower
-from jaxserve.frontend.frontend import SERVING, Frontend
+from jaxserve.frontend.frontend import Frontend
+from jaxserve.frontend.lifecycle import SERVING
 from jaxserve.open_files import allow_many_open_files
 from jaxserve.supervisor.crash.report import write_termination_log
 from jaxserve.supervisor.multihost.channel import is_loopback

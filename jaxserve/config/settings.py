@@ -14,6 +14,8 @@ from jaxserve.errors import StartupError
 KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set stands in for --api-key.
 SECRET_VARIABLE = "JAXSERVE_CLUSTER_SECRET"
 
+TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral")  # Each names a module in jaxserve/parsers/tools.
+
 # As shells, Kubernetes, Helm and Windows write one.
 _VARIABLE = re.compile(r"\$\{.+\}|\$\([A-Za-z_]\w*\)|\{\{.+\}\}|^\$[A-Z_][A-Z0-9_]*$|^%[A-Z_][A-Z0-9_]*%$")
 
@@ -65,7 +67,7 @@ class Config:
     tool_call_parser: str | None = _setting(
         "model",
         None,
-        parsers.Choice("hermes", "llama3_json", "mistral"),
+        parsers.Choice(*TOOL_CALL_PARSERS),
         "the format of tool calls (default: the chat template's)",
     )
     served_model_name: tuple[str, ...] = _setting("model", (), parsers.names, "names to answer to, in place of MODEL")

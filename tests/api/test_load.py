@@ -15,7 +15,7 @@ from jaxserve import AsyncClient, DeadlineExceededError, OverloadedError, Unavai
 from jaxserve.api.grpc.server import open_grpc
 from jaxserve.api.http.server import open_http
 from jaxserve.config.settings import Config
-from jaxserve.frontend.admission import Admission, Ticket
+from jaxserve.frontend.admission import Admission, OpenRequest
 from jaxserve.frontend.frontend import Frontend
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
@@ -63,17 +63,17 @@ def test_a_client_that_leaves_has_its_pages_freed_within_two_steps(door, how):
     async def test(frontend, client):
         async with AsyncClient(client.address) as leaver:
             task = asyncio.create_task(leaver.generate("a", ignore_eos=True, timeout=1 if how == "deadline" else None))
-            await until(lambda: frontend._traffic.live and frontend.metrics.load.used_pages)
-            [(stream, _, _)] = frontend._traffic.live.values()
+            await until(lambda: frontend._engine_client.live and frontend.metrics.load.used_pages)
+            [(stream, _, _)] = frontend._engine_client.live.values()
             if how == "cancel":
                 task.cancel()
             elif how == "disconnect":
                 await leaver.close()
-            await until(lambda: not frontend._traffic.live)
+            await until(lambda: not frontend._engine_client.live)
             loads = {id(frontend.metrics.load): frontend.metrics.load}
             await until(lambda: not loads.setdefault(id(frontend.metrics.load), frontend.metrics.load).used_pages)
             assert len(loads) - 1 <= 2
-            assert len(stream.order.output) < 400  # It was stopped, and did not just finish.
+            assert len(stream.engine_request().output) < 400  # It was stopped, and did not just finish.
             [outcome] = await asyncio.gather(task, return_exceptions=True)
             assert isinstance(
                 outcome,
@@ -109,7 +109,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(door):
 def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
     async def test(frontend, client):
         crowd = [asyncio.create_task(client.generate("a", ignore_eos=True)) for _ in range(QUEUE)]
-        await until(lambda: len(frontend._traffic.live) == QUEUE)
+        await until(lambda: len(frontend._engine_client.live) == QUEUE)
         with pytest.raises(OverloadedError, match="--max-num-queued-reqs") as refusal:
             await client.generate("a")
         assert refusal.value.retry_after > 0 and not any(task.done() for task in crowd)
@@ -121,7 +121,7 @@ def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
         assert (busy.value.status_code, busy.value.response.headers["Retry-After"]) == (503, "1")
         for task in crowd:
             task.cancel()
-        await until(lambda: not frontend._traffic.live)
+        await until(lambda: not frontend._engine_client.live)
         assert await answers_rightly(client)
 
     door(test)
@@ -134,7 +134,7 @@ def test_one_request_fills_neither_the_queue_nor_the_next_free_slot(door, heavy)
         async with openai.AsyncOpenAI(base_url=url, api_key="x", max_retries=0) as http:
             asked = {"model": "", "max_tokens": 60, "extra_body": {"ignore_eos": True}, **heavy}
             crowd = asyncio.create_task(http.completions.create(**asked))
-            await until(lambda: len(frontend._traffic.live) == QUEUE)
+            await until(lambda: len(frontend._engine_client.live) == QUEUE)
             with pytest.raises(openai.APIStatusError, match="--max-num-queued-reqs"):
                 await http.completions.create(**asked)
             assert await answers_rightly(client)
@@ -150,12 +150,12 @@ def test_admission_holds_under_twice_its_limit_and_refuses_nothing_that_fits_it(
     admission = Admission(QUEUE)
     opened = []
     for event in events:
-        taken = sum(ticket.places for ticket in admission.tickets)
+        taken = sum(request.num_choices for request in admission.open_requests)
         assert taken < 2 * QUEUE
         if event > 0:
             stack = contextlib.ExitStack()
             try:
-                stack.enter_context(admission.admit(Ticket(event)))
+                stack.enter_context(admission.admit(OpenRequest(event)))
                 opened.append(stack)
             except OverloadedError:
                 assert taken + event > QUEUE

@@ -31,7 +31,7 @@ def test_an_equal_head_is_not_loaded(tmp_path, dtype):
     folder = copy("qwen2-tiny", tmp_path)
     store_head(folder, lambda embedding: embedding.astype(dtype))
     without = open_model(Config(model=str(CHECKPOINTS / "qwen2-tiny")))
-    assert open_model(Config(model=str(folder))).facts() == without.facts()
+    assert open_model(Config(model=str(folder))).fingerprint() == without.fingerprint()
 
 
 def test_one_number_that_differs_makes_it_a_head_that_hosts_compare_and_plan_counts(tmp_path):
@@ -41,7 +41,7 @@ def test_one_number_that_differs_makes_it_a_head_that_hosts_compare_and_plan_cou
 
     folder = copy("qwen2-tiny", tmp_path)
     store_head(folder, change_last)
-    assert "the digest of the checkpoint's lm_head.weight" in open_model(Config(model=str(folder))).facts()
+    assert "the digest of the checkpoint's lm_head.weight" in open_model(Config(model=str(folder))).fingerprint()
     assert planned_weights(folder) - planned_weights(CHECKPOINTS / "qwen2-tiny") == 640 * 128 * np.float16().nbytes
 
 

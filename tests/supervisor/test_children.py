@@ -13,7 +13,7 @@ from safetensors.numpy import save_file
 
 from jaxserve import Client, UnavailableError
 from jaxserve.frontend.inputs import grammar_compiler
-from jaxserve.grammars.spec import GrammarSpec, Part
+from jaxserve.grammars.spec import GrammarPart, GrammarSpec
 from jaxserve.supervisor import children
 from jaxserve.supervisor.process import EngineProcess
 from jaxserve_client.errors import InternalError
@@ -153,10 +153,10 @@ def check_grammar(monkeypatch, faults):
         return process
 
     async def check():
-        checks = grammar_compiler.GrammarChecks()
+        checks = grammar_compiler.GrammarCompiler()
         try:
-            return await checks.grammar(
-                GrammarSpec((Part("regex", "[a-z]+", "regex"),)), opened("llama3-tiny").vocabulary
+            return await checks.compile(
+                GrammarSpec((GrammarPart("regex", "[a-z]+", "regex"),)), opened("llama3-tiny").vocabulary
             )
         finally:
             await checks.close()

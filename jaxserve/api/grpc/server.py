@@ -13,7 +13,8 @@ from jaxserve.api.auth import Keys, load_tls
 from jaxserve.api.grpc.service import SERVICE, Inference, KeyCheck
 from jaxserve.api.sockets import address, cannot_listen, check_free
 from jaxserve.errors import StartupError
-from jaxserve.frontend.frontend import SERVING, Frontend, State
+from jaxserve.frontend.frontend import Frontend
+from jaxserve.frontend.lifecycle import SERVING, State
 from jaxserve_client import wire
 from jaxserve_client.v1 import inference_pb2_grpc
 

@@ -97,7 +97,7 @@ class Inference(inference_pb2_grpc.InferenceServiceServicer):
         self._keys = keys
         # gRPC hands Python one finished operation a pass, in order, and a new call is one of those. Were writes started
         # any faster, each call would wait for 256 of them, and a busy server would accept 30 calls a second.
-        self._waker = WriteScheduler(passes_each=1.25)
+        self._waker = WriteScheduler(pause_per_write=1.25)
 
     @contextlib.asynccontextmanager
     async def _answering(self, request: Message, context: Context) -> AsyncIterator[None]:

@@ -141,7 +141,7 @@ class _Routes:
         return body
 
     def _card(self, name: str) -> dict[str, Any]:
-        config, adapter = self._frontend.config, self._frontend.adapters.named.get(name)
+        config, adapter = self._frontend.config, self._frontend.adapters.by_name.get(name)
         about = {"id": name, "object": "model", "created": self._created, "owned_by": "jaxserve"}
         origin = (
             {"root": adapter.path, "parent": config.model_names[0]}

@@ -53,7 +53,7 @@ def converted(tmp_path_factory):
 @pytest.mark.parametrize("devices", [1, 3, 16])
 def test_any_mesh_gets_the_same_shards_as_from_safetensors(converted, devices):
     source, out = (open_model(Config(model=str(folder))) for folder in converted)
-    assert out.facts() == source.facts() and out.generation == source.generation
+    assert out.fingerprint() == source.fingerprint() and out.generation_config == source.generation_config
     assert out.tokenizer.encode("Hello, 世界", True) == source.tokenizer.encode("Hello, 世界", True)
     mesh = make_mesh(jax.devices()[:devices])
     for weight in list_weights(out.model_config, whole_model(out.model_config, devices)).values():
@@ -67,8 +67,8 @@ def test_any_mesh_gets_the_same_shards_as_from_safetensors(converted, devices):
 def test_a_quantised_checkpoint_is_converted_as_it_is_and_gives_the_reference(tmp_path, name):
     assert jaxserve("convert", CHECKPOINTS / name, tmp_path / "out").returncode == 0
     assert (
-        open_model(Config(model=str(tmp_path / "out"))).facts()
-        == open_model(Config(model=str(CHECKPOINTS / name))).facts()
+        open_model(Config(model=str(tmp_path / "out"))).fingerprint()
+        == open_model(Config(model=str(CHECKPOINTS / name))).fingerprint()
     )
     case = expected(name, "-weight-only" * ("fp8" in name))["cases"][0]
     assert against(case, tmp_path / "out", "float32", 3)[1] == case["token_ids"]

@@ -69,7 +69,7 @@ class Completion(OpenAiReply):
         fields: Json = {"text": chunk.text, "logprobs": None, "prompt_logprobs": None, "prompt_token_ids": None}
         fields |= self._choice(chunk)
         if chunk.index not in self._choices:
-            stream = self._generation.streams[prompt_index * (sampling.best_of or sampling.n)]
+            stream = self._generation.choices[prompt_index * (sampling.best_of or sampling.n)]
             self._choices[chunk.index] = _Choice(stream)
             fields["text"] = prompt.echo + chunk.text
             if self._with_ids:
