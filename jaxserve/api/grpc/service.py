@@ -123,7 +123,7 @@ class Inference(inference_pb2_grpc.InferenceServiceServicer):
         api_key = self._keys.check(wire.as_dict(context.invocation_metadata()).get("authorization"))
         encoder = wire.ChunkEncoder()
         async with self._frontend.generate(decoded, hang_up, self._waker, api_key) as chunks:
-            await context.send_initial_metadata([(wire.SEED_HEADER, str(chunks.streams[0].seed))])
+            await context.send_initial_metadata([(wire.SEED_HEADER, str(chunks.choices[0].seed))])
             async for chunk in chunks:
                 await context.write(await off_loop_if_long(count_logprobs(chunk), partial(encoder.encode, chunk)))
 
