@@ -1,5 +1,6 @@
 """Walks a JSON schema: to tighten it, to refuse what would be enforced wrongly, and to find where an error lies."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -117,10 +118,8 @@ def _escape_pointer(name: str) -> str:
 
 
 def _has_huge_integer(value: Any) -> bool:
-    for level in _json_levels(value):
-        if any(isinstance(item, int) and abs(item) > 2**53 for item in level):
-            return True
-    return False
+    items = itertools.chain.from_iterable(_json_levels(value))
+    return any(isinstance(item, int) and abs(item) > 2**53 for item in items)
 
 
 def _json_levels(value: Any) -> Iterator[list[Any]]:

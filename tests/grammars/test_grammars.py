@@ -125,13 +125,13 @@ def test_min_tokens_puts_off_an_end_only_where_the_grammar_can_go_on():
     ],
 )
 def test_what_cannot_be_used_is_refused_in_one_line_that_says_where(shape, words):
-    fault = Walk(opened("llama3-tiny"), structured_outputs=shape).verdict
-    assert fault.field == f"structured_outputs.{next(iter(shape))}"
-    assert re.search(words, fault.complaint) and "\n" not in fault.complaint and "part_0" not in fault.complaint
+    rejection = Walk(opened("llama3-tiny"), structured_outputs=shape).verdict
+    assert rejection.field == f"structured_outputs.{next(iter(shape))}"
+    assert re.search(words, rejection.problem) and "\n" not in rejection.problem and "part_0" not in rejection.problem
 
 
 @pytest.mark.parametrize(
-    ("asked", "words"),
+    ("keywords", "words"),
     [
         ({"guided_json": '{"type": }'}, "guided_json is not JSON: .* column 10"),
         ({"guided_whitespace_pattern": " ", "guided_regex": "a"}, "guided_whitespace_pattern .* needs a JSON shape"),
@@ -145,6 +145,6 @@ def test_what_cannot_be_used_is_refused_in_one_line_that_says_where(shape, words
         ({"response_format": {"type": "json_schema", "json_schema": WORD}}, "json_schema.schema is missing"),
     ],
 )
-def test_a_keyword_of_the_wrong_form_is_named(asked, words):
+def test_a_keyword_of_the_wrong_form_is_named(keywords, words):
     with pytest.raises(InvalidRequestError, match=words):
-        checked_request(["a"], asked)
+        checked_request(["a"], keywords)

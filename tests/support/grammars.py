@@ -12,7 +12,7 @@ from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.grammars import lark
 from jaxserve.grammars.matching import open_vocabulary
-from jaxserve.parsers.tools.grammar import outline
+from jaxserve.parsers.tools.grammar import build_grammar_spec
 from jaxserve_client.requests import checked_prompt, checked_request
 from tests.support.checkpoints import CHECKPOINTS
 
@@ -23,29 +23,32 @@ def opened(name, **settings):
 
 
 class Walk:
-    def __init__(self, model, prompt="a", **asked):
+    """Generates replies to one request, whose tokens are chosen at random among those that its grammar allows."""
+
+    def __init__(self, model, prompt="a", **keywords):
         self._model = model
-        self._request = request = checked_request([checked_prompt([{"role": "user", "content": "a"}])], asked)
-        self._calling = model.calling(request, model.tokenizer.encode(prompt, False))
-        wanted = outline(request.structure, self._calling, model.tokenizer.special)
-        self.verdict = lark.write(wanted, open_vocabulary(model.vocabulary))
-        self._guides = GrammarPool()
-        self._guides.learn(model.vocabulary)
+        self._request = request = checked_request([checked_prompt([{"role": "user", "content": "a"}])], keywords)
+        self._tool_settings = model.tool_call_settings(request, model.tokenizer.encode(prompt, False))
+        spec = build_grammar_spec(request.structure, self._tool_settings, model.tokenizer.special)
+        self.verdict = lark.write(spec, open_vocabulary(model.vocabulary))
+        self._pool = GrammarPool()
+        self._pool.learn(model.vocabulary)
 
     def begin(self):
         assert isinstance(self.verdict, str), self.verdict
-        [[order]] = InputProcessor(self._model, 400, 20, 0).make(self._request, [[1]], grammar=self.verdict)
-        self._guide = self._guides.guide(order)
-        self._guides.collect(wait=60)
-        self.stream = ChoiceStream(order, self._request.sampling, self._model.tokenizer, self._calling)
+        processor = InputProcessor(self._model, 400, 20, 0)
+        [[engine_request]] = processor.make_engine_requests(self._request, [[1]], grammar=self.verdict)
+        self._state = self._pool.guide(engine_request)
+        self._pool.collect(wait=60)
+        self.stream = ChoiceStream(engine_request, self._request.sampling, self._model.tokenizer, self._tool_settings)
         return self
 
     def allowed(self):
-        [mask] = self._guide.masks([1, *self.stream.tokens], [])
+        [mask] = self._state.masks([1, *self.stream.tokens], [])
         return np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little")).tolist()
 
     def say(self, text):
-        """The text and the calls of a reply of just these characters, or None if the grammar forbids it."""
+        """Returns the text and the calls of a reply of just these characters, or None if the grammar forbids it."""
         tokenizer, stream = self._model.tokenizer, self.begin().stream
         for token in [*(token for each in text for token in tokenizer.encode(each, False)), min(self._model.eos_ids)]:
             if token not in self.allowed():
@@ -55,7 +58,10 @@ class Walk:
         return said, [call.arguments for call in calls or ()]
 
     def run(self, seed, liked=b'"]},', start=()):
-        """Likes the pieces that end things, or it would seldom finish. Returns the text, the calls and the reason."""
+        """Returns the text, the calls and the finish reason of a random reply.
+
+        It prefers tokens that close strings, lists and objects, or it would seldom finish.
+        """
         rng, pieces, stream = random.Random(seed), self._model.vocabulary.pieces, self.begin().stream
         for token in start:
             assert token in self.allowed()

@@ -1,4 +1,4 @@
-"""Ten schemas of different kinds, and a validator that is not the server's."""
+"""Defines ten schemas of different kinds, and a validator that is independent of the server."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Tools, and chat templates that write calls as those of each family of models do."""
+"""Defines tools, and a small chat template for each format of tool calls."""
 
 from tests.support.schemas import WORD, record
 

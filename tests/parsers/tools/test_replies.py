@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxserve.parsers.tools import registry
-from jaxserve.parsers.tools.grammar import Calling
-from jaxserve.parsers.tools.stream_parser import CallParser
+from jaxserve.parsers.tools import hermes, llama3_json, mistral
+from jaxserve.parsers.tools.call_format import ToolCallSettings
+from jaxserve.parsers.tools.stream_parser import ToolCallParser
 from jaxserve_client.replies import join_calls
 from jaxserve_client.tools import checked_tools
 from tests.support.checkpoints import copy, edit_json
@@ -25,11 +25,11 @@ def as_json(calls, key="arguments"):
 
 # Each format, and how its models write calls.
 FORMATS = {
-    "hermes": (registry.HERMES, lambda calls: "\n".join(f"<tool_call>\n{c}\n</tool_call>" for c in as_json(calls))),
-    "llama": (registry.LLAMA, lambda calls: "; ".join(as_json(calls, "parameters"))),
-    "mistral": (registry.MISTRAL, lambda calls: f"[TOOL_CALLS][{', '.join(as_json(calls))}]"),
+    "hermes": (hermes.HERMES, lambda calls: "\n".join(f"<tool_call>\n{c}\n</tool_call>" for c in as_json(calls))),
+    "llama": (llama3_json.LLAMA3_JSON, lambda calls: "; ".join(as_json(calls, "parameters"))),
+    "mistral": (mistral.MISTRAL, lambda calls: f"[TOOL_CALLS][{', '.join(as_json(calls))}]"),
     "mistral-by-name": (
-        registry.MISTRAL_BY_NAME,
+        mistral.MISTRAL_BY_NAME,
         lambda calls: "".join(f"[TOOL_CALLS]{name}[ARGS]{json.dumps(given)}" for name, given in calls),
     ),
 }
@@ -55,8 +55,9 @@ calls = st.lists(st.tuples(st.sampled_from(NAMES), st.dictionaries(noise, values
 sizes = st.lists(st.integers(0, 9), min_size=1, max_size=8).filter(any)
 
 
-def parse(form, text, sizes=(10**9,), *, forced=False, several=True):
-    parser = CallParser(Calling(FORMATS[form][0], dict(enumerate(checked_tools("tools", TOOLS))), forced, several))
+def parse(form, text, sizes=(10**9,), *, forced=False, parallel=True):
+    tools = dict(enumerate(checked_tools("tools", TOOLS)))
+    parser = ToolCallParser(ToolCallSettings(FORMATS[form][0], tools, forced, parallel))
     said, parts, turn = "", [], 0
     while text:
         size, turn = sizes[turn % len(sizes)], turn + 1
@@ -65,7 +66,7 @@ def parse(form, text, sizes=(10**9,), *, forced=False, several=True):
     said += parser.push("", last=True)
     made = join_calls(parts + parser.take())
     assert [call.index for call in made] == [*range(len({call.id for call in made}))] and all(call.id for call in made)
-    return said, [(call.name, call.arguments) for call in made], parser.called
+    return said, [(call.name, call.arguments) for call in made], parser.has_complete_calls
 
 
 @pytest.mark.parametrize("form", FORMATS)
@@ -78,14 +79,14 @@ def test_any_split_gives_the_calls_that_were_written(form, calls, sizes, forced)
 
 @pytest.mark.parametrize("form", FORMATS)
 @settings(max_examples=200)
-@given(parts=st.lists(noise | calls, max_size=4), end=st.integers(0, 300), sizes=sizes, several=st.booleans())
+@given(parts=st.lists(noise | calls, max_size=4), end=st.integers(0, 300), sizes=sizes, parallel=st.booleans())
 def test_any_split_of_any_text_gives_what_the_whole_does_and_text_without_calls_is_all_there(
-    form, parts, end, sizes, several
+    form, parts, end, sizes, parallel
 ):
     text = "".join(part if isinstance(part, str) else FORMATS[form][1](part) for part in parts)
     for each in (text, text[:end]):
-        said, made, _ = whole = parse(form, each, several=several)
-        assert parse(form, each, sizes, several=several) == whole
+        said, made, _ = whole = parse(form, each, parallel=parallel)
+        assert parse(form, each, sizes, parallel=parallel) == whole
         assert made or said == each
         assert all(name in NAMES and isinstance(json.loads(arguments), dict) for name, arguments in made)
 
@@ -132,7 +133,7 @@ def test_the_ways_that_models_vary_are_read_and_arguments_stay_as_written(form, 
 
 @pytest.fixture(scope="module")
 def marked(tmp_path_factory):
-    """A tokenizer in which the marks are special tokens."""
+    """A tokenizer in which the markers of calls are special tokens."""
     folder = copy("qwen2-tiny", tmp_path_factory.mktemp("marked"))
     added = json.loads((folder / "tokenizer.json").read_text())["added_tokens"]
     marks = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "<|python_tag|>"]
@@ -199,7 +200,7 @@ THOUGHT = f"Is {written('hermes', BAD)} right?</think>"
 
 
 @pytest.mark.parametrize(
-    ("form", "asked", "reply", "outcome"),
+    ("form", "keywords", "reply", "outcome"),
     [
         ("llama", {}, f"<think></think>{written('llama', BAD)}", "text"),
         ("llama", {}, f" <|python_tag|>{written('llama', BAD)}", "forbidden"),
@@ -214,8 +215,10 @@ THOUGHT = f"Is {written('hermes', BAD)} right?</think>"
         ("hermes", {"stop": ["\n", "}", ","]}, written("hermes", GOOD), ("", [json.dumps(GOOD)])),
     ],
 )
-def test_the_parser_finds_a_call_just_where_the_grammar_held_it_to_a_strict_schema(marked, form, asked, reply, outcome):
+def test_the_parser_finds_a_call_just_where_the_grammar_held_it_to_a_strict_schema(
+    marked, form, keywords, reply, outcome
+):
     tools = [{"function": TOOLS[0]["function"] | {"strict": True}}]
     model = opened("qwen2-tiny" if form == "hermes" else marked, chat_template=TEMPLATES[form])
     wanted = (reply, []) if outcome == "text" else None if outcome == "forbidden" else outcome
-    assert Walk(model, tools=tools, **asked).say(reply) == wanted
+    assert Walk(model, tools=tools, **keywords).say(reply) == wanted

@@ -37,30 +37,30 @@ def library_decode(path, ids):
     return (library.compile() if hasattr(library, "compile") else library).decode(ids)
 
 
-def opened(name, prompt, count, **asked):
-    request = checked_request([prompt], {"max_tokens": count, **asked})
-    [[order]] = InputProcessor(model(name), 512, 20, None).make(request, [prompt])
-    stream = ChoiceStream(order, request.sampling, model(name).tokenizer)
+def opened(name, prompt, count, **keywords):
+    request = checked_request([prompt], {"max_tokens": count, **keywords})
+    [[engine_request]] = InputProcessor(model(name), 512, 20, None).make_engine_requests(request, [prompt])
+    stream = ChoiceStream(engine_request, request.sampling, model(name).tokenizer)
     return stream, RequestStream("id", [[stream]], request.sampling, model(name).tokenizer, WriteScheduler())
 
 
-def chunks(name, prompt, tokens, **asked):
+def chunks(name, prompt, tokens, **keywords):
     """What a reader gets who keeps up with every token."""
 
     async def read():
-        (stream, generation), got = opened(name, prompt, len(tokens), **asked), []
+        (stream, request_stream), got = opened(name, prompt, len(tokens), **keywords), []
         for token in tokens:
             if not stream.finish_reason:
                 stream.push(token, None)
-                generation.on_change(stream)
-                got.append(await anext(generation))
+                request_stream.on_update(stream)
+                got.append(await anext(request_stream))
         return got
 
     return asyncio.run(read())
 
 
-def reply_to(text, **asked):
-    return chunks("llama3-tiny", [634], model("llama3-tiny").tokenizer.encode(text, False), **asked)
+def reply_to(text, **keywords):
+    return chunks("llama3-tiny", [634], model("llama3-tiny").tokenizer.encode(text, False), **keywords)
 
 
 @pytest.mark.parametrize("name", PLAIN)
@@ -124,7 +124,7 @@ def test_a_character_that_the_prompt_cut_off_is_not_the_replys_but_one_that_the_
     include=st.booleans(),
 )
 def test_text_is_held_only_while_it_may_become_a_stop_string(pieces, stops, include):
-    matcher, seen, sent = StopStrings(stops, include=include), "", ""
+    matcher, seen, sent = StopStrings(stops, include_in_output=include), "", ""
     for piece in pieces:
         seen += piece
         text, stop = matcher.push(piece)
@@ -177,15 +177,15 @@ def test_an_id_that_the_tokenizer_lacks_has_no_text():
 
 def test_a_slow_reader_gets_one_merged_chunk_and_then_the_error():
     async def read():
-        stream, generation = opened("llama3-tiny", [634], 10)
+        stream, request_stream = opened("llama3-tiny", [634], 10)
         for token in (64, 65, 66):
             stream.push(token, None)
-            generation.on_change(stream)
-        assert stream.order.output == [64, 65, 66]
-        generation.fail(UnavailableError("gone"))
-        assert (await anext(generation)).text == "abc"
+            request_stream.on_update(stream)
+        assert stream.engine_request().output == [64, 65, 66]
+        request_stream.fail(UnavailableError("gone"))
+        assert (await anext(request_stream)).text == "abc"
         with pytest.raises(UnavailableError):
-            await anext(generation)
+            await anext(request_stream)
 
     asyncio.run(read())
 

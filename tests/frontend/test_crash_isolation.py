@@ -1,4 +1,4 @@
-"""The search for a request that kills engines, against engines that are simulated."""
+"""The search for a request that crashes engines, against simulated engines."""
 
 from collections import deque
 from types import SimpleNamespace
@@ -25,17 +25,17 @@ SLOTS, LENGTH = 4, 30
 
 
 def serve(count, kills):
-    """Each step gives a token to the oldest streams that the engine has. Returns who was blamed, and the deaths."""
-    tokens, blamed, deaths = dict.fromkeys(range(count), 0), [], 0
-    suspects, given, steps = CrashIsolation(tokens.get), set(tokens), 0
+    """Each step gives a token to the oldest streams that the engine has. Returns who was blamed, and the crashes."""
+    tokens, blamed, crashes = dict.fromkeys(range(count), 0), [], 0
+    isolation, given, steps = CrashIsolation(tokens.get), set(tokens), 0
     while tokens:
-        given |= {suspects.call_next()}
-        given |= set() if suspects.in_trial else set(tokens)
+        given |= {isolation.next_suspect()}
+        given |= set() if isolation.is_active else set(tokens)
         running = {key: tokens[key] for key in [key for key in tokens if key in given][:SLOTS]}
         if kills(running, steps):
-            deaths, given, steps = deaths + 1, set(), 0
-            assert deaths < 100
-            if culprit := suspects.on_death(list(tokens)[:SLOTS]):
+            crashes, given, steps = crashes + 1, set(), 0
+            assert crashes < 100
+            if culprit := isolation.on_crash(list(tokens)[:SLOTS]):
                 blamed.append(culprit.id)
                 del tokens[culprit.id]
             continue
@@ -44,14 +44,14 @@ def serve(count, kills):
             tokens[key] += 1
             if tokens[key] == LENGTH:
                 del tokens[key]
-    return sorted(blamed), deaths
+    return sorted(blamed), crashes
 
 
 @settings(max_examples=300)
 @given(st.dictionaries(st.integers(0, 11), st.integers(0, LENGTH - 1), max_size=4))
 def test_exactly_the_requests_that_kill_at_some_token_are_blamed(fatal):
-    blamed, deaths = serve(12, lambda running, _: any(fatal.get(key) == made for key, made in running.items()))
-    assert blamed == sorted(fatal) and deaths <= 5 * len(fatal)
+    blamed, crashes = serve(12, lambda running, _: any(fatal.get(key) == made for key, made in running.items()))
+    assert blamed == sorted(fatal) and crashes <= 5 * len(fatal)
 
 
 def test_one_that_kills_each_engine_after_its_first_token_is_found_too():
@@ -59,15 +59,15 @@ def test_one_that_kills_each_engine_after_its_first_token_is_found_too():
 
 
 @given(st.integers(1, 12), st.lists(st.integers(0, 40), max_size=3))
-def test_three_deaths_of_other_causes_blame_nobody_whenever_they_come(count, gaps):
+def test_three_crashes_of_other_causes_blame_nobody_whenever_they_come(count, gaps):
     assert serve(count, lambda _, steps: bool(gaps) and steps == gaps[-1] and gaps.pop() >= 0)[0] == []
 
 
 def test_kills_from_outside_blame_nobody_however_many():
-    suspects = CrashIsolation(lambda key: 0)
+    isolation = CrashIsolation(lambda key: 0)
     for _ in range(10):
-        assert suspects.on_death([7], from_outside=True) is None
-        suspects.call_next()
+        assert isolation.on_crash([7], from_outside=True) is None
+        isolation.next_suspect()
 
 
 class Killed(Exception):
@@ -75,7 +75,7 @@ class Killed(Exception):
 
 
 class FrailDevice:
-    """It dies in the step that would give this token to a request with the salt "poison"."""
+    """It crashes in the step that would give this token to a request with the salt "poison"."""
 
     most_tokens = 64
 
@@ -100,37 +100,37 @@ class FrailDevice:
 @pytest.mark.parametrize("fatal_token", [0, 7])
 @pytest.mark.parametrize("lists", [1, SLOTS + 2])
 def test_a_killer_that_starts_before_many_older_streams_is_found_and_they_finish(lists, fatal_token):
-    """The front end's traffic and the scheduler are the real ones."""
+    """The engine client and the scheduler are the real ones."""
     model = opened("llama3-tiny")
-    orders, sent = InputProcessor(model, 400, 20, 0), deque()
+    processor, sent = InputProcessor(model, 400, 20, 0), deque()
     metrics = Metrics(Config(model="tiny"))
-    traffic = EngineClient(sent.append, metrics)
+    client = EngineClient(sent.append, metrics)
 
-    def ask(prompts, **asked):
-        request = checked_request(prompts, {"max_tokens": 12, **asked})
-        made = orders.make(request, prompts)
-        streams = [[ChoiceStream(order, request.sampling, model.tokenizer) for order in group] for group in made]
-        generation = RequestStream("", streams, request.sampling, model.tokenizer, SimpleNamespace(wake=lambda _: None))
-        traffic.add(generation, 0)
-        return generation
+    def ask(prompts, **keywords):
+        request = checked_request(prompts, {"max_tokens": 12, **keywords})
+        made = processor.make_engine_requests(request, prompts)
+        streams = [[ChoiceStream(choice, request.sampling, model.tokenizer) for choice in group] for group in made]
+        reply = RequestStream("", streams, request.sampling, model.tokenizer, SimpleNamespace(wake=lambda _: None))
+        client.add(reply, 0)
+        return reply
 
     innocent = [ask([[at] * 3 for at in range(60)]) for _ in range(lists)]
     killer = ask([[1, 2]], cache_salt="poison")
-    deaths = 0
-    while traffic.live:
+    crashes = 0
+    while client.live:
         scheduler = Scheduler(Limits(64, SLOTS, 100, 16, 400), prefix_caching=True)
-        engine = EngineCore(scheduler, FrailDevice(fatal_token), lambda order: None)
-        engine.announce = traffic.on_report
-        traffic.on_new_engine(SimpleNamespace(max_length=400))
+        engine = EngineCore(scheduler, FrailDevice(fatal_token), lambda command: None)
+        engine.announce = client.on_output
+        client.on_new_engine(SimpleNamespace(max_length=400))
         try:
-            while traffic.live:
+            while client.live:
                 while sent:
                     engine.take(sent.popleft())
-                traffic.on_report(engine.step())
+                client.on_output(engine.step())
         except Killed:
-            deaths += 1
-            assert deaths <= 5
-            traffic.on_death(SimpleNamespace(from_outside=False, cause="it aborted"), SLOTS)
+            crashes += 1
+            assert crashes <= 5
+            client.on_crash(SimpleNamespace(from_outside=False, cause="it aborted"), SLOTS)
             sent.clear()
     assert "this request killed" in str(killer.error)
-    assert all(len(stream.tokens) == 12 for generation in innocent for stream in generation.streams)
+    assert all(len(stream.tokens) == 12 for reply in innocent for stream in reply.choices)

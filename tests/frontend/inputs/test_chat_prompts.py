@@ -36,7 +36,7 @@ def refusing(condition):
     return template(f"{{% if {condition} %}}{{{{ raise_exception('No') }}}}{{% endif %}}{_TURN}{_CALLS}")
 
 
-# Each has a habit of some published templates.
+# Each has a habit of some real models' templates.
 TEMPLATES = {
     "shows all": template(_TURN + _CALLS),
     "knows four roles": only("m.role in ['system', 'user', 'assistant', 'tool']"),
@@ -63,7 +63,7 @@ def call(arguments, call_id="a"):
 
 def rendered(source, messages, **options):
     model = opened("llama3-tiny", chat_template=source)
-    return model.template.render(checked_prompt(messages), checked_options(options), model.tokenizer.escaper)
+    return model.chat_prompts.render(checked_prompt(messages), checked_options(options), model.tokenizer.escaper)
 
 
 @st.composite

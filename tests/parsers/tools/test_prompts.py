@@ -6,7 +6,7 @@ import re
 import pytest
 
 from jaxserve import InvalidRequestError
-from jaxserve.parsers.tools import registry
+from jaxserve.parsers.tools import hermes, llama3_json, mistral
 from jaxserve_client.requests import checked_options, checked_prompt, checked_request
 from tests.support.checkpoints import copy, edit_json
 from tests.support.grammars import opened
@@ -23,11 +23,12 @@ WRITTEN = '<tool_call>\n{"name": "weather", "arguments": {"city": "Å"}}\n</tool
 
 
 def rendered(model, chat=CHAT, tools=TOOLS):
-    return model.template.render(checked_prompt(chat), checked_options({"tools": tools}), model.tokenizer.escaper)
+    return model.chat_prompts.render(checked_prompt(chat), checked_options({"tools": tools}), model.tokenizer.escaper)
 
 
-def format_of(model, **asked):
-    return model.template.tools.calling(checked_request([checked_prompt(CHAT)], {"tools": TOOLS, **asked})).format
+def format_of(model, **keywords):
+    request = checked_request([checked_prompt(CHAT)], {"tools": TOOLS, **keywords})
+    return model.chat_prompts.tools.call_settings(request).format
 
 
 def test_a_template_gets_tools_and_calls_as_objects():
@@ -43,7 +44,7 @@ def test_mistrals_templates_get_ids_of_nine_characters_that_still_pair_up():
     assert len(ids) == 4 and [*map(len, set(ids))] == [9]
 
 
-def test_llamas_templates_get_one_call_a_turn_each_before_its_result():
+def test_llamas_templates_get_one_call_per_message_each_before_its_result():
     calls = [CALL | {"id": name, "function": {"name": name}} for name in "ab"]
     chat = [
         CHAT[0],
@@ -57,11 +58,11 @@ def test_llamas_templates_get_one_call_a_turn_each_before_its_result():
 
 
 def test_the_format_is_the_templates_unless_the_flag_names_another():
-    wanted = [registry.HERMES, registry.LLAMA, registry.MISTRAL, registry.MISTRAL_SPACED]
-    wanted += [registry.MISTRAL_WITH_ID, registry.MISTRAL_BY_NAME]
+    wanted = [hermes.HERMES, llama3_json.LLAMA3_JSON, mistral.MISTRAL, mistral.MISTRAL_SPACED]
+    wanted += [mistral.MISTRAL_WITH_ID, mistral.MISTRAL_BY_NAME]
     assert [format_of(opened("llama3-tiny", chat_template=each)) for each in TEMPLATES.values()] == wanted
     flagged = [opened("llama3-tiny", chat_template=each, tool_call_parser="mistral") for each in TEMPLATES.values()]
-    assert [*map(format_of, flagged)] == [registry.MISTRAL] * 3 + wanted[3:]
+    assert [*map(format_of, flagged)] == [mistral.MISTRAL] * 3 + wanted[3:]
 
 
 def test_with_a_format_that_is_not_known_a_call_can_only_be_forced():
@@ -89,11 +90,13 @@ def test_a_models_template_for_tools_is_used_only_with_tools(tmp_path, in_a_file
     if in_a_file:
         (folder / "additional_chat_templates").mkdir()
         (folder / "additional_chat_templates" / "tool_use.jinja").write_text(TEMPLATES["llama"])
-    assert rendered(opened(folder), CHAT[:1], []) == "plain Rain?" and format_of(opened(folder)) == registry.LLAMA
+    assert (
+        rendered(opened(folder), CHAT[:1], []) == "plain Rain?" and format_of(opened(folder)) == llama3_json.LLAMA3_JSON
+    )
 
 
 @pytest.mark.parametrize(
-    ("chat", "asked", "words"),
+    ("chat", "keywords", "words"),
     [
         (CHAT, {"tools": [{"name": "a"}]}, r"tools\[0\] must be"),
         (CHAT, {"tools": [{"function": {"name": 'a"b'}}]}, r"tools\[0\].function.name"),
@@ -106,6 +109,6 @@ def test_a_models_template_for_tools_is_used_only_with_tools(tmp_path, in_a_file
         ([{"role": "assistant", "tool_calls": [{"function": {"name": "a", "arguments": 5}}]}], {}, "a JSON object"),
     ],
 )
-def test_a_mistake_is_named(chat, asked, words):
+def test_a_mistake_is_named(chat, keywords, words):
     with pytest.raises(InvalidRequestError, match=words):
-        checked_request([checked_prompt(chat)], asked)
+        checked_request([checked_prompt(chat)], keywords)

@@ -1,13 +1,15 @@
+"""The order and the pace at which readers are woken."""
+
 import asyncio
 
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
 
 
-def passes_until_woken(waker, urgent, idle):
+def passes_until_woken(scheduler, urgent, idle):
     async def count():
         events, woken = [asyncio.Event() for _ in range(idle + urgent)], {}
         for at, event in enumerate(events):
-            waker.wake(event, urgent=at >= idle)
+            scheduler.wake(event, urgent=at >= idle)
         for passes in range(10_000):
             await asyncio.sleep(0)
             woken = {at: passes for at, event in enumerate(events) if event.is_set()} | woken
@@ -19,7 +21,7 @@ def passes_until_woken(waker, urgent, idle):
 
 def test_a_few_readers_are_woken_at_once_and_many_in_turn():
     assert passes_until_woken(WriteScheduler(), 16, 0) == [0] * 16
-    passes = passes_until_woken(WriteScheduler(passes_each=1), 100, 0)
+    passes = passes_until_woken(WriteScheduler(pause_per_write=1), 100, 0)
     assert passes == sorted(passes) and 100 - 24 <= passes[-1] <= 100
 
 
