@@ -16,7 +16,8 @@ from jaxserve.cli.welcome import announce_ready
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.follower import Follower
-from jaxserve.frontend.frontend import SERVING, Frontend, State
+from jaxserve.frontend.frontend import Frontend
+from jaxserve.frontend.lifecycle import SERVING, State
 from jaxserve.open_files import allow_many_open_files
 from jaxserve.supervisor.crash.report import write_termination_log
 

@@ -14,6 +14,8 @@ from jaxserve.errors import StartupError
 KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set is the default of --api-key.
 SECRET_VARIABLE = "JAXSERVE_CLUSTER_SECRET"
 
+TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral")  # Each names a module in jaxserve/parsers/tools.
+
 # A reference to a variable, as shells, Kubernetes, Helm and Windows write one.
 _UNEXPANDED_VARIABLE = re.compile(r"\$\{.+\}|\$\([A-Za-z_]\w*\)|\{\{.+\}\}|^\$[A-Z_][A-Z0-9_]*$|^%[A-Z_][A-Z0-9_]*%$")
 
@@ -143,7 +145,7 @@ class Config:
     tool_call_parser: str | None = _setting(
         "model",
         default=None,
-        parse=parsers.OneOf("hermes", "llama3_json", "mistral"),
+        parse=parsers.OneOf(*TOOL_CALL_PARSERS),
         help="format of tool calls (default: detected from the chat template)",
     )
     served_model_name: tuple[str, ...] = _setting(
