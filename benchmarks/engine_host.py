@@ -16,7 +16,8 @@ import stand_in
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.config import speculative
 from jaxserve.config.settings import Config
-from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start, frame
+from jaxserve.ipc.framing import frame
+from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start
 from jaxserve.supervisor.environment import engine_environment
 
 STEPS = 256  # In a round, and the length of each reply in a case with turnover.
@@ -56,7 +57,7 @@ def prepare(case: Case, folder: Path, rounds: int):
         max_num_batched_tokens=8192,
         max_model_len=length,
         num_gpu_blocks_override=(case.context + case.streams * (length - case.context + 1100)) // 16,
-        speculative_config=speculative.Speculation(5, 2, 4) if case.drafts else None,
+        speculative_config=speculative.SpeculativeConfig(5, 2, 4) if case.drafts else None,
     )
     engine, _ = start_engine(Start(config, read_model_config(folder, config), str(folder), {}), lambda _: None)
     rng, ids = random.Random(0), itertools.count()

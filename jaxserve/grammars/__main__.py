@@ -1,4 +1,4 @@
-"""The process that checks grammars: it reads a vocabulary, and then answers each outline with a verdict.
+"""Runs a grammar checker process: it reads a vocabulary, and then answers each `GrammarSpec` with a verdict.
 
 A grammar can overflow the stack, fill the memory or take minutes. Here that ends only this process.
 """
@@ -13,30 +13,34 @@ import msgspec
 from jaxserve.grammars import lark
 from jaxserve.grammars.matching import open_vocabulary
 from jaxserve.grammars.spec import CPU_SECONDS, GrammarSpec
-from jaxserve.ipc.messages import HEADER, Vocabulary, frame
+from jaxserve.ipc.framing import BlockingReader, frame
+from jaxserve.ipc.messages import Vocabulary
 
-MOST_MEMORY = 2 * 2**30
-STACK = 2**20  # Less than any thread of an engine has.
-
-
-def receive() -> bytes:
-    header = sys.stdin.buffer.read(HEADER.size)
-    return header and sys.stdin.buffer.read(HEADER.unpack(header)[0])
+MAX_MEMORY_BYTES = 2 * 2**30
+# This is less than any thread of an engine has, so a grammar that compiles here cannot overflow the stack there.
+STACK_BYTES = 2**20
 
 
 def serve() -> None:
-    tokenizer = open_vocabulary(msgspec.msgpack.decode(receive(), type=Vocabulary))
-    while message := receive():
+    messages = iter(BlockingReader(sys.stdin.fileno(), bytes))
+    tokenizer = open_vocabulary(msgspec.msgpack.decode(next(messages), type=Vocabulary))
+    for message in messages:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # Its signal ends the process.
         sys.stdout.buffer.write(frame(lark.write(msgspec.msgpack.decode(message, type=GrammarSpec), tokenizer)))
         sys.stdout.buffer.flush()
 
 
+def lower_limit(kind: int, maximum: int) -> None:
+    """Sets a resource limit, unless it is already lower."""
+    soft_limit, _ = resource.getrlimit(kind)
+    if not 0 <= soft_limit <= maximum:  # A negative limit means unlimited.
+        resource.setrlimit(kind, (maximum, maximum))
+
+
 def main() -> None:
-    for limit, most in ((resource.RLIMIT_DATA, MOST_MEMORY), (resource.RLIMIT_CORE, 0)):
-        if not 0 <= resource.getrlimit(limit)[0] <= most:
-            resource.setrlimit(limit, (most, most))
-    threading.stack_size(STACK)
+    lower_limit(resource.RLIMIT_DATA, MAX_MEMORY_BYTES)
+    lower_limit(resource.RLIMIT_CORE, 0)
+    threading.stack_size(STACK_BYTES)
     threading.Thread(target=serve).start()
 
 
