@@ -1,4 +1,4 @@
-"""Times the engine's decode step beside the model's matrix products alone, with a short and a long length limit.
+"""Times the engine's decode step beside the model's matmuls alone, with a short and a long length limit.
 
 The three take turns in one process, because a shared machine's speed drifts by more than the differences in question.
 """
@@ -39,7 +39,7 @@ def whole_step(config: Config, args: argparse.Namespace) -> tuple[Callable[[], f
     rng, ids = random.Random(0), itertools.count()
     lead = 8  # Steps in which the last prompts are computed while the first already decode.
     length = args.context - STEPS // 2 - lead // 2
-    prompts = [rng.choices(range(model.model_config.vocab), k=length) for _ in range(args.streams)]
+    prompts = [rng.choices(range(model.model_config.spec.vocab_size), k=length) for _ in range(args.streams)]
 
     def one_round() -> float:
         requests = [
@@ -51,9 +51,9 @@ def whole_step(config: Config, args: argparse.Namespace) -> tuple[Callable[[], f
             pass
         for _ in range(lead // 2 - 1):
             engine.step()
-        seconds = timed(engine.turn)
-        if engine.scheduler.load.running != args.streams:
-            raise SystemExit("some streams ended or were pre-empted while they were being timed")
+        seconds = timed(engine.step)
+        if engine.scheduler.stats.running != args.streams:
+            raise SystemExit("some streams ended or were preempted while they were being timed")
         for request in requests:
             engine.scheduler.remove(request.id)
         while not engine.idle:
@@ -64,14 +64,15 @@ def whole_step(config: Config, args: argparse.Namespace) -> tuple[Callable[[], f
     return one_round, model.model_config, ready.dtype
 
 
-def products_alone(model: ModelConfig, dtype: str, rows: int) -> Callable[[], float]:
+def matmuls_alone(model: ModelConfig, dtype: str, rows: int) -> Callable[[], float]:
     """Each matrix of the model once, fused as the engine fuses them, with nothing in between."""
     import jax
     import jax.numpy as jnp
 
-    attention, qkv = model.heads * model.head_dim, (model.heads + 2 * model.kv_heads) * model.head_dim
-    layer = [(qkv, model.embed), (model.embed, attention), (2 * model.mlp, model.embed), (model.embed, model.mlp)]
-    shapes = [*layer * len(model.windows), (model.vocab, model.embed)]
+    matrices = [weight.shape for weight in model.weights(model.single_stage(1)).values() if len(weight.shape) == 2]
+    embedding, *shapes = matrices
+    if model.spec.tie_word_embeddings:
+        shapes.append(embedding)
     weights = [(jax.random.normal(jax.random.key(0), shape) * shape[1] ** -0.5).astype(dtype) for shape in shapes]
 
     @jax.jit
@@ -80,7 +81,7 @@ def products_alone(model: ModelConfig, dtype: str, rows: int) -> Callable[[], fl
             x = jnp.einsum("ri,oi->ro", x[:, : weight.shape[1]].astype(dtype), weight, preferred_element_type="float32")
         return x
 
-    x = jnp.ones((rows, model.embed))
+    x = jnp.ones((rows, model.spec.hidden_size))
     chain(x, weights).block_until_ready()
     return lambda: timed(lambda: chain(x, weights).block_until_ready())
 
@@ -104,17 +105,17 @@ def main() -> None:
         os._exit(subprocess.call([sys.executable, *sys.argv, "--inside"], env=engine_environment(configs[0])))
 
     (short, model, dtype), (long, _, _) = (whole_step(config, args) for config in configs)
-    products = products_alone(model, dtype, args.streams)
+    matmuls = matmuls_alone(model, dtype, args.streams)
     rounds = []
     for index in range(args.rounds):
-        times = {work: work() for work in (short, products, long)[:: 1 if index % 2 else -1]}
-        rounds.append((times[products], times[short], times[long]))
+        times = {work: work() for work in (short, matmuls, long)[:: 1 if index % 2 else -1]}
+        rounds.append((times[matmuls], times[short], times[long]))
     report = {
         "dtype": dtype,
-        "products_ms": spread([1e3 * alone for alone, _, _ in rounds]),
+        "matmuls_ms": spread([1e3 * alone for alone, _, _ in rounds]),
         f"step_ms_at_{args.limits[0]}": spread([1e3 * short for _, short, _ in rounds]),
         f"step_ms_at_{args.limits[1]}": spread([1e3 * long for _, _, long in rounds]),
-        "step_over_products": spread([long / alone for alone, _, long in rounds]),
+        "step_over_matmuls": spread([long / alone for alone, _, long in rounds]),
         "long_over_short": spread([long / short for _, short, long in rounds]),
     }
     print("{\n" + ",\n".join(f' "{name}": {json.dumps(value)}' for name, value in report.items()) + "\n}")

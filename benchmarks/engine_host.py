@@ -70,23 +70,23 @@ def prepare(case: Case, folder: Path, rounds: int):
         )
 
     for index in range(case.streams):
-        engine.take(request(1 + index % STEPS if case.turnover else length - case.context))
+        engine.handle(request(1 + index % STEPS if case.turnover else length - case.context))
     for _ in range(case.queue):
-        engine.take(request(STEPS))
+        engine.handle(request(STEPS))
     while engine.step().load.waiting > case.queue:
         pass
 
     def one_round() -> list[float]:
         seconds = []
         for _ in range(STEPS):
-            load = engine.scheduler.load
+            load = engine.scheduler.stats
             arrivals = [request(STEPS) for _ in range(case.streams + case.queue - load.running - load.waiting)]
             began = time.perf_counter()
             for order in arrivals:
-                engine.take(order)
+                engine.handle(order)
             frame(engine.step())
             seconds.append(time.perf_counter() - began)
-        if engine.scheduler.load.preemptions or engine.scheduler.load.running < 0.9 * case.streams:
+        if engine.scheduler.stats.preemptions or engine.scheduler.stats.running < 0.9 * case.streams:
             raise SystemExit(f"{case}: not all of the streams were running")
         return seconds
 
@@ -100,13 +100,13 @@ def main() -> None:
     args = parser.parse_args()
     if not args.inside:  # Starts again, in the environment that an engine gets.
         os.execve(sys.executable, [sys.executable, *sys.argv, "--inside"], engine_environment(Config(device="cpu")))
-    from jaxserve.engine.main import settle_garbage
+    from jaxserve.engine.main import freeze_garbage
 
     stand_in.install()
     with tempfile.TemporaryDirectory() as scratch:
         folder = stand_in.write_model(Path(scratch))
         runs = {case: prepare(case, folder, args.rounds) for case in CASES}
-    settle_garbage()
+    freeze_garbage()
     steps = {case: [] for case in CASES}
     for _, (case, run) in itertools.product(range(args.rounds), runs.items()):
         steps[case] += [1e3 * seconds for seconds in run()]

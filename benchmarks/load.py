@@ -21,8 +21,6 @@ from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.checkpoint.loader import Loader
 from jaxserve.checkpoint.open import open_tensors
 from jaxserve.checkpoint.tensors import Dummy
-from jaxserve.models.matrices import whole_model
-from jaxserve.models.weights import checkpoint_shapes, list_weights
 from jaxserve_sharding.mesh import make_mesh
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "checkpoints"
@@ -32,7 +30,7 @@ def make(folder: Path, layers: int) -> None:
     config = json.loads((CHECKPOINTS / "llama-3.1-8b-shape" / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     (folder / "tokenizer.json").write_bytes((CHECKPOINTS / "llama3-tiny" / "tokenizer.json").read_bytes())
-    shapes = checkpoint_shapes(read_model_config(folder))
+    shapes = read_model_config(folder).checkpoint_shapes()
     made_up = Dummy(shapes, "bfloat16")
     save_file({name: made_up.read(name, (slice(None),)) for name in shapes}, folder / "model.safetensors")
 
@@ -48,7 +46,7 @@ def evict(folder: Path) -> None:
 def load(folder: Path, devices: int) -> float:
     model, mesh, began = read_model_config(folder), make_mesh(jax.devices()[:devices]), time.perf_counter()
     loader = Loader(model, open_tensors(folder), "bfloat16")
-    for weight in list_weights(model, whole_model(model, devices)).values():
+    for weight in model.weights(model.single_stage(devices)).values():
         loader.place(weight, mesh)
     return time.perf_counter() - began
 
@@ -65,19 +63,19 @@ def main() -> None:
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        published, converted = Path(scratch, "published"), Path(scratch, "converted")
-        published.mkdir()
+        original, converted = Path(scratch, "original"), Path(scratch, "converted")
+        original.mkdir()
         # In a process of its own, because a child's peak memory starts at its parent's.
-        subprocess.run([sys.executable, __file__, f"--layers={args.layers}", f"--make={published}"], check=True)
+        subprocess.run([sys.executable, __file__, f"--layers={args.layers}", f"--make={original}"], check=True)
         began = time.perf_counter()
-        convert = subprocess.Popen([sys.executable, "-m", "jaxserve", "convert", published, converted])
+        convert = subprocess.Popen([sys.executable, "-m", "jaxserve", "convert", original, converted])
         usage: resource.struct_rusage = os.wait4(convert.pid, 0)[2]
         print(f"convert took {time.perf_counter() - began:.0f} s, and {usage.ru_maxrss / 2**20:.1f} GiB at its peak\n")
         print("| devices | page cache | safetensors, s | converted, s |\n| --- | --- | --- | --- |")
         for devices in (1, 8):
             for cold in (True, False):
-                times: dict[Path, list[float]] = {published: [], converted: []}
-                for folder in [published, converted] * args.rounds:
+                times: dict[Path, list[float]] = {original: [], converted: []}
+                for folder in [original, converted] * args.rounds:
                     if cold:
                         evict(folder)
                     times[folder].append(load(folder, devices))

@@ -55,9 +55,9 @@ def mask_times(replies: list[Reply]) -> list[float]:
     """Microseconds for each token, when these replies are taken through the engine's own code again."""
     vocabulary, guides, times = open_model(Config(model=MODEL)).vocabulary, GrammarPool(), []
     grammar = lark.write(GrammarSpec((GrammarPart("json", json.dumps(SCHEMA), ""),)), open_vocabulary(vocabulary))
-    guides.learn(vocabulary)
+    guides.set_vocabulary(vocabulary)
     for reply in replies:
-        guide = guides.guide(EngineRequest(0, [], [], OUTPUT, frozenset(), SamplingOptions(), grammar=grammar))
+        guide = guides.state_for(EngineRequest(0, [], [], OUTPUT, frozenset(), SamplingOptions(), grammar=grammar))
         guides.collect(wait=60)
         for count in range(len(reply.token_ids)):
             began = time.perf_counter()

@@ -30,7 +30,7 @@ def write_adapter(folder: Path, model: str, seed: int) -> None:
     """Random factors for all seven matrices of every layer."""
     rng, tensors = np.random.default_rng(seed), {}
     for name, (out, inputs) in (
-        read_model_config(hub.locate(model, None, None, hub.CONFIG_FILES).folder).matrices().items()
+        read_model_config(hub.locate(model, None, None, hub.CONFIG_FILES).folder).linear_shapes().items()
     ):
         for letter, shape in (("A", (RANK, inputs)), ("B", (out, RANK))) if name != "lm_head" else ():
             tensors[f"base_model.model.{name}.lora_{letter}.weight"] = rng.normal(0, 0.01, shape).astype(np.float32)

@@ -9,8 +9,8 @@ from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.checkpoint.open import open_checked_tensors
 from jaxserve.config.settings import Config
 from jaxserve.engine.core import EngineCore
-from jaxserve.engine.devices import open as devices
-from jaxserve.engine.jax_hooks import replace_damaged_entries
+from jaxserve.engine.devices.open import open_mesh
+from jaxserve.engine.jax_hooks import replace_damaged_cache_entries
 from jaxserve.engine.startup import start_engine
 from jaxserve.ipc.messages import FromEngine, Progress, Ready, Start
 from jaxserve_kernels.attention.backends import Target
@@ -28,10 +28,10 @@ class Device(NamedTuple):
 
 
 def open_device(check: Check) -> Device:
-    replace_damaged_entries()  # An earlier stage may have been killed while it wrote one.
+    replace_damaged_cache_entries()  # An earlier stage may have been killed while it wrote one.
     config = Config(device=check.device, dtype="float16" if check.toy else "auto")
     config = dataclasses.replace(config, attention_backend="xla", linear_backend="xla")  # No native kernel is built.
-    mesh, target, dtype = devices.open_mesh(config, "bfloat16", _log)
+    mesh, target, dtype = open_mesh(config, "bfloat16", _log)
     limits = check.limits_of(mesh.devices.flat[0].device_kind)
     if check.toy:
         return Device(target._replace(cores=2), dtype, "pallas-interpret", limits)
@@ -39,7 +39,7 @@ def open_device(check: Check) -> Device:
 
 
 def open_engine(folder: Path, config: Config) -> tuple[EngineCore, Ready]:
-    replace_damaged_entries()
+    replace_damaged_cache_entries()
     model = read_model_config(folder, config)
     if config.load_format != "dummy":
         _, model = open_checked_tensors(folder, model)

@@ -35,13 +35,13 @@ def least_seconds(model: ModelConfig, gpu: Gpu, *, streams: int, context: float,
 
     The step must read the weights and each context's KV once, and do its arithmetic. The slower of the two decides.
     """
-    layers = len(model.windows)
-    head = model.vocab * model.embed
-    body = sum(rows * columns for name, (rows, columns) in model.linear_shapes().items() if name != "lm_head")
-    kv_numbers = streams * context * layers * 2 * model.kv_heads * model.head_dim
-    bytes_read = (body + head + kv_numbers) * _BYTES_A_NUMBER
+    spec = model.spec
+    head = spec.vocab_size * spec.hidden_size
+    body = sum(rows * columns for name, (rows, columns) in model.linear_shapes().items() if name != spec.head_module)
+    kv_width = sum(attention.num_kv_heads * attention.head_dim for attention in spec.attention_layers())
+    bytes_read = (body + head + streams * context * 2 * kv_width) * _BYTES_A_NUMBER
 
     visible_pairs = new_tokens * (context - new_tokens / 2)
-    attention = 2 * visible_pairs * layers * model.heads * model.head_dim
-    operations = 2 * streams * (new_tokens * body + head + attention)
+    query_width = sum(attention.num_heads * attention.head_dim for attention in spec.attention_layers())
+    operations = 2 * streams * (new_tokens * body + head + 2 * visible_pairs * query_width)
     return max(bytes_read / (gpu.bandwidth * 1e9), operations / (gpu.teraflops * 1e12))

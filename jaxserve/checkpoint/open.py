@@ -67,7 +67,9 @@ def _is_blank(name: str, model: ModelConfig, tensors: Stored, folder: Path) -> b
     if not name.endswith((".bias", "weight_zero_point")) or tensors.headers[name].dtype not in DTYPES:
         return False
     blank = not tensors.read(name, ()).any()
-    if not blank and model.weight_format.quantization != "int8":  # Its tool would apply it, where transformers does not.
+    if (
+        not blank and model.weight_format.quantization != "int8"
+    ):  # Its tool would apply it, where transformers does not.
         problem = f"{folder} has a {name} that is not zero, but its config.json declares no such thing"
         raise StartupError(problem, "the config.json that came with these weights")
     return blank

@@ -22,7 +22,9 @@ def untie_stored_head(model: ModelConfig, tensors: Safetensors | Converted, fold
     spec = model.spec
     if not (spec.tie_word_embeddings and _has_own_head(tensors, spec.head_module, spec.embedding)):
         return model
-    log.info("config.json has tie_word_embeddings, but the checkpoint has a different %s, which is used", spec.head_module)
+    log.info(
+        "config.json has tie_word_embeddings, but the checkpoint has a different %s, which is used", spec.head_module
+    )
     untied = replace(model, spec=replace(spec, tie_word_embeddings=False))
     return with_quantization(untied, folder, model.weight_format.quantization)
 

@@ -17,7 +17,7 @@ from jaxserve.doctor.self_test import check_devices
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.models.model_config import ModelConfig
-from jaxserve.planning import advice, memory
+from jaxserve.planning import advice, memory, placement
 from jaxserve.supervisor.environment import resolve_device
 from jaxserve.supervisor.multihost.channel import cluster_secret
 from jaxserve.supervisor.multihost.ports import listen_for_followers
@@ -129,16 +129,16 @@ def _check_fit(config: Config, model: ModelConfig, machine: MachineInfo | None) 
     try:
         if machine:
             smallest_gpu = min(machine.driver.gpus, key=lambda gpu: gpu.total_bytes)
-            dtype = memory.gpu_dtype(config.dtype, model.dtype, smallest_gpu.capability[0])
+            dtype = placement.gpu_dtype(config.dtype, model.spec.dtype, smallest_gpu.capability[0])
             usable_bytes = int(smallest_gpu.total_bytes * config.gpu_memory_utilization)
         else:
-            dtype = _cpu_dtype(config.dtype, model.dtype)
+            dtype = _cpu_dtype(config.dtype, model.spec.dtype)
             usable_bytes = memory.host_bytes() // config.devices_a_host
         limits, budgets = advice.plan_limits(config, model, dtype, gpu=bool(machine), usable=usable_bytes)
     except StartupError as error:
         return Finding.from_error("fit", error)
     weight_bytes = max(budget.weights for budget in budgets)
-    kv_tokens = limits.pages * limits.page_size
+    kv_tokens = limits.kv_cache_tokens
     return Finding("fit", "ok", f"{format_bytes(weight_bytes)} of weights a device, and about {kv_tokens:,} KV tokens")
 
 

@@ -7,7 +7,7 @@ from jaxserve.config.settings import Config
 from jaxserve.doctor.finding import Finding
 from jaxserve.doctor.machine import DriverInfo, MachineInfo
 from jaxserve.errors import StartupError
-from jaxserve.planning.memory import gpu_dtype, too_few_gpus
+from jaxserve.planning.placement import gpu_dtype, too_few_gpus
 from jaxserve_sharding.memory import GIB, format_bytes
 
 _MIN_DRIVER_FOR_CUDA = {12: 525, 13: 580}

@@ -149,7 +149,7 @@ class Metrics:
     def on_engine_ready(self, ready: Ready, phase_seconds: dict[str, float], *, safe_mode: bool) -> None:
         """Replaces the gauges that describe the engine."""
         config = self._config
-        self._num_pages = ready.kv_tokens // config.block_size
+        self._num_pages = ready.kv_pages
         self.load = SchedulerStats()
         while self._engine_gauges:
             self.registry.unregister(self._engine_gauges.pop())

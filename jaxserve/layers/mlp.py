@@ -15,9 +15,7 @@ class Mlp(nnx.Module):
         self.down = Linear(parameters.under("down"), runtime)
         self.tp = runtime.mesh.size
 
-    def __call__(
-        self, x: jax.Array, cache: None, inputs: None, lora_mask: jax.Array | None
-    ) -> tuple[jax.Array, None]:
+    def __call__(self, x: jax.Array, cache: None, inputs: None, lora_mask: jax.Array | None) -> tuple[jax.Array, None]:
         """x is [tokens, hidden]. An MLP has no cache, and needs no other inputs."""
         num_tokens = len(x)
         gate_up = self.gate_up(x, lora_mask, self.tp).reshape(num_tokens, self.tp, 2, -1).astype(jnp.float32)

@@ -82,10 +82,14 @@ class ModelConfig(msgspec.Struct, frozen=True):
 
     def describe(self) -> dict[str, str]:
         """Returns short values that differ between two models that compute differently. LoRA slots do not count."""
+        attention_layers = self.spec.attention_layers()
         values = msgspec.structs.asdict(self.spec)
-        values["layers"] = f"{len(self.spec.layers)}, with the digest {_digest(self.spec.layers)}"
+        values["layers"] = len(self.spec.layers)
+        values["RoPE"] = list(dict.fromkeys(attention.rope for attention in attention_layers))
+        values["sliding windows"] = list(dict.fromkeys(attention.window for attention in attention_layers))
         values["quantization"] = self.weight_format.quantization
-        values["quantised modules"] = _digest(self.weight_format.schemes)
+        values["digest of the layers' shapes"] = _digest(self.spec.layers)
+        values["digest of the quantisation settings"] = _digest(self.weight_format.schemes)
         return {name: str(value) for name, value in values.items()}
 
     def _plain_weights(self) -> Weights:

@@ -172,11 +172,9 @@ def _make_layout(caches: Mapping[Stage, Mapping[str, PagedKv]], page_size: int) 
 def _count_groups(layer_counts: Sequence[Counter[PagedKv]], num_parts: Mapping[PagedKv, int]) -> dict[PagedKv, int]:
     """Returns how many groups each kind of layer is cut into, so that groups are as nearly equal as they can be."""
     total_counts: Counter[PagedKv] = sum(layer_counts, Counter())
-    candidates = []
+    candidates: list[dict[PagedKv, int]] = []
     for arrays_per_group in range(total_counts.total(), 0, -1):
-        num_groups = {
-            kind: ceil_div(count, arrays_per_group * num_parts[kind]) for kind, count in total_counts.items()
-        }
+        num_groups = {kind: ceil_div(count, arrays_per_group * num_parts[kind]) for kind, count in total_counts.items()}
         if candidates and sum(num_groups.values()) > MAX_GROUPS:
             break
         if num_groups not in candidates:

@@ -64,6 +64,4 @@ def store_few(into: Ref, values: jax.Array) -> None:
 
 
 def interpreter() -> Any:
-    from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams  # Public only from jax 0.12.
-
-    return InterpretGPUParams(detect_races=True)
+    return plgpu.InterpretGPUParams(detect_races=True)

@@ -19,9 +19,9 @@ DICTATED = """
     import json
     from jaxserve.engine.scheduler.scheduler import Scheduler
     def update_from_output(self, step, outcome, report, land=Scheduler.update_from_output):
-        for at, draw in enumerate(step.draws):
-            if (request := self._running.get(draw.request_id)) and request.order.cache_salt:
-                outcome.tokens[at] = json.loads(request.order.cache_salt)[draw.position - len(request.order.prompt)]
+        for at, draw in enumerate(step.sample_rows):
+            if (request := self._running.get(draw.request_id)) and request.params.cache_salt:
+                outcome.tokens[at] = json.loads(request.params.cache_salt)[draw.position - len(request.params.prompt)]
         land(self, step, outcome, report)
     Scheduler.update_from_output = update_from_output
 """

@@ -123,7 +123,7 @@ WRONG_PAGE = """
 IGNORES_TOP_P = """
     from jaxserve.engine.runner import sampler
     from check_gpu.stages import tokens
-    sampler.kept = lambda odds, options: odds > 0
+    sampler.kept_tokens = lambda odds, options: odds > 0
     del tokens._PLAIN[1:]
 """
 

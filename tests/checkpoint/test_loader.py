@@ -14,8 +14,7 @@ from safetensors.numpy import save_file
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.checkpoint.loader import Loader
 from jaxserve.checkpoint.open import open_tensors
-from jaxserve.models.matrices import whole_model
-from jaxserve.models.weights import bytes_per_device, checkpoint_shapes, list_weights
+from jaxserve.models.weights import bytes_per_device
 from jaxserve_sharding.mesh import make_mesh
 from tests.support.checkpoints import CHECKPOINTS
 
@@ -25,7 +24,7 @@ MODEL = read_model_config(FOLDER)
 
 @pytest.mark.parametrize("devices", [2, 8])
 def test_each_device_holds_its_share_and_the_plan_knows_it_to_the_byte(devices):
-    mesh, listed = make_mesh(jax.devices()[:devices]), list_weights(MODEL, whole_model(MODEL, devices))
+    mesh, listed = make_mesh(jax.devices()[:devices]), MODEL.weights(MODEL.single_stage(devices))
     held = dict.fromkeys(mesh.devices.flat, 0)
     for weight in listed.values():
         for shard in Loader(MODEL, open_tensors(FOLDER), "bfloat16").place(weight, mesh).addressable_shards:
@@ -44,9 +43,9 @@ def peak_while_loading(folder, devices):
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", devices)
     model = read_model_config(folder)
-    mesh, listed = make_mesh(jax.devices()), list_weights(model, whole_model(model, devices))
+    mesh, listed = make_mesh(jax.devices()), model.weights(model.single_stage(devices))
     loader = Loader(model, open_tensors(folder), "float16")
-    loader.place(listed["norm"], mesh)
+    loader.place(listed["final_norm"], mesh)
     before = resident("VmRSS")
     weights = [loader.place(weight, mesh) for weight in listed.values()]
     return resident("VmHWM") - before, sum(weight.nbytes for weight in weights)
@@ -58,7 +57,7 @@ def test_the_hosts_memory_peaks_at_the_weights_and_one_tensor(tmp_path, devices)
     sizes = {"vocab_size": 32768, "hidden_size": 1024, "intermediate_size": 8192, "head_dim": 64}
     (tmp_path / "config.json").write_text(json.dumps(json.loads((FOLDER / "config.json").read_text()) | sizes))
     tensors = {
-        name: np.ones(shape, np.float16) for name, shape in checkpoint_shapes(read_model_config(tmp_path)).items()
+        name: np.ones(shape, np.float16) for name, shape in read_model_config(tmp_path).checkpoint_shapes().items()
     }
     save_file(tensors, tmp_path / "model.safetensors")
     with multiprocessing.get_context("spawn").Pool(1) as pool:

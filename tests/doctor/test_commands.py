@@ -35,11 +35,11 @@ CPUS_FOR_GPUS = """
     devices.open_devices = lambda _: devices.jax.devices()
 """
 ALL_REDUCE_CRASHES = f"""{CPUS_FOR_GPUS}
-    from jaxserve.engine.devices import self_test
-    def crash(mesh, dtype, options, notify, real=self_test.check_all_reduce):
+    from jaxserve.engine.devices import collectives
+    def crash(mesh, dtype, options, notify, real=collectives.check_all_reduce):
         real(mesh, dtype, options, notify)
         if unsafe: os.kill(os.getpid(), 11)
-    self_test.check_all_reduce = crash
+    collectives.check_all_reduce = crash
 """
 # As XLA does, a program captures its graph on its second call. That fails for the sampler, unless graphs are off.
 CAPTURE_FAILS = f"""{CPUS_FOR_GPUS}

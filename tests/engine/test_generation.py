@@ -15,7 +15,7 @@ def check_every_way(engine, cases, page_size, preempts):
     wanted = [case["token_ids"] for case in cases]
     assert engines.run(engine, [engines.order(case) for case in cases])[0] == wanted
     assert engines.run(engine, [engines.order(case) for case in cases * 2])[0] == wanted * 2
-    assert (engine.scheduler.load.preemptions > 0) == preempts
+    assert (engine.scheduler.stats.preemptions > 0) == preempts
     for case in cases:
         outputs, cached = engines.run(engine, [engines.order(case)])
         assert outputs == [case["token_ids"]]
@@ -97,7 +97,7 @@ def test_smollm2_gives_the_reference_tokens_on_three_devices_in_small_chunks_wit
     engine = engines.start(smollm2_folder(), tensor_parallel_size=3, **settings)
     short = SMOLLM2["cases"][:-1]  # A pool that holds the long chat would hold all the others at once.
     assert engines.run(engine, [*map(engines.order, short)])[0] == [case["token_ids"] for case in short]
-    assert engine.scheduler.load.preemptions
+    assert engine.scheduler.stats.preemptions
 
 
 @pytest.mark.slow
@@ -122,10 +122,10 @@ def test_a_seeded_request_gets_the_same_tokens_alone_in_a_full_batch_preempted_a
     samplings = [SamplingOptions(1.0 + seed / 4, top_k=seed * 9, top_p=1 - seed / 30, seed=seed) for seed in range(8)]
     alone = [engines.run(cramped, [engines.order(case, sampling)])[0][0] for sampling in samplings]
     assert len({tuple(tokens) for tokens in [*alone, case["token_ids"]]}) == 9
-    before = cramped.scheduler.load.preemptions
+    before = cramped.scheduler.stats.preemptions
     together, cached = engines.run(cramped, [engines.order(case, sampling) for sampling in samplings])
     assert together == alone
-    assert cramped.scheduler.load.preemptions > before and not any(cached)
+    assert cramped.scheduler.stats.preemptions > before and not any(cached)
     resumed = engines.order(case | {"token_ids": alone[3]}, samplings[3], done=10)
     assert engines.run(cramped, [resumed])[0] == [alone[3]]
 
@@ -156,6 +156,7 @@ def test_serving_compiles_nothing(cramped):
 def test_a_step_on_a_cpu_makes_no_copy_of_the_pool(dtype, devices):
     programs = engines.programs(CHECKPOINTS / "qwen2-tiny", dtype, devices=devices, pages=50_000)
     memory = programs.lower_forward(64).compile().memory_analysis()
-    layer = programs.memory.pools[0].size * programs.memory.pools[0].dtype.itemsize // devices
+    array = programs.state_shapes.buffers.kv_cache[0]
+    layer = array.size * array.dtype.itemsize // devices
     assert memory.alias_size_in_bytes > 2 * layer
     assert memory.temp_size_in_bytes < layer / 20

@@ -51,14 +51,14 @@ def test_drafts_that_miss_become_rare():
 def replies(engine, orders):
     tokens, scores, drafts = {each.id: [] for each in orders}, {each.id: [] for each in orders}, []
     for each in orders:
-        engine.take(each)
+        engine.handle(each)
     while not engine.idle:
         report: EngineOutput = engine.step()
         drafts += report.drafts
         for place, (key, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
             tokens[key].append(token)
             scores[key] += [report.scores[place].logprob] if place in report.scores else []
-    assert engine.scheduler.load.used_pages == 0
+    assert engine.scheduler.stats.used_pages == 0
     return [*tokens.values()], [each for own in scores.values() for each in own], drafts
 
 
@@ -69,7 +69,7 @@ def test_right_and_wrong_drafts_change_no_token_and_no_score(monkeypatch, layout
     """A tiny model copies nothing, so drafts are taken from the known reply, with every fifth token of it spoilt."""
     settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, **layout}
     engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=SpeculativeConfig(3, 1, 1), **settings)
-    engine.take(vocabulary := opened("llama3-tiny").vocabulary)
+    engine.handle(vocabulary := opened("llama3-tiny").vocabulary)
     for sampling, pattern in [*((each, "") for each in (SamplingOptions(), *SAMPLINGS)), (SAMPLINGS[2], PATTERN)]:
         more = {"stop_ids": frozenset(), "sampling": sampling, "grammar": pattern and f"start: /({pattern}){{99}}/"}
         orders = [EngineRequest(at, case["prompt_token_ids"], [], 24, **more) for at, case in enumerate(CASES)]
@@ -94,17 +94,17 @@ def test_right_and_wrong_drafts_change_no_token_and_no_score(monkeypatch, layout
 def test_a_grammar_that_compiles_slowly_holds_up_nobody_and_holds_under_pre_emption(monkeypatch):
     settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, "tensor_parallel_size": 2}
     engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=SpeculativeConfig(3, 1, 1), **settings)
-    engine.take(opened("llama3-tiny").vocabulary)
+    engine.handle(opened("llama3-tiny").vocabulary)
     go, real, grammar = threading.Event(), grammar_masks.start_matching, f"start: /({PATTERN}){{99}}/"
     monkeypatch.setattr(grammar_masks, "start_matching", lambda *given: go.wait(60) and real(*given))
     orders = [
         EngineRequest(at, [5 + at] * 9, [], 90, frozenset(), SamplingOptions(1.0, seed=at), grammar=grammar)
         for at in range(4)
     ]
-    engine.take(orders[0])
-    engine.take(EngineRequest(9, CASES[0]["prompt_token_ids"], [], 24, frozenset(), SamplingOptions()))
+    engine.handle(orders[0])
+    engine.handle(EngineRequest(9, CASES[0]["prompt_token_ids"], [], 24, frozenset(), SamplingOptions()))
     assert [token for _ in range(40) for token in engine.step().tokens] == CASES[0]["token_ids"]
-    engine.take(Abort(0))
+    engine.handle(Abort(0))
     go.set()
     alone = [replies(engine, [order])[0][0] for order in orders]
-    assert replies(engine, orders)[0] == alone and engine.scheduler.load.preemptions
+    assert replies(engine, orders)[0] == alone and engine.scheduler.stats.preemptions

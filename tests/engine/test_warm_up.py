@@ -27,7 +27,7 @@ def calls(monkeypatch):
 
     def load(self, programs, *arguments, real=Executables.__init__, **options):
         real(self, programs, *arguments, **options)
-        for kind, table in (("forward", self._forward), ("sample", self.sample), ("single", self.single)):
+        for kind, table in (("forward", self._forward), ("sample", self.sample), ("single", self.unbucketed)):
             for key, program in table.items():
                 made[programs.stage.last, kind, key] = []
                 table[key] = counted((programs.stage.last, kind, key), program)
@@ -46,12 +46,17 @@ def calls(monkeypatch):
 def test_every_program_runs_twice_on_real_rows_before_ready_and_leaves_no_trace(calls):
     settings = {"max_num_batched_tokens": 16, "max_num_seqs": 16, "pipeline_parallel_size": 2, "enable_lora": True}
     engine = engines.start(CHECKPOINTS / "qwen2-tiny", **settings)
-    assert {key for _, kind, key in calls if kind == "single"} == {"admit", "install", "recall", "score"}
+    assert {key for _, kind, key in calls if kind == "single"} == {
+        "add_requests",
+        "load_lora",
+        "set_penalties",
+        "prompt_logprobs",
+    }
     assert all(len(steps) >= 2 for steps in calls.values())
     for size in (8, 16):
-        full = [step for step in calls[True, "forward", size] if step.rows[1::4] == [size - 1, 1]]
+        full = [step for step in calls[True, "forward", size] if step.rows[1::3] == [size - 1, 1]]
         assert len(full) >= 2, "a prompt and a decode row fill the bucket"
-        sampled = [step.admissions[0].order.sampling for step in calls[True, "sample", size]]
+        sampled = [step.new_requests[0].request.sampling for step in calls[True, "sample", size]]
         assert sum(each.top_p < 1 and each.logprobs is not None for each in sampled) == 2
         assert sampled.count(SamplingOptions()) >= 2
 

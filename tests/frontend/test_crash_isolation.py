@@ -17,6 +17,7 @@ from jaxserve.frontend.inputs.processor import InputProcessor
 from jaxserve.frontend.metrics import Metrics
 from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.frontend.outputs.request_stream import RequestStream
+from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve.planning.limits import Limits
 from jaxserve_client.requests import checked_request
 from tests.support.grammars import opened
@@ -77,7 +78,7 @@ class Killed(Exception):
 class FrailDevice:
     """It crashes in the step that would give this token to a request with the salt "poison"."""
 
-    most_tokens = 64
+    token_budget = 64
 
     def __init__(self, fatal_token):
         self.fatal_token = fatal_token
@@ -85,15 +86,15 @@ class FrailDevice:
         self.steps = deque()
 
     def launch(self, step):
-        for order in (admission.order for admission in step.admissions):
+        for order in (admission.order for admission in step.new_requests):
             if order.cache_salt == "poison":
                 self.fatal_positions[order.id] = len(order.prompt) + self.fatal_token
-        if any(self.fatal_positions.get(draw.request_id) == draw.position for draw in step.draws):
+        if any(self.fatal_positions.get(draw.request_id) == draw.position for draw in step.sample_rows):
             raise Killed
         self.steps.append(step)
 
     def finish(self, masks):
-        count = len(self.steps.popleft().draws)
+        count = len(self.steps.popleft().sample_rows)
         return lambda: StepOutput([5] * count, [None] * count, [])
 
 
@@ -118,14 +119,14 @@ def test_a_killer_that_starts_before_many_older_streams_is_found_and_they_finish
     killer = ask([[1, 2]], cache_salt="poison")
     crashes = 0
     while client.live:
-        scheduler = Scheduler(Limits(64, SLOTS, 100, 16, 400), prefix_caching=True)
+        scheduler = Scheduler(Limits(64, SLOTS, 100, 400, CacheLayout(16)), prefix_caching=True)
         engine = EngineCore(scheduler, FrailDevice(fatal_token), lambda command: None)
         engine.announce = client.on_output
         client.on_new_engine(SimpleNamespace(max_length=400))
         try:
             while client.live:
                 while sent:
-                    engine.take(sent.popleft())
+                    engine.handle(sent.popleft())
                 client.on_output(engine.step())
         except Killed:
             crashes += 1

@@ -34,7 +34,7 @@ def test_each_gives_its_references_tokens_in_float32(name, adapter, devices, pro
     case = expected(adapter or name, variant)["cases"][prompt]
     on_hopper = backends.load("xla", Target(9, 132, HOPPER), "float32")  # Which must not quantise activations.
     errors, choices = against(
-        case, CHECKPOINTS / name, "float32", devices, adapter and CHECKPOINTS / adapter, products=on_hopper
+        case, CHECKPOINTS / name, "float32", devices, adapter and CHECKPOINTS / adapter, quantised=on_hopper
     )
     assert choices == case["token_ids"] and errors.max() < 1e-3
 
@@ -42,7 +42,7 @@ def test_each_gives_its_references_tokens_in_float32(name, adapter, devices, pro
 @pytest.mark.parametrize("name", EIGHT_BIT)
 def test_quantised_activations_stay_within_the_references_own_noise(name):
     on_hopper, case = backends.load("xla", Target(9, 132, HOPPER), "bfloat16"), expected(name)["cases"][1]
-    errors, choices = against(case, CHECKPOINTS / name, "float32", products=on_hopper)
+    errors, choices = against(case, CHECKPOINTS / name, "float32", quantised=on_hopper)
     assert errors.max() < 0.7 and np.mean(np.equal(choices, case["token_ids"])) > 0.8
     assert np.abs(errors - against(case, CHECKPOINTS / name, "float32")[0]).max() > 0.01, "they were not quantised"
 
@@ -86,6 +86,6 @@ def test_a_step_holds_one_matrix_unpacked_at_most(tmp_path, monkeypatch, name, s
 
 def test_without_enable_lora_there_is_no_trace_of_adapters():
     off, on = (engines.opened(CHECKPOINTS / "mistral-tiny", Config(enable_lora=each))[1] for each in (False, True))
-    assert (off.adapter_slots, on.adapter_slots) == (0, 4)
+    assert (off.weight_format.lora_slots, on.weight_format.lora_slots) == (0, 4)
     programs = engines.programs(CHECKPOINTS / "mistral-tiny", "float32")
-    assert not programs.adapted and not any("lora" in name for name in programs.listed)
+    assert not programs.lora_indices and not any("lora" in name for name in programs.weights)

@@ -21,13 +21,13 @@ def plan(usable, gpu=True, working=GIB, **settings):
 def test_a_gpu_gives_the_pool_all_that_the_weights_and_the_step_leave(working):
     limits, [budget] = plan(70 * GIB, working=working)
     assert budget.weights == WEIGHTS
-    assert 0 <= 70 * GIB - WEIGHTS - working - limits.pages * 16 * TOKEN < 2 * 16 * TOKEN
-    assert (limits.max_length, limits.slots, limits.tokens) == (131072, 256, 8192)
+    assert 0 <= 70 * GIB - WEIGHTS - working - limits.num_pages * 16 * TOKEN < 2 * 16 * TOKEN
+    assert (limits.max_model_len, limits.max_num_seqs, limits.max_num_batched_tokens) == (131072, 256, 8192)
 
 
 def test_with_no_length_given_it_takes_the_longest_that_fits():
     limits, _ = plan(20 * GIB)
-    assert 32000 < limits.max_length == limits.pages * 16 < 33200
+    assert 32000 < limits.max_model_len == limits.num_pages * 16 < 33200
 
 
 def test_a_length_that_was_given_is_never_cut_and_the_advice_works():
@@ -55,7 +55,7 @@ def test_weights_that_do_not_fit_are_refused_before_anything_is_compiled():
 )
 def test_a_cpu_takes_what_the_settings_can_use_up_to_a_cap(settings, tokens):
     limits, _ = plan(64 * GIB, gpu=False, **settings)
-    assert limits.pages * limits.page_size == tokens
+    assert limits.num_pages * limits.page_size == tokens
 
 
 @pytest.mark.parametrize(

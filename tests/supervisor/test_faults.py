@@ -104,15 +104,15 @@ def test_an_engine_that_loses_another_hosts_engine_says_so(serve):
 WRONG_SUMS = """
     import jax
     jit = jax.jit
-    from jaxserve.engine.devices import self_test
+    from jaxserve.engine.devices import collectives
     class Lossy:
         device_put = staticmethod(jax.device_put)
         jit = staticmethod(lambda add_up, **options: jit(lambda parts: add_up(parts[1:]), **options))
-    self_test.jax = Lossy
+    collectives.jax = Lossy
 """
 ALL_REDUCE_HANGS = f"""{WRONG_SUMS}
     import time
-    self_test.DEADLINE, Lossy.jit = 1, lambda *_, **__: time.sleep(600)
+    collectives.DEADLINE, Lossy.jit = 1, lambda *_, **__: time.sleep(600)
 """
 
 
@@ -129,8 +129,8 @@ KERNEL_ABORTS = """
     import os
     from jaxserve.engine import startup
     from jaxserve.engine.devices import backends
-    choose = startup.choose_kernels
-    startup.choose_kernels = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
+    choose = startup.choose_backends
+    startup.choose_backends = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
     backends.backends.unsupported_reason = lambda *_: None
     backends.check.disagreement = lambda *_, **__: os.abort()
 """
@@ -153,7 +153,7 @@ KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
 )
 def test_a_kernel_that_ruins_the_engine_is_disabled_and_xla_serves(serve, code, cause):
     server = serve("llama3-tiny", engine_code=code).ready()
-    assert f"FAILED ITS CHECK and is set aside: {cause}" in server.log
+    assert f"FAILED ITS CHECK and is disabled: {cause}" in server.log
     assert server.metrics()["jaxserve:kernels_set_aside"] == 1
     assert server.client.model_info().attention_backend == "xla"
     assert server.client.generate(CASE["prompt"], temperature=0, max_tokens=24).token_ids == CASE["token_ids"]

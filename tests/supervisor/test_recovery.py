@@ -33,7 +33,7 @@ FAULTS = f"""{SLOW_STEPS}
     def warm_up(*_, **__):
         while (here / "hold").exists(): time.sleep(0.02)
     def launch(self, step, launch=Pipeline.launch):
-        if (here / "broken").exists() or any(each.order.cache_salt == "poison" for each in step.admissions):
+        if (here / "broken").exists() or any(each.request.cache_salt == "poison" for each in step.new_requests):
             os.abort()
         launch(self, step)
     startup.warm_up, Pipeline.launch = warm_up, launch

@@ -39,7 +39,7 @@ def dense(queries, pool, rows, window):
 
 
 def error(attention, shapes, spans, window, tokens, rows=8, table_width=None, runs=1, shared=0):
-    queries, pool, described = check.random_batch(shapes, spans, tokens=tokens, rows=rows, shared=shared)
+    queries, pool, described = check.random_batch(shapes, spans, tokens=tokens, rows=rows, shared=shared, window=window)
     if table_width:  # One shape for all of a property test's examples, so that it compiles once.
         table = described.page_table
         described = described._replace(

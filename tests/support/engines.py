@@ -10,8 +10,8 @@ from jaxserve.config.settings import Config
 from jaxserve.engine.runner.programs import Programs
 from jaxserve.engine.startup import start_engine
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start
-from jaxserve.layers.linear import Runtime
-from jaxserve.models.matrices import whole_model
+from jaxserve.layers.runtime import Kernels, Runtime
+from jaxserve.planning.cache_layout import candidate_layouts
 from jaxserve.planning.limits import Limits
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import xla
@@ -20,7 +20,8 @@ from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul
 from jaxserve_kernels.quantised.backends import QuantisedMatmuls
 from jaxserve_sharding.mesh import make_mesh
 
-GREEDY, PLAIN_PRODUCTS = SamplingOptions(), QuantisedMatmuls()
+GREEDY = SamplingOptions()
+XLA_MATMULS = QuantisedMatmuls()
 _ids = itertools.count()
 
 
@@ -53,13 +54,17 @@ def run(engine, orders):
         cached |= report.started
         for request_id, token in zip(report.ids, report.tokens, strict=True):
             outputs[request_id].append(token)
-    assert engine.scheduler.load.used_pages == 0
+    assert engine.scheduler.stats.used_pages == 0
     return list(outputs.values()), list(cached.values())
 
 
-def programs(folder, dtype, *, devices=1, pages=16, products=PLAIN_PRODUCTS, native=False, **settings):
+def programs(folder, dtype, *, devices=1, pages=16, quantised=XLA_MATMULS, native=False, **settings):
     assert not (native and library.unsupported_reason())
-    kernels = (NativeMatmul(), NativeAttention()) if native else (matmul.on_cpu, xla.FOR_CPU)
-    runtime = Runtime(make_mesh(jax.devices()[:devices]), *kernels, products)
     model = opened(folder, Config(**settings))[1]
-    return Programs(model, whole_model(model, devices), runtime, Limits(64, 4, pages, 16, 256), dtype, {})
+    attention = {
+        each.local(devices): NativeAttention() if native else xla.FOR_CPU for each in model.spec.attention_layers()
+    }
+    kernels = Kernels(NativeMatmul() if native else matmul.on_cpu, attention, quantised)
+    stage = model.single_stage(devices)
+    limits = Limits(64, 4, pages, 256, candidate_layouts(model.spec, [stage], 16)[0])
+    return Programs(model, stage, Runtime(make_mesh(jax.devices()[:devices]), kernels), limits, dtype, {})

@@ -32,13 +32,13 @@ class Walk:
         spec = build_grammar_spec(request.structure, self._tool_settings, model.tokenizer.special)
         self.verdict = lark.write(spec, open_vocabulary(model.vocabulary))
         self._pool = GrammarPool()
-        self._pool.learn(model.vocabulary)
+        self._pool.set_vocabulary(model.vocabulary)
 
     def begin(self):
         assert isinstance(self.verdict, str), self.verdict
         processor = InputProcessor(self._model, 400, 20, 0)
         [[engine_request]] = processor.make_engine_requests(self._request, [[1]], grammar=self.verdict)
-        self._state = self._pool.guide(engine_request)
+        self._state = self._pool.state_for(engine_request)
         self._pool.collect(wait=60)
         self.stream = ChoiceStream(engine_request, self._request.sampling, self._model.tokenizer, self._tool_settings)
         return self

@@ -8,8 +8,8 @@ from jaxserve.checkpoint.loader import Loader
 from jaxserve.checkpoint.lora.peft import read_adapter
 from jaxserve.checkpoint.lora.shard import place_factor
 from jaxserve.checkpoint.open import open_tensors
-from jaxserve.layers.decoder import Head, Llama
-from jaxserve.models.weights import ADAPTER_FIELDS
+from jaxserve.layers.decoder import Decoder, LmHead
+from jaxserve.layers.runtime import Parameters
 from jaxserve_kernels.attention.paged import Rows
 from tests.support import engines
 
@@ -17,24 +17,27 @@ from tests.support import engines
 def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
     """[positions, vocabulary], for what follows each of `ids`."""
     programs = engines.programs(folder, dtype, devices=devices, enable_lora=bool(adapter), max_loras=1, **settings)
-    model, mesh = programs.model, programs.runtime.mesh
+    model, mesh, layout = programs.model, programs.runtime.mesh, programs.limits.cache
     loader, factors = Loader(model, open_tensors(folder), dtype), adapter and read_adapter(adapter, model)
-    weights = {
-        name: place_factor(factors, weight, model.adapter_rank, loader.order(weight.matrix), mesh, dtype)
-        if weight.field in ADAPTER_FIELDS
+    rank = model.weight_format.max_lora_rank
+    arrays = {
+        name: place_factor(factors, weight, rank, loader.feature_order(weight.linear), mesh, dtype)
+        if weight.is_lora
         else loader.place(weight, mesh)
-        for name, weight in programs.listed.items()
+        for name, weight in programs.weights.items()
     }
 
     @jax.jit
-    def run(llama, head):
+    def run(arrays):
+        parameters = Parameters(programs.weights, arrays)
+        decoder = Decoder(model, programs.stage, parameters, programs.runtime, layout)
+        head = LmHead(model, programs.stage, parameters, programs.runtime)
         rows = Rows(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), jnp.arange(1, 17)[None])
-        pools = [jnp.zeros(pool.shape, pool.dtype) for pool in programs.memory.pools]
-        hidden, _ = llama(jnp.asarray(ids), pools, rows, jnp.ones(len(ids), jnp.int32) if adapter else None)
+        kv_cache = [jnp.zeros(array.shape, array.dtype) for array in programs.state_shapes.buffers.kv_cache]
+        hidden, _ = decoder(jnp.asarray(ids), kv_cache, rows, jnp.ones(len(ids), jnp.int32) if adapter else None)
         return jax.nn.log_softmax(head(hidden))
 
-    modules = (kind(model, programs.stage, weights, programs.runtime) for kind in (Llama, Head))
-    return np.asarray(run(*modules))[:, : model.vocab]
+    return np.asarray(run(arrays))[:, : model.spec.vocab_size]
 
 
 def against(case, folder, *arguments, **options):

@@ -38,7 +38,7 @@ def _patches(version, fault):
     if fault == "page":
         yield blocks.Blocks, "pages", lambda *given: [*pages(*given)[:1] * 2, *pages(*given)[2:]]
     if fault == "tail":
-        yield blocks.Blocks, "wipe_tail", lambda *_: None
+        yield blocks.Blocks, "zero_stray_values", lambda *_: None
     if fault == "wait":  # The wait for a block comes after its use, where the fence is.
         late = []
         yield plgpu, "barrier_wait", late.append

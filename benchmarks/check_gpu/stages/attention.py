@@ -60,7 +60,9 @@ def _compare_all(check: Check, batches: list[Batch]) -> None:
 
 
 def _compare(check: Check, device: Device, batch: Batch) -> None:
-    inputs = reference.random_batch(batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows)
+    inputs = reference.random_batch(
+        batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows, window=batch.window
+    )
     wanted = reference.dense(*inputs, batch.window)
     for backend in ("xla", device.pallas):
         name = f"{backend}, {batch.name}: largest error"

@@ -13,7 +13,7 @@ from check_gpu.device import Device, open_device
 from check_gpu.report import Figure
 from check_gpu.timing import Program, time_programs
 from jaxserve_kernels.attention import backends
-from jaxserve_kernels.attention.paged import Attention, Rows, Shapes
+from jaxserve_kernels.attention.paged import AttentionBackend, Rows, Shapes
 from jaxserve_sharding.gpus import Tiles
 
 _PAGE = 16
@@ -145,7 +145,7 @@ def make_inputs(case: Case, dtype: str) -> Inputs:
     return Inputs(queries, pools, Rows(*(jnp.asarray(field, jnp.int32) for field in fields)))
 
 
-def paged_program(attention: Attention, inputs: Inputs) -> Program:
+def paged_program(attention: AttentionBackend, inputs: Inputs) -> Program:
     """It includes the plan, the merge of split contexts, and all else that a step needs around the kernels."""
     tokens, kv_heads, group, dim = inputs.queries.shape
     shapes = Shapes(kv_heads, group, dim, _PAGE, inputs.queries.dtype.name)

@@ -52,7 +52,7 @@ def _run_kernels(device_name: str) -> None:
     shapes = Shapes(8, 4, 128, 16, device.dtype)
     has_pallas = device_name == "cuda" and not backends.unsupported_reason("pallas", shapes, target)
     backend = "pallas" if has_pallas else "xla"
-    faults = [check.disagreement(backends.load(backend, target), None, shapes, window) for window in (None, 100)]
+    faults = [check.disagreement(backends.load(backend, target), shapes, window) for window in (None, 100)]
     if kernel := matmuls.load(backend, target, device.dtype).kernel:
         faults.append(matmul_check.disagreement(kernel, Shape(192, 2304, 4, 128, True), device.dtype, (5, 64)))
     if any(faults):

@@ -43,7 +43,7 @@ def measure(check: Check) -> None:
 async def _measure(check: Check) -> None:
     folder = model_folder(check)
     model = read_model_config(folder)
-    tokenizer = _write_tokenizer(check.scratch, model.vocab)
+    tokenizer = _write_tokenizer(check.scratch, model.spec.vocab_size)
     flags = ["--load-format=dummy", f"--tokenizer={tokenizer}", f"--device={check.device}", "--disable-log-requests"]
     cached_before = _cached_programs()
     began = time.perf_counter()

@@ -118,7 +118,7 @@ class _Bench:
 
     def end_streams(self) -> None:
         for request_id in self._lengths:
-            self._engine.take(Abort(request_id))
+            self._engine.handle(Abort(request_id))
         while not self._engine.idle:
             self.step()
         self._lengths.clear()
@@ -140,8 +140,8 @@ class _Bench:
 
     def _add(self, seed: int, length: int, max_tokens: int, sampling: SamplingOptions) -> None:
         request_id = next(self._request_ids)
-        prompt = np.random.default_rng(seed).integers(self._model.vocab, size=length).tolist()
-        self._engine.take(EngineRequest(request_id, prompt, [], max_tokens, frozenset(), sampling))
+        prompt = np.random.default_rng(seed).integers(self._model.spec.vocab_size, size=length).tolist()
+        self._engine.handle(EngineRequest(request_id, prompt, [], max_tokens, frozenset(), sampling))
         self._lengths[request_id] = length
 
     def _record(self, name: str, seconds: float, streams: int, context: float, new_tokens: int) -> None:

@@ -121,7 +121,7 @@ def _generate(
     outputs = {next(_request_ids): _Output() for _ in cases}
     for request_id, case in zip(outputs, cases, strict=True):
         length = len(case["token_ids"])
-        engine.take(
+        engine.handle(
             EngineRequest(request_id, case["prompt_token_ids"], [], length, frozenset(), sampling, prompt_logprobs)
         )
     while not engine.idle:

@@ -82,7 +82,8 @@ def read_adapter(folder: Path, model: ModelConfig) -> LoraAdapter:
         )
     if (highest := max(change.a.rank for change in modules.values())) > model.weight_format.max_lora_rank:
         raise StartupError(
-            f"{folder} has rank {highest}, but --max-lora-rank is {model.weight_format.max_lora_rank}", f"--max-lora-rank {highest}"
+            f"{folder} has rank {highest}, but --max-lora-rank is {model.weight_format.max_lora_rank}",
+            f"--max-lora-rank {highest}",
         )
     return LoraAdapter(hashlib.sha256(msgspec.msgpack.encode(modules)).hexdigest(), modules)
 

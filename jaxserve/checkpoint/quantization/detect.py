@@ -230,7 +230,9 @@ def _compressed_scheme(group: _Group, weights: _Arguments, stored: str) -> Quant
         raise _Unsupported(f"activations of {inputs.num_bits} bits")
     size = size if strategy == "group" else 0
     order = int(size > 0 and weights.actorder in (True, "group", "dynamic"))
-    return QuantScheme("packed" if packed else "plain", weights.num_bits, size, weights.symmetric, fp8, order, bool(inputs))
+    return QuantScheme(
+        "packed" if packed else "plain", weights.num_bits, size, weights.symmetric, fp8, order, bool(inputs)
+    )
 
 
 def _fp8(settings: dict[str, Any], head: str) -> SchemeOf:

@@ -25,7 +25,11 @@ def positions(parts: Sequence[ShardPart], order: np.ndarray | None) -> np.ndarra
 
 
 def repack(
-    matrix: ShardedLinear, parts: Sequence[ShardPart], sources: Mapping[str, Codes], groups: np.ndarray, order: np.ndarray | None
+    matrix: ShardedLinear,
+    parts: Sequence[ShardPart],
+    sources: Mapping[str, Codes],
+    groups: np.ndarray,
+    order: np.ndarray | None,
 ) -> dict[str, np.ndarray]:
     """By field. `groups` gives the group of each published column, and `order` that of the MLP's width."""
     scheme, (out, inputs), (width, size, gathers) = matrix.scheme, matrix.shard_shape, matrix.packing

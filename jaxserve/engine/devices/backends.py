@@ -168,7 +168,9 @@ def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[Shape],
     backend = chooser.choose(
         "linear",
         requested,
-        why_unsupported=lambda name: quantised_backends.unsupported_reason(name, packed_shapes, dtype, target.capability),
+        why_unsupported=lambda name: quantised_backends.unsupported_reason(
+            name, packed_shapes, dtype, target.capability
+        ),
         find_fault=lambda name: _packed_matmul_fault(name, packed_shapes, dtype, target),
     )
     unsuited = [shape for shape in packed_shapes if not quantised_backends.takes(shape)]

@@ -1,4 +1,4 @@
-"""Picks the next waiting request to admit: the first in the queue that can start without holding back one ahead of it."""
+"""Picks the next request to admit: the first in the queue that can start without holding back one ahead of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field

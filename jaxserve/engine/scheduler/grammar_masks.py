@@ -1,7 +1,7 @@
 """Structured outputs: follows each request through its grammar, and masks the tokens that may not come next.
 
 A mask is normally computed while its step's forward pass runs. Work that would hold up the step is done on a thread,
-and its request is not scheduled meanwhile: compiling a grammar, replaying a long reply, and the masks of a slow grammar.
+and its request waits meanwhile: compiling a grammar, replaying a long reply, and the masks of a slow grammar.
 """
 
 from collections import OrderedDict

@@ -19,10 +19,10 @@ from jaxserve.frontend.inputs.chat_prompts import ChatPrompts
 from jaxserve.frontend.inputs.lora_registry import LoraRegistry
 from jaxserve.frontend.inputs.prompt_length import PromptLimit, encode_text, truncate
 from jaxserve.ipc.messages import Vocabulary
-from jaxserve.models.spec import ModelConfig
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.parsers import reasoning
 from jaxserve.parsers.tools.call_format import ToolCallSettings
-from jaxserve.planning.memory import stages_of
+from jaxserve.planning.placement import stages_of
 from jaxserve.tokenizer.chat_template import ChatTemplate, read_template_source
 from jaxserve.tokenizer.loading import load_tokenizer
 from jaxserve.tokenizer.tokenizer import NO_TOKENIZER, Tokenizer
@@ -49,14 +49,11 @@ class ServedModel:
 
     @property
     def vocab_size(self) -> int:
-        return self.model_config.vocab
+        return self.model_config.spec.vocab_size
 
     def fingerprint(self) -> dict[str, str]:
         """Returns what must be the same on every host, keyed by a description for error messages."""
-        fingerprint = {}
-        for name, value in asdict(self.model_config).items():
-            if not name.startswith("adapter_"):  # Rank 0 alone decides the LoRA settings.
-                fingerprint[f"the model's {name}"] = str(value)
+        fingerprint = {f"the model's {name}": value for name, value in self.model_config.describe().items()}
         if self.tensors:
             for name in expected_tensors(self.model_config, self.tensors):
                 fingerprint[f"the digest of the checkpoint's {name}"] = self.tensors.digest(name)

@@ -1,7 +1,7 @@
 """Llama 2 to 3.3, and the many models that share its layout, such as SmolLM2."""
 
 from jaxserve.models import standard
-from jaxserve.models.hf_config import ConfigJson, DecoderConfig, Size, read_decoder_config, read_windows
+from jaxserve.models.hf_config import ConfigJson, DecoderConfig, read_decoder_config, read_windows
 from jaxserve.models.rope import read_rope
 from jaxserve.models.spec import ModelSpec
 

@@ -1,7 +1,7 @@
 """Mistral and Ministral: Llama's layers with a sliding window, and no biases."""
 
 from jaxserve.models import standard
-from jaxserve.models.hf_config import ConfigJson, DecoderConfig, Size, read_decoder_config, read_windows
+from jaxserve.models.hf_config import ConfigJson, DecoderConfig, read_decoder_config, read_windows
 from jaxserve.models.rope import read_rope
 from jaxserve.models.spec import ModelSpec
 

@@ -1,7 +1,7 @@
 """Qwen2 and Qwen2.5: Llama's layers with a bias on Q, K and V. The later layers may have a sliding window."""
 
 from jaxserve.models import standard
-from jaxserve.models.hf_config import ConfigJson, DecoderConfig, Size, read_decoder_config, read_windows
+from jaxserve.models.hf_config import ConfigJson, DecoderConfig, read_decoder_config, read_windows
 from jaxserve.models.rope import read_rope
 from jaxserve.models.spec import ModelSpec
 

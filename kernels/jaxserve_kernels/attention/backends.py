@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jaxserve_kernels.attention import xla
-from jaxserve_kernels.attention.paged import Attention, Shapes, Tuning
+from jaxserve_kernels.attention.paged import AttentionBackend, Shapes, Tuning
 from jaxserve_kernels.native import calls
 
 
@@ -56,7 +56,7 @@ def unsupported_reason(name: str, shapes: Shapes, target: Target) -> str | None:
     return None
 
 
-def load(name: str, target: Target) -> Attention:
+def load(name: str, target: Target) -> AttentionBackend:
     if name == "xla":
         return xla.FOR_CPU if target.capability is None else xla.FOR_GPU
     if name == "native":

@@ -53,14 +53,15 @@ class Rows(NamedTuple):
         return self.offsets[1:] - self.offsets[:-1]
 
 
-class Attention(Protocol):
+class AttentionBackend(Protocol):
     """One version of attention. A step plans once, and each layer attends on each device's own heads.
 
     queries, attended   [tokens, kv_heads, group, dim]; padding tokens come back as zeros
     pool                [pages, kv_heads, 2, page_size, dim], keys then values, this step's among them
     window              a token sees itself and the `window - 1` before it; None for no limit
 
-    Nothing in the pool past a row's length reaches a result, and no row's NaN reaches another row.
+    Nothing in the pool past a row's length reaches a result, nor does any page before its first token's window, which
+    may be another request's by now. No row's NaN reaches another row.
     """
 
     def pool_dtype(self, dtype: str) -> str:

@@ -136,10 +136,13 @@ class _Context:
     dtype: jnp.dtype  # What the pool's bits mean.
     window: int | None
 
-    def attend_block(self, queries: jax.Array, positions: jax.Array, last: jax.Array, pages: jax.Array) -> Softmax:
+    def attend_block(
+        self, queries: jax.Array, positions: jax.Array, first: jax.Array, last: jax.Array, pages: jax.Array
+    ) -> Softmax:
         """Lets queries[p], [kv_heads, n, dim], attend to the block in pages[p].
 
-        positions ([p, n]) and the last one that holds a token ([p]) are counted from the block's start.
+        `positions` is [p, n]. `first` and `last` are [p], the positions of the first and the last real query. All count
+        from the block's start.
         """
         _, kv_heads, _, page_size, dim = self.pool.shape
         size = pages.shape[1] * page_size
@@ -157,8 +160,11 @@ class _Context:
         scores = jnp.where(visible, product("phnd,phsd->phns", queries, read(KEYS)) * dim**-0.5, HIDDEN)
         peak = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - peak)
-        written = jnp.arange(size)[:, None] <= last[:, None, None, None]
-        values = jnp.where(written, read(VALUES), 0)  # A weight of zero would not silence a NaN.
+        key_positions = jnp.arange(size)[:, None]
+        is_readable = key_positions <= last[:, None, None, None]
+        if self.window is not None:
+            is_readable &= key_positions > first[:, None, None, None] - self.window
+        values = jnp.where(is_readable, read(VALUES), 0)  # A weight of zero would not silence a NaN.
         return peak, weights.sum(-1, keepdims=True), product("phns,phsd->phnd", weights, values)
 
 
@@ -167,7 +173,7 @@ def _attend_alone(queries: jax.Array, context: _Context, plan: Plan) -> jax.Arra
 
     def turn(index: jax.Array, state: Softmax) -> Softmax:
         query, token, position, pages = (_at(field, index) for field in plan.pieces)
-        peak, total, mixed = context.attend_block(take(queries, token), position[:, None], position, pages)
+        peak, total, mixed = context.attend_block(take(queries, token), position[:, None], position, position, pages)
         new_peak = state[0].at[query].max(peak, wrap_negative_indices=False)
         old, new = jnp.exp(state[0] - new_peak), jnp.exp(peak - take(new_peak, query))
         return (
@@ -196,7 +202,10 @@ def _attend_in_tiles(queries: jax.Array, context: _Context, plan: Plan, tile: in
 
         def one_block(block: jax.Array, state: Softmax) -> Softmax:
             pages, last = _at(_at(plan.page_table, slot), block), end - 1 + shift - block * size
-            peak, total, mixed = context.attend_block(folded, positions - block * size, last[None], pages[None])
+            first = begin + shift - block * size
+            peak, total, mixed = context.attend_block(
+                folded, positions - block * size, first[None], last[None], pages[None]
+            )
             new_peak = jnp.maximum(state[0], peak)
             old, new = jnp.exp(state[0] - new_peak), jnp.exp(peak - new_peak)
             return new_peak, state[1] * old + total * new, state[2] * old + mixed * new

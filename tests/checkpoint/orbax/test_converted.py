@@ -19,8 +19,6 @@ from jaxserve.checkpoint.orbax.reader import Converted
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
-from jaxserve.models.matrices import whole_model
-from jaxserve.models.weights import checkpoint_shapes, list_weights
 from jaxserve_sharding.mesh import make_mesh, sharding
 from tests.support.checkpoints import CHECKPOINTS, copy, edit_json, edit_tensors, expected
 from tests.support.models import against
@@ -56,7 +54,7 @@ def test_any_mesh_gets_the_same_shards_as_from_safetensors(converted, devices):
     assert out.fingerprint() == source.fingerprint() and out.generation_config == source.generation_config
     assert out.tokenizer.encode("Hello, 世界", True) == source.tokenizer.encode("Hello, 世界", True)
     mesh = make_mesh(jax.devices()[:devices])
-    for weight in list_weights(out.model_config, whole_model(out.model_config, devices)).values():
+    for weight in out.model_config.weights(out.model_config.single_stage(devices)).values():
         assert np.array_equal(
             *(Loader(each.model_config, each.tensors, "float16").place(weight, mesh) for each in (source, out))
         )
@@ -74,11 +72,11 @@ def test_a_quantised_checkpoint_is_converted_as_it_is_and_gives_the_reference(tm
     assert against(case, tmp_path / "out", "float32", 3)[1] == case["token_ids"]
 
 
-def test_orbax_itself_restores_the_tensors_as_published_onto_a_mesh(converted):
-    published, split = load_file(converted[0] / "model.safetensors"), sharding(make_mesh(jax.devices()[:2]), "mlp")
-    target = {name: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=split) for name, each in published.items()}
+def test_orbax_itself_restores_the_tensors_as_original_onto_a_mesh(converted):
+    original, split = load_file(converted[0] / "model.safetensors"), sharding(make_mesh(jax.devices()[:2]), "mlp")
+    target = {name: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=split) for name, each in original.items()}
     restored = ocp.StandardCheckpointer().restore(converted[1] / "weights", target)
-    assert all(np.array_equal(restored[name], tensor) for name, tensor in published.items())
+    assert all(np.array_equal(restored[name], tensor) for name, tensor in original.items())
 
 
 def largest(folder):
@@ -186,7 +184,7 @@ def test_memory_does_not_grow_with_the_model_and_a_share_reads_little_more_than_
         edit_json(folder / "config.json", sizes)
         for path in folder.glob("model*"):
             path.unlink()
-        shapes = checkpoint_shapes(read_model_config(folder))
+        shapes = read_model_config(folder).checkpoint_shapes()
         save_file({name: np.ones(shape, np.float16) for name, shape in shapes.items()}, folder / "model.safetensors")
         done = jaxserve(
             "convert", folder, tmp_path / f"out-{layers}", env=in_engine(tmp_path / "code", "pass", NOTES_PEAK)

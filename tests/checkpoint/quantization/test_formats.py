@@ -238,7 +238,7 @@ def test_zero_points_that_contradict_the_settings_or_have_another_shape_are_refu
         open_model(Config(model=str(folder)))
     nested = {"quant_method": "compressed-tensors", "quantization_config": compressed("int-quantized", symmetric=False)}
     edit_json(folder / "config.json", {"compression_config": nested}, remove=["quantization_config"])
-    assert len(open_model(Config(model=str(folder))).model_config.schemes) == 7
+    assert len(open_model(Config(model=str(folder))).model_config.weight_format.schemes) == 7
     name = "model.layers.0.mlp.up_proj.weight_zero_point"
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update({name: tensors[name].reshape(1, -1)}))
     with pytest.raises(StartupError, match=r"has the shape \[1, 384\]"):

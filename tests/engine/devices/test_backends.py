@@ -1,6 +1,8 @@
 """The start-up check, with a stand-in for the Pallas kernel on a described GPU."""
 
+import json
 from dataclasses import dataclass
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,12 @@ from msgspec.structs import replace
 
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.config.settings import Config
-from jaxserve.engine.devices.backends import choose_kernels
+from jaxserve.engine.devices.backends import choose_backends
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import Notice
+from jaxserve.models.hf_config import ConfigJson
+from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.registry import build_spec
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, xla
 from jaxserve_kernels.attention.paged import Shapes
@@ -23,7 +28,14 @@ from tests.support.checkpoints import CHECKPOINTS
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Pallas needs a jax for Python 3.12")
 SHAPES = Shapes(1, 4, 64, 16, "bfloat16")
-TINY = read_model_config(CHECKPOINTS / "llama3-tiny")
+
+
+def one_kv_head(num_heads, head_dim):
+    """A model with one layer of full attention and one with a window."""
+    values = json.loads((CHECKPOINTS / "mistral-tiny" / "config.json").read_text())
+    values |= {"num_attention_heads": num_heads, "num_key_value_heads": 1, "head_dim": head_dim, "sliding_window": 40}
+    values |= {"num_hidden_layers": 2, "layer_types": ["full_attention", "sliding_attention"]}
+    return ModelConfig(build_spec(ConfigJson(Path("config.json"), values)))
 
 
 @dataclass(frozen=True)
@@ -45,15 +57,12 @@ def choose(monkeypatch):
     def run(asked="auto", fault=None, capability=9, shapes=SHAPES, disabled_kernels=()):
         told = []
         monkeypatch.setattr(backends, "load", lambda name, target: xla.FOR_GPU if name == "xla" else Kernel(fault))
-        sizes = {"heads": shapes.group, "kv_heads": 1, "head_dim": shapes.dim, "windows": (None, 40)}
-        config, target = (
-            Config(attention_backend=asked, block_size=shapes.page_size),
-            backends.Target(capability, 132, HOPPER),
-        )
-        name, _, failed = choose_kernels(
-            config, replace(TINY, **sizes), shapes.dtype, target, dict(disabled_kernels), told.append
-        )
-        assert failed == list(disabled_kernels)
+        config = Config(attention_backend=asked, block_size=shapes.page_size)
+        target = backends.Target(capability, 132, HOPPER)
+        model = one_kv_head(shapes.group, shapes.dim)
+        chosen = choose_backends(config, model, shapes.dtype, target, dict(disabled_kernels), told.append)
+        assert chosen.disabled == list(disabled_kernels)
+        name = chosen.attention_names
         return name, [message.text for message in told if isinstance(message, Notice)]
 
     return run
@@ -66,7 +75,7 @@ def test_pallas_is_the_default_on_hopper_and_ampere_and_native_on_a_cpu(choose):
 
 
 @pytest.mark.parametrize("fault", ["compile", "reads-too-far", "wrong-page", "no-window"])
-def test_a_faulty_kernel_is_set_aside_in_one_line_unless_it_was_named(choose, fault):
+def test_a_faulty_kernel_is_disabled_in_one_line_unless_it_was_named(choose, fault):
     with pytest.raises(StartupError) as first_engine:
         choose(fault=fault)
     disabled_kernels = {"pallas": first_engine.value.problem}
@@ -92,6 +101,17 @@ def test_where_the_kernel_does_not_apply_the_log_says_why(choose, capability, sh
     assert name == "xla" and words in line
 
 
+def test_each_shape_of_attention_gets_its_own_backend_and_its_own_self_test(monkeypatch):
+    monkeypatch.setattr(backends, "load", lambda name, target: Kernel(None))
+    layers = (*one_kv_head(4, 64).spec.layers * 2, one_kv_head(4, 80).spec.layers[0])
+    model = ModelConfig(replace(one_kv_head(4, 64).spec, layers=layers))
+    told = []
+    chosen = choose_backends(Config(), model, "bfloat16", backends.Target(9, 132, HOPPER), {}, told.append)
+    backend_by_shape = {(shape.head_dim, shape.window): name for shape, name in chosen.attention.items()}
+    assert backend_by_shape == {(64, None): "pallas", (64, 40): "pallas", (80, None): "xla"}
+    assert [isinstance(message, Notice) for message in told] == [False, False, True]
+
+
 @pytest.mark.parametrize("fault", [None, "one-code", "one-scale"])
 def test_the_linear_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, fault):
     def kernel(x, weight, result):
@@ -102,7 +122,7 @@ def test_the_linear_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, f
     def choose(disabled_kernels):
         told, model = [], read_model_config(CHECKPOINTS / "llama3-tiny-w4a16")
         target = backends.Target(8, 108, HOPPER)
-        return choose_kernels(
+        return choose_backends(
             Config(attention_backend="xla"), model, "float16", target, disabled_kernels, told.append
         ), told
 
@@ -114,4 +134,7 @@ def test_the_linear_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, f
     with pytest.raises(StartupError, match="its result is off by") as first_engine:
         choose({})
     chosen, [notice] = choose({"pallas linear": first_engine.value.problem})
-    assert chosen == ("xla", "xla", ["pallas linear"]) and "linear kernel FAILED ITS CHECK" in notice.text
+    assert (chosen.linear, chosen.disabled) == (
+        "xla",
+        ["pallas linear"],
+    ) and "linear kernel FAILED ITS CHECK" in notice.text

@@ -30,7 +30,7 @@ def test_bfloat16_on_a_v100_is_refused():
 @pytest.mark.parametrize("faster", ["bfloat16", "float32"])
 def test_auto_on_a_cpu_without_bfloat16_takes_the_faster_type_and_says_so(monkeypatch, faster):
     monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda: False)
-    monkeypatch.setattr(devices, "time_product", lambda dtype: 0.001 if dtype == faster else 0.002)
+    monkeypatch.setattr(devices, "time_matmul", lambda dtype: 0.001 if dtype == faster else 0.002)
     chosen, told = choose("auto", "bfloat16", None)
     assert chosen == faster and f"takes {faster}" in told
     assert choose("bfloat16", "float32", None) == ("bfloat16", "")

@@ -10,20 +10,21 @@ from scipy import special, stats
 from jaxserve.engine.runner import packing, sampler
 from jaxserve.engine.scheduler.step import NewRequest
 from jaxserve.ipc.messages import NOT_A_NUMBER, EngineRequest, SamplingOptions
+from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve.planning.limits import Limits
 from jaxserve_sharding.mesh import make_mesh, sharding
 from tests.support.sampling import adjusted
 
-sample, kept = jax.jit(sampler.sample), jax.jit(sampler.kept)
+sample, kept = jax.jit(sampler.sample), jax.jit(sampler.kept_tokens)
 
 
 def options(rows, seed=0, **asked):
     floats = dict(temperature=1, top_p=1, min_p=0, repetition_penalty=1, frequency_penalty=0, presence_penalty=0)
     fields = {
         name: np.full(rows, asked.get(name, floats.get(name, 0)), np.float32 if name in floats else np.int32)
-        for name in sampler.Options._fields
+        for name in sampler.RowOptions._fields
     }
-    return sampler.Options(**fields | {"seed": np.full(rows, seed, np.int64).view(np.uint32).reshape(-1, 2)})
+    return sampler.RowOptions(**fields | {"seed": np.full(rows, seed, np.int64).view(np.uint32).reshape(-1, 2)})
 
 
 def probabilities(logits, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
@@ -113,15 +114,23 @@ ids = st.lists(st.integers(0, 19), max_size=12)
 )
 def test_penalties_bias_and_min_tokens_change_the_logits_as_vllm_does(prompt, output, sampling):
     logits = np.random.default_rng(len(output)).normal(0, 2, 20).astype(np.float32)
-    admission = NewRequest(0, [], EngineRequest(0, prompt, [], 99, frozenset(), sampling), output)
-    _, words, _ = packing.unpack_admissions(packing.pack_admissions([admission], Limits(2, 1, 1, 1, 1)))
-    history, bias = packing.pack_history(admission, 20)
-    asked = sampler.Options(**packing.unpack_options(jax.numpy.asarray(words[:2])))
+    new_request = NewRequest(0, [], EngineRequest(0, prompt, [], 99, frozenset(), sampling), output)
+    limits = Limits(2, 1, 1, 1, CacheLayout(1))
+    _, words, _ = packing.unpack_new_requests(packing.pack_new_requests([new_request], limits), limits)
+    history, bias = packing.pack_penalty_state(new_request, 20)
+    asked = sampler.RowOptions(**packing.unpack_options(jax.numpy.asarray(words[:2])))
     # The second row asks for nothing, and has the first one's history left over in its slot.
-    ours = jax.jit(sampler.adjust)(
+    ours = jax.jit(sampler.apply_penalties)(
         *(np.tile(each, (2, 1)) for each in (logits, history, bias)), asked, np.full(2, len(prompt + output))
     )
-    names = "repetition_penalty", "frequency_penalty", "presence_penalty", "logit_bias", "min_tokens", "early_ids"
+    names = (
+        "repetition_penalty",
+        "frequency_penalty",
+        "presence_penalty",
+        "logit_bias",
+        "min_tokens",
+        "min_tokens_banned_ids",
+    )
     wanted = adjusted(logits, prompt, output, **{name: getattr(sampling, name) for name in names})
     np.testing.assert_allclose(ours, [wanted, logits], rtol=1e-5, atol=1e-5)
 
@@ -130,7 +139,7 @@ def test_penalties_bias_and_min_tokens_change_the_logits_as_vllm_does(prompt, ou
 def test_scores_are_those_of_a_sort_ties_and_padding_included(devices):
     logits = np.pad(np.random.default_rng(3).normal(0, 2, (6, 40)).round(), ((0, 0), (0, 8)), constant_values=-np.inf)
     split = jax.device_put(logits.astype(np.float32), sharding(make_mesh(jax.devices()[:devices]), None, "vocab"))
-    words = np.array(jax.jit(sampler.score, static_argnums=3)(split, np.arange(6), 9, 9))
+    words = np.array(jax.jit(sampler.compute_logprobs, static_argnums=3)(split, np.arange(6), 9, 9))
     for token, (row, line) in enumerate(zip(special.log_softmax(logits, axis=1), words, strict=True)):
         best = np.argsort(-row, kind="stable")[:9]
         assert (line[0], line[2:11].tolist()) == (1 + (row > row[token]).sum(), best.tolist())

@@ -13,10 +13,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxserve.engine.core import EngineCore
-from jaxserve.engine.scheduler.fairness import ADAPTER_PATIENCE, PAGE_PATIENCE
+from jaxserve.engine.scheduler.fairness import LORA_PATIENCE, PAGE_PATIENCE
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.scheduler.step import StepOutput
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions
+from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve.planning.limits import Limits
 
 BUDGET = 512
@@ -25,7 +26,7 @@ FEW = 3  # Steps: the one in flight, the request's own, and one to spare.
 
 
 class Device:
-    most_tokens = BUDGET
+    token_budget = BUDGET
 
     def __init__(self):
         self.in_flight = deque()
@@ -39,14 +40,14 @@ class Device:
         self.tokens += len(step.tokens)
 
     def finish(self, masks):
-        tokens = [abs(draw.request_id) for draw in self.in_flight.popleft().draws]
+        tokens = [abs(draw.request_id) for draw in self.in_flight.popleft().sample_rows]
         return lambda: StepOutput(tokens, [None] * len(tokens), [])
 
 
 class Harness:
     def __init__(self, pages=20_000, slots=SLOTS, stages=1, adapter_slots=1):
-        limits = Limits(BUDGET, slots, pages, 16, 16 * pages)
-        self.scheduler = Scheduler(limits, prefix_caching=True, stages=stages, adapter_slots=adapter_slots)
+        limits = Limits(BUDGET, slots, pages, 16 * pages, CacheLayout(16))
+        self.scheduler = Scheduler(limits, prefix_caching=True, num_stages=stages, num_lora_slots=adapter_slots)
         self.device = Device()
         self.engine = EngineCore(self.scheduler, self.device, lambda order: None)
         self.ids = itertools.count()
@@ -65,7 +66,7 @@ class Harness:
                 order = EngineRequest(
                     ids[-1], prompt, [], max_tokens, frozenset(), SamplingOptions(), adapter=adapter, group=group
                 )
-                self.engine.take(order)
+                self.engine.handle(order)
         return ids
 
     def run_step(self, count=1):
@@ -137,11 +138,11 @@ def test_prompts_of_like_length_go_one_after_the_other():
 def test_a_conversation_that_is_in_the_prefix_cache_counts_as_short():
     harness = Harness()
     history = [-1] * 20_000
-    harness.engine.take(EngineRequest(-1, history, [], 1, frozenset(), SamplingOptions()))
+    harness.engine.handle(EngineRequest(-1, history, [], 1, frozenset(), SamplingOptions()))
     harness.finish()
     harness.add([20_000] * 3, 1, grouped=False)
     harness.run_step(3)
-    harness.engine.take(EngineRequest(-2, [*history, 1, 2, 3], [], 1, frozenset(), SamplingOptions()))
+    harness.engine.handle(EngineRequest(-2, [*history, 1, 2, 3], [], 1, frozenset(), SamplingOptions()))
     assert harness.wait_for([-2]) <= FEW
 
 
@@ -160,7 +161,7 @@ def test_a_short_request_takes_the_next_slot_that_frees(neighbours):
     for neighbour in neighbours:
         harness.add(*neighbour)
     harness.run_step(10)
-    assert harness.scheduler.load.running == SLOTS
+    assert harness.scheduler.stats.running == SLOTS
     short = harness.add([5], 1)
     while max(harness.made.values()) < 50:
         harness.run_step()
@@ -203,7 +204,7 @@ def test_the_choices_of_a_prompt_compute_it_once():
 def test_choices_that_hold_all_pages_make_room_for_a_newcomer_and_are_the_ones_preempted():
     harness = Harness(pages=200)
     choices = harness.add([16], 1500, n=8)
-    while not harness.scheduler.load.preemptions:
+    while not harness.scheduler.stats.preemptions:
         harness.run_step()
     harness.run_step(150)
     [late] = harness.add([400], 600)
@@ -232,7 +233,7 @@ def test_others_pass_requests_that_wait_for_an_adapters_slot(waiting):
     harness.run_step()
     harness.add([5] * waiting, 1, adapter="b", grouped=False)
     assert harness.wait_for(harness.add([5], 2000, adapter="a")) <= FEW
-    harness.run_step(2 * ADAPTER_PATIENCE)
+    harness.run_step(2 * LORA_PATIENCE)
     assert harness.wait_for(harness.add([5], 2000)) <= FEW
     assert harness.wait_for(harness.add([5], 100, adapter="a")) <= FEW  # It ends before the slot could be free.
 
@@ -250,7 +251,7 @@ def test_an_adapter_gets_a_slot_although_those_in_place_are_always_busy(busy, le
         arrive()
         harness.run_step()
     waiter = harness.add([length], 1, adapter="c")
-    assert harness.wait_for(waiter, each_turn=arrive) <= ADAPTER_PATIENCE + 20 + length // (BUDGET // 2) + 2 * FEW
+    assert harness.wait_for(waiter, each_turn=arrive) <= LORA_PATIENCE + 20 + length // (BUDGET // 2) + 2 * FEW
 
 
 def any_request(rng, pages):
@@ -266,7 +267,7 @@ def test_nobody_starves_in_a_flood_that_never_ends(seed, pages, stages):
     harness = Harness(pages, slots=rng.choice([2, 8]), stages=stages, adapter_slots=rng.choice([1, 2]))
 
     def flood():
-        if harness.scheduler.load.waiting < 150:
+        if harness.scheduler.stats.waiting < 150:
             lengths, *rest = any_request(rng, pages)
             harness.add([min(length, rng.choice([5, 100])) for length in lengths], *rest)
 
@@ -347,7 +348,7 @@ def test_the_work_of_a_step_does_not_grow_with_the_queue(short_of):
             harness.run_step(4)
         finally:
             sys.settrace(before)
-        assert harness.scheduler.load.waiting == waiting
+        assert harness.scheduler.stats.waiting == waiting
         return next(lines)
 
     assert lines_run(4000) <= 1.01 * lines_run(50)

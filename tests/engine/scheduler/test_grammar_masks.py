@@ -19,6 +19,7 @@ from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.scheduler.step import StepOutput
 from jaxserve.grammars import matching
 from jaxserve.ipc.messages import Abort, EngineRequest, SamplingOptions, Vocabulary
+from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve.planning.limits import Limits
 from tests.support.schemas import record, validate
 
@@ -46,7 +47,7 @@ def of_schema(schema):
 class Device:
     """It draws the allowed token that a request's seed and position pick, and a word wherever it can."""
 
-    most_tokens = 4096
+    token_budget = 4096
 
     def __init__(self):
         self.steps = deque()
@@ -54,12 +55,12 @@ class Device:
 
     def launch(self, step):
         self.steps.append(step)
-        self.seeds |= {admission.order.id: admission.order.sampling.seed for admission in step.admissions}
+        self.seeds |= {admission.order.id: admission.order.sampling.seed for admission in step.new_requests}
 
     def finish(self, masks):
         step = self.steps.popleft()
-        bits = dict(zip(masks.draws, masks.bits, strict=True)) if masks else {}
-        tokens = [self.draw(draw, bits.get(place)) for place, draw in enumerate(step.draws)]
+        bits = dict(zip(masks.rows, masks.bits, strict=True)) if masks else {}
+        tokens = [self.draw(draw, bits.get(place)) for place, draw in enumerate(step.sample_rows)]
         return lambda: StepOutput(tokens, [None] * len(tokens), [])
 
     def draw(self, draw, mask):
@@ -73,9 +74,9 @@ class Device:
 
 class Harness:
     def __init__(self, pieces=SMALL):
-        scheduler = Scheduler(Limits(4096, 8, 8192, 16, 2**16), prefix_caching=True)
+        scheduler = Scheduler(Limits(4096, 8, 8192, 2**16, CacheLayout(16)), prefix_caching=True)
         self.engine = EngineCore(scheduler, Device(), lambda order: None)
-        self.engine.take(pieces)
+        self.engine.handle(pieces)
         self.ids = itertools.count()
         self.outputs = defaultdict(list)
         self.grammar_errors = {}
@@ -85,7 +86,7 @@ class Harness:
             next(self.ids), [1], [*output], max_tokens, frozenset([END]), SamplingOptions(seed=seed), grammar=grammar
         )
         self.outputs[order.id] += output
-        self.engine.take(order)
+        self.engine.handle(order)
         return order.id
 
     def run_step(self):
@@ -98,7 +99,7 @@ class Harness:
     def finish(self):
         while not self.engine.idle:
             self.run_step()
-        assert self.engine.scheduler.load.used_pages == 0
+        assert self.engine.scheduler.stats.used_pages == 0
 
 
 def undisturbed(grammar, max_tokens, seed=0):
@@ -237,7 +238,7 @@ def test_requests_that_together_fill_a_grammars_lexer_all_finish(monkeypatch):
     requests = [harness.add(grammar, 6, seed=seed) for seed in range(8)]
     harness.finish()
     assert [harness.outputs[request] for request in requests] == wanted
-    assert harness.engine.scheduler.load.preemptions
+    assert harness.engine.scheduler.stats.preemptions
 
 
 def test_an_abort_ends_a_replay(monkeypatch):
@@ -247,6 +248,6 @@ def test_an_abort_ends_a_replay(monkeypatch):
     while not begun.is_set():
         harness.run_step()
     [job] = harness.engine._guides._preparing
-    harness.engine.take(Abort(request))
+    harness.engine.handle(Abort(request))
     go.set()
     assert isinstance(job.exception(60), grammar_masks.GrammarError)

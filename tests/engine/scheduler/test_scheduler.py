@@ -1,7 +1,8 @@
-"""The scheduler, the page pool, the packing and the loop, over a device that is simulated in Python.
+"""The scheduler, the cache manager, the packing and the loop, over a device that is simulated in Python.
 
-The device's "KV" for a token is a hash of everything before it, read back through the page table. So a page that is
-shared, reused or freed wrongly changes the output, which is compared with that of a plain loop over one request.
+The device has one layer for each cache group. A layer stores its input as a token's "KV", and its output is a hash of
+the KV in its window, read back through the page table. So a page that is shared, reused or released wrongly changes the
+tokens, which are compared with those of a plain loop over one request.
 """
 
 import zlib
@@ -15,48 +16,61 @@ from hypothesis import strategies as st
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.runner import packing
-from jaxserve.engine.scheduler import step as batch
 from jaxserve.engine.scheduler.scheduler import Scheduler
-from jaxserve.engine.scheduler.step import StepOutput
+from jaxserve.engine.scheduler.step import LAST_SAMPLED, StepOutput
 from jaxserve.ipc.messages import NOT_A_NUMBER, EngineRequest, SamplingOptions, TokenLogprobs
-from jaxserve.planning import limits as limits_module
-from jaxserve.planning.limits import Limits
+from jaxserve.planning.cache_layout import CacheLayout
+from jaxserve.planning.limits import Limits, bucket
 
 VOCAB = 5  # Small, so that prefixes often match and stop ids often come.
+FULL = (None,)
 
 
-def digest(context, token, adapter):
-    return zlib.crc32(np.array([*context, token], np.int64).tobytes() + adapter.encode())
+def embed(token, position, lora):
+    return zlib.crc32(f"{token} {position} {lora}".encode())
 
 
-def states(tokens, adapter):
-    kv = []
-    for token in tokens:
-        kv.append(digest(kv, token, adapter))
-    return kv
+def attend(kv, window):
+    return zlib.crc32(np.array(kv[-window:] if window else kv, np.int64).tobytes())
 
 
-def alone(order):
-    kv, output = states(order.prompt + order.output, order.adapter), list(order.output)
-    while len(output) < order.max_tokens:
-        output.append((kv[-1] + order.sampling.seed) % VOCAB)
-        if output[-1] in order.stop_ids:
-            break
-        kv.append(digest(kv, output[-1], order.adapter))
-    return output
+def hidden_states(tokens, lora, windows):
+    states = [embed(token, position, lora) for position, token in enumerate(tokens)]
+    for window in windows:
+        states = [attend(states[: position + 1], window) for position in range(len(states))]
+    return states
+
+
+def alone(request, windows=FULL):
+    caches = [[] for _ in windows]
+    tokens = request.prompt + request.output
+    for position in range(len(request.prompt) + request.max_tokens - 1):
+        state = embed(tokens[position], position, request.adapter)
+        for cache, window in zip(caches, windows, strict=True):
+            cache.append(state)
+            state = attend(cache, window)
+        if position == len(tokens) - 1:
+            tokens.append((state + request.sampling.seed) % VOCAB)
+            if tokens[-1] in request.stop_ids:
+                break
+    return tokens[len(request.prompt) :]
 
 
 class Device:
     def __init__(self, limits, stages):
-        self.limits, self.stages, self.computed, self.spoil = limits, stages, 0, False
-        self.most_tokens, self.in_flight = limits.tokens, deque()
-        self.pool = np.zeros((limits.pages + 1, limits.page_size), np.int64)
-        self.table = np.zeros((limits.slots + 1, limits.table_width), int)
-        self.last, self.seed, self.adapter = np.zeros((3, limits.slots + 1), int)
-        self.installed = [""] * 3
+        self.limits = limits
+        self.stages = stages
+        self.token_budget = limits.max_num_batched_tokens
+        self.computed = 0
+        self.spoil = False
+        self.in_flight = deque()
+        self.pool = np.zeros((limits.num_pages + 1, limits.page_size), np.int64)
+        self.tables = np.zeros((limits.max_num_seqs + 1, limits.cache.num_groups, limits.page_table_width), int)
+        self.last, self.seed, self.lora_slot = np.zeros((3, limits.max_num_seqs + 1), int)
+        self.loras = [""] * 3
 
     def launch(self, step):
-        assert self.stages == 1 or batch.LAST_SAMPLED not in step.tokens  # Only the last stage knows what it drew.
+        assert self.stages == 1 or LAST_SAMPLED not in step.tokens  # Only the last stage knows what it sampled.
         self.forward(step)
         self.in_flight.append(self.sample(step))
         assert len(self.in_flight) <= max(2, self.stages)
@@ -65,50 +79,66 @@ class Device:
         return self.in_flight.popleft()
 
     def forward(self, step):
-        limits, size = self.limits, self.limits.page_size
-        for slot, key in step.installs:
-            self.installed[slot] = key
-        for admission in step.admissions:
-            slots, words, pages = packing.unpack_admissions(packing.pack_admissions([admission], limits))
-            self.table[slots], self.seed[slots] = pages, packing.unpack_options(words.copy())["seed"][:, 1]
-            self.adapter[slots] = packing.unpack_options(words.copy())["adapter"]
-        assert len(step.tokens) <= limits.tokens
-        bucket = limits_module.bucket(limits.token_buckets, len(step.tokens))
-        tokens, *rows = packing.unpack_forward(packing.pack_forward(step, bucket, limits), bucket)
+        limits = self.limits
+        for slot, key in step.lora_loads:
+            self.loras[slot] = key
+        for new_request in step.new_requests:
+            slots, words, tables = packing.unpack_new_requests(packing.pack_new_requests([new_request], limits), limits)
+            options = packing.unpack_options(words.copy())
+            self.tables[slots] = tables
+            self.seed[slots] = options["seed"][:, 1]
+            self.lora_slot[slots] = options["lora_slot"]
+        assert len(step.tokens) <= limits.max_num_batched_tokens
+        size = bucket(limits.token_buckets, len(step.tokens))
+        inputs = packing.unpack_forward(packing.pack_forward(step, size, limits), size, limits)
+        for group, slot, column, page in inputs.page_updates:
+            self.tables[slot, group, column] = page
+
+        rows = zip(inputs.slots, inputs.num_tokens, inputs.lengths, strict=True)
+        places = [(slot, position) for slot, count, length in rows for position in range(length - count, length)]
         self.hidden = []
-        for slot, count, length, last_page in zip(*rows, strict=True):
-            self.table[slot, max(length - 1, 0) // size] = last_page
-            for position in range(length - count, length):
-                token = tokens[len(self.hidden)]
-                context = self.pool[self.table[slot]].ravel()[:position]
-                token = self.last[slot] if token == batch.LAST_SAMPLED else token
-                self.hidden.append(digest(context, token, self.installed[self.adapter[slot]]))
-                self.pool[self.table[slot, position // size], position % size] = self.hidden[-1]
+        for token, (slot, position) in zip(inputs.tokens, places, strict=False):
+            token = self.last[slot] if token == LAST_SAMPLED else token
+            self.hidden.append(embed(token, position, self.loras[self.lora_slot[slot]]))
+        for group, window in enumerate(limits.cache.windows):
+            tables = self.tables[:, group]
+            for state, (slot, position) in zip(self.hidden, places, strict=True):  # All writes precede all reads.
+                self.pool[tables[slot, position // limits.page_size], position % limits.page_size] = state
+            self.hidden = [attend(self.pool[tables[slot]].ravel()[: at + 1], window) for slot, at in places]
         self.computed += len(self.hidden)
 
     def sample(self, step):
-        size = limits_module.bucket(self.limits.draw_buckets, len(step.draws))
-        slots, places, _, _ = packing.unpack_columns(packing.pack_draws(step.draws, size, self.limits))
-        drawn = np.where(self.spoil, NOT_A_NUMBER, (np.array(self.hidden)[places] + self.seed[slots]) % VOCAB)
-        self.last[slots], tokens = drawn, drawn[: len(step.draws)].tolist()
-        probed = [TokenLogprobs(self.hidden[probe.place], probe.token, [], []) for probe in step.probes]
-        return lambda: StepOutput(tokens, [None] * len(tokens), probed, finite=not self.spoil)
+        size = bucket(self.limits.sample_buckets, len(step.sample_rows))
+        slots, indices, _, _ = packing.unpack_columns(packing.pack_sample_rows(step.sample_rows, size, self.limits))
+        sampled = np.where(self.spoil, NOT_A_NUMBER, (np.array(self.hidden)[indices] + self.seed[slots]) % VOCAB)
+        self.last[slots] = sampled
+        tokens = sampled[: len(step.sample_rows)].tolist()
+        scores = [TokenLogprobs(self.hidden[row.token_index], row.token, [], []) for row in step.prompt_logprob_rows]
+        return lambda: StepOutput(tokens, [None] * len(tokens), scores, finite=not self.spoil)
 
 
 class Harness:
-    def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1, drafts=0):
-        self.limits = Limits(tokens, slots, pages, page_size, max_length=pages * page_size, drafts=drafts)
-        guessing = SpeculativeConfig(drafts, 1, 3) if drafts else None
+    def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1, drafts=0, windows=FULL):
+        layout = CacheLayout(page_size, windows)
+        longest = layout.longest_request(pages, 4 * pages * page_size, tokens)
+        self.limits = Limits(tokens, slots, pages, longest, layout, max_drafts=drafts)
         self.device = Device(self.limits, stages)
         self.scheduler = Scheduler(
-            self.limits, prefix_caching=caching, stages=stages, adapter_slots=2, speculation=guessing
+            self.limits,
+            prefix_caching=caching,
+            num_stages=stages,
+            num_lora_slots=2,
+            speculation=SpeculativeConfig(drafts, 1, 3) if drafts else None,
         )
-        self.engine = EngineCore(self.scheduler, self.device, lambda order: None)
-        self.orders, self.outputs, self.cached, self.scores = [], [], {}, {}
+        self.engine = EngineCore(self.scheduler, self.device, lambda command: None)
+        self.requests = []
+        self.outputs = []
+        self.cached = {}
+        self.scores = {}
 
     def add(self, prompt, max_tokens, output=(), stop_ids=(), seed=0, **more):
-        order = EngineRequest(
-            len(self.orders),
+        request = EngineRequest(
+            len(self.requests),
             list(prompt),
             list(output),
             max_tokens,
@@ -116,44 +146,57 @@ class Harness:
             SamplingOptions(seed=seed),
             **more,
         )
-        self.orders.append(order)
+        self.requests.append(request)
         self.outputs.append(list(output))
-        self.scheduler.add(order)
-        return order.id
+        self.scheduler.add(request)
+        return request.id
 
     def run_step(self):
-        report = self.engine.step()
-        self.cached |= {request_id: count for request_id, count in report.started.items() if count}
-        for request_id, scores in report.prompt_scores.items():
+        output = self.engine.step()
+        self.cached |= {request_id: count for request_id, count in output.started.items() if count}
+        for request_id, scores in output.prompt_scores.items():
             self.scores.setdefault(request_id, []).extend((score.logprob, score.rank) for score in scores)
-        for request_id, token in zip(report.ids, report.tokens, strict=True):
+        for request_id, token in zip(output.ids, output.tokens, strict=True):
             self.outputs[request_id].append(token)
-        return report
+        return output
 
     def finish(self):
         # Even if each token made needed its whole context computed again, one token a step, this would be enough.
-        for _ in range(10 + sum(order.max_tokens * (self.limits.max_length + 2) for order in self.orders)):
+        for _ in range(10 + sum(request.max_tokens * (self.limits.max_model_len + 2) for request in self.requests)):
             if self.engine.idle:
                 return
             self.run_step()
         raise AssertionError("some request never finished")
 
 
+windows = st.lists(st.none() | st.integers(1, 12), min_size=1, max_size=3).map(tuple)
+
+
 @settings(max_examples=400)
-@given(random=st.randoms(use_true_random=True), caching=st.booleans(), stages=st.sampled_from([1, 1, 2, 3, 4]))
+@given(
+    random=st.randoms(use_true_random=True),
+    caching=st.booleans(),
+    stages=st.sampled_from([1, 1, 2, 3, 4]),
+    windows=st.just(FULL) | windows,
+)
 @pytest.mark.slow
-def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching, stages):
-    page_size = random.randint(1, 5)
-    drafts = random.choice([0, random.randrange(page_size), page_size - 1])
+def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching, stages, windows):
     harness = Harness(
-        *(random.randint(1, most) for most in (20, 6)), random.randint(4, 14), page_size, caching, stages, drafts
+        tokens=random.randint(1, 20),
+        slots=random.randint(1, 6),
+        pages=random.randint(4, 14) * len(windows),
+        page_size=random.randint(1, 5),
+        caching=caching,
+        stages=stages,
+        drafts=random.choice([0, random.randint(0, 7)]),
+        windows=windows,
     )
-    longest, aborted = harness.limits.max_length, {}
+    longest, aborted = min(harness.limits.max_model_len, 120), {}
     for _ in range(random.randint(1, 120)):
         action = random.random()
         if action < 0.25:
-            earlier = random.randrange(len(harness.orders)) if harness.orders else None
-            stem = [] if earlier is None else harness.orders[earlier].prompt + harness.outputs[earlier]
+            earlier = random.randrange(len(harness.requests)) if harness.requests else None
+            stem = [] if earlier is None else harness.requests[earlier].prompt + harness.outputs[earlier]
             prompt = stem[: random.randint(0, longest)] + random.choices(range(VOCAB), k=longest)
             prompt = prompt[: random.randint(1, random.choice([longest // 2, longest - 1]))]
             count = random.randint(1, longest - len(prompt))
@@ -165,38 +208,38 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
                 random.choice([(), (), (0,)]),
                 random.randrange(VOCAB),
                 prompt_logprobs=random.choice([None, None, 0]),
-                group=len(harness.orders),
+                group=len(harness.requests),
                 adapter=random.choice(["", "", "", "a", "a", "b", "c"]),
             )
             for choice in range(random.choice([0, 0, 0, 1, 4])):  # The rest of its request: choices, and other prompts.
-                order = harness.orders[-1]
-                own = order.prompt if random.random() < 0.7 else random.choices(range(VOCAB), k=len(prompt))
-                harness.add(own, count, seed=choice, adapter=order.adapter, group=order.group)
-        elif action < 0.32 and harness.orders:
-            victim = random.randrange(len(harness.orders))
+                request = harness.requests[-1]
+                own = request.prompt if random.random() < 0.7 else random.choices(range(VOCAB), k=len(prompt))
+                harness.add(own, count, seed=choice, adapter=request.adapter, group=request.group)
+        elif action < 0.32 and harness.requests:
+            victim = random.randrange(len(harness.requests))
             harness.scheduler.remove(victim)
             aborted.setdefault(victim, len(harness.outputs[victim]))
         else:
             harness.run_step()
     harness.finish()
-    for order, output in zip(harness.orders, harness.outputs, strict=True):
-        assert output == alone(order)[: aborted.get(order.id)]
-        if order.id not in aborted:  # Each prompt token is scored once, by the state of the one before it.
+    for request, output in zip(harness.requests, harness.outputs, strict=True):
+        assert output == alone(request, windows)[: aborted.get(request.id)]
+        if request.id not in aborted:  # Each prompt token is scored once, by the state of the one before it.
             scored = (
-                list(zip(states(order.prompt, order.adapter), order.prompt[1:], strict=False))
-                if order.prompt_logprobs == 0
+                list(zip(hidden_states(request.prompt, request.adapter, windows), request.prompt[1:], strict=False))
+                if request.prompt_logprobs == 0
                 else []
             )
-            assert harness.scores.get(order.id, []) == scored
-    assert harness.scheduler.load.used_pages == 0
+            assert harness.scores.get(request.id, []) == scored
+    assert harness.scheduler.stats.used_pages == 0
 
     # Every page and every slot can still be had.
-    whole = harness.add([1] * (longest - 1), 1)
+    whole = harness.add([1] * (harness.limits.max_model_len - 1), 1)
     harness.finish()
-    assert harness.outputs[whole] == alone(harness.orders[whole])
-    assert sorted(harness.scheduler._free_slots) == list(range(harness.limits.slots))
+    assert harness.outputs[whole] == alone(harness.requests[whole], windows)
+    assert sorted(harness.scheduler._free_slots) == list(range(harness.limits.max_num_seqs))
     queue = harness.scheduler._queue
-    assert not any([queue._groups, queue._lanes, queue._places, queue.crowds, queue.partly_running])
+    assert not any([queue._groups, queue._lanes, queue._entries, queue.large_groups, queue.partly_running])
 
 
 def test_more_long_requests_than_the_pool_holds_all_finish_without_thrashing():
@@ -204,8 +247,8 @@ def test_more_long_requests_than_the_pool_holds_all_finish_without_thrashing():
     for seed in range(8):
         harness.add([seed % VOCAB] * 8, 40, seed=seed)
     harness.finish()
-    assert harness.outputs == [alone(order) for order in harness.orders]
-    assert harness.scheduler.load.preemptions > 0
+    assert harness.outputs == [alone(request) for request in harness.requests]
+    assert harness.scheduler.stats.preemptions > 0
     assert harness.device.computed < 2 * 8 * 48
 
 
@@ -225,7 +268,7 @@ def test_in_a_pipeline_no_stream_falls_behind_the_others(stages, streams):
     while not harness.engine.idle:
         harness.run_step()
         assert max(map(len, harness.outputs)) - min(map(len, harness.outputs)) <= 1
-    assert harness.outputs == [alone(order) for order in harness.orders]
+    assert harness.outputs == [alone(request) for request in harness.requests]
 
 
 def test_an_abort_frees_the_pages_at_once_even_with_a_step_in_flight():
@@ -233,8 +276,8 @@ def test_an_abort_frees_the_pages_at_once_even_with_a_step_in_flight():
     request = harness.add([1] * 20, 30)
     assert harness.run_step().load.used_pages == 5
     harness.scheduler.remove(request)
-    report = harness.run_step()
-    assert (report.ids, report.load.used_pages) == ([], 0)
+    output = harness.run_step()
+    assert (output.ids, output.load.used_pages) == ([], 0)
 
 
 def test_requests_that_arrive_together_compute_their_common_prefix_once():
@@ -289,7 +332,7 @@ def test_a_request_that_met_nan_leaves_nothing_in_the_cache():
     for harness.device.spoil in (True, False):
         harness.add([1] * 9, 3)
         harness.finish()
-    assert harness.outputs == [[NOT_A_NUMBER], alone(harness.orders[1])]
+    assert harness.outputs == [[NOT_A_NUMBER], alone(harness.requests[1])]
     assert harness.cached == {}
 
 
@@ -312,3 +355,50 @@ def test_only_requests_with_the_same_salt_share_pages():
         harness.add([1] * 9, 1, cache_salt=salt)
         harness.finish()
     assert harness.cached == {3: 8, 4: 8}
+
+
+def test_a_sliding_window_holds_only_its_window_and_one_chunk_however_long_the_request():
+    harness = Harness(tokens=8, pages=50, windows=(12,))
+    harness.add([1, 2, 3] * 100, 200)
+    most_pages = 0
+    while not harness.engine.idle:
+        most_pages = max(most_pages, harness.run_step().load.used_pages)
+    assert harness.outputs == [alone(harness.requests[0], (12,))]
+    assert most_pages <= (12 + 8) // 4 + 1
+
+
+def test_with_sliding_windows_many_more_requests_run_at_once():
+    def most_running(windows):
+        harness = Harness(slots=16, pages=120, windows=windows)
+        for first in range(16):
+            harness.add([first // VOCAB, first % VOCAB] * 50, 60)
+        most = 0
+        while not harness.engine.idle:
+            most = max(most, harness.run_step().load.running)
+        assert harness.outputs == [alone(request, windows) for request in harness.requests]
+        return most
+
+    assert (most_running(FULL), most_running((8,))) == (4, 16)
+
+
+@pytest.mark.parametrize("windows", [(8,), (None, 8), (8, 20, None)])
+def test_the_next_turn_reuses_the_windows_at_the_end_of_the_last(windows):
+    harness = Harness(tokens=8, pages=24 * len(windows), windows=windows)
+    harness.add([1, 2, 3] * 20, 21)
+    harness.finish()
+    harness.add([1, 2, 3] * 20 + harness.outputs[0] + [2], 3)
+    harness.finish()
+    assert harness.cached == {1: 80}
+    assert harness.outputs[1] == alone(harness.requests[1], windows)
+
+
+def test_a_prefix_hit_ends_where_every_group_still_has_what_it_needs():
+    """The pool holds the first prompt's full-attention pages, but only the later ones of its sliding window."""
+    windows = None, 8
+    harness = Harness(tokens=8, pages=40, windows=windows)
+    prompt = [1, 2, 3, 4] * 25
+    for shared_tokens in (100, 96, 20):
+        harness.add([*prompt[:shared_tokens], 0], 1)
+        harness.finish()
+    assert harness.cached == {1: 96}
+    assert harness.outputs == [alone(request, windows) for request in harness.requests]

@@ -73,16 +73,25 @@ class Blocks:
         for index, (page, tokens) in enumerate(pages):
             copy(pool.at[page, *sheet, tokens], into.at[pl.ds(index * run, run)])
 
-    def has_tail(self, item: Item, step: jax.Array | int) -> jax.Array:
-        return self.start(item, step) + self.size > item.length
+    def has_stray_values(self, item: Item, step: jax.Array | int) -> jax.Array:
+        """Returns whether the block reaches past the context's end, or begins before the window."""
+        start = self.start(item, step)
+        has_strays = start + self.size > item.length
+        if self.window is not None:
+            has_strays |= start < item.first_key
+        return has_strays
 
-    def wipe_tail(self, values: Ref, item: Item, step: jax.Array | int) -> None:
-        """Zeroes what lies past the context's end. A weight of zero would not silence a NaN there."""
+    def zero_stray_values(self, values: Ref, item: Item, step: jax.Array | int) -> None:
+        """Those values may be anything, and a weight of zero would not silence a NaN."""
         token = plgpu.broadcasted_iota(jnp.int32, (_WIPE, _WIPE), 0, layout=plgpu.Layout.WGMMA)
         for row in range(0, self.size, _WIPE):
+            start = self.start(item, step) + row
             for column in range(0, self.dim, _WIPE):
                 part = values.at[pl.ds(row, _WIPE), pl.ds(column, _WIPE)]
-                part[...] = jnp.where(token < item.length - self.start(item, step) - row, part[...], 0)
+                kept = jnp.where(token < item.length - start, part[...], 0)
+                if self.window is not None:
+                    kept = jnp.where(token >= item.first_key - start, kept, 0)
+                part[...] = kept
 
     def mask(self, scores: jax.Array, origin: jax.Array, item: Item, step: jax.Array, layout: Layout) -> jax.Array:
         """`origin` is the own number of the first line. A block that every line sees whole is left alone."""

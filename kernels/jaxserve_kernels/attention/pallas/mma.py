@@ -99,7 +99,9 @@ class MmaKernel:
                 for part, columns in zip(queries, halves, strict=True):
                     scores = mma(scores, part, plgpu.load(keys.at[stage, :, columns].transpose((1, 0)), layout=right))
                 weights, state = blocks.weigh(blocks.mask(scores, item.origin, item, step, layout), state)
-                pl.when(blocks.has_tail(item, step))(lambda: blocks.wipe_tail(values.at[stage], item, step))
+                pl.when(blocks.has_stray_values(item, step))(
+                    lambda: blocks.zero_stray_values(values.at[stage], item, step)
+                )
                 staged[...] = weights.astype(dtype)  # An accumulator cannot become a left operand in registers.
                 for at in range(0, blocks.size, 32):
                     run = pl.ds(at, 32)

@@ -134,14 +134,14 @@ class WgmmaKernel:
                 def fetch_and_wipe() -> None:
                     fetch(shared.values, VALUES, shared.tail_arrived)
                     plgpu.barrier_wait(shared.tail_arrived)
-                    blocks.wipe_tail(shared.values.blocks.at[stage], item, step)
+                    blocks.zero_stray_values(shared.values.blocks.at[stage], item, step)
                     plgpu.commit_smem()  # wgmma would not see the stores without this fence.
                     for _ in range(blocks.copies):
                         plgpu.barrier_arrive(shared.values.full.at[stage])
 
                 fetch(shared.keys, KEYS, shared.keys.full.at[stage])
                 whole = partial(fetch, shared.values, VALUES, shared.values.full.at[stage])
-                lax.cond(blocks.has_tail(item, step), fetch_and_wipe, whole)
+                lax.cond(blocks.has_stray_values(item, step), fetch_and_wipe, whole)
 
             return sent + item.blocks
 

@@ -25,6 +25,7 @@ class Item(NamedTuple):
     origin: jax.Array  # That line's own number in its sequence: position * group + head.
     first_block: jax.Array
     blocks: jax.Array
+    first_key: jax.Array  # The first position in the window of its first real line.
     length: jax.Array  # Of its request's whole context.
     slot: jax.Array
 
@@ -89,6 +90,7 @@ def split_contexts(
         origin=positions[row] * group,
         first_block=first[row] + begin,
         blocks=jnp.where(real, end - begin, 0),
+        first_key=first_visible(positions[row], window),
         length=positions[row] + 1,
         slot=slots[row],
     )
@@ -110,9 +112,12 @@ def tile_prompts(rows: Rows, *, tokens: int, group: int, window: int | None, til
         start[row] + (counts[row] - 1 - number) * tile
     )  # From the last, so that short items fill the gaps at the end.
     shift = (rows.lengths - rows.offsets[1:])[row] * group  # From a line's place in the batch to its own number.
-    first = first_visible((jnp.maximum(line, begin[row]) + shift) // group, window) // block
+    first_key = first_visible((jnp.maximum(line, begin[row]) + shift) // group, window)
+    first = first_key // block
     last = (jnp.minimum(line + tile, end[row]) - 1 + shift) // group // block
-    items = Item(line, line + shift, first, jnp.where(real, last + 1 - first, 0), rows.lengths[row], rows.slots[row])
+    items = Item(
+        line, line + shift, first, jnp.where(real, last + 1 - first, 0), first_key, rows.lengths[row], rows.slots[row]
+    )
 
     row, _, _ = segment_ids(rows.counts, jnp.arange(tokens))
     own = jnp.arange(tokens * group).reshape(tokens, group) - start[row, None]

@@ -1,0 +1,109 @@
+"""Formats the result of `jaxserve plan` for a terminal."""
+
+from jaxserve.config.settings import Config
+from jaxserve.ipc.messages import AotCompileResult
+from jaxserve.models.model_config import ModelConfig
+from jaxserve.planning.limits import Limits
+from jaxserve.planning.plan import DeploymentPlan
+from jaxserve_sharding.gpus import GPUS
+from jaxserve_sharding.memory import GIB
+
+SHORT_REQUEST = 2048  # The tokens of a typical chat, for the second figure of concurrency.
+
+
+def format_plan(
+    plan: DeploymentPlan, limits: Limits | None, config: Config, model: ModelConfig, compiled: AotCompileResult | None
+) -> str:
+    lines = [_verdict(plan, config, model), ""]
+    lines += _memory_rows(plan, config, is_compiled=compiled is not None)
+    if limits:
+        lines += _capacity_rows(plan, limits, model)
+    if len(plan.stages) > 1:
+        lines += _stage_rows(plan)
+    if compiled:
+        lines += _compiled_rows(compiled, model)
+    if len(plan.layouts) > 1 and any(layout.kv_cache_tokens for layout in plan.layouts):
+        lines += ["", "KV tokens in each layout of these GPUs, by the estimate:", *_layout_rows(plan)]
+    if plan.problem:
+        lines += ["", f"{plan.problem[0].upper()}{plan.problem[1:]}. Any one of these would make it fit:"]
+    elif plan.advice:
+        lines += ["", "Worth a look, with your other flags:"]
+    lines += [f"  {advice}" for advice in plan.advice]
+    return "\n".join(lines)
+
+
+def _verdict(plan: DeploymentPlan, config: Config, model: ModelConfig) -> str:
+    text = f"{config.model} {'fits' if plan.fits else 'does not fit'} on {plan.devices} x {plan.gpu}"
+    if plan.hosts > 1:
+        text += f" in {plan.hosts} hosts (--nnodes {plan.hosts})"
+    text += f", in {plan.dtype}"
+    if model.weight_format.quantization:
+        text += f" with {model.weight_format.quantization} weights"
+    return f"{text}."
+
+
+def _memory_rows(plan: DeploymentPlan, config: Config, *, is_compiled: bool) -> list[str]:
+    share = f"{config.gpu_memory_utilization:g} of {GPUS[plan.gpu].memory / GIB:.1f} GiB"
+    weights_note = "in the stage with most" if len(plan.stages) > 1 else ""
+    working_note = "by the compiler" if is_compiled else "an estimate"
+    return [
+        _row("usable, on each GPU", _gib(plan.usable_bytes_per_device), share),
+        _row("  weights", _gib(plan.weights_bytes_per_device), weights_note),
+        _row("  working memory", _gib(plan.working_bytes_per_device), working_note),
+    ]
+
+
+def _capacity_rows(plan: DeploymentPlan, limits: Limits, model: ModelConfig) -> list[str]:
+    rows = [
+        _row("  KV pool", _gib(plan.kv_cache_bytes_per_device), f"{plan.kv_cache_tokens:,} tokens across the GPUs"),
+        _row("longest context", f"{plan.max_model_len:,}", f"the model allows {model.spec.max_model_len:,}"),
+    ]
+    windows = sorted({window for window in limits.cache.windows if window})
+    if windows:
+        rows.append(_row("sliding window", f"{windows[-1]:,}", "its layers release the pages behind it"))
+    for length in sorted({plan.max_model_len, min(SHORT_REQUEST, plan.max_model_len)}, reverse=True):
+        num_requests = int(limits.concurrency(length))
+        note = ""
+        if num_requests > plan.max_num_seqs:
+            note = f"--max-num-seqs is the limit; the pool holds {num_requests:,}"
+        rows.append(_row(f"requests of {length:,} at once", f"{min(num_requests, plan.max_num_seqs):,}", note))
+    return rows
+
+
+def _stage_rows(plan: DeploymentPlan) -> list[str]:
+    rows = []
+    for number, stage in enumerate(plan.stages, 1):
+        note = "of weights"
+        if plan.fits:
+            note += f", and {_gib(stage.kv_cache_bytes_per_device)} of KV"
+        rows.append(_row(f"stage {number}: {stage.layers} layers", _gib(stage.weights_bytes_per_device), note))
+    return rows
+
+
+def _compiled_rows(compiled: AotCompileResult, model: ModelConfig) -> list[str]:
+    rows = [_row("attention, as compiled", compiled.attention_backend)]
+    if model.weight_format.has_packed_weights:
+        rows.append(_row("packed matmuls, as compiled", compiled.linear_backend))
+    outside = (
+        f"and {compiled.decode_launches_outside_graphs} launches outside them, for {compiled.decode_tokens} streams"
+    )
+    rows.append(_row("all-reduces in a step", str(compiled.all_reduces)))
+    rows.append(_row("CUDA graphs in a decode step", str(compiled.decode_cuda_graphs), outside))
+    rows.append(_row("NCCL calls in it", str(compiled.decode_nccl_calls)))
+    return rows
+
+
+def _layout_rows(plan: DeploymentPlan) -> list[str]:
+    rows = []
+    for layout in plan.layouts:
+        name = f"  -tp {layout.tensor_parallel_size} -pp {layout.pipeline_parallel_size}"
+        rows.append(_row(name, f"{layout.kv_cache_tokens:,}" if layout.kv_cache_tokens else "no fit"))
+    return rows
+
+
+def _row(name: str, value: str, note: str = "") -> str:
+    return f"{name:<30}{value:>12}   {note}".rstrip()
+
+
+def _gib(num_bytes: int) -> str:
+    return f"{num_bytes / GIB:.2f} GiB"
