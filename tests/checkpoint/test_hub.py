@@ -36,7 +36,7 @@ logging.basicConfig(level="INFO")
 hub.SILENCE_WITH_FALLBACK_SECONDS = hub.SILENCE_WITHOUT_FALLBACK_SECONDS = float(sys.argv[2])
 try:
     model = open_model(Config(**json.loads(sys.argv[1])))
-    answer = {"commit": model.folder.name, "vocab": model.model_config.vocab, "has_template": bool(model.chat_prompts)}
+    answer = {"commit": model.folder.name, "vocab": model.vocab_size, "has_template": bool(model.chat_prompts)}
 except StartupError as error:
     answer = {"error": str(error)}
 print(json.dumps(answer), flush=True)

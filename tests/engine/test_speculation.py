@@ -32,7 +32,7 @@ def test_a_draft_goes_on_from_the_longest_match_once_that_has_foretold_some_toke
         drafts.append(drafter.propose(tokens, 0, 9))
         tokens.append(token)
     assert drafts == [[], [], [], [16, 17, 18]]
-    drafter.judge(3, 3)
+    drafter.record_acceptance(3, 3)
     assert drafter.propose(tokens, 1, 9) == [18, 19, 20, 21] and drafter.propose(tokens, 0, 2) == [17, 18]
     assert drafter.propose([*tokens, 99], 0, 9) == []
     assert drafter.propose([*tokens, 99, 5, 6, 5], 0, 9) == [6, 5, 6, 5]
@@ -43,7 +43,7 @@ def test_drafts_that_miss_become_rare():
     for token in [each for end in range(100, 300) for each in (1, 2, 3, 4, 5, end)]:
         if draft := drafter.propose(tokens, 0, 5):
             missed += draft[0] != token
-            drafter.judge(len(draft), draft[0] == token)
+            drafter.record_acceptance(len(draft), draft[0] == token)
         tokens.append(token)
     assert 0 < missed < 20
 

@@ -86,7 +86,7 @@ class FrailDevice:
         self.steps = deque()
 
     def launch(self, step):
-        for order in (admission.order for admission in step.new_requests):
+        for order in (new.request for new in step.new_requests):
             if order.cache_salt == "poison":
                 self.fatal_positions[order.id] = len(order.prompt) + self.fatal_token
         if any(self.fatal_positions.get(draw.request_id) == draw.position for draw in step.sample_rows):

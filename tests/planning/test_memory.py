@@ -34,7 +34,7 @@ def test_a_length_that_was_given_is_never_cut_and_the_advice_works():
     with pytest.raises(StartupError, match=r"15\.0 GiB a device for weights.*4\.0 GiB for one 32768-token") as refusal:
         plan(int(19.5 * GIB), max_model_len=32768)
     advised = int(refusal.value.fix.split()[1].rstrip(","))
-    assert plan(int(19.5 * GIB), max_model_len=advised)[0].max_length == advised
+    assert plan(int(19.5 * GIB), max_model_len=advised)[0].max_model_len == advised
     assert "--tensor-parallel-size 2" in refusal.value.fix
 
 

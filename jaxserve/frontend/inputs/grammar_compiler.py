@@ -115,10 +115,10 @@ async def _spawn(vocabulary: Vocabulary) -> Process:
     return process
 
 
-async def _ask(process: Process, outline: GrammarSpec) -> Verdict | None:
+async def _ask(process: Process, spec: GrammarSpec) -> Verdict | None:
     """Returns the checker's verdict, or None if the checker exits, is stopped or misses its deadline."""
     assert process.stdin
-    process.stdin.write(frame(outline))
+    process.stdin.write(frame(spec))
     reading = asyncio.create_task(_read_verdict(process))
     try:
         # The deadline counts polls and not clock time, so that a stall of this process is not blamed on the checker.

@@ -72,8 +72,8 @@ def test_a_quantised_checkpoint_is_converted_as_it_is_and_gives_the_reference(tm
     assert against(case, tmp_path / "out", "float32", 3)[1] == case["token_ids"]
 
 
-def test_orbax_itself_restores_the_tensors_as_original_onto_a_mesh(converted):
-    original, split = load_file(converted[0] / "model.safetensors"), sharding(make_mesh(jax.devices()[:2]), "mlp")
+def test_orbax_itself_restores_the_tensors_under_their_own_names_onto_a_mesh(converted):
+    original, split = load_file(converted[0] / "model.safetensors"), sharding(make_mesh(jax.devices()[:2]), "features")
     target = {name: jax.ShapeDtypeStruct(each.shape, each.dtype, sharding=split) for name, each in original.items()}
     restored = ocp.StandardCheckpointer().restore(converted[1] / "weights", target)
     assert all(np.array_equal(restored[name], tensor) for name, tensor in original.items())

@@ -55,7 +55,7 @@ class Device:
 
     def launch(self, step):
         self.steps.append(step)
-        self.seeds |= {admission.order.id: admission.order.sampling.seed for admission in step.new_requests}
+        self.seeds |= {new.request.id: new.request.sampling.seed for new in step.new_requests}
 
     def finish(self, masks):
         step = self.steps.popleft()
