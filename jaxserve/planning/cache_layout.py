@@ -26,7 +26,10 @@ from jaxserve.models.weight_format import ITEM_SIZES
 from jaxserve_sharding.padding import ceil_div
 from jaxserve_sharding.stages import Stage
 
-MAX_GROUPS = 8  # Each group costs the host a page table for every request, and the device an attention plan a step.
+# Each group costs the host a page table for every request, and the device an attention plan in every step. So there
+# are at most this many, and fewer groups are preferred unless they cost this factor more in memory.
+MAX_GROUPS = 16
+MAX_COST_OF_FEWER_GROUPS = 1.1
 
 
 class CachePlace(NamedTuple):
@@ -180,12 +183,16 @@ def _count_groups(layer_counts: Sequence[Counter[PagedKv]], num_parts: Mapping[P
         if num_groups not in candidates:
             candidates.append(num_groups)
 
-    def arrays_for_a_token(num_groups: dict[PagedKv, int]) -> int:
-        """A token takes a place in a page of every group, and the fullest stage limits the pool."""
-        most_arrays = max(_count_arrays(counts, num_groups, num_parts) for counts in layer_counts)
-        return sum(num_groups.values()) * most_arrays
+    def memory_cost(num_groups: dict[PagedKv, int]) -> int:
+        """Multiplies what a token costs within the windows by what it costs behind them, so that both stay low."""
+        num_arrays = max(_count_arrays(counts, num_groups, num_parts) for counts in layer_counts)  # The fullest stage.
+        num_full_groups = sum(count for kind, count in num_groups.items() if kind.window is None)
+        within_windows = sum(num_groups.values()) * num_arrays
+        behind_windows = num_full_groups * num_arrays
+        return within_windows * (behind_windows or within_windows)
 
-    return min(candidates, key=arrays_for_a_token)  # A tie goes to the first, which has the fewest groups.
+    acceptable_cost = MAX_COST_OF_FEWER_GROUPS * min(map(memory_cost, candidates))
+    return next(candidate for candidate in candidates if memory_cost(candidate) <= acceptable_cost)
 
 
 def _count_arrays(counts: Counter[PagedKv], num_groups: Mapping[PagedKv, int], num_parts: Mapping[PagedKv, int]) -> int:

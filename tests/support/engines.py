@@ -58,7 +58,7 @@ def run(engine, orders):
     return list(outputs.values()), list(cached.values())
 
 
-def programs(folder, dtype, *, devices=1, pages=16, quantised=XLA_MATMULS, native=False, **settings):
+def programs(folder, dtype, *, devices=1, pages=32, quantised=XLA_MATMULS, native=False, **settings):
     assert not (native and library.unsupported_reason())
     model = opened(folder, Config(**settings))[1]
     attention = {

@@ -32,7 +32,7 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
         parameters = Parameters(programs.weights, arrays)
         decoder = Decoder(model, programs.stage, parameters, programs.runtime, layout)
         head = LmHead(model, programs.stage, parameters, programs.runtime)
-        rows = Rows(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), jnp.arange(1, 17)[None])
+        rows = Rows(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), jnp.arange(1, 33)[None])
         kv_cache = [jnp.zeros(array.shape, array.dtype) for array in programs.state_shapes.buffers.kv_cache]
         hidden, _ = decoder(jnp.asarray(ids), kv_cache, rows, jnp.ones(len(ids), jnp.int32) if adapter else None)
         return jax.nn.log_softmax(head(hidden))
