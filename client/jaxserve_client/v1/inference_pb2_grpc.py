@@ -31,11 +31,11 @@ class InferenceServiceStub(object):
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
-    PERMISSION_DENIED   the operator has not turned this call on
+    PERMISSION_DENIED   the operator has not enabled this call
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
-    INTERNAL            this request failed, and others may not have
+    INTERNAL            this request failed inside the server; other requests may be unaffected
     """
 
     def __init__(self, channel):
@@ -82,51 +82,55 @@ class InferenceServiceServicer(object):
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
-    PERMISSION_DENIED   the operator has not turned this call on
+    PERMISSION_DENIED   the operator has not enabled this call
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
-    INTERNAL            this request failed, and others may not have
+    INTERNAL            this request failed inside the server; other requests may be unaffected
     """
 
     def Generate(self, request, context):
-        """Streams a reply. Cancelling the call, or passing its deadline, stops the work.
+        """Streams a reply. Cancelling the call, or passing its deadline, aborts the request.
 
-        The response header `jaxserve-seed` says that the request was accepted, and with which seed. If the engine dies, the
-        stream pauses and goes on. While it has nothing to send, an empty response comes every 5 seconds as a keep-alive.
+        The response header `jaxserve-seed` says that the request was accepted, and with which seed. If the engine crashes,
+        the stream pauses and then continues. While there is nothing to send, an empty response comes every 5 seconds as a
+        keep-alive.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Tokenize(self, request, context):
-        """Gives the token ids that Generate would use for a prompt.
+        """Returns the token ids that Generate would use for a prompt.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Detokenize(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Returns the text of some token ids.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def GetModelInfo(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Describes the served model and the settings that it runs with.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def LoadAdapter(self, request, context):
-        """These two need a server with --lora-folder. Streams that are open keep the adapter that they began with.
+        """Loads a LoRA adapter. It needs a server with --lora-folder. Open streams keep the adapter that they began with.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def UnloadAdapter(self, request, context):
-        """Missing associated documentation comment in .proto file."""
+        """Unloads a LoRA adapter. It too needs --lora-folder, and leaves open streams as they are.
+        """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
@@ -178,11 +182,11 @@ class InferenceService(object):
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
     UNAUTHENTICATED     the server has an API key, and the header `authorization: Bearer KEY` is absent or wrong
-    PERMISSION_DENIED   the operator has not turned this call on
+    PERMISSION_DENIED   the operator has not enabled this call
     NOT_FOUND           the server has no such model
     RESOURCE_EXHAUSTED  the queue is full; the trailer `grpc-retry-pushback-ms` says when to try again
     UNAVAILABLE         the server is starting or stopping, or has failed; the trailer `jaxserve-state` says which
-    INTERNAL            this request failed, and others may not have
+    INTERNAL            this request failed inside the server; other requests may be unaffected
     """
 
     @staticmethod
