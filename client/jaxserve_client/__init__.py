@@ -1,4 +1,4 @@
-"""The Python SDK for jaxserve. The names listed here are public, and the modules that hold them are not."""
+"""The Python SDK for jaxserve. Only the names in `__all__` are public; the modules that hold them are not."""
 
 from jaxserve_client._version import __version__
 from jaxserve_client.errors import (

@@ -1,4 +1,4 @@
-"""The calls that clients and embedded models share, in a blocking and an asynchronous form."""
+"""Defines the methods that `Client` shares with `LLM`, and `AsyncClient` with `AsyncLLM`."""
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator, Sequence
@@ -6,28 +6,31 @@ from contextlib import aclosing, closing
 from typing import Any, TypeVar
 
 from jaxserve_client.replies import Chunk, ModelInfo, Reply, join
-from jaxserve_client.requests import Prompt, Request, checked_prompt, checked_request, checked_timeout
+from jaxserve_client.requests import CheckedRequest, Prompt, checked_prompt, checked_request, checked_timeout
 
 Self = TypeVar("Self")
 
 
 class Calls(ABC):
+    """The blocking interface to a model, whether it runs in a server or in this program."""
+
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> Generator[Chunk, None, None]:
-        """Yields the reply as it is made. Closing or dropping the generator stops the work.
+        """Yields the reply as it is generated. Closing or dropping the generator aborts the request.
 
         A prompt is a string, a list of token ids or a list of chat messages. `timeout` is in seconds, for the whole
         reply. The keywords are vLLM's, such as max_tokens, stop, structured_outputs and tools; docs/api.md lists them.
         """
-        return self._stream(checked_request([checked_prompt(prompt)], keywords), checked_timeout(timeout))
+        request = checked_request([checked_prompt(prompt)], keywords)
+        return self._stream(request, checked_timeout(timeout))
 
     def generate(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> Reply:
-        """Returns the whole reply. Takes what `stream` does."""
+        """Returns the whole reply. It takes the same arguments as `stream`."""
         with closing(self.stream(prompt, timeout=timeout, **keywords)) as chunks:
             return join(list(chunks))
 
     @abstractmethod
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
-        """The token ids that `generate` would use for this prompt."""
+        """Returns the token ids that `generate` would use for this prompt."""
 
     @abstractmethod
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str: ...
@@ -39,7 +42,7 @@ class Calls(ABC):
     def close(self) -> None: ...
 
     @abstractmethod
-    def _stream(self, request: Request, timeout: float | None) -> Generator[Chunk, None, None]: ...
+    def _stream(self, request: CheckedRequest, timeout: float | None) -> Generator[Chunk, None, None]: ...
 
     def __enter__(self: Self) -> Self:
         return self
@@ -49,18 +52,21 @@ class Calls(ABC):
 
 
 class AsyncCalls(ABC):
+    """The asyncio interface to a model, whether it runs in a server or in this program."""
+
     def stream(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> AsyncGenerator[Chunk, None]:
-        """As `Client.stream`. Cancelling the task that reads it stops the work too."""
-        return self._stream(checked_request([checked_prompt(prompt)], keywords), checked_timeout(timeout))
+        """Works like `Client.stream`. Cancelling the task that reads the stream also aborts the request."""
+        request = checked_request([checked_prompt(prompt)], keywords)
+        return self._stream(request, checked_timeout(timeout))
 
     async def generate(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> Reply:
-        """Returns the whole reply. Takes what `stream` does."""
+        """Returns the whole reply. It takes the same arguments as `stream`."""
         async with aclosing(self.stream(prompt, timeout=timeout, **keywords)) as chunks:
             return join([chunk async for chunk in chunks])
 
     @abstractmethod
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
-        """The token ids that `generate` would use for this prompt."""
+        """Returns the token ids that `generate` would use for this prompt."""
 
     @abstractmethod
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str: ...
@@ -72,7 +78,7 @@ class AsyncCalls(ABC):
     async def close(self) -> None: ...
 
     @abstractmethod
-    def _stream(self, request: Request, timeout: float | None) -> AsyncGenerator[Chunk, None]: ...
+    def _stream(self, request: CheckedRequest, timeout: float | None) -> AsyncGenerator[Chunk, None]: ...
 
     async def __aenter__(self: Self) -> Self:
         return self

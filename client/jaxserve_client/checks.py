@@ -1,10 +1,13 @@
-"""Checks of single values. Each takes a field's name and value, and returns the value or refuses it by that name."""
+"""Checks single values of a request.
+
+A check takes a field's name and value. It returns the value, or raises an InvalidRequestError that names the field.
+"""
 
 import json
+import math
 import numbers
 import re
 import reprlib
-import sys
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
@@ -12,33 +15,44 @@ from jaxserve_client.errors import InvalidRequestError
 
 Check = Callable[[str, Any], Any]
 
-INT32 = 2**31 - 1
-LARGEST, SMALLEST = sys.float_info.max, sys.float_info.min
+MAX_INT32 = 2**31 - 1
+
+# Stop strings are searched for after every token, on the thread that all streams share.
+_MAX_STOP_STRINGS = 256
+_MAX_STOP_LENGTH = 1024
+_MAX_LOGIT_BIAS = 100
 
 
-def invalid(name: str, complaint: str) -> InvalidRequestError:
-    """`name` may go on into a field, as `messages[2].role` does."""
-    return InvalidRequestError(f"{name} {complaint}", re.split(r"[.\[]", name)[0])
+def invalid(name: str, problem: str) -> InvalidRequestError:
+    """Returns the error for a field. If `name` is a path such as `messages[2].role`, `param` is its first part."""
+    param = re.split(r"[.\[]", name)[0]
+    return InvalidRequestError(f"{name} {problem}", param)
 
 
-def refuse(name: str, expected: str, value: object) -> InvalidRequestError:
-    shown = "a huge number" if isinstance(value, int) and abs(value) > 10**30 else reprlib.repr(value)
-    return invalid(name, f"must be {expected}, not {shown}")
+def wrong_value(name: str, expected: str, value: object) -> InvalidRequestError:
+    """Returns an error that says what the field must be, and what it is."""
+    if isinstance(value, int) and abs(value) > 10**30:
+        return invalid(name, f"must be {expected}, not a huge number")
+    return invalid(name, f"must be {expected}, not {reprlib.repr(value)}")
 
 
-def real(low: float, high: float, expected: str) -> Check:
+def number(low: float, high: float, expected: str) -> Check:
+    """Returns a check for a number from `low` to `high`. `expected` describes that range in the error."""
+
     def check(name: str, value: Any) -> float:
         if not _is_number(value) or not low <= value <= high:
-            raise refuse(name, expected, value)
+            raise wrong_value(name, expected, value)
         return float(value)
 
     return check
 
 
-def whole(low: int, high: int = INT32) -> Check:
+def integer(low: int, high: int = MAX_INT32) -> Check:
+    """Returns a check for a whole number from `low` to `high`. It accepts a float such as 3.0."""
+
     def check(name: str, value: Any) -> int:
         if not _is_number(value) or not low <= value <= high or value != int(value):
-            raise refuse(name, f"a whole number from {low} to {high}", value)
+            raise wrong_value(name, f"a whole number from {low} to {high}", value)
         return int(value)
 
     return check
@@ -48,24 +62,25 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def switch(name: str, value: Any) -> bool:
+def boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise refuse(name, "true or false", value)
+        raise wrong_value(name, "true or false", value)
     return value
 
 
 def one_of(*choices: str) -> Check:
     def check(name: str, value: Any) -> Any:
         if value not in choices:
-            raise refuse(name, f"one of {', '.join(choices)}", value)
+            raise wrong_value(name, f"one of {', '.join(choices)}", value)
         return value
 
     return check
 
 
 def text(name: str, value: Any) -> str:
+    """Accepts a string that can be encoded as UTF-8."""
     if not isinstance(value, str):
-        raise refuse(name, "a string", value)
+        raise wrong_value(name, "a string", value)
     try:
         value.encode()
     except UnicodeError:
@@ -74,57 +89,69 @@ def text(name: str, value: Any) -> str:
 
 
 def identifier(name: str, value: Any) -> str:
-    """Safe in a log line and in a header."""
+    """Accepts a string that is safe in a log line and in a header."""
     if not isinstance(value, str) or not re.fullmatch(r"[!-~]{1,256}", value):
-        raise refuse(name, "1 to 256 printable ASCII characters, with no space", value)
+        raise wrong_value(name, "1 to 256 printable ASCII characters, with no space", value)
     return value
 
 
-def items(name: str, value: Any, expected: str) -> list[Any]:
+def as_list(name: str, value: Any, expected: str) -> list[Any]:
+    """Accepts any iterable but a string, bytes or a mapping."""
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
-        raise refuse(name, expected, value)
+        raise wrong_value(name, expected, value)
     return list(value)
 
 
-def stops(name: str, value: Any) -> tuple[str, ...]:
-    strings = [value] if isinstance(value, str) else items(name, value, "a string or a list of strings")
-    if len(strings) > 256:  # They are looked for after every token, on the thread that all streams share.
-        raise invalid(name, f"may hold 256 strings, not {len(strings)}")
-    if not all(1 <= len(text(name, string)) <= 1024 for string in strings):
-        raise invalid(name, "may hold only strings of 1 to 1024 characters")
+def stop_strings(name: str, value: Any) -> tuple[str, ...]:
+    if isinstance(value, str):
+        value = [value]
+    strings = as_list(name, value, "a string or a list of strings")
+    if len(strings) > _MAX_STOP_STRINGS:
+        raise invalid(name, f"may hold {_MAX_STOP_STRINGS} strings, not {len(strings)}")
+    for string in strings:
+        text(name, string)
+        if not 1 <= len(string) <= _MAX_STOP_LENGTH:
+            raise invalid(name, f"may hold only strings of 1 to {_MAX_STOP_LENGTH} characters")
     return tuple(strings)
 
 
-_token_id = whole(0)
+_token_id = integer(0)
+_any_number = number(-math.inf, math.inf, "a number")
 
 
 def token_ids(name: str, value: Any) -> list[int]:
-    ids = items(name, value, "a list of token ids")
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= INT32:  # Quick, since prompts are long.
+    ids = as_list(name, value, "a list of token ids")
+    # Prompts are long, so the usual case is checked without a Python call for each token.
+    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) <= MAX_INT32:
         return ids
     return [_token_id(f"{name}[{index}]", token) for index, token in enumerate(ids)]
 
 
-def biases(name: str, value: Any) -> dict[int, float]:
-    """JSON writes a key as a string."""
+def logit_bias(name: str, value: Any) -> dict[int, float]:
+    """Accepts a map from token ids to biases, and clamps the biases."""
     if not isinstance(value, Mapping):
-        raise refuse(name, "a map from token ids to numbers", value)
-    number, checked = real(-float("inf"), float("inf"), "a number"), {}
+        raise wrong_value(name, "a map from token ids to numbers", value)
+    biases = {}
     for key, bias in value.items():
-        token = _token_id(
-            f"{name}[key]", int(key) if isinstance(key, str) and re.fullmatch("[0-9]{1,10}", key) else key
-        )
-        checked[token] = number(f"{name}[{token}]", min(max(bias, -100), 100) if _is_number(bias) else bias)
-    return checked
+        if isinstance(key, str) and re.fullmatch("[0-9]{1,10}", key):  # JSON's keys are strings.
+            key = int(key)
+        token = _token_id(f"{name}[key]", key)
+        if _is_number(bias):
+            bias = min(max(bias, -_MAX_LOGIT_BIAS), _MAX_LOGIT_BIAS)
+        biases[token] = _any_number(f"{name}[{token}]", bias)
+    return biases
 
 
 def json_object(name: str, value: Any) -> dict[str, Any]:
+    """Accepts a mapping that can be written as JSON, and returns a copy that holds only JSON's types."""
+    if not isinstance(value, Mapping):
+        raise wrong_value(name, "a JSON object", value)
     try:
-        if isinstance(value, Mapping):
-            return dict(json.loads(text(name, json.dumps(dict(value), ensure_ascii=False, allow_nan=False))))
+        encoded = json.dumps(dict(value), ensure_ascii=False, allow_nan=False)
+        text(name, encoded)
+        return dict(json.loads(encoded))
     except (TypeError, ValueError, RecursionError):
-        pass
-    raise refuse(name, "a JSON object", value)
+        raise wrong_value(name, "a JSON object", value) from None
 
 
 def parsed_json(name: str, value: str) -> Any:

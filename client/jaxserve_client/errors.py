@@ -1,4 +1,13 @@
-"""What a call can raise. The embedded model raises the same errors as a client of a server."""
+"""Defines the errors that a call can raise. `LLM` raises the same ones as a client of a server."""
+
+from typing import Literal
+
+UnavailableKind = Literal[
+    "starting",  # The server answered that it is still starting.
+    "not_grpc",  # The port speaks another protocol.
+    "bad_certificate",  # The client does not trust the server's certificate.
+    "other",
+]
 
 
 class JaxserveError(Exception):
@@ -18,7 +27,7 @@ class AuthenticationError(JaxserveError):
 
 
 class NotAllowedError(JaxserveError):
-    """The server's operator has not turned this call on."""
+    """The server's operator has not enabled this call."""
 
 
 class ModelNotFoundError(JaxserveError):
@@ -35,6 +44,10 @@ class OverloadedError(JaxserveError):
 
 class UnavailableError(JaxserveError):
     """The server cannot be reached, is starting or stopping, or has given up on its engine."""
+
+    def __init__(self, message: str, kind: UnavailableKind = "other") -> None:
+        super().__init__(message)
+        self.kind = kind
 
 
 class DeadlineExceededError(JaxserveError, TimeoutError):

@@ -1,40 +1,46 @@
-"""Decides where a call goes next when a server fails it, and what a stream that was cut off asks for there."""
+"""Chooses the next server when a call fails, and builds the request that resumes an interrupted stream."""
 
 import logging
 import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from jaxserve_client import wire
-from jaxserve_client.errors import DeadlineExceededError, OverloadedError, UnavailableError
+from jaxserve_client import wire, wire_errors
+from jaxserve_client.errors import DeadlineExceededError, JaxserveError, OverloadedError, UnavailableError
 from jaxserve_client.replies import Chunk, Logprob
-from jaxserve_client.requests import Request
+from jaxserve_client.requests import CheckedRequest
 from jaxserve_client.v1 import inference_pb2 as pb
 
 log = logging.getLogger("jaxserve")
 
-_PAUSE = 0.25  # Between two rounds of the addresses.
+_ROUND_PAUSE_SECONDS = 0.25  # The wait between two rounds of trying every address.
 
 
-class Servers:
-    """A client's addresses. Calls start at the one that answered last."""
+@dataclass
+class ServerList:
+    """The addresses of a client, which all its calls share."""
 
-    def __init__(self, addresses: Sequence[str], resume_timeout: float) -> None:
-        self.addresses, self.resume_timeout = addresses, resume_timeout
-        self.preferred = 0
+    addresses: Sequence[str]
+    resume_timeout: float
+    preferred: int = 0  # The index of the server that answered last. Calls start there.
 
 
-class Tries:
-    """One call. Until a server has accepted it, each address is tried once. After that, they are tried in rounds."""
+class Failover:
+    """Moves one call from server to server.
 
-    def __init__(self, servers: Servers, timeout: float | None = None) -> None:
-        self._servers, self._index = servers, servers.preferred
+    Until a server has accepted the call, each address is tried once. After that, they are tried in rounds, until the
+    resume timeout has passed.
+    """
+
+    def __init__(self, servers: ServerList, timeout: float | None = None) -> None:
+        self._servers = servers
+        self._index = servers.preferred
         self._deadline = None if timeout is None else time.monotonic() + timeout
-        self._failures = 0  # Since the last sign of progress.
-        self._give_up: float | None = None
-        self._refusal: Exception | None = None
-        self.accepted = False
+        self._accepted = False
+        self._num_failures = 0  # Since a server last answered.
+        self._resume_deadline: float | None = None
+        self._error_to_report: JaxserveError | None = None
 
     @property
     def address(self) -> str:
@@ -42,45 +48,67 @@ class Tries:
 
     @property
     def timeout(self) -> float | None:
-        return None if self._deadline is None else max(self._deadline - time.monotonic(), 0)
+        """The seconds that are left of the caller's timeout."""
+        if self._deadline is None:
+            return None
+        return max(self._deadline - time.monotonic(), 0)
 
     def on_progress(self) -> None:
-        self._failures, self._give_up, self._servers.preferred = 0, None, self._index
+        self._num_failures = 0
+        self._resume_deadline = None
+        self._servers.preferred = self._index
 
-    def on_error(self, failure: Any) -> float:
-        """Moves to the next address and returns the seconds to wait before trying it, or raises the typed error."""
-        error, count = wire.decode_error(failure, self.address), len(self._servers.addresses)
+    def on_error(self, rpc_error: Any) -> float:
+        """Moves to the next address and returns the seconds to wait before trying it, or raises the SDK's error."""
+        error = wire_errors.decode_error(rpc_error, self.address)
         if not isinstance(error, UnavailableError | OverloadedError):
             raise error from None
-        self._failures, self._index = self._failures + 1, (self._index + 1) % count
-        if not self.accepted:
-            if not isinstance(self._refusal, OverloadedError):  # A full queue is the answer that says when to return.
-                self._refusal = error
-            if self._failures < count:
-                return 0
-            raise self._refusal from None
-        now, patience = time.monotonic(), self._servers.resume_timeout
-        if self._give_up is None:
-            self._give_up, self._refusal = now + patience, error
-            if patience:
-                log.warning("%s; trying to resume the stream for %g s", error, patience)
-        elif wire.as_dict(failure.trailing_metadata()).get(wire.STATE_TRAILER) == "starting":
-            self._give_up += _PAUSE  # A server that is on its way back is worth waiting for.
-        if now >= self._give_up:
-            tried = f"; no server took the stream on within {patience:g} s" if patience else ""
-            raise UnavailableError(f"{self._refusal}{tried}") from None
+        num_servers = len(self._servers.addresses)
+        self._num_failures += 1
+        self._index = (self._index + 1) % num_servers
+
+        if not self._accepted:
+            # An OverloadedError is preferred to any other, because it says when to try again.
+            if not isinstance(self._error_to_report, OverloadedError):
+                self._error_to_report = error
+            if self._num_failures >= num_servers:
+                raise self._error_to_report from None
+            return 0
+
+        self._check_resume_deadline(error)
+        ends_a_round = self._num_failures % num_servers == 0
+        if ends_a_round and self._num_failures > num_servers:
+            return _ROUND_PAUSE_SECONDS
+        return 0
+
+    def _check_resume_deadline(self, error: JaxserveError) -> None:
+        """Starts the resume timeout at the first failure, and raises when it or the caller's timeout has passed."""
+        now = time.monotonic()
+        resume_timeout = self._servers.resume_timeout
+        if self._resume_deadline is None:
+            self._resume_deadline = now + resume_timeout
+            self._error_to_report = error
+            if resume_timeout:
+                log.warning("%s; trying to resume the stream for %g s", error, resume_timeout)
+        elif isinstance(error, UnavailableError) and error.kind == "starting":
+            self._resume_deadline += _ROUND_PAUSE_SECONDS  # Waiting for a server that is starting does not count.
+
+        message = str(self._error_to_report)
+        if now >= self._resume_deadline:
+            if resume_timeout:
+                message += f"; no server took the stream on within {resume_timeout:g} s"
+            raise UnavailableError(message) from None
         if self.timeout == 0:
-            raise DeadlineExceededError(f"the timeout passed while no server could go on: {self._refusal}") from None
-        return 0 if self._failures <= count or self._failures % count else _PAUSE
+            raise DeadlineExceededError(f"the timeout passed while no server could go on: {message}") from None
 
 
-class ResumableStream(Tries):
-    """Keeps what has arrived, so that another server can go on from there."""
+class ResumableStream(Failover):
+    """Keeps the tokens that a stream has received, so that another server can continue after them."""
 
-    def __init__(self, servers: Servers, request: Request, timeout: float | None) -> None:
+    def __init__(self, servers: ServerList, request: CheckedRequest, timeout: float | None) -> None:
         super().__init__(servers, timeout)
         self._request = request
-        self._tokens: list[list[int]] = [[] for _ in range(request.sampling.n)]
+        self._tokens: list[list[int]] = [[] for _ in range(request.sampling.n)]  # One list for each choice.
         self._finished: set[int] = set()
         self._prompt_logprobs: list[Logprob] | None = None
 
@@ -88,22 +116,28 @@ class ResumableStream(Tries):
     def done(self) -> bool:
         return len(self._finished) == len(self._tokens)
 
-    def message(self) -> pb.GenerateRequest:
-        """With `best_of`, choices come whole and at the end, so the same seed is all that it takes."""
-        ranked = (self._request.sampling.best_of or 0) > len(self._tokens)
-        return wire.encode_request(
-            replace(self._request, resume=self._tokens if any(self._tokens) and not ranked else ())
-        )
+    def request_message(self) -> pb.GenerateRequest:
+        """Returns the request to send, which resumes after the tokens received so far."""
+        request = self._request
+        # With `best_of`, choices arrive whole and at the end, so repeating the request with its seed is enough.
+        if any(self._tokens) and not request.sampling.ranks_choices:
+            request = replace(request, resume=self._tokens)
+        return wire.encode_request(request)
 
     def on_headers(self, metadata: Any) -> None:
-        if seed := wire.as_dict(metadata).get(wire.SEED_HEADER):
-            self.accepted = True
-            self._request = replace(self._request, sampling=replace(self._request.sampling, seed=int(seed)))
+        """Keeps the seed that the server chose. Its header also means that the request was accepted."""
+        seed = wire.metadata_dict(metadata).get(wire.SEED_HEADER)
+        if seed:
+            self._accepted = True
+            sampling = replace(self._request.sampling, seed=int(seed))
+            self._request = replace(self._request, sampling=sampling)
 
     def on_message(self, message: pb.GenerateResponse) -> Chunk | None:
-        """None for a keep-alive, and for the end of a choice that had ended before the stream was resumed."""
+        """Returns the message as a chunk, or None if it holds nothing new."""
         self.on_progress()
-        if message.index in self._finished or not (message.token_ids or message.finish_reason):
+        if message.index in self._finished:  # A resumed stream repeats the end of a choice that had finished.
+            return None
+        if not message.token_ids and not message.finish_reason:  # It is a keep-alive.
             return None
         chunk = wire.decode_chunk(message, self._prompt_logprobs)
         self._prompt_logprobs = self._prompt_logprobs or chunk.prompt_logprobs

@@ -1,6 +1,7 @@
-"""Clients of a jaxserve server, over gRPC."""
+"""Implements `Client` and `AsyncClient`, which call a jaxserve server over gRPC."""
 
 import asyncio
+import math
 import os
 import re
 import threading
@@ -16,20 +17,20 @@ import grpc
 from jaxserve_client import checks, wire
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import UnavailableError
-from jaxserve_client.failover import ResumableStream, Servers, Tries
+from jaxserve_client.failover import Failover, ResumableStream, ServerList
 from jaxserve_client.replies import Chunk, ModelInfo
-from jaxserve_client.requests import CheckedPrompt, Prompt, Request, checked_options, checked_prompt
+from jaxserve_client.requests import CheckedPrompt, CheckedRequest, Prompt, checked_options, checked_prompt
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
-_OPTIONS = [
+_CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
-    # gRPC's own back-off grows to two minutes, for which a server that has come up would still seem down.
+    # gRPC's default back-off grows to two minutes. A server that had restarted would seem down for that long.
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),
-    # Pings find a server that has frozen, or vanished without closing the connection.
+    # Pings detect a server that has frozen, or vanished without closing the connection.
     ("grpc.keepalive_time_ms", 10_000),
     ("grpc.keepalive_timeout_ms", 10_000),
     ("grpc.http2.ping_timeout_ms", 10_000),
@@ -37,8 +38,10 @@ _OPTIONS = [
 ]
 
 
-class _Connection:
-    _GRPC: ModuleType
+class _GrpcClientBase:
+    """Holds what `Client` and `AsyncClient` share: the addresses, the credentials and the channels."""
+
+    _GRPC: ModuleType  # `grpc` or `grpc.aio`.
 
     def __init__(
         self,
@@ -49,52 +52,55 @@ class _Connection:
         ca_file: str | os.PathLike[str] | None = None,
         resume_timeout: float = 60,
     ) -> None:
-        """`address` is HOST:PORT of a server's gRPC port, or a list of servers of the same model.
+        """Makes a client, which sends nothing before its first call.
 
-        `tls` trusts the usual authorities; `ca_file` turns TLS on and trusts that PEM file. A stream whose server is
-        lost goes on wherever it can, if a server takes it within `resume_timeout` seconds. Nothing is sent before the
-        first call.
+        `address` is HOST:PORT of a server's gRPC port, or a list of servers of the same model. `tls` turns TLS on and
+        trusts the usual authorities; `ca_file` turns it on and trusts that PEM file. If a stream's server is lost, the
+        stream resumes on any server that accepts it within `resume_timeout` seconds.
         """
-        addresses = list(address) if isinstance(address, list | tuple) and address else [address]
-        for each in addresses:
-            if not isinstance(each, str) or not each or each.startswith(("http://", "https://")):
-                raise ValueError(f"an address is HOST:PORT of the gRPC port, such as {DEFAULT_ADDRESS}, not {each!r}")
-        if api_key is not None and not (isinstance(api_key, str) and re.fullmatch("[ -~]+", api_key.strip())):
-            raise ValueError("the API key is empty, or is not printable ASCII")
-        patience = checks.real(0, float("inf"), "a number of seconds")("resume_timeout", resume_timeout)
-        self.address = str(addresses[0])
-        self._servers = Servers([*map(str, addresses)], patience)
-        self._metadata = (("authorization", f"Bearer {api_key.strip()}"),) if api_key else ()
-        self._credentials = (
-            grpc.ssl_channel_credentials(_trusted(ca_file)) if checks.switch("tls", tls) or ca_file else None
-        )
+        addresses = _checked_addresses(address)
+        self.address = addresses[0]
+        self._metadata = _authorization(api_key)
+        resume_timeout = checks.number(0, math.inf, "a number of seconds")("resume_timeout", resume_timeout)
+        self._servers = ServerList(addresses, resume_timeout)
+        self._credentials = None
+        if checks.boolean("tls", tls) or ca_file:
+            self._credentials = grpc.ssl_channel_credentials(_read_certificates(ca_file))
         self._channels: list[Any] = []
         self._stubs: dict[str, Any] = {}
         self._lock = threading.Lock()
         self._closed = False
 
-    def _stub(self, tries: Tries) -> Any:
+    def _stub(self, address: str) -> Any:
+        """Returns the stub for an address, and opens its channel on first use."""
         with self._lock:
             if self._closed:
                 raise UnavailableError("this client is closed")
-            if (address := tries.address) not in self._stubs:
-                self._channels.append(
-                    self._GRPC.secure_channel(address, self._credentials, _OPTIONS)
-                    if self._credentials
-                    else self._GRPC.insecure_channel(address, _OPTIONS)
-                )
-                self._stubs[address] = InferenceServiceStub(self._channels[-1])
+            if address not in self._stubs:
+                if self._credentials:
+                    channel = self._GRPC.secure_channel(address, self._credentials, _CHANNEL_OPTIONS)
+                else:
+                    channel = self._GRPC.insecure_channel(address, _CHANNEL_OPTIONS)
+                self._channels.append(channel)
+                self._stubs[address] = InferenceServiceStub(channel)
             return self._stubs[address]
 
-    def _end(self) -> list[Any]:
-        """The channels to close."""
+    def _start_generate(self, stream: ResumableStream) -> Any:
+        stub = self._stub(stream.address)
+        return stub.Generate(stream.request_message(), timeout=stream.timeout, metadata=self._metadata)
+
+    def _mark_closed(self) -> list[Any]:
+        """Refuses further calls, and returns the channels to close."""
         with self._lock:
             self._closed = True
             return self._channels
 
     @contextmanager
-    def _unless_closed(self) -> Iterator[None]:
-        """Closing a channel cancels its calls, though nobody cancelled the tasks that read them."""
+    def _unavailable_if_closed(self) -> Iterator[None]:
+        """Turns the failure of a call that `close` interrupted into an UnavailableError.
+
+        Closing a channel cancels its calls. Their readers would see CancelledError, though nobody cancelled them.
+        """
         try:
             yield
         except (grpc.RpcError, asyncio.CancelledError):
@@ -103,12 +109,34 @@ class _Connection:
             raise
 
 
-def _trusted(ca_file: str | os.PathLike[str] | None) -> bytes | None:
+def _checked_addresses(address: Any) -> list[str]:
+    addresses = [address]
+    if isinstance(address, list | tuple) and address:
+        addresses = list(address)
+    for entry in addresses:
+        if not isinstance(entry, str) or not entry or entry.startswith(("http://", "https://")):
+            raise ValueError(f"an address is HOST:PORT of the gRPC port, such as {DEFAULT_ADDRESS}, not {entry!r}")
+    return addresses
+
+
+def _authorization(api_key: str | None) -> tuple[tuple[str, str], ...]:
+    """Returns the gRPC metadata that carries the API key."""
+    if api_key is None:
+        return ()
+    if not isinstance(api_key, str) or not re.fullmatch("[ -~]+", api_key.strip()):
+        raise ValueError("the API key is empty, or is not printable ASCII")
+    return (("authorization", f"Bearer {api_key.strip()}"),)
+
+
+def _read_certificates(ca_file: str | os.PathLike[str] | None) -> bytes | None:
+    """Returns the certificates to trust. With None, gRPC trusts the usual authorities."""
+    if not ca_file:
+        return None
     try:
-        certificates = Path(ca_file).expanduser().read_bytes() if ca_file else None
+        certificates = Path(ca_file).expanduser().read_bytes()
     except OSError as error:
         raise ValueError(f"{ca_file} cannot be read: {error.strerror}") from None
-    if certificates is not None and b"BEGIN CERTIFICATE" not in certificates:
+    if b"BEGIN CERTIFICATE" not in certificates:
         raise ValueError(f"{ca_file} holds no PEM certificate")
     return certificates
 
@@ -118,122 +146,137 @@ def _tokenize_request(prompt: CheckedPrompt, options: dict[str, Any]) -> pb.Toke
 
 
 def _detokenize_request(token_ids: Sequence[int], skip_special_tokens: bool) -> pb.DetokenizeRequest:
-    return pb.DetokenizeRequest(
-        token_ids=checks.token_ids("token_ids", token_ids), skip_special_tokens=skip_special_tokens
-    )
+    token_ids = checks.token_ids("token_ids", token_ids)
+    return pb.DetokenizeRequest(token_ids=token_ids, skip_special_tokens=skip_special_tokens)
 
 
 def _load_request(name: str, path: str | os.PathLike[str], replace: bool) -> pb.LoadAdapterRequest:
     return pb.LoadAdapterRequest(
         lora_name=checks.text("name", name),
         lora_path=checks.text("path", os.fspath(path)),
-        load_inplace=checks.switch("replace", replace),
+        load_inplace=checks.boolean("replace", replace),
     )
 
 
-class Client(_Connection, Calls):
+class Client(_GrpcClientBase, Calls):
     """A blocking client. Many threads may share one."""
 
     _GRPC = grpc
 
-    def _stream(self, request: Request, timeout: float | None) -> Generator[Chunk, None, None]:
+    def _stream(self, request: CheckedRequest, timeout: float | None) -> Generator[Chunk, None, None]:
         stream = ResumableStream(self._servers, request, timeout)
         while not stream.done:
-            call = self._stub(stream).Generate(stream.message(), timeout=stream.timeout, metadata=self._metadata)
+            call = self._start_generate(stream)
             try:
-                with self._unless_closed():
+                with self._unavailable_if_closed():
                     stream.on_headers(call.initial_metadata())
-                    yield from filter(None, map(stream.on_message, call))
+                    for message in call:
+                        if chunk := stream.on_message(message):
+                            yield chunk
                 return
             except grpc.RpcError as error:
-                time.sleep(0 if stream.done else stream.on_error(error))
+                if not stream.done:
+                    time.sleep(stream.on_error(error))
             finally:
                 call.cancel()
 
     def _call(self, method: str, message: Any) -> Any:
-        tries = Tries(self._servers)
+        """Makes a unary call, on the first server that accepts it."""
+        failover = Failover(self._servers)
         while True:
+            rpc = getattr(self._stub(failover.address), method)
             try:
-                with self._unless_closed():
-                    answer = getattr(self._stub(tries), method)(message, metadata=self._metadata)
-                tries.on_progress()
-                return answer
+                with self._unavailable_if_closed():
+                    response = rpc(message, metadata=self._metadata)
+                failover.on_progress()
+                return response
             except grpc.RpcError as error:
-                tries.on_error(error)
+                failover.on_error(error)
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
-        if isinstance(checked := checked_prompt(prompt), list):
+        checked = checked_prompt(prompt)
+        if isinstance(checked, list):  # It is already token ids.
             return checked
-        return list(self._call("Tokenize", _tokenize_request(checked, options)).token_ids)
+        response = self._call("Tokenize", _tokenize_request(checked, options))
+        return list(response.token_ids)
 
     def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return str(self._call("Detokenize", _detokenize_request(token_ids, skip_special_tokens)).text)
+        response = self._call("Detokenize", _detokenize_request(token_ids, skip_special_tokens))
+        return str(response.text)
 
     def model_info(self) -> ModelInfo:
-        return wire.decode_model_info(self._call("GetModelInfo", pb.GetModelInfoRequest()))
+        response = self._call("GetModelInfo", pb.GetModelInfoRequest())
+        return wire.decode_model_info(response)
 
     def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
-        """On one server. `path` is a folder within its --lora-folder."""
+        """Loads a LoRA adapter on one server only. `path` is a folder within that server's --lora-folder."""
         self._call("LoadAdapter", _load_request(name, path, replace))
 
     def unload_adapter(self, name: str) -> None:
         self._call("UnloadAdapter", pb.UnloadAdapterRequest(lora_name=checks.text("name", name)))
 
     def close(self) -> None:
-        for channel in self._end():
+        for channel in self._mark_closed():
             channel.close()
 
 
-class AsyncClient(_Connection, AsyncCalls):
+class AsyncClient(_GrpcClientBase, AsyncCalls):
     """An asyncio client. It belongs to the event loop that makes its first call."""
 
     _GRPC = grpc.aio
 
-    async def _stream(self, request: Request, timeout: float | None) -> AsyncGenerator[Chunk, None]:
+    async def _stream(self, request: CheckedRequest, timeout: float | None) -> AsyncGenerator[Chunk, None]:
         stream = ResumableStream(self._servers, request, timeout)
         while not stream.done:
-            call = self._stub(stream).Generate(stream.message(), timeout=stream.timeout, metadata=self._metadata)
+            call = self._start_generate(stream)
             try:
-                with self._unless_closed():
+                with self._unavailable_if_closed():
                     stream.on_headers(await call.initial_metadata())
                     async for message in call:
                         if chunk := stream.on_message(message):
                             yield chunk
                 return
             except grpc.RpcError as error:
-                await asyncio.sleep(0 if stream.done else stream.on_error(error))
+                if not stream.done:
+                    await asyncio.sleep(stream.on_error(error))
             finally:
                 call.cancel()
 
     async def _call(self, method: str, message: Any) -> Any:
-        tries = Tries(self._servers)
+        """Makes a unary call, on the first server that accepts it."""
+        failover = Failover(self._servers)
         while True:
+            rpc = getattr(self._stub(failover.address), method)
             try:
-                with self._unless_closed():
-                    answer = await getattr(self._stub(tries), method)(message, metadata=self._metadata)
-                tries.on_progress()
-                return answer
+                with self._unavailable_if_closed():
+                    response = await rpc(message, metadata=self._metadata)
+                failover.on_progress()
+                return response
             except grpc.RpcError as error:
-                tries.on_error(error)
+                failover.on_error(error)
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
-        if isinstance(checked := checked_prompt(prompt), list):
+        checked = checked_prompt(prompt)
+        if isinstance(checked, list):  # It is already token ids.
             return checked
-        return list((await self._call("Tokenize", _tokenize_request(checked, options))).token_ids)
+        response = await self._call("Tokenize", _tokenize_request(checked, options))
+        return list(response.token_ids)
 
     async def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
-        return str((await self._call("Detokenize", _detokenize_request(token_ids, skip_special_tokens))).text)
+        response = await self._call("Detokenize", _detokenize_request(token_ids, skip_special_tokens))
+        return str(response.text)
 
     async def model_info(self) -> ModelInfo:
-        return wire.decode_model_info(await self._call("GetModelInfo", pb.GetModelInfoRequest()))
+        response = await self._call("GetModelInfo", pb.GetModelInfoRequest())
+        return wire.decode_model_info(response)
 
     async def load_adapter(self, name: str, path: str | os.PathLike[str], *, replace: bool = False) -> None:
-        """On one server. `path` is a folder within its --lora-folder."""
+        """Loads a LoRA adapter on one server only. `path` is a folder within that server's --lora-folder."""
         await self._call("LoadAdapter", _load_request(name, path, replace))
 
     async def unload_adapter(self, name: str) -> None:
         await self._call("UnloadAdapter", pb.UnloadAdapterRequest(lora_name=checks.text("name", name)))
 
     async def close(self) -> None:
-        for channel in self._end():
+        for channel in self._mark_closed():
             await channel.close(None)

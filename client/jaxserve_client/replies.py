@@ -1,4 +1,4 @@
-"""What calls return."""
+"""Defines the types that calls return, and joins a stream's chunks into a whole reply."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -10,8 +10,10 @@ FinishReason = Literal["stop", "length", "abort", "tool_calls"]
 
 @dataclass(frozen=True, slots=True)
 class Usage:
+    """The token counts of a request."""
+
     prompt_tokens: int
-    completion_tokens: int  # Of all choices.
+    completion_tokens: int  # Summed over all choices.
     cached_tokens: int = 0  # The prompt tokens that came from the prefix cache.
 
     @property
@@ -21,7 +23,7 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """How likely the model found a token, by its raw logits."""
+    """A token's log probability, computed from the raw logits."""
 
     token_id: int
     piece: bytes  # Its text in UTF-8, which may be only a part of a character.
@@ -36,7 +38,7 @@ class Logprob:
 
 @dataclass(frozen=True, slots=True)
 class ToolCall:
-    """In a stream a call may come in parts. They share an index, and only the first has the id and the name."""
+    """A tool call, or in a stream a part of one. Parts share an index, and only the first has the id and the name."""
 
     id: str
     name: str
@@ -44,19 +46,20 @@ class ToolCall:
     index: int = 0
 
     def as_dict(self) -> dict[str, Any]:
-        """In OpenAI's shape, for a message."""
-        return {"id": self.id, "type": "function", "function": {"name": self.name, "arguments": self.arguments}}
+        """Returns the call in OpenAI's format, for use in a chat message."""
+        function = {"name": self.name, "arguments": self.arguments}
+        return {"id": self.id, "type": "function", "function": function}
 
 
 @dataclass(frozen=True, slots=True)
 class Chunk:
-    """What is new in the choice `index`. Only a choice's last chunk has `finish_reason`, `stop_reason` and `usage`."""
+    """The new output of the choice `index`. Only its last chunk has `finish_reason`, `stop_reason` and `usage`."""
 
     text: str
     token_ids: list[int]
     finish_reason: FinishReason | None = None
-    stop_reason: str | int | None = None  # The stop string or id; None for the model's own end tokens.
-    usage: Usage | None = None  # Of the whole request so far.
+    stop_reason: str | int | None = None  # The stop string or id; None for the model's EOS tokens.
+    usage: Usage | None = None  # The counts for the whole request so far.
     index: int = 0
     logprobs: list[Logprob] | None = None  # One for each of `token_ids`.
     prompt_logprobs: list[Logprob] | None = None  # One for each prompt token, on a choice's first chunk.
@@ -65,7 +68,7 @@ class Chunk:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
-    """`choices` has each choice whole, as one chunk. The other fields are those of the first."""
+    """A complete reply. `choices` has each choice as one chunk, and the other fields repeat the first choice."""
 
     text: str
     token_ids: list[int]
@@ -79,13 +82,17 @@ class Reply:
 
     @property
     def message(self) -> dict[str, Any]:
-        """The assistant's turn, to add to a chat."""
-        calls = {"tool_calls": [call.as_dict() for call in self.tool_calls]} if self.tool_calls else {}
-        return {"role": "assistant", "content": self.text, **calls}
+        """The reply as an assistant message, which can be appended to a chat."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.tool_calls:
+            message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
+        return message
 
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """The served model and the settings that it runs with."""
+
     names: list[str]
     max_model_len: int
     vocab_size: int
@@ -97,33 +104,56 @@ class ModelInfo:
     version: str
     pipeline_parallel_size: int = 1
     nnodes: int = 1
-    adapters: list[str] = field(default_factory=list)  # Those of `names` that are LoRA adapters.
+    adapters: list[str] = field(default_factory=list)  # The entries of `names` that are LoRA adapters.
 
 
 def join(chunks: Sequence[Chunk]) -> Reply:
-    """Takes a whole stream."""
+    """Joins all the chunks of a finished stream."""
     by_choice: dict[int, list[Chunk]] = {}
     for chunk in chunks:
         by_choice.setdefault(chunk.index, []).append(chunk)
     choices = [_join_choice(by_choice[index]) for index in sorted(by_choice)]
-    first, usage = choices[0], chunks[-1].usage
+    first = choices[0]
+    usage = chunks[-1].usage
     assert first.finish_reason and usage
-    ending = first.finish_reason, first.stop_reason
-    scores = first.logprobs, first.prompt_logprobs
-    return Reply(first.text, first.token_ids, *ending, usage, *scores, choices, first.tool_calls)
+    return Reply(
+        text=first.text,
+        token_ids=first.token_ids,
+        finish_reason=first.finish_reason,
+        stop_reason=first.stop_reason,
+        usage=usage,
+        logprobs=first.logprobs,
+        prompt_logprobs=first.prompt_logprobs,
+        choices=choices,
+        tool_calls=first.tool_calls,
+    )
 
 
 def join_calls(parts: Iterable[ToolCall]) -> list[ToolCall]:
-    calls = [list(own) for _, own in itertools.groupby(parts, lambda part: part.index)]
-    return [replace(own[0], arguments="".join(part.arguments for part in own)) for own in calls]
+    """Joins the streamed parts of tool calls into whole calls."""
+    calls = []
+    for _, group in itertools.groupby(parts, lambda part: part.index):
+        call_parts = list(group)
+        arguments = "".join(part.arguments for part in call_parts)
+        calls.append(replace(call_parts[0], arguments=arguments))
+    return calls
 
 
 def _join_choice(chunks: Sequence[Chunk]) -> Chunk:
+    token_ids: list[int] = []
+    logprobs: list[Logprob] = []
+    call_parts: list[ToolCall] = []
+    for chunk in chunks:
+        token_ids += chunk.token_ids
+        if chunk.logprobs:
+            logprobs += chunk.logprobs
+        if chunk.tool_calls:
+            call_parts += chunk.tool_calls
     return replace(
         chunks[-1],
         text="".join(chunk.text for chunk in chunks),
-        token_ids=[token for chunk in chunks for token in chunk.token_ids],
-        logprobs=[logprob for chunk in chunks for logprob in chunk.logprobs or ()] or None,
+        token_ids=token_ids,
+        logprobs=logprobs or None,
         prompt_logprobs=chunks[0].prompt_logprobs,
-        tool_calls=join_calls(call for chunk in chunks for call in chunk.tool_calls or ()) or None,
+        tool_calls=join_calls(call_parts) or None,
     )

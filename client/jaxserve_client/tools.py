@@ -1,4 +1,4 @@
-"""The tools that a request offers, which of them must be called, and the calls of earlier turns."""
+"""Checks a request's tools, its `tool_choice`, and the tool calls in its earlier messages."""
 
 import json
 import re
@@ -7,39 +7,44 @@ from dataclasses import dataclass
 from typing import Any
 
 from jaxserve_client import checks
-from jaxserve_client.checks import invalid, refuse
+from jaxserve_client.checks import invalid, wrong_value
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.replies import ToolCall
-from jaxserve_client.structures import checked_schema
+from jaxserve_client.structured_outputs import checked_schema
 
 MAX_TOOLS = 1024
 NAME_CHARACTER = r"[\w./:-]"
-CHOICE_KEYWORDS = ["tool_choice", "parallel_tool_calls"]
+TOOL_CHOICE_KEYWORDS = ["tool_choice", "parallel_tool_calls"]
 
 _MODES = ("none", "auto", "required")
+_FUNCTION_EXAMPLE = '{"type": "function", "function": {"name": ...}}'
 
 
 @dataclass(frozen=True)
 class Tool:
+    """A function that the model may call."""
+
     name: str
     description: str
-    parameters: str  # A JSON schema.
-    strict: bool = False  # A call keeps to the schema even where none is forced.
+    parameters: str  # The text of a JSON schema.
+    strict: bool = False  # The schema is enforced even when no call is required.
 
-    @property
-    def described(self) -> dict[str, Any]:
-        """As templates take it."""
+    def as_dict(self) -> dict[str, Any]:
+        """Returns the tool in OpenAI's format, which chat templates expect."""
         function = {"name": self.name, "description": self.description, "parameters": json.loads(self.parameters)}
         return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
 class ToolChoice:
+    """Says whether the model may or must call a tool, and whether it may make several calls."""
+
     mode: str = "auto"  # One of _MODES.
     name: str = ""  # With "required", the one tool to call.
     parallel: bool = True
 
     def check(self, tools: Sequence[Tool]) -> None:
+        """Refuses a choice that these tools cannot satisfy."""
         if self.mode == "required" and not tools:
             raise invalid("tool_choice", "asks for a call, but there are no tools")
         if self.name and all(tool.name != self.name for tool in tools):
@@ -47,72 +52,94 @@ class ToolChoice:
 
 
 def checked_tools(name: str, value: Any) -> tuple[Tool, ...]:
-    if len(items := checks.items(name, value, "a list of tools")) > MAX_TOOLS:
+    items = checks.as_list(name, value, "a list of tools")
+    if len(items) > MAX_TOOLS:
         raise invalid(name, f"may hold {MAX_TOOLS} tools, not {len(items)}")
     tools: dict[str, Tool] = {}
     for index, item in enumerate(items):
-        function, where = _function(f"{name}[{index}]", item), f"{name}[{index}].function"
-        schema = checked_schema(
-            f"{where}.parameters", function.get("parameters") or {"type": "object", "properties": {}}
-        )
-        if (kind := json.loads(schema).get("type", "object")) != "object":
-            raise refuse(f"{where}.parameters.type", "'object'", kind)
-        if function["name"] in tools:
-            raise invalid(f"{where}.name", f"is {function['name']}, as is that of an earlier tool")
-        description = checks.text(f"{where}.description", function.get("description") or "")
-        strict = checks.switch(f"{where}.strict", function.get("strict") or False)
-        tools[function["name"]] = Tool(function["name"], description, schema, strict)
+        tool = _checked_tool(f"{name}[{index}]", item)
+        if tool.name in tools:
+            raise invalid(f"{name}[{index}].function.name", f"is {tool.name}, as is that of an earlier tool")
+        tools[tool.name] = tool
     return tuple(tools.values())
 
 
-def checked_choice(keywords: Mapping[str, Any]) -> ToolChoice:
-    given = "auto" if keywords.get("tool_choice") in (None, "") else keywords["tool_choice"]
-    parallel = keywords.get("parallel_tool_calls")
-    parallel = parallel is None or checks.switch("parallel_tool_calls", parallel)
-    if isinstance(given, Mapping):
-        return ToolChoice("required", _function("tool_choice", given)["name"], parallel)
-    if given not in _MODES:
-        raise refuse("tool_choice", 'none, auto, required or {"type": "function", "function": {"name": ...}}', given)
-    return ToolChoice(given, "", parallel)
+def _checked_tool(name: str, value: Any) -> Tool:
+    function = _checked_function(name, value)
+    parameters = function.get("parameters") or {"type": "object", "properties": {}}
+    schema = checked_schema(f"{name}.function.parameters", parameters)
+    schema_type = json.loads(schema).get("type", "object")
+    if schema_type != "object":
+        raise wrong_value(f"{name}.function.parameters.type", "'object'", schema_type)
+    return Tool(
+        name=function["name"],
+        description=checks.text(f"{name}.function.description", function.get("description") or ""),
+        parameters=schema,
+        strict=checks.boolean(f"{name}.function.strict", function.get("strict") or False),
+    )
 
 
-def checked_calls(name: str, value: Any) -> tuple[ToolCall, ...]:
-    items = checks.items(name, value, "a list of calls")
-    return tuple(_call(f"{name}[{index}]", item, index) for index, item in enumerate(items))
+def checked_tool_choice(keywords: Mapping[str, Any]) -> ToolChoice:
+    parallel = True
+    if keywords.get("parallel_tool_calls") is not None:
+        parallel = checks.boolean("parallel_tool_calls", keywords["parallel_tool_calls"])
+    choice = keywords.get("tool_choice")
+    if choice in (None, ""):
+        return ToolChoice(mode="auto", parallel=parallel)
+    if isinstance(choice, Mapping):
+        function = _checked_function("tool_choice", choice)
+        return ToolChoice(mode="required", name=function["name"], parallel=parallel)
+    if choice not in _MODES:
+        raise wrong_value("tool_choice", f"none, auto, required or {_FUNCTION_EXAMPLE}", choice)
+    return ToolChoice(mode=choice, parallel=parallel)
 
 
-def _call(name: str, given: Any, index: int) -> ToolCall:
-    function = _function(name, given)
-    call_id = checks.text(f"{name}.id", given.get("id") or "")
-    arguments = _arguments(f"{name}.function.arguments", function.get("arguments") or {})
+def checked_tool_calls(name: str, value: Any) -> tuple[ToolCall, ...]:
+    items = checks.as_list(name, value, "a list of calls")
+    return tuple(_checked_tool_call(f"{name}[{index}]", item, index) for index, item in enumerate(items))
+
+
+def _checked_tool_call(name: str, value: Any, index: int) -> ToolCall:
+    function = _checked_function(name, value)
+    call_id = checks.text(f"{name}.id", value.get("id") or "")
+    arguments = _checked_arguments(f"{name}.function.arguments", function.get("arguments") or {})
     return ToolCall(call_id, function["name"], arguments, index)
 
 
-def _arguments(name: str, given: Any) -> str:
-    """Any text is accepted and kept, since a reply that reached max_tokens has arguments that are cut off."""
-    if not isinstance(given, str):
-        return json.dumps(checks.json_object(name, given), ensure_ascii=False)
-    if checks.text(name, given).strip() in ("", "null", "[]"):
+def _checked_arguments(name: str, value: Any) -> str:
+    """Returns a call's arguments as text.
+
+    Text that is not a JSON object is kept as it is, because a reply that reached max_tokens has truncated arguments.
+    """
+    if not isinstance(value, str):
+        return json.dumps(checks.json_object(name, value), ensure_ascii=False)
+    text = checks.text(name, value)
+    if text.strip() in ("", "null", "[]"):
         return "{}"
-    parsed = parsed_arguments(given)
-    return given if parsed is None else json.dumps(parsed, ensure_ascii=False)
+    parsed = parsed_arguments(text)
+    if parsed is None:
+        return text
+    return json.dumps(parsed, ensure_ascii=False)
 
 
 def parsed_arguments(text: str) -> dict[str, Any] | None:
-    """Returns None unless the text is a JSON object."""
+    """Parses a call's arguments, or returns None if they are not a JSON object."""
     try:
-        return checks.json_object("arguments", checks.parsed_json("arguments", text))
+        parsed = checks.parsed_json("arguments", text)
+        return checks.json_object("arguments", parsed)
     except InvalidRequestError:
         return None
 
 
-def _function(name: str, given: Any) -> Mapping[str, Any]:
-    """Tools, calls and a named choice all have this form."""
-    if not isinstance(given, Mapping) or not isinstance(function := given.get("function"), Mapping):
-        raise refuse(name, '{"type": "function", "function": {"name": ...}}', given)
-    if given.get("type") not in (None, "function"):
-        raise refuse(f"{name}.type", "'function'", given["type"])
-    # A name stands unescaped in prompts and in replies.
-    if not isinstance(function.get("name"), str) or not re.fullmatch(NAME_CHARACTER + "{1,128}", function["name"]):
-        raise refuse(f"{name}.function.name", "1 to 128 letters, digits or any of _-./:", function.get("name"))
+def _checked_function(name: str, value: Any) -> Mapping[str, Any]:
+    """Returns the `function` object of a tool, a tool call or a named `tool_choice`."""
+    function = value.get("function") if isinstance(value, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise wrong_value(name, _FUNCTION_EXAMPLE, value)
+    if value.get("type") not in (None, "function"):
+        raise wrong_value(f"{name}.type", "'function'", value["type"])
+    # The characters are limited because a name appears unescaped in prompts and in replies.
+    function_name = function.get("name")
+    if not isinstance(function_name, str) or not re.fullmatch(NAME_CHARACTER + "{1,128}", function_name):
+        raise wrong_value(f"{name}.function.name", "1 to 128 letters, digits or any of _-./:", function_name)
     return function
