@@ -1,4 +1,4 @@
-"""A JAX inference server for Llama-family models. The names listed here are public, and the modules are not."""
+"""A JAX inference server for Llama-family models. Only the names in `__all__` are public; the modules are not."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -51,7 +51,8 @@ __all__ = [
     "__version__",
 ]
 
-_HOMES = {
+# The other public names come from jaxserve_client.
+_MODULES = {
     "LLM": "jaxserve.frontend.llm",
     "AsyncLLM": "jaxserve.frontend.llm",
     "StartupError": "jaxserve.errors",
@@ -59,7 +60,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that neither the engine nor `jaxserve chat` waits for the front end's libraries."""
+    """Imports a name on first use, so that the engine and `jaxserve chat` do not load the front end's libraries."""
     if name not in __all__:
         raise AttributeError(f"module 'jaxserve' has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES.get(name, "jaxserve_client")), name)
+    module = importlib.import_module(_MODULES.get(name, "jaxserve_client"))
+    return getattr(module, name)

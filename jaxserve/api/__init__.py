@@ -1,1 +1,1 @@
-"""The gRPC and HTTP doors. They translate, and leave every decision to the front end."""
+"""The gRPC and HTTP APIs. They translate requests and replies, and leave every decision to the front end."""

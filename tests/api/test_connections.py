@@ -17,8 +17,8 @@ from aiohttp import web
 
 from jaxserve import UnavailableError
 from jaxserve.api import connection_limits
-from jaxserve.api.auth import Tls
 from jaxserve.api.http.connections import listening
+from jaxserve.api.tls import Tls
 from jaxserve.open_files import allow_many_open_files
 from tests.support.checkpoints import expected
 from tests.support.servers import SLOW_STEPS, until
@@ -35,9 +35,12 @@ async def echoing(reply, tls=None):
         await request.read()
         return web.Response(body=await reply)
 
+    def refuse(error):
+        return web.Response(status=400)
+
     app = web.Application()
     app.router.add_post("/", answer)
-    async with listening(app, "127.0.0.1", 0, tls) as listener, asyncio.timeout(60):
+    async with listening(app, "127.0.0.1", 0, tls, refuse) as listener, asyncio.timeout(60):
         yield listener
 
 

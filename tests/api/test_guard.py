@@ -13,7 +13,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
 from jaxserve import AsyncClient, AuthenticationError, Client, StartupError, UnavailableError
-from jaxserve.api.auth import load_tls
+from jaxserve.api.tls import load_tls
 from jaxserve.config.settings import Config
 from tests.support.checkpoints import expected
 from tests.support.servers import Server, jaxserve

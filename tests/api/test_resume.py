@@ -133,7 +133,7 @@ def test_a_server_that_holds_a_resumed_stream_alive_renews_the_clients_patience(
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(failover, "time", clock)
     lost = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata())
-    stream = failover.ResumableStream(failover.Servers(["a", "b", "c"], 60), checked_request(["x"], {}), None)
+    stream = failover.ResumableStream(failover.ServerList(["a", "b", "c"], 60), checked_request(["x"], {}), None)
     stream.on_headers([("jaxserve-seed", "1")])
     for now, following in ((0, "b"), (500, "c")):  # noqa: B007  The clock reads it.
         assert stream.on_message(pb.GenerateResponse()) is None

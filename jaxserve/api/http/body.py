@@ -1,9 +1,10 @@
-"""Reads a request's JSON body, and sorts its fields into those that are used, harmless or unsupported."""
+"""Reads a request's JSON body, and applies an API's rules to the fields that the route does not use."""
 
 import difflib
 import logging
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
 from functools import lru_cache, partial
 from typing import Any
 
@@ -16,100 +17,110 @@ from jaxserve_client.errors import InvalidRequestError
 
 log = logging.getLogger("jaxserve")
 
-Body = dict[str, Any]
+JsonObject = dict[str, Any]
 
 MAX_DEPTH = 64
-_MAX_UNKNOWN_FIELDS = 256  # That are compared with the known ones, and that the log names.
+_MAX_UNKNOWN_FIELDS = 256  # No more than this are checked for misspellings in a request, or ever named in the log.
+_MAX_NAME_LENGTH = 64  # A longer unknown name is cut to this.
+_NAME_CHECK_COST = 50  # Checking one name for a misspelling takes about as long as processing this many tokens.
 
-# They change nothing in a reply.
-_HARMLESS = {"user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key"}
-_HARMLESS |= {"prompt_cache_retention", "prediction", "session_id", "guided_decoding_backend", "include_reasoning"}
-_HARMLESS |= {"mode", "models", "speed"}  # Other APIs have these, and they are no misspellings.
-
-# Other APIs take instructions in these. To ignore one would change the reply without a word.
-_INSTRUCTIONS = ("system", "system_prompt", "instructions")
-
-# Other APIs' names for our fields. One that comes without ours would leave a reply unbounded.
-_OTHER_NAMES = {"max_new_tokens": "max_tokens", "max_output_tokens": "max_tokens", "stop_sequences": "stop"}
-
-# They would change the reply. Each is accepted when it is empty, or has one of these values.
-_UNSUPPORTED: dict[str, tuple[Any, ...]] = {
-    "function_call": ("none", "auto"),
-    "modalities": (["text"],),
-    "truncation_side": ("left",),
-    **dict.fromkeys(("functions", "audio", "suffix", "documents", "chat_template", "priority"), ()),
-    **dict.fromkeys(("allowed_token_ids", "bad_words", "logits_processors", "logprob_token_ids", "prompt_embeds"), ()),
-    **dict.fromkeys(("thinking_token_budget", "repetition_detection", "web_search_options"), ()),
-    **dict.fromkeys(("kv_transfer_params", "vllm_xargs", "structural_tag"), ()),
-}
-
-_warned_of: set[str] = set()
+_logged_names: set[str] = set()
 
 
-def size(request: web.Request) -> int:
-    """Of a body that has been read, as `off_loop_if_long` counts."""
+@dataclass(frozen=True)
+class FieldRules:
+    """Says how one API treats the fields that a route does not use."""
+
+    # It takes the body and the route's own fields, and raises for a field that must not be ignored.
+    refuse_unsupported: Callable[[JsonObject, Collection[str]], None]
+    # These are not logged as unknown, nor taken for misspellings.
+    known_fields: frozenset[str]
+
+
+def body_cost(request: web.Request) -> int:
+    """Returns the size of a body that has been read, in the units of `off_loop_if_long`."""
     return request.content.total_bytes // 32
 
 
-async def read_body(request: web.Request, used: Collection[str]) -> Body:
-    """The fields in `used` that are not null."""
+async def read_body(request: web.Request, fields: Collection[str], rules: FieldRules) -> JsonObject:
+    """Returns those of the route's `fields` that are in the body and are not null."""
     data = await request.read()
-    body = await off_loop_if_long(size(request), partial(_parse, data))
-    unknown = await off_loop_if_long(50 * len(body), partial(_check_names, body, used))
-    for name in unknown:  # As in vLLM, these are no error: clients send what other servers understand.
-        if name[:64] not in _warned_of and len(_warned_of) < _MAX_UNKNOWN_FIELDS:
-            _warned_of.add(name[:64])
-            log.warning("requests have a field that %s does not know, and it is ignored: %r", request.path, name[:64])
-    return {name: body[name] for name in used if body.get(name) is not None}
+    body = await off_loop_if_long(body_cost(request), partial(_parse, data))
+    unknown = await off_loop_if_long(_NAME_CHECK_COST * len(body), partial(_check_names, body, fields, rules))
+    for name in unknown:  # As in vLLM, these are not errors, because clients send what other servers understand.
+        _log_unknown_field(request.path, name[:_MAX_NAME_LENGTH])
+    return {name: body[name] for name in fields if body.get(name) is not None}
 
 
-def _check_names(body: Body, used: Collection[str]) -> list[str]:
-    """Refuses a field that asks for something and would be ignored. Returns the names that nobody knows."""
-    for name, accepted in _UNSUPPORTED.items():
-        if body.get(name) and body[name] not in accepted:
-            raise invalid(name, "is not supported by this server")
-    for name in _INSTRUCTIONS:
-        if body.get(name):
-            raise invalid(name, 'is not a field of this API; send it in a chat, as a message with the role "system"')
-    for name, ours in _OTHER_NAMES.items():
-        has_ours = ours in body or (ours == "max_tokens" and "max_completion_tokens" in body)
-        if body.get(name) and ours in used and not has_ours:
-            raise invalid(name, f"is not a field of this API; did you mean {ours}?")
-    known = {*used, *_UNSUPPORTED, *_HARMLESS, *_INSTRUCTIONS}
-    unknown = [name for name in body if name not in known][:_MAX_UNKNOWN_FIELDS]
+def _parse(data: bytes) -> JsonObject:
+    try:
+        body = msgspec.json.decode(data.decode("utf-8-sig"))
+    except RecursionError:
+        raise _too_deep_error() from None
+    except (msgspec.DecodeError, UnicodeError) as error:
+        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    _check_depth(body)
+    return body
+
+
+def _check_depth(body: JsonObject) -> None:
+    """Walks the objects and lists one level at a time, and refuses a body with too many levels."""
+    level: list[Any] = [body]
+    for _ in range(MAX_DEPTH):
+        next_level = []
+        for container in level:
+            values = container.values() if isinstance(container, dict) else container
+            for value in values:
+                if isinstance(value, (dict, list)):
+                    next_level.append(value)
+        if not next_level:
+            return
+        level = next_level
+    raise _too_deep_error()
+
+
+def _too_deep_error() -> InvalidRequestError:
+    return InvalidRequestError(f"the body is nested more than {MAX_DEPTH} levels deep")
+
+
+def _check_names(body: JsonObject, fields: Collection[str], rules: FieldRules) -> list[str]:
+    """Refuses unsupported and misspelt fields, and returns the other unknown names."""
+    rules.refuse_unsupported(body, fields)
+    known = rules.known_fields.union(fields)
+    unknown = [name for name in body if name not in known]
+    unknown = unknown[:_MAX_UNKNOWN_FIELDS]
     for name in unknown:
-        if body[name] is not None and (meant := _likely_meant(name[:64], frozenset(used))):
-            raise invalid(name[:64], f"is not a field of this API; did you mean {meant}?")
+        if body[name] is None:
+            continue
+        short_name = name[:_MAX_NAME_LENGTH]
+        if intended := _intended_field(short_name, frozenset(fields)):
+            raise invalid(short_name, f"is not a field of this API; did you mean {intended}?")
     return unknown
 
 
 @lru_cache(maxsize=1024)
-def _likely_meant(name: str, used: frozenset[str]) -> str | None:
-    """Returns the field that differs from this name by a slip, or only in case and separators."""
-    fields = {_letters(field): field for field in sorted(used)}
+def _intended_field(name: str, fields: frozenset[str]) -> str | None:
+    """Returns the field that differs from `name` only by a typo, or in case and separators."""
+    fields_by_letters = {_letters(field): field for field in sorted(fields)}
     letters = _letters(name)
-    close = difflib.get_close_matches(letters, fields, n=1, cutoff=0.88)
-    swapped = [each for each in fields if sorted(each) == sorted(letters)]
-    return next((fields[each] for each in close + swapped), None)
+    similar = difflib.get_close_matches(letters, fields_by_letters, n=1, cutoff=0.88)
+    if similar:
+        return fields_by_letters[similar[0]]
+    for field_letters, field in fields_by_letters.items():
+        if sorted(field_letters) == sorted(letters):  # The letters are the same, in another order.
+            return field
+    return None
 
 
 def _letters(name: str) -> str:
     return re.sub(r"[-_ ]", "", name).lower()
 
 
-def _parse(data: bytes) -> Body:
-    too_deep = InvalidRequestError(f"the body is nested more than {MAX_DEPTH} levels deep")
-    try:
-        body = msgspec.json.decode(data.decode("utf-8-sig"))
-    except RecursionError:
-        raise too_deep from None
-    except (msgspec.DecodeError, UnicodeError) as error:
-        raise InvalidRequestError(f"the body is not valid JSON: {error}") from None
-    if not isinstance(body, dict):
-        raise InvalidRequestError("the body must be a JSON object")
-    level: list[Any] = [body]
-    for _ in range(MAX_DEPTH):
-        inside = (value for outer in level for value in (outer.values() if isinstance(outer, dict) else outer))
-        if not (level := [value for value in inside if isinstance(value, dict | list)]):
-            return body
-    raise too_deep
+def _log_unknown_field(path: str, name: str) -> None:
+    """Logs a name the first time that it is seen."""
+    if name in _logged_names or len(_logged_names) >= _MAX_UNKNOWN_FIELDS:
+        return
+    _logged_names.add(name)
+    log.warning("requests have a field that %s does not know, and it is ignored: %r", path, name)

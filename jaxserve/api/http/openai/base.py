@@ -1,158 +1,202 @@
-"""What completions and chat completions share: the request's common fields, and a reply sent whole or as events."""
+"""Holds what completions and chat completions share: the common fields, and sending the reply whole or streamed."""
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import msgspec
 from aiohttp import web
 
-from jaxserve.api.http.body import Body, read_body, size
+from jaxserve.api.http.body import JsonObject, body_cost, read_body
 from jaxserve.api.http.caller import caller_of
-from jaxserve.api.http.openai.errors import error_body
+from jaxserve.api.http.errors import ErrorInfo
+from jaxserve.api.http.openai.errors import openai_error_body
+from jaxserve.api.http.openai.fields import OPENAI_FIELD_RULES
+from jaxserve.api.http.sse import data_event, stream_events
 from jaxserve.frontend.frontend import Frontend
-from jaxserve.frontend.outputs.request_stream import KEEP_ALIVE, RequestStream, count_logprobs
+from jaxserve.frontend.outputs.request_stream import RequestStream, count_logprobs
 from jaxserve.threads import off_loop_if_long
 from jaxserve_client import checks
-from jaxserve_client.errors import JaxserveError
-from jaxserve_client.replies import Chunk, Logprob, Usage, join
-from jaxserve_client.requests import REQUEST_KEYWORDS, CheckedPrompt, Request, checked_request
+from jaxserve_client.replies import Chunk, Logprob, Reply, Usage, join
+from jaxserve_client.requests import REQUEST_KEYWORDS, CheckedPrompt, checked_request
 
-Json = dict[str, Any]
+_COMMON_FIELDS = (
+    *REQUEST_KEYWORDS,
+    "stream",
+    "stream_options",
+    "max_completion_tokens",
+    "echo",
+    "return_token_ids",
+    "return_tokens_as_token_ids",
+)
+_DONE_EVENT = b"data: [DONE]\n\n"
 
-_SWITCHES = ("stream", "echo", "return_token_ids", "return_tokens_as_token_ids")
-_COMMON_FIELDS = ("stream_options", "max_completion_tokens")
 
+class OpenAiHandler(ABC):
+    """Handles one generation request. It is also the `EventEncoder` of its streamed reply."""
 
-class OpenAiReply(ABC):
-    """One request, and its answer."""
+    FIELDS: ClassVar[Sequence[str]]  # The route's fields, besides the common ones.
+    ID_PREFIX: ClassVar[str]
+    OBJECT: ClassVar[str]  # The `object` field of a whole reply.
+    CHUNK_OBJECT: ClassVar[str]  # The `object` field of an event.
 
-    FIELDS: ClassVar[Sequence[str]]  # Beside the common ones.
-    PREFIX: ClassVar[str]
-    OBJECT: ClassVar[str]
-    CHUNK_OBJECT: ClassVar[str]
-
-    def __init__(self, frontend: Frontend, body: Body, request_id: str) -> None:
-        self._frontend = frontend
-        self._streams, self._echo, self._with_ids, self._ids_as_text = (
-            checks.switch(name, body.get(name, False)) for name in _SWITCHES
-        )
-        options = checks.json_object("stream_options", body.get("stream_options", {}))
-        if options and not self._streams:
-            raise checks.invalid("stream_options", "is allowed only with stream: true")
-        self._with_usage, self._usage_always = (
-            options.get(name) is not None and checks.switch(f"stream_options.{name}", options[name])
-            for name in ("include_usage", "continuous_usage_stats")
-        )
-        keywords = {name: body[name] for name in REQUEST_KEYWORDS if name in body} | {"request_id": request_id}
-        if "max_completion_tokens" in body:
-            keywords["max_tokens"] = checks.whole(1)("max_completion_tokens", body["max_completion_tokens"])
-        self._request: Request = checked_request(self._read(body, keywords), keywords, echo=self._echo)
-        self._generation: RequestStream
+    # These are set once the front end has accepted the request.
+    _stream: RequestStream
+    _event_header: JsonObject
 
     @classmethod
-    async def answer(cls, frontend: Frontend, http: web.Request) -> web.StreamResponse:
-        body = await read_body(http, {*REQUEST_KEYWORDS, *_SWITCHES, *_COMMON_FIELDS, *cls.FIELDS})
-        caller = caller_of(http)
+    async def handle(cls, frontend: Frontend, http_request: web.Request) -> web.StreamResponse:
+        body = await read_body(http_request, {*_COMMON_FIELDS, *cls.FIELDS}, OPENAI_FIELD_RULES)
+        caller = caller_of(http_request)
         if "request_id" in body and not caller.id_is_from_header:
             caller.request_id = checks.identifier("request_id", body["request_id"])
-        reply = await off_loop_if_long(size(http), partial(cls, frontend, body, caller.request_id))
-        hang_up = http.transport.abort if reply._streams and http.transport else None
-        async with frontend.generate(reply._request, hang_up, api_key=caller.api_key) as reply._generation:
-            await reply._begin()
-            return await (reply._send_events(http) if reply._streams else reply._send_whole())
+        # The constructor checks the body, which takes a while for a large one.
+        handler = await off_loop_if_long(body_cost(http_request), partial(cls, frontend, body, caller.request_id))
+        return await handler._generate(http_request, caller.api_key)
+
+    def __init__(self, frontend: Frontend, body: JsonObject, request_id: str) -> None:
+        self._frontend = frontend
+        self._is_streaming = read_flag(body, "stream")
+        self._echo = read_flag(body, "echo")
+        self._return_token_ids = read_flag(body, "return_token_ids")
+        self._tokens_as_ids = read_flag(body, "return_tokens_as_token_ids")
+
+        stream_options = checks.json_object("stream_options", body.get("stream_options", {}))
+        if stream_options and not self._is_streaming:
+            raise checks.invalid("stream_options", "is allowed only with stream: true")
+        self._include_usage = _read_stream_option(stream_options, "include_usage")
+        self._continuous_usage = _read_stream_option(stream_options, "continuous_usage_stats")
+
+        keywords = {name: body[name] for name in REQUEST_KEYWORDS if name in body}
+        keywords["request_id"] = request_id
+        if "max_completion_tokens" in body:
+            keywords["max_tokens"] = checks.integer(1)("max_completion_tokens", body["max_completion_tokens"])
+        prompts = self._read_prompts(body, keywords)
+        self._request = checked_request(prompts, keywords, echo=self._echo)
+
+    async def _generate(self, http_request: web.Request, api_key: int) -> web.StreamResponse:
+        disconnect = None
+        if self._is_streaming and http_request.transport:
+            disconnect = http_request.transport.abort
+        async with self._frontend.generate(self._request, disconnect, api_key=api_key) as stream:
+            self._stream = stream
+            await self._on_accepted()
+            if not self._is_streaming:
+                return await self._whole_response()
+            self._event_header = self._header(self.CHUNK_OBJECT)
+            return await stream_events(http_request, stream, self, self._frontend.metrics)
+
+    # Each route supplies these.
 
     @abstractmethod
-    def _read(self, body: Body, keywords: Json) -> Sequence[CheckedPrompt]:
-        """Returns the prompts, and changes the keywords where this route spells or defaults them in its own way."""
+    def _read_prompts(self, body: JsonObject, keywords: JsonObject) -> Sequence[CheckedPrompt]:
+        """Returns the prompts, and edits the keywords that this route spells or defaults in its own way."""
 
-    async def _begin(self) -> None:  # noqa: B027  Not every route has something to do.
-        """Runs once the request is accepted."""
+    async def _on_accepted(self) -> None:  # noqa: B027  Not every route has something to do.
+        """Runs once the front end has accepted the request, before any chunk is read."""
 
-    def _opening(self) -> list[Json]:
-        """Events before any token."""
+    def _opening_contents(self) -> list[JsonObject]:
+        """Returns the fields of each event that comes before the first token."""
         return []
 
     @abstractmethod
-    def _content(self, chunk: Chunk) -> Json:
-        """The fields of one event, or with `chunk` a whole choice, of a reply that has this choice alone."""
+    def _content(self, chunk: Chunk) -> JsonObject:
+        """Returns `choices`, with this chunk as its one entry, and any other top-level fields that the chunk brings.
 
-    def _choice(self, chunk: Chunk) -> Json:
-        ending = {"finish_reason": chunk.finish_reason, "stop_reason": chunk.stop_reason}
-        return {"index": chunk.index, **ending, "token_ids": chunk.token_ids if self._with_ids else None}
+        For a reply that is not streamed, the chunk is a whole choice.
+        """
 
-    def _token(self, logprob: Logprob) -> str:
-        return f"token_id:{logprob.token_id}" if self._ids_as_text else logprob.text
+    # A reply that is not streamed.
 
-    def _head(self, kind: str) -> Json:
-        model = self._request.model or self._frontend.config.model_names[0]
-        return {
-            "id": f"{self.PREFIX}-{self._generation.id}",
-            "object": kind,
-            "created": int(time.time()),
-            "model": model,
-        }
-
-    async def _send_whole(self) -> web.Response:
-        reply = join([chunk async for chunk in self._generation])
-
-        def encode() -> bytes:
-            parts = [self._content(choice) for choice in reply.choices]
-            choices = [choice for part in parts for choice in part["choices"]]
-            return msgspec.json.encode(
-                self._head(self.OBJECT) | parts[0] | {"choices": choices, "usage": _usage(reply.usage)}
-            )
-
-        body = await off_loop_if_long(sum(map(count_logprobs, reply.choices)), encode)
+    async def _whole_response(self) -> web.Response:
+        reply = join([chunk async for chunk in self._stream])
+        num_logprobs = sum(map(count_logprobs, reply.choices))
+        body = await off_loop_if_long(num_logprobs, partial(self._encode_reply, reply))
         return web.Response(body=body, content_type="application/json")
 
-    async def _send_events(self, http: web.Request) -> web.StreamResponse:
-        headers = {"Content-Type": "text/event-stream; charset=utf-8", "Cache-Control": "no-cache"}
-        response = web.StreamResponse(headers=headers | {"X-Accel-Buffering": "no"})
-        head, generation = self._head(self.CHUNK_OBJECT), self._generation
+    def _encode_reply(self, reply: Reply) -> bytes:
+        contents = [self._content(choice) for choice in reply.choices]
+        body = self._header(self.OBJECT) | contents[0]  # The other top-level fields come from the first choice.
+        body["choices"] = [content["choices"][0] for content in contents]
+        body["usage"] = _usage_json(reply.usage)
+        return msgspec.json.encode(body)
 
-        async def send(content: Json, *, usage: bool = self._with_usage and self._usage_always) -> None:
-            counted = {"usage": _usage(generation.usage) if usage else None} if self._with_usage else {}
-            await response.write(_event(head | content | counted))
+    # A streamed reply. `stream_events` calls the four public methods.
 
-        await response.prepare(http)
-        try:
-            for content in self._opening():
-                await send(content)
-            async for chunk in generation:
-                if chunk is KEEP_ALIVE:
-                    await response.write(b": keep-alive\n\n")
-                else:
-                    await send(await off_loop_if_long(count_logprobs(chunk), partial(self._content, chunk)))
-            if self._with_usage:
-                await send({"choices": []}, usage=True)
-        except JaxserveError as error:
-            self._frontend.metrics.on_error(error)
-            await response.write(_event(error_body(error)))
-        await response.write_eof(b"data: [DONE]\n\n")
-        return response
+    def opening_events(self) -> Iterable[bytes]:
+        return map(self._event, self._opening_contents())
+
+    def chunk_events(self, chunk: Chunk) -> bytes:
+        return self._event(self._content(chunk))
+
+    def closing_events(self) -> bytes:
+        if not self._include_usage:
+            return _DONE_EVENT
+        usage_only = {"choices": [], "usage": _usage_json(self._stream.usage)}
+        return data_event(self._event_header | usage_only) + _DONE_EVENT
+
+    def error_events(self, error: ErrorInfo) -> bytes:
+        return data_event(openai_error_body(error)) + _DONE_EVENT
+
+    def _event(self, content: JsonObject) -> bytes:
+        event = self._event_header | content
+        if self._include_usage:
+            event["usage"] = _usage_json(self._stream.usage) if self._continuous_usage else None
+        return data_event(event)
+
+    # Parts of both.
+
+    def _header(self, object_type: str) -> JsonObject:
+        return {
+            "id": f"{self.ID_PREFIX}-{self._stream.id}",
+            "object": object_type,
+            "created": int(time.time()),
+            "model": self._request.model or self._frontend.config.model_names[0],
+        }
+
+    def _common_choice_fields(self, chunk: Chunk) -> JsonObject:
+        return {
+            "index": chunk.index,
+            "finish_reason": chunk.finish_reason,
+            "stop_reason": chunk.stop_reason,
+            "token_ids": chunk.token_ids if self._return_token_ids else None,
+        }
+
+    def _token_text(self, logprob: Logprob) -> str:
+        return f"token_id:{logprob.token_id}" if self._tokens_as_ids else logprob.text
 
 
-def _event(content: Json) -> bytes:
-    # Some clients split lines as Python's `splitlines` does, at these characters too.
-    data = msgspec.json.encode(content)
-    for character in () if data.isascii() else "\x85\u2028\u2029":
-        data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: " + data + b"\n\n"
+def read_flag(body: JsonObject, name: str) -> bool:
+    """Returns a boolean field, which is false if it is absent."""
+    return checks.boolean(name, body.get(name, False))
 
 
-def _usage(usage: Usage) -> Json:
-    counts = {name: getattr(usage, name) for name in ("prompt_tokens", "completion_tokens", "total_tokens")}
-    return counts | {"prompt_tokens_details": {"cached_tokens": usage.cached_tokens}}
+def _read_stream_option(stream_options: JsonObject, name: str) -> bool:
+    if stream_options.get(name) is None:
+        return False
+    return checks.boolean(f"stream_options.{name}", stream_options[name])
 
 
-def prompt_logprobs(logprobs: Sequence[Logprob]) -> msgspec.Raw:
-    """Encodes them in vLLM's shape: for each position but the first, a map from token ids, the prompt's own first."""
+def _usage_json(usage: Usage) -> JsonObject:
+    return {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.total_tokens,
+        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+    }
 
-    def entry(each: Logprob) -> Json:
-        return {"logprob": each.logprob, "rank": each.rank, "decoded_token": each.text}
 
-    positions = ({str(each.token_id): entry(each) for each in (own, *own.top)} for own in logprobs[1:])
-    return msgspec.Raw(msgspec.json.encode([None, *positions]))
+def encode_prompt_logprobs(logprobs: Sequence[Logprob]) -> msgspec.Raw:
+    """Encodes prompt logprobs in vLLM's format.
+
+    The first position is null. Each later one maps token ids to their logprobs, with the prompt's own token first.
+    """
+    positions: list[JsonObject | None] = [None]
+    for prompt_token in logprobs[1:]:
+        position = {}
+        for entry in (prompt_token, *prompt_token.top):
+            position[str(entry.token_id)] = {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.text}
+        positions.append(position)
+    return msgspec.Raw(msgspec.json.encode(positions))

@@ -1,12 +1,13 @@
-"""POST /v1/completions."""
+"""Serves POST /v1/completions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import msgspec
 
-from jaxserve.api.http.body import Body
-from jaxserve.api.http.openai.base import Json, OpenAiReply, prompt_logprobs
+from jaxserve.api.http.body import JsonObject
+from jaxserve.api.http.openai.base import OpenAiHandler, encode_prompt_logprobs
 from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.tokenizer.text_offsets import TextOffsets, prompt_offsets
 from jaxserve_client import checks
@@ -17,101 +18,124 @@ DEFAULT_MAX_TOKENS = 16
 
 
 @dataclass
-class _Prompt:
-    """What all the choices of one prompt repeat. It is made once."""
+class _PromptOutput:
+    """The output that all the choices of one prompt repeat. Each part is computed once."""
 
-    echo: str
-    echoed_logprobs: Json | None = None
+    echoed_text: str
+    echoed_logprobs: JsonObject | None = None  # With `echo`, the prompt's part of each choice's `logprobs`.
     prompt_logprobs: msgspec.Raw | None = None
 
 
 @dataclass
-class _Choice:
-    stream: ChoiceStream  # One of its prompt's, which all make their text alike.
-    characters: int = 0  # Sent so far.
+class _ChoiceProgress:
+    """Tracks how much of a choice's text has been sent, for `text_offset`."""
+
+    stream: ChoiceStream  # Any choice of the same prompt will do, since they all detokenize alike.
+    num_characters: int = 0
     offsets: TextOffsets | None = None
 
 
-class Completion(OpenAiReply):
+class CompletionHandler(OpenAiHandler):
+    """Handles one completion request, which may have several prompts."""
+
     FIELDS = ("prompt",)
-    PREFIX, OBJECT, CHUNK_OBJECT = "cmpl", "text_completion", "text_completion"
+    ID_PREFIX = "cmpl"
+    OBJECT = "text_completion"
+    CHUNK_OBJECT = "text_completion"
 
-    def _read(self, body: Body, keywords: Json) -> Sequence[CheckedPrompt]:
+    def _read_prompts(self, body: JsonObject, keywords: JsonObject) -> Sequence[CheckedPrompt]:
         keywords.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
-        self._reports_prompt = "prompt_logprobs" in keywords
-        if self._echo:
+        self._wants_prompt_logprobs = "prompt_logprobs" in keywords
+        if self._echo:  # An echoed prompt has logprobs if the reply has.
             keywords.setdefault("prompt_logprobs", keywords.get("logprobs"))
-        given = body.get("prompt")
-        if not isinstance(given, str | list) or given == []:
-            raise checks.refuse("prompt", "a string, a list of token ids, or a list of either", given)
-        several = isinstance(given, list) and isinstance(given[0], str | list)
-        named = [(f"prompt[{index}]", each) for index, each in enumerate(given)] if several else [("prompt", given)]
-        return [
-            checks.text(name, each) if isinstance(each, str) else checks.token_ids(name, each) for name, each in named
-        ]
 
-    async def _begin(self) -> None:
-        self._choices: dict[int, _Choice] = {}  # Those that have begun.
-        self._prompts = []
-        for given, ids in zip(self._request.prompts, self._generation.prompts, strict=True):
+        prompt = body.get("prompt")
+        if not isinstance(prompt, str | list) or prompt == []:
+            raise checks.wrong_value("prompt", "a string, a list of token ids, or a list of either", prompt)
+        is_batch = isinstance(prompt, list) and isinstance(prompt[0], str | list)
+        if not is_batch:
+            return [_checked_prompt("prompt", prompt)]
+        return [_checked_prompt(f"prompt[{index}]", item) for index, item in enumerate(prompt)]
+
+    async def _on_accepted(self) -> None:
+        self._progress: dict[int, _ChoiceProgress] = {}  # A choice is added, by index, at its first chunk.
+        self._prompt_outputs = []
+        for prompt, token_ids in zip(self._request.prompts, self._stream.prompts, strict=True):
             if not self._echo:
-                echo = ""
-            elif isinstance(given, str) and not self._request.sampling.truncate_prompt_tokens:
-                echo = given
+                echoed_text = ""
+            elif isinstance(prompt, str) and not self._request.sampling.truncate_prompt_tokens:
+                echoed_text = prompt
             else:
-                echo = await self._frontend.detokenize(ids, skip_special_tokens=False)
-            self._prompts.append(_Prompt(echo))
+                echoed_text = await self._frontend.detokenize(token_ids, skip_special_tokens=False)
+            self._prompt_outputs.append(_PromptOutput(echoed_text))
 
-    def _content(self, chunk: Chunk) -> Json:
+    def _content(self, chunk: Chunk) -> JsonObject:
         sampling = self._request.sampling
         prompt_index = chunk.index // sampling.n
-        prompt = self._prompts[prompt_index]
-        fields: Json = {"text": chunk.text, "logprobs": None, "prompt_logprobs": None, "prompt_token_ids": None}
-        fields |= self._choice(chunk)
-        if chunk.index not in self._choices:
-            stream = self._generation.choices[prompt_index * (sampling.best_of or sampling.n)]
-            self._choices[chunk.index] = _Choice(stream)
-            fields["text"] = prompt.echo + chunk.text
-            if self._with_ids:
-                fields["prompt_token_ids"] = stream.prompt
-        self._choices[chunk.index].characters += len(fields["text"])
+        prompt = self._prompt_outputs[prompt_index]
+        choice: JsonObject = {"text": chunk.text, "logprobs": None, "prompt_logprobs": None, "prompt_token_ids": None}
+        choice.update(self._common_choice_fields(chunk))
+
+        if chunk.index not in self._progress:  # This is the choice's first chunk.
+            choices_per_prompt = sampling.best_of or sampling.n
+            choice_stream = self._stream.choices[prompt_index * choices_per_prompt]
+            self._progress[chunk.index] = _ChoiceProgress(choice_stream)
+            choice["text"] = prompt.echoed_text + chunk.text
+            if self._return_token_ids:
+                choice["prompt_token_ids"] = choice_stream.prompt
+        self._progress[chunk.index].num_characters += len(choice["text"])
+
         if sampling.logprobs is not None:
-            fields["logprobs"] = self._choice_logprobs(chunk, prompt)
-        if self._reports_prompt and chunk.prompt_logprobs:
-            prompt.prompt_logprobs = prompt.prompt_logprobs or prompt_logprobs(chunk.prompt_logprobs)
-            fields["prompt_logprobs"] = prompt.prompt_logprobs
-        return {"choices": [fields]}
+            choice["logprobs"] = self._choice_logprobs(chunk, prompt)
+        if self._wants_prompt_logprobs and chunk.prompt_logprobs:
+            if prompt.prompt_logprobs is None:
+                prompt.prompt_logprobs = encode_prompt_logprobs(chunk.prompt_logprobs)
+            choice["prompt_logprobs"] = prompt.prompt_logprobs
+        return {"choices": [choice]}
 
-    def _choice_logprobs(self, chunk: Chunk, prompt: _Prompt) -> Json:
-        choice = self._choices[chunk.index]
-        choice.offsets = choice.offsets or TextOffsets(choice.stream.new_detokenizer(), len(prompt.echo))
-        offsets = choice.offsets.advance(chunk.token_ids)
-        if chunk.finish_reason:  # The tokens of a stop string have no text.
-            offsets = [min(offset, choice.characters) for offset in offsets]
-        own = self._logprobs(chunk.logprobs or (), offsets)
-        if not (self._echo and chunk.prompt_logprobs):
-            return own
+    def _choice_logprobs(self, chunk: Chunk, prompt: _PromptOutput) -> JsonObject:
+        """Returns a chunk's `logprobs` field. With `echo`, a first chunk has the prompt's entries before its own."""
+        progress = self._progress[chunk.index]
+        if progress.offsets is None:
+            progress.offsets = TextOffsets(progress.stream.new_detokenizer(), len(prompt.echoed_text))
+        offsets = progress.offsets.advance(chunk.token_ids)
+        if chunk.finish_reason:  # A stop string is cut from the text, so its tokens' offsets would lie past the end.
+            offsets = [min(offset, progress.num_characters) for offset in offsets]
+        output_logprobs = self._logprobs_json(chunk.logprobs or (), offsets)
+        if not self._echo or not chunk.prompt_logprobs:
+            return output_logprobs
+
         if prompt.echoed_logprobs is None:
-            ids = [each.token_id for each in chunk.prompt_logprobs]
-            offsets = prompt_offsets(self._generation.tokenizer, ids, prompt.echo)
-            prompt.echoed_logprobs = self._logprobs(chunk.prompt_logprobs, offsets)
-        return {name: prompt.echoed_logprobs[name] + own[name] for name in own}
+            token_ids = [logprob.token_id for logprob in chunk.prompt_logprobs]
+            offsets = prompt_offsets(self._stream.tokenizer, token_ids, prompt.echoed_text)
+            prompt.echoed_logprobs = self._logprobs_json(chunk.prompt_logprobs, offsets)
+        return {key: prompt.echoed_logprobs[key] + output_logprobs[key] for key in output_logprobs}
 
-    def _logprobs(self, logprobs: Sequence[Logprob], offsets: list[int]) -> Json:
+    def _logprobs_json(self, logprobs: Sequence[Logprob], offsets: list[int]) -> JsonObject:
         return {
             "text_offset": offsets,
-            "token_logprobs": [each.logprob for each in logprobs],
-            "tokens": [self._token(each) for each in logprobs],
-            "top_logprobs": [self._likeliest(each) for each in logprobs],
+            "token_logprobs": [logprob.logprob for logprob in logprobs],
+            "tokens": [self._token_text(logprob) for logprob in logprobs],
+            "top_logprobs": [self._top_logprobs(logprob) for logprob in logprobs],
         }
 
-    def _likeliest(self, own: Logprob) -> Json | None:
-        """As in vLLM, the token itself is first, and of tokens that read alike (U+FFFD) the likeliest counts."""
-        if own.logprob is None:
+    def _top_logprobs(self, logprob: Logprob) -> JsonObject | None:
+        """Maps the texts of one position's top tokens to their logprobs.
+
+        As in vLLM, the token itself comes first. If several tokens have the same text (U+FFFD), the likeliest is kept.
+        """
+        if logprob.logprob is None:
             return None
-        best: Json = {}
-        for each in (own, *own.top[: self._request.sampling.logprobs]):
-            text = self._token(each)
-            if text not in best or each.logprob > best[text]:
-                best[text] = each.logprob
-        return best
+        top_tokens = logprob.top[: self._request.sampling.logprobs]
+        by_text: JsonObject = {}
+        for candidate in (logprob, *top_tokens):
+            text = self._token_text(candidate)
+            if text not in by_text or candidate.logprob > by_text[text]:
+                by_text[text] = candidate.logprob
+        return by_text
+
+
+def _checked_prompt(name: str, prompt: Any) -> CheckedPrompt:
+    if isinstance(prompt, str):
+        return checks.text(name, prompt)
+    return checks.token_ids(name, prompt)

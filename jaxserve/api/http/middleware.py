@@ -1,0 +1,58 @@
+"""Does what every HTTP request needs, whatever its route: error responses, the API key and the request id."""
+
+import uuid
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from jaxserve.api.auth import ApiKeys
+from jaxserve.api.http.caller import caller_of
+from jaxserve.api.http.errors import ErrorFormat, error_response
+from jaxserve.frontend.frontend import Frontend
+from jaxserve_client.errors import JaxserveError
+
+_PATHS_WITHOUT_KEY = ("/ready", "/health", "/ping", "/live", "/metrics")
+
+
+class CommonMiddleware:
+    """The middleware and hooks that `open_http` installs around all routes."""
+
+    def __init__(self, frontend: Frontend, error_format: ErrorFormat) -> None:
+        self._frontend = frontend
+        self._error_format = error_format
+        self._keys = ApiKeys(frontend.config.api_key)
+
+    @web.middleware
+    async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Turns an exception into an error response, and counts and logs it."""
+        try:
+            return await handler(request)
+        except ConnectionError:
+            return web.Response(status=499)  # The client has disconnected, so nobody reads this.
+        except Exception as error:
+            if isinstance(error, JaxserveError):
+                self._frontend.metrics.on_error(error)
+            response = error_response(error, self._error_format)
+            request_id = caller_of(request).request_id
+            self._frontend.log_refusal(request_id, f"{request.method} {request.path}", str(response.status), error)
+            return response
+
+    def refuse_malformed(self, error: Exception) -> web.Response:
+        """Answers a request that is not valid HTTP, and so never reaches the middleware."""
+        request_id = uuid.uuid4().hex
+        response = error_response(error, self._error_format)
+        response.headers["X-Request-Id"] = request_id
+        self._frontend.log_refusal(request_id, "malformed HTTP", str(response.status), error)
+        return response
+
+    @web.middleware
+    async def check_api_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        if request.path.removesuffix("/") not in _PATHS_WITHOUT_KEY:
+            caller_of(request).api_key = self._keys.check(request.headers.get("Authorization"))
+        return await handler(request)
+
+    async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
+        response.headers["X-Request-Id"] = caller_of(request).request_id
+        if self._frontend.state == "draining":  # Closing lets the client's next request go to another server.
+            response.headers["Connection"] = "close"
+            response.force_close()
