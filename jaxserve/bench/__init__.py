@@ -1,1 +1,1 @@
-"""Loads a running server, and measures its replies."""
+"""The load generator behind `jaxserve bench`, which measures throughput and latency."""

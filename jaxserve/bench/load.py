@@ -1,38 +1,36 @@
-"""Sends a run's requests, at a fixed concurrency or a Poisson rate, and notes when each chunk arrives."""
+"""Sends a benchmark's requests at a fixed concurrency or a Poisson rate, and records their timings."""
 
 import asyncio
-import itertools
 import random
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, field
 
-from jaxserve.bench.prompts import Prompt
-
-
-class RequestFailed(Exception):
-    pass
+from jaxserve.bench.failures import FailureKind, RequestFailed
+from jaxserve.bench.prompts import BenchPrompt
 
 
 @dataclass
 class Timing:
-    """Of one request, by `time.perf_counter`."""
+    """The measurements of one request. Times come from `time.perf_counter`."""
 
     sent: float
-    arrivals: list[float] = field(default_factory=list)  # Of the chunks that hold tokens.
+    arrivals: list[float] = field(default_factory=list)  # When each chunk that holds tokens arrived.
     ended: float = 0
-    input_tokens: int | None = None  # By the server's own count, if it gives one.
+    input_tokens: int | None = None  # This and the next are the server's own counts, if it reports usage.
     output_tokens: int | None = None
     error: str | None = None
+    error_kind: FailureKind = FailureKind.OTHER
 
 
-Send = Callable[[Prompt, int, Timing], Awaitable[None]]  # Asks for so many tokens. Raises RequestFailed.
+# It sends a prompt, asks for that many output tokens and fills in the Timing, or raises RequestFailed.
+Send = Callable[[BenchPrompt, int, Timing], Awaitable[None]]
 
 
 async def run(
     send: Send,
-    prompts: Sequence[Prompt],
-    output: int,
+    prompts: Sequence[BenchPrompt],
+    output_len: int,
     *,
     timeout: float,
     concurrency: int | None = None,
@@ -40,25 +38,45 @@ async def run(
     seed: int = 0,
     on_end: Callable[[], object] = lambda: None,
 ) -> list[Timing]:
-    """With a rate, a request's clock starts when it is due, so that a server which falls behind shows it."""
-    places, rng, start = asyncio.Semaphore(concurrency or len(prompts)), random.Random(seed), time.perf_counter()
+    """Sends every prompt, and returns their timings in the same order. `on_end` is called as each request ends."""
+    slots = asyncio.Semaphore(concurrency or len(prompts))
 
-    async def one(prompt: Prompt, due: float) -> Timing:
-        await asyncio.sleep(due - time.perf_counter())
-        due = time.perf_counter()
-        async with places:
-            timing = Timing(due if rate else time.perf_counter())
-            try:
-                async with asyncio.timeout(timeout):
-                    await send(prompt, output, timing)
-                timing.error = None if timing.arrivals else "the reply was empty"
-            except RequestFailed as error:
-                timing.error = str(error)
-            except TimeoutError:
-                timing.error = f"the reply was not complete after {timeout:g} s (--timeout)"
-            timing.ended = time.perf_counter()
+    async def run_request(prompt: BenchPrompt, due_time: float) -> Timing:
+        await asyncio.sleep(due_time - time.perf_counter())
+        timing = Timing(sent=time.perf_counter())
+        async with slots:
+            # With a rate, the wait for a slot counts, so that the latency shows a server that falls behind.
+            if not rate:
+                timing.sent = time.perf_counter()
+            await _send_and_record(send, prompt, output_len, timing, timeout)
         on_end()
         return timing
 
-    dues = itertools.accumulate((rng.expovariate(rate) if rate else 0 for _ in prompts[1:]), initial=start)
-    return await asyncio.gather(*map(one, prompts, dues))
+    due_times = _due_times(len(prompts), rate, seed)
+    return await asyncio.gather(*map(run_request, prompts, due_times))
+
+
+def _due_times(num_requests: int, rate: float | None, seed: int) -> list[float]:
+    """Returns when each request is to be sent. Without a rate, all are due now."""
+    rng = random.Random(seed)
+    due_time = time.perf_counter()
+    due_times = []
+    for _ in range(num_requests):
+        due_times.append(due_time)
+        if rate:
+            due_time += rng.expovariate(rate)
+    return due_times
+
+
+async def _send_and_record(send: Send, prompt: BenchPrompt, output_len: int, timing: Timing, timeout: float) -> None:
+    try:
+        async with asyncio.timeout(timeout):
+            await send(prompt, output_len, timing)
+        if not timing.arrivals:
+            timing.error = "the reply was empty"
+    except RequestFailed as error:
+        timing.error = str(error)
+        timing.error_kind = error.kind
+    except TimeoutError:
+        timing.error = f"the reply was not complete after {timeout:g} s (--timeout)"
+    timing.ended = time.perf_counter()

@@ -5,18 +5,23 @@ import contextlib
 import importlib
 import sys
 
-from jaxserve.config.settings import key_from_environment
+from jaxserve.bench.failures import kind_of_sdk_error
+from jaxserve.cli.connection import CONNECTION_FIXES, add_connection_arguments, resolve_api_key
 from jaxserve.errors import StartupError
 from jaxserve_client import AuthenticationError, Client, InvalidRequestError, UnavailableError
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 
+# These are the fixes for a flag of `vllm chat`, and under "" for an extra argument.
+_HINTS = {"--url": "--server, with the gRPC port", "": "quotes around the prompt"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.set_defaults(hints=_HINTS)
     parser.add_argument(
         "prompt",
         metavar="PROMPT",
         nargs="?",
-        help='in quotes, or "$(cat FILE)"; without it, each line of input is a turn',
+        help='in quotes, or "$(cat FILE)"; without it, each line of input is a message',
     )
     parser.add_argument(
         "--server",
@@ -24,69 +29,91 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default=DEFAULT_ADDRESS,
         help="its gRPC port; several may be given, with commas (default: %(default)s)",
     )
-    parser.set_defaults(hints={"--url": "--server, with the gRPC port", "": "quotes around the prompt"})
-    parser.add_argument("--api-key", metavar="KEY", help="default: JAXSERVE_API_KEY or VLLM_API_KEY")
-    parser.add_argument("--tls", action="store_true", help="connect with TLS, trusting the usual authorities")
-    parser.add_argument("--ca-file", metavar="FILE", help="connect with TLS, trusting this PEM certificate")
+    add_connection_arguments(parser)
     parser.add_argument("--system-prompt", metavar="TEXT", help="the conversation's system message")
     parser.add_argument("--max-tokens", metavar="N", type=int, help="default: until the context is full")
-    parser.add_argument("--model", metavar="NAME", help="an adapter (default: the model itself)")
+    parser.add_argument("--model", metavar="NAME", help="a LoRA adapter (default: the base model)")
     parser.add_argument("--temperature", metavar="T", type=float, help="0 is greedy (default: the model's own)")
 
 
+def run(arguments: argparse.Namespace) -> int:
+    with _connect(arguments) as client:
+        conversation = _Conversation(client, arguments)
+        if arguments.prompt is None:
+            _answer_each_line(conversation)
+        else:
+            conversation.ask(arguments.prompt)
+    return 0
+
+
 def _connect(arguments: argparse.Namespace) -> Client:
-    key = next(iter(key_from_environment()), None) if arguments.api_key is None else arguments.api_key
+    """Returns a client whose server has answered a first call."""
     addresses = [address.strip() for address in arguments.server.split(",")]
+    api_key = resolve_api_key(arguments)
     try:
-        client = Client(addresses, api_key=key, tls=arguments.tls, ca_file=arguments.ca_file)
+        client = Client(addresses, api_key=api_key, tls=arguments.tls, ca_file=arguments.ca_file)
         client.model_info()
     except ValueError as error:
         raise StartupError(str(error), "jaxserve chat --help") from None
-    except AuthenticationError as error:
-        raise StartupError(str(error), "the server's key, in --api-key or JAXSERVE_API_KEY") from None
-    except UnavailableError as error:
-        fix = "start one with `jaxserve serve MODEL`, or give its gRPC port with --server, and --tls if it has TLS"
-        fixes = {"is starting": "wait until it is ready", "its certificate": "--ca-file, with the server's certificate"}
-        fixes["does not speak gRPC"] = "--server with the gRPC port that jaxserve serve logs, by default 50051"
-        raise StartupError(str(error), next((fixes[sign] for sign in fixes if sign in str(error)), fix)) from None
+    except (AuthenticationError, UnavailableError) as error:
+        fix = CONNECTION_FIXES[kind_of_sdk_error(error)]
+        raise StartupError(str(error), fix) from None
     return client
 
 
-def run(arguments: argparse.Namespace) -> int:
-    client = _connect(arguments)
-    history = [{"role": "system", "content": arguments.system_prompt}] if arguments.system_prompt else []
+class _Conversation:
+    """Keeps the messages so far, and prints each answer as it streams."""
 
-    def ask(question: str) -> None:
-        turn, answer = {"role": "user", "content": question}, ""
-        chunks = client.stream(
-            [*history, turn], model=arguments.model, max_tokens=arguments.max_tokens, temperature=arguments.temperature
+    def __init__(self, client: Client, arguments: argparse.Namespace) -> None:
+        self._client = client
+        self._arguments = arguments
+        self._history = []
+        if arguments.system_prompt:
+            self._history.append({"role": "system", "content": arguments.system_prompt})
+
+    def ask(self, question: str) -> None:
+        """Prints the answer. If it fails or is interrupted, the question does not enter the history."""
+        message = {"role": "user", "content": question}
+        chunks = self._client.stream(
+            [*self._history, message],
+            model=self._arguments.model,
+            max_tokens=self._arguments.max_tokens,
+            temperature=self._arguments.temperature,
         )
+        answer = ""
         try:
             for chunk in chunks:
                 print(chunk.text, end="", flush=True)
                 answer += chunk.text
         finally:
             chunks.close()
-            print(end="\n" if answer else "", flush=True)
+            if answer:
+                print(flush=True)
         if chunk.finish_reason == "length":
             print("(the answer was cut off at the length limit)", file=sys.stderr)
-        history.extend([turn, {"role": "assistant", "content": answer}])
+        self._history.append(message)
+        self._history.append({"role": "assistant", "content": answer})
 
-    with client:
-        if arguments.prompt is not None:
-            ask(arguments.prompt)
-            return 0
-        if terminal := sys.stdin.isatty():
-            print("Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
-            with contextlib.suppress(ImportError):
-                importlib.import_module("readline")  # Gives `input` its arrow keys.
-        while True:
-            try:
-                if (question := input("> " if terminal else "")).strip():
-                    ask(question)
-            except EOFError:
-                return 0
-            except (KeyboardInterrupt, InvalidRequestError) as error:
-                if not terminal:
-                    raise
-                print(f"error: {error}" if str(error) else " (stopped; Ctrl-D leaves)", file=sys.stderr)
+
+def _answer_each_line(conversation: _Conversation) -> None:
+    """Reads questions until the input ends. In a terminal, Ctrl-C or a refused request ends only that answer."""
+    is_terminal = sys.stdin.isatty()
+    if is_terminal:
+        print("Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # Importing it gives `input` line editing.
+    while True:
+        try:
+            question = input("> " if is_terminal else "")
+            if question.strip():
+                conversation.ask(question)
+        except EOFError:
+            return
+        except KeyboardInterrupt:
+            if not is_terminal:
+                raise
+            print(" (stopped; Ctrl-D leaves)", file=sys.stderr)
+        except InvalidRequestError as error:
+            if not is_terminal:
+                raise
+            print(f"error: {error}", file=sys.stderr)
