@@ -47,7 +47,7 @@ async def until(server: BenchmarkServer, name: str, count: int) -> None:
 async def deliver(server: BenchmarkServer, send: load.Send, rng: random.Random) -> list[float]:
     """From the first request to the last token at the client."""
     before = await metrics(server)
-    timings = await load.run(send, prompts.made_up(STREAMS, 16, 0, rng, text=False), OUTPUT, timeout=300)
+    timings = await load.run(send, prompts.random_prompts(STREAMS, 16, 0, rng, text=False), OUTPUT, timeout=300)
     summary, after = report.summarise(timings, OUTPUT), await metrics(server)
     if summary["total_output_tokens"] != STREAMS * OUTPUT:
         raise SystemExit(report.table(summary))
@@ -59,7 +59,7 @@ async def step_times(server: BenchmarkServer, send: load.Send, rng: random.Rando
     """Milliseconds from one step to the next, as the front end hears of them: with no queue, and then with one."""
     times, runs = [], []
     for name, count in (("running", STREAMS), ("waiting", QUEUE)):
-        made = prompts.made_up(count, 16, 0, rng, text=False)
+        made = prompts.random_prompts(count, 16, 0, rng, text=False)
         runs.append(asyncio.create_task(load.run(send, made, 8000, timeout=300, rate=1000)))
         await asyncio.wait_for(until(server, name, count), 60)
         before = await metrics(server)

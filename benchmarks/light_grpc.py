@@ -8,7 +8,8 @@ import struct
 import time
 from collections.abc import AsyncIterator
 
-from jaxserve.bench.load import RequestFailed, Send, Timing
+from jaxserve.bench.failures import RequestFailed
+from jaxserve.bench.load import Send, Timing
 from jaxserve_client.v1 import inference_pb2 as pb
 
 DATA, HEADERS, RESET, SETTINGS, PING, WINDOW_UPDATE = 0, 1, 3, 4, 6, 8

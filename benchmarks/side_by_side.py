@@ -56,7 +56,7 @@ async def complete(url: str, **fields: object) -> str:
 async def measure(url: str, workload: Workload, seed: int, *, is_peer: bool = False) -> float:
     """Output tokens a second, from the first request to the last token."""
     streams, length, output, prefix = workload
-    first, *made = prompts.made_up(1 + streams, length, prefix, random.Random(seed), text=False)
+    first, *made = prompts.random_prompts(1 + streams, length, prefix, random.Random(seed), text=False)
     await complete(url, prompt=first[: prefix + 8], max_tokens=2)
     if prefix and is_peer:
         await peer.cache_in_every_slot(url, first[: prefix + 8])

@@ -6,8 +6,8 @@ import dataclasses
 import json
 import logging
 
-from jaxserve.api.auth import load_tls
 from jaxserve.api.sockets import address, check_free
+from jaxserve.api.tls import load_tls
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config.settings import Config
 from jaxserve.doctor.finding import Finding

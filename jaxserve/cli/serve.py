@@ -5,11 +5,8 @@ import asyncio
 import logging
 import signal
 
-from jaxserve.api.auth import load_tls
 from jaxserve.api.grpc.server import open_grpc
-from jaxserve.api.http.connections import listening
-from jaxserve.api.http.health import follower_app
-from jaxserve.api.http.server import open_http
+from jaxserve.api.http.server import open_follower_http, open_http
 from jaxserve.api.sockets import address
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.cli.welcome import announce_ready
@@ -93,8 +90,8 @@ async def _serve(config: Config) -> None:
 async def _follow(config: Config) -> None:
     """Runs a rank above 0, whose HTTP port answers only the health probes."""
     follower = Follower(config)
-    async with listening(follower_app(follower), config.host, config.port, load_tls(config)) as listener:
-        http_address = address(config.host, listener.port)
+    async with open_follower_http(follower, config.host, config.port) as http_port:
+        http_address = address(config.host, http_port)
         log.info("host %d of %d: /ready, /health and /live on %s", config.node_rank, config.nnodes, http_address)
         task = asyncio.create_task(follower.run())
 

@@ -31,7 +31,7 @@ from jaxserve_client.checks import invalid
 from jaxserve_client.errors import ModelNotFoundError
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.replies import ModelInfo
-from jaxserve_client.requests import CheckedPrompt, Request
+from jaxserve_client.requests import CheckedPrompt, CheckedRequest
 
 TICK_SECONDS = 2.5  # A stream with no new tokens gets a keep-alive at every second tick.
 
@@ -61,7 +61,7 @@ class Frontend:
     @contextlib.asynccontextmanager
     async def generate(
         self,
-        request: Request,
+        request: CheckedRequest,
         disconnect: Callable[[], object] | None = None,
         write_scheduler: WriteScheduler | None = None,
         api_key: int = 0,
@@ -90,7 +90,7 @@ class Frontend:
                 if not self.config.disable_log_requests:
                     logs.log_request(stream, time.monotonic() - arrival_time)
 
-    def _count_choices(self, request: Request) -> int:
+    def _count_choices(self, request: CheckedRequest) -> int:
         """Returns the number of choices over all prompts, and refuses a request that could never fit the queue."""
         num_choices = len(request.prompts) * choices_per_prompt(request.sampling)
         limit = self.config.max_num_queued_reqs
@@ -100,7 +100,7 @@ class Frontend:
         return num_choices
 
     async def _prepare(
-        self, request: Request, lora: LoraAdapter | None, write_scheduler: WriteScheduler, api_key: int
+        self, request: CheckedRequest, lora: LoraAdapter | None, write_scheduler: WriteScheduler, api_key: int
     ) -> RequestStream:
         """Tokenizes the prompts, compiles any grammar, and makes a stream for each choice."""
         model = self._model
@@ -109,7 +109,7 @@ class Frontend:
         prompts = await run_tokenization(encode, request.prompts, request.options)
 
         tool_settings = model.tool_call_settings(request, prompts[0])
-        grammar_spec = build_grammar_spec(request.structure, tool_settings, tokenizer.special)
+        grammar_spec = build_grammar_spec(request.constraint, tool_settings, tokenizer.special)
         grammar = ""
         if grammar_spec:
             grammar = await self._grammar_compiler.compile(grammar_spec, model.vocabulary)

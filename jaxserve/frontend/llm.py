@@ -16,7 +16,7 @@ from jaxserve_client import checks
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import DeadlineExceededError, UnavailableError
 from jaxserve_client.replies import Chunk, ModelInfo
-from jaxserve_client.requests import Prompt, Request, checked_options, checked_prompt
+from jaxserve_client.requests import CheckedRequest, Prompt, checked_options, checked_prompt
 
 T = TypeVar("T")
 Location = str | os.PathLike[str]
@@ -60,7 +60,7 @@ class AsyncLLM(AsyncCalls):
         self._start_task.result()
         return self._frontend
 
-    async def _stream(self, request: Request, timeout: float | None) -> AsyncGenerator[Chunk, None]:
+    async def _stream(self, request: CheckedRequest, timeout: float | None) -> AsyncGenerator[Chunk, None]:
         frontend = await self._ensure_started()
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
         async with frontend.generate(request) as chunks:
@@ -146,7 +146,7 @@ class LLM(Calls):
         finally:
             future.cancel()  # After Ctrl-C the work is still running.
 
-    def _stream(self, request: Request, timeout: float | None) -> Generator[Chunk, None, None]:
+    def _stream(self, request: CheckedRequest, timeout: float | None) -> Generator[Chunk, None, None]:
         # If the caller drops this generator, the event loop closes `chunks`, which aborts the request.
         chunks = self._inner._stream(request, timeout)
         while chunk := self._call(_next_chunk(chunks)):

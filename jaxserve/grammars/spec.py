@@ -8,7 +8,7 @@ CPU_SECONDS = 5  # The limit for compiling one grammar.
 
 
 class GrammarPart(msgspec.Struct, frozen=True):
-    """A schema, regex, list of choices or grammar that a user wrote. Its fields are those of the SDK's `Structure`."""
+    """A schema, regex, list of choices or grammar that a user wrote. It mirrors the SDK's `OutputConstraint`."""
 
     kind: str  # "json", "regex", "choice" or "grammar".
     text: str

@@ -139,7 +139,7 @@ def _template_variables(options: PromptOptions) -> dict[str, Any]:
         variables["enable_thinking"] = options.reasoning_effort != "none"
     variables |= options.chat_template_kwargs or {}
     if options.tools:
-        variables["tools"] = [tool.described for tool in options.tools]
+        variables["tools"] = [tool.as_dict() for tool in options.tools]
     if options.add_generation_prompt is not None or options.continue_final_message:
         variables["add_generation_prompt"] = bool(options.add_generation_prompt)
     return variables

@@ -29,7 +29,7 @@ class Walk:
         self._model = model
         self._request = request = checked_request([checked_prompt([{"role": "user", "content": "a"}])], keywords)
         self._tool_settings = model.tool_call_settings(request, model.tokenizer.encode(prompt, False))
-        spec = build_grammar_spec(request.structure, self._tool_settings, model.tokenizer.special)
+        spec = build_grammar_spec(request.constraint, self._tool_settings, model.tokenizer.special)
         self.verdict = lark.write(spec, open_vocabulary(model.vocabulary))
         self._pool = GrammarPool()
         self._pool.learn(model.vocabulary)

@@ -16,7 +16,7 @@ from jaxserve.ipc.messages import Vocabulary
 from jaxserve.supervisor import children
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InternalError, UnavailableError
-from jaxserve_client.structures import MAX_CHARACTERS
+from jaxserve_client.structured_outputs import MAX_CHARACTERS
 
 log = logging.getLogger("jaxserve")
 

@@ -13,7 +13,7 @@ from jaxserve.ipc.messages import EngineRequest, SamplingOptions
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.keywords import SamplingParams
-from jaxserve_client.requests import Chat, Request
+from jaxserve_client.requests import Chat, CheckedRequest
 
 T = TypeVar("T")
 
@@ -42,7 +42,7 @@ class InputProcessor:
         self._group_ids = itertools.count()
         self._seeds = random.Random(seed)
 
-    def encode(self, request: Request) -> list[list[int]]:
+    def encode(self, request: CheckedRequest) -> list[list[int]]:
         """Returns the token ids of the request's prompts. They are truncated only if the request asks for it."""
         limit = self._prompt_limit(request.sampling)
         try:
@@ -52,7 +52,7 @@ class InputProcessor:
             raise self._too_long_error(_prompt_field(request), amount) from None
 
     def make_engine_requests(
-        self, request: Request, prompts: list[list[int]], lora_key: str = "", grammar: str = "", api_key: int = 0
+        self, request: CheckedRequest, prompts: list[list[int]], lora_key: str = "", grammar: str = "", api_key: int = 0
     ) -> list[list[EngineRequest]]:
         """Returns, for each prompt, an engine request for each of its choices.
 
@@ -95,7 +95,7 @@ class InputProcessor:
             requests_by_prompt.append(engine_requests)
         return requests_by_prompt
 
-    def _check_params(self, request: Request, grammar: str) -> None:
+    def _check_params(self, request: CheckedRequest, grammar: str) -> None:
         params = request.sampling
         if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
             raise invalid("max_tokens", "must be at least 1, unless the prompt is echoed or scored")
@@ -224,7 +224,7 @@ def _check_total_size(prompt_field: str, prompts: list[list[int]], params: Sampl
         raise invalid(longest_field, problem)
 
 
-def _prompt_field(request: Request) -> str:
+def _prompt_field(request: CheckedRequest) -> str:
     """Returns the name that errors use for the request's prompt."""
     return "messages" if isinstance(request.prompts[0], Chat) else "prompt"
 

@@ -28,7 +28,7 @@ from jaxserve.tokenizer.loading import load_tokenizer
 from jaxserve.tokenizer.tokenizer import NO_TOKENIZER, Tokenizer
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import PromptOptions
-from jaxserve_client.requests import Chat, CheckedPrompt, Request
+from jaxserve_client.requests import Chat, CheckedPrompt, CheckedRequest
 
 log = logging.getLogger("jaxserve")
 
@@ -73,7 +73,7 @@ class ServedModel:
         special_ids = sorted(self.tokenizer.special_ids.union(eos_ids))
         return Vocabulary(pieces, special_ids, eos_ids)
 
-    def tool_call_settings(self, request: Request, prompt: list[int]) -> ToolCallSettings | None:
+    def tool_call_settings(self, request: CheckedRequest, prompt: list[int]) -> ToolCallSettings | None:
         """Returns which tool calls the reply may or must make, or None if it makes none."""
         if self.chat_prompts is None or not request.options.tools:
             return None

@@ -9,23 +9,23 @@ from jaxserve.parsers import reasoning
 from jaxserve.parsers.tools.call_format import CallFormat, ToolCallSettings
 from jaxserve.parsers.tools.registry import MARKER_TOKENS
 from jaxserve_client.checks import invalid
-from jaxserve_client.structures import ANY_OBJECT, Structure
+from jaxserve_client.structured_outputs import ANY_OBJECT, OutputConstraint
 
 _MARKER_SPLITTER = re.compile("(" + "|".join(map(re.escape, MARKER_TOKENS)) + ")")
 
 
 def build_grammar_spec(
-    structure: Structure | None, tool_settings: ToolCallSettings | None, special_tokens: Mapping[str, int]
+    constraint: OutputConstraint | None, tool_settings: ToolCallSettings | None, special_tokens: Mapping[str, int]
 ) -> GrammarSpec | None:
     """Returns the grammar for a request's reply, or None if the reply is unconstrained."""
     structured_part = None
-    if structure:
+    if constraint:
         structured_part = GrammarPart(
-            kind=structure.kind,
-            text=structure.text,
-            field=structure.field,
-            whitespace=structure.whitespace,
-            closed="throughout" if structure.closed else "",
+            kind=constraint.kind,
+            text=constraint.text,
+            field=constraint.field,
+            whitespace=constraint.whitespace,
+            closed="throughout" if constraint.disable_additional_properties else "",
         )
     if tool_settings:
         has_strict_tool = any(tool.strict for tool in tool_settings.tools.values())

@@ -14,7 +14,7 @@ from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.replies import ToolCall
-from jaxserve_client.requests import Message, Request
+from jaxserve_client.requests import CheckedRequest, Message
 from jaxserve_client.tools import Tool, parsed_arguments
 
 log = logging.getLogger("jaxserve")
@@ -67,7 +67,7 @@ class ToolPrompts:
         # This is keyed by whether tools are offered, because a model may have a second template for that case.
         self._support: dict[bool, _TemplateSupport] = {}
 
-    def call_settings(self, request: Request, *, starts_in_reasoning: bool = False) -> ToolCallSettings | None:
+    def call_settings(self, request: CheckedRequest, *, starts_in_reasoning: bool = False) -> ToolCallSettings | None:
         """Returns which tool calls the reply may or must make, or None if it makes none."""
         tool_choice = request.tool_choice
         tools = request.options.tools
@@ -87,7 +87,7 @@ class ToolPrompts:
             tools={index: tool for index, tool in enumerate(tools) if tool_choice.name in ("", tool.name)},
             forced=forced,
             parallel=parallel,
-            structured_output=bool(request.structure),
+            structured_output=bool(request.constraint),
             starts_in_reasoning=starts_in_reasoning,
         )
 
@@ -174,7 +174,7 @@ def _log_support(support: _TemplateSupport) -> None:
 
 def _describe_tools(tools: Sequence[Tool], call_format: CallFormat) -> str:
     """Returns instructions that offer the tools, for a template that does not."""
-    definitions = "\n".join(json.dumps(tool.described["function"], ensure_ascii=False) for tool in tools)
+    definitions = "\n".join(json.dumps(tool.as_dict()["function"], ensure_ascii=False) for tool in tools)
     example = call_format.write([ToolCall("", "NAME", "ARGUMENTS")])
     return f"You can call these tools:\n{definitions}\nTo call one, write:\n{example}"
 
