@@ -52,7 +52,7 @@ def tuned(tmp_path_factory):
 
 
 @pytest.mark.slow
-def test_more_adapters_than_slots_take_turns_beside_the_base_with_no_compile(tuned):
+def test_more_adapters_than_slots_are_swapped_beside_the_base_with_no_compile(tuned):
     compiles = (tuned.folder.parent / "0" / "compiles").read_text()
     with ThreadPoolExecutor(9) as threads:
         list(threads.map(lambda asked: ask(tuned, *asked), [(name, prompt) for prompt in range(3) for name in CASES]))
@@ -119,7 +119,7 @@ def test_adapters_come_only_from_the_operators_folder(tuned):
 
 
 @pytest.mark.slow
-def test_a_stream_keeps_its_adapter_through_an_unload_the_loss_of_its_files_and_the_death_of_an_engine(tuned):
+def test_a_stream_keeps_its_adapter_through_an_unload_the_loss_of_its_files_and_an_engine_crash(tuned):
     case = CASES["all"][0]
     stream = tuned.client.stream(case["prompt_token_ids"], model="all", temperature=0, max_tokens=24)
     first = next(stream)

@@ -1,4 +1,4 @@
-"""Generated requests, sensible and not, on both doors: none is the server's fault, and none disturbs another."""
+"""Generated requests, sensible and not, on both APIs: none is the server's fault, and none disturbs another."""
 
 import json
 

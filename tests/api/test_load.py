@@ -1,4 +1,4 @@
-"""Clients that leave, stall or crowd in. The door runs in this process, so that the engine's load can be seen."""
+"""Clients that leave, stall or crowd in. The server runs in this process, so that the engine's load can be seen."""
 
 import asyncio
 import contextlib
@@ -27,7 +27,7 @@ QUEUE = 12
 
 
 @pytest.fixture(scope="module")
-def door(tmp_path_factory):
+def in_process(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch, asyncio.Runner() as runner:
         patch.syspath_prepend(in_engine(tmp_path_factory.mktemp("slow"), SLOW_STEPS)["PYTHONPATH"])
         patch.setattr("jaxserve.frontend.frontend.TICK_SECONDS", 0.2)
@@ -59,7 +59,7 @@ async def answers_rightly(client):
 
 
 @pytest.mark.parametrize("how", ["cancel", "disconnect", "deadline"])
-def test_a_client_that_leaves_has_its_pages_freed_within_two_steps(door, how):
+def test_a_client_that_leaves_has_its_pages_freed_within_two_steps(in_process, how):
     async def test(frontend, client):
         async with AsyncClient(client.address) as leaver:
             task = asyncio.create_task(leaver.generate("a", ignore_eos=True, timeout=1 if how == "deadline" else None))
@@ -82,10 +82,10 @@ def test_a_client_that_leaves_has_its_pages_freed_within_two_steps(door, how):
                 ],
             )
 
-    door(test)
+    in_process(test)
 
 
-def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(door):
+def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(in_process):
     async def test(frontend, client):
         # A window this small fills after a few tokens, so the server's writes really block.
         options = [("grpc.http2.lookahead_bytes", 16), ("grpc.http2.bdp_probe", 0)]
@@ -103,10 +103,10 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(door):
         assert (len(tokens), tokens[:24]) == (80, CASE["token_ids"])
         assert len(messages) < 40  # What waited was merged.
 
-    door(test)
+    in_process(test)
 
 
-def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
+def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(in_process):
     async def test(frontend, client):
         crowd = [asyncio.create_task(client.generate("a", ignore_eos=True)) for _ in range(QUEUE)]
         await until(lambda: len(frontend._engine_client.live) == QUEUE)
@@ -124,11 +124,11 @@ def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(door):
         await until(lambda: not frontend._engine_client.live)
         assert await answers_rightly(client)
 
-    door(test)
+    in_process(test)
 
 
 @pytest.mark.parametrize("heavy", [{"prompt": [[5]] * QUEUE}, {"prompt": [5], "n": QUEUE}], ids=["prompts", "choices"])
-def test_one_request_fills_neither_the_queue_nor_the_next_free_slot(door, heavy):
+def test_one_request_fills_neither_the_queue_nor_the_next_free_slot(in_process, heavy):
     async def test(frontend, client):
         url = f"http://127.0.0.1:{frontend.http_port}/v1"
         async with openai.AsyncOpenAI(base_url=url, api_key="x", max_retries=0) as http:
@@ -141,7 +141,7 @@ def test_one_request_fills_neither_the_queue_nor_the_next_free_slot(door, heavy)
             assert not crowd.done()
             assert (await crowd).usage.completion_tokens == 60 * QUEUE
 
-    door(test)
+    in_process(test)
 
 
 @given(st.lists(st.integers(-QUEUE, QUEUE).filter(bool), max_size=60))
@@ -165,7 +165,7 @@ def test_admission_holds_under_twice_its_limit_and_refuses_nothing_that_fits_it(
 
 
 @pytest.mark.parametrize("kind", ["grpc", "http"])
-def test_a_client_that_never_reads_its_finished_reply_gives_way_when_the_queue_is_full(door, kind, caplog):
+def test_a_client_that_never_reads_its_finished_reply_gives_way_when_the_queue_is_full(in_process, kind, caplog):
     async def test(frontend, client):
         asked = {"n": QUEUE, "max_tokens": 30, "ignore_eos": True, "logprobs": 20, "prompt_logprobs": 20}
         options = [("grpc.http2.lookahead_bytes", 16), ("grpc.http2.bdp_probe", 0)]
@@ -189,10 +189,10 @@ def test_a_client_that_never_reads_its_finished_reply_gives_way_when_the_queue_i
                 with contextlib.closing(writer), contextlib.suppress(ConnectionResetError):
                     assert b"[DONE]" not in await stalled.read()
 
-    door(test)
+    in_process(test)
 
 
-def test_other_streams_flow_while_a_long_prompt_is_tokenized(door, monkeypatch):
+def test_other_streams_flow_while_a_long_prompt_is_tokenized(in_process, monkeypatch):
     async def test(frontend, client):
         made, tokenizer = [], frontend._model.tokenizer
 
@@ -211,11 +211,11 @@ def test_other_streams_flow_while_a_long_prompt_is_tokenized(door, monkeypatch):
         await beside.aclose()
         assert made[0] > 2
 
-    door(test)
+    in_process(test)
 
 
 @pytest.mark.parametrize("stream", [True, False])
-def test_an_http_client_that_disconnects_stops_all_its_choices(door, stream):
+def test_an_http_client_that_disconnects_stops_all_its_choices(in_process, stream):
     async def test(frontend, client):
         before = frontend.metrics.generated_tokens
         body = json.dumps({"prompt": ["a", "b"], "n": 2, "max_tokens": 400, "ignore_eos": True, "stream": stream})
@@ -226,4 +226,4 @@ def test_an_http_client_that_disconnects_stops_all_its_choices(door, stream):
         await until(lambda: not frontend.metrics.load.used_pages)
         assert frontend.metrics.generated_tokens - before < 400
 
-    door(test)
+    in_process(test)

@@ -60,11 +60,11 @@ def test_adjusted_requests_in_one_cramped_batch_choose_as_numpy_does_from_the_ra
     assert (len(replies[-2].token_ids), replies[-2].finish_reason) == (10, "stop")
     # Repetition needs each logit's sign, which logprobs lack. So the first two are held to a reference of their own.
     for reply, more in zip(replies[2:], asked[2:], strict=True):
-        for step, drawn in enumerate(reply.logprobs):
-            raw = [each.logprob for each in sorted(drawn.top, key=lambda each: each.token_id)]
+        for step, sampled in enumerate(reply.logprobs):
+            raw = [each.logprob for each in sorted(sampled.top, key=lambda each: each.token_id)]
             assert (
                 np.argmax(adjusted(raw, prompt, reply.token_ids[:step], min_tokens_banned_ids=EOS, **more))
-                == drawn.token_id
+                == sampled.token_id
             )
     assert [reply.token_ids for reply in replies[:2]] == [case["token_ids"] for case in REPETITION]
 

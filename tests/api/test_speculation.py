@@ -32,7 +32,7 @@ def test_without_a_compiler_it_gives_the_reference_tokens_and_says_that_it_is_sl
         assert drafting.client.generate(case["prompt"], temperature=0, max_tokens=24).token_ids == case["token_ids"]
 
 
-def test_a_reply_is_that_of_a_server_without_drafts_through_a_death_and_up_to_a_stop(server, drafting):
+def test_a_reply_is_that_of_a_server_without_drafts_through_a_crash_and_up_to_a_stop(server, drafting):
     wanted, tokens, logprobs = server.client.generate("Once", **ASKED), [], []
     for number, chunk in enumerate(drafting.client.stream("Once", **ASKED)):
         tokens += chunk.token_ids

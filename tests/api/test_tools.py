@@ -1,4 +1,4 @@
-"""Tool calls through each door, on a model with a SentencePiece tokenizer."""
+"""Tool calls through each API, on a model with a SentencePiece tokenizer."""
 
 import json
 
@@ -40,7 +40,7 @@ def saying(text):
     return {"cache_salt": json.dumps([*model.tokenizer.encode(text, False), *model.eos_ids])}
 
 
-def on_each_door(caller, **asked):
+def on_each_api(caller, **asked):
     """The text, the calls and the reason, on which gRPC, HTTP and streamed HTTP must agree."""
     reply = caller.client.generate(ASKED, tools=TOOLS, seed=1, **asked)
     gist = reply.text, [(call.name, call.arguments) for call in reply.tool_calls or ()], reply.finish_reason
@@ -57,26 +57,26 @@ def on_each_door(caller, **asked):
 
 def test_calls_that_the_model_chooses_to_make_are_parsed_unless_it_is_told_none(caller):
     calls = [("weather", '{"city": "Å"}'), ("weather.alerts", "{}")]
-    assert on_each_door(caller, **saying(TWO_CALLS)) == (" Hm.", calls, "tool_calls")
-    assert on_each_door(caller, **saying(TWO_CALLS), parallel_tool_calls=False) == (" Hm.", calls[:1], "tool_calls")
-    assert on_each_door(caller, **saying(TWO_CALLS), tool_choice="none") == (f" {TWO_CALLS}", [], "stop")
-    text, calls, reason = on_each_door(caller, **saying(TWO_CALLS), max_tokens=30)
+    assert on_each_api(caller, **saying(TWO_CALLS)) == (" Hm.", calls, "tool_calls")
+    assert on_each_api(caller, **saying(TWO_CALLS), parallel_tool_calls=False) == (" Hm.", calls[:1], "tool_calls")
+    assert on_each_api(caller, **saying(TWO_CALLS), tool_choice="none") == (f" {TWO_CALLS}", [], "stop")
+    text, calls, reason = on_each_api(caller, **saying(TWO_CALLS), max_tokens=30)
     assert "[TOOL_CALLS]" in text and f" {TWO_CALLS}".startswith(text) and (calls, reason) == ([], "length")
 
 
 def test_a_forced_call_keeps_to_its_schema_and_is_streamed_in_parts(caller):
-    text, [(name, arguments)], reason = on_each_door(caller, tool_choice=NAMED)
+    text, [(name, arguments)], reason = on_each_api(caller, tool_choice=NAMED)
     assert (text, name, reason) == ("", "weather", "tool_calls")
     validate(arguments, WEATHER)
     chunks = [*caller.client.stream(ASKED, tools=TOOLS, tool_choice=NAMED, seed=1)]
     first, *rest = (call for chunk in chunks for call in chunk.tool_calls or ())
     assert first.id and rest and not any(part.id or part.name for part in rest)
     most = chunks[-1].usage.completion_tokens - 9
-    _, [(_, cut)], reason = on_each_door(caller, tool_choice=NAMED, max_tokens=most)
+    _, [(_, cut)], reason = on_each_api(caller, tool_choice=NAMED, max_tokens=most)
     assert reason == "length" and arguments.startswith(cut) and cut != arguments
 
 
-def test_a_round_trip_gives_the_same_prompt_on_each_door(caller):
+def test_a_round_trip_gives_the_same_prompt_on_each_api(caller):
     reply = caller.client.generate(ASKED, tools=TOOLS, tool_choice="required", parallel_tool_calls=False, seed=1)
     [call] = reply.tool_calls
     chat = [*ASKED, reply.message, {"role": "tool", "tool_call_id": call.id, "content": "Dry."}]

@@ -129,7 +129,7 @@ def test_a_stream_with_no_seed_waits_for_its_server_to_return_and_others_give_up
     assert gist(reply) == gist(back.client.generate(CASE["prompt"], seed=picked, **SAMPLED | {"max_tokens": 200}))
 
 
-def test_a_server_that_holds_a_resumed_stream_alive_renews_the_clients_patience(monkeypatch):
+def test_a_server_that_holds_a_resumed_stream_alive_renews_the_resume_timeout(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: now)
     monkeypatch.setattr(failover, "time", clock)
     lost = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), grpc.aio.Metadata())
@@ -138,3 +138,15 @@ def test_a_server_that_holds_a_resumed_stream_alive_renews_the_clients_patience(
     for now, following in ((0, "b"), (500, "c")):  # noqa: B007  The clock reads it.
         assert stream.on_message(pb.GenerateResponse()) is None
         assert (stream.on_error(lost), stream.address) == (0, following)
+
+
+def test_time_in_which_a_server_says_that_it_is_starting_is_known_by_its_trailer_and_does_not_count(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(failover, "time", clock)
+    trailers = grpc.aio.Metadata(("jaxserve-state", "starting"))
+    starting = grpc.aio.AioRpcError(grpc.StatusCode.UNAVAILABLE, grpc.aio.Metadata(), trailers, details="any words")
+    stream = failover.ResumableStream(failover.ServerList(["a"], 1), checked_request(["x"], {}), None)
+    stream.on_headers([("jaxserve-seed", "1")])
+    now = 0
+    while now < 10:
+        now += stream.on_error(starting)

@@ -50,7 +50,7 @@ async def connect(listener, sent, **options):
     return reader, writer
 
 
-@pytest.mark.parametrize("pressure", ["silence", "a full house"])
+@pytest.mark.parametrize("pressure", ["silence", "the connection limit"])
 def test_idle_connections_and_stalled_uploads_are_closed_and_a_slow_reply_is_not(monkeypatch, pressure):
     async def test():
         reply = asyncio.Future()
@@ -113,7 +113,7 @@ def test_idle_connections_on_both_ports_leave_a_recovery_its_descriptors(serve):
             idle.enter_context(socket.create_connection(endpoint(address)))
         assert server.get("/live")[0] == 200
         assert len(os.listdir(f"/proc/{server.process.pid}/fd")) < 240
-        for child in server.children():  # The spare too, so that a process has to be started.
+        for child in server.children():  # The standby engine too, so that a process has to be started.
             os.kill(child, signal.SIGKILL)
         tokens += [token for chunk in stream for token in chunk.token_ids]
     assert (len(tokens), tokens[:24]) == (300, CASE["token_ids"])

@@ -1,4 +1,4 @@
-"""API keys and TLS, on both doors."""
+"""API keys and TLS, on both APIs."""
 
 import asyncio
 import ssl
@@ -33,7 +33,7 @@ def pem(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def guarded(pem):
+def secured(pem):
     flags = "--ssl-certfile", pem / "cert", "--ssl-keyfile", pem / "key"
     spy = "import os; print([value for value in os.environ.values() if 'hunter' in value])"
     with Server(pem / "server", "llama3-tiny", *flags, env={"VLLM_API_KEY": f"{KEY}\n"}, engine_code=spy) as server:
@@ -55,56 +55,67 @@ def status(server, pem, route, method="GET", **headers):
             return error.code
 
 
-def test_every_client_is_served_with_the_key_over_tls(guarded, pem):
+def test_every_client_is_served_with_the_key_over_tls(secured, pem):
     async def ask():
-        async with AsyncClient(guarded.address, api_key=KEY, ca_file=pem / "ca") as client:
+        async with AsyncClient(secured.address, api_key=KEY, ca_file=pem / "ca") as client:
             return await client.generate(**ASKED)
 
-    with Client(guarded.address, api_key=KEY, ca_file=pem / "ca") as client:
+    with Client(secured.address, api_key=KEY, ca_file=pem / "ca") as client:
         reply = client.generate(**ASKED)
     assert reply.token_ids == asyncio.run(ask()).token_ids == CASE["token_ids"]
     trusting = openai.DefaultHttpxClient(verify=ssl.create_default_context(cafile=pem / "ca"))
-    with openai.OpenAI(base_url=f"https://{guarded.http_address}/v1", api_key=KEY, http_client=trusting) as http:
+    with openai.OpenAI(base_url=f"https://{secured.http_address}/v1", api_key=KEY, http_client=trusting) as http:
         assert http.completions.create(model="", **ASKED).choices[0].text == reply.text
         with pytest.raises(openai.AuthenticationError):
             http.with_options(api_key=KEY + "3").completions.create(model="", **ASKED)
-    chat = "chat", "Hi", "--max-tokens=2", "--server", guarded.address, "--ca-file", pem / "ca"
+    chat = "chat", "Hi", "--max-tokens=2", "--server", secured.address, "--ca-file", pem / "ca"
     assert jaxserve(*chat, env={"JAXSERVE_API_KEY": KEY}).returncode == 0
     refused = jaxserve(*chat)
     assert refused.returncode == 2 and "--api-key" in refused.stderr
 
 
 @pytest.mark.parametrize("header", [None, "Bearer", "Bearer sk-hunter", KEY, f"Basic {KEY}", "Bearer \xff"])
-def test_without_the_key_http_gives_only_health_and_metrics(guarded, pem, header):
+def test_without_the_key_http_gives_only_health_and_metrics(secured, pem, header):
     headers = {"Authorization": header} if header else {}
     for route in ("/v1/models", "/v1/completions", "/tokenize", "/detokenize", "/version", "/health/../version", "/x"):
-        assert {status(guarded, pem, route, method, **headers) for method in ("GET", "POST", "OPTIONS")} == {401}
+        assert {status(secured, pem, route, method, **headers) for method in ("GET", "POST", "OPTIONS")} == {401}
     assert {
-        status(guarded, pem, route, **headers) for route in ("/ready", "/health/", "/live", "/ping", "/metrics")
+        status(secured, pem, route, **headers) for route in ("/ready", "/health/", "/live", "/ping", "/metrics")
     } == {200}
 
 
-def test_a_browsers_preflight_needs_no_key(guarded, pem):
+def test_a_browsers_preflight_needs_no_key(secured, pem):
     asks = {"Origin": "http://localhost", "Access-Control-Request-Method": "POST"}
-    assert status(guarded, pem, "/v1/completions", "OPTIONS", **asks) == 204
+    assert status(secured, pem, "/v1/completions", "OPTIONS", **asks) == 204
 
 
 @pytest.mark.parametrize("key", [None, KEY[:-1]])
-def test_without_the_key_grpc_gives_only_health(guarded, pem, key):
-    with Client(guarded.address, api_key=key, ca_file=pem / "ca") as client:
+def test_without_the_key_grpc_gives_only_health(secured, pem, key):
+    with Client(secured.address, api_key=key, ca_file=pem / "ca") as client:
         for call in (lambda: client.generate("a"), lambda: client.tokenize("a"), client.model_info):
             with pytest.raises(AuthenticationError, match="API key"):
                 call()
-    with grpc.secure_channel(guarded.address, grpc.ssl_channel_credentials((pem / "ca").read_bytes())) as channel:
+    with grpc.secure_channel(secured.address, grpc.ssl_channel_credentials((pem / "ca").read_bytes())) as channel:
         assert health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest()).status == 1
         with pytest.raises(grpc.RpcError, match="UNAUTHENTICATED"):
             ProtoReflectionDescriptorDatabase(channel).get_services()
 
 
-def test_a_client_that_disagrees_about_tls_is_told_how(guarded, server):
+@pytest.mark.parametrize("command", ["chat", "bench over gRPC", "bench over HTTP"])
+def test_chat_and_bench_name_the_flag_for_an_untrusted_certificate_or_a_wrong_key(secured, pem, command):
+    words = {
+        "chat": ["chat", "Hi", "--server", secured.address],
+        "bench over gRPC": ["bench", "--server", secured.address],
+        "bench over HTTP": ["bench", "--base-url", f"https://{secured.http_address}"],
+    }[command]
+    assert "try: --ca-file" in jaxserve(*words, "--tls").stderr
+    assert "try: the server's key" in jaxserve(*words, "--ca-file", pem / "ca", "--api-key=wrong").stderr
+
+
+def test_a_client_that_disagrees_about_tls_is_told_how(secured, server):
     for address, tls, words in [
-        (guarded.address, False, "tls=True"),
-        (guarded.address, True, "not from a trusted authority"),
+        (secured.address, False, "tls=True"),
+        (secured.address, True, "not from a trusted authority"),
         (server.address, True, "does not speak TLS"),
     ]:
         with Client(address, api_key=KEY, tls=tls) as client, pytest.raises(UnavailableError, match=words):

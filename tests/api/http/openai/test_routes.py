@@ -1,4 +1,4 @@
-"""The HTTP door, driven by the official `openai` package wherever it has a call."""
+"""The OpenAI API, driven by the official `openai` package wherever it has a call."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Structured output through each door of a real server."""
+"""Structured output through each API of a real server."""
 
 import json
 import os
@@ -56,7 +56,7 @@ def test_a_grammar_gives_the_tokens_that_banning_all_others_gives(server, asked)
         ({"response_format": {"type": "json_object"}, "logit_bias": {92: 100}}, r"\{.*\}"),
     ],
 )
-def test_each_spelling_works_on_each_door(server, asked, pattern):
+def test_each_spelling_works_on_each_api(server, asked, pattern):
     own = {"max_tokens": 30, "seed": 2, "n": 2}
     replies = [
         [(each.text, each.finish_reason) for each in server.client.generate(HELLO, **own | asked).choices],
