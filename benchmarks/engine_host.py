@@ -73,7 +73,7 @@ def prepare(case: Case, folder: Path, rounds: int):
         engine.handle(request(1 + index % STEPS if case.turnover else length - case.context))
     for _ in range(case.queue):
         engine.handle(request(STEPS))
-    while engine.step().load.waiting > case.queue:
+    while engine.step().stats.waiting > case.queue:
         pass
 
     def one_round() -> list[float]:

@@ -188,7 +188,7 @@ class Follower:
         """Runs one engine until it fails, and tells the leader why it did."""
         assert command.start.group
         # The addresses that this link uses are known to work from here.
-        group = replace(command.start.group, own=channel.local_address, leader=channel.peer_address)
+        group = replace(command.start.group, own_address=channel.local_address, leader_address=channel.peer_address)
         failure = await self._run_engine(replace(command.start, group=group))
 
         rank = self.config.node_rank

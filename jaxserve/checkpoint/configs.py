@@ -49,7 +49,7 @@ def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig
         raise StartupError(f"{folder} has no config.json", "a model in the Hugging Face layout")
     spec = build_spec(ConfigJson(path, read_json(path, dict[str, Any])))
     max_lora_rank = config.max_lora_rank if config.enable_lora else 0
-    model = ModelConfig(spec, WeightFormat(lora_slots=config.adapter_slots, max_lora_rank=max_lora_rank))
+    model = ModelConfig(spec, WeightFormat(lora_slots=config.lora_slots, max_lora_rank=max_lora_rank))
     return with_quantization(model, folder, None if config.quantization == "none" else config.quantization)
 
 

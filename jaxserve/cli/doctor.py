@@ -62,7 +62,7 @@ def _print_finding(finding: Finding) -> None:
 async def _run_checks(config: Config) -> list[Finding]:
     machine = None
     if config.device == "cuda":
-        machine = await describe_machine(config.devices_a_host)
+        machine = await describe_machine(config.devices_per_host)
         findings = check_machine(machine, config)
     else:
         findings = [Finding("device", "ok", "the CPU, so the checks of GPUs are left out; --device cuda runs them")]
@@ -133,7 +133,7 @@ def _check_fit(config: Config, model: ModelConfig, machine: MachineInfo | None) 
             usable_bytes = int(smallest_gpu.total_bytes * config.gpu_memory_utilization)
         else:
             dtype = _cpu_dtype(config.dtype, model.spec.dtype)
-            usable_bytes = memory.host_bytes() // config.devices_a_host
+            usable_bytes = memory.host_bytes() // config.devices_per_host
         limits, budgets = advice.plan_limits(config, model, dtype, gpu=bool(machine), usable=usable_bytes)
     except StartupError as error:
         return Finding.from_error("fit", error)

@@ -412,12 +412,12 @@ class Config:
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
-    def devices_a_host(self) -> int:
+    def devices_per_host(self) -> int:
         """The number of devices on each host."""
         return self.devices // self.nnodes
 
     @property
-    def adapter_slots(self) -> int:
+    def lora_slots(self) -> int:
         """The number of LoRA slots. Each costs memory and time, so there are no more than could ever be filled."""
         if not self.enable_lora:
             return 0
@@ -426,12 +426,12 @@ class Config:
         return self.max_loras
 
     @property
-    def drafts(self) -> int:
+    def max_drafts(self) -> int:
         """The most draft tokens that a request has in one step. It is 0 without speculative decoding."""
         return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
 
     @property
-    def interprets(self) -> bool:
+    def uses_interpreter(self) -> bool:
         """Whether any Pallas kernel runs in Mosaic's interpreter, on the CPU."""
         return "pallas-interpret" in (self.attention_backend, self.linear_backend)
 
@@ -463,11 +463,11 @@ class Config:
         if self.devices % nnodes:
             problem = f"--nnodes is {nnodes}, which does not divide the {self.devices} of -tp {tp} times -pp {pp}"
             raise StartupError(problem, "a --tensor-parallel-size that counts the devices of all hosts in a stage")
-        stage_has_whole_hosts = tp % self.devices_a_host == 0
-        host_has_whole_stages = self.devices_a_host % tp == 0
+        stage_has_whole_hosts = tp % self.devices_per_host == 0
+        host_has_whole_stages = self.devices_per_host % tp == 0
         if not stage_has_whole_hosts and not host_has_whole_stages:
-            problem = f"stages of {tp} devices would straddle hosts of {self.devices_a_host}"
-            fix = f"--tensor-parallel-size {self.devices_a_host} --pipeline-parallel-size {nnodes}"
+            problem = f"stages of {tp} devices would straddle hosts of {self.devices_per_host}"
+            fix = f"--tensor-parallel-size {self.devices_per_host} --pipeline-parallel-size {nnodes}"
             raise StartupError(problem, fix)
         if nnodes > 1 and self.node_rank == 0 and self.master_port in (self.port, self.grpc_port):
             raise StartupError(f"--master-port {self.master_port} is also a serving port", "a port for each")
@@ -476,10 +476,10 @@ class Config:
         """A request's token and its drafts must fit in one step, and may need at most one new page."""
         for name in ("block_size", "max_num_batched_tokens"):
             limit = getattr(self, name)
-            if limit and self.drafts >= limit:
+            if limit and self.max_drafts >= limit:
                 raise StartupError(
-                    f"num_speculative_tokens is {self.drafts}, and must be less than {flag(name)}, which is {limit}",
-                    f"fewer, or {flag(name)} {2 ** self.drafts.bit_length()}",
+                    f"num_speculative_tokens is {self.max_drafts}, and must be less than {flag(name)}, which is {limit}",
+                    f"fewer, or {flag(name)} {2 ** self.max_drafts.bit_length()}",
                 )
 
 

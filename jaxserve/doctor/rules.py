@@ -38,7 +38,7 @@ def check_machine(machine: MachineInfo, config: Config) -> list[Finding]:
         findings.append(_check_cudnn_on_volta(machine))
     findings.append(_check_dtype(machine, config))
     findings.append(_check_free_memory(machine, config))
-    if config.devices_a_host > 1:
+    if config.devices_per_host > 1:
         findings.append(_check_peer_access(machine))
         findings.append(_check_shared_memory(machine))
     return findings
@@ -99,7 +99,7 @@ def _check_plugin(machine: MachineInfo) -> Finding:
 
 def _check_gpus(machine: MachineInfo, config: Config) -> Finding:
     gpus = machine.driver.gpus
-    if len(gpus) < config.devices_a_host:
+    if len(gpus) < config.devices_per_host:
         return Finding.from_error("gpus", too_few_gpus(config, len(gpus)))
     names = sorted({gpu.name for gpu in gpus})
     capabilities = {gpu.capability for gpu in gpus}

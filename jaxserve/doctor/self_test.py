@@ -14,7 +14,7 @@ async def check_devices(config: Config, model: ModelConfig | None) -> list[Findi
     """Runs the self-test. If a GPU engine crashes in it, a second run shows whether safe mode would help."""
     result = await _run_self_test(config, model)
     if isinstance(result, SelfTestResult):
-        return [Finding(check, "ok", detail) for check, detail in result.trials.items()]
+        return [Finding(check, "ok", detail) for check, detail in result.details.items()]
     if isinstance(result, StartupFailure):
         return [Finding("devices", "fail", result.problem, result.fix)]
 

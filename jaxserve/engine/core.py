@@ -53,7 +53,7 @@ class EngineCore:
         can_launch_more = step is not None and has_room and not self.scheduler.awaits_drafts
         if self._in_flight and not can_launch_more:
             self._finish_oldest(output)
-        output.load = self.scheduler.stats
+        output.stats = self.scheduler.stats
         return output
 
     def _launch(self, step: Step, output: EngineOutput) -> None:

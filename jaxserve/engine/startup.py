@@ -76,7 +76,7 @@ def start_engine(
         return max(peers.gather(on_this_host)) + uncounted_bytes(config, model, dtype, limits)
 
     notify(Progress("sizing the KV pool"))
-    usable_here = min(usable_bytes(device, config.devices_a_host) for device in mesh.local_devices)
+    usable_here = min(usable_bytes(device, config.devices_per_host) for device in mesh.local_devices)
     usable = min(peers.gather(usable_here))
     limits, budgets = advice.plan_limits(config, model, dtype, gpu=is_gpu, usable=usable, measure=measure_working_bytes)
     if limits.max_model_len < (config.max_model_len or model.spec.max_model_len):
@@ -111,8 +111,8 @@ def start_engine(
         attention_backend=chosen.attention_names,
         quantization=_describe_quantization(model.weight_format, chosen.linear, kernels.quantised.eight_bit),
         disabled_kernels=chosen.disabled,
-        max_length=limits.max_model_len,
-        slots=limits.max_num_seqs,
+        max_model_len=limits.max_model_len,
+        max_num_seqs=limits.max_num_seqs,
         kv_pages=limits.num_pages,
         kv_tokens=limits.kv_cache_tokens,
         weight_bytes=max(budget.weights for budget in budgets),

@@ -37,7 +37,7 @@ def warm_up(pipeline: Pipeline, limits: Limits, *, has_lora: bool) -> None:
     pipeline.update_loras(_EMPTY_LORA)
     for _ in range(RUNS_TO_CAPTURE):
         for size in token_buckets:
-            _run(pipeline, _make_step(limits, size, sampling=SamplingOptions(), adapter=lora), size)
+            _run(pipeline, _make_step(limits, size, sampling=SamplingOptions(), lora_key=lora), size)
         for num_rows in pipeline.sample_buckets():
             for kind in _REQUEST_KINDS:
                 step = _make_step(limits, smallest, **kind)

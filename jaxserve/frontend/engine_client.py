@@ -92,13 +92,13 @@ class EngineClient:
         now = time.monotonic()
         num_tokens = sum(map(self.live.__contains__, output.ids))
         self.made_tokens |= num_tokens > 0
-        self._metrics.on_step(output.load, num_tokens)
+        self._metrics.on_step(output.stats, num_tokens)
         for num_drafted, num_accepted in output.drafts:
             self._metrics.on_draft(num_drafted, num_accepted)
 
         for choice_id, num_cached in output.started.items():
             self._on_first_step(choice_id, num_cached, now)
-        for choice_id, logprobs in output.prompt_scores.items():
+        for choice_id, logprobs in output.prompt_logprobs.items():
             self._on_prompt_logprobs(choice_id, logprobs)
         for choice_id, reason in output.grammar_errors.items():
             self._on_grammar_error(choice_id, reason)
@@ -110,14 +110,14 @@ class EngineClient:
             if token == NOT_A_NUMBER:
                 self.fail(live.request, InternalError(_LOGITS_NOT_FINITE))
                 continue
-            live.choice.push(token, output.scores.get(row))
+            live.choice.push(token, output.logprobs.get(row))
             live.request.on_update(live.choice)
             self._metrics.on_token(live.times, now)
             if live.choice.finish_reason:
                 self._finish(live)
 
         if self._held_ids is not None:
-            if CANARY_ID in output.ids and output.load.running == 0:
+            if CANARY_ID in output.ids and output.stats.running == 0:
                 self._canary_running = False
             if not self._canary_running:
                 self._send_held()
@@ -230,7 +230,7 @@ class EngineClient:
             id=CANARY_ID,
             prompt=[0],
             output=[],
-            max_tokens=min(TOKENS_TO_CLEAR, ready.max_length - 1),
+            max_tokens=min(TOKENS_TO_CLEAR, ready.max_model_len - 1),
             stop_ids=frozenset(),
             sampling=SamplingOptions(),
         )

@@ -191,7 +191,7 @@ class Frontend:
         ready = self._lifecycle.ready
         return ModelInfo(
             names=[*self.config.model_names, *self.adapters.by_name],
-            max_model_len=ready.max_length,
+            max_model_len=ready.max_model_len,
             vocab_size=self._model.vocab_size,
             dtype=ready.dtype,
             device=ready.device,
@@ -215,7 +215,7 @@ class Frontend:
         self._model = await self._lifecycle.start()
         self._processor = InputProcessor(
             self._model,
-            max_length=self._lifecycle.ready.max_length,
+            max_length=self._lifecycle.ready.max_model_len,
             max_logprobs=self.config.max_logprobs,
             seed=self.config.seed,
         )

@@ -97,7 +97,7 @@ class Lifecycle:
         try:
             while True:
                 crash = await supervisor.watch(client.on_output)
-                num_explained = client.on_crash(crash, self.ready.slots)
+                num_explained = client.on_crash(crash, self.ready.max_num_seqs)
                 ready = await supervisor.recover(crash, made_tokens=client.made_tokens, explained=num_explained)
                 self._on_engine_ready(ready)
         except EngineCrashError as error:

@@ -72,13 +72,13 @@ async def log_stats_forever(metrics: Metrics) -> None:
         seconds = time.monotonic() - start_time
         num_prompt_tokens = metrics.prompt_tokens - prompt_tokens_before
         num_generated = metrics.generated_tokens - generated_tokens_before
-        if metrics.load.running or num_generated:
+        if metrics.stats.running or num_generated:
             log.info(
                 "load: %.0f prompt and %.0f output tokens/s, %d running, %d waiting, KV %.0f%%, %d preempted",
                 num_prompt_tokens / seconds,
                 num_generated / seconds,
-                metrics.load.running,
-                metrics.load.waiting,
+                metrics.stats.running,
+                metrics.stats.waiting,
                 100 * metrics.kv_usage,
-                metrics.load.preemptions,
+                metrics.stats.preemptions,
             )

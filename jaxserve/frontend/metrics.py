@@ -43,7 +43,7 @@ class Metrics:
         self._config = config
         self._model_name = config.model_names[0]
         self.ready = False
-        self.load = SchedulerStats()
+        self.stats = SchedulerStats()
         self.prompt_tokens = 0
         self.generated_tokens = 0
         # This returns the names of the LoRA adapters of running requests, and those of waiting requests.
@@ -63,8 +63,8 @@ class Metrics:
             family = Gauge(name, description, ["model_name"], registry=self.registry)
             family.labels(self._model_name).set_function(read)
 
-        gauge("vllm:num_requests_running", "Requests in the engine's batch.", lambda: self.load.running)
-        gauge("vllm:num_requests_waiting", "Requests waiting for the engine.", lambda: self.load.waiting)
+        gauge("vllm:num_requests_running", "Requests in the engine's batch.", lambda: self.stats.running)
+        gauge("vllm:num_requests_waiting", "Requests waiting for the engine.", lambda: self.stats.waiting)
         gauge("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: self.kv_usage)
         gauge("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", lambda: self.kv_usage)
         gauge("jaxserve:ready", "1 while an engine takes requests.", lambda: self.ready)
@@ -130,14 +130,14 @@ class Metrics:
 
     @property
     def kv_usage(self) -> float:
-        return self.load.used_pages / self._num_pages
+        return self.stats.used_pages / self._num_pages
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         """Yields the one metric whose labels change from scrape to scrape. The registry calls this."""
         running, waiting = self.loras_in_use()
         labels = {
             "model_name": self._model_name,
-            "max_lora": str(self._config.adapter_slots),
+            "max_lora": str(self._config.lora_slots),
             "running_lora_adapters": ",".join(sorted(running)),
             "waiting_lora_adapters": ",".join(sorted(waiting)),
         }
@@ -150,7 +150,7 @@ class Metrics:
         """Replaces the gauges that describe the engine."""
         config = self._config
         self._num_pages = ready.kv_pages
-        self.load = SchedulerStats()
+        self.stats = SchedulerStats()
         while self._engine_gauges:
             self.registry.unregister(self._engine_gauges.pop())
 
@@ -187,16 +187,16 @@ class Metrics:
 
     def on_crash(self) -> None:
         self._crashes.inc()
-        self.load = SchedulerStats(waiting=self.load.running + self.load.waiting)
+        self.stats = SchedulerStats(waiting=self.stats.running + self.stats.waiting)
 
     def on_killer_request(self) -> None:
         self._killer_requests.inc()
 
-    def on_step(self, load: SchedulerStats, num_tokens: int) -> None:
-        self._preemptions.inc(load.preemptions - self.load.preemptions)
+    def on_step(self, stats: SchedulerStats, num_tokens: int) -> None:
+        self._preemptions.inc(stats.preemptions - self.stats.preemptions)
         self._generated_total.inc(num_tokens)
         self._steps.inc()
-        self.load = load
+        self.stats = stats
         self.generated_tokens += num_tokens
 
     def on_draft(self, num_drafted: int, num_accepted: int) -> None:

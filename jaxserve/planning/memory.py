@@ -114,7 +114,7 @@ def make_limits(
         cache=layout,
         gpu=gpu,
         max_logprobs=min(config.max_logprobs, model.spec.vocab_size),
-        max_drafts=config.drafts,
+        max_drafts=config.max_drafts,
     )
 
 

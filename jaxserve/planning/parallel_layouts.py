@@ -52,7 +52,7 @@ def advise_layout(config: Config, model: ModelConfig, layouts: Sequence[Parallel
     best = None
     for layout in layouts:
         tp = layout.tensor_parallel_size
-        if layout.kv_cache_tokens and tp <= config.devices_a_host and not undivided_kv_heads(tp):
+        if layout.kv_cache_tokens and tp <= config.devices_per_host and not undivided_kv_heads(tp):
             best = layout
             break
     if best is None or best.matches(config):
@@ -60,7 +60,7 @@ def advise_layout(config: Config, model: ModelConfig, layouts: Sequence[Parallel
 
     tp = config.tensor_parallel_size
     holds = f"holds {best.kv_cache_tokens:,} KV tokens"
-    if tp > config.devices_a_host:
+    if tp > config.devices_per_host:
         when = "take it unless the hosts have RDMA and one stream's speed matters most"
         return [f"{best.flags} keeps every all-reduce within a host, and {holds}: {when}"]
     if undivided := undivided_kv_heads(tp):

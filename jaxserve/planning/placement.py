@@ -23,7 +23,7 @@ def too_few_gpus(config: Config, num_visible: int) -> StartupError:
         problem = f"--tensor-parallel-size is {tp}"
         fix = f"--tensor-parallel-size {num_visible}"
     else:
-        problem = f"-tp {tp} -pp {pp} --nnodes {config.nnodes} takes {config.devices_a_host} GPUs a host"
+        problem = f"-tp {tp} -pp {pp} --nnodes {config.nnodes} takes {config.devices_per_host} GPUs a host"
         fix = "a smaller --tensor-parallel-size or --pipeline-parallel-size"
     fix += ", or --nnodes for more hosts, or check CUDA_VISIBLE_DEVICES"
     return StartupError(f"{problem}, but only {num_visible} GPUs are visible", fix)

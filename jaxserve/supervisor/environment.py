@@ -115,15 +115,15 @@ def _inherited_variables(config: Config) -> dict[str, str]:
 
 
 def _cpu_variables(config: Config) -> dict[str, str]:
-    variables = {"JAX_NUM_CPU_DEVICES": str(config.devices_a_host)}
-    if config.interprets:
+    variables = {"JAX_NUM_CPU_DEVICES": str(config.devices_per_host)}
+    if config.uses_interpreter:
         variables |= INTERPRETER_ENVIRONMENT
     return variables
 
 
 def _gpu_variables(config: Config) -> dict[str, str]:
     # JAX takes its share of memory from every GPU that it sees, so it may see only those of the mesh.
-    num_gpus = config.devices_a_host
+    num_gpus = config.devices_per_host
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     gpus = [str(index) for index in range(num_gpus)]
     if visible is not None:

@@ -24,7 +24,7 @@ def log_summary(ready: Ready, config: Config, pid: int, phase_seconds: dict[str,
         format_bytes(ready.weight_bytes),
         format_bytes(ready.kv_bytes),
         ready.kv_tokens,
-        ready.max_length,
+        ready.max_model_len,
     )
     timings = [f"{seconds:.1f} s {phase}" for phase, seconds in phase_seconds.items() if seconds >= 0.05]
     log.info("took %s", ", ".join(timings))

@@ -90,7 +90,7 @@ class Supervisor:
                 raise EngineCrashError(result.summary, result.signature.fix, result.last_lines)
 
         # Accepted requests rely on these choices, so no later engine may make others.
-        self._start.config = dataclasses.replace(self.config, dtype=result.dtype, max_model_len=result.max_length)
+        self._start.config = dataclasses.replace(self.config, dtype=result.dtype, max_model_len=result.max_model_len)
         self._start.working_bytes = result.working_bytes
         return result
 

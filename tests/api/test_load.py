@@ -63,15 +63,15 @@ def test_a_client_that_leaves_has_its_pages_freed_within_two_steps(in_process, h
     async def test(frontend, client):
         async with AsyncClient(client.address) as leaver:
             task = asyncio.create_task(leaver.generate("a", ignore_eos=True, timeout=1 if how == "deadline" else None))
-            await until(lambda: frontend._engine_client.live and frontend.metrics.load.used_pages)
+            await until(lambda: frontend._engine_client.live and frontend.metrics.stats.used_pages)
             [(stream, _, _)] = frontend._engine_client.live.values()
             if how == "cancel":
                 task.cancel()
             elif how == "disconnect":
                 await leaver.close()
             await until(lambda: not frontend._engine_client.live)
-            loads = {id(frontend.metrics.load): frontend.metrics.load}
-            await until(lambda: not loads.setdefault(id(frontend.metrics.load), frontend.metrics.load).used_pages)
+            loads = {id(frontend.metrics.stats): frontend.metrics.stats}
+            await until(lambda: not loads.setdefault(id(frontend.metrics.stats), frontend.metrics.stats).used_pages)
             assert len(loads) - 1 <= 2
             assert len(stream.engine_request().output) < 400  # It was stopped, and did not just finish.
             [outcome] = await asyncio.gather(task, return_exceptions=True)
@@ -96,7 +96,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(in_proces
             stalled = InferenceServiceStub(channel).Generate(request)
             messages = [await stalled.read()]
             assert await answers_rightly(client)
-            await until(lambda: not frontend.metrics.load.used_pages)
+            await until(lambda: not frontend.metrics.stats.used_pages)
             while not messages[-1].finish_reason:
                 messages.append(await stalled.read())
         tokens = [token for message in messages for token in message.token_ids]
@@ -221,9 +221,9 @@ def test_an_http_client_that_disconnects_stops_all_its_choices(in_process, strea
         body = json.dumps({"prompt": ["a", "b"], "n": 2, "max_tokens": 400, "ignore_eos": True, "stream": stream})
         _, writer = await asyncio.open_connection("127.0.0.1", frontend.http_port)
         writer.write(f"POST /v1/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n{body}".encode())
-        await until(lambda: frontend.metrics.load.running == 4)
+        await until(lambda: frontend.metrics.stats.running == 4)
         writer.close()
-        await until(lambda: not frontend.metrics.load.used_pages)
+        await until(lambda: not frontend.metrics.stats.used_pages)
         assert frontend.metrics.generated_tokens - before < 400
 
     in_process(test)

@@ -18,11 +18,11 @@ TWO_CALLS = 'Hm. [TOOL_CALLS][{"name": "weather", "arguments": {"city": "Å"}}, 
 DICTATED = """
     import json
     from jaxserve.engine.scheduler.scheduler import Scheduler
-    def update_from_output(self, step, outcome, report, land=Scheduler.update_from_output):
-        for at, draw in enumerate(step.sample_rows):
-            if (request := self._running.get(draw.request_id)) and request.params.cache_salt:
-                outcome.tokens[at] = json.loads(request.params.cache_salt)[draw.position - len(request.params.prompt)]
-        land(self, step, outcome, report)
+    def update_from_output(self, step, sampled, output, real=Scheduler.update_from_output):
+        for at, row in enumerate(step.sample_rows):
+            if (request := self._running.get(row.request_id)) and request.params.cache_salt:
+                sampled.tokens[at] = json.loads(request.params.cache_salt)[row.position - len(request.params.prompt)]
+        real(self, step, sampled, output)
     Scheduler.update_from_output = update_from_output
 """
 

@@ -57,7 +57,7 @@ def replies(engine, orders):
         drafts += report.drafts
         for place, (key, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
             tokens[key].append(token)
-            scores[key] += [report.scores[place].logprob] if place in report.scores else []
+            scores[key] += [report.logprobs[place].logprob] if place in report.logprobs else []
     assert engine.scheduler.stats.used_pages == 0
     return [*tokens.values()], [each for own in scores.values() for each in own], drafts
 

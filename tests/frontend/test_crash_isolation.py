@@ -122,7 +122,7 @@ def test_a_killer_that_starts_before_many_older_streams_is_found_and_they_finish
         scheduler = Scheduler(Limits(64, SLOTS, 100, 400, CacheLayout(16)), prefix_caching=True)
         engine = EngineCore(scheduler, FrailDevice(fatal_token), lambda command: None)
         engine.announce = client.on_output
-        client.on_new_engine(SimpleNamespace(max_length=400))
+        client.on_new_engine(SimpleNamespace(max_model_len=400))
         try:
             while client.live:
                 while sent:

@@ -57,7 +57,7 @@ def test_threads_share_a_model_that_was_made_inside_a_running_loop(slow_steps, e
             break
         for _ in range(3):
             llm.generate("a", max_tokens=1)
-        assert llm._inner._frontend.metrics.load.running == 0  # Neither of those two goes on.
+        assert llm._inner._frontend.metrics.stats.running == 0  # Neither of those two goes on.
         open_stream = llm.stream("a", ignore_eos=True)
         next(open_stream)
     assert not alive(engine_pid())
@@ -84,7 +84,7 @@ def test_the_async_model_starts_on_first_use_and_a_cancelled_task_harms_no_other
             assert (await llm.generate(CASES[1]["prompt"], max_tokens=24, temperature=0)).token_ids == CASES[1][
                 "token_ids"
             ]
-            assert llm._frontend.metrics.load.used_pages == 0
+            assert llm._frontend.metrics.stats.used_pages == 0
         finally:
             await llm.close()
 

@@ -109,7 +109,7 @@ def test_the_flags_the_pods_and_the_services_agree(folder, monkeypatch):
             assert config.master_addr == (full_name(own[0]) if own[1:] else "127.0.0.1")
             assert [each["port"] for each in outside["ports"]] == [config.port, config.grpc_port]
             gpus = container["resources"]["limits"].get("nvidia.com/gpu")
-            assert gpus == (config.devices_a_host if config.device == "cuda" else None)
+            assert gpus == (config.devices_per_host if config.device == "cuda" else None)
             pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
             assert pod["spec"]["terminationGracePeriodSeconds"] > pause + config.shutdown_timeout
 

@@ -40,7 +40,7 @@ def order(case, sampling=GREEDY, done=0, adapter=""):
     """Asks for as many tokens as the reference has, with the first `done` of them already made."""
     tokens = case["token_ids"]
     return EngineRequest(
-        next(_ids), case["prompt_token_ids"], tokens[:done], len(tokens), frozenset(), sampling, adapter=adapter
+        next(_ids), case["prompt_token_ids"], tokens[:done], len(tokens), frozenset(), sampling, lora_key=adapter
     )
 
 

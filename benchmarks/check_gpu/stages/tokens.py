@@ -128,9 +128,9 @@ def _generate(
         report = engine.step()
         for place, (request_id, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
             outputs[request_id].tokens.append(token)
-            if place in report.scores:
-                outputs[request_id].scores.append(report.scores[place])
-        for request_id, scores in report.prompt_scores.items():
+            if place in report.logprobs:
+                outputs[request_id].scores.append(report.logprobs[place])
+        for request_id, scores in report.prompt_logprobs.items():
             outputs[request_id].prompt_scores += scores
     return list(outputs.values())
 

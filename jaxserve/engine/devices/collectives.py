@@ -59,7 +59,7 @@ def judge_bandwidth(gigabytes_per_second: float, config: Config) -> Notice:
     text = f"the all-reduce between hosts runs at {gigabytes_per_second:.3g} GB/s"
     if gigabytes_per_second >= RDMA_GIGABYTES_PER_SECOND:
         return Notice(text)
-    if config.tensor_parallel_size <= config.devices_a_host:
+    if config.tensor_parallel_size <= config.devices_per_host:
         return Notice(f"{text}, which looks like plain TCP; only the stages' hidden states cross it", warning=True)
     fix = "keep each stage within a host with --pipeline-parallel-size, which needs far less"
     if config.device == "cuda":

@@ -54,7 +54,7 @@ def leave_cores_to_kernels(start: Start, notify: Notify) -> None:
 
 
 def open_mesh(config: Config, checkpoint_dtype: str, notify: Notify) -> OpenDevices:
-    if config.interprets and config.devices > 1:
+    if config.uses_interpreter and config.devices > 1:
         raise StartupError("Mosaic's interpreter runs on one device only", "-tp 1 -pp 1")
     notify(Progress("opening the devices", deadline=300))
     devices = open_devices(config.device)

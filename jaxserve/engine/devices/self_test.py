@@ -42,7 +42,7 @@ def run_self_test(request: SelfTest, notify: Notify) -> SelfTestResult:
     config = request.config
     model = request.model_config or ModelConfig(build_spec(ConfigJson(Path("config.json"), _DEFAULT_MODEL)))
     one_host = dataclasses.replace(
-        config, tensor_parallel_size=config.devices_a_host, pipeline_parallel_size=1, nnodes=1, node_rank=0
+        config, tensor_parallel_size=config.devices_per_host, pipeline_parallel_size=1, nnodes=1, node_rank=0
     )
     mesh, target, dtype = open_mesh(one_host, model.spec.dtype, notify)
 

@@ -9,9 +9,9 @@ from jaxserve.ipc.messages import HostGroup
 
 
 def join(group: HostGroup, config: Config) -> None:
-    jax_hooks.set_gloo_address(group.own)
+    jax_hooks.set_gloo_address(group.own_address)
     jax_hooks.write_compile_cache_on_every_host()
-    host = f"[{group.leader}]" if ":" in group.leader else group.leader
+    host = f"[{group.leader_address}]" if ":" in group.leader_address else group.leader_address
     coordinator = f"{host}:{group.coordinator_port}"
     jax.distributed.initialize(
         coordinator,

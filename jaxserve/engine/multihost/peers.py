@@ -91,12 +91,12 @@ class Peers:
 
 def _accept_followers(group: HostGroup) -> dict[int, socket.socket]:
     """Each follower first sends its token, which works once. Whoever else connects is dropped, and delays nobody."""
-    family = socket.AF_INET6 if ":" in group.leader else socket.AF_INET
-    token_size = len(group.passes[1])
+    family = socket.AF_INET6 if ":" in group.leader_address else socket.AF_INET
+    token_size = len(group.tokens[1])
     followers: dict[int, socket.socket] = {}
     unknown: dict[socket.socket, bytes] = {}  # Connections, oldest first, with as much of a token as they have sent.
-    with socket.create_server((group.leader, group.step_port), family=family) as listener:
-        while len(followers) < len(group.passes):
+    with socket.create_server((group.leader_address, group.step_port), family=family) as listener:
+        while len(followers) < len(group.tokens):
             connection = _wait_for_readable([*unknown, listener])
             if connection is listener:
                 if len(unknown) > _MAX_UNKNOWN_CONNECTIONS:
@@ -112,7 +112,7 @@ def _accept_followers(group: HostGroup) -> dict[int, socket.socket]:
             if received and len(unknown[connection]) < token_size:
                 continue
             token = unknown.pop(connection)
-            for rank, expected in group.passes.items():
+            for rank, expected in group.tokens.items():
                 if rank not in followers and hmac.compare_digest(token, expected):
                     followers[rank] = connection
     return followers
@@ -130,8 +130,8 @@ def _wait_for_readable(sockets: list[socket.socket]) -> socket.socket:
 def _connect_to_leader(group: HostGroup) -> socket.socket:
     while True:
         try:
-            connection = socket.create_connection((group.leader, group.step_port), timeout=5)
-            connection.sendall(group.passes[group.rank])
+            connection = socket.create_connection((group.leader_address, group.step_port), timeout=5)
+            connection.sendall(group.tokens[group.rank])
             return connection
         except OSError:  # Rank 0's engine is not listening yet.
             time.sleep(0.05)

@@ -88,7 +88,7 @@ class ModelRunner:
             some = new_requests[start : start + packing.NEW_REQUESTS_PER_CALL]
             [self._slots] = executables["add_requests"](self._slots, packing.pack_new_requests(some, self._limits))
         for new_request in new_requests:
-            if self._penalties and new_request.request.sampling.adjusts:
+            if self._penalties and new_request.request.sampling.adjusts_logits:
                 lines = packing.pack_penalty_state(new_request, self._programs.vocab_size)
                 placed = tuple(_place(line, sharding(self.mesh, "vocab")) for line in lines)
                 [self._penalties] = executables["set_penalties"](self._penalties, np.int32(new_request.slot), placed)

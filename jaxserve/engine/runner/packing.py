@@ -19,7 +19,7 @@ NEW_REQUESTS_PER_CALL = 8
 
 # A slot's options, as 32-bit words. `sampler.RowOptions` has the same fields.
 _FLOAT_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
-_INT_OPTIONS = ("top_k", "choice", "adjusts", "min_length", "logprobs", "lora_slot", "has_grammar")
+_INT_OPTIONS = ("top_k", "choice", "adjusts_logits", "min_length", "logprobs", "lora_slot", "has_grammar")
 _OPTIONS = np.dtype(
     [(name, np.float32) for name in _FLOAT_OPTIONS]
     + [(name, np.int32) for name in _INT_OPTIONS]

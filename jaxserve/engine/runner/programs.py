@@ -202,7 +202,7 @@ class Programs:
 
         # Both share one conditional, since even a branch that does nothing copies the logits.
         branches = [lambda: logits, lambda: with_grammar(logits), lambda: with_grammar(with_penalties())]
-        branch = jnp.where(options.adjusts.any(), 2, options.has_grammar.any())
+        branch = jnp.where(options.adjusts_logits.any(), 2, options.has_grammar.any())
         tokens = sampler.sample(split_by_vocab(lax.switch(branch, branches)), options, positions)
 
         max_top = self.limits.max_logprobs

@@ -29,7 +29,7 @@ class RowOptions(NamedTuple):
     presence_penalty: jax.Array
     top_k: jax.Array
     choice: jax.Array
-    adjusts: jax.Array
+    adjusts_logits: jax.Array
     min_length: jax.Array  # The first position at which min_tokens no longer bans a token.
     logprobs: jax.Array  # One more than the number of top tokens to report. With 0, no logprob is computed.
     lora_slot: jax.Array  # Counted from 1. Only the forward pass reads it.
@@ -51,7 +51,7 @@ def apply_penalties(
     adjusted = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
     adjusted -= options.frequency_penalty[:, None] * counts + options.presence_penalty[:, None] * (counts > 0)
     # The other rows still have the history of some earlier request in their slot.
-    return jnp.where(options.adjusts[:, None] > 0, adjusted, logits)
+    return jnp.where(options.adjusts_logits[:, None] > 0, adjusted, logits)
 
 
 def add_drafts_to_history(history: jax.Array, slots: jax.Array, drafts: jax.Array) -> jax.Array:

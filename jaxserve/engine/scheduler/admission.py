@@ -73,8 +73,8 @@ class AdmissionPolicy:
             if reserved.num_slots == num_free_slots:
                 break
             is_overdue = self._queue.steps_waited(group) >= fairness.LORA_PATIENCE
-            if is_overdue and not reserved.lora and not self._lora_slots.in_use(request.params.adapter):
-                reserved.lora = request.params.adapter
+            if is_overdue and not reserved.lora and not self._lora_slots.in_use(request.params.lora_key):
+                reserved.lora = request.params.lora_key
 
         for group in reserved.lanes.values():  # What it had in the prefix cache may be gone, which changes its lane.
             self._queue.update(group)
@@ -82,7 +82,7 @@ class AdmissionPolicy:
 
     def _has_lora_slot(self, request: ScheduledRequest, reserved: _Reservations) -> bool:
         """Once a request ahead has waited too long for a slot, the one that is free, or frees first, is kept for it."""
-        lora = request.params.adapter
+        lora = request.params.lora_key
         if not lora:
             return True
         is_one_reserved = reserved.lora not in ("", lora)

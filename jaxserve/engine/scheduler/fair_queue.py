@@ -112,7 +112,7 @@ class FairQueue:
             return
 
         request = group.next_request
-        lane = Lane(request.params.adapter, self._count_uncached(request).bit_length())
+        lane = Lane(request.params.lora_key, self._count_uncached(request).bit_length())
         entry = QueueEntry(len(group.running), group.arrival, lane, group)
         self._entries[group] = entry
         insort(self._lanes.setdefault(lane, []), entry)

@@ -62,11 +62,11 @@ def delays_lora_swap(request: ScheduledRequest, running: Iterable[ScheduledReque
     """Returns whether the request may outlast the present users of its adapter, whose slot would be free first."""
     steps_left: dict[str, int] = {}
     for other in running:
-        lora = other.params.adapter
+        lora = other.params.lora_key
         if lora:
             steps_left[lora] = max(steps_left.get(lora, 0), other.max_new_tokens)
     soonest = min(steps_left, key=steps_left.__getitem__)
-    return request.params.adapter == soonest and request.max_new_tokens >= steps_left[soonest]
+    return request.params.lora_key == soonest and request.max_new_tokens >= steps_left[soonest]
 
 
 def choose_victim(large_groups: Collection[RequestGroup], running: dict[int, ScheduledRequest]) -> ScheduledRequest:

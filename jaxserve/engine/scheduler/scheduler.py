@@ -80,10 +80,10 @@ class Scheduler:
             group=self._queue.group_for(params.group),
             tokens=params.prompt + params.output,
             max_length=len(params.prompt) + params.max_tokens,
-            pages=RequestPages(root_hash(params.cache_salt, params.adapter)),
+            pages=RequestPages(root_hash(params.cache_salt, params.lora_key)),
             proposer=NgramProposer(self._speculation) if self._speculation else None,
             grammar=grammar,
-            num_prompt_logprobs=params.scored,
+            num_prompt_logprobs=params.num_prompt_logprobs_done,
         )
         self._requests[request.id] = request
         self._queue.add(request)
@@ -188,7 +188,7 @@ class Scheduler:
 
         params = request.params
         page_tables = [list(table.pages) for table in request.pages.tables]
-        lora_slot = self._lora_slots.take(params.adapter, step.lora_loads)
+        lora_slot = self._lora_slots.take(params.lora_key, step.lora_loads)
         generated = request.tokens[len(params.prompt) :]
         step.new_requests.append(NewRequest(request.slot, page_tables, params, generated, lora_slot))
         return request
@@ -204,7 +204,7 @@ class Scheduler:
         self._decoding.pop(request.id, None)
         self._cache.free(request)
         self._free_slots.append(request.slot)
-        self._lora_slots.release(request.params.adapter)
+        self._lora_slots.release(request.params.lora_key)
         request.running = False
         request.num_computed = 0
 
@@ -296,7 +296,7 @@ class Scheduler:
             self._cache.evict(step.page_changes.newly_cached)
         for prompt_row, prompt_logprobs in zip(step.prompt_logprob_rows, step_output.prompt_logprobs, strict=True):
             if prompt_row.request_id in self._requests:
-                output.prompt_scores.setdefault(prompt_row.request_id, []).append(prompt_logprobs)
+                output.prompt_logprobs.setdefault(prompt_row.request_id, []).append(prompt_logprobs)
 
         num_accepted = dict.fromkeys(step.num_drafts, 0)
         previous_token = None  # That of the row before, if it counted.
@@ -319,7 +319,7 @@ class Scheduler:
                 request.num_in_flight -= 1
 
             if logprobs:
-                output.scores[len(output.ids)] = logprobs
+                output.logprobs[len(output.ids)] = logprobs
             output.ids.append(request.id)
             output.tokens.append(token)
             request.tokens.append(token)

@@ -86,7 +86,7 @@ class InputProcessor:
                     stop_ids=stop_ids,
                     sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
                     cache_salt=cache_salt,
-                    adapter=lora_key,
+                    lora_key=lora_key,
                     grammar=grammar,
                     group=group_id,
                 )

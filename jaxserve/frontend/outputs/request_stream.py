@@ -97,7 +97,9 @@ class RequestStream:
         if choice is not first_unfinished:
             return engine_request
         return msgspec.structs.replace(
-            engine_request, prompt_logprobs=self._params.prompt_logprobs, scored=len(prompt.engine_logprobs)
+            engine_request,
+            prompt_logprobs=self._params.prompt_logprobs,
+            num_prompt_logprobs_done=len(prompt.engine_logprobs),
         )
 
     def on_first_step(self, choice: ChoiceStream, num_cached_tokens: int) -> None:

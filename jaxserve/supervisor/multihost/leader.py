@@ -126,18 +126,18 @@ class Leader:
         self._release_ports()
         group = HostGroup(
             rank=0,
-            own=self._address,
-            leader=self._address,
+            own_address=self._address,
+            leader_address=self._address,
             coordinator_port=self._reserve_port(),
             step_port=self._reserve_port(),
-            passes={rank: secrets.token_bytes(32) for rank in range(1, self._config.nnodes)},
+            tokens={rank: secrets.token_bytes(32) for rank in range(1, self._config.nnodes)},
         )
-        for rank, token in group.passes.items():
+        for rank, token in group.tokens.items():
             follower = self._followers.get(rank)
             if not follower:
                 self._on_host_lost(rank, "closed")
                 continue
-            follower_group = replace(group, rank=rank, own=follower.channel.peer_address, passes={rank: token})
+            follower_group = replace(group, rank=rank, own_address=follower.channel.peer_address, tokens={rank: token})
             follower_start = replace(start, group=follower_group)
             follower.channel.send(protocol.StartEngine(self._generation, follower_start))
         return replace(start, group=group)

@@ -64,7 +64,7 @@ class Harness:
             for _ in range(n):
                 ids.append(next(self.ids))
                 order = EngineRequest(
-                    ids[-1], prompt, [], max_tokens, frozenset(), SamplingOptions(), adapter=adapter, group=group
+                    ids[-1], prompt, [], max_tokens, frozenset(), SamplingOptions(), lora_key=adapter, group=group
                 )
                 self.engine.handle(order)
         return ids

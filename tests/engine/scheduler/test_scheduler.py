@@ -45,7 +45,7 @@ def alone(request, windows=FULL):
     caches = [[] for _ in windows]
     tokens = request.prompt + request.output
     for position in range(len(request.prompt) + request.max_tokens - 1):
-        state = embed(tokens[position], position, request.adapter)
+        state = embed(tokens[position], position, request.lora_key)
         for cache, window in zip(caches, windows, strict=True):
             cache.append(state)
             state = attend(cache, window)
@@ -154,7 +154,7 @@ class Harness:
     def run_step(self):
         output = self.engine.step()
         self.cached |= {request_id: count for request_id, count in output.started.items() if count}
-        for request_id, scores in output.prompt_scores.items():
+        for request_id, scores in output.prompt_logprobs.items():
             self.scores.setdefault(request_id, []).extend((score.logprob, score.rank) for score in scores)
         for request_id, token in zip(output.ids, output.tokens, strict=True):
             self.outputs[request_id].append(token)
@@ -209,12 +209,12 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
                 random.randrange(VOCAB),
                 prompt_logprobs=random.choice([None, None, 0]),
                 group=len(harness.requests),
-                adapter=random.choice(["", "", "", "a", "a", "b", "c"]),
+                lora_key=random.choice(["", "", "", "a", "a", "b", "c"]),
             )
             for choice in range(random.choice([0, 0, 0, 1, 4])):  # The rest of its request: choices, and other prompts.
                 request = harness.requests[-1]
                 own = request.prompt if random.random() < 0.7 else random.choices(range(VOCAB), k=len(prompt))
-                harness.add(own, count, seed=choice, adapter=request.adapter, group=request.group)
+                harness.add(own, count, seed=choice, lora_key=request.lora_key, group=request.group)
         elif action < 0.32 and harness.requests:
             victim = random.randrange(len(harness.requests))
             harness.scheduler.remove(victim)
@@ -226,7 +226,7 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
         assert output == alone(request, windows)[: aborted.get(request.id)]
         if request.id not in aborted:  # Each prompt token is scored once, by the state of the one before it.
             scored = (
-                list(zip(hidden_states(request.prompt, request.adapter, windows), request.prompt[1:], strict=False))
+                list(zip(hidden_states(request.prompt, request.lora_key, windows), request.prompt[1:], strict=False))
                 if request.prompt_logprobs == 0
                 else []
             )
@@ -274,10 +274,10 @@ def test_in_a_pipeline_no_stream_falls_behind_the_others(stages, streams):
 def test_an_abort_frees_the_pages_at_once_even_with_a_step_in_flight():
     harness = Harness()
     request = harness.add([1] * 20, 30)
-    assert harness.run_step().load.used_pages == 5
+    assert harness.run_step().stats.used_pages == 5
     harness.scheduler.remove(request)
     output = harness.run_step()
-    assert (output.ids, output.load.used_pages) == ([], 0)
+    assert (output.ids, output.stats.used_pages) == ([], 0)
 
 
 def test_requests_that_arrive_together_compute_their_common_prefix_once():
@@ -362,7 +362,7 @@ def test_a_sliding_window_holds_only_its_window_and_one_chunk_however_long_the_r
     harness.add([1, 2, 3] * 100, 200)
     most_pages = 0
     while not harness.engine.idle:
-        most_pages = max(most_pages, harness.run_step().load.used_pages)
+        most_pages = max(most_pages, harness.run_step().stats.used_pages)
     assert harness.outputs == [alone(harness.requests[0], (12,))]
     assert most_pages <= (12 + 8) // 4 + 1
 
@@ -374,7 +374,7 @@ def test_with_sliding_windows_many_more_requests_run_at_once():
             harness.add([first // VOCAB, first % VOCAB] * 50, 60)
         most = 0
         while not harness.engine.idle:
-            most = max(most, harness.run_step().load.running)
+            most = max(most, harness.run_step().stats.running)
         assert harness.outputs == [alone(request, windows) for request in harness.requests]
         return most
 
