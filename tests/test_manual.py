@@ -114,3 +114,9 @@ def test_openais_package_completes_a_round_trip_with_a_model_that_was_never_taug
     chat += [first.message, {"role": "tool", "tool_call_id": call.id, "content": "It is 17 degrees in Oslo."}]
     [last] = smollm2.openai.chat.completions.create(messages=chat, **asked).choices
     assert "17" in last.message.content and not last.message.tool_calls
+
+
+def test_every_source_file_that_the_architecture_page_names_exists():
+    paths = re.findall(r"`(\w+/[\w/]+(?:\.py|/))`", PAGES[ROOT / "docs" / "architecture.md"])
+    assert len(paths) > 25
+    assert [path for path in paths if not (ROOT / "jaxserve" / path).exists() and not (ROOT / path).exists()] == []

@@ -10,11 +10,17 @@ from safetensors.numpy import load_file, save_file
 
 from jaxserve.models import families
 from tests.support import engines
-from tests.support.checkpoints import CHECKPOINTS, copy, edit_json, edit_tensors, expected, variant
+from tests.support.checkpoints import (
+    CHECKPOINTS,
+    FAMILIES,
+    REGISTER_FAMILIES,
+    copy,
+    edit_json,
+    edit_tensors,
+    expected,
+    variant,
+)
 from tests.support.models import against
-
-FAMILIES = Path(__file__).with_name("families")
-REGISTER = f"from jaxserve.models import families\nfamilies.__path__.append({str(FAMILIES)!r})"
 
 
 @pytest.fixture
@@ -75,7 +81,7 @@ def test_the_family_is_one_short_file():
 def test_a_server_serves_it_with_the_reference_tokens(serve, tmp_path, devices):
     folder, case = variant("window-by-layer-types", tmp_path)
     rewrite_as_patchwork(folder, [20, None])
-    server = serve(folder, "-tp", devices, server_code=REGISTER).ready()  # The engine gets the spec as data.
+    server = serve(folder, "-tp", devices, server_code=REGISTER_FAMILIES).ready()  # The engine gets the spec as data.
     options = {"max_tokens": len(case["token_ids"]), "temperature": 0, "ignore_eos": True, "logprobs": 0}
     reply = server.client.generate(case["prompt_token_ids"], repetition_penalty=1, **options)
     assert list(reply.token_ids) == case["token_ids"]

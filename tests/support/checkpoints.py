@@ -9,6 +9,8 @@ from huggingface_hub import snapshot_download
 from safetensors.numpy import load_file, save_file
 
 CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
+FAMILIES = Path(__file__).parents[1] / "models" / "families"  # Made-up ones, which this code registers in a server.
+REGISTER_FAMILIES = f"from jaxserve.models import families\nfamilies.__path__.append({str(FAMILIES)!r})"
 PLAIN = ["llama3-tiny", "mistral-tiny", "qwen2-tiny", "qwen3-tiny"]
 VARIANTS = json.loads((CHECKPOINTS / "variants.json").read_text())["variants"]
 REPETITION = json.loads((CHECKPOINTS / "variants.json").read_text())["repetition"]

@@ -13,8 +13,8 @@ import jax
 import pytest
 
 from jaxserve_sharding.gpus import GPUS
-from tests.support.checkpoints import CHECKPOINTS, copy, edit_json
-from tests.support.servers import jaxserve
+from tests.support.checkpoints import CHECKPOINTS, REGISTER_FAMILIES, copy, edit_json
+from tests.support.servers import in_engine, jaxserve
 
 pytestmark = [
     pytest.mark.slow,
@@ -22,7 +22,7 @@ pytestmark = [
     pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="these are the figures of jax 0.12"),
 ]
 
-# As published, where they differ from Llama-3.1-8B.
+# These are the real models' sizes, where they differ from Llama-3.1-8B's.
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 MISTRAL_7B = {"architectures": ["MistralForCausalLM"], "vocab_size": 32000, "sliding_window": 4096}
 CASES = {
@@ -36,14 +36,14 @@ PAGES = 33_333
 SHARED_MEMORY = {"h100": 232_448, "h20": 232_448, "a100-80gb": 166_912}
 
 
-def compile_case(folder, changes, layers, flags):
+def compile_case(folder, changes, layers, flags, env=None):
     model, xla, mosaic = copy("llama-3.1-8b-shape", folder), folder / "xla", folder / "mosaic"
     edit_json(model / "config.json", changes | {"num_hidden_layers": layers})
     xla.mkdir(), mosaic.mkdir()
     line = ["plan", model, *flags.split(), "--json", f"--num-gpu-blocks-override={PAGES}"]
     dumps = {"XLA_FLAGS": f"--xla_dump_to={xla} --xla_dump_emitter_re=ptx"}
     dumps |= {"MOSAIC_GPU_DUMP_TO": str(mosaic), "MOSAIC_GPU_DUMP_PTXAS": "1"}
-    done = jaxserve(*line, "--compile", env=dumps)
+    done = jaxserve(*line, "--compile", env=dumps | (env or {}))
     assert done.returncode == 0, done.stderr[-3000:]
     plan = json.loads(done.stdout)
 
@@ -56,9 +56,12 @@ def compile_case(folder, changes, layers, flags):
         layers=layers,
         flags=flags,
         log=done.stderr,
-        estimate=json.loads(jaxserve(*[word for word in line if not str(word).startswith("--driver")]).stdout),
+        estimate=json.loads(jaxserve(*[word for word in line if not str(word).startswith("--driver")], env=env).stdout),
         forwards=texts(xla, "**/*forward*after_optimizations.txt"),
-        samplers=texts(xla, "**/*_s[ac]*after_optimizations.txt"),
+        samplers=[
+            *texts(xla, "**/*_sample*after_optimizations.txt"),
+            *texts(xla, "**/*_prompt_logprobs*after_optimizations.txt"),
+        ],
         decode_launches=texts(xla, "decode-*/*thunk_sequence_after_thunk_passes.txt"),
         xla_ptx=texts(xla, "**/*.ptx"),
         ptxas=texts(mosaic, "*.ptxas"),
@@ -85,15 +88,15 @@ def fate_of_large_arguments(text):
         taken = [held[each] for each in re.findall(r"%([\w.-]+)", rest.partition(")")[0]) if each in held]
         if (
             operation == "parameter"
-            and re.search(r'op_name="(weights|memory.pools)', rest)
+            and re.search(r'op_name="(weights|buffers.kv_cache)', rest)
             and "," in shape.split("]")[0]
         ):
             held[name] = sizes[0]
         elif taken and (operation == "bitcast" or "scatter" in name) and sizes[0] in taken:
             held[name] = sizes[0]  # A view, or a write in place.
         elif taken and operation not in ("tuple", "while"):
-            product = "gemm" in name or "cublas" in rest or "dot" in name
-            fates.append("product" if product else "copy" if set(sizes) & set(taken) else "read")
+            matmul = "gemm" in name or "cublas" in rest or "dot" in name
+            fates.append("matmul" if matmul else "copy" if set(sizes) & set(taken) else "read")
     return fates
 
 
@@ -123,12 +126,26 @@ def test_each_gpu_gets_its_kernels_in_every_layer_with_no_spill_and_within_its_s
             assert kernel.count("cp.async.commit_group") == 3 * 8
 
 
-def test_a_layer_has_four_products_and_no_weight_or_pool_is_copied_or_transposed(case):
+def test_a_layer_has_four_matmuls_and_no_weight_or_pool_is_copied_or_transposed(case):
     for text in case.forwards:
         fates = fate_of_large_arguments(text)
-        assert fates.count("product") == 4 * case.layers and "copy" not in fates
+        assert fates.count("matmul") == 4 * case.layers and "copy" not in fates
+        assert fates.count("read") >= case.layers  # Attention reads each pool, so the pools have been found.
         assert text.partition("\n")[0].count("may-alias") > case.layers  # Each pool is updated in place.
-    assert all(set(fate_of_large_arguments(text)) == {"product"} for text in case.samplers)
+    assert all(set(fate_of_large_arguments(text)) == {"matmul"} for text in case.samplers)
+
+
+def test_layers_of_different_windows_and_page_sizes_share_the_pool_without_a_copy(tmp_path):
+    blocks = [(8, 1024, 4096), (4, None, 4096), (4, None, 4096), (8, 1024, 4096)]
+    family = {"architectures": ["PatchworkForCausalLM"], "model_type": "patchwork", "head_size": 128, "qk_norm": False}
+    env = in_engine(tmp_path / "site", "pass", REGISTER_FAMILIES)
+    made = compile_case(tmp_path, family | {"blocks": blocks}, 4, "--gpu h100 --max-num-batched-tokens 256", env)
+    assert made.compiled["attention_backend"] == "pallas" and made.compiled["decode_cuda_graphs"] == 2
+    assert set(re.findall(r"(\d+) bytes spill", "".join(made.ptxas))) == {"0"}
+    for text in made.forwards:
+        assert len(set(re.findall(r"buffers.kv_cache\[\d+\]", text))) == 1
+        fates = fate_of_large_arguments(text)
+        assert fates.count("read") >= 2 * 4 and "copy" not in fates
 
 
 def test_the_kv_and_the_hidden_states_are_written_by_plain_stores(case):
