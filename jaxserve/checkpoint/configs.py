@@ -18,7 +18,7 @@ Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
 
 
 class GenerationConfig(msgspec.Struct):
-    """How the model's makers ask for it to be sampled."""
+    """The default sampling parameters that the model's makers recommend."""
 
     eos_token_id: int | list[int] | None = None
     temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
@@ -32,10 +32,13 @@ class GenerationConfig(msgspec.Struct):
 
     @property
     def eos_ids(self) -> list[int]:
-        return [self.eos_token_id] if isinstance(self.eos_token_id, int) else self.eos_token_id or []
+        if isinstance(self.eos_token_id, int):
+            return [self.eos_token_id]
+        return self.eos_token_id or []
 
 
 def read_generation(folder: Path) -> GenerationConfig:
+    """Reads generation_config.json, and adds the end-of-sequence tokens that config.json names."""
     generation = read_json(folder / "generation_config.json", GenerationConfig, optional=True)
     generation.eos_token_id = generation.eos_ids + read_json(folder / "config.json", GenerationConfig).eos_ids
     return generation
@@ -50,10 +53,12 @@ def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig
     spec = build_spec(ConfigJson(path, read_json(path, dict[str, Any])))
     max_lora_rank = config.max_lora_rank if config.enable_lora else 0
     model = ModelConfig(spec, WeightFormat(lora_slots=config.adapter_slots, max_lora_rank=max_lora_rank))
-    return with_quantization(model, folder, None if config.quantization == "none" else config.quantization)
+    quantization = None if config.quantization == "none" else config.quantization
+    return with_quantization(model, folder, quantization)
 
 
 def check_length(model: ModelConfig, requested: int | None) -> None:
+    """Raises StartupError if --max-model-len is more than the model allows."""
     allowed = model.spec.max_model_len
     if requested and requested > allowed:
         problem = f"--max-model-len is {requested}, but the model allows {allowed} tokens"

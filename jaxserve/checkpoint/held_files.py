@@ -1,4 +1,4 @@
-"""Keeps a checkpoint's weight files open, so that they can be read whatever becomes of their names."""
+"""Keeps a checkpoint's weight files open, so that they can still be read after they are renamed or removed."""
 
 import errno
 import os
@@ -11,19 +11,17 @@ from jaxserve.checkpoint.files import damaged
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import FileStamp
 
-_SPARE_DESCRIPTORS = 1024  # The usual soft limit, which the rest of the process should keep for itself.
+_RESERVED_DESCRIPTORS = 1024  # The usual soft limit, which the rest of the process should keep for itself.
 
 
 class WeightsChangedError(StartupError):
     """A file of weights was overwritten in place, so the model that the server started with is gone."""
 
     def __init__(self, path: Path) -> None:
-        problem = (
-            f"{path} was overwritten after the server had opened it, so its weights are no longer those of the start"
-        )
-        super().__init__(
-            problem, "start the server again; to update a running server's files, rename new ones over them"
-        )
+        problem = f"{path} was overwritten after the server had opened it"
+        problem += ", so its weights are no longer those of the start"
+        fix = "start the server again; to update a running server's files, rename new ones over them"
+        super().__init__(problem, fix)
 
 
 class HeldFiles:
@@ -56,12 +54,13 @@ _HELD: weakref.WeakSet[HeldFiles] = weakref.WeakSet()
 
 
 def count_held_files() -> int:
+    """Returns how many descriptors this process holds for weights."""
     return sum(len(files.descriptors) for files in list(_HELD) if files.close.alive)
 
 
 def hold(folder: Path, names: Sequence[str]) -> HeldFiles:
     """Opens these files of the folder, following symbolic links."""
-    _allow_descriptors(len(names) + _SPARE_DESCRIPTORS)
+    _raise_descriptor_limit(len(names) + _RESERVED_DESCRIPTORS)
     descriptors: list[int] = []
     for name in names:
         try:
@@ -73,7 +72,8 @@ def hold(folder: Path, names: Sequence[str]) -> HeldFiles:
                 problem = f"{folder} has {len(names)} files of weights to keep open, and the limit is {limit} in all"
                 raise StartupError(problem, "a higher ulimit -n") from None
             raise damaged(folder / name, error) from None
-    return HeldFiles(folder, list(map(_stamp, names, descriptors)), descriptors)
+    stamps = [_stamp(name, descriptor) for name, descriptor in zip(names, descriptors, strict=True)]
+    return HeldFiles(folder, stamps, descriptors)
 
 
 def _stamp(name: str, descriptor: int) -> FileStamp:
@@ -81,7 +81,7 @@ def _stamp(name: str, descriptor: int) -> FileStamp:
     return FileStamp(name, status.st_size, status.st_mtime_ns)
 
 
-def _allow_descriptors(count: int) -> None:
+def _raise_descriptor_limit(count: int) -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     if hard != resource.RLIM_INFINITY:
         count = min(count, hard)

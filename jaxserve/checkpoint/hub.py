@@ -28,54 +28,55 @@ TOKENIZER_FILES = (
     *TEMPLATE_FILES.values(),
 )
 
-# How long the Hub may stay silent, when a cached commit could serve in its place and when none could.
+# How long the Hub may send nothing before a download fails, with and without a cached commit to fall back to.
 SILENCE_WITH_FALLBACK_SECONDS = 20
 SILENCE_WITHOUT_FALLBACK_SECONDS = 50
 
-WeightFiles = Callable[[Path], list[str]]  # Names the files of weights, given a folder with the small files.
+WeightFiles = Callable[[Path], list[str]]  # Names the files of weights, download_dir a folder with the small files.
 
 
 @dataclass(frozen=True)
-class Source:
-    """A folder with a checkpoint's small files."""
+class CheckpointFolder:
+    """A folder that has a checkpoint's small files, and perhaps not yet its weights."""
 
     folder: Path
-    # Set while weights are missing. It returns the folder that has them, which is another if a cached commit steps in.
+    # Set while weights are missing. It returns the folder that has them, which differs if a cached commit is used.
     download_weights: Callable[[], Path] | None = None
 
 
 def locate(
     name: str, revision: str | None, cache: str | None, files: Sequence[str], weight_files: WeightFiles = lambda _: []
-) -> Source:
+) -> CheckpointFolder:
     """Downloads those of `files` that the repository has, and leaves the weights until the caller asks for them."""
     path = Path(os.path.expanduser(name))
     if path.is_dir():
         if revision:
             raise StartupError(f"--revision is for a Hugging Face id, but {name} is a folder", "leave it out")
-        return Source(path.absolute())
+        return CheckpointFolder(path.absolute())
     if path.exists():
         raise StartupError(f"{name} is a file", "the folder that holds config.json and the .safetensors files")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise StartupError(f"there is no folder {name}", "check the path, or give a Hugging Face id: owner/name")
-    return _Download(name, revision or "main", cache, files, weight_files).start()
+    return _HubDownload(name, revision or "main", cache, files, weight_files).start()
 
 
-class _Download:
-    """Decides which commit of a repository serves."""
+class _HubDownload:
+    """Downloads the newest commit of a repository, or else falls back to a cached one."""
 
     def __init__(
         self, name: str, revision: str, cache: str | None, files: Sequence[str], weight_files: WeightFiles
     ) -> None:
         cache = _choose_cache(cache)
-        # huggingface_hub reads its variables as it is imported. That takes a quarter of a second, too.
-        from jaxserve.checkpoint.hub_repository import Repository
+        # This import is late because huggingface_hub reads HF_HOME as it is imported, and takes a quarter of a second.
+        from jaxserve.checkpoint.hub_repository import HubRepository
 
-        self._repository = Repository(name, revision, cache)
+        self._repository = HubRepository(name, revision, cache)
         self._files = files
         self._weight_files = weight_files
-        self._fallback = next(filter(self._is_complete, self._repository.known_commits()), None)
+        complete_commits = filter(self._is_complete, self._repository.known_commits())
+        self._fallback = next(complete_commits, None)
 
-    def start(self) -> Source:
+    def start(self) -> CheckpointFolder:
         silence = SILENCE_WITH_FALLBACK_SECONDS if self._fallback else SILENCE_WITHOUT_FALLBACK_SECONDS
         try:
             commit = self._repository.download_newest(self._files, silence=silence, retry=not self._fallback)
@@ -84,8 +85,8 @@ class _Download:
         folder = self._repository.folder(commit)
         if self._repository.has_all(commit, self._weight_files(folder)):
             self._repository.remember(commit)
-            return Source(folder)
-        return Source(folder, lambda: self._download_weights(commit))
+            return CheckpointFolder(folder)
+        return CheckpointFolder(folder, lambda: self._download_weights(commit))
 
     def _download_weights(self, commit: str) -> Path:
         """With no fallback, only huggingface_hub's own timeouts apply: it may be waiting for another downloader."""
@@ -98,13 +99,13 @@ class _Download:
         self._repository.remember(commit)
         return folder
 
-    def _without_hub(self, failure: StartupError) -> Source:
+    def _without_hub(self, failure: StartupError) -> CheckpointFolder:
         """If only the small files are cached, they are still of use to a caller that never asks for the weights."""
         if not self._fallback:
             for commit in self._repository.known_commits():
                 if self._repository.has_all(commit, self._files):
-                    return Source(self._repository.folder(commit), lambda: self._fall_back(failure))
-        return Source(self._fall_back(failure))
+                    return CheckpointFolder(self._repository.folder(commit), lambda: self._fall_back(failure))
+        return CheckpointFolder(self._fall_back(failure))
 
     def _fall_back(self, failure: StartupError) -> Path:
         if not self._fallback:
@@ -120,16 +121,20 @@ class _Download:
         return False
 
 
-def _choose_cache(given: str | None) -> str | None:
-    """None leaves the choice to huggingface_hub, which for a user without a home would make a folder named "~"."""
+def _choose_cache(download_dir: str | None) -> str | None:
+    """Returns the cache folder, or None to leave the choice to huggingface_hub.
+
+    A user without a home gets a temporary folder, because huggingface_hub would make one named "~".
+    """
     if "HF_HOME" in os.environ or user_cache():
-        return given
+        return download_dir
     try:
         home = private_temporary_folder() / "huggingface"
     except OSError as error:
         raise StartupError(f"there is no home or temporary folder for downloads ({error})", "set HF_HOME") from None
     os.environ["HF_HOME"] = str(home)
-    if given := given or os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE"):
-        return given
+    cache = download_dir or os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE")
+    if cache:
+        return cache
     log.warning("this user has no home folder, so downloads go to %s; HF_HOME names another place", home)
     return str(home / "hub")

@@ -1,4 +1,4 @@
-"""One revision of a Hugging Face repository: its files on the Hub, and its commits in huggingface_hub's cache.
+"""Downloads one revision of a Hugging Face repository, and tracks its commits in huggingface_hub's cache.
 
 A file counts as absent only if the listing of its commit lacks it. A 404 proves nothing, since mirrors give one for
 files that they cannot fetch. huggingface_hub keeps each listing beside the files.
@@ -33,7 +33,9 @@ _REQUEST_TIMEOUT = 10
 _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR)
 
 
-class Repository:
+class HubRepository:
+    """One revision of a repository. A `silence` argument is how many seconds the Hub may send nothing."""
+
     def __init__(self, name: str, revision: str, cache: str | None) -> None:
         self._name = name
         self._revision = revision
@@ -44,7 +46,7 @@ class Repository:
         self._ref = self._root / "refs" / revision
         self._history = self._root / "jaxserve-history" / quote(revision, safe="")
         self._listings: dict[str, set[str]] = {}
-        self._last_heard = 0.0
+        self._last_progress_time = 0.0
 
     @property
     def offline(self) -> bool:
@@ -54,7 +56,7 @@ class Repository:
         return self._root / "snapshots" / commit
 
     def known_commits(self) -> list[str]:
-        """The commits that the revision has named on this machine, newest first."""
+        """Lists the commits that the revision has named on this machine, newest first."""
         if _COMMIT.fullmatch(self._revision):
             return [self._revision]
         commits = []
@@ -73,7 +75,7 @@ class Repository:
             _replace_text(self._ref, commit)
 
     def has_all(self, commit: str, files: Sequence[str]) -> bool:
-        """Whether each file is cached, or is known not to exist in this commit."""
+        """Returns whether each file is cached, or is known not to exist in this commit."""
         listing = self._listings.get(commit) or self._cached_listing(commit)
         if listing is None:
             return False
@@ -84,14 +86,17 @@ class Repository:
 
         def download() -> str:
             commit = self._newest_commit(files, retry=retry)
-            self._last_heard = time.monotonic()
+            self._last_progress_time = time.monotonic()
             _retry_while_busy(lambda: self._download(commit, files, show_progress=False))
             return commit
 
         return self._call_hub(download, silence)
 
     def download_weights(self, commit: str, files: Sequence[str], *, silence: float | None) -> None:
-        self._call_hub(lambda: _retry_while_busy(lambda: self._download(commit, files, show_progress=True)), silence)
+        def download() -> None:
+            _retry_while_busy(lambda: self._download(commit, files, show_progress=True))
+
+        self._call_hub(download, silence)
 
     def _newest_commit(self, files: Sequence[str], *, retry: bool) -> str:
         """Asks a file for its commit, because a mirror's record of the repository can be older than its files."""
@@ -100,16 +105,16 @@ class Repository:
         for file in files:
             url = huggingface_hub.hf_hub_url(self._name, file, revision=self._revision)
             try:
-                about = huggingface_hub.get_hf_file_metadata(url, timeout=_REQUEST_TIMEOUT, retry_on_errors=retry)
+                metadata = huggingface_hub.get_hf_file_metadata(url, timeout=_REQUEST_TIMEOUT, retry_on_errors=retry)
             except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
                 raise
             except errors.HfHubHTTPError as error:
                 if error.response.status_code == 404:
                     continue
                 raise
-            if not _COMMIT.fullmatch(about.commit_hash or ""):
+            if not _COMMIT.fullmatch(metadata.commit_hash or ""):
                 raise errors.FileMetadataError(f"{constants.ENDPOINT} does not answer as a Hugging Face Hub does")
-            return str(about.commit_hash)
+            return str(metadata.commit_hash)
         problem = f"{self._name} is neither a folder nor a model on Hugging Face that has {files[0]}"
         raise StartupError(problem, "check the spelling, and --revision")
 
@@ -137,7 +142,7 @@ class Repository:
         return {file.path for file in tree}
 
     def _progress_bar(self, *, show: bool) -> type[tqdm]:
-        """A class of progress bar that also notes when bytes last arrived."""
+        """Returns a class of progress bar that also notes when bytes last arrived."""
         repository = self
 
         class ProgressBar(tqdm):
@@ -147,7 +152,7 @@ class Repository:
 
             def update(self, n: float | None = 1) -> Any:
                 if n:
-                    repository._last_heard = time.monotonic()
+                    repository._last_progress_time = time.monotonic()
                 return super().update(n)
 
         return ProgressBar
@@ -162,14 +167,15 @@ class Repository:
             except Exception as error:  # The Hub's HTTP library, and so its errors, differ from version to version.
                 result.set_exception(self._explain(error))
 
-        self._last_heard = time.monotonic()
+        self._last_progress_time = time.monotonic()
         threading.Thread(target=run, daemon=True).start()
         while not futures.wait([result], timeout=0.5).done:
-            if silence and time.monotonic() - self._last_heard > silence:
+            if silence and time.monotonic() - self._last_progress_time > silence:
                 raise self._explain(TimeoutError(f"the Hub sent nothing for {silence:g} s"))
         return result.result()
 
     def _explain(self, error: Exception) -> StartupError:
+        """Turns any failure of a download into an error that says what to do."""
         name = self._name
         if isinstance(error, StartupError):
             return error
@@ -191,14 +197,14 @@ class Repository:
         else:
             cause = str(error.__cause__ or error).strip().partition("\n")[0].removesuffix(": None.")
             fix = "check the spelling and the network; for a private model, set HF_TOKEN"
-        for commit in self.known_commits()[:1]:
-            if os.path.isdir(self.folder(commit)) and self._cached_listing(commit) is None:
-                fix += f"; or, if you know that it is complete, give the folder {self.folder(commit)}"
+        commits = self.known_commits()
+        if commits and os.path.isdir(self.folder(commits[0])) and self._cached_listing(commits[0]) is None:
+            fix += f"; or, if you know that it is complete, give the folder {self.folder(commits[0])}"
         return StartupError(f"{name} could not be downloaded ({cause or type(error).__name__})", fix)
 
 
 class _ListingFailed(Exception):
-    pass
+    """A download claimed success, but the commit's files are not all there."""
 
 
 def _retry_while_busy(download: Callable[[], None]) -> None:

@@ -1,4 +1,7 @@
-"""Pads, fuses and places weights on a mesh, one device's shard at a time, so that no weight is ever whole anywhere."""
+"""Pads, fuses and places weights on a mesh, one device's shard at a time, so that no weight is ever whole anywhere.
+
+Every engine of a host must make the same reads in the same order, because `verified.py` takes a checksum of them.
+"""
 
 import math
 from collections.abc import Sequence
@@ -7,106 +10,138 @@ import jax
 import numpy as np
 from jax.sharding import Mesh
 
-from jaxserve.checkpoint.quantization.formats import Codes, index_name, read_codes
+from jaxserve.checkpoint.dummy import DummyTensors
+from jaxserve.checkpoint.quantization.detect import format_of
+from jaxserve.checkpoint.quantization.format import QuantizedModule
 from jaxserve.checkpoint.quantization.repack import repack
-from jaxserve.checkpoint.tensors import Dummy, Tensors
+from jaxserve.checkpoint.tensors import TensorSource
 from jaxserve.errors import StartupError
 from jaxserve.models.linear import ShardedLinear, ShardPart
 from jaxserve.models.model_config import ModelConfig
-from jaxserve.models.weight_format import QuantScheme
 from jaxserve.models.weights import Weight
 from jaxserve_sharding.mesh import sharding
 
-_NUMBERS_A_READ = 2**22  # A read is held twice for a moment, mapped and copied.
+_NUMBERS_PER_READ = 2**22  # Reads are small because each is held twice for a moment: mapped, and copied.
 
 
-class Loader:
-    def __init__(self, model: ModelConfig, tensors: Tensors, dtype: str) -> None:
-        self._tensors, self._dtype = tensors, dtype
-        self._shapes, self._schemes = model.linear_shapes(), model.weight_format.schemes
-        self._orders: dict[str, np.ndarray] = {}
-        # Of the last quantised matrix, by device: each of its fields is kept until it is placed.
-        self._repacked: tuple[ShardedLinear | None, dict[int, dict[str, np.ndarray]]] = None, {}
+class WeightLoader:
+    """Reads a model's weights from a checkpoint onto this host's devices."""
+
+    def __init__(self, model: ModelConfig, tensors: TensorSource, dtype: str) -> None:
+        self._model = model
+        self._tensors = tensors
+        self._dtype = dtype
+        self._shapes = model.linear_shapes()
+        self._schemes = model.weight_format.schemes
+        self._feature_orders: dict[str, np.ndarray] = {}  # By `ShardedLinear.ordered_by`.
+        # All fields of a quantised matrix are made at once. They wait here, by shard, until each is placed.
+        self._repacked_linear: ShardedLinear | None = None
+        self._repacked_shards: dict[int, dict[str, np.ndarray]] = {}
 
     def place(self, weight: Weight, mesh: Mesh) -> jax.Array:
-        own = {at: each for at, each in enumerate(mesh.devices.flat) if each.process_index == jax.process_index()}
-        # Waiting frees the host's copy before the next is made.
-        shards = [
-            jax.device_put(self._shard(weight, at, list(own)), each).block_until_ready() for at, each in own.items()
-        ]
+        devices = list(mesh.devices.flat)
+        local_indices = [index for index, device in enumerate(devices) if device.process_index == jax.process_index()]
+        shards = []
+        for index in local_indices:
+            shard = jax.device_put(self._make_shard(weight, index, local_indices), devices[index])
+            shards.append(shard.block_until_ready())  # Waiting frees the host's copy before the next one is made.
         return jax.make_array_from_single_device_arrays(weight.shape, sharding(mesh, *weight.axes), shards)
 
-    def feature_order(self, matrix: ShardedLinear | None) -> np.ndarray | None:
-        """Of its split side, if that is not the published one. Once the matrix is placed, this reads nothing."""
-        if not (matrix and (module := matrix.ordered_by)):
-            return None
-        if module not in self._orders:
-            self._orders[module] = np.argsort(self._groups(module, self._schemes[module]), kind="stable")
-        return self._orders[module]
+    def feature_order(self, linear: ShardedLinear | None) -> np.ndarray | None:
+        """Returns the order of a layer's split axis, or None if it is the checkpoint's.
 
-    def _shard(self, weight: Weight, index: int, local: list[int]) -> np.ndarray:
-        matrix, dtype = weight.linear, weight.dtype or self._dtype
+        Once the layer is placed, this reads nothing.
+        """
+        if linear is None or not linear.ordered_by:
+            return None
+        module = linear.ordered_by
+        if module not in self._feature_orders:
+            self._feature_orders[module] = np.argsort(self._column_groups(module), kind="stable")
+        return self._feature_orders[module]
+
+    def _make_shard(self, weight: Weight, index: int, local_indices: list[int]) -> np.ndarray:
+        linear = weight.linear
+        dtype = weight.dtype or self._dtype
         if weight.is_lora:
             return _aligned_zeros(weight.shard_shape, dtype)
         if weight.field in ("weight", "bias"):
-            order = self.feature_order(matrix)
-            if order is None:
+            feature_order = self.feature_order(linear)
+            if feature_order is None:
                 return _assemble(weight, weight.shards[index], self._tensors, dtype)
-            return _assemble_reordered(weight, weight.shards[index], self._tensors, dtype, order)
-        assert matrix and matrix.scheme
-        if isinstance(self._tensors, Dummy):
-            return self._tensors.quantised(weight.field, weight.shard_shape, dtype, matrix.shard_shape[1])
-        if self._repacked[0] is not matrix:
-            sources = {module: self._codes(module, matrix.scheme) for module in matrix.modules}
-            groups, order = self._groups(matrix.modules[0], matrix.scheme), self.feature_order(matrix)
-            self._repacked = matrix, {at: repack(matrix, matrix.shards[at], sources, groups, order) for at in local}
-        return self._repacked[1][index].pop(weight.field).astype(dtype, copy=False)
+            return _assemble_reordered(weight, weight.shards[index], self._tensors, dtype, feature_order)
 
-    def _codes(self, module: str, scheme: QuantScheme) -> Codes:
-        codes = read_codes(self._tensors, module, scheme, self._shapes[module])
-        if scheme.symmetric and codes.zeros is not None and (codes.zeros != 2 ** (scheme.bits - 1)).any():
-            problem = f"the checkpoint's settings say that it is symmetric, but the zero points of {module} are not"
+        assert linear and linear.scheme
+        if isinstance(self._tensors, DummyTensors):
+            return self._tensors.quantized_shard(weight.field, weight.shard_shape, dtype, linear.shard_shape[1])
+        if self._repacked_linear is not linear:
+            self._repacked_shards = self._repack(linear, local_indices)
+            self._repacked_linear = linear
+        return self._repacked_shards[index].pop(weight.field).astype(dtype, copy=False)
+
+    def _repack(self, linear: ShardedLinear, indices: list[int]) -> dict[int, dict[str, np.ndarray]]:
+        modules = {name: self._read_quantized(name) for name in linear.modules}
+        column_groups = self._column_groups(linear.modules[0])
+        feature_order = self.feature_order(linear)
+        return {index: repack(linear, linear.shards[index], modules, column_groups, feature_order) for index in indices}
+
+    def _read_quantized(self, name: str) -> QuantizedModule:
+        scheme = self._schemes[name]
+        module = format_of(self._model).read_module(self._tensors, name, scheme, self._shapes[name])
+        middle_code = 2 ** (scheme.bits - 1)
+        if scheme.symmetric and module.zeros is not None and (module.zeros != middle_code).any():
+            problem = f"the checkpoint's settings say that it is symmetric, but the zero points of {name} are not"
             raise StartupError(problem, 'set "sym": false in them, and check that "checkpoint_format" is right')
-        return codes
+        return module
 
-    def _groups(self, module: str, scheme: QuantScheme) -> np.ndarray:
-        if scheme.act_order_id and not isinstance(self._tensors, Dummy):
-            return self._tensors.read(index_name(module, scheme), ())
-        inputs = self._shapes[module][1]
-        return np.arange(inputs) // (scheme.group_size or inputs)
+    def _column_groups(self, module: str) -> np.ndarray:
+        """Returns the quantisation group of each of a module's columns."""
+        scheme = self._schemes[module]
+        if scheme.act_order_id and not isinstance(self._tensors, DummyTensors):
+            return self._tensors.read(f"{module}.{format_of(self._model).group_index}", ())
+        _, in_features = self._shapes[module]
+        return np.arange(in_features) // (scheme.group_size or in_features)
+
+
+def _assemble(weight: Weight, parts: Sequence[ShardPart], tensors: TensorSource, dtype: str) -> np.ndarray:
+    """Reads the parts of a shard that is not quantised, a few rows at a time. Its padding stays zero."""
+    shard = _aligned_zeros(weight.shard_shape, dtype)
+    rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shape[1:]), 1)
+    start_in_shard = 0
+    for name, span, offset in parts:
+        place = slice(start_in_shard, start_in_shard + span.stop - span.start)
+        start_in_shard += span.size
+        if span.stop == span.start:
+            continue
+        if weight.axis == 0:
+            destination = shard[place]
+            first_row = offset + span.start
+            columns = []
+        else:
+            destination = shard[:, place]
+            first_row = 0
+            columns = [slice(span.start, span.stop)]
+        for start in range(0, len(destination), rows_per_read):
+            stop = min(start + rows_per_read, len(destination))
+            destination[start:stop] = tensors.read(name, (slice(first_row + start, first_row + stop), *columns))
+    return shard
 
 
 def _assemble_reordered(
-    weight: Weight, parts: Sequence[ShardPart], tensors: Tensors, dtype: str, order: np.ndarray
+    weight: Weight, parts: Sequence[ShardPart], tensors: TensorSource, dtype: str, feature_order: np.ndarray
 ) -> np.ndarray:
     """This is for a plain gate or up projection beside a down projection with act-order. It reads tensors whole."""
     shard = _aligned_zeros(weight.shard_shape, dtype)
     start = 0
     for name, span, offset in parts:
-        rows = offset + order[span.start : span.stop]
+        rows = offset + feature_order[span.start : span.stop]
         shard[start : start + len(rows)] = tensors.read(name, ())[rows]
         start += span.size
     return shard
 
 
-def _assemble(weight: Weight, parts: Sequence[ShardPart], tensors: Tensors, dtype: str) -> np.ndarray:
-    shard, offset = _aligned_zeros(weight.shard_shape, dtype), 0
-    step = max(_NUMBERS_A_READ // math.prod(weight.shape[1:]), 1)
-    for name, span, first_row in parts:
-        count = span.stop - span.start
-        if weight.axis == 0:
-            into, first, columns = shard[offset : offset + count], first_row + span.start, []
-        else:
-            into, first, columns = shard[:, offset : offset + count], 0, [slice(span.start, span.stop)]
-        for row in range(0, len(into) if count else 0, step):
-            rows = into[row : row + step]
-            rows[:] = tensors.read(name, (slice(first + row, first + row + len(rows)), *columns))
-        offset += span.size
-    return shard
-
-
 def _aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """A CPU device adopts a buffer that starts on a multiple of 64, and copies any other."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + 64, np.uint8)
-    return raw[-raw.ctypes.data % 64 :][:size].view(dtype).reshape(shape)
+    """Returns zeros that start on a multiple of 64 bytes. A CPU device adopts such a buffer, and copies any other."""
+    num_bytes = math.prod(shape) * np.dtype(dtype).itemsize
+    buffer = np.zeros(num_bytes + 64, np.uint8)
+    start = -buffer.ctypes.data % 64
+    return buffer[start : start + num_bytes].view(dtype).reshape(shape)

@@ -1,54 +1,61 @@
-"""Opens a folder's weights, whichever form they are in."""
+"""Opens a folder's weights, whether they are safetensors or converted, and checks them against the model."""
 
 import logging
 from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jaxserve.checkpoint.held_files import HeldFiles
-from jaxserve.checkpoint.orbax.reader import OCDBT_MANIFEST, Converted, OrbaxArrays, is_converted
-from jaxserve.checkpoint.quantization.formats import stored_tensors
-from jaxserve.checkpoint.quantization.survey import settle_schemes
-from jaxserve.checkpoint.tensors import DTYPES, Expected, Safetensors, Tensors, check_headers, hold_safetensors
+from jaxserve.checkpoint.orbax.reader import OCDBT_MANIFEST, ConvertedReader, OrbaxArrays, is_converted
+from jaxserve.checkpoint.quantization.detect import format_of, is_unused_tensor
+from jaxserve.checkpoint.quantization.format import expected_group_index
+from jaxserve.checkpoint.quantization.reconcile import reconcile_schemes
+from jaxserve.checkpoint.safetensors_reader import SafetensorsReader, hold_safetensors
+from jaxserve.checkpoint.tensors import DTYPES, CheckpointReader, ExpectedTensor, TensorSource, check_headers
 from jaxserve.checkpoint.tied_head import untie_stored_head
 from jaxserve.errors import StartupError
 from jaxserve.models.model_config import ModelConfig
 
 log = logging.getLogger("jaxserve")
 
-Stored = Safetensors | Converted
 
-# An index that changes no order is not read, and activations are scaled token by token, which needs no stored scale.
-_UNUSED_QUANTIZATION_TENSORS = ("g_idx", "weight_shape", "input_scale", "input_zero_point")
-
-
-def open_tensors(folder: Path) -> Stored:
-    return Converted(folder) if is_converted(folder) else Safetensors(hold_safetensors(folder))
+def open_tensors(folder: Path) -> CheckpointReader:
+    if is_converted(folder):
+        return ConvertedReader(folder)
+    return SafetensorsReader(hold_safetensors(folder))
 
 
-def reopen_tensors(files: HeldFiles) -> Tensors:
+def reopen_tensors(files: HeldFiles) -> TensorSource:
     """Takes the files that `open_tensors` opened, perhaps in another process, and does not look at their folder."""
-    return OrbaxArrays(files) if OCDBT_MANIFEST in files.descriptors else Safetensors(files)
+    if OCDBT_MANIFEST in files.descriptors:
+        return OrbaxArrays(files)
+    return SafetensorsReader(files)
 
 
-def expected_tensors(model: ModelConfig, tensors: Stored) -> dict[str, Expected]:
-    expected = {name: Expected(shape) for name, shape in model.checkpoint_shapes().items()}
+def expected_tensors(model: ModelConfig, tensors: CheckpointReader) -> dict[str, ExpectedTensor]:
+    """Lists every tensor that loading the model reads."""
+    expected = {name: ExpectedTensor(shape) for name, shape in model.checkpoint_shapes().items()}
     shapes = model.linear_shapes()
     for module, scheme in model.weight_format.schemes.items():
+        quant_format = format_of(model)
         del expected[f"{module}.weight"]
-        expected |= stored_tensors(module, scheme, shapes[module], tensors.headers)
+        for name, tensor in quant_format.expected_tensors(module, scheme, shapes[module], tensors.headers).items():
+            expected[f"{module}.{name}"] = tensor
+        if scheme.act_order_id:
+            _, in_features = shapes[module]
+            expected[f"{module}.{quant_format.group_index}"] = expected_group_index(in_features)
     return expected
 
 
-def open_checked_tensors(folder: Path, model: ModelConfig) -> tuple[Stored, ModelConfig]:
+def open_checked_tensors(folder: Path, model: ModelConfig) -> tuple[CheckpointReader, ModelConfig]:
     """Checks the tensors against the model, and returns the model as they show it to be."""
     tensors = open_tensors(folder)
     model = untie_stored_head(model, tensors, folder)
-    model = settle_schemes(model, tensors, folder)
+    model = reconcile_schemes(model, tensors, folder)
     expected = expected_tensors(model, tensors)
     check_headers(folder, tensors.headers, expected)
     unused = [name for name in tensors.headers if name not in expected and not _is_ignored(name, model)]
     if model.weight_format.schemes:
-        unused = [name for name in unused if not _is_blank(name, model, tensors, folder)]
+        unused = [name for name in unused if not _is_zero_placeholder(name, model, tensors, folder)]
     if unused:
         log.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), unused[0])
     return tensors, model
@@ -57,19 +64,20 @@ def open_checked_tensors(folder: Path, model: ModelConfig) -> tuple[Stored, Mode
 def _is_ignored(name: str, model: ModelConfig) -> bool:
     if name == f"{model.spec.head_module}.weight":  # A checkpoint with a tied head often stores the embedding twice.
         return True
-    if name.endswith(_UNUSED_QUANTIZATION_TENSORS):
+    if is_unused_tensor(name):
         return True
     return any(fnmatchcase(name, pattern) for pattern in model.spec.ignored_tensors)
 
 
-def _is_blank(name: str, model: ModelConfig, tensors: Stored, folder: Path) -> bool:
-    """Older GPTQ files have a bias of zeros for every matrix, and older symmetric ones their zero points."""
+def _is_zero_placeholder(name: str, model: ModelConfig, tensors: CheckpointReader, folder: Path) -> bool:
+    """Older GPTQ files have a bias of zeros for every module, and older symmetric files have zero points of 0.
+
+    If such a tensor is not zero, the quantisation tool would apply it and transformers would not, so that is an error.
+    """
     if not name.endswith((".bias", "weight_zero_point")) or tensors.headers[name].dtype not in DTYPES:
         return False
-    blank = not tensors.read(name, ()).any()
-    if (
-        not blank and model.weight_format.quantization != "int8"
-    ):  # Its tool would apply it, where transformers does not.
+    is_zero = not tensors.read(name, ()).any()
+    if not is_zero and model.weight_format.quantization != "int8":
         problem = f"{folder} has a {name} that is not zero, but its config.json declares no such thing"
         raise StartupError(problem, "the config.json that came with these weights")
-    return blank
+    return is_zero

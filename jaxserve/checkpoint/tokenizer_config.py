@@ -1,4 +1,4 @@
-"""Reads what stands beside a tokenizer: its special tokens, its options and its chat template."""
+"""Reads the files that accompany a tokenizer: its special tokens, its options and its chat template."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -18,7 +18,7 @@ class AddedToken(msgspec.Struct):
     single_word: bool = False
     lstrip: bool = False
     rstrip: bool = False
-    normalized: bool | None = None  # None means that it is, unless it is special.
+    normalized: bool | None = None  # None means true, unless the token is special.
 
 
 class _NamedTemplate(msgspec.Struct):
@@ -26,7 +26,7 @@ class _NamedTemplate(msgspec.Struct):
     template: str
 
 
-class _ConfigFile(msgspec.Struct):
+class _TokenizerConfigFile(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
     added_tokens_decoder: dict[int, AddedToken] | None = None
     add_bos_token: bool | None = True
@@ -37,6 +37,8 @@ class _ConfigFile(msgspec.Struct):
 
 @dataclass(frozen=True)
 class TokenizerConfig:
+    """The contents of tokenizer_config.json and of the older files that it replaces, merged."""
+
     named_tokens: dict[str, str]  # By their role, such as eos_token, under which templates know them.
     special_tokens: list[str]  # Those, and the special tokens that have no role.
     added_tokens: dict[int, AddedToken]
@@ -51,7 +53,7 @@ class TokenizerConfig:
 
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     """As in transformers, special_tokens_map.json and added_tokens.json win unless there is an added_tokens_decoder."""
-    config = read_json(folder / "tokenizer_config.json", _ConfigFile, optional=True)
+    config = read_json(folder / "tokenizer_config.json", _TokenizerConfigFile, optional=True)
     in_config = read_json(folder / "tokenizer_config.json", dict[str, Any], optional=True)
     in_map = read_json(folder / "special_tokens_map.json", dict[str, Any], optional=True)
     added_tokens = config.added_tokens_decoder
@@ -77,24 +79,28 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
 
 
 def _named_tokens(settings: dict[str, Any]) -> dict[str, str]:
-    if isinstance(extra := settings.get("extra_special_tokens"), dict):
+    extra = settings.get("extra_special_tokens")
+    if isinstance(extra, dict):
         settings = settings | extra
-    spellings = {role: _spelling(token) for role, token in settings.items() if role.endswith("_token")}
-    return {role: text for role, text in spellings.items() if text}
+    texts = {role: _token_text(token) for role, token in settings.items() if role.endswith("_token")}
+    return {role: text for role, text in texts.items() if text}
 
 
 def _listed_tokens(settings: dict[str, Any]) -> list[str]:
-    lists = [settings[name] for name in _TOKEN_LISTS if isinstance(settings.get(name), list)]
-    return [text for tokens in lists for text in map(_spelling, tokens) if text]
+    texts: list[str] = []
+    for name in _TOKEN_LISTS:
+        if isinstance(settings.get(name), list):
+            texts += map(_token_text, settings[name])
+    return [text for text in texts if text]
 
 
-def _spelling(token: Any) -> str:
-    """A token is stored as its text, or as an object with that text. Anything else, such as add_bos_token, is none."""
+def _token_text(token: Any) -> str:
+    """A token is stored as its text, or as an object with that text. Anything else, such as add_bos_token, gives ""."""
     text = token.get("content") if isinstance(token, dict) else token
     return text if isinstance(text, str) else ""
 
 
-def _read_templates(folder: Path, config: _ConfigFile) -> dict[str, str]:
+def _read_templates(folder: Path, config: _TokenizerConfigFile) -> dict[str, str]:
     templates = {}
     if isinstance(config.chat_template, list):
         templates = {named.name: named.template for named in config.chat_template}

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from jaxserve.checkpoint.configs import read_model_config
-from jaxserve.checkpoint.loader import Loader
+from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.open import open_tensors
 from jaxserve.models.weights import bytes_per_device
 from jaxserve_sharding.mesh import make_mesh
@@ -27,7 +27,7 @@ def test_each_device_holds_its_share_and_the_plan_knows_it_to_the_byte(devices):
     mesh, listed = make_mesh(jax.devices()[:devices]), MODEL.weights(MODEL.single_stage(devices))
     held = dict.fromkeys(mesh.devices.flat, 0)
     for weight in listed.values():
-        for shard in Loader(MODEL, open_tensors(FOLDER), "bfloat16").place(weight, mesh).addressable_shards:
+        for shard in WeightLoader(MODEL, open_tensors(FOLDER), "bfloat16").place(weight, mesh).addressable_shards:
             held[shard.device] += shard.data.nbytes
     assert set(held.values()) == {bytes_per_device(listed, "bfloat16")}
     on_disk = sum(path.stat().st_size for path in FOLDER.glob("*.safetensors"))
@@ -44,7 +44,7 @@ def peak_while_loading(folder, devices):
     jax.config.update("jax_num_cpu_devices", devices)
     model = read_model_config(folder)
     mesh, listed = make_mesh(jax.devices()), model.weights(model.single_stage(devices))
-    loader = Loader(model, open_tensors(folder), "float16")
+    loader = WeightLoader(model, open_tensors(folder), "float16")
     loader.place(listed["final_norm"], mesh)
     before = resident("VmRSS")
     weights = [loader.place(weight, mesh) for weight in listed.values()]

@@ -13,68 +13,76 @@ import numpy as np
 
 from jaxserve.checkpoint.files import read_json
 from jaxserve.checkpoint.held_files import HeldFiles, hold
-from jaxserve.checkpoint.tensors import Header
+from jaxserve.checkpoint.tensors import TensorHeader
 from jaxserve.errors import StartupError
 
 FORMAT = 1
-MANIFEST, WEIGHTS = "jaxserve.json", "weights"
+MANIFEST = "jaxserve.json"
+WEIGHTS = "weights"
 OCDBT_MANIFEST = f"{WEIGHTS}/manifest.ocdbt"
 
-_AGAIN = "run jaxserve convert again, or copy the whole folder again"
+_CONVERT_AGAIN = "run jaxserve convert again, or copy the whole folder again"
 _CACHE_BYTES = 2**27  # Consecutive reads, and the shards of neighbouring devices, share chunks.
 
 
-class Entry(msgspec.Struct):
+class ManifestEntry(msgspec.Struct):
+    """What the manifest says of one tensor."""
+
     dtype: str  # As safetensors spells it.
     shape: tuple[int, ...]
-    digest: str  # As `Safetensors.digest` gave it, so that one host may read either form.
+    digest: str  # As `SafetensorsReader.digest` gave it, so that the hosts of one server may mix both forms.
 
 
-class _Version(msgspec.Struct):
+class _ManifestVersion(msgspec.Struct):
     format: int
 
 
-class Manifest(_Version):
-    """It is written first with its version alone, and again when all else is on the disk."""
+class Manifest(_ManifestVersion):
+    """The contents of jaxserve.json. It is written first with only its version, and again once all else is on disk."""
 
-    tensors: dict[str, Entry] = {}
-    files: dict[str, int | None] = {}  # With its size, unless it is one that a user may edit, such as the template.
+    tensors: dict[str, ManifestEntry] = {}
+    files: dict[str, int | None] = {}  # Each file's size, or None for one that a user may edit, such as the template.
 
 
 def is_converted(folder: Path) -> bool:
     if (folder / MANIFEST).exists():
         return True
     if (folder / WEIGHTS / "_METADATA").exists() and not any(folder.glob("*.safetensors")):
-        raise StartupError(f"{folder} is half-written: it has Orbax weights, but no {MANIFEST}", _AGAIN)
+        raise StartupError(f"{folder} is half-written: it has Orbax weights, but no {MANIFEST}", _CONVERT_AGAIN)
     return False
 
 
 def read_manifest(folder: Path) -> Manifest:
-    """Refuses a folder that is newer than this code, or is not whole."""
-    if (version := read_json(folder / MANIFEST, _Version).format) != FORMAT:
+    """Reads the manifest, and refuses a folder that is incomplete or is in another format."""
+    version = read_json(folder / MANIFEST, _ManifestVersion).format
+    if version != FORMAT:
         kind = "newer" if version > FORMAT else "unknown"
         problem = f"{folder} is in the {kind} checkpoint format {version}, and this jaxserve reads format {FORMAT}"
         raise StartupError(problem, "upgrade jaxserve, or convert the model again with this one")
     manifest = read_json(folder / MANIFEST, Manifest)
     if not manifest.files:
-        raise StartupError(f"{folder} is half-written: jaxserve convert has not finished it", _AGAIN)
-    for name, size in manifest.files.items():
+        raise StartupError(f"{folder} is half-written: jaxserve convert has not finished it", _CONVERT_AGAIN)
+    for name, expected_size in manifest.files.items():
         path = folder / name
-        found = path.stat().st_size if path.is_file() else None
-        if found is None or size not in (None, found):
-            state = "is missing" if found is None else f"has {found} of its {size} bytes"
-            raise StartupError(f"{folder} is half-written: {name} {state}", _AGAIN)
+        if not path.is_file():
+            raise StartupError(f"{folder} is half-written: {name} is missing", _CONVERT_AGAIN)
+        size = path.stat().st_size
+        if expected_size is not None and size != expected_size:
+            problem = f"{folder} is half-written: {name} has {size} of its {expected_size} bytes"
+            raise StartupError(problem, _CONVERT_AGAIN)
     return manifest
 
 
-class Converted:
-    """Opening reads the manifest alone."""
+class ConvertedReader:
+    """Reads tensors from a converted checkpoint. Creating it reads only the manifest."""
 
     def __init__(self, folder: Path) -> None:
         manifest = read_manifest(folder)
         self.files = hold(folder, [name for name in manifest.files if name.startswith(f"{WEIGHTS}/")])
         self._entries = manifest.tensors
-        self.headers = {name: Header(folder / WEIGHTS, each.dtype, each.shape) for name, each in self._entries.items()}
+        self.headers = {
+            name: TensorHeader(folder / WEIGHTS, entry.dtype, entry.shape) for name, entry in self._entries.items()
+        }
         self._arrays = OrbaxArrays(self.files)
 
     def digest(self, name: str) -> str:
@@ -89,25 +97,24 @@ class OrbaxArrays:
 
     def __init__(self, files: HeldFiles) -> None:
         self._files = files
-        self._opened: dict[str, Any] = {}
+        self._arrays_by_name: dict[str, Any] = {}
 
     def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
         try:
             return np.asarray(self._open(name)[index].read().result())
         except ValueError as error:
             cause = f"{name}: {str(error).partition(' [')[0][:200]}"
-            raise StartupError(f"{self._files.folder / WEIGHTS} is damaged ({cause})", _AGAIN) from None
+            raise StartupError(f"{self._files.folder / WEIGHTS} is damaged ({cause})", _CONVERT_AGAIN) from None
 
     def _open(self, name: str) -> Any:
         import tensorstore
 
-        if name not in self._opened:
+        if name not in self._arrays_by_name:
             spec = {"driver": "zarr3", "recheck_cached_data": False}
             spec["fill_missing_data_reads"] = False  # A chunk that is lost must not read as zeros.
-            self._opened[name] = tensorstore.open(
-                spec, read=True, kvstore=self._store / f"{name}/", context=self._context
-            ).result()
-        return self._opened[name]
+            opening = tensorstore.open(spec, read=True, kvstore=self._store / f"{name}/", context=self._context)
+            self._arrays_by_name[name] = opening.result()
+        return self._arrays_by_name[name]
 
     @functools.cached_property
     def _store(self) -> Any:

@@ -1,113 +1,65 @@
-"""Reads what GPTQ, AWQ, compressed-tensors and AutoFP8 write of their settings into a scheme for each matrix."""
+"""Finds a checkpoint's quantisation format from its settings, and with that the scheme of each linear module."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Any, NamedTuple
 
 import msgspec
 
 from jaxserve.checkpoint.files import read_json
+from jaxserve.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, int8
+from jaxserve.checkpoint.quantization.format import QuantFormat, UnsupportedQuantization
+from jaxserve.checkpoint.tensors import TensorHeader
 from jaxserve.errors import StartupError
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import QuantScheme
 
-T = TypeVar("T")
+# The formats that a checkpoint can be stored in. int8 is not among them, since it is made at load time.
+_STORED_FORMATS = (gptq.FORMAT, awq.FORMAT, compressed_tensors.FORMAT, fp8.FORMAT)
+_STORED_FORMATS_BY_NAME = {quant_format.name: quant_format for quant_format in _STORED_FORMATS}
 
 _SUPPORTED = "a checkpoint in GPTQ (4 or 8 bits), AWQ, or compressed-tensors' W8A16, W8A8, W4A16 or FP8"
 
-SchemeOf = Callable[[str], QuantScheme | None]
-GroupSize = Annotated[int, msgspec.Meta(ge=-1)]
 
+class _QuantizationSections(msgspec.Struct):
+    """The places in config.json where the settings can be."""
 
-class _Unsupported(Exception):
-    pass
-
-
-class _Whole(msgspec.Struct):
     quantization_config: dict[str, Any] | None = None
     compression_config: dict[str, Any] | None = None
 
 
-class _Gptq(msgspec.Struct):
-    bits: int
-    group_size: GroupSize = 128
-    desc_act: bool = False
-    sym: bool = True
-    checkpoint_format: str | None = None
-    format: str | None = None
-    is_marlin_format: bool = False
-    pack_dtype: str = "int32"
-    lm_head: bool = False
-    rotation: str | None = None
-    modules_in_block_to_quantize: list[list[str]] | None = None
-    dynamic: dict[str, dict[str, Any] | bool | None] | None = None
+class _StoredSettings(NamedTuple):
+    path: Path  # The file that errors name.
+    method: str | None  # None means that the checkpoint is not quantised.
+    values: dict[str, Any]
 
 
-class _Awq(msgspec.Struct):
-    bits: int | None = None
-    w_bit: int | None = None
-    group_size: GroupSize | None = None
-    q_group_size: GroupSize = 128
-    zero_point: bool = True
-    version: str = "gemm"
-    format: str | None = None
-    backend: str | None = None
-    modules_to_not_convert: list[str] | None = None
+def with_quantization(model: ModelConfig, folder: Path, requested: str | None) -> ModelConfig:
+    """Returns the model, quantised as the checkpoint's settings say. `requested` is --quantization.
 
-
-class _Arguments(msgspec.Struct):
-    num_bits: int = 8
-    type: str = "int"
-    symmetric: bool = True
-    group_size: GroupSize | None = None
-    strategy: str | None = None
-    actorder: str | bool | None = None
-
-
-class _Group(msgspec.Struct):
-    targets: list[str]
-    weights: _Arguments | None = None
-    input_activations: _Arguments | None = None
-    output_activations: _Arguments | None = None
-    format: str | None = None
-
-
-class _Compressed(msgspec.Struct):
-    config_groups: dict[str, _Group] = {}
-    format: str = ""
-    ignore: list[str] | None = None
-    kv_cache_scheme: Any = None
-    sparsity_config: dict[str, Any] | None = None
-    transform_config: dict[str, Any] | None = None
-
-
-class _Fp8(msgspec.Struct):
-    ignored_layers: list[str] | None = None
-    weight_block_size: Any = None
-
-
-def with_quantization(model: ModelConfig, folder: Path, asked: str | None) -> ModelConfig:
-    """As the settings describe it. `settle` corrects that by the tensors, once they are there."""
-    path, method, settings = _find(folder)
-    head = model.spec.head_module
-    if asked and asked != (method or "int8"):
-        has = f"is quantised with {method}" if method else "is not quantised"
-        fix = "leave it out, and it is detected" if method else "-q int8, which quantises as it loads"
-        raise StartupError(f"--quantization is {asked}, but {folder} {has}", fix)
+    This reads no tensors. Once they are there, `reconcile_schemes` corrects the result by them.
+    """
+    path, method, settings = _find_settings(folder)
+    if method and requested and requested != method:
+        problem = f"--quantization is {requested}, but {folder} is quantised with {method}"
+        raise StartupError(problem, "leave it out, and it is detected")
     if not method:
-        layers = [name for name in model.linear_shapes() if asked and name != head]
-        return with_schemes(model, asked, dict.fromkeys(layers, QuantScheme("float", 8)))
+        if not requested:
+            return with_schemes(model, None, {})
+        if requested != int8.FORMAT.name:
+            problem = f"--quantization is {requested}, but {folder} is not quantised"
+            raise StartupError(problem, "-q int8, which quantises as it loads")
+        return _with_format(model, int8.FORMAT, settings)
+
     try:
-        if method not in _READERS:
-            raise _Unsupported(f"{method} quantisation")
-        scheme_of = _READERS[method](settings, head)
-        schemes = {name: scheme for name in model.linear_shapes() if (scheme := scheme_of(name))}
-    except _Unsupported as what:
-        raise StartupError(f"{path} asks for {what}, which is not supported", _SUPPORTED) from None
+        if method not in _STORED_FORMATS_BY_NAME:
+            raise UnsupportedQuantization(f"{method} quantisation")
+        return _with_format(model, _STORED_FORMATS_BY_NAME[method], settings)
+    except UnsupportedQuantization as feature:
+        raise StartupError(f"{path} asks for {feature}, which is not supported", _SUPPORTED) from None
     except (msgspec.ValidationError, re.error) as error:
         raise StartupError(f"the quantisation in {path} is not as expected: {error}", "correct it") from None
-    return with_schemes(model, method, schemes)
 
 
 def with_schemes(model: ModelConfig, method: str | None, schemes: dict[str, QuantScheme]) -> ModelConfig:
@@ -115,132 +67,68 @@ def with_schemes(model: ModelConfig, method: str | None, schemes: dict[str, Quan
     return ModelConfig(model.spec, weight_format)
 
 
-def _find(folder: Path) -> tuple[Path, str | None, dict[str, Any]]:
-    """The tool's own file gives what config.json leaves out: transformers drops keys that it does not know."""
-    path, usual = folder / "config.json", "unnamed"
-    whole = read_json(path, _Whole)
-    settings = whole.quantization_config or whole.compression_config or {}
-    if isinstance(inner := settings.get("quantization_config"), dict):  # As early compressed-tensors nested it.
-        settings = settings | inner
-    for name, writer in (("quantize_config.json", "gptq"), ("quant_config.json", "awq")):
-        own = read_json(folder / name, dict[str, Any], optional=True)
-        if own and str(settings.get("quant_method", writer)).lower() == writer:
-            for key in ("bits", "checkpoint_format"):
-                if None not in (values := (settings.get(key), own.get(key))) and values[0] != values[1]:
-                    problem = f"{key} is {values[0]} in {folder / 'config.json'}, but {values[1]} in {name}"
-                    raise StartupError(problem, "correct the one that is wrong")
-            path, usual = path if settings else folder / name, writer
-            settings = own | {key: value for key, value in settings.items() if value is not None}
-    method = str(settings.get("quant_method") or usual).lower().replace("compressed_tensors", "compressed-tensors")
-    return path, method if settings else None, settings
+def format_of(model: ModelConfig) -> QuantFormat:
+    """Returns the format of a model that is quantised."""
+    method = model.weight_format.quantization
+    assert method
+    return int8.FORMAT if method == int8.FORMAT.name else _STORED_FORMATS_BY_NAME[method]
 
 
-def _parsed(settings: dict[str, Any], kind: type[T]) -> T:
-    return msgspec.convert({name: value for name, value in settings.items() if value is not None}, kind)
+def has_quantized_tensors(module: str, headers: Mapping[str, TensorHeader]) -> bool:
+    """Returns whether the module is stored in any quantised format, whatever the settings say."""
+    for quant_format in _STORED_FORMATS:
+        if any(f"{module}.{name}" in headers for name in quant_format.marker_tensors):
+            return True
+    return False
 
 
-def _gptq(settings: dict[str, Any], head: str) -> SchemeOf:
-    def scheme_of(name: str) -> QuantScheme | None:
-        given = _parsed(settings, _Gptq)
-        listed = [each for row in given.modules_in_block_to_quantize or () for each in row]
-        if not given.lm_head if name == head else listed and not name.endswith(tuple(listed)):
-            return None
-        for pattern, changes in (given.dynamic or {}).items():  # The first that matches counts.
-            if re.match(pattern.removeprefix("+:").removeprefix("-:"), name):
-                if pattern.startswith("-:") or changes is False:
-                    return None
-                given = _parsed(settings | (changes if isinstance(changes, dict) else {}), _Gptq)
-                break
-        layout = "marlin" if given.is_marlin_format else given.checkpoint_format or given.format or "gptq"
-        if layout not in ("gptq", "gptq_v2") or given.pack_dtype != "int32" or given.rotation:
-            raise _Unsupported(
-                f"GPTQ in the format {layout}, in {given.pack_dtype}" + ", rotated" * bool(given.rotation)
-            )
-        if given.bits not in (4, 8):
-            raise _Unsupported(f"GPTQ with {given.bits} bits")
-        group = max(given.group_size, 0)
-        return QuantScheme(
-            "gptq" if layout == "gptq" else "gptq_v2",
-            given.bits,
-            group,
-            given.sym,
-            act_order_id=int(given.desc_act and group > 0),
-        )
-
-    return scheme_of
+def is_unused_tensor(name: str) -> bool:
+    """Returns whether this is a tensor that a quantisation tool writes, and that may be left unread."""
+    return any(name.endswith(quant_format.unused_tensors) for quant_format in _STORED_FORMATS)
 
 
-def _awq(settings: dict[str, Any], head: str) -> SchemeOf:
-    given = _parsed(settings, _Awq)
-    layout = "llm-awq" if given.backend == "llm-awq" else (given.format or given.version).lower()
-    if (bits := given.bits or given.w_bit or 4) != 4 or layout != "gemm":
-        raise _Unsupported(f"AWQ with {bits} bits in the layout {layout}")
-    scheme = QuantScheme("awq", 4, max(given.group_size or given.q_group_size, 0), symmetric=False)
-    if not given.zero_point:
-        raise _Unsupported("AWQ without zero points")
-    skipped = [head, *(given.modules_to_not_convert or ())]
-    return lambda name: None if any(each in name for each in skipped) else scheme
+def _with_format(model: ModelConfig, quant_format: QuantFormat, settings: dict[str, Any]) -> ModelConfig:
+    scheme_of = quant_format.read_settings(settings, model.spec.head_module)
+    schemes = {}
+    for module in model.linear_shapes():
+        if scheme := scheme_of(module):
+            schemes[module] = scheme
+    return with_schemes(model, quant_format.name, schemes)
 
 
-def _compressed(settings: dict[str, Any], head: str) -> SchemeOf:
-    given = _parsed(settings, _Compressed)
-    sparse = (given.sparsity_config or {}).get("format", "dense") != "dense"
-    for what, present in (
-        ("a quantised KV cache", given.kv_cache_scheme),
-        ("transforms", given.transform_config),
-        ("sparse storage", sparse),
-    ):
-        if present:
-            raise _Unsupported(what)
+def _find_settings(folder: Path) -> _StoredSettings:
+    """A tool's own file adds what config.json leaves out, because transformers drops keys that it does not know."""
+    path = folder / "config.json"
+    sections = read_json(path, _QuantizationSections)
+    settings = sections.quantization_config or sections.compression_config or {}
+    nested = settings.get("quantization_config")
+    if isinstance(nested, dict):  # Early versions of compressed-tensors wrote this.
+        settings = settings | nested
 
-    def matches(target: str, name: str) -> bool:
-        return bool(re.match(target[3:], name)) if target.startswith("re:") else target in (name, "Linear")
+    default_method = "unnamed"
+    for quant_format in _STORED_FORMATS:
+        if not quant_format.settings_file:
+            continue
+        tool_path = folder / quant_format.settings_file
+        tool_settings = read_json(tool_path, dict[str, Any], optional=True)
+        named_method = str(settings.get("quant_method", quant_format.name)).lower()
+        if tool_settings and named_method == quant_format.name:
+            _check_agreement(settings, tool_settings, tool_path)
+            if not settings:
+                path = tool_path
+            default_method = quant_format.name
+            settings = tool_settings | {key: value for key, value in settings.items() if value is not None}
 
-    # A name beats a pattern, and a pattern beats the class.
-    targets = [(target, group) for group in given.config_groups.values() for target in group.targets]
-    targets.sort(key=lambda each: (each[0] == "Linear", each[0].startswith("re:"), each[0]))
-
-    def scheme_of(name: str) -> QuantScheme | None:
-        group = next((group for target, group in targets if matches(target, name)), None)
-        if not group or not group.weights or any(matches(each, name) for each in given.ignore or ()):
-            return None
-        return _compressed_scheme(group, group.weights, group.format or given.format)
-
-    return scheme_of
-
-
-def _compressed_scheme(group: _Group, weights: _Arguments, stored: str) -> QuantScheme:
-    size, inputs = max(weights.group_size or 0, 0), group.input_activations
-    strategy, kind = weights.strategy or ("group" if size else "tensor"), (weights.type, weights.num_bits)
-    fp8, packed = kind == ("float", 8), stored == "pack-quantized"
-    if stored not in ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized"):
-        raise _Unsupported(f"compressed-tensors' format {stored}")
-    if kind not in (("int", 4), ("int", 8), ("float", 8)) or (fp8 and packed):
-        raise _Unsupported(f"{weights.type}{weights.num_bits} weights in the format {stored}")
-    if strategy not in ("tensor", "channel", "group") or (strategy == "group" and (fp8 or not size)):
-        raise _Unsupported(f"{weights.type}{weights.num_bits} weights with the strategy {strategy}")
-    if (
-        group.output_activations
-        or (inputs and (inputs.type, inputs.num_bits) != kind)
-        or (fp8 and not weights.symmetric)
-    ):
-        named = f"{inputs.type}{inputs.num_bits}" if inputs else "16-bit"
-        raise _Unsupported(f"{weights.type}{weights.num_bits} weights with {named} inputs, or quantised outputs")
-    if inputs and inputs.num_bits != 8:
-        raise _Unsupported(f"activations of {inputs.num_bits} bits")
-    size = size if strategy == "group" else 0
-    order = int(size > 0 and weights.actorder in (True, "group", "dynamic"))
-    return QuantScheme(
-        "packed" if packed else "plain", weights.num_bits, size, weights.symmetric, fp8, order, bool(inputs)
-    )
+    if not settings:
+        return _StoredSettings(path, None, settings)
+    method = str(settings.get("quant_method") or default_method).lower()
+    return _StoredSettings(path, method.replace("compressed_tensors", "compressed-tensors"), settings)
 
 
-def _fp8(settings: dict[str, Any], head: str) -> SchemeOf:
-    given = _parsed(settings, _Fp8)
-    if given.weight_block_size:
-        raise _Unsupported("fp8 weights in blocks")
-    skipped = [head, *(given.ignored_layers or ())]
-    return lambda name: None if name in skipped else QuantScheme("plain", 8, fp8=True, quantizes_activations=True)
-
-
-_READERS = {"gptq": _gptq, "awq": _awq, "compressed-tensors": _compressed, "fp8": _fp8}
+def _check_agreement(settings: dict[str, Any], tool_settings: dict[str, Any], tool_path: Path) -> None:
+    for key in ("bits", "checkpoint_format"):
+        value = settings.get(key)
+        tool_value = tool_settings.get(key)
+        if value is not None and tool_value is not None and value != tool_value:
+            problem = f"{key} is {value} in {tool_path.with_name('config.json')}, but {tool_value} in {tool_path.name}"
+            raise StartupError(problem, "correct the one that is wrong")

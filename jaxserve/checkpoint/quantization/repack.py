@@ -1,4 +1,4 @@
-"""Turns published codes into one device's shard of a quantised matrix, in the form that the kernels take."""
+"""Turns a checkpoint's quantised modules into one device's shard of a matrix, in the form that the kernels take."""
 
 import os
 from collections.abc import Mapping, Sequence
@@ -6,85 +6,134 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from jaxserve.checkpoint.quantization.formats import Codes
+from jaxserve.checkpoint.quantization.format import MATCHING_SETTINGS, QuantizedModule
 from jaxserve.errors import StartupError
 from jaxserve.models.linear import ShardedLinear, ShardPart
 from jaxserve_kernels.quantised.form import pack
 
-_CODES_A_JOB = 2**20  # They stay in a core's cache from one pass to the next.
+PADDING = -1  # Stands for a row, column or group of a shard that comes from nowhere in the checkpoint.
+
+_CODES_PER_JOB = 2**20  # So few stay in a core's cache from one pass over them to the next.
 _THREADS = ThreadPoolExecutor(min(os.cpu_count() or 1, 16))
 
 
-def positions(parts: Sequence[ShardPart], order: np.ndarray | None) -> np.ndarray:
-    """For each place along a shard's split side, the published row or column that it holds. Padding is -1."""
-    taken = []
+def source_indices(parts: Sequence[ShardPart], feature_order: np.ndarray | None) -> np.ndarray:
+    """Returns, for each place along a shard's split axis, the checkpoint's row or column that it holds, or PADDING."""
+    pieces = []
     for _, span, offset in parts:
-        own = np.arange(span.start, span.stop) if order is None else order[span.start : span.stop]
-        taken.append(np.pad(offset + own, (0, span.size - len(own)), constant_values=-1))
-    return np.concatenate(taken)
+        if feature_order is None:
+            indices = np.arange(span.start, span.stop)
+        else:
+            indices = feature_order[span.start : span.stop]
+        pieces.append(np.pad(offset + indices, (0, span.size - len(indices)), constant_values=PADDING))
+    return np.concatenate(pieces)
+
+
+def comes_from(module: str, parts: Sequence[ShardPart]) -> np.ndarray:
+    """Returns, for each place along a shard's split axis, whether it belongs to a part of this module."""
+    return np.repeat([part.name == module for part in parts], [part.span.size for part in parts])
 
 
 def repack(
-    matrix: ShardedLinear,
+    linear: ShardedLinear,
     parts: Sequence[ShardPart],
-    sources: Mapping[str, Codes],
-    groups: np.ndarray,
-    order: np.ndarray | None,
+    modules: Mapping[str, QuantizedModule],
+    column_groups: np.ndarray,
+    feature_order: np.ndarray | None,
 ) -> dict[str, np.ndarray]:
-    """By field. `groups` gives the group of each published column, and `order` that of the MLP's width."""
-    scheme, (out, inputs), (width, size, gathers) = matrix.scheme, matrix.shard_shape, matrix.packing
+    """Returns the arrays of the shard that consists of `parts`, by their `Weight.field`.
+
+    `column_groups` gives the quantisation group of each column in the checkpoint. `feature_order` is the order of the
+    split axis, if that is not the checkpoint's.
+    """
+    scheme = linear.scheme
     assert scheme
-    columns, fields = positions(parts, order) if matrix.splits_inputs else np.arange(inputs), {}
+    num_rows, num_inputs = linear.shard_shape
+    num_columns, group_size, gathers = linear.packing
+    fields = {}
+
+    # These give the checkpoint's row and column for each row and column of the shard.
+    if linear.splits_inputs:
+        rows = np.arange(num_rows)
+        columns = source_indices(parts, feature_order)
+    else:
+        rows = source_indices(parts, feature_order)
+        columns = np.arange(num_inputs)
     if gathers:
-        fields["columns"] = _sorted_by_group(np.where(columns < 0, -1, groups[columns]), size)
-        fields["columns"] = _padded(fields["columns"], width, inputs, matrix).astype(np.int32)
-        columns = np.append(columns, -1)[fields["columns"]]
-    columns = _padded(columns, width, -1, matrix)
-    runs = np.where(columns < 0, -1, groups[columns]).reshape(-1, size)
-    group_of_run = runs.max(1)
-    if ((runs >= 0) & (runs != group_of_run[:, None])).any():
-        raise _uneven(matrix)
+        gather_index = _sort_by_group(_groups_of(columns, column_groups), group_size)
+        fields["columns"] = _pad_columns(gather_index, num_inputs, linear).astype(np.int32)
+        columns = np.append(columns, PADDING)[fields["columns"]]
+    columns = _pad_columns(columns, PADDING, linear)
+    groups = _source_groups(columns, column_groups, linear)
 
-    plain = "float8_e4m3fn" if scheme.fp8 else "int8"
-    values = np.zeros((out, width * scheme.bits // 16), np.uint16) if scheme.packed else np.zeros((out, width), plain)
-    scales, zeros = np.zeros((2, len(runs), out), np.float32)
-    in_order = np.array_equal(columns, columns[0] + np.arange(width)) and columns[0] >= 0
+    if scheme.packed:
+        values = np.zeros((num_rows, num_columns * scheme.bits // 16), np.uint16)
+    else:
+        values = np.zeros((num_rows, num_columns), "float8_e4m3fn" if scheme.fp8 else "int8")
+    scales = np.zeros((len(groups), num_rows), np.float32)
+    zeros = np.zeros((len(groups), num_rows), np.float32)
+    first_column = columns[0]
+    is_contiguous = first_column != PADDING and np.array_equal(columns, first_column + np.arange(num_columns))
 
-    def convert(source: Codes, places: np.ndarray, rows: np.ndarray) -> None:
-        codes = source.of_rows(rows)
-        codes = codes[:, columns[0] : columns[0] + width] if in_order else codes.take(columns, axis=1)
-        if scheme.packed:  # Padding has a scale of 0, or takes no input.
-            values[places] = pack(codes, scheme.bits)
+    def fill_values(module: QuantizedModule, shard_rows: np.ndarray) -> None:
+        codes = module.read_rows(rows[shard_rows])
+        if is_contiguous:
+            codes = codes[:, first_column : first_column + num_columns]
         else:
-            codes = codes if scheme.fp8 else (codes ^ 128).view(np.int8)
-            values[places] = codes if in_order else np.where(columns < 0, np.zeros((), plain), codes)
+            codes = codes.take(columns, axis=1)
+        if scheme.packed:  # A padding column may hold any code: its scale is 0, or its input is.
+            values[shard_rows] = pack(codes, scheme.bits)
+            return
+        if not scheme.fp8:
+            codes = (codes ^ 128).view(np.int8)  # This subtracts the middle code.
+        if not is_contiguous:
+            codes = np.where(columns == PADDING, np.zeros((), values.dtype), codes)
+        values[shard_rows] = codes
 
-    rows = np.arange(out) if matrix.splits_inputs else positions(parts, order)
-    owners = np.repeat([part.name for part in parts], [part.span.size for part in parts])
-    for module, source in sources.items():
-        places = rows if matrix.splits_inputs else np.flatnonzero((owners == module) & (rows >= 0))
-        scales[:, places] = np.where(group_of_run < 0, 0, source.scales[rows[places]][:, group_of_run]).T
-        if source.zeros is not None and not scheme.symmetric:
-            zeros[:, places] = source.zeros[rows[places]][:, group_of_run].T
-        jobs = np.array_split(places, len(places) * len(groups) // _CODES_A_JOB + 1) if len(places) else []
-        for job in [_THREADS.submit(convert, source, each, rows[each]) for each in jobs]:
+    for name, module in modules.items():
+        shard_rows = rows if linear.splits_inputs else np.flatnonzero(comes_from(name, parts) & (rows != PADDING))
+        if not len(shard_rows):
+            continue
+        module_rows = rows[shard_rows]
+        scales[:, shard_rows] = np.where(groups == PADDING, 0, module.scales[module_rows][:, groups]).T
+        if module.zeros is not None and not scheme.symmetric:
+            zeros[:, shard_rows] = module.zeros[module_rows][:, groups].T
+        num_jobs = len(shard_rows) * len(column_groups) // _CODES_PER_JOB + 1
+        jobs = [_THREADS.submit(fill_values, module, job_rows) for job_rows in np.array_split(shard_rows, num_jobs)]
+        for job in jobs:
             job.result()
     return fields | {"values": values, "scales": scales, "zeros": zeros}
 
 
-def _sorted_by_group(groups: np.ndarray, size: int) -> np.ndarray:
-    """The places of each group in turn, padded to a multiple of `size` with the place past the end."""
-    runs = (np.flatnonzero(groups == group) for group in range(groups.max() + 1))
-    padded = [np.pad(run, (0, -len(run) % size), constant_values=len(groups)) for run in runs]
-    return np.concatenate([np.zeros(0, int), *padded])
+def _groups_of(columns: np.ndarray, column_groups: np.ndarray) -> np.ndarray:
+    return np.where(columns == PADDING, PADDING, column_groups[columns])
 
 
-def _padded(values: np.ndarray, width: int, padding: int, matrix: ShardedLinear) -> np.ndarray:
-    if len(values) > width:
-        raise _uneven(matrix)
-    return np.pad(values, (0, width - len(values)), constant_values=padding)
+def _source_groups(columns: np.ndarray, column_groups: np.ndarray, linear: ShardedLinear) -> np.ndarray:
+    """Returns the checkpoint's group for each of the shard's groups, none of which may mix two."""
+    candidates = _groups_of(columns, column_groups).reshape(-1, linear.packing.group_size)
+    groups: np.ndarray = candidates.max(1)
+    if ((candidates != PADDING) & (candidates != groups[:, None])).any():
+        raise _uneven_groups_error(linear)
+    return groups
 
 
-def _uneven(matrix: ShardedLinear) -> StartupError:
-    problem = f"the index of {matrix.modules[0]} does not give each group the columns that its size implies"
-    return StartupError(problem, "the quantisation settings that came with these weights")
+def _sort_by_group(groups: np.ndarray, group_size: int) -> np.ndarray:
+    """Lists the places of each group in turn. Each list is padded to a multiple of `group_size` with `len(groups)`."""
+    pieces = [np.zeros(0, int)]
+    for group in range(groups.max() + 1):
+        places = np.flatnonzero(groups == group)
+        pieces.append(np.pad(places, (0, -len(places) % group_size), constant_values=len(groups)))
+    return np.concatenate(pieces)
+
+
+def _pad_columns(indices: np.ndarray, padding: int, linear: ShardedLinear) -> np.ndarray:
+    num_missing = linear.packing.columns - len(indices)
+    if num_missing < 0:
+        raise _uneven_groups_error(linear)
+    return np.pad(indices, (0, num_missing), constant_values=padding)
+
+
+def _uneven_groups_error(linear: ShardedLinear) -> StartupError:
+    problem = f"the index of {linear.modules[0]} does not give each group the columns that its size implies"
+    return StartupError(problem, MATCHING_SETTINGS)

@@ -14,8 +14,8 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve.checkpoint.configs import read_model_config
-from jaxserve.checkpoint.loader import Loader
-from jaxserve.checkpoint.orbax.reader import Converted
+from jaxserve.checkpoint.loader import WeightLoader
+from jaxserve.checkpoint.orbax.reader import ConvertedReader
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
@@ -56,7 +56,7 @@ def test_any_mesh_gets_the_same_shards_as_from_safetensors(converted, devices):
     mesh = make_mesh(jax.devices()[:devices])
     for weight in out.model_config.weights(out.model_config.single_stage(devices)).values():
         assert np.array_equal(
-            *(Loader(each.model_config, each.tensors, "float16").place(weight, mesh) for each in (source, out))
+            *(WeightLoader(each.model_config, each.tensors, "float16").place(weight, mesh) for each in (source, out))
         )
 
 
@@ -115,7 +115,7 @@ def test_a_folder_that_is_newer_or_not_whole_is_refused_by_name(tmp_path, damage
 def test_spoilt_bytes_are_an_error_and_not_zeros(tmp_path):
     folder = copy(FORMAT_1, tmp_path)
     largest(folder).write_bytes(bytes(largest(folder).stat().st_size))
-    tensors = Converted(folder)
+    tensors = ConvertedReader(folder)
     with pytest.raises(StartupError, match="is damaged"):
         for name in tensors.headers:
             tensors.read(name, (slice(None),))
@@ -124,7 +124,7 @@ def test_spoilt_bytes_are_an_error_and_not_zeros(tmp_path):
 def test_a_whole_checkpoint_with_the_name_of_the_staging_folder_is_left_alone(tmp_path):
     source = copy(FORMAT_1, tmp_path).rename(tmp_path / "out.partial")
     assert "is in the way" in jaxserve("convert", source, tmp_path / "out").stderr
-    assert Converted(source / ".." / source.name).read("model.norm.weight", ()).any()
+    assert ConvertedReader(source / ".." / source.name).read("model.norm.weight", ()).any()
 
 
 def test_a_mistake_is_exit_2_and_nothing_is_overwritten(tmp_path):
@@ -146,13 +146,13 @@ NOTES_PEAK = """
 """
 STALLS = """
     import pathlib, time
-    from jaxserve.checkpoint.tensors import Safetensors
-    def read(self, name, index, read=Safetensors.read):
+    from jaxserve.checkpoint.safetensors_reader import SafetensorsReader
+    def read(self, name, index, read=SafetensorsReader.read):
         if "layers.1" in name:
             pathlib.Path(__file__).with_name("stalled").touch()
             time.sleep(300)
         return read(self, name, index)
-    Safetensors.read = read
+    SafetensorsReader.read = read
 """
 
 
@@ -200,7 +200,7 @@ def test_memory_does_not_grow_with_the_model_and_a_share_reads_little_more_than_
         with open("/proc/self/io") as counts:
             return int(counts.readline().split()[1])
 
-    tensors, before, taken = Converted(tmp_path / "out-10"), bytes_read(), 0
+    tensors, before, taken = ConvertedReader(tmp_path / "out-10"), bytes_read(), 0
     for name, header in tensors.headers.items():
         if len(header.shape) == 2:
             half = slice(header.shape["down_proj" in name] // 2)

@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve.checkpoint.open import open_tensors
-from jaxserve.checkpoint.quantization.formats import read_codes
+from jaxserve.checkpoint.quantization.gptq import read_module
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
@@ -209,7 +209,7 @@ def test_a_zero_point_of_0_in_gptq_v1_leaves_its_neighbours_alone(tmp_path, bits
     save_file(
         {f"m.{name}": np.array(each, order="C") for name, each in tensors.items()}, tmp_path / "model.safetensors"
     )
-    codes = read_codes(open_tensors(tmp_path), "m", QuantScheme("gptq", bits, symmetric=False), (8, 32))
+    codes = read_module(open_tensors(tmp_path), "m", QuantScheme("gptq", bits, symmetric=False), (8, 32))
     assert codes.zeros.tolist() == zeros.tolist()
 
 

@@ -1,0 +1,32 @@
+"""Makes up weights for `--load-format dummy`, which lets a benchmark run without a checkpoint."""
+
+from collections.abc import Mapping
+
+import ml_dtypes  # noqa: F401  Importing it teaches NumPy bfloat16 and fp8.
+import numpy as np
+
+
+class DummyTensors:
+    """Gives small random numbers. Matmuls of zeros run faster than real ones, so zeros would flatter a benchmark."""
+
+    def __init__(self, shapes: Mapping[str, tuple[int, ...]], dtype: str) -> None:
+        self._shapes = shapes
+        # Repeating one stretch of noise is as fast as copying memory. Its length is prime, so that rows differ.
+        self._noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(dtype)
+
+    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+        shape = np.broadcast_to(0, self._shapes[name])[index].shape
+        is_norm = len(shape) == 1 and not name.endswith(".bias")
+        return np.ones(shape, self._noise.dtype) if is_norm else np.resize(self._noise, shape)
+
+    def quantized_shard(self, field: str, shape: tuple[int, ...], dtype: str, num_inputs: int) -> np.ndarray:
+        """Returns one device's array for one field of a quantised matrix."""
+        if field == "columns":
+            return np.random.default_rng(0).permutation(shape[0]).astype(dtype) % num_inputs
+        if field == "zeros":
+            return np.full(shape, 8, dtype)
+        if field == "scales":
+            return np.full(shape, 2e-4, dtype)
+        if dtype == "uint16":  # Any bits are valid packed codes.
+            return np.resize(self._noise.view(dtype), shape)
+        return np.resize((self._noise * 1000).astype(dtype), shape)
