@@ -18,9 +18,9 @@ from launch import spread
 from safetensors.numpy import save_file
 
 from jaxserve.checkpoint.configs import read_model_config
-from jaxserve.checkpoint.loader import Loader
+from jaxserve.checkpoint.dummy import DummyTensors
+from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.open import open_tensors
-from jaxserve.checkpoint.tensors import Dummy
 from jaxserve_sharding.mesh import make_mesh
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "checkpoints"
@@ -31,7 +31,7 @@ def make(folder: Path, layers: int) -> None:
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     (folder / "tokenizer.json").write_bytes((CHECKPOINTS / "llama3-tiny" / "tokenizer.json").read_bytes())
     shapes = read_model_config(folder).checkpoint_shapes()
-    made_up = Dummy(shapes, "bfloat16")
+    made_up = DummyTensors(shapes, "bfloat16")
     save_file({name: made_up.read(name, (slice(None),)) for name in shapes}, folder / "model.safetensors")
 
 
@@ -45,7 +45,7 @@ def evict(folder: Path) -> None:
 
 def load(folder: Path, devices: int) -> float:
     model, mesh, began = read_model_config(folder), make_mesh(jax.devices()[:devices]), time.perf_counter()
-    loader = Loader(model, open_tensors(folder), "bfloat16")
+    loader = WeightLoader(model, open_tensors(folder), "bfloat16")
     for weight in model.weights(model.single_stage(devices)).values():
         loader.place(weight, mesh)
     return time.perf_counter() - began

@@ -7,10 +7,10 @@ from pathlib import Path
 
 import jax
 
+from jaxserve.checkpoint.dummy import DummyTensors
 from jaxserve.checkpoint.held_files import HeldFiles
-from jaxserve.checkpoint.loader import Loader
+from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.open import open_tensors
-from jaxserve.checkpoint.tensors import Dummy
 from jaxserve.checkpoint.verified import VerifiedTensors
 from jaxserve.config.settings import Config, flag
 from jaxserve.engine.core import EngineCore
@@ -85,7 +85,7 @@ def start_engine(
         notify(Notice(text, warning=True))
 
     tensors = _open_weights(start, descriptors, dtype)
-    loader = Loader(model, tensors, dtype)
+    loader = WeightLoader(model, tensors, dtype)
     pipeline = _make_pipeline(make_programs(limits), loader, notify, fast_restart=start.fast_restart)
     checksum = tensors.verify() if isinstance(tensors, VerifiedTensors) else None
 
@@ -148,15 +148,15 @@ def _compile_and_count_bytes(programs: Programs) -> int:
     return temp_bytes(lowered.compile() for lowered in programs.lower_largest()) + programs.state_bytes
 
 
-def _open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> Dummy | VerifiedTensors:
+def _open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> DummyTensors | VerifiedTensors:
     if start.config.load_format == "dummy":
-        return Dummy(start.model_config.checkpoint_shapes(), dtype)
+        return DummyTensors(start.model_config.checkpoint_shapes(), dtype)
     folder = Path(start.folder)
     files = HeldFiles(folder, start.files, descriptors) if start.files else open_tensors(folder).files
     return VerifiedTensors(files, start.checksum)
 
 
-def _make_pipeline(stages: list[Programs], loader: Loader, notify: Notify, *, fast_restart: bool) -> Pipeline:
+def _make_pipeline(stages: list[Programs], loader: WeightLoader, notify: Notify, *, fast_restart: bool) -> Pipeline:
     local_stages = [programs for programs in stages if _is_local(programs)]
     limits = stages[0].limits
 
@@ -193,7 +193,7 @@ def _make_pipeline(stages: list[Programs], loader: Loader, notify: Notify, *, fa
     return Pipeline(limits, runners, last_runner, receiver, sender)
 
 
-def _load_weights(stages: list[Programs], loader: Loader, notify: Notify) -> list[list[jax.Array]]:
+def _load_weights(stages: list[Programs], loader: WeightLoader, notify: Notify) -> list[list[jax.Array]]:
     total = sum(len(programs.weights) for programs in stages)
     num_loaded = 0
     weights_by_stage = []

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from jaxserve.checkpoint.open import Stored
+from jaxserve.checkpoint.tensors import CheckpointReader
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.ipc.messages import Command, EngineOutput, Ready, Start, StartupFailure
@@ -72,7 +72,9 @@ class Supervisor:
             return False
         return await self._leader.dismiss_leavers()
 
-    async def start(self, model_config: ModelConfig, tensors: Stored | None, checkpoint: Fingerprint) -> Ready:
+    async def start(
+        self, model_config: ModelConfig, tensors: CheckpointReader | None, checkpoint: Fingerprint
+    ) -> Ready:
         """Brings the first engine to ready, or raises `StartupError`.
 
         Every engine reads the files that `tensors` has open. They stay open until `stop`.

@@ -28,13 +28,13 @@ CASE = expected("llama3-tiny")["cases"][0]
 # The next engine to load a weight removes the file `stop`, and stops itself.
 STOPS = f"""{SLOW_STEPS}
     import os, pathlib, signal
-    from jaxserve.checkpoint.loader import Loader
-    def place(*arguments, real=Loader.place, stop=pathlib.Path(__file__).with_name("stop")):
+    from jaxserve.checkpoint.loader import WeightLoader
+    def place(*arguments, real=WeightLoader.place, stop=pathlib.Path(__file__).with_name("stop")):
         if stop.exists():
             stop.unlink()
             os.kill(os.getpid(), signal.SIGSTOP)
         return real(*arguments)
-    Loader.place = place
+    WeightLoader.place = place
 """
 
 

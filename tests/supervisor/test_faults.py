@@ -53,7 +53,7 @@ def test_a_starting_server_says_so_and_leaves_no_engine_however_it_ends(serve, t
         import os, pathlib, time
         from jaxserve.checkpoint import loader
         note = pathlib.Path({str(tmp_path / "pid")!r})
-        loader.Loader.place = lambda *_: (note.write_text(str(os.getpid())), time.sleep(600))
+        loader.WeightLoader.place = lambda *_: (note.write_text(str(os.getpid())), time.sleep(600))
     """
     http, port = reserved_port(), reserved_port()
     server = serve("llama3-tiny", f"--port={http}", f"--grpc-port={port}", engine_code=stuck)
@@ -72,8 +72,8 @@ def test_a_starting_server_says_so_and_leaves_no_engine_however_it_ends(serve, t
 
 
 def test_an_engine_that_crashes_while_starting_is_reported_with_its_phase_and_its_last_lines(serve):
-    aborts = "import os\nfrom jaxserve.checkpoint.loader import Loader\n"
-    aborts += "Loader.place = lambda *_: (print('so long'), os.abort())"
+    aborts = "import os\nfrom jaxserve.checkpoint.loader import WeightLoader\n"
+    aborts += "WeightLoader.place = lambda *_: (print('so long'), os.abort())"
     server = serve("llama3-tiny", engine_code=aborts)
     assert server.process.wait(120) == 1
     problem, fix = server.log.splitlines()[-2:]
@@ -89,10 +89,10 @@ def test_an_engine_that_cannot_import_its_packages_says_so(serve):
 
 
 LOSES_A_PEER = """
-    from jaxserve.checkpoint.loader import Loader
+    from jaxserve.checkpoint.loader import WeightLoader
     from jaxserve.ipc.framing import PeerLost
     def place(*_): raise PeerLost(1)
-    Loader.place = place
+    WeightLoader.place = place
 """
 
 
@@ -139,7 +139,7 @@ KERNEL_ABORTS = """
 # After a CUDA fault, every later call in that process fails too.
 KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
     def spoil(*_, **__):
-        startup.Loader.place = None
+        startup.WeightLoader.place = None
         return "it raised CUDA_ERROR_ILLEGAL_ADDRESS"
     backends.check.disagreement = spoil
 """

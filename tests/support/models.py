@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.checkpoint.loader import Loader
+from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.lora.peft import read_adapter
 from jaxserve.checkpoint.lora.shard import place_factor
 from jaxserve.checkpoint.open import open_tensors
@@ -18,7 +18,7 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
     """[positions, vocabulary], for what follows each of `ids`."""
     programs = engines.programs(folder, dtype, devices=devices, enable_lora=bool(adapter), max_loras=1, **settings)
     model, mesh, layout = programs.model, programs.runtime.mesh, programs.limits.cache
-    loader, factors = Loader(model, open_tensors(folder), dtype), adapter and read_adapter(adapter, model)
+    loader, factors = WeightLoader(model, open_tensors(folder), dtype), adapter and read_adapter(adapter, model)
     rank = model.weight_format.max_lora_rank
     arrays = {
         name: place_factor(factors, weight, rank, loader.feature_order(weight.linear), mesh, dtype)

@@ -9,9 +9,10 @@ from msgspec.structs import asdict
 
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.configs import GenerationConfig, check_length, read_generation, read_model_config
-from jaxserve.checkpoint.open import Stored, expected_tensors, open_checked_tensors
+from jaxserve.checkpoint.open import expected_tensors, open_checked_tensors
 from jaxserve.checkpoint.orbax.reader import is_converted, read_manifest
-from jaxserve.checkpoint.tensors import weight_files
+from jaxserve.checkpoint.safetensors_reader import weight_files
+from jaxserve.checkpoint.tensors import CheckpointReader
 from jaxserve.checkpoint.tokenizer_config import TokenizerConfig, read_tokenizer_config
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
@@ -39,7 +40,7 @@ class ServedModel:
 
     folder: Path
     tokenizer_folder: Path
-    tensors: Stored | None  # None with dummy weights, or if the weights have not been downloaded.
+    tensors: CheckpointReader | None  # None with dummy weights, or if the weights have not been downloaded.
     model_config: ModelConfig
     generation_config: GenerationConfig
     tokenizer: Tokenizer
@@ -102,7 +103,7 @@ def open_model(config: Config, *, download_weights: bool = True) -> ServedModel:
     return _open_source(config, source, download_weights=download_weights)
 
 
-def _open_source(config: Config, source: hub.Source, *, download_weights: bool) -> ServedModel:
+def _open_source(config: Config, source: hub.CheckpointFolder, *, download_weights: bool) -> ServedModel:
     if is_converted(source.folder):
         # The manifest is checked first: the other files may be missing, or mean something else in a newer format.
         read_manifest(source.folder)
@@ -132,7 +133,7 @@ def _open_source(config: Config, source: hub.Source, *, download_weights: bool) 
         weights_folder = source.download_weights() if source.download_weights else source.folder
         if weights_folder != source.folder:
             # The download fell back to an older cached commit, whose config and tokenizer may differ too.
-            return _open_source(config, hub.Source(weights_folder), download_weights=download_weights)
+            return _open_source(config, hub.CheckpointFolder(weights_folder), download_weights=download_weights)
         tensors, model_config = open_checked_tensors(source.folder, model_config)
 
     return ServedModel(
