@@ -1,1 +1,1 @@
-"""Device kernels, each beside a plain XLA version with the same signature. Knows no server."""
+"""Attention and matmul kernels, each beside a plain XLA version with the same signature. It imports no server code."""

@@ -1,4 +1,4 @@
-"""The GPUs that a deployment can be planned and compiled for, and the kernels' sizes on each."""
+"""Lists the GPUs that a deployment can be planned and compiled for, with the attention kernels' sizes on each."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,9 +7,15 @@ from jaxserve_sharding.memory import GIB
 
 GPUS_A_HOST = 8  # What a plan assumes where --nnodes does not say.
 
+_FIRST_CUDA_12_DRIVERS = (525, 530, 535, 545, 550, 555, 560, 565, 570, 575)  # For CUDA 12.0, 12.1 and so on.
+_FIRST_CUDA_13_DRIVER = 580
 
-class Tiles(NamedTuple):
-    """Chosen by arithmetic. `scripts/check-gpu --stage sweep` tries others on a real GPU, and prints the best."""
+
+class KernelTileSizes(NamedTuple):
+    """The sizes of the Pallas attention kernels. A block counts context tokens, and stages count blocks in flight.
+
+    They were chosen by arithmetic. `scripts/check-gpu --stage sweep` tries others on a real GPU, and prints the best.
+    """
 
     decode_block: int
     decode_stages: int
@@ -18,8 +24,8 @@ class Tiles(NamedTuple):
     prefill_stages: int
 
 
-HOPPER = Tiles(decode_block=64, decode_stages=2, decode_items_per_core=6, prefill_block=128, prefill_stages=2)
-AMPERE = Tiles(decode_block=64, decode_stages=2, decode_items_per_core=4, prefill_block=64, prefill_stages=2)
+HOPPER = KernelTileSizes(decode_block=64, decode_stages=2, decode_items_per_core=6, prefill_block=128, prefill_stages=2)
+AMPERE = KernelTileSizes(decode_block=64, decode_stages=2, decode_items_per_core=4, prefill_block=64, prefill_stages=2)
 
 
 @dataclass(frozen=True)
@@ -28,13 +34,14 @@ class Gpu:
     kind: str  # As the driver names it.
     memory: int  # Bytes that CUDA reports, which is a little less than the name says.
     bandwidth: int  # GB/s.
-    teraflops: int  # In 16 bits, dense.
+    teraflops: int  # For dense 16-bit matmuls.
     capability: tuple[int, int]
-    cores: int
+    cores: int  # The number of SMs.
     shared_memory: int  # Bytes that one thread block may have.
-    tiles: Tiles  # Of no use before Ampere.
+    tiles: KernelTileSizes  # These are not used before Ampere.
 
     def share(self, utilization: float) -> int:
+        """Returns the bytes of memory that this --gpu-memory-utilization allows."""
         return int(self.memory * utilization)
 
 
@@ -53,16 +60,23 @@ GPUS = {
 
 
 def find(kind: str) -> Gpu | None:
+    """Looks up a GPU by the name that its driver gives."""
     return next((gpu for gpu in GPUS.values() if gpu.kind == kind), None)
 
 
-def tiles_for(kind: str, major: int) -> Tiles:
-    """A GPU that the table lacks takes those of its generation."""
+def tiles_for(kind: str, major: int) -> KernelTileSizes:
+    """Returns a GPU's tile sizes. One that the table lacks gets those of its generation."""
     gpu = find(kind)
-    return gpu.tiles if gpu else HOPPER if major == 9 else AMPERE
+    if gpu:
+        return gpu.tiles
+    return HOPPER if major == 9 else AMPERE
 
 
 def cuda_of_driver(driver: int) -> tuple[int, int] | None:
-    """The newest CUDA that a driver supports, if that is 12 or later."""
-    minors = sum(driver >= first for first in (525, 530, 535, 545, 550, 555, 560, 565, 570, 575))
-    return (13, 0) if driver >= 580 else (12, minors - 1) if minors else None
+    """Returns the newest CUDA version that a driver supports, or None if that is older than 12."""
+    if driver >= _FIRST_CUDA_13_DRIVER:
+        return 13, 0
+    num_supported = sum(driver >= first_driver for first_driver in _FIRST_CUDA_12_DRIVERS)
+    if not num_supported:
+        return None
+    return 12, num_supported - 1

@@ -1,4 +1,4 @@
-"""Meshes, and the shardings that the axis rules give on them."""
+"""Makes device meshes, and turns logical axis names into shardings on them."""
 
 from collections.abc import Sequence
 
@@ -11,15 +11,17 @@ from jaxserve_sharding.stages import Stage
 
 
 def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
-    """The axis is automatic: XLA works out the shardings in between, and inserts the collectives."""
+    """Returns a mesh with one automatic axis: XLA infers the intermediate shardings, and inserts the collectives."""
     return Mesh(np.array(devices), (TENSOR,), axis_types=(AxisType.Auto,))
 
 
-def stage_mesh(whole: Mesh, stage: Stage) -> Mesh:
-    return make_mesh([whole.devices[index] for index in stage.devices])
+def stage_mesh(mesh: Mesh, stage: Stage) -> Mesh:
+    """Returns the mesh of one pipeline stage's devices."""
+    return make_mesh([mesh.devices[index] for index in stage.devices])
 
 
 def spec(*axes: str | None) -> PartitionSpec:
+    """Returns the partition spec of an array with these logical axes."""
     return PartitionSpec(*(RULES[name] for name in axes))
 
 

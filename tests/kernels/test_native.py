@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxserve_kernels.attention import check
-from jaxserve_kernels.attention.paged import Shapes
-from jaxserve_kernels.native import check as product_check
+from jaxserve_kernels.attention.paged import AttentionShape
+from jaxserve_kernels.native import check as matmul_check
 from jaxserve_kernels.native import library
 from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul
 from tests.support.attention import TOLERANCES, batches, dense, error
@@ -36,32 +36,32 @@ def built():
         ("bfloat16", "int8", "float32", (70, 200, 49)),
     ],
 )
-def test_the_product_matches_numpy_with_any_number_of_rows_in_use(dtype, kind, result, shape):
+def test_the_matmul_matches_numpy_with_any_number_of_rows_in_use(dtype, kind, result, shape):
     (rows, inputs, outs), rng = shape, np.random.default_rng(0)
     weight = (rng.integers(-128, 128, (outs, inputs)) / (1 if kind == "int8" else 7)).astype(kind)
-    product = jax.jit(NativeMatmul(), static_argnums=2)
+    matmul = jax.jit(NativeMatmul(), static_argnums=2)
     for used in {*range(10), 16, 17, 40, 63, 64, 65, rows - 1, rows} & {*range(rows + 1)}:
         x = rng.standard_normal((rows, inputs)).astype(dtype)
         x[used:], x[2:3] = 0, 0
-        wanted, made = x.astype(np.float64) @ weight.astype(np.float64).T, np.asarray(product(x, weight, result))
-        assert made.dtype == result
+        wanted, actual = x.astype(np.float64) @ weight.astype(np.float64).T, np.asarray(matmul(x, weight, result))
+        assert actual.dtype == result
         # A sum in float32, and then half a step of the result's type.
         allowed = 1e-6 * np.abs(x.astype(np.float64)) @ np.abs(weight.astype(np.float64)).T
-        assert (np.abs(made - wanted) <= allowed + np.abs(wanted) * jnp.finfo(result).eps / 2).all()
+        assert (np.abs(actual - wanted) <= allowed + np.abs(wanted) * jnp.finfo(result).eps / 2).all()
 
 
 @pytest.mark.parametrize("rows", [7, 90])
-def test_nan_in_one_row_of_a_product_reaches_no_other(rows):
+def test_nan_in_one_row_of_a_matmul_reaches_no_other(rows):
     x = np.ones((rows, 50), jnp.bfloat16)
     x[-1], x[[1, -1], 49] = 0, np.nan
-    made = np.asarray(NativeMatmul()(x, np.ones((5, 50), jnp.bfloat16), jnp.bfloat16), np.float32)
-    assert np.isnan(made[[1, -1]]).all() and (made[[0, *range(2, rows - 1)]] == 50).all()
+    actual = np.asarray(NativeMatmul()(x, np.ones((5, 50), jnp.bfloat16), jnp.bfloat16), np.float32)
+    assert np.isnan(actual[[1, -1]]).all() and (actual[[0, *range(2, rows - 1)]] == 50).all()
 
 
 def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_with_a_matrix_unit():
     def native(rows, dtype):
         x = jnp.zeros((rows, 8), dtype)
-        return "jaxserve_product" in str(jax.make_jaxpr(NativeMatmul(True), static_argnums=2)(x, x, x.dtype))
+        return "jaxserve_matmul" in str(jax.make_jaxpr(NativeMatmul(True), static_argnums=2)(x, x, x.dtype))
 
     assert [native(64, "bfloat16"), native(65, "bfloat16"), native(65, "float32")] == [True, False, True]
 
@@ -69,10 +69,10 @@ def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_with_a_matrix_unit():
 @pytest.mark.parametrize(
     ("shapes", "window", "tokens"),
     [
-        (Shapes(3, 3, 64, 16, "bfloat16"), None, 200),
-        (Shapes(2, 7, 16, 16, "float32"), None, 40),
-        (Shapes(1, 1, 24, 5, "float32"), 50, 200),
-        (Shapes(2, 2, 256, 128, "bfloat16"), 70, 16),
+        (AttentionShape(3, 3, 64, 16, "bfloat16"), None, 200),
+        (AttentionShape(2, 7, 16, 16, "float32"), None, 40),
+        (AttentionShape(1, 1, 24, 5, "float32"), 50, 200),
+        (AttentionShape(2, 2, 256, 128, "bfloat16"), 70, 16),
     ],
 )
 @settings(max_examples=25)
@@ -87,13 +87,16 @@ def test_attention_matches_dense_attention_on_any_batch(shapes, window, tokens, 
 def test_long_contexts_are_split_and_joined(window):
     spans = [(1, 9000), (2, 1300), (1, 1100), (30, 1200), (1, 3)]
     assert (
-        error(NativeAttention(), Shapes(2, 2, 16, 16, "float32"), spans, window, 40, shared=66) < TOLERANCES["float32"]
+        error(NativeAttention(), AttentionShape(2, 2, 16, 16, "float32"), spans, window, 40, shared=66)
+        < TOLERANCES["float32"]
     )
 
 
 def test_nan_in_one_row_reaches_none_that_shares_its_prefix():
     spans = [(1, 90), (1, 100), (9, 120), (2, 99)]
-    queries, pool, rows = check.random_batch(Shapes(1, 2, 16, 16, "float32"), spans, tokens=16, rows=4, shared=4)
+    queries, pool, rows = check.random_batch(
+        AttentionShape(1, 2, 16, 16, "float32"), spans, tokens=16, rows=4, shared=4
+    )
     clean = dense(queries, pool, rows, None)
     pool, queries = pool.at[rows.page_table[rows.slots[2], 4]].set(jnp.nan), queries.at[0].set(jnp.nan)
     result = np.asarray(check.run(NativeAttention(), queries, pool, rows, None))
@@ -105,8 +108,8 @@ def test_the_check_at_start_up_finds_one_wrong_weight():
     def faulty(x, weight, result):
         return NativeMatmul()(x, weight.at[100, 1189].add(8), result)
 
-    assert product_check.disagreement(NativeMatmul(), "bfloat16") is None
-    assert "off by" in product_check.disagreement(faulty, "bfloat16")
+    assert matmul_check.disagreement(NativeMatmul(), "bfloat16") is None
+    assert "off by" in matmul_check.disagreement(faulty, "bfloat16")
 
 
 @pytest.mark.parametrize(
@@ -117,9 +120,9 @@ def test_the_check_at_start_up_finds_one_wrong_weight():
         ("'c++", "CXX is not a command"),
     ],
 )
-def test_a_build_that_cannot_be_made_says_why_in_one_line(monkeypatch, tmp_path, compiler, words):
+def test_a_build_that_cannot_be_actual_says_why_in_one_line(monkeypatch, tmp_path, compiler, words):
     monkeypatch.setenv("CXX", f"{compiler} -Wfatal-errors")
-    with pytest.raises(library.Unavailable, match=words) as raised:
+    with pytest.raises(library.NativeUnavailable, match=words) as raised:
         library.build(tmp_path)
     assert "\n" not in str(raised.value) and not [*tmp_path.iterdir()]
 

@@ -1,4 +1,4 @@
-"""Dense attention in float64 NumPy, and how far a version of attention is from it."""
+"""Dense attention in float64 NumPy, and how far an attention backend is from it."""
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,16 +39,14 @@ def dense(queries, pool, rows, window):
 
 
 def error(attention, shapes, spans, window, tokens, rows=8, table_width=None, runs=1, shared=0):
-    queries, pool, described = check.random_batch(shapes, spans, tokens=tokens, rows=rows, shared=shared, window=window)
+    queries, pool, batch = check.random_batch(shapes, spans, tokens=tokens, rows=rows, shared=shared, window=window)
     if table_width:  # One shape for all of a property test's examples, so that it compiles once.
-        table = described.page_table
-        described = described._replace(
-            page_table=jnp.asarray(np.pad(table, ((0, 0), (0, table_width - table.shape[1]))))
-        )
+        table = batch.page_table
+        batch = batch._replace(page_table=jnp.asarray(np.pad(table, ((0, 0), (0, table_width - table.shape[1])))))
         pool = np.asarray(pool)
         pool = np.concatenate(
             [pool, np.full((rows * table_width + 1 - len(pool), *pool.shape[1:]), np.nan, pool.dtype)]
         )
-    wanted = dense(queries, pool, described, window)
-    results = (np.asarray(check.run(attention, queries, pool, described, window), np.float64) for _ in range(runs))
+    wanted = dense(queries, pool, batch, window)
+    results = (np.asarray(check.run(attention, queries, pool, batch, window), np.float64) for _ in range(runs))
     return np.max([np.abs(result - wanted).max() for result in results])

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 
 from jaxserve.supervisor.environment import INTERPRETER_ENVIRONMENT
 from jaxserve_kernels.attention import backends, check, paged
+from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding import gpus
 from tests.support.attention import error
 
@@ -19,7 +20,12 @@ def _patches(version, fault):
 
     from jaxserve_kernels.attention.pallas import blocks, mma, work
 
-    kernel, mask, pages, wait = mma.MmaKernel, blocks.Blocks.mask, blocks.Blocks.pages, plgpu.barrier_wait
+    kernel, mask, pages, wait = (
+        mma.MmaKernel,
+        blocks.ContextBlocks.mask,
+        blocks.ContextBlocks.page_slices,
+        plgpu.barrier_wait,
+    )
     if version == "ampere":  # The interpreter has no cp.async, so this checks the arithmetic alone.
         yield plgpu, "copy_gmem_to_smem", lambda source, into, **_: into.__setitem__(..., source[...])
         yield plgpu, "wait_gmem_to_smem", lambda _: None
@@ -27,18 +33,33 @@ def _patches(version, fault):
         yield (
             mma,
             "MmaKernel",
-            lambda blocks, tile, stages, _, interpreter: kernel(blocks, tile, stages, True, interpreter),
+            lambda blocks, tile, stages, use_tma, interpreter: kernel(blocks, tile, stages, True, interpreter),
         )
-    yield work, "MERGE_WORK", 64  # So that a batch of 16 rows is a large one.
-    yield work, "LONG_ROWS", 2
+    yield work, "MAX_SPLITS_PER_MERGE", 64  # So that a batch of 16 rows is a large one.
+    yield work, "NUM_LONG_ROWS", 2
     if fault == "store-wait":
         yield plgpu, "wait_smem_to_gmem", lambda *_, **__: None
     if fault == "mask":
-        yield blocks.Blocks, "mask", lambda self, scores, origin, *rest: mask(self, scores, origin - self.group, *rest)
+        yield (
+            blocks.ContextBlocks,
+            "mask",
+            lambda self, scores, index, *rest: mask(self, scores, index - self.group, *rest),
+        )
     if fault == "page":
-        yield blocks.Blocks, "pages", lambda *given: [*pages(*given)[:1] * 2, *pages(*given)[2:]]
+        yield (
+            blocks.ContextBlocks,
+            "page_slices",
+            lambda *arguments: [*pages(*arguments)[:1] * 2, *pages(*arguments)[2:]],
+        )
     if fault == "tail":
-        yield blocks.Blocks, "zero_stray_values", lambda *_: None
+        yield blocks.ContextBlocks, "zero_stray_values", lambda *_: None
+    if fault == "before-window":  # Only the values past the context's end are zeroed.
+        zero = blocks.ContextBlocks.zero_stray_values
+
+        def zero_only_the_tail(self, values, item, step):
+            zero(self, values, item._replace(first_key=0), step)
+
+        yield blocks.ContextBlocks, "zero_stray_values", zero_only_the_tail
     if fault == "wait":  # The wait for a block comes after its use, where the fence is.
         late = []
         yield plgpu, "barrier_wait", late.append
@@ -53,7 +74,7 @@ def interpret(version, shapes, spans, window, tokens, rows=8, fault=None, **tile
     jax.config.update("jax_platforms", "cpu")
     jax.clear_caches()
     hopper = version == "hopper"
-    target = backends.Target(9 if hopper else 8, 2, (gpus.HOPPER if hopper else gpus.AMPERE)._replace(**tiles))
+    target = KernelTarget(9 if hopper else 8, 2, (gpus.HOPPER if hopper else gpus.AMPERE)._replace(**tiles))
     with contextlib.ExitStack() as stack:
         for patch in _patches(version, fault):
             stack.enter_context(mock.patch.object(*patch))
@@ -73,10 +94,10 @@ def lower(gpu_name, shapes, window):
     os.environ.update(INTERPRETER_ENVIRONMENT)  # The process is shared with `interpret`.
     jax.config.update("jax_platforms", "cpu")
     gpu = gpus.GPUS[gpu_name]
-    attention = backends.load("pallas", backends.Target(gpu.capability[0], gpu.cores, gpu.tiles))
+    attention = backends.load("pallas", KernelTarget(gpu.capability[0], gpu.cores, gpu.tiles))
     queries = jnp.zeros((64, shapes.kv_heads, shapes.group, shapes.dim), shapes.dtype)
     pool = jnp.zeros((9, shapes.kv_heads, 2, shapes.page_size, shapes.dim), shapes.dtype)
-    rows = paged.Rows(*(jnp.zeros(shape, jnp.int32) for shape in (9, 8, 8, (8, 64))))
+    rows = paged.RaggedBatch(*(jnp.zeros(shape, jnp.int32) for shape in (9, 8, 8, (8, 64))))
     with mock.patch.object(utils, "_infer_arch", return_value=gpu.capability):
         traced = check.run.trace(attention, queries, pool, rows, window)
         return traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
@@ -91,7 +112,7 @@ def multiply(version, shape, dtype, rows, fault=None):
     os.environ.update(INTERPRETER_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
     jax.clear_caches()
-    kernel = pallas.PallasProduct(version == "hopper", cores=2, interpret=True)
+    kernel = pallas.PallasMatmul(version == "hopper", cores=2, interpret=True)
     with contextlib.ExitStack() as stack:
         for patch in _patches(version, fault):
             stack.enter_context(mock.patch.object(*patch))

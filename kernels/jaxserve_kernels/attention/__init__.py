@@ -1,1 +1,1 @@
-"""Causal attention for a ragged batch over a paged KV pool. `paged.Attention` is what every version offers."""
+"""Causal attention for a ragged batch over a paged KV cache. Each backend implements `paged.AttentionBackend`."""

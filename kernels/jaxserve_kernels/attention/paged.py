@@ -1,4 +1,4 @@
-"""The paged KV pool and the description of a ragged batch, shared by every version of attention."""
+"""Defines the paged KV pool, the ragged batch and the interface that all attention backends share."""
 
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -8,25 +8,31 @@ from jax import lax
 
 Count = TypeVar("Count", int, jax.Array)
 
-KEYS, VALUES = 0, 1
-SPARE_PAGE = 0  # No request owns it. It stands for the page of a padding token, and is never written.
+# The two entries along a pool's third axis.
+KEYS = 0
+VALUES = 1
 
-# The score of a hidden position. It is finite so that a block with nothing visible gives no NaN.
-HIDDEN = -1e30
+NULL_PAGE = 0  # No request owns this page. It stands for the page of a padding token, and is never written.
+
+# The score of a masked position. It is finite, so that a block in which a query sees nothing gives no NaN.
+MASK_VALUE = -1e30
 
 
-class Shapes(NamedTuple):
-    """What attention looks like on one device."""
+class AttentionShape(NamedTuple):
+    """The sizes of an attention layer on one device."""
 
     kv_heads: int
-    group: int
-    dim: int
+    group: int  # The number of query heads for each KV head.
+    dim: int  # The size of a head.
     page_size: int
     dtype: str
 
 
-class Tuning(Protocol):
-    """The sizes of the Pallas kernels on one kind of GPU. Blocks count tokens of context."""
+class AttentionTuning(Protocol):
+    """The sizes that the Pallas kernels use on one kind of GPU.
+
+    A block is a run of context tokens that a kernel handles at once. Stages are how many blocks are loaded ahead.
+    """
 
     @property
     def decode_block(self) -> int: ...
@@ -40,34 +46,44 @@ class Tuning(Protocol):
     def prefill_stages(self) -> int: ...
 
 
-class Rows(NamedTuple):
-    """The requests of one step. Row r has the tokens offsets[r]:offsets[r + 1], which end its sequence."""
+class RaggedBatch(NamedTuple):
+    """The requests of one step, one in each row. Row r's new tokens are offsets[r]:offsets[r + 1] of the batch."""
 
-    offsets: jax.Array  # [rows + 1]; a padding row is empty
-    lengths: jax.Array  # [rows], of the whole sequence, this step's tokens included
-    slots: jax.Array  # [rows], which line of the page table is the row's
+    offsets: jax.Array  # [rows + 1]. A padding row has no tokens.
+    lengths: jax.Array  # [rows], the length of each sequence, with this step's tokens.
+    slots: jax.Array  # [rows], each request's index into `page_table`.
     page_table: jax.Array  # [slots, pages]
 
     @property
-    def counts(self) -> jax.Array:
+    def query_lengths(self) -> jax.Array:
+        """The number of tokens that each row has in this step."""
         return self.offsets[1:] - self.offsets[:-1]
 
 
+class SoftmaxState(NamedTuple):
+    """The online softmax of each query, over the blocks of context that it has seen so far."""
+
+    max_score: jax.Array  # It starts at MASK_VALUE. Weights are relative to it.
+    weight_sum: jax.Array
+    weighted_values: jax.Array
+
+
 class AttentionBackend(Protocol):
-    """One version of attention. A step plans once, and each layer attends on each device's own heads.
+    """One implementation of attention. A step calls `plan` once, and each layer calls `attend` on a device's own heads.
 
-    queries, attended   [tokens, kv_heads, group, dim]; padding tokens come back as zeros
-    pool                [pages, kv_heads, 2, page_size, dim], keys then values, this step's among them
-    window              a token sees itself and the `window - 1` before it; None for no limit
+    queries, output   [tokens, kv_heads, group, dim]. The output of a padding token is zero.
+    pool              [pages, kv_heads, 2, page_size, dim]: keys, then values. This step's are already in it.
+    window            A token sees itself and the `window - 1` before it. None is no limit.
 
-    Nothing in the pool past a row's length reaches a result, nor does any page before its first token's window, which
-    may be another request's by now. No row's NaN reaches another row.
+    Nothing in the pool past a row's length reaches the output. Nor does any page before the window of the row's first
+    token, which may belong to another request by now. A NaN in one row reaches no other row.
     """
 
     def pool_dtype(self, dtype: str) -> str:
-        """The type to hold a pool's bits in."""
+        """Returns the type in which a pool holds the bits of keys and values of this type."""
 
-    def plan(self, rows: Rows, *, tokens: int, shapes: Shapes, window: int | None) -> Any: ...
+    def plan(self, batch: RaggedBatch, *, tokens: int, shapes: AttentionShape, window: int | None) -> Any:
+        """Does the index arithmetic that all layers share. `tokens` is the size of the batch, with its padding."""
 
     def attend(self, queries: jax.Array, pool: jax.Array, plan: Any, *, window: int | None) -> jax.Array: ...
 
@@ -77,38 +93,48 @@ def ceil_div(count: Count, size: Count | int) -> Count:
 
 
 def take(array: jax.Array, indices: jax.Array) -> jax.Array:
-    """Plain indexing adds checks for negative indices, which XLA takes seconds to compile across all the layers."""
+    """Returns `array[indices]` without the checks for negative indices, which take XLA seconds to compile."""
     return array.at[indices].get(mode="clip", wrap_negative_indices=False)
 
 
-def segment_ids(counts: jax.Array, items: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """Row r owns the next counts[r] items. Returns each item's row, its number in that row, and whether it exists."""
-    ends = jnp.cumsum(counts)
-    row = jnp.minimum((items[:, None] >= ends).sum(1), len(counts) - 1)
-    return row, items - (ends - counts)[row], items < ends[-1]
+def segment_ids(sizes: jax.Array, indices: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    """Looks up indices in segments of these sizes, which lie end to end.
+
+    Returns the segment of each index, its offset in that segment, and whether it is in any segment at all.
+    """
+    ends = jnp.cumsum(sizes)
+    segment = jnp.minimum((indices[:, None] >= ends).sum(1), len(sizes) - 1)
+    offset = indices - (ends - sizes)[segment]
+    return segment, offset, indices < ends[-1]
 
 
 def first_visible(position: jax.Array, window: int | None) -> jax.Array:
-    return jnp.zeros_like(position) if window is None else jnp.maximum(position - window + 1, 0)
+    """Returns the position of the first key that a query at this position sees."""
+    if window is None:
+        return jnp.zeros_like(position)
+    return jnp.maximum(position - window + 1, 0)
 
 
-def locate(rows: Rows, tokens: int, page_size: int) -> tuple[jax.Array, jax.Array]:
-    """Each token's position in its sequence, and the page that takes its key and value."""
-    row, number, real = segment_ids(rows.counts, jnp.arange(tokens))
-    position = jnp.where(real, (rows.lengths - rows.counts)[row] + number, 0)
-    return position, jnp.where(real, rows.page_table[rows.slots[row], position // page_size], SPARE_PAGE)
+def locate(batch: RaggedBatch, num_tokens: int, page_size: int) -> tuple[jax.Array, jax.Array]:
+    """Returns each token's position in its sequence, and the page that takes its key and value."""
+    row, offset, is_real = segment_ids(batch.query_lengths, jnp.arange(num_tokens))
+    num_computed = batch.lengths - batch.query_lengths
+    position = jnp.where(is_real, num_computed[row] + offset, 0)
+    page = batch.page_table[batch.slots[row], position // page_size]
+    return position, jnp.where(is_real, page, NULL_PAGE)
 
 
 def write(pool: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, positions: jax.Array) -> jax.Array:
     """Stores keys and values, [tokens, kv_heads, dim], in place if the pool was donated."""
     _, kv_heads, _, page_size, dim = pool.shape
-    new = lax.bitcast_convert_type(jnp.stack([keys, values], axis=2), pool.dtype)
-    # A scatter of whole lines into a flat view: XLA transposes the pool for one that indexes inner axes.
-    sheet = pages[:, None] * (2 * kv_heads) + jnp.arange(2 * kv_heads)
-    line = sheet * page_size + lax.rem(positions, page_size)[:, None]
-    wanted = jnp.broadcast_to(pages[:, None] != SPARE_PAGE, line.shape)
-    lines = set_rows(pool.reshape(-1, dim), line.ravel(), new.reshape(-1, dim), wanted.ravel())
-    return lines.reshape(pool.shape)
+    vectors = lax.bitcast_convert_type(jnp.stack([keys, values], axis=2), pool.dtype)
+    # This scatters whole vectors into a view of [-1, dim]. For a scatter that indexes inner axes, XLA would transpose
+    # the pool. `outer_index` is the flat index into the pool's first three axes.
+    outer_index = pages[:, None] * (2 * kv_heads) + jnp.arange(2 * kv_heads)
+    index = outer_index * page_size + lax.rem(positions, page_size)[:, None]
+    is_real = jnp.broadcast_to(pages[:, None] != NULL_PAGE, index.shape)
+    flat_pool = set_rows(pool.reshape(-1, dim), index.ravel(), vectors.reshape(-1, dim), is_real.ravel())
+    return flat_pool.reshape(pool.shape)
 
 
 def set_rows(array: jax.Array, indices: jax.Array, rows: jax.Array, wanted: jax.Array) -> jax.Array:

@@ -1,8 +1,11 @@
-"""Ragged paged attention in plain XLA: the reference, and the path for GPUs before Ampere and CPUs with no compiler.
+"""Ragged paged attention in plain XLA: the reference, and the backend for GPUs before Ampere and CPUs with no compiler.
 
-Both loops turn as often as the step's own tokens require, whatever the pool's size and the length limit, and a long row
-does not make its neighbours pay for its length. Index arithmetic stays in the plan, because what stands in `attend` is
-compiled and run once for every layer. Only the plan grows with the length limit, and it is made once a step.
+There are two loops. The decode loop takes single tokens, each against one block of its context at a time. The prefill
+loop takes tiles of a row's tokens. Both run as often as the step's own tokens require, whatever the pool's size and the
+length limit, and a long row does not make its neighbours pay for its length.
+
+Index arithmetic stays in `plan`, because `attend` is compiled and run once for every layer. Only the plan grows with
+the length limit, and it is made once a step.
 """
 
 from dataclasses import dataclass
@@ -13,11 +16,12 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxserve_kernels.attention.paged import (
-    HIDDEN,
     KEYS,
+    MASK_VALUE,
     VALUES,
-    Rows,
-    Shapes,
+    AttentionShape,
+    RaggedBatch,
+    SoftmaxState,
     ceil_div,
     first_visible,
     segment_ids,
@@ -25,111 +29,137 @@ from jaxserve_kernels.attention.paged import (
     take,
 )
 
-Softmax = tuple[jax.Array, jax.Array, jax.Array]  # Highest score, sum of weights, weighted sum of values.
+
+class _DecodePairs(NamedTuple):
+    """The work of the decode loop: pairs of one token and one block of its context. Fields are [iterations, pairs]."""
+
+    decode_index: jax.Array  # An index into `XlaPlan.decode_tokens`, which is out of range for padding.
+    token: jax.Array  # That token's index in the batch.
+    position: jax.Array  # Its position, counted from the block's start.
+    pages: jax.Array  # The block's pages, along a third axis.
 
 
-class Pieces(NamedTuple):
-    """Work for queries that attend alone: each piece is one query against one block of its context."""
+class _QueryTiles(NamedTuple):
+    """The work of the prefill loop: runs of one row's tokens, each against all its context. Fields are [tiles]."""
 
-    query: jax.Array  # [turns, width], an index into `Plan.singles`; out of range for padding
-    token: jax.Array  # [turns, width], that query's place in the batch
-    position: jax.Array  # [turns, width], its position, counted from the block's start
-    pages: jax.Array  # [turns, width, pages of a block]
-
-
-class Tiles(NamedTuple):
-    """Work for long rows: each tile is a run of one row's queries against all their context. Fields are [tiles]."""
-
-    start: jax.Array  # A tile at the batch's end starts early, on tokens that are not its own.
-    begin: jax.Array
+    slice_start: jax.Array  # This is `begin`, but at the batch's end a tile starts earlier so that it fits.
+    begin: jax.Array  # The tile's own tokens are begin:end in the batch.
     end: jax.Array
-    shift: jax.Array  # From a token's place in the batch to its position.
+    position_shift: jax.Array  # Adding this to a token's index in the batch gives its position.
     first_block: jax.Array
     end_block: jax.Array
     slot: jax.Array
 
 
-class Plan(NamedTuple):
-    singles: jax.Array  # The tokens that attend alone; out of range for padding.
-    pieces: Pieces
-    turns: jax.Array
-    tiles: Tiles
-    tile_count: jax.Array
-    page_table: jax.Array  # [slots, blocks, pages of a block]
+class XlaPlan(NamedTuple):
+    """The work of one step."""
+
+    decode_tokens: jax.Array  # The tokens that the decode loop takes. Padding is out of range.
+    decode_pairs: _DecodePairs
+    num_decode_iterations: jax.Array
+    tiles: _QueryTiles
+    num_tiles: jax.Array
+    block_table: jax.Array  # The page table in blocks for the prefill loop: [slots, blocks, pages of a block].
 
 
 @dataclass(frozen=True)
 class XlaAttention:
-    piece_block: int  # Context tokens in one piece.
-    piece_widths: tuple[int, int]  # The fewest and the most pieces in a turn; between them, one for each query.
-    tile: int  # Queries in one tile.
-    tile_block: int  # Context tokens that a tile meets at once.
-    small_batch: int  # Up to this many tokens, all attend alone, and the loop over tiles is not compiled.
-    widen: bool  # Whether to multiply in float32.
+    decode_block: int  # The number of context tokens in a block of the decode loop.
+    # An iteration of the decode loop has as many pairs as there are decode tokens, within these bounds.
+    min_pairs: int
+    max_pairs: int
+    prefill_tile: int  # The number of tokens in a tile.
+    prefill_block: int  # The number of context tokens that a tile attends to at once.
+    small_batch: int  # Up to this many tokens, the decode loop takes all, and the prefill loop is not compiled.
+    in_float32: bool  # Whether the matmuls' operands are converted to float32.
 
     def pool_dtype(self, dtype: str) -> str:
-        # To scatter into 16-bit floats, XLA's CPU compiler widens the whole pool. Integers it leaves alone.
-        return "uint16" if self.widen and dtype != "float32" else dtype
+        # To scatter into 16-bit floats, XLA's CPU compiler converts the whole pool. It leaves integers alone.
+        return "uint16" if self.in_float32 and dtype != "float32" else dtype
 
-    def plan(self, rows: Rows, *, tokens: int, shapes: Shapes, window: int | None) -> Plan:
-        page_size = shapes.page_size
+    def plan(self, batch: RaggedBatch, *, tokens: int, shapes: AttentionShape, window: int | None) -> XlaPlan:
+        # The candidates for the decode loop are all tokens of a small batch, or else the first token of each row.
         if tokens <= self.small_batch:
             token = jnp.arange(tokens)
-            row, _, alone = segment_ids(rows.counts, token)
+            row, _, is_decode = segment_ids(batch.query_lengths, token)
         else:
-            token, row, alone = rows.offsets[:-1], jnp.arange(len(rows.lengths)), rows.counts == 1
-        shift = rows.lengths - rows.offsets[1:]
+            token = batch.offsets[:-1]
+            row = jnp.arange(len(batch.lengths))
+            is_decode = batch.query_lengths == 1
+        position_shift = batch.lengths - batch.offsets[1:]
 
-        table, size = _in_blocks(rows.page_table, self.piece_block, page_size)
-        position = token + shift[row]
-        first = first_visible(position, window) // size
-        counts = jnp.where(alone, position // size + 1 - first, 0)
-        width = min(max(len(token), self.piece_widths[0]), self.piece_widths[1])
-        query, number, real = segment_ids(counts, jnp.arange(ceil_div(len(token) * table.shape[1], width) * width))
-        block = jnp.where(real, first[query] + number, 0)
-        pieces = Pieces(
-            query=jnp.where(real, query, len(token)),
-            token=token[query],
-            position=position[query] - block * size,
-            pages=table[rows.slots[row[query]], block],
+        block_table, block_size = _split_into_blocks(batch.page_table, self.decode_block, shapes.page_size)
+        position = token + position_shift[row]
+        first_block = first_visible(position, window) // block_size
+        num_blocks = jnp.where(is_decode, position // block_size + 1 - first_block, 0)
+        num_pairs = min(max(len(token), self.min_pairs), self.max_pairs)
+        max_iterations = ceil_div(len(token) * block_table.shape[1], num_pairs)
+        decode_index, block_offset, is_real = segment_ids(num_blocks, jnp.arange(max_iterations * num_pairs))
+        block = jnp.where(is_real, first_block[decode_index] + block_offset, 0)
+        pairs = _DecodePairs(
+            decode_index=jnp.where(is_real, decode_index, len(token)),
+            token=token[decode_index],
+            position=position[decode_index] - block * block_size,
+            pages=block_table[batch.slots[row[decode_index]], block],
         )
-        pieces = jax.tree.map(lambda field: field.reshape(-1, width, *field.shape[1:]), pieces)
+        pairs = jax.tree.map(lambda field: field.reshape(-1, num_pairs, *field.shape[1:]), pairs)
 
-        table, size = _in_blocks(rows.page_table, self.tile_block, page_size)
-        tile = min(self.tile, tokens)
-        tile_counts = jnp.where(rows.counts > 1, ceil_div(rows.counts, tile), 0)
-        row, number, _ = segment_ids(tile_counts, jnp.arange(tokens // tile + len(rows.lengths)))
-        begin = rows.offsets[row] + number * tile
-        end = jnp.minimum(begin + tile, rows.offsets[row + 1])
-        tiles = Tiles(
-            start=jnp.minimum(begin, tokens - tile),
+        block_table, block_size = _split_into_blocks(batch.page_table, self.prefill_block, shapes.page_size)
+        tiles, tiles_per_row = self._plan_tiles(batch, tokens, position_shift, block_size, window)
+        return XlaPlan(
+            decode_tokens=jnp.where(is_decode, token, tokens),
+            decode_pairs=pairs,
+            num_decode_iterations=ceil_div(num_blocks.sum(), num_pairs),
+            tiles=tiles,
+            num_tiles=tiles_per_row.sum(),
+            block_table=block_table,
+        )
+
+    def _plan_tiles(
+        self, batch: RaggedBatch, num_tokens: int, position_shift: jax.Array, block_size: int, window: int | None
+    ) -> tuple[_QueryTiles, jax.Array]:
+        """Returns the tiles, and how many of them each row has."""
+        tile_size = min(self.prefill_tile, num_tokens)
+        tiles_per_row = jnp.where(batch.query_lengths > 1, ceil_div(batch.query_lengths, tile_size), 0)
+        max_tiles = num_tokens // tile_size + len(batch.lengths)
+        row, tile_in_row, _ = segment_ids(tiles_per_row, jnp.arange(max_tiles))
+        begin = batch.offsets[row] + tile_in_row * tile_size
+        end = jnp.minimum(begin + tile_size, batch.offsets[row + 1])
+        tiles = _QueryTiles(
+            slice_start=jnp.minimum(begin, num_tokens - tile_size),
             begin=begin,
             end=end,
-            shift=shift[row],
-            first_block=first_visible(begin + shift[row], window) // size,
-            end_block=ceil_div(end + shift[row], size),
-            slot=rows.slots[row],
+            position_shift=position_shift[row],
+            first_block=first_visible(begin + position_shift[row], window) // block_size,
+            end_block=ceil_div(end + position_shift[row], block_size),
+            slot=batch.slots[row],
         )
-        singles = jnp.where(alone, token, tokens)
-        return Plan(singles, pieces, ceil_div(counts.sum(), width), tiles, tile_counts.sum(), table)
+        return tiles, tiles_per_row
 
-    def attend(self, queries: jax.Array, pool: jax.Array, plan: Plan, *, window: int | None) -> jax.Array:
-        context = _Context(pool, queries.dtype, window)
-        wide = queries.astype(jnp.float32 if self.widen else queries.dtype)
-        attended = _attend_alone(wide, context, plan)
-        if len(queries) > self.small_batch:
-            attended = set_rows(jnp.zeros_like(wide), plan.singles, attended, plan.singles < len(queries))
-            attended = _attend_in_tiles(wide, context, plan, min(self.tile, len(queries)), attended)
-        return attended.astype(queries.dtype)
+    def attend(self, queries: jax.Array, pool: jax.Array, plan: XlaPlan, *, window: int | None) -> jax.Array:
+        num_tokens = len(queries)
+        dtype = queries.dtype
+        context = _PagedContext(pool, dtype, window)
+        queries = queries.astype(jnp.float32 if self.in_float32 else dtype)
+        output = _decode(queries, context, plan)
+        if num_tokens > self.small_batch:
+            output = set_rows(jnp.zeros_like(queries), plan.decode_tokens, output, plan.decode_tokens < num_tokens)
+            output = _prefill(queries, context, plan, min(self.prefill_tile, num_tokens), output)
+        return output.astype(dtype)
 
 
-# A CPU wants work that stays in its cache. On a GPU each turn of a loop waits for the host, so turns are few and big.
-FOR_CPU = XlaAttention(piece_block=128, piece_widths=(2, 16), tile=64, tile_block=128, small_batch=32, widen=True)
-FOR_GPU = XlaAttention(piece_block=256, piece_widths=(32, 128), tile=512, tile_block=1024, small_batch=8, widen=False)
+# A CPU wants work that stays in its cache.
+FOR_CPU = XlaAttention(
+    decode_block=128, min_pairs=2, max_pairs=16, prefill_tile=64, prefill_block=128, small_batch=32, in_float32=True
+)
+# On a GPU each iteration of a loop waits for the host, so the iterations are few and large.
+FOR_GPU = XlaAttention(
+    decode_block=256, min_pairs=32, max_pairs=128, prefill_tile=512, prefill_block=1024, small_batch=8, in_float32=False
+)
 
 
 @dataclass(frozen=True)
-class _Context:
+class _PagedContext:
     """The keys and values that queries attend to."""
 
     pool: jax.Array
@@ -138,96 +168,119 @@ class _Context:
 
     def attend_block(
         self, queries: jax.Array, positions: jax.Array, first: jax.Array, last: jax.Array, pages: jax.Array
-    ) -> Softmax:
-        """Lets queries[p], [kv_heads, n, dim], attend to the block in pages[p].
+    ) -> SoftmaxState:
+        """Lets each queries[p], [kv_heads, n, dim], attend to the block in pages[p].
 
         `positions` is [p, n]. `first` and `last` are [p], the positions of the first and the last real query. All count
         from the block's start.
         """
         _, kv_heads, _, page_size, dim = self.pool.shape
-        size = pages.shape[1] * page_size
-        sheets = (pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]) * 2
+        block_size = pages.shape[1] * page_size
+        # This is the flat index of the keys in the pool's first three axes. The values follow them.
+        outer_index = (pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]) * 2
 
-        def read(which: int) -> jax.Array:
-            stored = take(self.pool.reshape(-1, page_size, dim), sheets + which)
-            return lax.bitcast_convert_type(stored, self.dtype).astype(queries.dtype).reshape(-1, kv_heads, size, dim)
+        def read(keys_or_values: int) -> jax.Array:
+            bits = take(self.pool.reshape(-1, page_size, dim), outer_index + keys_or_values)
+            numbers = lax.bitcast_convert_type(bits, self.dtype).astype(queries.dtype)
+            return numbers.reshape(-1, kv_heads, block_size, dim)
 
-        def product(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-            return jnp.einsum(spec, a.astype(b.dtype), b, precision="highest", preferred_element_type=jnp.float32)
+        distance = positions[:, None, :, None] - jnp.arange(block_size)
+        is_visible = distance >= 0
+        if self.window is not None:
+            is_visible &= distance < self.window
+        scores = _matmul("phnd,phsd->phns", queries, read(KEYS)) * dim**-0.5
+        scores = jnp.where(is_visible, scores, MASK_VALUE)
+        max_score = scores.max(-1, keepdims=True)
+        weights = jnp.exp(scores - max_score)
 
-        distance = positions[:, None, :, None] - jnp.arange(size)
-        visible = distance >= 0 if self.window is None else (distance >= 0) & (distance < self.window)
-        scores = jnp.where(visible, product("phnd,phsd->phns", queries, read(KEYS)) * dim**-0.5, HIDDEN)
-        peak = scores.max(-1, keepdims=True)
-        weights = jnp.exp(scores - peak)
-        key_positions = jnp.arange(size)[:, None]
+        # Values past the context's end or before the window may be NaN, which a weight of zero would not remove.
+        key_positions = jnp.arange(block_size)[:, None]
         is_readable = key_positions <= last[:, None, None, None]
         if self.window is not None:
             is_readable &= key_positions > first[:, None, None, None] - self.window
-        values = jnp.where(is_readable, read(VALUES), 0)  # A weight of zero would not silence a NaN.
-        return peak, weights.sum(-1, keepdims=True), product("phns,phsd->phnd", weights, values)
+        values = jnp.where(is_readable, read(VALUES), 0)
+        return SoftmaxState(max_score, weights.sum(-1, keepdims=True), _matmul("phns,phsd->phnd", weights, values))
 
 
-def _attend_alone(queries: jax.Array, context: _Context, plan: Plan) -> jax.Array:
-    """Returns [singles, kv_heads, group, dim]. Pieces of any queries share a turn, and are merged by scatters."""
+def _decode(queries: jax.Array, context: _PagedContext, plan: XlaPlan) -> jax.Array:
+    """Returns [decode tokens, kv_heads, group, dim]. Scatters merge the pairs that belong to one token."""
 
-    def turn(index: jax.Array, state: Softmax) -> Softmax:
-        query, token, position, pages = (_at(field, index) for field in plan.pieces)
-        peak, total, mixed = context.attend_block(take(queries, token), position[:, None], position, position, pages)
-        new_peak = state[0].at[query].max(peak, wrap_negative_indices=False)
-        old, new = jnp.exp(state[0] - new_peak), jnp.exp(peak - take(new_peak, query))
-        return (
-            new_peak,
-            (state[1] * old).at[query].add(total * new, wrap_negative_indices=False),
-            (state[2] * old).at[query].add(mixed * new, wrap_negative_indices=False),
-        )
+    def attend_pairs(iteration: jax.Array, state: SoftmaxState) -> SoftmaxState:
+        index, token, position, pages = (_at(field, iteration) for field in plan.decode_pairs)
+        block = context.attend_block(take(queries, token), position[:, None], position, position, pages)
+        max_score = state.max_score.at[index].max(block.max_score, wrap_negative_indices=False)
+        state_scale = jnp.exp(state.max_score - max_score)
+        block_scale = jnp.exp(block.max_score - take(max_score, index))
 
-    _, total, mixed = lax.fori_loop(0, plan.turns, turn, _empty((len(plan.singles), *queries.shape[1:])))
-    return (mixed / jnp.maximum(total, 1)).astype(queries.dtype)  # The total is 0 for padding, else at least 1.
+        def accumulate(sums: jax.Array, block_sums: jax.Array) -> jax.Array:
+            return (sums * state_scale).at[index].add(block_sums * block_scale, wrap_negative_indices=False)
+
+        weight_sum = accumulate(state.weight_sum, block.weight_sum)
+        weighted_values = accumulate(state.weighted_values, block.weighted_values)
+        return SoftmaxState(max_score, weight_sum, weighted_values)
+
+    state = _initial_state((len(plan.decode_tokens), *queries.shape[1:]))
+    state = lax.fori_loop(0, plan.num_decode_iterations, attend_pairs, state)
+    weight_sum = jnp.maximum(state.weight_sum, 1)  # The sum is 0 for padding, and otherwise at least 1.
+    return (state.weighted_values / weight_sum).astype(queries.dtype)
 
 
-def _attend_in_tiles(queries: jax.Array, context: _Context, plan: Plan, tile: int, attended: jax.Array) -> jax.Array:
+def _prefill(queries: jax.Array, context: _PagedContext, plan: XlaPlan, tile_size: int, output: jax.Array) -> jax.Array:
+    """Returns `output` with the results of all tiles written into it."""
     _, kv_heads, group, dim = queries.shape
-    size = plan.page_table.shape[2] * context.pool.shape[3]
+    block_size = plan.block_table.shape[2] * context.pool.shape[3]
 
-    def one_tile(index: jax.Array, attended: jax.Array) -> jax.Array:
-        start, begin, end, shift, first_block, end_block, slot = (_at(field, index) for field in plan.tiles)
+    def attend_tile(tile_index: jax.Array, output: jax.Array) -> jax.Array:
+        tile = _QueryTiles._make(_at(field, tile_index) for field in plan.tiles)
 
-        def cut(array: jax.Array) -> jax.Array:
-            return lax.dynamic_slice_in_dim(array, start, tile, allow_negative_indices=False)
+        def slice_tile(array: jax.Array) -> jax.Array:
+            return lax.dynamic_slice_in_dim(array, tile.slice_start, tile_size, allow_negative_indices=False)
 
-        token = start + jnp.arange(tile)
-        folded = cut(queries).swapaxes(0, 1).reshape(1, kv_heads, tile * group, dim)
-        positions = jnp.repeat(token + shift, group)[None]
+        token = tile.slice_start + jnp.arange(tile_size)
+        tile_queries = slice_tile(queries).swapaxes(0, 1).reshape(1, kv_heads, tile_size * group, dim)
+        positions = jnp.repeat(token + tile.position_shift, group)[None]
 
-        def one_block(block: jax.Array, state: Softmax) -> Softmax:
-            pages, last = _at(_at(plan.page_table, slot), block), end - 1 + shift - block * size
-            first = begin + shift - block * size
-            peak, total, mixed = context.attend_block(
-                folded, positions - block * size, first[None], last[None], pages[None]
-            )
-            new_peak = jnp.maximum(state[0], peak)
-            old, new = jnp.exp(state[0] - new_peak), jnp.exp(peak - new_peak)
-            return new_peak, state[1] * old + total * new, state[2] * old + mixed * new
+        def attend_block(block_index: jax.Array, state: SoftmaxState) -> SoftmaxState:
+            pages = _at(_at(plan.block_table, tile.slot), block_index)
+            last = tile.end - 1 + tile.position_shift - block_index * block_size
+            first = tile.begin + tile.position_shift - block_index * block_size
+            block_positions = positions - block_index * block_size
+            block = context.attend_block(tile_queries, block_positions, first[None], last[None], pages[None])
+            return _merge_states(state, block)
 
-        _, total, mixed = lax.fori_loop(first_block, end_block, one_block, _empty(folded.shape))
-        result = (mixed / total).reshape(kv_heads, tile, group, dim).swapaxes(0, 1).astype(attended.dtype)
-        result = jnp.where(((token >= begin) & (token < end))[:, None, None, None], result, cut(attended))
-        return lax.dynamic_update_slice_in_dim(attended, result, start, 0, allow_negative_indices=False)
+        state = lax.fori_loop(tile.first_block, tile.end_block, attend_block, _initial_state(tile_queries.shape))
+        result = state.weighted_values / state.weight_sum
+        result = result.reshape(kv_heads, tile_size, group, dim).swapaxes(0, 1).astype(output.dtype)
+        is_in_tile = (token >= tile.begin) & (token < tile.end)
+        result = jnp.where(is_in_tile[:, None, None, None], result, slice_tile(output))
+        return lax.dynamic_update_slice_in_dim(output, result, tile.slice_start, 0, allow_negative_indices=False)
 
-    return lax.fori_loop(0, plan.tile_count, one_tile, attended)
-
-
-def _in_blocks(page_table: jax.Array, tokens: int, page_size: int) -> tuple[jax.Array, int]:
-    """The table as [slots, blocks, pages of a block], for blocks of about `tokens`, and their true size."""
-    pages = ceil_div(tokens, page_size)
-    padded = jnp.pad(page_table, ((0, 0), (0, -page_table.shape[1] % pages)))
-    return padded.reshape(len(page_table), -1, pages), pages * page_size
+    return lax.fori_loop(0, plan.num_tiles, attend_tile, output)
 
 
-def _empty(shape: tuple[int, ...]) -> Softmax:
-    column = jnp.zeros((*shape[:-1], 1), jnp.float32)
-    return column + HIDDEN, column, jnp.zeros(shape, jnp.float32)
+def _initial_state(output_shape: tuple[int, ...]) -> SoftmaxState:
+    zeros = jnp.zeros((*output_shape[:-1], 1), jnp.float32)
+    return SoftmaxState(zeros + MASK_VALUE, zeros, jnp.zeros(output_shape, jnp.float32))
+
+
+def _merge_states(state: SoftmaxState, block: SoftmaxState) -> SoftmaxState:
+    max_score = jnp.maximum(state.max_score, block.max_score)
+    state_scale = jnp.exp(state.max_score - max_score)
+    block_scale = jnp.exp(block.max_score - max_score)
+    weight_sum = state.weight_sum * state_scale + block.weight_sum * block_scale
+    weighted_values = state.weighted_values * state_scale + block.weighted_values * block_scale
+    return SoftmaxState(max_score, weight_sum, weighted_values)
+
+
+def _split_into_blocks(page_table: jax.Array, min_block_size: int, page_size: int) -> tuple[jax.Array, int]:
+    """Returns the table as [slots, blocks, pages of a block], and the number of tokens in a block."""
+    pages_per_block = ceil_div(min_block_size, page_size)
+    padded = jnp.pad(page_table, ((0, 0), (0, -page_table.shape[1] % pages_per_block)))
+    return padded.reshape(len(page_table), -1, pages_per_block), pages_per_block * page_size
+
+
+def _matmul(subscripts: str, a: jax.Array, b: jax.Array) -> jax.Array:
+    return jnp.einsum(subscripts, a.astype(b.dtype), b, precision="highest", preferred_element_type=jnp.float32)
 
 
 def _at(array: jax.Array, index: jax.Array) -> jax.Array:

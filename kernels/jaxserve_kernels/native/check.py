@@ -1,4 +1,4 @@
-"""Compares a dense product with NumPy's, at sizes that leave a part of every kind of tile."""
+"""Compares the native matmul with NumPy, at sizes that leave a remainder in every kind of tile."""
 
 import jax
 import numpy as np
@@ -7,16 +7,19 @@ from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.quantised.check import TOLERANCE
 
 
-def disagreement(product: Matmul, dtype: str) -> str | None:
-    """On the default device, with plain weights and with int8. None if they agree."""
-    rng, inputs = np.random.default_rng(0), 1190
-    x = (rng.standard_normal((71, inputs)) / 64 / np.sqrt(inputs)).astype(dtype)
-    weight = rng.integers(-128, 128, (101, inputs), np.int8)
-    pairs = [
-        (x[:rows], weight.astype(kind))
-        for rows, kind in ((1, dtype), (7, dtype), (15, dtype), (71, dtype), (6, "int8"))
-    ]
-    made = jax.jit(lambda pairs: [product(rows, weights, np.float32) for rows, weights in pairs])(pairs)
-    wanted = x.astype(np.float64) @ weight.T
-    error = np.max([np.abs(np.asarray(ours) - wanted[: len(ours)]).max() for ours in made])
+def disagreement(matmul: Matmul, dtype: str) -> str | None:
+    """Returns how the matmul differs from NumPy on the default device, with plain and int8 weights, or else None."""
+    rng = np.random.default_rng(0)
+    in_features = 1190
+    x = (rng.standard_normal((71, in_features)) / 64 / np.sqrt(in_features)).astype(dtype)
+    weight = rng.integers(-128, 128, (101, in_features), np.int8)
+    cases = [(x[:num_rows], weight.astype(dtype)) for num_rows in (1, 7, 15, 71)]
+    cases.append((x[:6], weight))
+
+    @jax.jit
+    def multiply_all(cases: list[tuple[jax.Array, jax.Array]]) -> list[jax.Array]:
+        return [matmul(case_x, case_weight, np.float32) for case_x, case_weight in cases]
+
+    expected = x.astype(np.float64) @ weight.T
+    error = np.max([np.abs(np.asarray(actual) - expected[: len(actual)]).max() for actual in multiply_all(cases)])
     return None if error <= TOLERANCE else f"its result is off by {error:.3g}, and {TOLERANCE} is allowed"

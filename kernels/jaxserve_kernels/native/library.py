@@ -1,4 +1,4 @@
-"""Builds the kernels for this very CPU at their first use, keeps the result, and registers it with XLA.
+"""Builds the kernels for this CPU when they are first used, caches the library, and registers it with XLA.
 
 So the wheel stays pure Python, the vectors are the machine's widest, and the headers are those of its own jaxlib.
 """
@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import itertools
 import math
 import os
 import platform
@@ -24,21 +25,22 @@ import jaxlib.version
 from jaxserve_kernels.native import stored_library
 
 SOURCES = Path(__file__).parent
-HANDLERS = ("jaxserve_product", "jaxserve_attention")
-MOST_THREADS = 32  # A product has few more tasks than this, and an idle helper spins.
+HANDLERS = ("jaxserve_matmul", "jaxserve_attention")
+MAX_THREADS = 32  # A matmul has few more tasks than this, and an idle worker thread spins.
 BUILD_SECONDS = 120  # Several times what a build takes on one busy core.
 
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
 
 
-class Unavailable(Exception):
-    """Says why, in words that follow "the kernel does not apply:"."""
+class NativeUnavailable(Exception):
+    """Says why the library cannot be built, in words that follow "the kernel does not apply:"."""
 
 
 def cpu_features() -> set[str]:
-    info = Path("/proc/cpuinfo")
-    found = re.search(r"^(?:flags|Features)\s*:(.*)", info.read_text() if info.exists() else "", re.MULTILINE)
-    return set(found[1].split()) if found else set()
+    path = Path("/proc/cpuinfo")
+    cpuinfo = path.read_text() if path.exists() else ""
+    match = re.search(r"^(?:flags|Features)\s*:(.*)", cpuinfo, re.MULTILINE)
+    return set(match[1].split()) if match else set()
 
 
 def has_bfloat16_instructions() -> bool:
@@ -46,16 +48,16 @@ def has_bfloat16_instructions() -> bool:
 
 
 def has_matrix_instructions() -> bool:
-    """For bfloat16: Intel's AMX or ARM's, which XLA uses and the kernels do not."""
+    """Returns whether the CPU has AMX, or ARM's like of it, for bfloat16. XLA uses those, and the kernels do not."""
     return not cpu_features().isdisjoint(("amx_bf16", "bf16"))
 
 
 @functools.cache
 def unsupported_reason() -> str | None:
-    """Registers the kernels, once. Returns what stood in the way, if anything."""
+    """Loads and registers the kernels, once. Returns why that failed, or None."""
     try:
         library = load(_cache_folder())
-    except Unavailable as reason:
+    except NativeUnavailable as reason:
         return str(reason)
     except OSError as error:
         return f"it could not be built or loaded ({error})"
@@ -66,38 +68,54 @@ def unsupported_reason() -> str | None:
 
 
 def load(folder: Path | None) -> ctypes.CDLL:
-    """Needs no compiler if the folder has a sound library from the same sources, for the same CPU.
+    """Loads the library that is cached in this folder for these sources and this CPU, or else builds and caches it.
 
     Without a folder that can be written, every process builds its own.
     """
     name = _file_name()
-    if folder and (kept := stored_library.load(folder / name)):
-        return kept
+    if folder:
+        cached = stored_library.load(folder / name)
+        if cached:
+            return cached
     with tempfile.TemporaryDirectory() as scratch:
         built = build(Path(scratch))
         if folder:
             with contextlib.suppress(OSError):  # The folder is read-only, or its disk is full.
                 stored_library.store(built.read_bytes(), folder / name)
-            if kept := stored_library.load(folder / name):  # The temporary folder may not allow code to run.
-                return kept
+            # The cached copy is preferred, because the temporary folder may not allow code to run.
+            cached = stored_library.load(folder / name)
+            if cached:
+                return cached
         return ctypes.CDLL(str(built))
 
 
 def build(folder: Path) -> Path:
-    path, given = folder / _file_name(), _given_compiler()
-    compiler = given or [next(filter(shutil.which, ("c++", "g++", "clang++")), "c++")]
-    if not shutil.which(name := compiler[0]):
-        raise Unavailable(f"it is built at the first start, and there is no C++ compiler ({name}); install g++")
-    # CXX may start with a launcher such as ccache, and its flags beat ours.
-    words = next((at for at, word in enumerate(compiler) if word.startswith("-")), len(compiler))
-    tuned = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    flags = [*_FLAGS, tuned, *compiler[words:], "-I", jax.ffi.include_dir()]
-    command = [*compiler[:words], *flags, str(SOURCES / "handlers.cc"), "-o", str(path)]
-    status, output = _run_compiler(command)
+    """Compiles the library into this folder, and returns its path."""
+    path = folder / _file_name()
+    compiler = _compiler_from_environment() or [_default_compiler()]
+    name = compiler[0]
+    if not shutil.which(name):
+        reason = f"it is built at the first start, and there is no C++ compiler ({name}); install g++"
+        raise NativeUnavailable(reason)
+
+    # CXX may start with a launcher such as ccache. Its flags go after ours, so that they win.
+    program = list(itertools.takewhile(lambda word: not word.startswith("-"), compiler))
+    user_flags = compiler[len(program) :]
+    cpu_flag = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
+    flags = [*_FLAGS, cpu_flag, *user_flags, "-I", jax.ffi.include_dir()]
+    status, output = _run_compiler([*program, *flags, str(SOURCES / "handlers.cc"), "-o", str(path)])
     if status or not path.exists():
-        lines = [line for line in output.splitlines() if "error" in line] or [f"status {status}"]
-        raise Unavailable(f"{name} could not build it ({lines[0][:200]}); CXX names another compiler")
+        error_lines = [line for line in output.splitlines() if "error" in line]
+        cause = error_lines[0][:200] if error_lines else f"status {status}"
+        raise NativeUnavailable(f"{name} could not build it ({cause}); CXX names another compiler")
     return path
+
+
+def _default_compiler() -> str:
+    for name in ("c++", "g++", "clang++"):
+        if shutil.which(name):
+            return name
+    return "c++"
 
 
 def _run_compiler(command: list[str]) -> tuple[int, str]:
@@ -111,38 +129,47 @@ def _run_compiler(command: list[str]) -> tuple[int, str]:
         os.killpg(compiler.pid, signal.SIGKILL)
         with contextlib.suppress(subprocess.TimeoutExpired):
             compiler.communicate(timeout=5)
-        raise Unavailable(f"{command[0]} did not build it in {BUILD_SECONDS} s; CXX names another compiler") from None
+        reason = f"{command[0]} did not build it in {BUILD_SECONDS} s; CXX names another compiler"
+        raise NativeUnavailable(reason) from None
     return compiler.returncode, errors
 
 
 def thread_count(quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
-    """OMP_NUM_THREADS, or else the cores that this process may use. Beyond a container's quota, all would be paused."""
-    if (given := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(given):
-        return min(int(given), os.cpu_count() or 1)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    """Returns OMP_NUM_THREADS, or else the number of cores that this process may use.
+
+    That respects a container's CPU quota, because with more threads all of them would be throttled.
+    """
+    cores = os.cpu_count() or 1
+    requested = os.environ.get("OMP_NUM_THREADS", "")
+    if requested.isdecimal() and int(requested):
+        return min(int(requested), cores)
+    if hasattr(os, "sched_getaffinity"):
+        cores = len(os.sched_getaffinity(0))
     with contextlib.suppress(OSError, ValueError):  # There is no quota.
         allowed, period = map(int, quota.read_text().split())
         cores = min(cores, math.ceil(allowed / period))
-    return min(cores, MOST_THREADS)
+    return min(cores, MAX_THREADS)
 
 
-def _given_compiler() -> list[str]:
+def _compiler_from_environment() -> list[str]:
     try:
         return shlex.split(os.environ.get("CXX", ""))
     except ValueError as error:
-        raise Unavailable(f"CXX is not a command ({error})") from None
+        raise NativeUnavailable(f"CXX is not a command ({error})") from None
 
 
 def _file_name() -> str:
+    """Returns a name that changes with anything that the library depends on."""
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     machine = platform.machine(), platform.libc_ver(), sorted(cpu_features())
-    key = repr((sources, _FLAGS, _given_compiler(), jaxlib.version.__version__, machine))
+    key = repr((sources, _FLAGS, _compiler_from_environment(), jaxlib.version.__version__, machine))
     return f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
 
 
 def _cache_folder() -> Path | None:
-    """Within JAX's compile cache, if that is on a disk."""
-    if not (cache := jax.config.jax_compilation_cache_dir) or "://" in cache:
+    """Returns a folder within JAX's compile cache, or None unless that is on a local disk."""
+    cache = jax.config.jax_compilation_cache_dir
+    if not cache or "://" in cache:
         return None
     with contextlib.suppress(OSError):
         Path(cache, "native").mkdir(parents=True, exist_ok=True)

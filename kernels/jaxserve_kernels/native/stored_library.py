@@ -1,7 +1,7 @@
 """Keeps a shared library in a cache, and loads it only if it is whole and no other user could have written it.
 
-The loader maps a library without checking its length, so one that was cut short ends the process with SIGBUS. A stored
-library therefore ends in a digest of its name and its code, which the loader ignores.
+The dynamic loader maps a library without checking its length, so one that was cut short ends the process with SIGBUS.
+A stored library therefore ends in a digest of its name and its code, which the dynamic loader ignores.
 """
 
 import ctypes
@@ -34,8 +34,8 @@ def load(path: Path) -> ctypes.CDLL | None:
         return None
     try:
         if _is_trusted(os.fstat(descriptor)) and _is_whole(descriptor, path):
-            # By its descriptor, since whoever can write the folder could swap the file after the checks. That stays
-            # open, because the loader would take another library with the same number for this one.
+            # It is loaded by its descriptor, since whoever can write the folder could swap the file after the checks.
+            # The descriptor stays open, or a later library with the same number would be mistaken for this one.
             return ctypes.CDLL(f"/dev/fd/{descriptor}")
     except OSError:
         pass

@@ -1,4 +1,4 @@
-// Shares a kernel's tasks among the cores.
+// The thread pool that shares a kernel's tasks among the cores.
 #pragma once
 
 #include <algorithm>
@@ -12,77 +12,90 @@
 
 #include "vectors.h"
 
-// A step is some 150 kernels of 0.1 ms each, and waking one of XLA's threads takes half of that. So these stay awake
-// from one kernel to the next. The caller works too, and never waits for a helper that has not arrived.
-class Threads {
+// A step is some 150 kernels of 0.1 ms each, and waking one of XLA's threads takes half of that. So these workers
+// spin from one kernel to the next. The caller works too, and never waits for a worker that has not joined the job.
+class ThreadPool {
  public:
-  using Task = std::function<void(Index task, Index next)>;  // This thread does `next` afterwards, if it exists.
+  // The same thread runs task `next` afterwards, if there is such a task, so its data can be prefetched.
+  using Task = std::function<void(Index task, Index next)>;
 
-  explicit Threads(int count) : count_(count) {
+  explicit ThreadPool(int count) : num_threads_(count) {
     try {
-      for (int helper = 1; helper < count; ++helper) std::thread([this] { help(); }).detach();
-    } catch (const std::system_error&) {  // A limit on threads. Those that there are take all the tasks.
+      for (int worker = 1; worker < count; ++worker) {
+        std::thread([this] { run_worker(); }).detach();
+      }
+    } catch (const std::system_error&) {
+      // The system limits threads. Those that did start take all the tasks.
     }
   }
 
-  // `cost` is about the multiply-adds of all the tasks.
-  void run(Index tasks, Index cost, const Task& task) {
-    Job job{task, tasks, tasks >= 4 * count_};
-    // Each CPU device of a mesh calls from a thread of its own. One gets the helpers.
-    if (tasks < 2 || cost < kWorthSharing || taken_.exchange(true)) return job.work();
+  // Returns when all tasks are done. `cost` is about their number of multiply-adds.
+  void run(Index num_tasks, Index cost, const Task& task) {
+    Job job{task, num_tasks, num_tasks >= 4 * num_threads_};
+    // Each CPU device of a mesh calls from a thread of its own. Only one at a time gets the workers.
+    if (num_tasks < 2 || cost < kMinParallelCost || busy_.exchange(true)) {
+      return job.work();
+    }
     job_ = &job;
-    ++posted_;
-    if (asleep_) {
+    ++num_posted_;
+    if (num_asleep_) {
       std::lock_guard<std::mutex> lock(mutex_);
       wake_.notify_all();
     }
     job.work();
     job_ = nullptr;
-    while (inside_) std::this_thread::yield();
-    taken_ = false;
+    while (num_working_) {
+      std::this_thread::yield();
+    }
+    busy_ = false;
   }
 
  private:
-  static constexpr Index kWorthSharing = 1 << 18;
-  static constexpr std::chrono::microseconds kAwake{300};
+  static constexpr Index kMinParallelCost = 1 << 18;
+  static constexpr std::chrono::microseconds kSpinTime{300};
 
   struct Job {
     const Task& task;
-    Index tasks;
-    bool claims_ahead;
+    Index num_tasks;
+    bool claims_ahead;  // A thread claims its next task before it runs the current one.
     std::atomic<Index> claimed{0};
 
     void work() {
-      for (Index now = claimed++; now < tasks;) {
-        Index next = claims_ahead ? claimed++ : tasks;
-        task(now, next);
-        now = claims_ahead ? next : claimed++;
+      for (Index current = claimed++; current < num_tasks;) {
+        Index next = claims_ahead ? claimed++ : num_tasks;
+        task(current, next);
+        current = claims_ahead ? next : claimed++;
       }
     }
   };
 
-  [[noreturn]] void help() {
-    for (uint64_t seen = 0;;) {
-      auto until = std::chrono::steady_clock::now() + kAwake;
-      while (posted_ == seen && std::chrono::steady_clock::now() < until) std::this_thread::yield();
-      if (posted_ == seen) {
-        std::unique_lock<std::mutex> lock(mutex_);
-        ++asleep_;
-        wake_.wait(lock, [&] { return posted_ != seen; });
-        --asleep_;
+  [[noreturn]] void run_worker() {
+    for (uint64_t num_seen = 0;;) {
+      auto until = std::chrono::steady_clock::now() + kSpinTime;
+      while (num_posted_ == num_seen && std::chrono::steady_clock::now() < until) {
+        std::this_thread::yield();
       }
-      seen = posted_;
-      ++inside_;
-      if (Job* job = job_) job->work();
-      --inside_;
+      if (num_posted_ == num_seen) {
+        std::unique_lock<std::mutex> lock(mutex_);
+        ++num_asleep_;
+        wake_.wait(lock, [&] { return num_posted_ != num_seen; });
+        --num_asleep_;
+      }
+      num_seen = num_posted_;
+      ++num_working_;
+      if (Job* job = job_) {
+        job->work();
+      }
+      --num_working_;
     }
   }
 
-  const int count_;
+  const int num_threads_;
   std::atomic<Job*> job_{nullptr};
-  std::atomic<uint64_t> posted_{0};
-  std::atomic<int> inside_{0}, asleep_{0};
-  std::atomic<bool> taken_{false};
+  std::atomic<uint64_t> num_posted_{0};
+  std::atomic<int> num_working_{0};
+  std::atomic<int> num_asleep_{0};
+  std::atomic<bool> busy_{false};
   std::mutex mutex_;
   std::condition_variable wake_;
 };

@@ -1,4 +1,4 @@
-// The widest vectors that the compiler may use, and the types that arrays are stored in.
+// Defines the widest SIMD vectors that the compiler may use, bfloat16, and the small operations on both.
 #pragma once
 
 #include <cstdint>
@@ -40,11 +40,12 @@ INLINE T load(const void* from) {
 }
 
 template <class To, class From>
-INLINE To same_bits(From x) {
+INLINE To bit_cast(From x) {
   return load<To>(&x);
 }
 
-// GCC would rather load a vector again for each use, and a core loads fewer a cycle than it multiplies.
+// Keeps a vector in a register. GCC would load it again for each use, and a core can do fewer loads in a cycle than
+// multiplications.
 INLINE Floats in_register(Floats x) {
 #if defined(__AVX512F__) || (defined(__AVX__) && LANES == 8)
   asm("" : "+v"(x));
@@ -52,17 +53,19 @@ INLINE Floats in_register(Floats x) {
   return x;
 }
 
-INLINE float widen(float x) { return x; }
-INLINE float widen(int8_t x) { return x; }
-INLINE float widen(Bfloat16 x) { return same_bits<float>(uint32_t{x.bits} << 16); }
+// Converts to float32.
+INLINE float to_float(float x) { return x; }
+INLINE float to_float(int8_t x) { return x; }
+INLINE float to_float(Bfloat16 x) { return bit_cast<float>(uint32_t{x.bits} << 16); }
 
 INLINE void store(float* to, float x) { *to = x; }
 INLINE void store(Bfloat16* to, float x) {
-  uint32_t bits = same_bits<uint32_t>(x);
-  to->bits = (x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;  // To the nearest, and a tie to even.
+  uint32_t bits = bit_cast<uint32_t>(x);
+  // This rounds to the nearest, and a tie to even. NaN stays NaN.
+  to->bits = (x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
 }
 
-// Where one instruction multiplies two pairs of bfloat16 and adds both products, a lane holds such a pair.
+// AVX-512 BF16 has one instruction for the dot product of two pairs of bfloat16. With it, a lane holds such a pair.
 #ifdef __AVX512BF16__
 template <class T>
 constexpr bool kPaired = std::is_same_v<T, Bfloat16>;
@@ -72,39 +75,50 @@ constexpr bool kPaired = false;
 #endif
 
 template <bool Paired>
-INLINE Floats add_product(Floats sum, Floats a, Floats b) {
+INLINE Floats multiply_add(Floats sum, Floats a, Floats b) {
 #ifdef __AVX512BF16__
-  if constexpr (Paired) return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  if constexpr (Paired) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
 #endif
   return sum + a * b;
 }
 
-// The four bytes at `from`, in every lane.
-INLINE Floats spread(const void* from) { return Floats(Words{} + load<uint32_t>(from)); }
+// Returns the four bytes at `from` in every lane.
+INLINE Floats broadcast(const void* from) { return Floats(Words{} + load<uint32_t>(from)); }
 
 INLINE Index ceil_div(Index count, Index size) { return (count + size - 1) / size; }
 
-// Grows and never shrinks, since fresh memory would fault on every page at every call.
+// Returns a scratch buffer of at least `count` elements. It never shrinks, since fresh memory would fault on every page
+// at every call.
 template <class T>
-T* at_least(std::vector<T>& kept, Index count) {
-  if (Index(kept.size()) < count) kept.resize(count);
-  return kept.data();
+T* scratch_buffer(std::vector<T>& scratch, Index count) {
+  if (Index(scratch.size()) < count) {
+    scratch.resize(count);
+  }
+  return scratch.data();
 }
 
-// e to the x for x <= 0, to float32's precision. NaN stays NaN. Below -60 it is 0, so no product with it is subnormal.
+// Returns exp(x) for x <= 0, to float32's precision. NaN stays NaN. Below -60 it returns 0, so that multiplying by it
+// gives no subnormal number.
 INLINE Floats exponential(Floats x) {
-  constexpr float kRounds = 12582912;  // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
-  Floats shifted = x * 1.44269504f + kRounds, n = shifted - kRounds;
+  constexpr float kRoundingBias = 12582912;  // Adding 1.5 * 2^23 leaves the nearest whole number in the low bits.
+  Floats shifted = x * 1.44269504f + kRoundingBias;
+  Floats n = shifted - kRoundingBias;
   Floats r = x - n * 0.693359375f + n * 2.12194440e-4f;  // ln 2 in two parts, of which the first multiplies exactly.
   Floats series = (((((r * (1.f / 720) + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6) * r + 0.5f) * r + 1) * r + 1;
   return x < -60 ? Floats{} : series * Floats((Words(shifted) + 127) << 23);
 }
 
-// sums[i] += the sum over k of a[i * across + k * along] * b[k], for a tile's worth of i.
+// The register-tiled inner loop of a matmul: sums[i] += a[i * i_stride + k * k_stride] * b[k], for all i and k.
 template <bool Paired, int Tile, int Vectors>
-INLINE void multiply(Floats (&sums)[Tile][Vectors], const float* a, Index across, Index along, const Floats (*b)[Vectors],
-                     Index count) {
-  _Pragma("GCC unroll 2") for (Index k = 0; k < count; ++k, a += along)
-    UNROLL for (int i = 0; i < Tile; ++i)
-      UNROLL for (int v = 0; v < Vectors; ++v) sums[i][v] = add_product<Paired>(sums[i][v], spread(a + i * across), b[k][v]);
+INLINE void multiply(Floats (&sums)[Tile][Vectors], const float* a, Index i_stride, Index k_stride,
+                     const Floats (*b)[Vectors], Index count) {
+  _Pragma("GCC unroll 2") for (Index k = 0; k < count; ++k, a += k_stride) {
+    UNROLL for (int i = 0; i < Tile; ++i) {
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        sums[i][v] = multiply_add<Paired>(sums[i][v], broadcast(a + i * i_stride), b[k][v]);
+      }
+    }
+  }
 }

@@ -1,1 +1,1 @@
-"""Products with quantised weights: their one form, XLA's version, and a Pallas kernel for few rows."""
+"""Matmuls with quantised weights: the weights' layout, XLA's version, and a Pallas kernel for small batches."""

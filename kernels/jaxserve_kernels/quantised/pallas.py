@@ -1,7 +1,8 @@
-"""The product of a few rows with a packed matrix, which is unpacked in registers. For Hopper and Ampere.
+"""The matmul of a few rows with a packed matrix, which it dequantises in registers. It runs on Hopper and Ampere.
 
-It computes the transpose, so that the weights are mma's left operand and eight rows fill its right one. A warpgroup
-takes a tile of the rows and a share of the columns, and keeps several blocks on their way. XLA adds up the shares.
+It computes the transposed result, so that the weights are mma's left operand, and eight rows of x fill the right one.
+A warpgroup takes one tile of the result and one split of the columns (split-K), and keeps several blocks of columns in
+flight. XLA adds up the splits.
 """
 
 from collections.abc import Callable
@@ -22,145 +23,211 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
 from jaxserve_kernels import mosaic
-from jaxserve_kernels.mosaic import Ref, spread, swizzled
-from jaxserve_kernels.quantised.form import BLOCK, RUN, Quantised
+from jaxserve_kernels.mosaic import Ref, broadcast_column, swizzled
+from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, MMA_DEPTH, QuantisedWeight
 
-_SWIZZLE = 64  # Numbers in a line of shared memory, which is the least that can be loaded from it.
-# A power of two at which floats step by 1, and its bits. Four more bits in its mantissa convert an integer,
-# where the instruction for that has an eighth of the speed.
-_BASES = {"bfloat16": (128, 0x4300), "float16": (1024, 0x6400)}
+_LOAD_WIDTH = 64  # The numbers in one swizzled row of shared memory, which is the least that can be loaded from it.
 
 
-class _Cut(NamedTuple):
-    rows: int  # Of x, in a tile.
-    out: int  # Rows of the matrix in a tile.
-    steps: int  # Blocks of columns in a share.
+class _MagicNumber(NamedTuple):
+    """The power of two at which a float type steps by 1.
+
+    Writing a nibble into its mantissa gives the float `value + nibble`. The instruction that converts an integer to a
+    float has an eighth of that speed.
+    """
+
+    value: int
+    bit_pattern: int
+
+
+_MAGIC_NUMBERS = {"bfloat16": _MagicNumber(128, 0x4300), "float16": _MagicNumber(1024, 0x6400)}
+
+
+class _MatmulTiling(NamedTuple):
+    tile_rows: int  # The number of rows of x in a tile.
+    tile_outputs: int  # The number of rows of the weight in a tile.
+    blocks_per_split: int
     bits: int
 
 
 @dataclass(frozen=True)
 class PallasMatmul:
-    hopper: bool
+    hopper: bool  # Otherwise the GPU is an Ampere.
     cores: int
     stages: int = 3
     tiles_per_core: int = 2  # A warpgroup alone cannot keep an SM's schedulers busy.
     interpret: bool = False
 
-    def __call__(self, x: jax.Array, weight: Quantised, result: DTypeLike) -> jax.Array:
-        (count, columns), out = x.shape, len(weight.values)
-        group = columns // len(weight.scales)
-        rows, bits = min(pl.next_power_of_2(max(count, 8)), 64, group), weight.bits(columns)
-        tile = 128 if rows <= 16 and bits == 4 and group >= 64 and out % 128 == 0 else 64  # What the registers hold.
-        x = jnp.pad(x, ((0, -count % rows), (0, 0)))
-        tiles, blocks = len(x) // rows * (out // tile), columns // BLOCK
-        steps = pl.cdiv(blocks, min(pl.cdiv(self.cores * self.tiles_per_core, tiles), blocks))
-        shares = plgpu.kernel(
-            partial(self._body, _Cut(rows, tile, steps, bits)),
-            out_type=jax.ShapeDtypeStruct((pl.cdiv(blocks, steps), out, len(x)), jnp.float32),
-            scratch_types=[
-                swizzled((self.stages, rows, BLOCK), x.dtype),
-                swizzled((self.stages, tile, BLOCK * bits // 16), jnp.uint16),
-                *[plgpu.Barrier(num_arrivals=2, num_barriers=self.stages)] * self.hopper,
-            ],
-            grid=(pl.cdiv(blocks, steps), out // tile, len(x) // rows),
-            grid_names=("share", "out", "rows"),
+    def __call__(self, x: jax.Array, weight: QuantisedWeight, out_dtype: DTypeLike) -> jax.Array:
+        num_rows, num_columns = x.shape
+        out_features = len(weight.values)
+        group_size = num_columns // len(weight.scales)
+        bits = weight.bits(num_columns)
+
+        # A tile is as large as the registers allow.
+        tile_rows = min(pl.next_power_of_2(max(num_rows, 8)), 64, group_size)
+        fits_large_tile = tile_rows <= 16 and bits == 4 and group_size >= 64 and out_features % 128 == 0
+        tile_outputs = 128 if fits_large_tile else 64
+        x = jnp.pad(x, ((0, -num_rows % tile_rows), (0, 0)))
+        num_row_tiles = len(x) // tile_rows
+        num_output_tiles = out_features // tile_outputs
+
+        # The columns are split until there is work for every SM.
+        num_blocks = num_columns // COLUMN_BLOCK
+        wanted_splits = pl.cdiv(self.cores * self.tiles_per_core, num_row_tiles * num_output_tiles)
+        blocks_per_split = pl.cdiv(num_blocks, min(wanted_splits, num_blocks))
+        num_splits = pl.cdiv(num_blocks, blocks_per_split)
+
+        scratch_types = [
+            swizzled((self.stages, tile_rows, COLUMN_BLOCK), x.dtype),
+            swizzled((self.stages, tile_outputs, COLUMN_BLOCK * bits // 16), jnp.uint16),
+        ]
+        if self.hopper:
+            scratch_types.append(plgpu.Barrier(num_arrivals=2, num_barriers=self.stages))
+        kernel = plgpu.kernel(
+            partial(self._body, _MatmulTiling(tile_rows, tile_outputs, blocks_per_split, bits)),
+            out_type=jax.ShapeDtypeStruct((num_splits, out_features, len(x)), jnp.float32),
+            scratch_types=scratch_types,
+            grid=(num_splits, num_output_tiles, num_row_tiles),
+            grid_names=("split", "out", "rows"),
             interpret=mosaic.interpreter() if self.interpret else None,
-        )(x, weight)
-        return shares.sum(0).T[:count].astype(result)
-
-    def _body(self, cut: _Cut, x: Ref, weight: Quantised, out: Ref, xs: Ref, words: Ref, arrived: Ref = None) -> None:
-        share, dtype = lax.axis_index("share"), x.dtype
-        own_out, own_rows = (
-            pl.ds(lax.axis_index(name) * size, size) for name, size in (("out", cut.out), ("rows", cut.rows))
         )
-        first, width = share * cut.steps, words.shape[2]
-        steps, group = jnp.minimum(cut.steps, x.shape[1] // BLOCK - first), x.shape[1] // weight.scales.shape[0]
-        kinds = plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC
-        left, right, layout = (kind(dtype, m_warps=4) for kind in kinds)
-        ring = mosaic.Ring(self.stages, copies=2, arrived=arrived)
+        partial_sums = kernel(x, weight)
+        return partial_sums.sum(0).T[:num_rows].astype(out_dtype)
 
-        def fetch(step: jax.Array | int, stage: jax.Array | int) -> None:
-            @pl.when(step < steps)
+    def _body(
+        self,
+        tiling: _MatmulTiling,
+        x: Ref,
+        weight: QuantisedWeight,
+        partial_sums: Ref,
+        x_smem: Ref,
+        words_smem: Ref,
+        barriers: Ref = None,
+    ) -> None:
+        dtype = x.dtype
+        num_columns = x.shape[1]
+        group_size = num_columns // weight.scales.shape[0]
+        codes_per_word = 16 // tiling.bits
+        words_per_block = words_smem.shape[2]
+        layouts = mosaic.mma_layouts(dtype, m_warps=4)
+        pipeline = mosaic.CopyPipeline(self.stages, copies_per_stage=2, barriers=barriers)
+        if self.interpret:
+            nibble_as_float = partial(_nibble_as_float, dtype)
+        else:
+            nibble_as_float = partial(_nibble_as_float_in_ptx, dtype, layouts.lhs)
+
+        split = lax.axis_index("split")
+        outputs = pl.ds(lax.axis_index("out") * tiling.tile_outputs, tiling.tile_outputs)
+        rows = pl.ds(lax.axis_index("rows") * tiling.tile_rows, tiling.tile_rows)
+        first_block = split * tiling.blocks_per_split
+        num_steps = jnp.minimum(tiling.blocks_per_split, num_columns // COLUMN_BLOCK - first_block)
+
+        def fetch_block(step: jax.Array | int, stage: jax.Array | int) -> None:
+            @pl.when(step < num_steps)
             def _() -> None:
-                ring.copy(stage, x.at[own_rows, pl.ds((first + step) * BLOCK, BLOCK)], xs.at[stage])
-                ring.copy(stage, weight.values.at[own_out, pl.ds((first + step) * width, width)], words.at[stage])
+                columns = pl.ds((first_block + step) * COLUMN_BLOCK, COLUMN_BLOCK)
+                pipeline.copy(stage, x.at[rows, columns], x_smem.at[stage])
+                words = pl.ds((first_block + step) * words_per_block, words_per_block)
+                pipeline.copy(stage, weight.values.at[outputs, words], words_smem.at[stage])
 
-        nibble = partial(_plain_nibble, dtype) if self.interpret else partial(_paired_nibble, dtype, left)
+        def zero_accumulator() -> jax.Array:
+            zeros = jnp.zeros((tiling.tile_outputs, tiling.tile_rows), jnp.float32)
+            return plgpu.layout_cast(zeros, layouts.accumulator)
 
-        def nothing() -> jax.Array:
-            return plgpu.layout_cast(jnp.zeros((cut.out, cut.rows), jnp.float32), layout)
+        def multiply_block(step: jax.Array, total: jax.Array) -> jax.Array:
+            def load_for_group(scales_or_zeros: Ref, column: int, layout: Any) -> jax.Array:
+                group = (first_block + step) * (COLUMN_BLOCK // group_size) + column // group_size
+                return plgpu.load(scales_or_zeros.at[group, outputs], layout=layout.reduce(1), optimized=False)
 
-        def one_block(step: jax.Array, total: jax.Array) -> jax.Array:
-            def of_group(table: Ref, column: int, layout: Any) -> jax.Array:
-                index = (first + step) * (BLOCK // group) + column // group
-                return plgpu.load(table.at[index, own_out], layout=layout.reduce(1), optimized=False)
+            stage = lax.rem(step, self.stages)
+            group_sums = zero_accumulator()
+            zero_points = None
+            pipeline.wait(step, stage, num_steps)
+            for column in range(0, COLUMN_BLOCK, MMA_DEPTH):
+                # These columns' codes are one field of the MMA_DEPTH words that begin at `word`.
+                word = column // (MMA_DEPTH * codes_per_word) * MMA_DEPTH
+                field = column // MMA_DEPTH % codes_per_word
+                if column % _LOAD_WIDTH == 0:
+                    x_transposed = x_smem.at[stage, :, pl.ds(column, _LOAD_WIDTH)].transpose((1, 0))
+                    loaded_x = plgpu.load(x_transposed, layout=layouts.rhs)
+                if word % _LOAD_WIDTH == 0 and field == 0:
+                    loaded_words = plgpu.load(words_smem.at[stage, :, pl.ds(word, _LOAD_WIDTH)], layout=layouts.lhs)
+                if column % group_size == 0:
+                    scales = load_for_group(weight.scales, column, layouts.accumulator)
+                    if weight.zeros is not None:
+                        zero_points = load_for_group(weight.zeros, column, layouts.lhs)
 
-            stage, fields, sums, zero = lax.rem(step, self.stages), 16 // cut.bits, nothing(), None
-            ring.wait(step, stage, steps)
-            for column in range(0, BLOCK, RUN):
-                word, field = column // (RUN * fields) * RUN, column // RUN % fields
-                if column % _SWIZZLE == 0:
-                    xs_here = plgpu.load(xs.at[stage, :, pl.ds(column, _SWIZZLE)].transpose((1, 0)), layout=right)
-                if word % _SWIZZLE == 0 and field == 0:
-                    words_here = plgpu.load(words.at[stage, :, pl.ds(word, _SWIZZLE)], layout=left)
-                if column % group == 0:
-                    scale = of_group(weight.scales, column, layout)
-                    zero = None if weight.zeros is None else of_group(weight.zeros, column, left)
-                codes = _run(words_here, word % _SWIZZLE, axis=1)
-                operands = (
-                    _centred(partial(nibble, codes), field, cut.bits, zero, dtype),
-                    _run(xs_here, column % _SWIZZLE, axis=0),
-                )
-                sums = mosaic.mma(sums, *operands, interpreted=self.interpret)
-                if (column + RUN) % group == 0:  # The sums are scaled, and not the weights, of which there are more.
-                    total, sums = total + sums * spread(scale.astype(jnp.float32), cut.rows), nothing()
-            ring.release()
-            fetch(step + self.stages, stage)
+                words = _slice_for_mma(loaded_words, word % _LOAD_WIDTH, axis=1)
+                lhs = _centred_codes(partial(nibble_as_float, words), field, tiling.bits, zero_points, dtype)
+                rhs = _slice_for_mma(loaded_x, column % _LOAD_WIDTH, axis=0)
+                group_sums = mosaic.mma(group_sums, lhs, rhs, interpreted=self.interpret)
+
+                # A group's scale is applied to its sums, of which there are fewer than of its weights.
+                if (column + MMA_DEPTH) % group_size == 0:
+                    total = total + group_sums * broadcast_column(scales.astype(jnp.float32), tiling.tile_rows)
+                    group_sums = zero_accumulator()
+            pipeline.release()
+            fetch_block(step + self.stages, stage)
             return total
 
         for stage in range(self.stages):
-            fetch(stage, stage)
-        mosaic.store_few(out.at[share, own_out, own_rows], lax.fori_loop(0, steps, one_block, nothing()))
+            fetch_block(stage, stage)
+        total = lax.fori_loop(0, num_steps, multiply_block, zero_accumulator())
+        mosaic.store_small(partial_sums.at[split, outputs, rows], total)
 
 
-def _run(tile: jax.Array, start: int, axis: int) -> jax.Array:
-    """Not `slice_in_dim`, whose strides of 1 Mosaic refuses."""
-    return (
-        lax.slice(tile, (0, start), (len(tile), start + RUN))
-        if axis
-        else lax.slice(tile, (start, 0), (start + RUN, tile.shape[1]))
-    )
+def _slice_for_mma(tile: jax.Array, start: int, axis: int) -> jax.Array:
+    """Takes MMA_DEPTH rows or columns. `lax.slice_in_dim` would pass strides of 1, which Mosaic refuses."""
+    num_rows, num_columns = tile.shape
+    if axis == 0:
+        return lax.slice(tile, (start, 0), (start + MMA_DEPTH, num_columns))
+    return lax.slice(tile, (0, start), (num_rows, start + MMA_DEPTH))
 
 
-def _centred(
-    nibble: Callable[[int], jax.Array], field: int, bits: int, zero: jax.Array | None, dtype: Any
+def _centred_codes(
+    nibble_at: Callable[[int], jax.Array], field: int, bits: int, zero_points: jax.Array | None, dtype: Any
 ) -> jax.Array:
-    """One field of each word, less its zero point. 16 bits hold every value on the way exactly."""
-    base, low = _BASES[jnp.dtype(dtype).name][0], nibble(bits * field)
+    """Returns one field of each word, less its zero point. Every intermediate value is exact in 16 bits.
+
+    `nibble_at(shift)` gives the magic number plus the four bits at that shift.
+    """
+    magic = _MAGIC_NUMBERS[jnp.dtype(dtype).name].value
+    low = nibble_at(bits * field)
     if bits == 4:
-        return low - (base + 8 if zero is None else spread(zero + base, RUN))
-    centred = (nibble(bits * field + 4) - (base + 8)) * 16 + (low - base)
-    return centred if zero is None else centred - spread(zero - 128, RUN)
+        if zero_points is None:
+            return low - (magic + 8)
+        return low - broadcast_column(zero_points + magic, MMA_DEPTH)
+
+    high = nibble_at(bits * field + 4)
+    less_middle_code = (high - (magic + 8)) * 16 + (low - magic)
+    if zero_points is None:
+        return less_middle_code
+    return less_middle_code - broadcast_column(zero_points - 128, MMA_DEPTH)
 
 
-def _plain_nibble(dtype: Any, words: jax.Array, shift: int) -> jax.Array:
-    """The base plus four bits of each word. The interpreter runs this, since it cannot run the next."""
-    pattern = _BASES[jnp.dtype(dtype).name][1]
-    return lax.bitcast_convert_type(words >> jnp.uint16(shift) & jnp.uint16(15) | jnp.uint16(pattern), dtype)
+def _nibble_as_float(dtype: Any, words: jax.Array, shift: int) -> jax.Array:
+    """Returns the magic number plus four bits of each word. This is for the interpreter, which cannot run PTX."""
+    bit_pattern = _MAGIC_NUMBERS[jnp.dtype(dtype).name].bit_pattern
+    nibbles = (words >> jnp.uint16(shift)) & jnp.uint16(15)
+    return lax.bitcast_convert_type(nibbles | jnp.uint16(bit_pattern), dtype)
 
 
-def _paired_nibble(dtype: Any, layout: Any, words: jax.Array, shift: int) -> jax.Array:
-    """The same in two instructions for the two words of a register. Mosaic would take them apart, and need five."""
-    pattern = _BASES[jnp.dtype(dtype).name][1] * 0x10001
-    # The table 0xEA is a & b | c.
-    code = f"{{ .reg .b32 t; shr.u32 t, $1, {shift}; lop3.b32 $0, t, 0x000F000F, {pattern:#x}, 0xEA; }}"
+def _nibble_as_float_in_ptx(dtype: Any, layout: Any, words: jax.Array, shift: int) -> jax.Array:
+    """Does the same in two instructions for both words of a register. Mosaic would separate them, and need five."""
+    bit_pattern = _MAGIC_NUMBERS[jnp.dtype(dtype).name].bit_pattern * 0x10001
+    # With the lookup table 0xEA, lop3 computes a & b | c.
+    ptx = f"{{ .reg .b32 t; shr.u32 t, $1, {shift}; lop3.b32 $0, t, 0x000F000F, {bit_pattern:#x}, 0xEA; }}"
+    return_type = plgpu.ShapeDtypeStruct(words.shape, dtype, layout=layout)
 
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=plgpu.ShapeDtypeStruct(words.shape, dtype, layout=layout))  # type: ignore[untyped-decorator]
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=return_type)  # type: ignore[untyped-decorator]
     def convert(_: Any, tile: Any) -> Any:
-        word, pair = ir.IntegerType.get_signless(32), ir.VectorType.get((2,), utils.dtype_to_ir_type(dtype))
+        int32 = ir.IntegerType.get_signless(32)
+        float_pair = ir.VectorType.get((2,), utils.dtype_to_ir_type(dtype))
         registers = np.empty_like(tile.registers)
         for index, register in np.ndenumerate(tile.registers):
-            registers[index] = utils.bitcast(llvm.inline_asm(word, [utils.bitcast(register, word)], code, "=r,r"), pair)
+            converted = llvm.inline_asm(int32, [utils.bitcast(register, int32)], ptx, "=r,r")
+            registers[index] = utils.bitcast(converted, float_pair)
         return mgpu.FragmentedArray(_registers=registers, _layout=tile.layout, _is_signed=None)
 
     return convert(words)

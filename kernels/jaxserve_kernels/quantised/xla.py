@@ -1,36 +1,43 @@
-"""Quantised products in plain XLA: the reference, and what serves on a CPU, on a V100 and for many rows."""
+"""Quantised matmuls in plain XLA: the reference, and what runs on a CPU, on a V100 and for large batches."""
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxserve_kernels.matmul import Matmul
-from jaxserve_kernels.quantised.form import RUN, Quantised
+from jaxserve_kernels.matmul import CONTRACT_LAST_AXES, Matmul
+from jaxserve_kernels.quantised.weight_layout import MMA_DEPTH, QuantisedWeight
 
 
-def product(x: jax.Array, weight: Quantised, matmul: Matmul, result: DTypeLike) -> jax.Array:
-    """x is [rows, in], and is not quantised."""
-    # Unpacking depends on no activation, so XLA would be free to unpack every matrix at the start of the step.
+def weight_only_matmul(x: jax.Array, weight: QuantisedWeight, matmul: Matmul, out_dtype: DTypeLike) -> jax.Array:
+    """Dequantises the weight and multiplies. x is [rows, in], and stays as it is."""
+    # Unpacking depends on no activation, so without this XLA could unpack every matrix at the start of the step.
     x, values = lax.optimization_barrier((x, weight.values))
-    if not weight.packed:  # A GPU, and the native kernel, widen these inside the product.
-        return (matmul(x, values, jnp.float32) * weight.scales).astype(result)
-    bits, out = weight.bits(x.shape[1]), len(values)
+    if not weight.packed:  # A GPU, and the native kernel, convert 8-bit weights inside the matmul.
+        return (matmul(x, values, jnp.float32) * weight.scales).astype(out_dtype)
+
+    bits = weight.bits(x.shape[1])
+    out_features = len(values)
     shifts = jnp.arange(0, 16, bits, dtype=jnp.uint16)[:, None]
-    codes = ((values.reshape(out, -1, 1, RUN) >> shifts) & (2**bits - 1)).reshape(out, len(weight.scales), -1)
+    codes = (values.reshape(out_features, -1, 1, MMA_DEPTH) >> shifts) & (2**bits - 1)
+    codes = codes.reshape(out_features, len(weight.scales), -1)  # [out, groups, group size]
     zeros = 2 ** (bits - 1) if weight.zeros is None else weight.zeros.T[..., None].astype(jnp.float32)
-    wide = (codes.astype(jnp.float32) - zeros) * weight.scales.T[..., None].astype(jnp.float32)
-    return matmul(x, wide.astype(x.dtype).reshape(out, -1), result)
+    dequantised = (codes.astype(jnp.float32) - zeros) * weight.scales.T[..., None].astype(jnp.float32)
+    return matmul(x, dequantised.astype(x.dtype).reshape(out_features, -1), out_dtype)
 
 
-def eight_bit_product(x: jax.Array, weight: Quantised, result: DTypeLike) -> jax.Array:
-    """Quantises each row of x to the type of a plain matrix, so that the hardware multiplies in 8 bits."""
-    kind, wide = weight.values.dtype, x.astype(jnp.float32)
-    whole = jnp.issubdtype(kind, jnp.integer)
-    least, most = (-128, 127) if whole else (-448, 448)
-    scale = jnp.maximum(jnp.abs(wide).max(1, keepdims=True), 1e-20) / ((most - least) / 2)  # A NaN goes on in it.
-    narrow = jnp.clip(jnp.round(wide / scale) if whole else wide / scale, least, most).astype(kind)
-    sums = lax.dot_general(
-        narrow, weight.values, (((1,), (1,)), ((), ())), preferred_element_type=jnp.int32 if whole else jnp.float32
-    )
-    return (sums * scale * weight.scales).astype(result)
+def eight_bit_matmul(x: jax.Array, weight: QuantisedWeight, out_dtype: DTypeLike) -> jax.Array:
+    """Quantises each row of x to the int8 or fp8 of an unpacked weight, so that the hardware multiplies in 8 bits."""
+    dtype = weight.values.dtype
+    is_integer = jnp.issubdtype(dtype, jnp.integer)
+    lowest, highest = (-128, 127) if is_integer else (-448, 448)
+    x = x.astype(jnp.float32)
+    # A NaN in x still reaches the result, through its row's scale.
+    row_scales = jnp.maximum(jnp.abs(x).max(1, keepdims=True), 1e-20) / ((highest - lowest) / 2)
+    scaled = x / row_scales
+    if is_integer:
+        scaled = jnp.round(scaled)
+    quantised = jnp.clip(scaled, lowest, highest).astype(dtype)
+    sum_dtype = jnp.int32 if is_integer else jnp.float32
+    sums = lax.dot_general(quantised, weight.values, CONTRACT_LAST_AXES, preferred_element_type=sum_dtype)
+    return (sums * row_scales * weight.scales).astype(out_dtype)

@@ -1,8 +1,8 @@
-"""The kernel with synchronous products: decode on Hopper and Ampere, and prefill on Ampere.
+"""The attention kernel with synchronous matmuls (mma): decode on Hopper and Ampere, and prefill on Ampere.
 
-One warpgroup takes one item of one KV head, and keeps `stages` blocks of context on their way while it multiplies. A
-decode tile has 16 lines, the least that mma takes: wgmma's 64 would make an H20 wait for arithmetic and not for memory.
-Several thread blocks share an SM, and each fills the others' waits.
+One warpgroup takes one work item of one KV head, and keeps `stages` blocks of context in flight while it computes.
+Several thread blocks share an SM, so that one computes while another waits. A decode tile has 16 queries, the fewest
+that mma takes. With the 64 of wgmma, an H20 would be bound by arithmetic and not by memory.
 """
 
 from dataclasses import dataclass
@@ -16,108 +16,128 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve_kernels import mosaic
-from jaxserve_kernels.attention.paged import KEYS, VALUES
-from jaxserve_kernels.attention.pallas.blocks import Blocks, Softmax, read_item
+from jaxserve_kernels.attention.paged import KEYS, VALUES, SoftmaxState
+from jaxserve_kernels.attention.pallas.blocks import ContextBlocks, read_item
 from jaxserve_kernels.mosaic import Ref, swizzled
 
-HEIGHTS = (16, 32, 64)  # Of a tile.
+TILE_SIZES = (16, 32, 64)  # The numbers of queries that a tile can have.
+
+# Each matmul is done in chunks of this depth.
+_DIMS_PER_CHUNK = 64
+_KEYS_PER_CHUNK = 32
 
 
 @dataclass(frozen=True)
 class MmaKernel:
-    blocks: Blocks
-    tile: int
+    blocks: ContextBlocks
+    tile_size: int
     stages: int
-    tma: bool  # Hopper's copy engine, or else cp.async.
+    use_tma: bool  # Copy with Hopper's TMA, and not with cp.async.
     interpreter: Any = None
 
     def __call__(
-        self, lines: jax.Array, pool: jax.Array, page_table: jax.Array, items: jax.Array
+        self, queries: jax.Array, pool: jax.Array, page_table: jax.Array, items: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Each item's result, [kv_heads, items, tile, dim], and the base-2 log of each of its lines' total weight."""
-        blocks, shape = self.blocks, (len(lines), len(items), self.tile)
-        # Four warps copy a page of 16 tokens, so it must have four tiles: two across a line, which is 2 * dim bytes.
-        context = swizzled((self.stages, blocks.size, blocks.dim), lines.dtype, blocks.dim)
-        arrived = plgpu.Barrier(num_arrivals=2 * blocks.copies, num_barriers=self.stages)
-        return plgpu.kernel(
+        """Returns the items' outputs, [kv_heads, items, tile_size, dim], and log2 of each query's sum of weights."""
+        blocks = self.blocks
+        dtype = queries.dtype
+        kv_heads = len(queries)
+        # Four warps copy a page of 16 tokens, so the page must have four swizzle tiles. That takes two across a token,
+        # which has 2 * dim bytes.
+        context_smem = swizzled((self.stages, blocks.size, blocks.dim), dtype, width=blocks.dim)
+        weights_smem = swizzled((self.tile_size, blocks.size), dtype, width=64)
+        scratch_types = [context_smem, context_smem, weights_smem]
+        if self.use_tma:
+            scratch_types.append(plgpu.Barrier(num_arrivals=2 * blocks.num_copies, num_barriers=self.stages))
+        tiles_shape = kv_heads, len(items), self.tile_size
+        kernel = plgpu.kernel(
             self._body,
             out_type=(
-                jax.ShapeDtypeStruct((*shape, blocks.dim), lines.dtype),
-                jax.ShapeDtypeStruct(shape, jnp.float32),
+                jax.ShapeDtypeStruct((*tiles_shape, blocks.dim), dtype),
+                jax.ShapeDtypeStruct(tiles_shape, jnp.float32),
             ),
-            scratch_types=[
-                context,
-                context,
-                swizzled((self.tile, blocks.size), lines.dtype, 64),
-                *[arrived] * self.tma,
-            ],
-            grid=(len(items), len(lines)),
+            scratch_types=scratch_types,
+            grid=(len(items), kv_heads),
             grid_names=("item", "head"),
             compiler_params=plgpu.CompilerParams(approx_math=True),
             interpret=self.interpreter,
-        )(lines, pool, page_table, items)
+        )
+        return kernel(queries, pool, page_table, items)
 
     def _body(
         self,
-        lines: Ref,
+        queries: Ref,
         pool: Ref,
         page_table: Ref,
         items: Ref,
-        out: Ref,
-        weight: Ref,
-        keys: Ref,
-        values: Ref,
-        staged: Ref,
-        arrived: Ref = None,
+        outputs: Ref,
+        log_weight_sums: Ref,
+        keys_smem: Ref,
+        values_smem: Ref,
+        weights_smem: Ref,
+        barriers: Ref = None,
     ) -> None:
-        index, head = lax.axis_index("item"), lax.axis_index("head")
-        item, blocks, dtype = read_item(items, index), self.blocks, lines.dtype
-        warps = self.tile // 16  # Down the tile; the others lie along the context.
-        kinds = plgpu.Layout.MMA_LHS, plgpu.Layout.MMA_RHS, plgpu.Layout.MMA_ACC
-        left, right, layout = (kind(dtype, m_warps=warps) for kind in kinds)
-        ring = mosaic.Ring(self.stages, 2 * blocks.copies, arrived)
+        blocks = self.blocks
+        dtype = queries.dtype
+        item_index = lax.axis_index("item")
+        kv_head = lax.axis_index("head")
+        item = read_item(items, item_index)
+        # This many of the four warps divide the tile's queries among them. The others divide the context.
+        layouts = mosaic.mma_layouts(dtype, m_warps=self.tile_size // 16)
+        pipeline = mosaic.CopyPipeline(self.stages, 2 * blocks.num_copies, barriers)
         mma = partial(mosaic.mma, interpreted=bool(self.interpreter))
 
-        def fetch(step: jax.Array | int, stage: jax.Array | int) -> None:
-            @pl.when(step < item.blocks)
+        def fetch_block(step: jax.Array | int, stage: jax.Array | int) -> None:
+            @pl.when(step < item.num_blocks)
             def _() -> None:
-                pages, copy = blocks.pages(page_table, item, step), partial(ring.copy, stage)
-                blocks.fetch(pool, pages, (head, KEYS), keys.at[stage], copy)
-                blocks.fetch(pool, pages, (head, VALUES), values.at[stage], copy)
+                page_slices = blocks.page_slices(page_table, item, step)
+                copy = partial(pipeline.copy, stage)
+                blocks.fetch(pool, page_slices, kv_head, KEYS, keys_smem.at[stage], copy)
+                blocks.fetch(pool, page_slices, kv_head, VALUES, values_smem.at[stage], copy)
 
-        @pl.when(item.blocks > 0)
+        @pl.when(item.num_blocks > 0)
         def _() -> None:
             for stage in range(self.stages):
-                fetch(stage, stage)
-            own, halves = pl.ds(item.line, self.tile), [pl.ds(at, 64) for at in range(0, blocks.dim, 64)]
-            queries = [plgpu.load(lines.at[head, own, columns], layout=left, optimized=False) for columns in halves]
+                fetch_block(stage, stage)
+            tile = pl.ds(item.first_query, self.tile_size)
+            dim_chunks = [pl.ds(start, _DIMS_PER_CHUNK) for start in range(0, blocks.dim, _DIMS_PER_CHUNK)]
+            query_chunks = [
+                plgpu.load(queries.at[kv_head, tile, dims], layout=layouts.lhs, optimized=False) for dims in dim_chunks
+            ]
 
-            def one_block(step: jax.Array, state: Softmax) -> Softmax:
+            def attend_block(step: jax.Array, state: SoftmaxState) -> SoftmaxState:
                 stage = lax.rem(step, self.stages)
-                ring.wait(step, stage, item.blocks)
-                scores = plgpu.layout_cast(jnp.zeros((self.tile, blocks.size), jnp.float32), layout)
-                for part, columns in zip(queries, halves, strict=True):
-                    scores = mma(scores, part, plgpu.load(keys.at[stage, :, columns].transpose((1, 0)), layout=right))
-                weights, state = blocks.weigh(blocks.mask(scores, item.origin, item, step, layout), state)
-                pl.when(blocks.has_stray_values(item, step))(
-                    lambda: blocks.zero_stray_values(values.at[stage], item, step)
-                )
-                staged[...] = weights.astype(dtype)  # An accumulator cannot become a left operand in registers.
-                for at in range(0, blocks.size, 32):
-                    run = pl.ds(at, 32)
-                    operands = (
-                        plgpu.load(staged.at[:, run], layout=left),
-                        plgpu.load(values.at[stage, run], layout=right),
-                    )
-                    state = state._replace(mixed=mma(state.mixed, *operands))
-                ring.release()
-                fetch(step + self.stages, stage)
+                pipeline.wait(step, stage, item.num_blocks)
+
+                scores = plgpu.layout_cast(jnp.zeros((self.tile_size, blocks.size), jnp.float32), layouts.accumulator)
+                for query_chunk, dims in zip(query_chunks, dim_chunks, strict=True):
+                    key_chunk = plgpu.load(keys_smem.at[stage, :, dims].transpose((1, 0)), layout=layouts.rhs)
+                    scores = mma(scores, query_chunk, key_chunk)
+                scores = blocks.mask(scores, item.sequence_index, item, step, layouts.accumulator)
+                weights, state = blocks.update_softmax(scores, state)
+
+                @pl.when(blocks.has_stray_values(item, step))
+                def _() -> None:
+                    blocks.zero_stray_values(values_smem.at[stage], item, step)
+
+                # An accumulator cannot become a left operand in registers, so the weights pass through shared memory.
+                weights_smem[...] = weights.astype(dtype)
+                for start in range(0, blocks.size, _KEYS_PER_CHUNK):
+                    tokens = pl.ds(start, _KEYS_PER_CHUNK)
+                    weight_chunk = plgpu.load(weights_smem.at[:, tokens], layout=layouts.lhs)
+                    value_chunk = plgpu.load(values_smem.at[stage, tokens], layout=layouts.rhs)
+                    state = state._replace(weighted_values=mma(state.weighted_values, weight_chunk, value_chunk))
+
+                pipeline.release()
+                fetch_block(step + self.stages, stage)
                 return state
 
-            state = lax.fori_loop(0, item.blocks, one_block, blocks.empty(self.tile, layout))
-            result = keys.at[0, pl.ds(0, self.tile)]  # By way of shared memory, so that each store is a whole sector.
-            result[...] = blocks.finish(state, dtype)
-            out[head, index] = plgpu.load(
-                result, layout=plgpu.Layout.SMEM_GMEM_COPY(result.shape, dtype, swizzle=blocks.dim)
-            )
-            mosaic.store_few(weight.at[head, index], state.peak + jnp.log2(state.total))
+            state = blocks.initial_state(self.tile_size, layouts.accumulator)
+            state = lax.fori_loop(0, item.num_blocks, attend_block, state)
+
+            # The output passes through shared memory, so that each store to global memory fills a whole sector.
+            output_smem = keys_smem.at[0, pl.ds(0, self.tile_size)]
+            output_smem[...] = blocks.normalize(state, dtype)
+            copy_layout = plgpu.Layout.SMEM_GMEM_COPY(output_smem.shape, dtype, swizzle=blocks.dim)
+            outputs[kv_head, item_index] = plgpu.load(output_smem, layout=copy_layout)
+            mosaic.store_small(log_weight_sums.at[kv_head, item_index], state.max_score + jnp.log2(state.weight_sum))

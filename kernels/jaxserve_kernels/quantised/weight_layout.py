@@ -1,0 +1,50 @@
+"""Defines how a device holds quantised weights, whatever the checkpoint's format was. It needs no JAX.
+
+A matrix with a scale for each row and no zero point stays as it is, in int8 or fp8. Any other is packed: unsigned
+codes of 4 or 8 bits in 16-bit words, with a scale, and perhaps a zero point, for each row and group.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+# The number of columns that one mma instruction takes. A word holds codes that lie this many columns apart. So a shift
+# and a mask turn a tile of words into a tile of weights, and no value has to move between threads.
+MMA_DEPTH = 16
+COLUMN_BLOCK = 256  # The Pallas kernel loads this many columns at once, so a matrix must have a multiple of it.
+
+
+class QuantisedWeight(NamedTuple):
+    """The arrays of one quantised matrix."""
+
+    values: Any  # [out, in], or if it is packed, [out, in * bits / 16] of uint16.
+    scales: Any  # [groups, out]
+    zeros: Any = None  # [groups, out]. Without them, a packed matrix's zero point is the middle code.
+
+    @property
+    def packed(self) -> bool:
+        return bool(self.values.dtype == np.uint16)
+
+    def bits(self, num_columns: int) -> int:
+        """Returns the size of a code, for a packed matrix with this many columns."""
+        return int(16 * self.values.shape[1] // num_columns)
+
+
+class PackedShape(NamedTuple):
+    """The sizes of a packed matrix on one device."""
+
+    out: int
+    columns: int
+    bits: int
+    group: int  # The number of columns that share a scale.
+    zeros: bool  # Whether it has zero points.
+
+
+def pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Packs codes of [out, in] into words of [out, in * bits / 16]."""
+    codes_per_word = 16 // bits
+    fields = codes.reshape(len(codes), -1, codes_per_word, MMA_DEPTH)
+    words = fields[:, :, 0].astype(np.uint16)
+    for field in range(1, codes_per_word):
+        words |= fields[:, :, field].astype(np.uint16) << (bits * field)
+    return words.reshape(len(codes), -1)
