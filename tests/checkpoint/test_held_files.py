@@ -16,11 +16,11 @@ from jaxserve.checkpoint.verified import VerifiedTensors
 from tests.support.checkpoints import CHECKPOINTS, copy
 
 FORMAT_1 = "qwen2-tiny-format-1"
-# A single file, shards with an index, and a converted folder, each with the folder of its published tensors.
+# A single file, shards with an index, and a converted folder, each with the folder of its original tensors.
 SOURCES = {"qwen2-tiny": "qwen2-tiny", "llama3-tiny": "llama3-tiny", FORMAT_1: "qwen2-tiny"}
 
 
-def published(name):
+def original_tensors(name):
     paths = sorted((CHECKPOINTS / SOURCES[name]).glob("*.safetensors"))
     return {key: tensor for path in paths for key, tensor in load_file(path).items()}
 
@@ -81,7 +81,7 @@ def test_the_weights_of_the_start_are_read_whatever_becomes_of_the_folder(tmp_pa
     _, checksum = load(opened)
     change(folder)
     arrays, _ = load(opened, checksum)
-    assert all(np.array_equal(arrays[key], tensor) for key, tensor in published(name).items())
+    assert all(np.array_equal(arrays[key], tensor) for key, tensor in original_tensors(name).items())
 
 
 def test_links_to_blobs_that_are_deleted_are_read_as_in_the_hubs_cache(tmp_path):
@@ -93,7 +93,7 @@ def test_links_to_blobs_that_are_deleted_are_read_as_in_the_hubs_cache(tmp_path)
     opened = open_tensors(snapshot)
     shutil.rmtree(blobs)
     arrays, _ = load(opened)
-    assert all(np.array_equal(arrays[key], tensor) for key, tensor in published("llama3-tiny").items())
+    assert all(np.array_equal(arrays[key], tensor) for key, tensor in original_tensors("llama3-tiny").items())
 
 
 @pytest.mark.parametrize("change", [flip_one_bit, flip_one_bit_and_keep_the_time, cut_short])

@@ -157,7 +157,7 @@ def test_offline_the_last_complete_commit_serves_after_a_look_at_a_newer_one(hub
     assert_fell_back(opened(hub, OFFLINE), hub)
 
 
-def test_a_commit_of_another_branch_never_steps_in(hub):
+def test_a_commit_of_another_branch_is_never_the_fallback(hub):
     other = hub.publish(NEWER_FILES, "other")
     assert opened(hub, revision=other)["commit"] == opened(hub, revision="other")["commit"] == other
     for _ in range(2):

@@ -50,7 +50,7 @@ def stored(tool, codes, scales, zeros, index, bits):
 
 
 def write_both(folder, tool, settings, *, bits=4, group=0, symmetric=True, ordered=False, only="_proj", single=False):
-    """Returns the two folders. Every matrix with an order has one of its own."""
+    """Returns the two folders. Every matrix with act-order has an index of its own."""
     rng, quantised, plain = np.random.default_rng(0), copy("mistral-tiny", folder), folder / "plain"
     edit_json(quantised / "config.json", {"num_hidden_layers": 1})
     shutil.copytree(quantised, plain)
@@ -99,7 +99,7 @@ OPTIONS = {
         *("gptq", gptq(bits=8, group_size=128, sym=False), 4),
         {"bits": 8, "group": 128, "symmetric": False},
     ),
-    "gptq-v2-an-order-for-each-matrix": (
+    "gptq-v2-act-order-for-each-matrix": (
         *("gptq_v2", gptq(group_size=32, sym=False, desc_act=True, checkpoint_format="gptq_v2"), 5),
         {"group": 32, "symmetric": False, "ordered": True},
     ),
