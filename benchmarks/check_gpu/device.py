@@ -13,7 +13,7 @@ from jaxserve.engine.devices.open import open_mesh
 from jaxserve.engine.jax_hooks import replace_damaged_cache_entries
 from jaxserve.engine.startup import start_engine
 from jaxserve.ipc.messages import FromEngine, Progress, Ready, Start
-from jaxserve_kernels.attention.backends import Target
+from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import Gpu
 
 # More than the largest step here needs. Giving the figure spares the compile that would measure it.
@@ -21,7 +21,7 @@ _WORKING_BYTES = 4 * 2**30
 
 
 class Device(NamedTuple):
-    target: Target
+    target: KernelTarget
     dtype: str  # The 16-bit type that it serves in.
     pallas: str  # The name of the Pallas backend on it.
     limits: Gpu | None

@@ -82,14 +82,16 @@ class Attention(nnx.Module):
 class AttentionPlanner:
     """Works out the `AttentionInputs` of one step. Layers that have something in common share its computation."""
 
-    def __init__(self, rows: paged.Rows, num_tokens: int, dtype: str, layout: CacheLayout, runtime: Runtime) -> None:
+    def __init__(
+        self, rows: paged.RaggedBatch, num_tokens: int, dtype: str, layout: CacheLayout, runtime: Runtime
+    ) -> None:
         """The page table of `rows` holds the tables of all groups, one below the other."""
         self._rows = rows
         self._num_tokens = num_tokens
         self._dtype = dtype
         self._layout = layout
         self._runtime = runtime
-        self._locations: dict[CachePlace, tuple[paged.Rows, jax.Array, jax.Array]] = {}
+        self._locations: dict[CachePlace, tuple[paged.RaggedBatch, jax.Array, jax.Array]] = {}
         self._plans: dict[tuple[CachePlace, LocalAttention], Any] = {}
         self._rotations: dict[tuple[RopeSpec, int], rope.Rotation] = {}
 
@@ -114,7 +116,7 @@ class AttentionPlanner:
             rotation = self._rotations[spec.rope, spec.head_dim]
         return AttentionInputs(positions, pages, self._plans[table, local], rotation)
 
-    def _rows_for(self, place: CachePlace) -> paged.Rows:
+    def _rows_for(self, place: CachePlace) -> paged.RaggedBatch:
         rows = self._rows
         lines_per_group = len(rows.page_table) // self._layout.num_groups
         first_line = place.group * lines_per_group
@@ -125,5 +127,5 @@ class AttentionPlanner:
         return rows._replace(page_table=group_table * place.num_parts + place.part)
 
 
-def kernel_shapes(local: LocalAttention, page_size: int, dtype: str) -> paged.Shapes:
-    return paged.Shapes(local.kv_heads, local.group, local.head_dim, page_size, dtype)
+def kernel_shapes(local: LocalAttention, page_size: int, dtype: str) -> paged.AttentionShape:
+    return paged.AttentionShape(local.kv_heads, local.group, local.head_dim, page_size, dtype)

@@ -15,7 +15,7 @@ from jaxserve.models.attention import AttentionSpec
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.spec import Body, Residual
 from jaxserve.planning.cache_layout import CacheLayout
-from jaxserve_kernels.attention.paged import Rows
+from jaxserve_kernels.attention.paged import RaggedBatch
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.stages import Stage
 
@@ -61,7 +61,7 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List(blocks)
 
     def __call__(
-        self, x: jax.Array, kv_cache: list[jax.Array], rows: Rows, lora_slots: jax.Array | None = None
+        self, x: jax.Array, kv_cache: list[jax.Array], rows: RaggedBatch, lora_slots: jax.Array | None = None
     ) -> tuple[jax.Array, list[jax.Array]]:
         """Returns the hidden states, [tokens, hidden], and the updated arrays of the KV cache.
 

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 
 from jaxserve.layers.runtime import Parameters, Runtime
 from jaxserve.models.weights import MATRIX_AXES
-from jaxserve_kernels.quantised.form import Quantised
+from jaxserve_kernels.quantised.weight_layout import QuantisedWeight
 from jaxserve_sharding.mesh import spec
 from jaxserve_sharding.rules import TENSOR
 
@@ -102,7 +102,7 @@ class Linear(nnx.Module):
             x = jnp.pad(x, ((0, 0), (0, self.padded_columns - x.shape[1])))
         else:  # An index past the end stands for padding.
             x = jnp.take(x, arrays.columns, axis=1, mode="fill", fill_value=0)
-        weight = Quantised(arrays.values, arrays.scales, arrays.zeros)
+        weight = QuantisedWeight(arrays.values, arrays.scales, arrays.zeros)
         kernels = self.runtime.kernels
         return kernels.quantised(x, weight, kernels.matmul, dtype, activations=self.quantizes_activations)
 

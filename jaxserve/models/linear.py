@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import msgspec
 
 from jaxserve.models.weight_format import QuantScheme
-from jaxserve_kernels.quantised.form import BLOCK, RUN, Shape
+from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, MMA_DEPTH, PackedShape
 from jaxserve_sharding.padding import Span, ceil_div
 
 # Tensor parallelism splits a layer by its outputs (column parallel), by its inputs (row parallel, which ends with an
@@ -95,23 +95,25 @@ class ShardedLinear:
         gathers = bool(scheme.act_order_id) and not is_sorted
         if self.splits_inputs and gathers and len(self.shards) > 1:
             # Each shard has some columns of every group. Each such run is padded to a multiple of a small group size.
-            group_size = math.gcd(group_size, RUN)
+            group_size = math.gcd(group_size, MMA_DEPTH)
             num_groups = ceil_div(self.spec.in_features, scheme.group_size)
             columns += (group_size - 1) * num_groups
         elif self.splits_inputs and not gathers:
             for parts in self.shards:
                 group_size = math.gcd(group_size, *_edges(parts))
 
-        multiple = BLOCK if columns >= 2 * BLOCK else math.lcm(group_size, 4 * RUN)
+        multiple = COLUMN_BLOCK if columns >= 2 * COLUMN_BLOCK else math.lcm(group_size, 4 * MMA_DEPTH)
         return Packing(ceil_div(columns, multiple) * multiple, group_size, gathers)
 
     @property
-    def packed_shape(self) -> Shape | None:
+    def packed_shape(self) -> PackedShape | None:
         """The matrix as the kernel for packed weights sees it, or None if it is not packed."""
         if not self.scheme or not self.scheme.packed:
             return None
         has_zeros = not self.scheme.symmetric
-        return Shape(self.shard_shape[0], self.packing.columns, self.scheme.bits, self.packing.group_size, has_zeros)
+        return PackedShape(
+            self.shard_shape[0], self.packing.columns, self.scheme.bits, self.packing.group_size, has_zeros
+        )
 
 
 def _edges(parts: Sequence[ShardPart]) -> list[int]:

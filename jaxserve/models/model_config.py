@@ -9,7 +9,7 @@ from jaxserve.models.linear import LinearSpec, ModuleRows, ShardPart
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.weight_format import WeightFormat
 from jaxserve.models.weights import Weights, linear_weights, norm_weights
-from jaxserve_kernels.quantised.form import Shape
+from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_sharding.padding import even_spans
 from jaxserve_sharding.stages import Stage
 
@@ -50,7 +50,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     def padded_vocab_size(self, tp: int) -> int:
         return even_spans(self.spec.vocab_size, tp)[0].size * tp
 
-    def packed_shapes(self, tp: int) -> set[Shape]:
+    def packed_shapes(self, tp: int) -> set[PackedShape]:
         """Returns the shapes of the matrices that a device holds packed."""
         shapes = set()
         if self.weight_format.has_packed_weights:

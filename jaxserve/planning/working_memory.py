@@ -6,7 +6,7 @@ from jaxserve.config.settings import Config
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import ITEM_SIZES
 from jaxserve.planning.limits import Limits
-from jaxserve_kernels.quantised.form import Shape
+from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_sharding.memory import GIB
 
 GPU_HEADROOM = GIB // 2  # For the gaps between allocations, and for the scratch space of the compiler and libraries.
@@ -42,5 +42,5 @@ def estimate_working_bytes(config: Config, model: ModelConfig, dtype: str, limit
     return counted + uncounted_bytes(config, model, dtype, limits)
 
 
-def _largest_matrix(shapes: Iterable[Shape]) -> int:
+def _largest_matrix(shapes: Iterable[PackedShape]) -> int:
     return max((shape.out * shape.columns for shape in shapes), default=0)

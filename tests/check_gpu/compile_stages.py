@@ -9,10 +9,11 @@ from jaxserve.engine.devices.aot_topology import absent_gpus
 from jaxserve_kernels.attention import backends, check
 from jaxserve_kernels.quantised import backends as matmuls
 from jaxserve_kernels.quantised.check import random_matrix
+from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import GPUS
 
 H100 = GPUS["h100"]
-TARGET = backends.Target(9, H100.cores, H100.tiles)
+TARGET = KernelTarget(9, H100.cores, H100.tiles)
 
 
 def programs():

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from jaxserve.config.settings import Config
-from jaxserve_kernels.attention.backends import Target
 from jaxserve_kernels.quantised import backends, xla
-from jaxserve_kernels.quantised.form import Quantised
+from jaxserve_kernels.quantised.weight_layout import QuantisedWeight
+from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import HOPPER
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, copy, edit_json, expected
@@ -32,7 +32,7 @@ MESHES = [pytest.param(1, 0, marks=pytest.mark.slow), (3, 1), pytest.param(4, 2,
 def test_each_gives_its_references_tokens_in_float32(name, adapter, devices, prompt):
     variant = "-weight-only" if name in EIGHT_BIT else "-gptq" if adapter and "gptq" in name else ""
     case = expected(adapter or name, variant)["cases"][prompt]
-    on_hopper = backends.load("xla", Target(9, 132, HOPPER), "float32")  # Which must not quantise activations.
+    on_hopper = backends.load("xla", KernelTarget(9, 132, HOPPER), "float32")  # Which must not quantise activations.
     errors, choices = against(
         case, CHECKPOINTS / name, "float32", devices, adapter and CHECKPOINTS / adapter, quantised=on_hopper
     )
@@ -41,21 +41,21 @@ def test_each_gives_its_references_tokens_in_float32(name, adapter, devices, pro
 
 @pytest.mark.parametrize("name", EIGHT_BIT)
 def test_quantised_activations_stay_within_the_references_own_noise(name):
-    on_hopper, case = backends.load("xla", Target(9, 132, HOPPER), "bfloat16"), expected(name)["cases"][1]
+    on_hopper, case = backends.load("xla", KernelTarget(9, 132, HOPPER), "bfloat16"), expected(name)["cases"][1]
     errors, choices = against(case, CHECKPOINTS / name, "float32", quantised=on_hopper)
     assert errors.max() < 0.7 and np.mean(np.equal(choices, case["token_ids"])) > 0.8
     assert np.abs(errors - against(case, CHECKPOINTS / name, "float32")[0]).max() > 0.01, "they were not quantised"
 
 
 @pytest.mark.parametrize(("kind", "edge"), [("int8", 127.5), ("float8_e4m3fn", 448)])
-def test_an_eight_bit_product_is_exact_for_rows_that_lie_on_their_own_grid(kind, edge):
+def test_an_eight_bit_matmul_is_exact_for_rows_that_lie_on_their_own_grid(kind, edge):
     """As in compressed-tensors, a row's largest magnitude is half the type's range."""
     rng = np.random.default_rng(0)
     codes, values = (rng.integers(-120, 120, (count, 64)).astype(kind) for count in (5, 16))
     steps, scales = 2.0 ** rng.integers(-8, 8, (5, 1)), rng.uniform(1, 2, (1, 16)).astype(np.float32)
     grid, values[:, 0] = codes.astype(np.float32), 0
     grid[:, 0] = edge
-    ours = xla.eight_bit_product(jnp.asarray(grid * steps, jnp.float32), Quantised(values, scales), jnp.float32)
+    ours = xla.eight_bit_matmul(jnp.asarray(grid * steps, jnp.float32), QuantisedWeight(values, scales), jnp.float32)
     assert np.allclose(ours, grid * steps @ values.astype(np.float32).T * scales, rtol=1e-5)
 
 

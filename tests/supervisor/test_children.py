@@ -185,6 +185,6 @@ def test_a_compiler_that_never_ends_is_killed_with_its_children(monkeypatch, tmp
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setattr(library, "BUILD_SECONDS", 2)
-    with pytest.raises(library.Unavailable, match="did not build it in 2 s"):
+    with pytest.raises(library.NativeUnavailable, match="did not build it in 2 s"):
         library.build(tmp_path)
     until(lambda: not alive(int((tmp_path / "pid").read_text())))

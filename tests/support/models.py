@@ -10,7 +10,7 @@ from jaxserve.checkpoint.lora.shard import place_factor
 from jaxserve.checkpoint.open import open_tensors
 from jaxserve.layers.decoder import Decoder, LmHead
 from jaxserve.layers.runtime import Parameters
-from jaxserve_kernels.attention.paged import Rows
+from jaxserve_kernels.attention.paged import RaggedBatch
 from tests.support import engines
 
 
@@ -32,7 +32,7 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
         parameters = Parameters(programs.weights, arrays)
         decoder = Decoder(model, programs.stage, parameters, programs.runtime, layout)
         head = LmHead(model, programs.stage, parameters, programs.runtime)
-        rows = Rows(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), jnp.arange(1, 17)[None])
+        rows = RaggedBatch(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), jnp.arange(1, 17)[None])
         kv_cache = [jnp.zeros(array.shape, array.dtype) for array in programs.state_shapes.buffers.kv_cache]
         hidden, _ = decoder(jnp.asarray(ids), kv_cache, rows, jnp.ones(len(ids), jnp.int32) if adapter else None)
         return jax.nn.log_softmax(head(hidden))

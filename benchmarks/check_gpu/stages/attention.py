@@ -9,7 +9,7 @@ from check_gpu.device import Device, open_device
 from check_gpu.report import Figure
 from jaxserve_kernels.attention import backends
 from jaxserve_kernels.attention import check as reference
-from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.attention.paged import AttentionShape
 
 _TOLERANCES = {"float16": 3e-3, "bfloat16": 2e-2}  # What rounding a result of up to 4, and its weights, can cost.
 _RUNS = 50  # A race shows only now and then.
@@ -17,7 +17,7 @@ _RUNS = 50  # A race shows only now and then.
 
 class Batch(NamedTuple):
     name: str
-    shapes: Shapes
+    shapes: AttentionShape
     spans: list[tuple[int, int]]  # For each request, its new tokens and its length.
     tokens: int
     window: int | None = None
@@ -26,7 +26,7 @@ class Batch(NamedTuple):
 
 _EDGES = [(1, length) for length in (1, 15, 16, 17, 64, 65, 129, 5000)]
 _MIXED = [(1, 3000), (700, 700), (1, 1), (333, 2500), (2, 130), (1, 257)]
-_LLAMA = Shapes(kv_heads=8, group=4, dim=128, page_size=16, dtype="bfloat16")
+_LLAMA = AttentionShape(kv_heads=8, group=4, dim=128, page_size=16, dtype="bfloat16")
 
 LLAMA_BATCHES = [
     Batch("decode at the edges of pages", _LLAMA, _EDGES, 8),
@@ -34,13 +34,13 @@ LLAMA_BATCHES = [
     Batch("162 streams and a prompt", _LLAMA, [*_EDGES[:-1] * 23, (1, 20000), (50, 50)], 256, rows=256),
 ]
 OTHER_BATCHES = [
-    Batch("float16", Shapes(2, 4, 128, 16, "float16"), _EDGES, 8),
-    Batch("32,768 tokens on one KV head", Shapes(1, 16, 128, 16, "bfloat16"), [(1, 32768)], 8),
-    Batch("heads of 64, pages of 32, a window", Shapes(3, 3, 64, 32, "float16"), _MIXED, 1100, window=500),
-    Batch("pages of 128, a window", Shapes(1, 8, 128, 128, "float16"), _MIXED, 2048, window=2048),
-    Batch("no grouping, a short window", Shapes(2, 1, 64, 16, "bfloat16"), _EDGES, 16, window=20),
+    Batch("float16", AttentionShape(2, 4, 128, 16, "float16"), _EDGES, 8),
+    Batch("32,768 tokens on one KV head", AttentionShape(1, 16, 128, 16, "bfloat16"), [(1, 32768)], 8),
+    Batch("heads of 64, pages of 32, a window", AttentionShape(3, 3, 64, 32, "float16"), _MIXED, 1100, window=500),
+    Batch("pages of 128, a window", AttentionShape(1, 8, 128, 128, "float16"), _MIXED, 2048, window=2048),
+    Batch("no grouping, a short window", AttentionShape(2, 1, 64, 16, "bfloat16"), _EDGES, 16, window=20),
 ]
-_TOY_BATCH = Batch("toy", Shapes(1, 2, 64, 16, "float16"), [(1, 17), (1, 70)], 8)
+_TOY_BATCH = Batch("toy", AttentionShape(1, 2, 64, 16, "float16"), [(1, 17), (1, 70)], 8)
 
 
 def llama_shapes(check: Check) -> None:

@@ -13,8 +13,8 @@ from check_gpu.device import Device, open_device
 from check_gpu.report import Figure
 from check_gpu.timing import Program, time_programs
 from jaxserve_kernels.attention import backends
-from jaxserve_kernels.attention.paged import AttentionBackend, Rows, Shapes
-from jaxserve_sharding.gpus import Tiles
+from jaxserve_kernels.attention.paged import AttentionBackend, AttentionShape, RaggedBatch
+from jaxserve_sharding.gpus import KernelTileSizes
 
 _PAGE = 16
 _CALLS = 20
@@ -53,7 +53,7 @@ class Case(NamedTuple):
 class Inputs(NamedTuple):
     queries: jax.Array
     pools: list[jax.Array]
-    rows: Rows
+    rows: RaggedBatch
 
 
 CASES = [Case(32, 1, 2048), Case(1, 4096, 4096), Case(256, 1, 1024), Case(1, 1, 8192), Case(1, 1, 32768, 1, 16)]
@@ -92,7 +92,7 @@ def sweep(check: Check) -> None:
     if unsupported_reason := _pallas_obstacle(cases[0], device):
         check.record("tile sizes", Figure(f"not run: {unsupported_reason}"))
         return
-    best = Tiles(**{name: getattr(device.target.tuning, name) for name in Tiles._fields})
+    best = KernelTileSizes(**{name: getattr(device.target.tuning, name) for name in KernelTileSizes._fields})
     for phase in dict.fromkeys(case.phase for case in cases):
         changes = TILE_CHANGES[phase][: 1 if check.toy else None]
         candidates = {", ".join(f"{key}={value}" for key, value in change.items()): change for change in changes}
@@ -109,7 +109,9 @@ def sweep(check: Check) -> None:
     check.record("the best tile sizes, for the GPU table", Figure(repr(best)))
 
 
-def _time_ratios(check: Check, device: Device, case: Case, usual: Tiles, others: dict[str, Tiles]) -> dict[str, float]:
+def _time_ratios(
+    check: Check, device: Device, case: Case, usual: KernelTileSizes, others: dict[str, KernelTileSizes]
+) -> dict[str, float]:
     """The time with each other set of sizes that works, over the time with the usual ones."""
     inputs = make_inputs(case, device.dtype)
     programs = {
@@ -126,7 +128,7 @@ def _time_ratios(check: Check, device: Device, case: Case, usual: Tiles, others:
 
 
 def _pallas_obstacle(case: Case, device: Device) -> str | None:
-    shapes = Shapes(case.kv_heads, case.group, case.dim, _PAGE, device.dtype)
+    shapes = AttentionShape(case.kv_heads, case.group, case.dim, _PAGE, device.dtype)
     return backends.unsupported_reason(device.pallas, shapes, device.target)
 
 
@@ -142,13 +144,13 @@ def make_inputs(case: Case, dtype: str) -> Inputs:
     real = np.arange(num_rows) < case.requests
     page_table = np.random.default_rng(0).permutation(num_pages).reshape(case.requests, -1)
     fields = np.cumsum([0, *real * case.new_tokens]), real * case.length, np.arange(num_rows) * real, page_table
-    return Inputs(queries, pools, Rows(*(jnp.asarray(field, jnp.int32) for field in fields)))
+    return Inputs(queries, pools, RaggedBatch(*(jnp.asarray(field, jnp.int32) for field in fields)))
 
 
 def paged_program(attention: AttentionBackend, inputs: Inputs) -> Program:
     """It includes the plan, the merge of split contexts, and all else that a step needs around the kernels."""
     tokens, kv_heads, group, dim = inputs.queries.shape
-    shapes = Shapes(kv_heads, group, dim, _PAGE, inputs.queries.dtype.name)
+    shapes = AttentionShape(kv_heads, group, dim, _PAGE, inputs.queries.dtype.name)
     attend = jax.jit(partial(attention.attend, window=None))  # Or Mosaic would lay out each layer's kernels anew.
 
     def layers(given: Inputs) -> jax.Array:

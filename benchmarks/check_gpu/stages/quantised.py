@@ -15,19 +15,19 @@ from check_gpu.timing import Program, time_programs
 from jaxserve_kernels import matmul
 from jaxserve_kernels.quantised import backends, xla
 from jaxserve_kernels.quantised.check import TOLERANCE, disagreement, random_matrix
-from jaxserve_kernels.quantised.form import Quantised, Shape
+from jaxserve_kernels.quantised.weight_layout import PackedShape, QuantisedWeight
 
 SHAPES = [
-    (Shape(6144, 4096, bits=4, group=128, zeros=False), "bfloat16"),
-    (Shape(4096, 11008, bits=4, group=32, zeros=True), "float16"),
-    (Shape(4160, 1536, bits=4, group=16, zeros=False), "bfloat16"),
-    (Shape(4096, 4096, bits=8, group=128, zeros=True), "float16"),
-    (Shape(4096, 4096, bits=8, group=128, zeros=True), "bfloat16"),
+    (PackedShape(6144, 4096, bits=4, group=128, zeros=False), "bfloat16"),
+    (PackedShape(4096, 11008, bits=4, group=32, zeros=True), "float16"),
+    (PackedShape(4160, 1536, bits=4, group=16, zeros=False), "bfloat16"),
+    (PackedShape(4096, 4096, bits=8, group=128, zeros=True), "float16"),
+    (PackedShape(4096, 4096, bits=8, group=128, zeros=True), "bfloat16"),
 ]
 ROW_COUNTS = (1, 16, 24, 200)
-GATE_AND_UP = Shape(28672, 4096, bits=4, group=128, zeros=False)  # Of Llama-3.1-8B.
+GATE_AND_UP = PackedShape(28672, 4096, bits=4, group=128, zeros=False)  # Of Llama-3.1-8B.
 _KERNEL_CHANGES = [{"stages": 2}, {"stages": 4}, {"tiles_per_core": 1}, {"tiles_per_core": 4}]
-_TOY_SHAPE = Shape(64, 256, bits=4, group=128, zeros=False)
+_TOY_SHAPE = PackedShape(64, 256, bits=4, group=128, zeros=False)
 _COPIES = 8  # Of the matrix, so that no matmul finds the last one's in L2.
 
 Version = tuple[Callable[[jax.Array, Any], jax.Array], Any]  # A matmul, and its weights.
@@ -46,7 +46,7 @@ def check_and_measure(check: Check) -> None:
         _measure(check, device, shape, timed, num_rows)
 
 
-def _compare_with_numpy(check: Check, device: Device, shape: Shape, dtype: str) -> None:
+def _compare_with_numpy(check: Check, device: Device, shape: PackedShape, dtype: str) -> None:
     name = f"{device.pallas}, {shape.bits}-bit {shape.out} x {shape.columns} in groups of {shape.group}, {dtype}"
     if unsupported_reason := backends.unsupported_reason(device.pallas, {shape}, dtype, device.target.capability):
         check.record(name, Figure(f"not run: {unsupported_reason}"))
@@ -58,25 +58,25 @@ def _compare_with_numpy(check: Check, device: Device, shape: Shape, dtype: str) 
         check.record(name, Figure(fault or f"within {TOLERANCE} of NumPy", ok=not fault))
 
 
-def make_versions(device: Device, shape: Shape, *, tuned: bool) -> dict[str, Version]:
+def make_versions(device: Device, shape: PackedShape, *, tuned: bool) -> dict[str, Version]:
     dtype = device.dtype
     has_pallas = not backends.unsupported_reason(device.pallas, {shape}, dtype, device.target.capability)
     loaded = backends.load(device.pallas if has_pallas else "xla", device.target, dtype)
     versions: dict[str, Version] = {}
     for bits in (4, 8):
         weight, unpacked = random_matrix(shape._replace(bits=bits), dtype)
-        versions[f"{bits}-bit, XLA"] = partial(xla.product, matmul=matmul.on_gpu, result=dtype), weight
+        versions[f"{bits}-bit, XLA"] = partial(xla.weight_only_matmul, matmul=matmul.on_gpu, out_dtype=dtype), weight
         if loaded.kernel:
-            versions[f"{bits}-bit, Pallas"] = partial(loaded.kernel, result=dtype), weight  # type: ignore[call-arg]
+            versions[f"{bits}-bit, Pallas"] = partial(loaded.kernel, out_dtype=dtype), weight  # type: ignore[call-arg]
         for change in _KERNEL_CHANGES if loaded.kernel and tuned and bits == 4 else ():
             kernel: Any = dataclasses.replace(loaded.kernel, **change)  # type: ignore[type-var]
             [(setting, value)] = change.items()
-            versions[f"4-bit, Pallas with {setting}={value}"] = partial(kernel, result=dtype), weight
+            versions[f"4-bit, Pallas with {setting}={value}"] = partial(kernel, out_dtype=dtype), weight
     dense = jnp.asarray(unpacked, dtype)
     for kind in sorted(loaded.eight_bit):
-        weight = Quantised((dense * 1000).astype(kind), jnp.ones((1, shape.out)))
-        versions[f"{kind} weights and activations"] = partial(xla.eight_bit_product, result=dtype), weight
-    return {"16-bit": (partial(matmul.on_gpu, result=dtype), dense)} | versions
+        weight = QuantisedWeight((dense * 1000).astype(kind), jnp.ones((1, shape.out)))
+        versions[f"{kind} weights and activations"] = partial(xla.eight_bit_matmul, out_dtype=dtype), weight
+    return {"16-bit": (partial(matmul.on_gpu, out_dtype=dtype), dense)} | versions
 
 
 def make_program(version: Version, x: jax.Array, copies: int) -> Program:
@@ -86,7 +86,7 @@ def make_program(version: Version, x: jax.Array, copies: int) -> Program:
     return Program(lambda given: [one(given[0], each) for each in given[1]], (x, weights))
 
 
-def _measure(check: Check, device: Device, shape: Shape, versions: dict[str, Version], num_rows: int) -> None:
+def _measure(check: Check, device: Device, shape: PackedShape, versions: dict[str, Version], num_rows: int) -> None:
     copies = 1 if check.toy else _COPIES
     x = jax.random.normal(jax.random.key(0), (num_rows, shape.columns), device.dtype)
     programs = {name: make_program(version, x, copies) for name, version in versions.items()}

@@ -42,19 +42,19 @@ def _run_kernels(device_name: str) -> None:
     """Only this process opens the device. It runs what a server would for 4-bit Llama-3.1-8B."""
     from check_gpu.device import open_device
     from jaxserve_kernels.attention import backends, check
-    from jaxserve_kernels.attention.paged import Shapes
+    from jaxserve_kernels.attention.paged import AttentionShape
     from jaxserve_kernels.quantised import backends as matmuls
     from jaxserve_kernels.quantised import check as matmul_check
-    from jaxserve_kernels.quantised.form import Shape
+    from jaxserve_kernels.quantised.weight_layout import PackedShape
 
     device = open_device(Check(device_name, Path(), None))
     target = device.target._replace(cores=check.CORES)
-    shapes = Shapes(8, 4, 128, 16, device.dtype)
+    shapes = AttentionShape(8, 4, 128, 16, device.dtype)
     has_pallas = device_name == "cuda" and not backends.unsupported_reason("pallas", shapes, target)
     backend = "pallas" if has_pallas else "xla"
     faults = [check.disagreement(backends.load(backend, target), shapes, window) for window in (None, 100)]
     if kernel := matmuls.load(backend, target, device.dtype).kernel:
-        faults.append(matmul_check.disagreement(kernel, Shape(192, 2304, 4, 128, True), device.dtype, (5, 64)))
+        faults.append(matmul_check.disagreement(kernel, PackedShape(192, 2304, 4, 128, True), device.dtype, (5, 64)))
     if any(faults):
         sys.exit(f"a kernel is wrong: {faults}")
 

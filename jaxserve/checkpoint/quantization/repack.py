@@ -9,7 +9,7 @@ import numpy as np
 from jaxserve.checkpoint.quantization.format import MATCHING_SETTINGS, QuantizedModule
 from jaxserve.errors import StartupError
 from jaxserve.models.linear import ShardedLinear, ShardPart
-from jaxserve_kernels.quantised.form import pack
+from jaxserve_kernels.quantised.weight_layout import pack
 
 PADDING = -1  # Stands for a row, column or group of a shard that comes from nowhere in the checkpoint.
 

@@ -25,7 +25,7 @@ from jaxserve.planning.limits import Limits, bucket
 from jaxserve.planning.memory import DoesNotFit, make_limits, plan_memory
 from jaxserve.planning.placement import gpu_dtype, hosts_of, stages_of
 from jaxserve.planning.working_memory import uncounted_bytes
-from jaxserve_kernels.attention.backends import Target
+from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import GPUS, Gpu
 from jaxserve_sharding.mesh import stage_mesh
 
@@ -39,7 +39,7 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
     gpu = GPUS[request.gpu]
     config = dataclasses.replace(request.config, nnodes=hosts_of(request.config))
     dtype = gpu_dtype(config.dtype, model.spec.dtype, gpu.capability[0])
-    target = Target(gpu.capability[0], gpu.cores, gpu.tiles)
+    target = KernelTarget(gpu.capability[0], gpu.cores, gpu.tiles)
     chosen = choose_backends(config, model, dtype, target, {}, notify, self_test=False)
     limits = _estimate_limits(config, model, dtype, gpu)
     num_streams = min(DECODE_STREAMS, limits.max_rows(limits.max_num_batched_tokens))

@@ -14,12 +14,12 @@ from jaxserve.models.model_config import ModelConfig
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends as attention_backends
 from jaxserve_kernels.attention import check as attention_check
-from jaxserve_kernels.attention.backends import Target
 from jaxserve_kernels.native import check as native_check
 from jaxserve_kernels.native.calls import NativeMatmul
 from jaxserve_kernels.quantised import backends as quantised_backends
 from jaxserve_kernels.quantised import check as quantised_check
-from jaxserve_kernels.quantised.form import BLOCK, Shape
+from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, PackedShape
+from jaxserve_kernels.target import KernelTarget, native_unsupported_reason
 
 KERNEL_DEADLINE = 180.0  # With its compile. A kernel that waits on a barrier which never fires hangs for good.
 
@@ -44,7 +44,7 @@ class ChosenBackends:
     def attention_names(self) -> str:
         return "+".join(sorted(set(self.attention.values())))
 
-    def load(self, target: Target, dtype: str) -> Kernels:
+    def load(self, target: KernelTarget, dtype: str) -> Kernels:
         plain_matmul: matmul.Matmul
         if self.linear == "native":
             plain_matmul = NativeMatmul(few_rows_only=target.matrix_unit)
@@ -60,7 +60,7 @@ def choose_backends(
     config: Config,
     model: ModelConfig,
     dtype: str,
-    target: Target,
+    target: KernelTarget,
     disabled_kernels: Mapping[str, str],
     notify: Notify,
     *,
@@ -89,7 +89,9 @@ def choose_backends(
 class _Chooser:
     """The rules that both kinds of kernel share. XLA takes the place of a backend only if the user named none."""
 
-    def __init__(self, target: Target, disabled_kernels: Mapping[str, str], notify: Notify, self_test: bool) -> None:
+    def __init__(
+        self, target: KernelTarget, disabled_kernels: Mapping[str, str], notify: Notify, self_test: bool
+    ) -> None:
         self.target = target
         self.notify = notify
         self.disabled: list[str] = []
@@ -144,20 +146,22 @@ def _run_self_test(backend: str, kind: str, find_fault: Callable[[str], str | No
         raise KernelFailed(backend, kind, fault)
 
 
-def _attention_fault(backend: str, shape: LocalAttention, page_size: int, dtype: str, target: Target) -> str | None:
+def _attention_fault(
+    backend: str, shape: LocalAttention, page_size: int, dtype: str, target: KernelTarget
+) -> str | None:
     """Compares the kernel with NumPy, which takes less time than XLA's version would take to compile."""
     candidate = attention_backends.load(backend, target._replace(cores=attention_check.CORES))
     return attention_check.disagreement(candidate, kernel_shapes(shape, page_size, dtype), shape.window)
 
 
-def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[Shape], dtype: str) -> str:
+def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[PackedShape], dtype: str) -> str:
     """The native kernel multiplies plain weights on a CPU. The Pallas kernel is only for packed weights."""
     target = chooser.target
     if chooser.preferred(requested) == "native":
         return chooser.choose(
             "linear",
             requested,
-            why_unsupported=lambda _: attention_backends.native_unsupported_reason(dtype, target),
+            why_unsupported=lambda _: native_unsupported_reason(dtype, target),
             find_fault=lambda _: native_check.disagreement(NativeMatmul(), dtype),
         )
     if not packed_shapes:
@@ -173,7 +177,7 @@ def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[Shape],
         ),
         find_fault=lambda name: _packed_matmul_fault(name, packed_shapes, dtype, target),
     )
-    unsuited = [shape for shape in packed_shapes if not quantised_backends.takes(shape)]
+    unsuited = [shape for shape in packed_shapes if not quantised_backends.kernel_supports(shape)]
     if backend != "xla" and unsuited:
         shape = min(unsuited)
         matrices = f"matrices of {shape.out} x {shape.columns} in groups of {shape.group}"
@@ -182,13 +186,13 @@ def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[Shape],
     return backend
 
 
-def _packed_matmul_fault(backend: str, shapes: set[Shape], dtype: str, target: Target) -> str | None:
+def _packed_matmul_fault(backend: str, shapes: set[PackedShape], dtype: str, target: KernelTarget) -> str | None:
     """Tests each kind of matrix with each height of tile. They are shrunk, since size only makes the loops longer."""
     kernel = quantised_backends.load(backend, target._replace(cores=attention_check.CORES), dtype).kernel
     assert kernel
     small_shapes = set()
-    for shape in filter(quantised_backends.takes, shapes):
-        small_shapes.add(shape._replace(out=128 - shape.out % 128, columns=9 * BLOCK))
+    for shape in filter(quantised_backends.kernel_supports, shapes):
+        small_shapes.add(shape._replace(out=128 - shape.out % 128, columns=9 * COLUMN_BLOCK))
     for shape in sorted(small_shapes):
         fault = quantised_check.disagreement(kernel, shape, dtype, (5, 16, 32, 64))
         if fault:

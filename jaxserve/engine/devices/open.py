@@ -16,9 +16,9 @@ from jaxserve.ipc.messages import Notice, Progress, Start
 from jaxserve.planning.memory import host_bytes
 from jaxserve.planning.placement import gpu_dtype, too_few_gpus
 from jaxserve_kernels import matmul
-from jaxserve_kernels.attention.backends import Target
 from jaxserve_kernels.native import library
 from jaxserve_kernels.native.library import has_bfloat16_instructions, has_matrix_instructions
+from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding import gpus
 from jaxserve_sharding.mesh import make_mesh
 
@@ -29,7 +29,7 @@ Notify = Callable[[Notice | Progress], None]
 
 class OpenDevices(NamedTuple):
     mesh: Mesh  # Of all hosts' devices.
-    target: Target  # What the kernels know of them.
+    target: KernelTarget  # What the kernels know of them.
     dtype: str
 
 
@@ -69,9 +69,9 @@ def open_mesh(config: Config, checkpoint_dtype: str, notify: Notify) -> OpenDevi
     if major is None:
         no_native = _why_no_native_kernels(config, notify)
         # The tile sizes are for Mosaic's interpreter.
-        target = Target(None, os.cpu_count() or 1, gpus.HOPPER, no_native, has_matrix_instructions())
+        target = KernelTarget(None, os.cpu_count() or 1, gpus.HOPPER, no_native, has_matrix_instructions())
     else:
-        target = Target(major, _count_sms(device, notify), gpus.tiles_for(device.device_kind, major))
+        target = KernelTarget(major, _count_sms(device, notify), gpus.tiles_for(device.device_kind, major))
     has_native_matmul = not target.no_native and config.linear_backend in ("auto", "native")
     dtype = choose_dtype(config.dtype, checkpoint_dtype, major, notify, native=has_native_matmul)
     return OpenDevices(mesh, target, dtype)

@@ -21,6 +21,7 @@ from jaxserve.models.registry import build_spec
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends as attention_backends
 from jaxserve_kernels.attention import check as attention_check
+from jaxserve_kernels.target import KernelTarget
 
 _MATMUL_DEADLINE = 120.0
 
@@ -70,7 +71,7 @@ def _check_matmul(mesh: Mesh, dtype: str, notify: Notify) -> None:
 
 
 def _check_kernels(
-    config: Config, model: ModelConfig, dtype: str, target: attention_backends.Target, notify: Notify
+    config: Config, model: ModelConfig, dtype: str, target: KernelTarget, notify: Notify
 ) -> dict[str, str]:
     """Chooses and tests the kernels as a server does, so that both refuse the same settings."""
     notices: list[str] = []

@@ -27,7 +27,7 @@ from jaxserve.layers.runtime import Parameters, Runtime
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import LORA_SLOT_AXES
 from jaxserve.planning.limits import Limits
-from jaxserve_kernels.attention.paged import Rows, segment_ids, set_rows
+from jaxserve_kernels.attention.paged import RaggedBatch, segment_ids, set_rows
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.stages import Stage
 
@@ -148,7 +148,7 @@ class Programs:
         page_table = slots.page_table.at[self._table_lines(group, slot), column].set(page)
         slots = slots._replace(page_table=page_table)
         offsets = jnp.pad(jnp.cumsum(inputs.num_tokens), (1, 0))
-        rows = Rows(offsets, inputs.lengths, inputs.slots, page_table)
+        rows = RaggedBatch(offsets, inputs.lengths, inputs.slots, page_table)
 
         row_of_token, _, is_real = segment_ids(inputs.num_tokens, jnp.arange(num_tokens))
         slot_of_token = inputs.slots[row_of_token]

@@ -19,15 +19,16 @@ from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.registry import build_spec
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, xla
-from jaxserve_kernels.attention.paged import Shapes
+from jaxserve_kernels.attention.paged import AttentionShape
 from jaxserve_kernels.native import library
-from jaxserve_kernels.quantised import backends as products
-from jaxserve_kernels.quantised.xla import product
+from jaxserve_kernels.quantised import backends as matmuls
+from jaxserve_kernels.quantised.xla import weight_only_matmul
+from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import HOPPER
 from tests.support.checkpoints import CHECKPOINTS
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="Pallas needs a jax for Python 3.12")
-SHAPES = Shapes(1, 4, 64, 16, "bfloat16")
+SHAPES = AttentionShape(1, 4, 64, 16, "bfloat16")
 
 
 def one_kv_head(num_heads, head_dim):
@@ -58,7 +59,7 @@ def choose(monkeypatch):
         told = []
         monkeypatch.setattr(backends, "load", lambda name, target: xla.FOR_GPU if name == "xla" else Kernel(fault))
         config = Config(attention_backend=asked, block_size=shapes.page_size)
-        target = backends.Target(capability, 132, HOPPER)
+        target = KernelTarget(capability, 132, HOPPER)
         model = one_kv_head(shapes.group, shapes.dim)
         chosen = choose_backends(config, model, shapes.dtype, target, dict(disabled_kernels), told.append)
         assert chosen.disabled == list(disabled_kernels)
@@ -106,7 +107,7 @@ def test_each_shape_of_attention_gets_its_own_backend_and_its_own_self_test(monk
     layers = (*one_kv_head(4, 64).spec.layers * 2, one_kv_head(4, 80).spec.layers[0])
     model = ModelConfig(replace(one_kv_head(4, 64).spec, layers=layers))
     told = []
-    chosen = choose_backends(Config(), model, "bfloat16", backends.Target(9, 132, HOPPER), {}, told.append)
+    chosen = choose_backends(Config(), model, "bfloat16", KernelTarget(9, 132, HOPPER), {}, told.append)
     backend_by_shape = {(shape.head_dim, shape.window): name for shape, name in chosen.attention.items()}
     assert backend_by_shape == {(64, None): "pallas", (64, 40): "pallas", (80, None): "xla"}
     assert [isinstance(message, Notice) for message in told] == [False, False, True]
@@ -117,16 +118,18 @@ def test_the_linear_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, f
     def kernel(x, weight, result):
         values = weight.values.at[3, 7].set(weight.values[3, 7] ^ (fault == "one-code"))
         scales = weight.scales.at[2, 5].multiply(1.1 if fault == "one-scale" else 1)
-        return product(x.astype(result), weight._replace(values=values, scales=scales), matmul.on_cpu, result)
+        return weight_only_matmul(
+            x.astype(result), weight._replace(values=values, scales=scales), matmul.on_cpu, result
+        )
 
     def choose(disabled_kernels):
         told, model = [], read_model_config(CHECKPOINTS / "llama3-tiny-w4a16")
-        target = backends.Target(8, 108, HOPPER)
+        target = KernelTarget(8, 108, HOPPER)
         return choose_backends(
             Config(attention_backend="xla"), model, "float16", target, disabled_kernels, told.append
         ), told
 
-    monkeypatch.setattr(products, "load", lambda *_: products.QuantisedMatmuls(kernel))
+    monkeypatch.setattr(matmuls, "load", lambda *_: matmuls.QuantisedMatmuls(kernel))
     if not fault:
         chosen, [trial] = choose({})
         assert chosen.linear == "pallas" and trial.kernel == "pallas linear"
