@@ -28,13 +28,13 @@ CASE = expected("llama3-tiny")["cases"][0]
 # The next engine to load a weight removes the file `stop`, and stops itself.
 STOPS = f"""{SLOW_STEPS}
     import os, pathlib, signal
-    from jaxserve.checkpoint.loader import Loader
-    def place(*arguments, real=Loader.place, stop=pathlib.Path(__file__).with_name("stop")):
+    from jaxserve.checkpoint.loader import WeightLoader
+    def place(*arguments, real=WeightLoader.place, stop=pathlib.Path(__file__).with_name("stop")):
         if stop.exists():
             stop.unlink()
             os.kill(os.getpid(), signal.SIGSTOP)
         return real(*arguments)
-    Loader.place = place
+    WeightLoader.place = place
 """
 
 
@@ -185,6 +185,6 @@ def test_a_compiler_that_never_ends_is_killed_with_its_children(monkeypatch, tmp
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
     monkeypatch.setattr(library, "BUILD_SECONDS", 2)
-    with pytest.raises(library.Unavailable, match="did not build it in 2 s"):
+    with pytest.raises(library.NativeUnavailable, match="did not build it in 2 s"):
         library.build(tmp_path)
     until(lambda: not alive(int((tmp_path / "pid").read_text())))

@@ -4,13 +4,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxserve.checkpoint.loader import Loader
+from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.lora.peft import read_adapter
 from jaxserve.checkpoint.lora.shard import place_factor
 from jaxserve.checkpoint.open import open_tensors
 from jaxserve.layers.decoder import Decoder, LmHead
 from jaxserve.layers.runtime import Parameters
-from jaxserve_kernels.attention.paged import Rows
+from jaxserve_kernels.attention.paged import RaggedBatch
 from tests.support import engines
 
 
@@ -18,7 +18,7 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
     """[positions, vocabulary], for what follows each of `ids`."""
     programs = engines.programs(folder, dtype, devices=devices, enable_lora=bool(adapter), max_loras=1, **settings)
     model, mesh, layout = programs.model, programs.runtime.mesh, programs.limits.cache
-    loader, factors = Loader(model, open_tensors(folder), dtype), adapter and read_adapter(adapter, model)
+    loader, factors = WeightLoader(model, open_tensors(folder), dtype), adapter and read_adapter(adapter, model)
     rank = model.weight_format.max_lora_rank
     arrays = {
         name: place_factor(factors, weight, rank, loader.feature_order(weight.linear), mesh, dtype)
@@ -32,7 +32,7 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
         parameters = Parameters(programs.weights, arrays)
         decoder = Decoder(model, programs.stage, parameters, programs.runtime, layout)
         head = LmHead(model, programs.stage, parameters, programs.runtime)
-        rows = Rows(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), jnp.arange(1, 33)[None])
+        rows = RaggedBatch(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), jnp.arange(1, 33)[None])
         kv_cache = [jnp.zeros(array.shape, array.dtype) for array in programs.state_shapes.buffers.kv_cache]
         hidden, _ = decoder(jnp.asarray(ids), kv_cache, rows, jnp.ones(len(ids), jnp.int32) if adapter else None)
         return jax.nn.log_softmax(head(hidden))

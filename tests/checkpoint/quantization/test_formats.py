@@ -12,7 +12,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve.checkpoint.open import open_tensors
-from jaxserve.checkpoint.quantization.formats import read_codes
+from jaxserve.checkpoint.quantization.gptq import read_module
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
@@ -50,7 +50,7 @@ def stored(tool, codes, scales, zeros, index, bits):
 
 
 def write_both(folder, tool, settings, *, bits=4, group=0, symmetric=True, ordered=False, only="_proj", single=False):
-    """Returns the two folders. Every matrix with an order has one of its own."""
+    """Returns the two folders. Every matrix with act-order has an index of its own."""
     rng, quantised, plain = np.random.default_rng(0), copy("mistral-tiny", folder), folder / "plain"
     edit_json(quantised / "config.json", {"num_hidden_layers": 1})
     shutil.copytree(quantised, plain)
@@ -99,7 +99,7 @@ OPTIONS = {
         *("gptq", gptq(bits=8, group_size=128, sym=False), 4),
         {"bits": 8, "group": 128, "symmetric": False},
     ),
-    "gptq-v2-an-order-for-each-matrix": (
+    "gptq-v2-act-order-for-each-matrix": (
         *("gptq_v2", gptq(group_size=32, sym=False, desc_act=True, checkpoint_format="gptq_v2"), 5),
         {"group": 32, "symmetric": False, "ordered": True},
     ),
@@ -209,7 +209,7 @@ def test_a_zero_point_of_0_in_gptq_v1_leaves_its_neighbours_alone(tmp_path, bits
     save_file(
         {f"m.{name}": np.array(each, order="C") for name, each in tensors.items()}, tmp_path / "model.safetensors"
     )
-    codes = read_codes(open_tensors(tmp_path), "m", QuantScheme("gptq", bits, symmetric=False), (8, 32))
+    codes = read_module(open_tensors(tmp_path), "m", QuantScheme("gptq", bits, symmetric=False), (8, 32))
     assert codes.zeros.tolist() == zeros.tolist()
 
 
