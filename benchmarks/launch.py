@@ -8,9 +8,9 @@ import resource
 import statistics
 import sys
 import tempfile
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from server_process import ServerProcess
 
@@ -19,6 +19,7 @@ from jaxserve import AsyncClient
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _POLL_SECONDS = 0.02
+_Item = TypeVar("_Item")
 
 
 class BenchmarkServer(ServerProcess):
@@ -94,3 +95,23 @@ async def _echo_log(server: ServerProcess) -> None:
 def spread(values: list[float], digits: int = 0) -> str:
     """Formats the median, with the range in brackets."""
     return f"{statistics.median(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    """Divides the figures of each round by each other, so that the machine's drift cancels."""
+    return [numerator / denominator for numerator, denominator in zip(numerators, denominators, strict=True)]
+
+
+def alternating(items: Iterable[_Item], round_index: int) -> list[_Item]:
+    """Returns the items reversed in every other round, so that none of them always runs first."""
+    return list(items) if round_index % 2 else list(items)[::-1]
+
+
+def print_header(*columns: str) -> None:
+    """Starts a Markdown table."""
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
