@@ -478,7 +478,8 @@ class Config:
             limit = getattr(self, name)
             if limit and self.max_drafts >= limit:
                 raise StartupError(
-                    f"num_speculative_tokens is {self.max_drafts}, and must be less than {flag(name)}, which is {limit}",
+                    f"num_speculative_tokens is {self.max_drafts}, and must be less than {flag(name)}, "
+                    f"which is {limit}",
                     f"fewer, or {flag(name)} {2 ** self.max_drafts.bit_length()}",
                 )
 
