@@ -17,11 +17,11 @@ _TOY_SIZES = {
     "num_key_value_heads": 2,
     "vocab_size": 256,
 }
-_BYTES_A_NUMBER = 2
+_BYTES_PER_ELEMENT = 2
 
 
 def model_folder(check: Check) -> Path:
-    """It holds Llama-3.1-8B's config.json alone, which at toy size is shrunk."""
+    """Returns a folder with only Llama-3.1-8B's config.json, which is shrunk at toy size."""
     folder = CHECKPOINTS / "llama-3.1-8b-shape"
     if not check.toy:
         return folder
@@ -31,7 +31,7 @@ def model_folder(check: Check) -> Path:
 
 
 def least_seconds(model: ModelConfig, gpu: Gpu, *, streams: int, context: float, new_tokens: int = 1) -> float:
-    """For one step in which each stream has `new_tokens` at the end of its context, and samples one token.
+    """Returns the least time of a step in which each stream computes `new_tokens` and samples one token.
 
     The step must read the weights and each context's KV once, and do its arithmetic. The slower of the two decides.
     """
@@ -39,7 +39,7 @@ def least_seconds(model: ModelConfig, gpu: Gpu, *, streams: int, context: float,
     head = spec.vocab_size * spec.hidden_size
     body = sum(rows * columns for name, (rows, columns) in model.linear_shapes().items() if name != spec.head_module)
     kv_width = sum(attention.num_kv_heads * attention.head_dim for attention in spec.attention_layers())
-    bytes_read = (body + head + streams * context * 2 * kv_width) * _BYTES_A_NUMBER
+    bytes_read = (body + head + streams * context * 2 * kv_width) * _BYTES_PER_ELEMENT
 
     visible_pairs = new_tokens * (context - new_tokens / 2)
     query_width = sum(attention.num_heads * attention.head_dim for attention in spec.attention_layers())

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO
 
 from check_gpu.report import Figure, Report, StageResult
-from check_gpu.schedule import Stage
+from check_gpu.schedule import CheckStage
 from jaxserve.config.settings import Config
 from jaxserve.supervisor.environment import INTERPRETER_ENVIRONMENT, engine_environment
 
@@ -32,7 +32,7 @@ class StageRunner:
         # A stage's orphans, such as a server's engine, become children of this process, which can then wait for them.
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, ctypes.c_ulong(1))
 
-    def run(self, stage: Stage, time_limit: float) -> StageResult:
+    def run(self, stage: CheckStage, time_limit: float) -> StageResult:
         result = StageResult(stage.name, self._device)
         self._report.update(result)
         print(result.heading())
@@ -61,8 +61,8 @@ class StageRunner:
             self._show_log(log_start)
         return result
 
-    def _environment(self, stage: Stage) -> dict[str, str]:
-        """That of a real engine, so all stages share its compile cache."""
+    def _environment(self, stage: CheckStage) -> dict[str, str]:
+        """Returns a real engine's environment, so that all stages share its compile cache."""
         environment = engine_environment(Config(device=self._device, tensor_parallel_size=stage.devices))
         environment["XLA_FLAGS"] = f"{environment.get('XLA_FLAGS', '')} {stage.xla_flags}".strip()
         return environment | (INTERPRETER_ENVIRONMENT if self._device == "cpu" else {})
@@ -110,8 +110,11 @@ class StageRunner:
 
 
 def _end_with_descendants(process: subprocess.Popen[bytes]) -> None:
-    """Engines are in sessions of their own, but the kernel ends each with its server. The wait has a limit, because
-    a process that is stuck in a GPU's driver can outlast SIGKILL."""
+    """Kills a stage's process group, and waits for all that it started.
+
+    Engines are in sessions of their own, but the kernel ends each with its server. The wait has a limit, because a
+    process that is stuck in a GPU's driver can outlast SIGKILL.
+    """
     with contextlib.suppress(ProcessLookupError):
         os.killpg(process.pid, signal.SIGKILL)
     deadline = time.monotonic() + _TEARDOWN_SECONDS

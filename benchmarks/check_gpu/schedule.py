@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 
-class Stage(NamedTuple):
+class CheckStage(NamedTuple):
     name: str
     function: str  # As "module.function", within `check_gpu.stages`.
     seconds: int  # Its time limit.
@@ -14,13 +14,13 @@ class Stage(NamedTuple):
 
 GROUPS = [
     [
-        Stage("doctor", "machine.doctor", 90, "versions, and jaxserve doctor"),
-        Stage("attention", "attention.llama_shapes", 150, "attention against NumPy, at Llama-3.1-8B's shapes"),
-        Stage("tokens", "tokens.plain", 300, "transformers' tokens and logprobs, through CUDA graphs", devices=2),
+        CheckStage("doctor", "machine.doctor", 90, "versions, and jaxserve doctor"),
+        CheckStage("attention", "attention.llama_shapes", 150, "attention against NumPy, at Llama-3.1-8B's shapes"),
+        CheckStage("tokens", "tokens.plain", 300, "transformers' tokens and logprobs, through CUDA graphs", devices=2),
     ],
     [
-        Stage("step", "step.measure", 300, "Llama-3.1-8B's step, with its time by kernel"),
-        Stage(
+        CheckStage("step", "step.measure", 300, "Llama-3.1-8B's step, with its time by kernel"),
+        CheckStage(
             "step-cublas",
             "step.measure",
             250,
@@ -28,16 +28,16 @@ GROUPS = [
             xla_flags="--xla_gpu_enable_triton_gemm=false",
         ),
     ],
-    [Stage("serve", "serve.measure", 560, "a real server: its start, jaxserve bench, and a killed engine")],
+    [CheckStage("serve", "serve.measure", 560, "a real server: its start, jaxserve bench, and a killed engine")],
     [
-        Stage("attention-speed", "attention_speed.compare", 150, "attention's speed, beside cuDNN and XLA"),
-        Stage("attention-shapes", "attention.other_shapes", 180, "attention against NumPy, at other shapes"),
-        Stage("quantised", "quantised.check_and_measure", 210, "quantised matmuls against NumPy, and their speed"),
+        CheckStage("attention-speed", "attention_speed.compare", 150, "attention's speed, beside cuDNN and XLA"),
+        CheckStage("attention-shapes", "attention.other_shapes", 180, "attention against NumPy, at other shapes"),
+        CheckStage("quantised", "quantised.check_and_measure", 210, "quantised matmuls against NumPy, and their speed"),
     ],
     [
-        Stage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),
-        Stage("sanitizer", "sanitizer.memcheck", 150, "the Pallas kernels under compute-sanitizer"),
-        Stage("sweep", "attention_speed.sweep", 240, "other tile sizes for the attention kernels"),
+        CheckStage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),
+        CheckStage("sanitizer", "sanitizer.memcheck", 150, "the Pallas kernels under compute-sanitizer"),
+        CheckStage("sweep", "attention_speed.sweep", 240, "other tile sizes for the attention kernels"),
     ],
 ]
 STAGES = {stage.name: stage for group in GROUPS for stage in group}

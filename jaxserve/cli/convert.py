@@ -15,7 +15,7 @@ from jaxserve.config.settings import SETTINGS, Config, flag, parse_settings
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.ipc.messages import Progress
 from jaxserve.supervisor.progress import StartupProgress
-from jaxserve_sharding.memory import format_bytes
+from jaxserve_sharding.byte_sizes import format_bytes
 
 _FLAGS = ("revision", "download_dir", "tokenizer")  # The settings of serve that say where a model comes from.
 _MIB = 2**20

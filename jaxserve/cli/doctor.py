@@ -21,7 +21,7 @@ from jaxserve.planning import advice, memory, placement
 from jaxserve.supervisor.environment import resolve_device
 from jaxserve.supervisor.multihost.channel import cluster_secret
 from jaxserve.supervisor.multihost.ports import listen_for_followers
-from jaxserve_sharding.memory import format_bytes
+from jaxserve_sharding.byte_sizes import format_bytes
 
 _NEEDED_TO_RUN = ("driver", "plugin", "gpus")  # If one of these checks fails, nothing can run on the devices.
 _STATUS_WIDTH = 6

@@ -5,8 +5,8 @@ from jaxserve.ipc.messages import AotCompileResult
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.plan import DeploymentPlan
+from jaxserve_sharding.byte_sizes import GIB
 from jaxserve_sharding.gpus import GPUS
-from jaxserve_sharding.memory import GIB
 
 SHORT_REQUEST = 2048  # The tokens of a typical chat, for the second figure of concurrency.
 

@@ -8,7 +8,7 @@ from jaxserve.doctor.finding import Finding
 from jaxserve.doctor.machine import DriverInfo, MachineInfo
 from jaxserve.errors import StartupError
 from jaxserve.planning.placement import gpu_dtype, too_few_gpus
-from jaxserve_sharding.memory import GIB, format_bytes
+from jaxserve_sharding.byte_sizes import GIB, format_bytes
 
 _MIN_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 _MIN_CUDA_FOR_FULL_GRAPHS = (12, 3)  # Driver 545.

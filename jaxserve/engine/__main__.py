@@ -14,8 +14,11 @@ from jaxserve.open_files import allow_many_open_files
 _PR_SET_PDEATHSIG = 1
 
 
-def end_with(parent: int) -> None:
-    """The link tells of the parent's death too, but only the kernel can end an engine that is hung or stopped."""
+def exit_with_parent(parent: int) -> None:
+    """Has the kernel kill this process when its parent exits.
+
+    The socket closes then too, but an engine that is hung or stopped would not notice that.
+    """
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
     if os.getppid() != parent:
@@ -25,7 +28,7 @@ def end_with(parent: int) -> None:
 def main() -> None:
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # How the supervisor asks a hung engine where it is.
-    end_with(int(sys.argv[2]))
+    exit_with_parent(int(sys.argv[2]))
     allow_many_open_files()  # A converted checkpoint can come as thousands of them.
     from jaxserve.ipc.framing import Link, LinkClosed, PeerLost
     from jaxserve.ipc.messages import PeerDisconnected, decode_to_engine
@@ -33,7 +36,7 @@ def main() -> None:
     link = Link(socket.socket(fileno=int(sys.argv[1])), decode_to_engine)
     status = 0
     try:
-        from jaxserve.engine.main import serve  # Imports JAX, which a spare engine does before it is needed.
+        from jaxserve.engine.main import serve  # Imports JAX, which a standby engine does before it is needed.
 
         serve(link)
     except LinkClosed:

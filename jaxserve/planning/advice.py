@@ -9,7 +9,7 @@ from jaxserve.errors import StartupError
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.memory import DoesNotFit, MeasureWorkingBytes, MemoryBudget, MemoryPlan, plan_memory
-from jaxserve_sharding.gpus import GPUS_A_HOST
+from jaxserve_sharding.gpus import GPUS_PER_HOST
 from jaxserve_sharding.padding import ceil_div
 
 MAX_ADVISED_UTILIZATION = 0.95  # CUDA's context and NCCL need the rest.
@@ -97,7 +97,7 @@ def _try_setting(
     settings = {name: value}
     if name in ("tensor_parallel_size", "pipeline_parallel_size"):
         num_devices = config.devices // getattr(config, name) * value
-        num_hosts = ceil_div(num_devices, GPUS_A_HOST)
+        num_hosts = ceil_div(num_devices, GPUS_PER_HOST)
         if num_hosts > config.nnodes:
             settings["nnodes"] = num_hosts
     try:

@@ -12,7 +12,7 @@ from jaxserve.planning.cache_layout import CacheLayout, candidate_layouts
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.placement import stages_of
 from jaxserve.planning.working_memory import estimate_working_bytes
-from jaxserve_sharding.memory import GIB, format_bytes
+from jaxserve_sharding.byte_sizes import GIB, format_bytes
 from jaxserve_sharding.padding import ceil_div
 
 CPU_POOL_CAP = 2 * GIB  # Across all devices of a host. A CPU shares its memory with everything else on the machine.

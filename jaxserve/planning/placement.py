@@ -3,7 +3,7 @@
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.models.model_config import ModelConfig
-from jaxserve_sharding.gpus import GPUS_A_HOST
+from jaxserve_sharding.gpus import GPUS_PER_HOST
 from jaxserve_sharding.stages import Stage, plan_stages
 
 
@@ -32,10 +32,10 @@ def too_few_gpus(config: Config, num_visible: int) -> StartupError:
 def hosts_of(config: Config) -> int:
     """Returns the number of hosts that a plan assumes. Without --nnodes, they are of the usual size."""
     tp = config.tensor_parallel_size
-    fills_hosts = config.devices % GPUS_A_HOST == 0
-    stages_align = tp % GPUS_A_HOST == 0 or GPUS_A_HOST % tp == 0
+    fills_hosts = config.devices % GPUS_PER_HOST == 0
+    stages_align = tp % GPUS_PER_HOST == 0 or GPUS_PER_HOST % tp == 0
     if config.nnodes == 1 and fills_hosts and stages_align:
-        return config.devices // GPUS_A_HOST
+        return config.devices // GPUS_PER_HOST
     return config.nnodes
 
 

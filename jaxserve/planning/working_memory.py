@@ -7,7 +7,7 @@ from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import ITEM_SIZES
 from jaxserve.planning.limits import Limits
 from jaxserve_kernels.quantised.weight_layout import PackedShape
-from jaxserve_sharding.memory import GIB
+from jaxserve_sharding.byte_sizes import GIB
 
 GPU_HEADROOM = GIB // 2  # For the gaps between allocations, and for the scratch space of the compiler and libraries.
 

@@ -4,7 +4,7 @@ import logging
 
 from jaxserve.config.settings import Config
 from jaxserve.ipc.messages import Ready
-from jaxserve_sharding.memory import format_bytes
+from jaxserve_sharding.byte_sizes import format_bytes
 
 log = logging.getLogger("jaxserve")
 

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jaxserve_sharding.memory import GIB
+from jaxserve_sharding.byte_sizes import GIB
 
-GPUS_A_HOST = 8  # What a plan assumes where --nnodes does not say.
+GPUS_PER_HOST = 8  # What a plan assumes where --nnodes does not say.
 
 _FIRST_CUDA_12_DRIVERS = (525, 530, 535, 545, 550, 555, 560, 565, 570, 575)  # For CUDA 12.0, 12.1 and so on.
 _FIRST_CUDA_13_DRIVER = 580

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from check_gpu.llama import CHECKPOINTS, least_seconds
-from check_gpu.stages.attention_speed import Case
+from check_gpu.stages.attention_speed import AttentionCase
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.supervisor.environment import aot_environment
 from jaxserve_sharding.gpus import GPUS
@@ -27,8 +27,8 @@ def test_the_limits_of_llama_8b_on_an_h100_follow_from_its_published_size():
 
 
 def test_attention_is_counted_as_flash_attentions_benchmark_counts_it():
-    assert Case(1, 4096, 4096, layers=1).rate(1.0) == pytest.approx(4 * 4096**2 * 32 * 128 / 2 / 1e12)
-    assert Case(32, 1, 2048, layers=32).rate(1.0) == pytest.approx(32 * 2048 * 2**17 / 1e9)
+    assert AttentionCase(1, 4096, 4096, layers=1).rate(1.0) == pytest.approx(4 * 4096**2 * 32 * 128 / 2 / 1e12)
+    assert AttentionCase(32, 1, 2048, layers=32).rate(1.0) == pytest.approx(32 * 2048 * 2**17 / 1e9)
 
 
 @pytest.mark.release

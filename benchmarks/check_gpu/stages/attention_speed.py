@@ -20,7 +20,7 @@ _PAGE = 16
 _CALLS = 20
 
 
-class Case(NamedTuple):
+class AttentionCase(NamedTuple):
     """A batch of equal requests. With one new token each, it is decode."""
 
     requests: int
@@ -40,7 +40,7 @@ class Case(NamedTuple):
         return f"{self.phase}, {self.requests} x {self.length:,} tokens, {self.kv_heads} x {self.group} heads"
 
     def rate(self, seconds: float | str) -> float | str:
-        """GB/s of KV read in decode, and TFLOP/s of causal attention in prefill."""
+        """Returns GB/s of KV read in decode, and TFLOP/s of causal attention in prefill."""
         if isinstance(seconds, str):
             return seconds
         kv_numbers = 2 * self.layers * self.requests * self.kv_heads * self.dim
@@ -56,7 +56,13 @@ class Inputs(NamedTuple):
     rows: RaggedBatch
 
 
-CASES = [Case(32, 1, 2048), Case(1, 4096, 4096), Case(256, 1, 1024), Case(1, 1, 8192), Case(1, 1, 32768, 1, 16)]
+CASES = [
+    AttentionCase(32, 1, 2048),
+    AttentionCase(1, 4096, 4096),
+    AttentionCase(256, 1, 1024),
+    AttentionCase(1, 1, 8192),
+    AttentionCase(1, 1, 32768, kv_heads=1, group=16),
+]
 TILE_CHANGES: dict[str, list[dict[str, int]]] = {
     "decode": [
         *({"decode_block": block, "decode_stages": stages} for block, stages in ((64, 3), (64, 4), (128, 2))),
@@ -64,7 +70,7 @@ TILE_CHANGES: dict[str, list[dict[str, int]]] = {
     ],
     "prefill": [{"prefill_block": 64, "prefill_stages": stages} for stages in (2, 3, 4)],
 }
-_TOY_CASES = [Case(1, 1, 80, 1, 2, 64, layers=1), Case(1, 16, 16, 1, 2, 64, layers=1)]
+_TOY_CASES = [AttentionCase(1, 1, 80, 1, 2, 64, layers=1), AttentionCase(1, 16, 16, 1, 2, 64, layers=1)]
 
 
 def compare(check: Check) -> None:
@@ -72,7 +78,7 @@ def compare(check: Check) -> None:
     dense_name: Literal["xla", "cudnn"] = "xla" if check.toy else "cudnn"
     for case in _TOY_CASES if check.toy else CASES:
         inputs = make_inputs(case, device.dtype)
-        serving = "xla" if _pallas_obstacle(case, device) else device.pallas
+        serving = "xla" if _why_no_pallas(case, device) else device.pallas
         programs = {name: paged_program(backends.load(name, device.target), inputs) for name in (serving, "xla")}
         programs[f"{dense_name}, unpaged"] = dense_program(dense_name, case, inputs)
         times = time_programs(programs, 1 if check.toy else _CALLS)
@@ -86,10 +92,10 @@ def compare(check: Check) -> None:
 
 
 def sweep(check: Check) -> None:
-    """A change is advised if it saves 2% in the geometric mean of its phase's cases."""
+    """Tries other tile sizes. A change is advised if it saves 2% in the geometric mean of its phase's cases."""
     device = open_device(check)
     cases = _TOY_CASES[:1] if check.toy else CASES
-    if unsupported_reason := _pallas_obstacle(cases[0], device):
+    if unsupported_reason := _why_no_pallas(cases[0], device):
         check.record("tile sizes", Figure(f"not run: {unsupported_reason}"))
         return
     best = KernelTileSizes(**{name: getattr(device.target.tuning, name) for name in KernelTileSizes._fields})
@@ -110,9 +116,9 @@ def sweep(check: Check) -> None:
 
 
 def _time_ratios(
-    check: Check, device: Device, case: Case, usual: KernelTileSizes, others: dict[str, KernelTileSizes]
+    check: Check, device: Device, case: AttentionCase, usual: KernelTileSizes, others: dict[str, KernelTileSizes]
 ) -> dict[str, float]:
-    """The time with each other set of sizes that works, over the time with the usual ones."""
+    """Returns the time with each other set of sizes that works, over the time with the usual ones."""
     inputs = make_inputs(case, device.dtype)
     programs = {
         name: paged_program(backends.load(device.pallas, device.target._replace(tuning=tiles)), inputs)
@@ -127,13 +133,13 @@ def _time_ratios(
     return {name: seconds / base for name, seconds in times.items() if not isinstance(seconds, str)}
 
 
-def _pallas_obstacle(case: Case, device: Device) -> str | None:
+def _why_no_pallas(case: AttentionCase, device: Device) -> str | None:
     shapes = AttentionShape(case.kv_heads, case.group, case.dim, _PAGE, device.dtype)
     return backends.unsupported_reason(device.pallas, shapes, device.target)
 
 
-def make_inputs(case: Case, dtype: str) -> Inputs:
-    """The pages are shuffled, and the batch is padded to the engine's smallest bucket."""
+def make_inputs(case: AttentionCase, dtype: str) -> Inputs:
+    """Makes a batch with shuffled pages, padded to the engine's smallest bucket."""
     num_pages = case.requests * case.length // _PAGE
     num_rows = max(case.requests, 8)
     num_tokens = max(case.requests * case.new_tokens, 8)
@@ -148,7 +154,7 @@ def make_inputs(case: Case, dtype: str) -> Inputs:
 
 
 def paged_program(attention: AttentionBackend, inputs: Inputs) -> Program:
-    """It includes the plan, the merge of split contexts, and all else that a step needs around the kernels."""
+    """Returns paged attention as a step runs it, with its plan and the merge of split contexts."""
     tokens, kv_heads, group, dim = inputs.queries.shape
     shapes = AttentionShape(kv_heads, group, dim, _PAGE, inputs.queries.dtype.name)
     attend = jax.jit(partial(attention.attend, window=None))  # Or Mosaic would lay out each layer's kernels anew.
@@ -163,8 +169,8 @@ def paged_program(attention: AttentionBackend, inputs: Inputs) -> Program:
     return Program(layers, inputs)
 
 
-def dense_program(implementation: Literal["xla", "cudnn"], case: Case, inputs: Inputs) -> Program:
-    """Its keys and values lie in one piece, which is the easier task."""
+def dense_program(implementation: Literal["xla", "cudnn"], case: AttentionCase, inputs: Inputs) -> Program:
+    """Returns attention over contiguous keys and values, which is an easier task than over pages."""
     attend = partial(jax.nn.dot_product_attention, is_causal=case.phase == "prefill", implementation=implementation)
 
     def layers(given: Any) -> jax.Array:

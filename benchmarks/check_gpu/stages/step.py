@@ -24,8 +24,8 @@ from jaxserve.planning.limits import Limits
 
 _SAMPLINGS = {
     "greedy": SamplingOptions(),
-    "top-p": SamplingOptions(temperature=0.6, top_p=0.9),
-}  # The second is Llama 3.1's own.
+    "top-p": SamplingOptions(temperature=0.6, top_p=0.9),  # Llama 3.1's own defaults.
+}
 _KERNELS_SHOWN = 10
 _KERNELS_LOGGED = 300
 _SPARE_TOKENS = 192  # For each stream: more than it makes while the others' prompts run and the steps are timed.
@@ -43,7 +43,10 @@ _TOY = _Sizes(streams=(1, 2), context=8, prompt=128, steps=4)
 
 
 def measure(check: Check) -> None:
-    """The profiles come last, because a profiler is likelier to fail, and XLA uses no CUDA graph under one."""
+    """Times decode steps and a long prompt, and then profiles them.
+
+    The profiles come last, because a profiler is likelier to fail, and XLA uses no CUDA graph under one.
+    """
     sizes = _TOY if check.toy else _FULL
     bench = _Bench(check, sizes)
     fitting = [count for count in sizes.streams if count * (sizes.context + _SPARE_TOKENS) <= bench.ready.kv_tokens]
@@ -131,12 +134,12 @@ class _Bench:
 
     def step(self) -> int:
         """Returns the number of tokens made."""
-        report = self._engine.step()
-        if NOT_A_NUMBER in report.tokens:
+        output = self._engine.step()
+        if NOT_A_NUMBER in output.tokens:
             raise RuntimeError("the logits were not finite")
-        for request_id in report.ids:
+        for request_id in output.ids:
             self._lengths[request_id] += 1
-        return len(report.ids)
+        return len(output.ids)
 
     def _add(self, seed: int, length: int, max_tokens: int, sampling: SamplingOptions) -> None:
         request_id = next(self._request_ids)

@@ -125,12 +125,12 @@ def _generate(
             EngineRequest(request_id, case["prompt_token_ids"], [], length, frozenset(), sampling, prompt_logprobs)
         )
     while not engine.idle:
-        report = engine.step()
-        for place, (request_id, token) in enumerate(zip(report.ids, report.tokens, strict=True)):
+        step = engine.step()
+        for row, (request_id, token) in enumerate(zip(step.ids, step.tokens, strict=True)):
             outputs[request_id].tokens.append(token)
-            if place in report.logprobs:
-                outputs[request_id].scores.append(report.logprobs[place])
-        for request_id, scores in report.prompt_logprobs.items():
+            if row in step.logprobs:
+                outputs[request_id].scores.append(step.logprobs[row])
+        for request_id, scores in step.prompt_logprobs.items():
             outputs[request_id].prompt_scores += scores
     return list(outputs.values())
 

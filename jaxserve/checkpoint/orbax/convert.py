@@ -14,7 +14,7 @@ import numpy as np
 from jaxserve.checkpoint.orbax.reader import FORMAT, MANIFEST, WEIGHTS, Manifest, ManifestEntry
 from jaxserve.checkpoint.tensors import DTYPES, CheckpointReader
 from jaxserve.errors import StartupError
-from jaxserve_sharding.memory import format_bytes
+from jaxserve_sharding.byte_sizes import format_bytes
 
 
 def check_destination(out: Path) -> None:
