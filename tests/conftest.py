@@ -7,6 +7,7 @@ import hypothesis
 import jax
 import pytest
 
+from jaxserve.engine import jax_hooks
 from tests.support.servers import Server
 
 # Engines that tests start inherit this. It lies outside the clone, so that a second run compiles nothing.
@@ -16,6 +17,7 @@ jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 16)
+jax_hooks.check_compile_cache_entries()
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

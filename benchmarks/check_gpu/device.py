@@ -10,7 +10,7 @@ from jaxserve.checkpoint.open import open_checked_tensors
 from jaxserve.config.settings import Config
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.devices.open import open_mesh
-from jaxserve.engine.jax_hooks import replace_damaged_cache_entries
+from jaxserve.engine.jax_hooks import check_compile_cache_entries
 from jaxserve.engine.startup import start_engine
 from jaxserve.ipc.messages import FromEngine, Progress, Ready, Start
 from jaxserve_kernels.target import KernelTarget
@@ -28,7 +28,7 @@ class Device(NamedTuple):
 
 
 def open_device(check: Check) -> Device:
-    replace_damaged_cache_entries()  # An earlier stage may have been killed while it wrote one.
+    check_compile_cache_entries()  # An earlier stage may have been killed while it wrote one.
     config = Config(device=check.device, dtype="float16" if check.toy else "auto")
     config = dataclasses.replace(config, attention_backend="xla", linear_backend="xla")  # No native kernel is built.
     mesh, target, dtype = open_mesh(config, "bfloat16", _log)
@@ -39,7 +39,7 @@ def open_device(check: Check) -> Device:
 
 
 def open_engine(folder: Path, config: Config) -> tuple[EngineCore, Ready]:
-    replace_damaged_cache_entries()
+    check_compile_cache_entries()
     model = read_model_config(folder, config)
     if config.load_format != "dummy":
         _, model = open_checked_tensors(folder, model)

@@ -18,7 +18,7 @@ _PLATFORMS = ["manylinux2014_x86_64", *(f"manylinux_2_{glibc}_x86_64" for glibc 
 # What the stages import, directly or through jaxserve.
 _MODULES = """
     absl aiohttp flax google.protobuf grpc grpc_health grpc_reflection jax jinja2 llguidance ml_dtypes msgspec numpy
-    prometheus_client rich safetensors sentencepiece tensorstore tokenizers yaml
+    prometheus_client rich safetensors sentencepiece tensorstore tokenizers xxhash yaml
 """.split()  # noqa: SIM905
 
 

@@ -14,7 +14,7 @@ class DummyTensors:
         # Repeating one stretch of noise is as fast as copying memory. Its length is prime, so that rows differ.
         self._noise = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(dtype)
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+    def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         shape = np.broadcast_to(0, self._shapes[name])[index].shape
         is_norm = len(shape) == 1 and not name.endswith(".bias")
         return np.ones(shape, self._noise.dtype) if is_norm else np.resize(self._noise, shape)

@@ -1,10 +1,13 @@
 """Pads, fuses and places weights on a mesh, one device's shard at a time, so that no weight is ever whole anywhere.
 
-Every engine of a host must make the same reads in the same order, because `verified.py` takes a checksum of them.
+Every engine of a host must make the same reads, because `verified.py` takes a checksum of them.
 """
 
 import math
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -19,13 +22,28 @@ from jaxserve.errors import StartupError
 from jaxserve.models.linear import ShardedLinear, ShardPart
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import Weight
+from jaxserve_kernels.native.library import thread_count
 from jaxserve_sharding.mesh import sharding
 
-_NUMBERS_PER_READ = 2**22  # Reads are small because each is held twice for a moment: mapped, and copied.
+_NUMBERS_PER_READ = 2**19  # So few stay in a core's cache from their read until their checksum.
+_READS_PER_TASK = 16
+
+
+class _Read(NamedTuple):
+    tensor: str
+    part: tuple[slice, ...]
+    destination: np.ndarray
+
+
+class _Repacked(threading.local):
+    """All fields of a quantised matrix are made at once. They wait here, by shard, until this thread places each."""
+
+    linear: ShardedLinear | None = None
+    shards: dict[int, dict[str, np.ndarray]]
 
 
 class WeightLoader:
-    """Reads a model's weights from a checkpoint onto this host's devices."""
+    """Reads a model's weights from a checkpoint onto this host's devices. Several threads may place weights at once."""
 
     def __init__(self, model: ModelConfig, tensors: TensorSource, dtype: str) -> None:
         self._model = model
@@ -34,9 +52,9 @@ class WeightLoader:
         self._shapes = model.linear_shapes()
         self._schemes = model.weight_format.schemes
         self._feature_orders: dict[str, np.ndarray] = {}  # By `ShardedLinear.ordered_by`.
-        # All fields of a quantised matrix are made at once. They wait here, by shard, until each is placed.
-        self._repacked_linear: ShardedLinear | None = None
-        self._repacked_shards: dict[int, dict[str, np.ndarray]] = {}
+        self._repacked = _Repacked()
+        self.num_threads = thread_count()
+        self._readers = ThreadPoolExecutor(self.num_threads)  # They share the reads of each large shard.
 
     def place(self, weight: Weight, mesh: Mesh) -> jax.Array:
         devices = list(mesh.devices.flat)
@@ -67,16 +85,16 @@ class WeightLoader:
         if weight.field in ("weight", "bias"):
             feature_order = self.feature_order(linear)
             if feature_order is None:
-                return _assemble(weight, weight.shards[index], self._tensors, dtype)
+                return self._assemble(weight, weight.shards[index], dtype)
             return _assemble_reordered(weight, weight.shards[index], self._tensors, dtype, feature_order)
 
         assert linear and linear.scheme
         if isinstance(self._tensors, DummyTensors):
             return self._tensors.quantized_shard(weight.field, weight.shard_shape, dtype, linear.shard_shape[1])
-        if self._repacked_linear is not linear:
-            self._repacked_shards = self._repack(linear, local_indices)
-            self._repacked_linear = linear
-        return self._repacked_shards[index].pop(weight.field).astype(dtype, copy=False)
+        if self._repacked.linear is not linear:
+            self._repacked.shards = self._repack(linear, local_indices)
+            self._repacked.linear = linear
+        return self._repacked.shards[index].pop(weight.field).astype(dtype, copy=False)
 
     def _repack(self, linear: ShardedLinear, indices: list[int]) -> dict[int, dict[str, np.ndarray]]:
         modules = {name: self._read_quantized(name) for name in linear.modules}
@@ -101,29 +119,40 @@ class WeightLoader:
         _, in_features = self._shapes[module]
         return np.arange(in_features) // (scheme.group_size or in_features)
 
+    def _assemble(self, weight: Weight, parts: Sequence[ShardPart], dtype: str) -> np.ndarray:
+        """Reads the parts of a shard that is not quantised, a few rows at a time. Its padding stays zero."""
+        shard = _aligned_zeros(weight.shard_shape, dtype)
+        rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shard_shape[1:]), 1)
+        reads = []
+        start_in_shard = 0
+        for name, span, offset in parts:
+            place = slice(start_in_shard, start_in_shard + span.stop - span.start)
+            start_in_shard += span.size
+            if span.stop == span.start:
+                continue
+            if weight.axis == 0:
+                destination = shard[place]
+                first_row = offset + span.start
+                columns = []
+            else:
+                destination = shard[:, place]
+                first_row = 0
+                columns = [slice(span.start, span.stop)]
+            for start in range(0, len(destination), rows_per_read):
+                stop = min(start + rows_per_read, len(destination))
+                index = slice(first_row + start, first_row + stop), *columns
+                reads.append(_Read(name, index, destination[start:stop]))
 
-def _assemble(weight: Weight, parts: Sequence[ShardPart], tensors: TensorSource, dtype: str) -> np.ndarray:
-    """Reads the parts of a shard that is not quantised, a few rows at a time. Its padding stays zero."""
-    shard = _aligned_zeros(weight.shard_shape, dtype)
-    rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shape[1:]), 1)
-    start_in_shard = 0
-    for name, span, offset in parts:
-        place = slice(start_in_shard, start_in_shard + span.stop - span.start)
-        start_in_shard += span.size
-        if span.stop == span.start:
-            continue
-        if weight.axis == 0:
-            destination = shard[place]
-            first_row = offset + span.start
-            columns = []
-        else:
-            destination = shard[:, place]
-            first_row = 0
-            columns = [slice(span.start, span.stop)]
-        for start in range(0, len(destination), rows_per_read):
-            stop = min(start + rows_per_read, len(destination))
-            destination[start:stop] = tensors.read(name, (slice(first_row + start, first_row + stop), *columns))
-    return shard
+        # A thread takes neighbouring reads, so that a disk is read in order and each huge page has one writer.
+        batches = [reads[start : start + _READS_PER_TASK] for start in range(0, len(reads), _READS_PER_TASK)]
+        list(self._readers.map(self._read_all, batches))
+        return shard
+
+    def _read_all(self, reads: list[_Read]) -> None:
+        for name, index, destination in reads:
+            array = self._tensors.read(name, index, destination)
+            if array is not destination:
+                destination[...] = array
 
 
 def _assemble_reordered(

@@ -78,6 +78,7 @@ class SafetensorsReader:
         self.files = files
         self.headers: dict[str, TensorHeader] = {}
         self._file_names: dict[str, str] = {}  # By tensor.
+        self._offsets: dict[str, int] = {}
         for file_name in files.descriptors:
             path = files.folder / file_name
             with self._open(file_name) as file:
@@ -85,6 +86,7 @@ class SafetensorsReader:
                     tensor = file.get_slice(name)
                     self.headers[name] = TensorHeader(path, tensor.get_dtype(), tuple(tensor.get_shape()))
                     self._file_names[name] = file_name
+                self._offsets |= self._read_offsets(file_name)
 
     def digest(self, name: str) -> str:
         """Hashes all of a small tensor, or the first, middle and last rows of a large one."""
@@ -97,23 +99,37 @@ class SafetensorsReader:
         sample = b"".join(self.read(name, index).tobytes() for index in indices)
         return hashlib.sha256(sample).hexdigest()[:12]
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        # The file is mapped for one read at a time, or all of it would come to count as this process's memory.
-        with self._open(self._file_names[name]) as file:
-            if self.headers[name].dtype == "F8_E4M3":
-                return self._read_fp8(name, index)
-            return np.asarray(file.get_slice(name)[index] if index else file.get_tensor(name))
+    def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
+        """The safetensors library has checked the file. It is not used to read, because it holds the GIL and copies."""
+        path, dtype_name, shape = self.headers[name]
+        dtype = np.dtype(DTYPES[dtype_name])
+        slice_shape = np.broadcast_to(0, shape)[index].shape
+        if out is None or out.dtype != dtype or not out.flags.c_contiguous:
+            out = np.empty(slice_shape, dtype)
+        if not out.size:
+            return out
 
-    def _read_fp8(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        """The safetensors library cannot give fp8 to NumPy, so this finds the bytes by the file's header."""
-        _, dtype, shape = self.headers[name]
+        first_row = index[0].indices(shape[0])[0] if index else 0
+        offset = self._offsets[name] + first_row * math.prod(shape[1:]) * dtype.itemsize
         file_name = self._file_names[name]
+        try:
+            if slice_shape[1:] == shape[1:]:
+                _read_exactly(self.files.descriptors[file_name], offset, out)
+            else:  # Mapping whole rows reads only these columns. The map is dropped at once, as it counts as memory.
+                bits = f"u{dtype.itemsize}"
+                rows = np.memmap(self.files.path(file_name), bits, "r", offset, (len(out), *shape[1:]))
+                out.view(bits)[...] = rows[:, *index[1:]]
+        except (OSError, ValueError) as error:
+            raise damaged(path, error) from None
+        return out
+
+    def _read_offsets(self, file_name: str) -> dict[str, int]:
+        """Returns where each tensor starts in a file, which the safetensors library does not tell."""
         descriptor = self.files.descriptors[file_name]
         header_size = int.from_bytes(os.pread(descriptor, 8, 0), "little")
         header = msgspec.json.decode(os.pread(descriptor, header_size, 8))
-        start = 8 + header_size + header[name]["data_offsets"][0]
-        mapped = np.memmap(self.files.path(file_name), np.uint8, "r", start, shape)
-        return np.array(mapped[index]).view(DTYPES[dtype])
+        header.pop("__metadata__", None)
+        return {name: 8 + header_size + entry["data_offsets"][0] for name, entry in header.items()}
 
     @contextlib.contextmanager
     def _open(self, file_name: str) -> Iterator[Any]:
@@ -122,3 +138,13 @@ class SafetensorsReader:
                 yield file
         except (OSError, SafetensorError) as error:
             raise damaged(self.files.folder / file_name, error) from None
+
+
+def _read_exactly(descriptor: int, offset: int, out: np.ndarray) -> None:
+    unfilled = out.reshape(-1).view(np.uint8)
+    while len(unfilled):  # One call reads at most 2 GiB.
+        num_read = os.preadv(descriptor, [unfilled.data], offset)
+        if not num_read:
+            raise ValueError("it ends too early")
+        offset += num_read
+        unfilled = unfilled[num_read:]

@@ -43,8 +43,11 @@ class ExpectedTensor(NamedTuple):
 class TensorSource(Protocol):
     """All that the weight loader needs of a checkpoint."""
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
-        """Returns a slice of a tensor. An empty index reads all of it."""
+    def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
+        """Returns a slice of a tensor. An empty index reads all of it. Several threads may read at once.
+
+        `out` is where the caller wants the slice. A source that can save a copy by it fills `out`, and returns it.
+        """
 
 
 class CheckpointReader(TensorSource, Protocol):

@@ -1,21 +1,17 @@
 """Makes sure that every engine of a server loads the same weights, though their files can be overwritten."""
 
-import zlib
-from collections import deque
-from concurrent.futures import Future, ThreadPoolExecutor
+import threading
 
 import numpy as np
+import xxhash
 
 from jaxserve.checkpoint.held_files import HeldFiles, WeightsChangedError
 from jaxserve.checkpoint.open import reopen_tensors
 from jaxserve.checkpoint.tensors import TensorSource
 
-_NUM_THREADS = 4  # So many checksum threads keep up with the one thread that reads.
-_MAX_PENDING_BYTES = 2**26
-
 
 class VerifiedTensors:
-    """Takes a checksum of all that one engine reads. Every engine of a host makes the same reads in the same order.
+    """Takes a checksum of all that one engine reads. Every engine of a host makes the same reads, in any order.
 
     The first engine has no checksum to expect, so it goes by the files' sizes and times of modification. Later ones go
     by the content alone, since a file's time can change while its content does not, and the other way round.
@@ -25,37 +21,33 @@ class VerifiedTensors:
         self._files = files
         self._expected = expected
         self._tensors: TensorSource | None = None
-        self._threads = ThreadPoolExecutor(_NUM_THREADS)
-        self._pending: deque[tuple[Future[int], int]] = deque()  # The checksum of each read, and its bytes.
-        self._checksum = 0
+        self._opening = threading.Lock()
+        self._checksums: dict[str, int] = {}  # Of each read.
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+    def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         try:
-            self._tensors = self._tensors or reopen_tensors(self._files)
-            array = self._tensors.read(name, index)
+            with self._opening:
+                self._tensors = self._tensors or reopen_tensors(self._files)
+            array = self._tensors.read(name, index, out)
         except Exception:  # A file with other content can fail in any way.
             self._check_stamps()
             raise
-        raw_bytes = array.ravel().view(np.uint8)
-        self._pending.append((self._threads.submit(zlib.crc32, raw_bytes.data), len(raw_bytes)))
-        while sum(size for _, size in self._pending) > _MAX_PENDING_BYTES:
-            self._add_oldest()
+        checksum = xxhash.xxh3_64_intdigest(array.ravel().view(np.uint8).data)
+        if self._checksums.setdefault(f"{name} {index}", checksum) != checksum:  # Each device reads a norm again.
+            raise self._changed()
         return array
 
     def verify(self) -> int:
         """Returns the checksum for later engines to expect, or raises WeightsChangedError. Call it after all reads."""
-        while self._pending:
-            self._add_oldest()
-        self._threads.shutdown()
+        checksum = xxhash.xxh3_64_intdigest(repr(sorted(self._checksums.items())).encode())
         if self._expected is None:
             self._check_stamps()
-        elif self._checksum != self._expected:
-            raise WeightsChangedError(self._files.first_modified() or self._files.folder)
-        return self._checksum
+        elif checksum != self._expected:
+            raise self._changed()
+        return checksum
 
-    def _add_oldest(self) -> None:
-        job, _ = self._pending.popleft()
-        self._checksum = zlib.crc32(job.result().to_bytes(4), self._checksum)
+    def _changed(self) -> WeightsChangedError:
+        return WeightsChangedError(self._files.first_modified() or self._files.folder)
 
     def _check_stamps(self) -> None:
         if modified := self._files.first_modified():

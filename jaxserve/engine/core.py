@@ -44,7 +44,7 @@ class EngineCore:
     def step(self) -> EngineOutput:
         """Launches one more step. Then, unless there is both room and work for another, waits for the oldest."""
         output = EngineOutput()
-        step = self.scheduler.schedule(output, self.pipeline.token_budget)
+        step = self.scheduler.schedule(output)
         if step:
             self._launch(step, output)
         self._grammars.collect(wait=0 if self._in_flight else _GRAMMAR_WAIT_SECONDS)

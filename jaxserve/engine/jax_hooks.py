@@ -3,38 +3,98 @@
 import contextlib
 import functools
 import logging
-import warnings
-from collections.abc import Iterator
+import pickle
+import threading
+from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-from jax._src import compiler
-from jax._src.lru_cache import LRUCache
+from jax._src import compilation_cache, compiler
+from jax.experimental import serialize_executable
+from jax.stages import Compiled, Lowered
 from jaxlib import _jax
 
-_put_if_absent = LRUCache.put
+from jaxserve_kernels import trusted_files
+
+_open_jax_cache = compilation_cache.get_file_cache
+_last_lookup = threading.local()  # Its `key` is the last that JAX looked up in the compile cache on this thread.
 
 
-def replace_damaged_cache_entries() -> None:
-    """Lets the compile cache overwrite an entry that it could not read.
+class _TrustedCache:
+    """JAX's compile cache, in `trusted_files`."""
 
-    JAX writes an entry in place and never writes it again. So one that a full disk or a kill has cut short would fail
-    to load, and be compiled, at every later start.
+    def __init__(self, folder: Path) -> None:
+        self._path = folder  # JAX reads this name.
+
+    def get(self, key: str) -> bytes | None:
+        _last_lookup.key = key
+        return trusted_files.read(self._path / f"{key}.xla")
+
+    def put(self, key: str, value: bytes) -> None:
+        self._path.mkdir(parents=True, exist_ok=True)
+        trusted_files.write(self._path / f"{key}.xla", value)
+
+
+def check_compile_cache_entries() -> None:
+    """Has JAX compile a program again, and replace its entry, if that is damaged or another user could have written it.
+
+    By itself, JAX runs whatever it finds. It also writes an entry in place and never again, so one that a full disk or
+    a kill has cut short would fail to load at every later start.
     """
-    LRUCache.put = _put  # type: ignore[assignment, method-assign]
-    warnings.filterwarnings("ignore", "Error reading persistent compilation cache entry")
+
+    def open_cache(path: str) -> Any:
+        if "://" in path:
+            return _open_jax_cache(path)
+        return _TrustedCache(Path(path)), path
+
+    compilation_cache.get_file_cache = open_cache
 
 
-def _put(cache: LRUCache, key: str, value: bytes) -> None:
-    """JAX writes only a program that it could not read, so an entry that already has this key is damaged."""
-    entry = cache.path / f"{key}-cache"
-    entry.unlink(missing_ok=True)
-    try:
-        _put_if_absent(cache, key, value)
-    except OSError:
-        with contextlib.suppress(OSError):
-            entry.unlink()
-        raise
+class NotInCacheError(Exception):
+    """The compile cache has lost the entry that a serialised program refers to."""
+
+
+class _ReferencePickler(serialize_executable._JaxPjrtPickler):
+    """Writes an executable's key in the compile cache, in the place of its code.
+
+    That saves a second copy. Also, on a CPU, an executable that came from the cache would be written without its code.
+    """
+
+    def persistent_id(self, obj: Any) -> Any:
+        if isinstance(obj, _jax.LoadedExecutable):
+            return "cache key", _last_lookup.key
+        return super().persistent_id(obj)  # type: ignore[no-untyped-call]
+
+
+class _ReferenceUnpickler(serialize_executable._JaxPjrtUnpickler):
+    def persistent_load(self, pid: Any) -> Any:
+        if pid[0] != "cache key":
+            return super().persistent_load(pid)  # type: ignore[no-untyped-call]
+        cache = compilation_cache._get_cache(self.backend)
+        entry = cache.get(pid[1]) if cache else None
+        if entry is None:
+            raise NotInCacheError(pid[1])
+        code, _ = compilation_cache.extract_executable_and_time(compilation_cache.decompress_executable(entry))
+        return super().persistent_load(("exec", code))  # type: ignore[no-untyped-call]
+
+
+vars(serialize_executable).update(_JaxPjrtPickler=_ReferencePickler, _JaxPjrtUnpickler=_ReferenceUnpickler)
+
+
+def compile_and_serialize(lowered: Lowered) -> tuple[Compiled, bytes | None]:
+    """Returns the executable, and what `deserialize` needs. That is None if it bypassed the compile cache."""
+    _last_lookup.key = None
+    executable = lowered.compile()
+    if _last_lookup.key is None:
+        return executable, None
+    return executable, pickle.dumps(serialize_executable.serialize(executable))
+
+
+def deserialize(serialized: bytes, devices: Sequence[Any]) -> Compiled:
+    """Loads a program without tracing it, or raises NotInCacheError. This runs code, so the bytes must be trusted."""
+    payload, in_tree, out_tree = pickle.loads(serialized)
+    return serialize_executable.deserialize_and_load(payload, in_tree, out_tree, devices[0].client, devices)
 
 
 def write_compile_cache_on_every_host() -> None:

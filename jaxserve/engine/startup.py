@@ -1,7 +1,6 @@
 """Brings an engine from its settings to ready, and tells the front end of each phase."""
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
@@ -11,6 +10,7 @@ from jaxserve.checkpoint.dummy import DummyTensors
 from jaxserve.checkpoint.held_files import HeldFiles
 from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.open import open_tensors
+from jaxserve.checkpoint.parallel_load import place_all
 from jaxserve.checkpoint.verified import VerifiedTensors
 from jaxserve.config.settings import Config, flag
 from jaxserve.engine.core import EngineCore
@@ -19,12 +19,13 @@ from jaxserve.engine.devices.backends import choose_backends
 from jaxserve.engine.devices.open import Notify, OpenDevices, open_mesh, usable_bytes
 from jaxserve.engine.multihost import jax_distributed
 from jaxserve.engine.multihost.peers import Peers
-from jaxserve.engine.runner.executables import Executables
+from jaxserve.engine.runner.executables import ExecutableLoader, measure_temp_bytes
 from jaxserve.engine.runner.model_runner import ModelRunner
 from jaxserve.engine.runner.pipeline import Pipeline
-from jaxserve.engine.runner.programs import Programs, temp_bytes
+from jaxserve.engine.runner.program_cache import ProgramCache
+from jaxserve.engine.runner.programs import Programs
 from jaxserve.engine.runner.stage_transfer import StageTransfer
-from jaxserve.engine.runner.state import StageState, allocate_state
+from jaxserve.engine.runner.state import allocate_state
 from jaxserve.engine.runner.xla_options import compiler_options
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.warm_up import warm_up
@@ -60,6 +61,7 @@ def start_engine(
     chosen = choose_backends(config, model, dtype, target, start.disabled_kernels, notify)
     kernels = chosen.load(target, dtype)
     runtimes = [Runtime(devices, kernels) for devices in meshes]
+    cache = ProgramCache(config, kernels=(chosen.attention, chosen.linear, target))
     if not is_gpu:
         _mention_gpu_flags(config, notify)
 
@@ -72,7 +74,8 @@ def start_engine(
     def measure_working_bytes(limits: Limits) -> int:
         if start.working_bytes:
             return start.working_bytes
-        on_this_host = max(map(_compile_and_count_bytes, filter(_is_local, make_programs(limits))))
+        local_stages = filter(_is_local, make_programs(limits))
+        on_this_host = max(measure_temp_bytes(programs, cache) + programs.state_bytes for programs in local_stages)
         return max(peers.gather(on_this_host)) + uncounted_bytes(config, model, dtype, limits)
 
     notify(Progress("sizing the KV pool"))
@@ -86,16 +89,13 @@ def start_engine(
 
     tensors = _open_weights(start, descriptors, dtype)
     loader = WeightLoader(model, tensors, dtype)
-    pipeline = _make_pipeline(make_programs(limits), loader, notify, fast_restart=start.fast_restart)
+    pipeline = _make_pipeline(make_programs(limits), loader, cache, notify)
     checksum = tensors.verify() if isinstance(tensors, VerifiedTensors) else None
 
     peers.wait_for_all()
     notify(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
     warm_up(pipeline, limits, has_lora=model.weight_format.lora_slots > 0)
     peers.wait_for_all()
-    if start.fast_restart:
-        for runner in pipeline.runners:
-            runner.executables.load_other_buckets()
 
     scheduler = Scheduler(
         limits,
@@ -144,10 +144,6 @@ def _is_local(programs: Programs) -> bool:
     return bool(programs.runtime.mesh.local_devices)
 
 
-def _compile_and_count_bytes(programs: Programs) -> int:
-    return temp_bytes(lowered.compile() for lowered in programs.lower_largest()) + programs.state_bytes
-
-
 def _open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> DummyTensors | VerifiedTensors:
     if start.config.load_format == "dummy":
         return DummyTensors(start.model_config.checkpoint_shapes(), dtype)
@@ -156,31 +152,22 @@ def _open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> Dummy
     return VerifiedTensors(files, start.checksum)
 
 
-def _make_pipeline(stages: list[Programs], loader: WeightLoader, notify: Notify, *, fast_restart: bool) -> Pipeline:
+def _make_pipeline(stages: list[Programs], loader: WeightLoader, cache: ProgramCache, notify: Notify) -> Pipeline:
     local_stages = [programs for programs in stages if _is_local(programs)]
     limits = stages[0].limits
-
-    def allocate_states() -> list[StageState]:
-        return [allocate_state(programs.state_shapes, gpu=limits.gpu) for programs in local_stages]
 
     def show_compiling(programs: Programs, num_done: int, total: int) -> None:
         which = f" stage {stages.index(programs) + 1} of {len(stages)}" if len(stages) > 1 else ""
         notify(Progress(f"compiling{which}", num_done, total))
 
-    if fast_restart:  # The programs are in the compile cache, so a thread loads them while the weights are read.
-        thread = ThreadPoolExecutor(1)
-        jobs = [thread.submit(Executables, programs, lambda *_: None, all_buckets=False) for programs in local_stages]
-        weights = _load_weights(local_stages, loader, notify)
-        states = allocate_states()
-        notify(Progress("compiling"))
-        executables = [job.result() for job in jobs]
-    else:
-        weights = _load_weights(local_stages, loader, notify)
-        executables = []
-        for programs in local_stages:
-            show_compiling(programs, 0, 0)
-            executables.append(Executables(programs, partial(show_compiling, programs)))
-        states = allocate_states()  # The KV cache comes last, because a GPU's compiler borrows memory to autotune.
+    executable_loaders = [ExecutableLoader(programs, cache) for programs in local_stages]
+    weights = _load_weights(local_stages, loader, notify)
+    executables = []
+    for programs, executable_loader in zip(local_stages, executable_loaders, strict=True):
+        show_compiling(programs, 0, 0)
+        executables.append(executable_loader.finish(partial(show_compiling, programs)))
+    # The KV cache comes last, because a GPU's compiler borrows memory to autotune.
+    states = [allocate_state(programs.state_shapes, gpu=limits.gpu) for programs in local_stages]
 
     runners = []
     for index, programs in enumerate(local_stages):
@@ -196,13 +183,14 @@ def _make_pipeline(stages: list[Programs], loader: WeightLoader, notify: Notify,
 def _load_weights(stages: list[Programs], loader: WeightLoader, notify: Notify) -> list[list[jax.Array]]:
     total = sum(len(programs.weights) for programs in stages)
     num_loaded = 0
+    notify(Progress("loading weights", num_loaded, total))
     weights_by_stage = []
     for programs in stages:
         arrays = []
-        for weight in programs.weights.values():
-            notify(Progress("loading weights", num_loaded, total))
-            arrays.append(loader.place(weight, programs.runtime.mesh))
+        for array in place_all(loader, programs.weights.values(), programs.runtime.mesh):
+            arrays.append(array)
             num_loaded += 1
+            notify(Progress("loading weights", num_loaded, total))
         weights_by_stage.append(arrays)
     return weights_by_stage
 

@@ -5,6 +5,7 @@ outside a graph loads its kernels only when it is first taken. Any of this can f
 so while no request depends on it. Every host of a group makes the same calls.
 """
 
+import dataclasses
 from typing import Any
 
 from jaxserve.engine.runner.pipeline import Pipeline
@@ -27,7 +28,7 @@ _REQUEST_KINDS: list[dict[str, Any]] = [
 
 def warm_up(pipeline: Pipeline, limits: Limits, *, has_lora: bool) -> None:
     """The requests have a scheduler of their own, so they leave nothing in the prefix cache or the metrics."""
-    token_buckets = pipeline.token_buckets()
+    token_buckets = limits.token_buckets
     smallest = token_buckets[0]
     if not limits.gpu:  # A CPU has no graphs to capture, and its large steps only take long.
         _run(pipeline, _make_step(limits, smallest, sampling=SamplingOptions()), smallest)
@@ -38,7 +39,7 @@ def warm_up(pipeline: Pipeline, limits: Limits, *, has_lora: bool) -> None:
     for _ in range(RUNS_TO_CAPTURE):
         for size in token_buckets:
             _run(pipeline, _make_step(limits, size, sampling=SamplingOptions(), lora_key=lora), size)
-        for num_rows in pipeline.sample_buckets():
+        for num_rows in limits.sample_buckets:
             for kind in _REQUEST_KINDS:
                 step = _make_step(limits, smallest, **kind)
                 step.sample_rows = step.sample_rows[:1] * num_rows
@@ -48,11 +49,14 @@ def warm_up(pipeline: Pipeline, limits: Limits, *, has_lora: bool) -> None:
 
 def _make_step(limits: Limits, num_tokens: int, **request_fields: Any) -> Step:
     """Returns a step with a prompt and, if there is room, a row of one token. Attention has a kernel for each."""
-    scheduler = Scheduler(limits, prefix_caching=False, num_lora_slots=1)
+    budget = min(num_tokens, limits.max_num_batched_tokens)
+    scheduler = Scheduler(
+        dataclasses.replace(limits, max_num_batched_tokens=budget), prefix_caching=False, num_lora_slots=1
+    )
     prompt_length = max(min(num_tokens, limits.max_model_len) - 1, 1)
     for request_id, length in enumerate((prompt_length, 1)):
         scheduler.add(EngineRequest(request_id, [0] * length, [], 1, frozenset(), group=0, **request_fields))
-    step = scheduler.schedule(EngineOutput(), num_tokens)
+    step = scheduler.schedule(EngineOutput())
     assert step
     return step
 

@@ -169,8 +169,6 @@ class Start(msgspec.Struct, tag=True):
     folder: str
     disabled_kernels: dict[str, str]  # Kernels that failed their self-test in an earlier engine, and how.
     working_bytes: int | None = None  # As the first engine measured them, so that every later one has the same pool.
-    # Streams are waiting, and the engine before this one left these same programs in the compile cache.
-    fast_restart: bool = False
     group: HostGroup | None = None
     # Their descriptors come with this message, in this order. With none, the engine opens the folder itself.
     files: list[FileStamp] = []

@@ -172,11 +172,9 @@ class Supervisor:
 
     async def _launch(self) -> Ready | StartupFailure | EngineCrash:
         """Launches an engine. If a kernel fails its self-test, it launches another with that kernel disabled."""
-        was_in_safe_mode = self.safe_mode
         config = self._choose_mode()
-        fast_restart = self.safe_mode == was_in_safe_mode and self._can_restart_fast()
         while True:
-            result = await self._launch_once(config, fast_restart=fast_restart)
+            result = await self._launch_once(config)
             if isinstance(result, Ready):
                 return result
             if isinstance(result, StartupFailure):
@@ -190,14 +188,14 @@ class Supervisor:
                 return result
             self._start.disabled_kernels[result.kernel] = f"the engine {result.how} while running it"
 
-    async def _launch_once(self, config: Config, *, fast_restart: bool) -> Ready | StartupFailure | EngineCrash:
+    async def _launch_once(self, config: Config) -> Ready | StartupFailure | EngineCrash:
         if self._leader:
             # The next engine imports JAX while the other hosts are waited for.
             await self._engines.stop_current()
             await self._engines.spawn_standby()
             await self._leader.wait_for_hosts(self._checkpoint, recovering=bool(self._ready_time))
         engine = await self._engines.replace_current()
-        start = msgspec.structs.replace(self._start, config=config, fast_restart=fast_restart)
+        start = msgspec.structs.replace(self._start, config=config)
         if self._leader:
             start = self._leader.start_followers(start)
         with StartupProgress(engine.progress.phase) as progress:
@@ -208,14 +206,6 @@ class Supervisor:
             self._ready_time = time.monotonic()
             log_summary(result, config, engine.pid, progress.phase_seconds)
         return result
-
-    def _can_restart_fast(self) -> bool:
-        """Returns whether the next engine may serve before it has loaded all its programs from the compile cache."""
-        if self._leader:
-            return False  # Hosts could not agree on the moment from which each further program may be used.
-        has_compile_cache = bool(self._engines.environment["JAX_COMPILATION_CACHE_DIR"])
-        has_compiled = bool(self._ready_time)
-        return has_compile_cache and has_compiled and self._policy.crashes_in_a_row == 1
 
     def _choose_mode(self) -> Config:
         """Enters or leaves safe mode as the restart policy says, and returns the next engine's settings."""

@@ -88,7 +88,7 @@ class ConvertedReader:
     def digest(self, name: str) -> str:
         return self._entries[name].digest
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+    def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         return self._arrays.read(name, index)
 
 
@@ -99,7 +99,7 @@ class OrbaxArrays:
         self._files = files
         self._arrays_by_name: dict[str, Any] = {}
 
-    def read(self, name: str, index: tuple[slice, ...]) -> np.ndarray:
+    def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         try:
             return np.asarray(self._open(name)[index].read().result())
         except ValueError as error:

@@ -66,7 +66,7 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
         decode_jobs = [threads.submit(each.compile, {"xla_dump_to": str(dump_folder)}) for each in decode_programs]
         largest_jobs = []  # For each stage.
         for programs in stages:
-            largest_jobs.append([threads.submit(lowered.compile) for lowered in programs.lower_largest()])
+            largest_jobs.append([threads.submit(programs.lower(name).compile) for name in programs.largest_names()])
 
         jobs = [*decode_jobs, *itertools.chain(*largest_jobs)]
         for num_done, job in enumerate(jobs, 1):

@@ -1,77 +1,63 @@
-"""Compiles a stage's programs, or loads them from the compile cache."""
+"""Loads a stage's programs from the program cache, and compiles those that it lacks."""
 
 import os
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 from jax.stages import Compiled
 
-from jaxserve.engine.runner.programs import Programs
-from jaxserve.planning.limits import bucket
+from jaxserve.engine.runner.program_cache import ProgramCache
+from jaxserve.engine.runner.programs import ProgramName, Programs, temp_bytes
+
+_MAX_THREADS = 8  # Each compile takes host memory.
 
 
-class Executables:
-    """An executable refuses any shape that it was not compiled for, so a step can never start a compile.
+class Executables(NamedTuple):
+    """An executable refuses any shape that it was not compiled for, so a step can never start a compile."""
 
-    Even from the cache, a bucket takes about a second to trace and load. So an engine that streams are waiting for can
-    begin with one bucket of each program, large enough for every slot, and load the others while it serves.
-    """
+    forward: dict[int, Compiled]  # By bucket.
+    sample: dict[int, Compiled]
+    unbucketed: dict[str, Compiled]
 
-    def __init__(self, programs: Programs, progress: Callable[[int, int], None], *, all_buckets: bool = True) -> None:
+
+class ExecutableLoader:
+    """It starts to load the cached programs at once, so that the caller can read the weights meanwhile."""
+
+    def __init__(self, programs: Programs, cache: ProgramCache) -> None:
         self._programs = programs
-        limits = programs.limits
-        token_buckets = limits.token_buckets
-        sample_buckets = limits.sample_buckets if programs.stage.last else []
-        if not all_buckets:
-            token_buckets = [bucket(token_buckets, limits.max_rows(limits.max_num_batched_tokens))]
-            sample_buckets = sample_buckets[-1:]
-        lowerings = {"add_requests": programs.lower_add_requests}
-        if programs.lora_indices:
-            lowerings["load_lora"] = programs.lower_load_lora
-        if programs.stage.last:
-            lowerings["set_penalties"] = programs.lower_set_penalties
-            lowerings["prompt_logprobs"] = programs.lower_prompt_logprobs
+        self._cache = cache
+        self._threads = ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS))
+        self._loads = {name: self._threads.submit(cache.load, programs, name) for name in programs.names()}
 
-        # Tracing holds the GIL and XLA does not, so each program compiles while the next ones are traced.
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 8)) as threads:
-            forward = {size: threads.submit(programs.lower_forward(size).compile) for size in reversed(token_buckets)}
-            sample = {size: threads.submit(programs.lower_sample(size).compile) for size in sample_buckets}
-            unbucketed = {name: threads.submit(lower().compile) for name, lower in lowerings.items()}
-            jobs = [*forward.values(), *sample.values(), *unbucketed.values()]
-            for num_done, job in enumerate(jobs, 1):
-                job.result()
-                progress(num_done, len(jobs))
+    def finish(self, progress: Callable[[int, int], None]) -> Executables:
+        """Compiles the rest. Tracing holds the GIL and XLA does not, so each compiles while the next are traced."""
+        jobs: dict[ProgramName, Future[Compiled | None]] = dict(self._loads)
+        for name, load in self._loads.items():
+            if load.result() is None:
+                jobs[name] = self._threads.submit(self._cache.compile, self._programs, name, self._programs.lower(name))
 
-        # These two are by bucket, smallest first. Another thread may add to them, so each is replaced and not changed.
-        self._forward = {size: forward[size].result() for size in token_buckets}
-        self.sample = {size: sample[size].result() for size in sample_buckets}
-        self.unbucketed = {name: job.result() for name, job in unbucketed.items()}
-        self.loading: Future[None] | None = None
-
-    @property
-    def forward(self) -> dict[int, Compiled]:
-        """The forward programs that are loaded so far. If the others failed to load, this raises the reason."""
-        if self.loading and self.loading.done():
-            self.loading.result()
-        return self._forward
-
-    def load_other_buckets(self) -> None:
-        """Starts to load them in the background."""
-        self.loading = ThreadPoolExecutor(1).submit(self._load_other_buckets)
-
-    def _load_other_buckets(self) -> None:
-        """The smallest comes first, for a lone stream, and then the largest, for prompts."""
-        programs = self._programs
-        sizes = programs.limits.token_buckets
-        for size in (sizes[0], sizes[-1], *sizes):
-            if size not in self._forward:
-                self._forward = _with_bucket(self._forward, size, programs.lower_forward(size).compile())
-        if not programs.stage.last:
-            return
-        for size in programs.limits.sample_buckets:
-            if size not in self.sample:
-                self.sample = _with_bucket(self.sample, size, programs.lower_sample(size).compile())
+        executables = Executables({}, {}, {})
+        for num_done, (name, job) in enumerate(jobs.items(), 1):
+            executable = job.result()
+            assert executable
+            if name.kind == "forward":
+                executables.forward[name.bucket] = executable
+            elif name.kind == "sample":
+                executables.sample[name.bucket] = executable
+            else:
+                executables.unbucketed[name.kind] = executable
+            progress(num_done, len(jobs))
+        self._threads.shutdown()
+        return executables
 
 
-def _with_bucket(executables: dict[int, Compiled], size: int, executable: Compiled) -> dict[int, Compiled]:
-    return dict(sorted((executables | {size: executable}).items()))
+def measure_temp_bytes(programs: Programs, cache: ProgramCache) -> int:
+    """Returns the temporary memory of the largest programs, by compiling them unless an earlier start has."""
+    num_bytes = cache.load_temp_bytes(programs)
+    if num_bytes is None:
+        with ThreadPoolExecutor() as threads:
+            jobs = [threads.submit(programs.lower(name).compile) for name in programs.largest_names()]
+        num_bytes = temp_bytes(job.result() for job in jobs)
+        cache.store_temp_bytes(programs, num_bytes)
+    return num_bytes

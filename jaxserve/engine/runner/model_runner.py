@@ -27,7 +27,7 @@ class ModelRunner:
         feature_order: Callable[[ShardedLinear | None], np.ndarray | None],
     ) -> None:
         """`feature_order` says how the loader reordered a layer's split axis. LoRA weights must follow it."""
-        self.executables = executables
+        self._executables = executables
         self.mesh = programs.runtime.mesh
         self._programs = programs
         self._limits = programs.limits
@@ -46,7 +46,7 @@ class ModelRunner:
         if step.new_requests:
             self._add_requests(step.new_requests)
         packed = packing.pack_forward(step, size, self._limits)
-        run = self.executables.forward[size]
+        run = self._executables.forward[size]
         self._buffers, self._slots, result = run(self._weights, self._buffers, self._slots, packed, hidden)
         if self._programs.stage.last:
             self._is_finite = result
@@ -78,12 +78,12 @@ class ModelRunner:
             order = self._feature_order(weights[index].linear)
             factors.append(place_factor(adapter, weights[index], rank, order, self.mesh, programs.dtype))
         stacks = [self._weights[index] for index in programs.lora_indices]
-        [stacks] = self.executables.unbucketed["load_lora"](stacks, np.int32(slot), factors)
+        [stacks] = self._executables.unbucketed["load_lora"](stacks, np.int32(slot), factors)
         for index, stack in zip(programs.lora_indices, stacks, strict=True):
             self._weights[index] = stack
 
     def _add_requests(self, new_requests: list[NewRequest]) -> None:
-        executables = self.executables.unbucketed
+        executables = self._executables.unbucketed
         for start in range(0, len(new_requests), packing.NEW_REQUESTS_PER_CALL):
             some = new_requests[start : start + packing.NEW_REQUESTS_PER_CALL]
             [self._slots] = executables["add_requests"](self._slots, packing.pack_new_requests(some, self._limits))
@@ -94,11 +94,10 @@ class ModelRunner:
                 [self._penalties] = executables["set_penalties"](self._penalties, np.int32(new_request.slot), placed)
 
     def _run_sample(self, step: Step, masks: GrammarMasks | None) -> jax.Array:
-        executables = self.executables.sample
-        size = bucket(list(executables), len(step.sample_rows))
+        size = bucket(self._limits.sample_buckets, len(step.sample_rows))
         rows = packing.pack_sample_rows(step.sample_rows, size, self._limits)
         banned = packing.pack_grammar_masks(masks, size, self._programs.vocab_size) if masks else self._no_grammar[size]
-        self._slots, self._penalties, sampled = executables[size](
+        self._slots, self._penalties, sampled = self._executables.sample[size](
             self._head_weights, self._buffers.hidden, self._slots, self._penalties, rows, banned
         )
         sampled.copy_to_host_async()
@@ -106,7 +105,7 @@ class ModelRunner:
 
     def _run_prompt_logprobs(self, rows: list[PromptLogprobRow]) -> jax.Array:
         packed = packing.pack_prompt_logprob_rows(rows, self._limits)
-        [lines] = self.executables.unbucketed["prompt_logprobs"](self._head_weights, self._buffers.hidden, packed)
+        [lines] = self._executables.unbucketed["prompt_logprobs"](self._head_weights, self._buffers.hidden, packed)
         return lines
 
 

@@ -47,20 +47,6 @@ class Pipeline:
         self._in_flight: deque[_StepInFlight] = deque()
         self._loras: dict[str, LoraAdapter] = {}
 
-    @property
-    def token_budget(self) -> int:
-        """The largest number of tokens that the programs loaded so far accept."""
-        return min(self.token_buckets()[-1], self._limits.max_num_batched_tokens)
-
-    def token_buckets(self) -> list[int]:
-        """Returns the sizes of step for which every stage has loaded its program, smallest first."""
-        loaded = [set(runner.executables.forward) for runner in self.runners]
-        return sorted(set.intersection(*loaded))
-
-    def sample_buckets(self) -> list[int]:
-        """Returns the same for the sampler. With several hosts, every size is loaded from the start."""
-        return list(self._last_stage.executables.sample) if self._last_stage else self._limits.sample_buckets
-
     def update_loras(self, command: LoraAdapter | UnloadLora) -> None:
         """Keeps an adapter on the host until a step loads it into a slot, or drops it."""
         if isinstance(command, LoraAdapter):
@@ -70,7 +56,7 @@ class Pipeline:
 
     def launch(self, step: Step, size: int | None = None) -> None:
         """Starts a step's forward pass."""
-        size = size or bucket(self.token_buckets(), len(step.tokens))
+        size = size or bucket(self._limits.token_buckets, len(step.tokens))
         lora_loads = [(slot, self._loras[key]) for slot, key in step.lora_loads]
         in_flight = _StepInFlight(step, size, lora_loads)
         for runner in self._early_stages:

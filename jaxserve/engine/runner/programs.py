@@ -8,7 +8,7 @@ them, so the two numbers of buckets add and never multiply.
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,6 +32,14 @@ from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.stages import Stage
 
 
+class ProgramName(NamedTuple):
+    kind: str
+    bucket: int = 0  # Only `forward` and `sample` have one.
+
+    def __str__(self) -> str:
+        return f"{self.kind}-{self.bucket}" if self.bucket else self.kind
+
+
 class Programs:
     def __init__(
         self,
@@ -48,7 +56,7 @@ class Programs:
         self.limits = limits
         self.dtype = dtype
         self.vocab_size = model.padded_vocab_size(runtime.mesh.size)
-        self._compiler_options = compiler_options
+        self.compiler_options = compiler_options
         self._replicated = sharding(runtime.mesh)
 
         # Programs take the weights as a flat list, in this order. A call that walks a module's graph, or even a dict,
@@ -81,12 +89,33 @@ class Programs:
         arrays = jax.tree.leaves((buffers.hidden, slots, penalties))
         return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
-    def lower_largest(self) -> list[Lowered]:
-        """Lowers the programs that need the most memory."""
-        lowered = [self.lower_forward(self.limits.token_buckets[-1])]
+    def names(self) -> list[ProgramName]:
+        """Lists all of this stage's programs, those that take longest to compile first."""
+        names = [ProgramName("forward", size) for size in reversed(self.limits.token_buckets)]
         if self.stage.last:
-            lowered += [self.lower_sample(self.limits.sample_buckets[-1]), self.lower_prompt_logprobs()]
-        return lowered
+            names += [ProgramName("sample", size) for size in self.limits.sample_buckets]
+            names += [ProgramName("prompt_logprobs"), ProgramName("set_penalties")]
+        if self.lora_indices:
+            names.append(ProgramName("load_lora"))
+        return [*names, ProgramName("add_requests")]
+
+    def largest_names(self) -> list[ProgramName]:
+        """Lists the programs that need the most memory."""
+        names = [ProgramName("forward", self.limits.token_buckets[-1])]
+        if self.stage.last:
+            names += [ProgramName("sample", self.limits.sample_buckets[-1]), ProgramName("prompt_logprobs")]
+        return names
+
+    def lower(self, name: ProgramName) -> Lowered:
+        lowerings: dict[str, Callable[[], Lowered]] = {
+            "forward": partial(self.lower_forward, name.bucket),
+            "sample": partial(self.lower_sample, name.bucket),
+            "prompt_logprobs": self.lower_prompt_logprobs,
+            "set_penalties": self.lower_set_penalties,
+            "load_lora": self.lower_load_lora,
+            "add_requests": self.lower_add_requests,
+        }
+        return lowerings[name.kind]()
 
     def lower_forward(self, num_tokens: int) -> Lowered:
         stage = self.stage
@@ -272,7 +301,7 @@ class Programs:
         out_shardings = [jax.tree.map(lambda array: array.sharding, arguments[index]) for index in updated]
         if result:
             out_shardings.append(result)
-        options = with_loops(self._compiler_options) if has_loops else dict(self._compiler_options)
+        options = with_loops(self.compiler_options) if has_loops else dict(self.compiler_options)
         jitted = jax.jit(program, donate_argnums=updated, out_shardings=tuple(out_shardings), compiler_options=options)
         shapes = []
         for argument in arguments:

@@ -98,11 +98,12 @@ class Scheduler:
         if request.grammar:
             request.grammar.close()
 
-    def schedule(self, output: EngineOutput, budget: int) -> Step | None:
-        """Returns the next step, of at most `budget` tokens, or None if there is nothing to compute now."""
+    def schedule(self, output: EngineOutput) -> Step | None:
+        """Returns the next step, or None if there is nothing to compute now."""
         if self.awaits_drafts:
             return None
         step = Step()
+        budget = self._limits.max_num_batched_tokens
         self._queue.current_step += 1
         self._make_room()
         self._schedule_decodes(step, budget)

@@ -1,14 +1,8 @@
 """Describes what must be equal on every host of a group, and names the first difference."""
 
-import contextlib
-import hashlib
-import importlib.metadata
-import importlib.resources
 from collections.abc import Sequence
-from pathlib import Path
 
-import jaxserve_kernels
-import jaxserve_sharding
+from jaxserve import installation
 from jaxserve.config.settings import SETTINGS, Config, flag
 from jaxserve.errors import StartupError
 from jaxserve_client import __version__
@@ -18,7 +12,6 @@ Fingerprint = dict[str, str]
 
 _PACKAGES = ("jax", "jaxlib", "flax")
 _GPU_PACKAGES = ("jax-cuda12-plugin", "jax-cuda13-plugin", "nvidia-nccl-cu12", "nvidia-nccl-cu13")
-_SOURCE_SUFFIXES = (".py", ".h", ".cc")
 
 # The settings that shape an engine. Any other setting is about one host, or matters only on rank 0.
 _SHARED_GROUPS = ("placement", "memory", "scheduling", "kernels")
@@ -30,12 +23,11 @@ def host_fingerprint(config: Config, gpus: Sequence[str]) -> Fingerprint:
     """Returns this host's versions, shared settings and kind of device. `gpus` are the names of its GPUs."""
     fingerprint = {
         "the version of jaxserve": __version__,
-        "the digest of jaxserve's source": _source_digest(),
+        "the digest of jaxserve's source": installation.source_digest()[:12],
     }
     packages = _PACKAGES + _GPU_PACKAGES if gpus else _PACKAGES
-    for package in packages:
-        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            fingerprint[f"the version of {package}"] = importlib.metadata.version(package)
+    for package, version in installation.versions(packages).items():
+        fingerprint[f"the version of {package}"] = version
     for name in SETTINGS:
         if _is_shared(name):
             value = getattr(config, name)
@@ -63,14 +55,3 @@ def _is_shared(name: str) -> bool:
     if name in _PER_HOST_SETTINGS:
         return False
     return name in _SHARED_SETTINGS or SETTINGS[name].metadata["group"] in _SHARED_GROUPS
-
-
-def _source_digest() -> str:
-    """Hashes the installed source, because installs from two commits can have the same version."""
-    server_folder = str(importlib.resources.files("jaxserve"))
-    digest = hashlib.sha256()
-    for folder in (server_folder, *jaxserve_kernels.__path__, *jaxserve_sharding.__path__):
-        for path in sorted(Path(folder).rglob("*")):
-            if path.suffix in _SOURCE_SUFFIXES:
-                digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]

@@ -22,7 +22,7 @@ from pathlib import Path
 import jax
 import jaxlib.version
 
-from jaxserve_kernels.native import stored_library
+from jaxserve_kernels import trusted_files
 
 SOURCES = Path(__file__).parent
 HANDLERS = ("jaxserve_matmul", "jaxserve_attention")
@@ -74,19 +74,38 @@ def load(folder: Path | None) -> ctypes.CDLL:
     """
     name = _file_name()
     if folder:
-        cached = stored_library.load(folder / name)
+        cached = _load_cached(folder / name)
         if cached:
             return cached
     with tempfile.TemporaryDirectory() as scratch:
         built = build(Path(scratch))
         if folder:
             with contextlib.suppress(OSError):  # The folder is read-only, or its disk is full.
-                stored_library.store(built.read_bytes(), folder / name)
+                trusted_files.write(folder / name, built.read_bytes(), mode=0o755)
             # The cached copy is preferred, because the temporary folder may not allow code to run.
-            cached = stored_library.load(folder / name)
+            cached = _load_cached(folder / name)
             if cached:
                 return cached
         return ctypes.CDLL(str(built))
+
+
+def _load_cached(path: Path) -> ctypes.CDLL | None:
+    """Returns None if the library is absent, damaged, not to be trusted, or needs a newer C++ runtime.
+
+    The dynamic loader ignores the digest at the file's end. It would map a library that was cut short, and the process
+    would end with SIGBUS.
+    """
+    opened = trusted_files.open_checked(path)
+    if opened is None:
+        return None
+    descriptor, _ = opened
+    try:
+        # It is loaded by its descriptor, since whoever can write the folder could swap the file after the checks.
+        # The descriptor stays open, or a later library with the same number would be mistaken for this one.
+        return ctypes.CDLL(f"/dev/fd/{descriptor}")
+    except OSError:
+        os.close(descriptor)
+        return None
 
 
 def build(folder: Path) -> Path:
