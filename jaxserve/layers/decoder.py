@@ -108,5 +108,6 @@ class LmHead(nnx.Module):
         logits = self.linear(self.norm(hidden), dtype=jnp.float32)
         if self.logit_scale != 1:
             logits *= self.logit_scale
-        is_token = jnp.arange(logits.shape[1]) < self.vocab_size
-        return jax.lax.with_sharding_constraint(jnp.where(is_token, logits, -jnp.inf), self.split_by_vocab)
+        if logits.shape[1] > self.vocab_size:
+            logits = jnp.where(jnp.arange(logits.shape[1]) < self.vocab_size, logits, -jnp.inf)
+        return jax.lax.with_sharding_constraint(logits, self.split_by_vocab)

@@ -1,6 +1,6 @@
 """The limits of a step and of the KV cache, and the buckets: the padded sizes that programs are compiled for."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,6 +10,11 @@ from jaxserve_sharding.padding import ceil_div
 
 # Beyond this many sampled rows, checking a draft token costs about as much as generating the token would.
 _MAX_SAMPLE_ROWS_WITH_DRAFTS = 64
+
+# On a GPU, a step of up to about this many tokens takes no longer than reading the weights does.
+_FREE_TOKENS = 256
+# Padding below this share of a step is cheaper than making a prompt wait one more step for its first token.
+_ACCEPTABLE_PADDING = 1 / 16
 
 
 @dataclass(frozen=True)
@@ -65,6 +70,25 @@ class Limits:
     def max_page_updates(self, num_tokens: int) -> int:
         """Returns the most pages that a step of this many tokens can add to the page tables of running requests."""
         return self.cache.num_groups * (self.max_rows(num_tokens) + num_tokens // self.page_size)
+
+    def step_budget(self, num_decodes: int, num_prompt_tokens: int) -> int:
+        """Returns the token budget of a step that has this much to compute.
+
+        A step is padded to its bucket, so 513 tokens would cost as much as 768. On a GPU the budget ends at the edge of
+        a bucket if that saves time, and the last prompt goes on in the next step. The CPU's matmul skips padding.
+        """
+        num_tokens = num_decodes + num_prompt_tokens
+        if not self.gpu or not _FREE_TOKENS < num_tokens < self.max_num_batched_tokens:
+            return self.max_num_batched_tokens
+        padded = bucket(self.token_buckets, num_tokens)
+        edge = self.token_buckets[bisect_right(self.token_buckets, num_tokens) - 1]
+        if edge <= num_decodes or padded - num_tokens <= _ACCEPTABLE_PADDING * padded:
+            return self.max_num_batched_tokens
+        if not num_decodes:  # Then the rest of the prompt needs a step that would not be run otherwise.
+            second_step = max(bucket(self.token_buckets, num_tokens - edge), _FREE_TOKENS)
+            if edge + second_step >= padded:
+                return self.max_num_batched_tokens
+        return edge
 
     def _buckets(self, largest: int) -> list[int]:
         """A few rows cost as much as one, since the weights must be read anyway. More rows pay for their padding.

@@ -4,6 +4,8 @@ import json
 import multiprocessing
 import re
 import sys
+import threading
+import time
 from pathlib import Path
 
 import jax
@@ -11,6 +13,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import save_file
 
+from jaxserve.checkpoint import parallel_load
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.open import open_tensors
@@ -34,6 +37,30 @@ def test_each_device_holds_its_share_and_the_plan_knows_it_to_the_byte(devices):
     assert max(held.values()) < 1.01 * on_disk / devices
 
 
+def test_weights_are_placed_side_by_side_and_in_order_within_the_bound_on_memory(monkeypatch):
+    weights = list(MODEL.weights(MODEL.single_stage(1)).values())
+    bound = max(np.prod(weight.shape) for weight in weights)
+    monkeypatch.setattr(parallel_load, "MAX_NUMBERS_IN_PROGRESS", bound)
+    lock = threading.Lock()
+    in_progress = {}
+    snapshots = []
+
+    class SlowLoader:
+        num_threads = 8
+
+        def place(self, weight, mesh):
+            with lock:
+                in_progress[id(weight)] = np.prod(weight.shape)
+                snapshots.append(list(in_progress.values()))
+            time.sleep(0.05)
+            with lock:
+                del in_progress[id(weight)]
+            return weight
+
+    assert list(parallel_load.place_all(SlowLoader(), weights, None)) == weights
+    assert max(map(sum, snapshots)) <= bound and max(map(len, snapshots)) > 1
+
+
 def resident(field):
     return int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1]) * 1024
 
@@ -47,7 +74,7 @@ def peak_while_loading(folder, devices):
     loader = WeightLoader(model, open_tensors(folder), "float16")
     loader.place(listed["final_norm"], mesh)
     before = resident("VmRSS")
-    weights = [loader.place(weight, mesh) for weight in listed.values()]
+    weights = list(parallel_load.place_all(loader, listed.values(), mesh))
     return resident("VmHWM") - before, sum(weight.nbytes for weight in weights)
 
 

@@ -6,7 +6,7 @@ import dataclasses
 import pytest
 
 from jaxserve.engine.runner.model_runner import ModelRunner
-from jaxserve.engine.startup import Executables
+from jaxserve.engine.startup import ExecutableLoader
 from jaxserve.ipc.messages import SamplingOptions
 from jaxserve.planning import advice
 from tests.support import engines
@@ -25,19 +25,21 @@ def calls(monkeypatch):
     def counted(name, program):
         return lambda *arguments: made[name].append(steps[-1] if steps else None) or program(*arguments)
 
-    def load(self, programs, *arguments, real=Executables.__init__, **options):
-        real(self, programs, *arguments, **options)
-        for kind, table in (("forward", self._forward), ("sample", self.sample), ("single", self.unbucketed)):
+    def finish(self, progress, real=ExecutableLoader.finish):
+        executables = real(self, progress)
+        is_last = self._programs.stage.last
+        for kind, table in zip(("forward", "sample", "single"), executables, strict=True):
             for key, program in table.items():
-                made[programs.stage.last, kind, key] = []
-                table[key] = counted((programs.stage.last, kind, key), program)
+                made[is_last, kind, key] = []
+                table[key] = counted((is_last, kind, key), program)
+        return executables
 
     def forward(self, step, *arguments, real=ModelRunner.forward):
         steps.append(step)
         return real(self, step, *arguments)
 
     monkeypatch.setattr(advice, "plan_limits", plan_limits)
-    monkeypatch.setattr(Executables, "__init__", load)
+    monkeypatch.setattr(ExecutableLoader, "finish", finish)
     monkeypatch.setattr(ModelRunner, "forward", forward)
     return made
 

@@ -15,7 +15,11 @@ from tests.support.servers import Server, as_stranger, read_only
 CASE = expected("qwen2-tiny")["cases"][0]
 FLAGS = "qwen2-tiny", "--max-num-batched-tokens=2"
 MISS = "PERSISTENT COMPILATION CACHE MISS"
-NO_COMPILER = "from jaxserve_kernels.native import library; library.build = None"
+NO_COMPILING_OR_TRACING = """
+    from jaxserve.engine.runner.programs import Programs
+    from jaxserve_kernels.native import library
+    library.build = Programs.lower = None
+"""
 
 
 def at_home(home):
@@ -39,7 +43,7 @@ def warm_home(tmp_path_factory):
 @pytest.mark.slow
 def test_entries_and_a_library_that_a_full_disk_cut_short_are_made_once_more(serve, warm_home, tmp_path):
     home = shutil.copytree(warm_home, tmp_path / "home")
-    files = [*home.rglob("*-cache"), *home.rglob("kernels-*.so")]
+    files = [*home.rglob("*.xla"), *home.rglob("forward-*"), *home.rglob("kernels-*.so")]
     assert len(files) > 5
     for index, file in enumerate(files):
         os.truncate(file, file.stat().st_size // 2 if index % 2 or file.suffix == ".so" else 0)
@@ -49,10 +53,10 @@ def test_entries_and_a_library_that_a_full_disk_cut_short_are_made_once_more(ser
 
 
 @pytest.mark.slow
-def test_a_read_only_cache_saves_every_compile(serve, warm_home):
+def test_a_read_only_cache_saves_every_compile_and_every_trace(serve, warm_home):
     with read_only(warm_home):
         env = at_home(str(warm_home))
-        log = served_log(serve(*FLAGS, env=env, prefix=as_stranger(), engine_code=NO_COMPILER))
+        log = served_log(serve(*FLAGS, env=env, prefix=as_stranger(), engine_code=NO_COMPILING_OR_TRACING))
     assert MISS not in log and "Error" not in log and log.count("cannot be written") == 1
 
 

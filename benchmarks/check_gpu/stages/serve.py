@@ -74,7 +74,7 @@ def _write_tokenizer(scratch: Path, vocabulary: int) -> Path:
 
 
 def _cached_programs() -> int:
-    return len(list(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("*-cache")))
+    return len(list(Path(os.environ["JAX_COMPILATION_CACHE_DIR"]).glob("*.xla")))
 
 
 async def _bench(

@@ -229,10 +229,16 @@ class Programs:
                 history = sampler.add_drafts_to_history(history, slot, drafts)
             return sampler.apply_penalties(logits, history, penalties.bias[slot], options, positions)
 
-        # Both share one conditional, since even a branch that does nothing copies the logits.
-        branches = [lambda: logits, lambda: with_grammar(logits), lambda: with_grammar(with_penalties())]
-        branch = jnp.where(options.adjusts_logits.any(), 2, options.has_grammar.any())
-        tokens = sampler.sample(split_by_vocab(lax.switch(branch, branches)), options, positions)
+        def adjust_and_sample() -> jax.Array:
+            # Both share one conditional, since even a branch that does nothing copies the logits.
+            branches = [lambda: logits, lambda: with_grammar(logits), lambda: with_grammar(with_penalties())]
+            branch = jnp.where(options.adjusts_logits.any(), 2, options.has_grammar.any())
+            adjusted = split_by_vocab(lax.switch(branch, branches))
+            bits_per_pass = sampler.GPU_BITS_PER_PASS if self.limits.gpu else sampler.CPU_BITS_PER_PASS
+            return sampler.sample(adjusted, options, positions, bits_per_pass)
+
+        is_plain_greedy = (options.temperature == 0) & (options.adjusts_logits == 0) & (options.has_grammar == 0)
+        tokens = lax.cond(is_plain_greedy.all(), lambda: sampler.argmax_or_nan(logits), adjust_and_sample)
 
         max_top = self.limits.max_logprobs
         logprobs = lax.cond(

@@ -4,7 +4,6 @@ The vocabulary stays split across the devices: everything here is elementwise or
 never sorted or gathered. Each step runs only when some row of the batch asks for it.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -16,6 +15,11 @@ from jaxserve.engine.scheduler.step import NO_DRAFT
 from jaxserve.ipc.messages import NOT_A_NUMBER
 
 _ODDS_BITS = 30  # Floats from 0 to 1 have the same order as these low bits of theirs.
+
+# The search for a threshold finds this many bits in a pass, with a sum for each candidate. A GPU takes all seven sums
+# in one read of the vocabulary. A CPU would read it seven times.
+GPU_BITS_PER_PASS = 3
+CPU_BITS_PER_PASS = 1
 
 
 class RowOptions(NamedTuple):
@@ -72,7 +76,7 @@ def _same_request_so_far(slots: jax.Array) -> jax.Array:
     return jnp.tril(slots[:, None] == slots)
 
 
-def sample(logits: jax.Array, options: RowOptions, positions: jax.Array) -> jax.Array:
+def sample(logits: jax.Array, options: RowOptions, positions: jax.Array, bits_per_pass: int) -> jax.Array:
     """`logits` is [rows, vocabulary]. A row whose logits hold NaN or +inf gives NOT_A_NUMBER."""
     is_random = options.temperature > 0
 
@@ -80,42 +84,42 @@ def sample(logits: jax.Array, options: RowOptions, positions: jax.Array) -> jax.
         """The highest of the logits plus Gumbel noise is a sample from their softmax."""
         temperature = jnp.where(is_random, options.temperature, 1)[:, None]
         scaled = (logits - logits.max(1, keepdims=True)) / temperature
-        is_kept = kept_tokens(jnp.exp(scaled), options)
+        is_kept = kept_tokens(jnp.exp(scaled), options, bits_per_pass)
         noisy = jnp.where(is_kept, scaled + _gumbel_noise(options, positions, logits.shape[1]), -jnp.inf)
-        return _argmax_or_nan(jnp.where(is_random[:, None] & jnp.isfinite(logits), noisy, logits))
+        return argmax_or_nan(jnp.where(is_random[:, None] & jnp.isfinite(logits), noisy, logits))
 
-    return lax.cond(is_random.any(), sample_with_noise, lambda: _argmax_or_nan(logits))
+    return lax.cond(is_random.any(), sample_with_noise, lambda: argmax_or_nan(logits))
 
 
-def kept_tokens(odds: jax.Array, options: RowOptions) -> jax.Array:
+def kept_tokens(odds: jax.Array, options: RowOptions, bits_per_pass: int) -> jax.Array:
     """Returns which tokens survive min_p, top_k and top_p, in that order. `odds` is probability over the highest."""
     odds = jnp.where(odds >= options.min_p[:, None], odds, 0)
-    odds = _keep_top(odds, options.top_k > 0, lambda odds: (jnp.ones_like(odds), options.top_k))
+    odds = _keep_top(odds, options.top_k > 0, options.top_k, bits_per_pass, by_count=True)
     uses_top_p = (options.top_p < 1) & (options.temperature > 0)  # Padding has zeros for all options, top_p too.
-    odds = _keep_top(odds, uses_top_p, lambda odds: (odds, options.top_p * odds.sum(1)))
+    odds = _keep_top(odds, uses_top_p, options.top_p * odds.sum(1), bits_per_pass, by_count=False)
     return odds > 0
 
 
 def _keep_top(
-    odds: jax.Array, applies: jax.Array, weights_and_target: Callable[[jax.Array], tuple[jax.Array, jax.Array]]
+    odds: jax.Array, applies: jax.Array, target: jax.Array, bits_per_pass: int, *, by_count: bool
 ) -> jax.Array:
-    """Zeroes all but the fewest top tokens whose weights add up to a target. Ties stay, and so does the top token.
+    """Zeroes all but the fewest top tokens whose number, or sum, reaches a target. Ties stay, as does the top token.
 
-    In place of a sort, a binary search finds the exact threshold, one bit in each pass over the vocabulary.
+    In place of a sort, a search finds the exact threshold, a few bits in each pass over the vocabulary.
     """
-    no_threshold = jnp.zeros(len(odds), jnp.int32)
 
-    def find_threshold() -> jax.Array:
-        weights, target = weights_and_target(odds)
+    def find_next_bits(index: jax.Array, threshold: jax.Array) -> jax.Array:
+        shift = _ODDS_BITS - bits_per_pass * (index + 1)
+        best = threshold
+        for digit in range(1, 2**bits_per_pass):
+            candidate = threshold | (digit << shift)
+            is_above = odds.view(jnp.int32) >= candidate[:, None]
+            total_above = jnp.where(is_above, 1.0 if by_count else odds, 0).sum(1)
+            best = jnp.where(applies & (total_above >= target) & (total_above > 0), candidate, best)
+        return best
 
-        def try_next_bit(index: jax.Array, threshold: jax.Array) -> jax.Array:
-            higher = threshold | (1 << (_ODDS_BITS - 1 - index))
-            weight_above = jnp.where(odds.view(jnp.int32) >= higher[:, None], weights, 0).sum(1)
-            return jnp.where(applies & (weight_above >= target) & (weight_above > 0), higher, threshold)
-
-        return lax.fori_loop(0, _ODDS_BITS, try_next_bit, no_threshold)
-
-    threshold = lax.cond(applies.any(), find_threshold, lambda: no_threshold)
+    num_passes = jnp.where(applies.any(), _ODDS_BITS // bits_per_pass, 0)
+    threshold = lax.fori_loop(0, num_passes, find_next_bits, jnp.zeros(len(odds), jnp.int32))
     return jnp.where(odds.view(jnp.int32) >= threshold[:, None], odds, 0)
 
 
@@ -138,7 +142,7 @@ def _max_and_argmax(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
     return highest, jnp.where(scores == highest[:, None], jnp.arange(vocab_size), vocab_size).min(1)
 
 
-def _argmax_or_nan(scores: jax.Array) -> jax.Array:
+def argmax_or_nan(scores: jax.Array) -> jax.Array:
     highest, index = _max_and_argmax(jnp.where(jnp.isnan(scores), jnp.inf, scores))  # A collective may lose a NaN.
     return jnp.where(jnp.isfinite(highest), index, NOT_A_NUMBER)
 

@@ -1,5 +1,6 @@
 """Picks the next request to admit: the first in the queue that can start without holding back one ahead of it."""
 
+import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -51,6 +52,16 @@ class AdmissionPolicy:
         victims = self._victims
         self._victims = []
         return victims
+
+    def estimate_prompt_tokens(self, limit: int) -> int:
+        """Returns about how many prompt tokens a step could compute now. It stops counting once it has `limit`."""
+        total = sum(request.num_uncomputed for request in self._prefilling.values())
+        num_free_slots = self._max_num_seqs - len(self._running)
+        for entry in itertools.islice(self._queue.in_order(closed_lanes=()), num_free_slots):
+            if total >= limit:
+                break
+            total += entry.group.num_uncached
+        return total
 
     def choose(self, tokens_left: int) -> Admissible | None:
         """`tokens_left` is what remains of the step's token budget."""

@@ -112,7 +112,8 @@ class FairQueue:
             return
 
         request = group.next_request
-        lane = Lane(request.params.lora_key, self._count_uncached(request).bit_length())
+        group.num_uncached = self._count_uncached(request)
+        lane = Lane(request.params.lora_key, group.num_uncached.bit_length())
         entry = QueueEntry(len(group.running), group.arrival, lane, group)
         self._entries[group] = entry
         insort(self._lanes.setdefault(lane, []), entry)

@@ -17,6 +17,7 @@ class RequestGroup:
     waiting_since: int  # The step in which it came, or last had a request admitted.
     waiting: OrderedDict[int, "ScheduledRequest"] = field(default_factory=OrderedDict)
     running: dict[int, "ScheduledRequest"] = field(default_factory=dict)  # Oldest first.
+    num_uncached: int = 0  # The tokens that its next request had to compute, when the queue last looked.
 
     @property
     def next_request(self) -> "ScheduledRequest":

@@ -103,10 +103,11 @@ class Scheduler:
         if self.awaits_drafts:
             return None
         step = Step()
-        budget = self._limits.max_num_batched_tokens
         self._queue.current_step += 1
         self._make_room()
-        self._schedule_decodes(step, budget)
+        self._schedule_decodes(step, self._limits.max_num_batched_tokens)
+        num_prompt_tokens = self._admission.estimate_prompt_tokens(self._limits.max_num_batched_tokens)
+        budget = self._limits.step_budget(len(step.tokens), num_prompt_tokens)
         self._schedule_prefills(step, budget, iter(list(self._prefilling.values())), output)
         if not step.tokens:
             return None

@@ -47,7 +47,6 @@ def of_schema(schema):
 class Device:
     """It draws the allowed token that a request's seed and position pick, and a word wherever it can."""
 
-    token_budget = 4096
 
     def __init__(self):
         self.steps = deque()

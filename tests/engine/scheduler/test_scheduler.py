@@ -60,7 +60,6 @@ class Device:
     def __init__(self, limits, stages):
         self.limits = limits
         self.stages = stages
-        self.token_budget = limits.max_num_batched_tokens
         self.computed = 0
         self.spoil = False
         self.in_flight = deque()
