@@ -1,0 +1,85 @@
+"""Chat traffic through the real scheduler, on a device that only keeps time as an H100's matmuls would."""
+
+import dataclasses
+import random
+from collections import deque
+
+import pytest
+
+from jaxserve.engine.core import EngineCore
+from jaxserve.engine.scheduler.scheduler import Scheduler
+from jaxserve.engine.scheduler.step import StepOutput
+from jaxserve.ipc.messages import EngineRequest, SamplingOptions
+from jaxserve.planning.cache_layout import CacheLayout
+from jaxserve.planning.limits import Limits, bucket
+from jaxserve_sharding.gpus import GPUS
+
+LIMITS = Limits(8192, 256, 28_000, 8192, CacheLayout(16), gpu=True)
+
+# Up to this many rows, a 16-bit matmul waits for its weights. Beyond it, time grows with the rows.
+RIDGE = GPUS["h100"].teraflops * 1e12 / (GPUS["h100"].bandwidth * 1e9)
+
+
+class Device:
+    def __init__(self):
+        self.sizes = []
+        self.in_flight = deque()
+
+    def launch(self, step):
+        self.sizes.append(len(step.tokens))
+        self.in_flight.append(len(step.sample_rows))
+
+    def finish(self, masks):
+        num_rows = self.in_flight.popleft()
+        return lambda: StepOutput([1] * num_rows, [None] * num_rows, [])
+
+
+def engine_with(limits):
+    device = Device()
+    return EngineCore(Scheduler(limits, prefix_caching=False), device, lambda command: None), device
+
+
+def add(engine, request_id, prompt_length, reply_length):
+    engine.handle(EngineRequest(request_id, [1] * prompt_length, [], reply_length, frozenset(), SamplingOptions()))
+
+
+def replay(limits, clients, median_prompt):
+    """Each client sends its next request when its last has ended. Returns the number of tokens in each step."""
+    engine, device = engine_with(limits)
+    rng = random.Random(0)
+    for request_id in range(4 * clients):
+        while engine.scheduler.stats.running + engine.scheduler.stats.waiting >= clients:
+            engine.step()
+        prompt_length = min(int(median_prompt * rng.lognormvariate(0, 1)) + 1, 6000)
+        add(engine, request_id, prompt_length, min(int(150 * rng.lognormvariate(0, 0.8)) + 1, 2000))
+    return device.sizes
+
+
+def matmul_time(sizes):
+    return sum(max(size, RIDGE) for size in sizes)
+
+
+def padded(sizes):
+    return [bucket(LIMITS.token_buckets, size) for size in sizes]
+
+
+@pytest.mark.parametrize(("clients", "median_prompt"), [(256, 200), (256, 700), (64, 700)])
+def test_chat_traffic_loses_under_4_percent_of_its_matmul_time_to_padding(clients, median_prompt):
+    sizes = replay(LIMITS, clients, median_prompt)
+    loss = matmul_time(padded(sizes)) / matmul_time(sizes) - 1
+    assert loss < 0.04
+
+    # A scheduler that is told of no GPU ignores the buckets. The saving must be real, and not spent on more steps.
+    plain_sizes = replay(dataclasses.replace(LIMITS, gpu=False), clients, median_prompt)
+    assert matmul_time(padded(sizes)) < 0.96 * matmul_time(padded(plain_sizes))
+
+
+@pytest.mark.parametrize(
+    ("prompt_length", "steps"), [(200, [200]), (513, [513]), (1025, [1024, 1]), (1500, [1500]), (4200, [4096, 104])]
+)
+def test_a_lone_prompt_is_cut_only_where_two_steps_take_less_time_than_one(prompt_length, steps):
+    engine, device = engine_with(LIMITS)
+    add(engine, 0, prompt_length, 1)
+    while not engine.idle:
+        engine.step()
+    assert device.sizes == steps
