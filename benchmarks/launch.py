@@ -1,4 +1,4 @@
-"""What the benchmarks share: a real server on loopback, and how figures are shown."""
+"""Runs a real server on loopback for the benchmarks, and formats their figures."""
 
 import asyncio
 import contextlib

@@ -6,7 +6,6 @@ The checkpoint has the sizes of Llama-3.1-8B with fewer layers, and random weigh
 import argparse
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -14,7 +13,7 @@ import time
 from pathlib import Path
 
 import jax
-from launch import spread
+from launch import print_header, print_row, spread
 from safetensors.numpy import save_file
 
 from jaxserve.checkpoint.configs import read_model_config
@@ -26,29 +25,42 @@ from jaxserve_sharding.mesh import make_mesh
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "checkpoints"
 
 
-def make(folder: Path, layers: int) -> None:
+def write_checkpoint(folder: Path, layers: int) -> None:
     config = json.loads((CHECKPOINTS / "llama-3.1-8b-shape" / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
     (folder / "tokenizer.json").write_bytes((CHECKPOINTS / "llama3-tiny" / "tokenizer.json").read_bytes())
     shapes = read_model_config(folder).checkpoint_shapes()
-    made_up = DummyTensors(shapes, "bfloat16")
-    save_file({name: made_up.read(name, (slice(None),)) for name in shapes}, folder / "model.safetensors")
+    source = DummyTensors(shapes, "bfloat16")
+    tensors = {name: source.read(name, (slice(None),)) for name in shapes}
+    save_file(tensors, folder / "model.safetensors")
 
 
 def evict(folder: Path) -> None:
-    """From this machine's page cache. A virtual disk may have a cache of its own."""
+    """Drops the folder's files from the page cache. A virtual disk may have a cache of its own."""
     for path in filter(Path.is_file, folder.rglob("*")):
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def load(folder: Path, devices: int) -> float:
-    model, mesh, began = read_model_config(folder), make_mesh(jax.devices()[:devices]), time.perf_counter()
+def time_load(folder: Path, devices: int) -> float:
+    model = read_model_config(folder)
+    mesh = make_mesh(jax.devices()[:devices])
+    began = time.perf_counter()
     loader = WeightLoader(model, open_tensors(folder), "bfloat16")
     for weight in model.weights(model.single_stage(devices)).values():
         loader.place(weight, mesh)
     return time.perf_counter() - began
+
+
+def time_convert(original: Path, converted: Path) -> None:
+    """Runs `jaxserve convert`, and prints its time and its peak memory."""
+    began = time.perf_counter()
+    process = subprocess.Popen([sys.executable, "-m", "jaxserve", "convert", original, converted])
+    _, _, usage = os.wait4(process.pid, 0)
+    seconds = time.perf_counter() - began
+    peak_gib = usage.ru_maxrss / 2**20
+    print(f"convert took {seconds:.0f} s, and {peak_gib:.1f} GiB at its peak\n")
 
 
 def main() -> None:
@@ -59,28 +71,26 @@ def main() -> None:
     parser.add_argument("--make", type=Path, help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.make:
-        return make(args.make, args.layers)
+        write_checkpoint(args.make, args.layers)
+        return
     jax.config.update("jax_platforms", "cpu")
     jax.config.update("jax_num_cpu_devices", 8)
     with tempfile.TemporaryDirectory(dir=args.folder) as scratch:
-        original, converted = Path(scratch, "original"), Path(scratch, "converted")
+        original = Path(scratch, "original")
+        converted = Path(scratch, "converted")
         original.mkdir()
-        # In a process of its own, because a child's peak memory starts at its parent's.
+        # Another process writes the checkpoint, because a child's peak memory starts at its parent's.
         subprocess.run([sys.executable, __file__, f"--layers={args.layers}", f"--make={original}"], check=True)
-        began = time.perf_counter()
-        convert = subprocess.Popen([sys.executable, "-m", "jaxserve", "convert", original, converted])
-        usage: resource.struct_rusage = os.wait4(convert.pid, 0)[2]
-        print(f"convert took {time.perf_counter() - began:.0f} s, and {usage.ru_maxrss / 2**20:.1f} GiB at its peak\n")
-        print("| devices | page cache | safetensors, s | converted, s |\n| --- | --- | --- | --- |")
+        time_convert(original, converted)
+        print_header("devices", "page cache", "safetensors, s", "converted, s")
         for devices in (1, 8):
-            for cold in (True, False):
-                times: dict[Path, list[float]] = {original: [], converted: []}
+            for page_cache in ("cold", "warm"):
+                seconds: dict[Path, list[float]] = {original: [], converted: []}
                 for folder in [original, converted] * args.rounds:
-                    if cold:
+                    if page_cache == "cold":
                         evict(folder)
-                    times[folder].append(load(folder, devices))
-                figures = " | ".join(spread(each, 1) for each in times.values())
-                print(f"| {devices} | {'cold' if cold else 'warm'} | {figures} |", flush=True)
+                    seconds[folder].append(time_load(folder, devices))
+                print_row(devices, page_cache, spread(seconds[original], 1), spread(seconds[converted], 1))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Measures what --speculative-config gains where a reply copies its prompt, and what it costs where drafts miss.
 
-Two servers take turns, and each ratio is taken within a round. Arguments that this script does not know go to both.
+Two servers alternate, and each ratio is taken within a round. Arguments that this script does not know go to both.
 """
 
 import argparse
@@ -12,9 +12,9 @@ import time
 from typing import NamedTuple
 
 import aiohttp
-from launch import MODEL, BenchmarkServer, launched, spread
+from launch import MODEL, BenchmarkServer, alternating, launched, print_header, print_row, ratios, spread
 
-CONFIG = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4, "prompt_lookup_min": 2}
+SPECULATIVE_CONFIG = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4, "prompt_lookup_min": 2}
 PASSAGE = (
     "The harbour opens at six, when the first boats come in from the outer banks. Buyers wait on the quay with crates "
     "of ice, and by eight the best of the catch has left for the city. The afternoon belongs to the yard, where hulls "
@@ -38,8 +38,8 @@ STORY = "Write a long story about a lighthouse keeper."
 
 class Task(NamedTuple):
     name: str
-    asked: str
-    begun: str = ""  # The reply's start, without which so small a model may do something else.
+    instruction: str
+    reply_start: str = ""  # Without this, so small a model may do something else.
     tokens: int = 80
     temperature: float = 0
     streams: int = 1
@@ -58,46 +58,54 @@ TASKS = [
 ]
 
 
-async def rate(server: BenchmarkServer, task: Task, seed: int) -> float:
-    """Tokens a second of the whole request. The prompt is not in the cache."""
-    # Another first line for each round keeps the prefix cache out of it.
-    prompt = f"<|im_start|>user\nRequest {seed}. {task.asked}<|im_end|>\n<|im_start|>assistant\n{task.begun}"
+async def measure_throughput(server: BenchmarkServer, task: Task, seed: int) -> float:
+    """Returns output tokens a second over the whole request, with a prompt that is not in the prefix cache."""
+    message = f"Request {seed}. {task.instruction}"  # It starts differently in each round.
+    prompt = f"<|im_start|>user\n{message}<|im_end|>\n<|im_start|>assistant\n{task.reply_start}"
     options = {"max_tokens": task.tokens, "temperature": task.temperature, "ignore_eos": True, "seed": seed}
     began = time.perf_counter()
     reply = await server.client.generate(prompt, n=task.streams, **options)
     return reply.usage.completion_tokens / (time.perf_counter() - began)
 
 
-async def drafted_and_accepted(server: BenchmarkServer) -> list[float]:
+async def count_tokens(server: BenchmarkServer, kind: str) -> float:
+    """Returns the server's count so far of "draft" or "accepted" tokens."""
     async with aiohttp.request("GET", f"{server.url}/metrics") as reply:
-        text = await reply.text()
-    return [float(re.search(rf"_num_{kind}_tokens_total{{.*}} (\S+)", text)[1]) for kind in ("draft", "accepted")]
+        metrics = await reply.text()
+    return float(re.search(rf"_num_{kind}_tokens_total{{.*}} (\S+)", metrics)[1])
+
+
+async def compare(task: Task, plain: BenchmarkServer, speculative: BenchmarkServer, rounds: int) -> None:
+    """Runs a task on both servers, and prints its row."""
+    drafted_before = await count_tokens(speculative, "draft")
+    accepted_before = await count_tokens(speculative, "accepted")
+    rates: dict[BenchmarkServer, list[float]] = {plain: [], speculative: []}
+    for round_index in range(rounds):
+        for server in alternating(rates, round_index):
+            rates[server].append(await measure_throughput(server, task, seed=round_index))
+    drafted = await count_tokens(speculative, "draft") - drafted_before
+    accepted = await count_tokens(speculative, "accepted") - accepted_before
+    acceptance_rate = accepted / max(drafted, 1)
+    print_row(
+        task.name,
+        spread(rates[plain]),
+        spread(rates[speculative]),
+        spread(ratios(rates[speculative], rates[plain]), 2),
+        f"{drafted:.0f}",
+        f"{acceptance_rate:.0%}",
+    )
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--rounds", type=int, default=7)
     args, flags = parser.parse_known_args()
-    guessing = ["--speculative-config", json.dumps(CONFIG)]
-    async with launched([MODEL, *flags]) as plain, launched([MODEL, *guessing, *flags]) as drafting:
-        await asyncio.sleep(5)  # The spare engines import JAX.
-        print("| task | without, tokens/s | with | ratio | tokens drafted | right |\n" + "| --- " * 6 + "|")
+    speculative_flags = ["--speculative-config", json.dumps(SPECULATIVE_CONFIG)]
+    async with launched([MODEL, *flags]) as plain, launched([MODEL, *speculative_flags, *flags]) as speculative:
+        await asyncio.sleep(5)  # The standby engines import JAX.
+        print_header("task", "without, tokens/s", "with", "ratio", "tokens drafted", "right")
         for task in TASKS:
-            before, rates = await drafted_and_accepted(drafting), {plain: [], drafting: []}
-            for seed in range(args.rounds):
-                for server in (plain, drafting)[:: 1 if seed % 2 else -1]:
-                    rates[server].append(await rate(server, task, seed))
-            drafted, right = (
-                now - then for now, then in zip(await drafted_and_accepted(drafting), before, strict=True)
-            )
-            ratios = [faster / slower for slower, faster in zip(*rates.values(), strict=True)]
-            cells = [
-                *map(spread, rates.values()),
-                spread(ratios, 2),
-                f"{drafted:.0f}",
-                f"{right / max(drafted, 1):.0%}",
-            ]
-            print(f"| {task.name} | {' | '.join(cells)} |", flush=True)
+            await compare(task, plain, speculative, args.rounds)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Installs llama.cpp, runs it and jaxserve in turn on four workloads, and reports the ratios with a chart.
+"""Installs llama.cpp, alternates it with jaxserve on four workloads, and shows the ratios with a chart.
 
 It needs `scripts/setup peers`, CMake and a C++ compiler, and a machine that is doing nothing else.
 """
@@ -17,7 +17,7 @@ from typing import NamedTuple
 import aiohttp
 import matplotlib.pyplot as plt
 import peer
-from launch import MODEL, launched, spread
+from launch import MODEL, alternating, launched, print_header, print_row, ratios, spread
 
 from jaxserve.bench import load, prompts, report, senders
 
@@ -26,7 +26,7 @@ class Workload(NamedTuple):
     streams: int
     prompt: int
     output: int
-    prefix: int = 0  # Tokens before the prompt that all streams share, and that the server has seen.
+    prefix: int = 0  # All streams share this many tokens before the prompt, and the server has seen them.
 
     def __str__(self) -> str:
         shared = f"{self.prefix} cached + " if self.prefix else ""
@@ -34,7 +34,7 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = [Workload(1, 64, 128), Workload(16, 128, 128), Workload(4, 1024, 16), Workload(16, 16, 32, prefix=1024)]
-# Each is tried once on every workload, and the peer runs each workload with the one that was fastest on it.
+# Each is tried once on every workload, and llama.cpp runs each workload with the one that was fastest on it.
 SETTINGS = [
     "--flash-attn on",
     "--flash-attn off",
@@ -44,7 +44,7 @@ SETTINGS = [
     "--flash-attn off --ubatch-size 128",
     "--flash-attn on --cache-type-k f32 --cache-type-v f32",
 ]
-Rates = dict[Workload, list[float]]
+Rates = dict[Workload, list[float]]  # Output tokens a second, in each round.
 
 
 async def complete(url: str, **fields: object) -> str:
@@ -54,18 +54,19 @@ async def complete(url: str, **fields: object) -> str:
 
 
 async def measure(url: str, workload: Workload, seed: int, *, is_peer: bool = False) -> float:
-    """Output tokens a second, from the first request to the last token."""
+    """Returns output tokens a second, from the first request to the last token."""
     streams, length, output, prefix = workload
-    first, *made = prompts.random_prompts(1 + streams, length, prefix, random.Random(seed), text=False)
-    await complete(url, prompt=first[: prefix + 8], max_tokens=2)
+    extra_prompt, *batch = prompts.random_prompts(1 + streams, length, prefix, random.Random(seed), text=False)
+    warm_up_prompt = extra_prompt[: prefix + 8]
+    await complete(url, prompt=warm_up_prompt, max_tokens=2)
     if prefix and is_peer:
-        await peer.cache_in_every_slot(url, first[: prefix + 8])
+        await peer.cache_in_every_slot(url, warm_up_prompt)
     async with senders.over_http(f"{url}/v1", {"temperature": 0, "ignore_eos": True}) as (_, send):
-        summary = report.summarise(await load.run(send, made, output, timeout=600), output)
-    if (summary["total_input_tokens"], summary["total_output_tokens"]) != (
-        streams * (prefix + length),
-        streams * output,
-    ):
+        timings = await load.run(send, batch, output, timeout=600)
+    summary = report.summarise(timings, output)
+    read_all_input = summary["total_input_tokens"] == streams * (prefix + length)
+    made_all_output = summary["total_output_tokens"] == streams * output
+    if not (read_all_input and made_all_output):
         raise SystemExit(f"{url} did not do the work of {workload}:\n{report.table(summary)}")
     return summary["output_throughput"]
 
@@ -76,69 +77,82 @@ async def measure_peer(folder: Path, settings: str, workload: Workload, seed: in
 
 
 async def best_settings(folder: Path) -> dict[Workload, str]:
-    """They are kept in the folder, beside the build."""
-    if not (kept := folder / "settings.json").exists():
+    """Returns llama.cpp's fastest settings for each workload. The trials are saved in `folder`, and run only once."""
+    trials_path = folder / "settings.json"
+    if not trials_path.exists():
         trials = {}
         for workload in WORKLOADS:
-            trials[str(workload)] = {each: await measure_peer(folder, each, workload, 0) for each in SETTINGS}
-            print(f"llama.cpp on {workload}: {trials[str(workload)]}", file=sys.stderr)
-        kept.write_text(json.dumps(trials, indent=1))
-    trials = json.loads(kept.read_text())
-    return {workload: max(trials[str(workload)], key=trials[str(workload)].get) for workload in WORKLOADS}
+            rates = {settings: await measure_peer(folder, settings, workload, 0) for settings in SETTINGS}
+            print(f"llama.cpp on {workload}: {rates}", file=sys.stderr)
+            trials[str(workload)] = rates
+        trials_path.write_text(json.dumps(trials, indent=1))
+    trials = json.loads(trials_path.read_text())
+    best = {}
+    for workload in WORKLOADS:
+        rates = trials[str(workload)]
+        best[workload] = max(rates, key=rates.get)
+    return best
+
+
+async def check_same_model(folder: Path, our_url: str) -> None:
+    request = {"prompt": "The capital of France is", "max_tokens": 6}
+    async with peer.started(folder, SETTINGS[0]) as peer_url:
+        texts = {await complete(url, **request) for url in (peer_url, our_url)}
+    if len(texts) > 1:
+        raise SystemExit(f"the two do not run the same model: {texts}")
 
 
 async def compare(folder: Path, settings: dict[Workload, str], rounds: int) -> tuple[Rates, Rates]:
-    ours, theirs = ({workload: [] for workload in WORKLOADS} for _ in range(2))
+    """Returns jaxserve's rates and llama.cpp's."""
+    ours: Rates = {workload: [] for workload in WORKLOADS}
+    theirs: Rates = {workload: [] for workload in WORKLOADS}
     async with launched([MODEL, "--device=cpu", "--dtype=bfloat16"]) as server:
-        async with peer.started(folder, SETTINGS[0]) as url:
-            asked = {"prompt": "The capital of France is", "max_tokens": 6}
-            if len(texts := {await complete(each, **asked) for each in (url, server.url)}) > 1:
-                raise SystemExit(f"the two do not run the same model: {texts}")
-        await asyncio.sleep(5)  # The spare engine imports JAX.
-        for index in range(rounds):
-            for at, workload in enumerate(WORKLOADS):
-                seed = 1 + index * len(WORKLOADS) + at
-                for rates in (ours, theirs)[:: 1 if index % 2 else -1]:
-                    run = (
-                        measure(server.url, workload, seed)
-                        if rates is ours
-                        else measure_peer(folder, settings[workload], workload, seed)
-                    )
-                    rates[workload].append(await run)
-                print(
-                    f"round {index + 1}, {workload}: {ours[workload][-1]} against {theirs[workload][-1]}",
-                    file=sys.stderr,
-                )
+        await check_same_model(folder, server.url)
+        await asyncio.sleep(5)  # The standby engine imports JAX.
+        seed = 0
+        for round_index in range(rounds):
+            for workload in WORKLOADS:
+                seed += 1
+                for name in alternating(["jaxserve", "llama.cpp"], round_index):
+                    if name == "jaxserve":
+                        ours[workload].append(await measure(server.url, workload, seed))
+                    else:
+                        theirs[workload].append(await measure_peer(folder, settings[workload], workload, seed))
+                latest = f"{ours[workload][-1]} against {theirs[workload][-1]}"
+                print(f"round {round_index + 1}, {workload}: {latest}", file=sys.stderr)
     return ours, theirs
 
 
-def over(upper: list[float], lower: list[float]) -> list[float]:
-    return [above / below for above, below in zip(upper, lower, strict=True)]
-
-
-def draw(ours: Rates, theirs: Rates, machine: str, path: Path) -> None:
+def draw_chart(ours: Rates, theirs: Rates, machine: str, path: Path) -> None:
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10})
     figure, axes = plt.subplots(figsize=(8.4, 2.9), layout="constrained")
-    most = 0.0
+    largest = 1.0
     for workload in reversed(WORKLOADS):
-        ratios = over(ours[workload], theirs[workload])
-        middle, most = statistics.median(ratios), max(most, *ratios)
-        whiskers = [[middle - min(ratios)], [max(ratios) - middle]]
-        axes.barh(str(workload), middle, 0.6, xerr=whiskers, capsize=3, color="#7fb2e0" if middle >= 1 else "#e59a8a")
-        rates = " against ".join(f"{statistics.median(each[workload]):.3g}" for each in (ours, theirs))
-        axes.text(max(1, *ratios) + 0.06, str(workload), f"{middle:.2f}   ({rates})", va="center")
+        speedups = ratios(ours[workload], theirs[workload])
+        median = statistics.median(speedups)
+        largest = max(largest, *speedups)
+        whiskers = [[median - min(speedups)], [max(speedups) - median]]
+        colour = "#7fb2e0" if median >= 1 else "#e59a8a"
+        axes.barh(str(workload), median, 0.6, xerr=whiskers, capsize=3, color=colour)
+        our_rate = statistics.median(ours[workload])
+        their_rate = statistics.median(theirs[workload])
+        label = f"{median:.2f}   ({our_rate:.3g} against {their_rate:.3g})"
+        axes.text(max(1, *speedups) + 0.06, str(workload), label, va="center")
     axes.axvline(1, color="black", linestyle="--", linewidth=1)
-    axes.set(xlim=(0, 1.55 * max(most, 1)), xlabel="output tokens/s over llama.cpp's: median and range")
+    axes.set(xlim=(0, 1.55 * largest), xlabel="output tokens/s over llama.cpp's: median and range")
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(f"SmolLM2-135M in bfloat16, on {machine}", fontsize=10)
-    figure.savefig(path, metadata={"Date": None, "Creator": None} if path.suffix == ".svg" else None)
+    metadata = {"Date": None, "Creator": None} if path.suffix == ".svg" else None
+    figure.savefig(path, metadata=metadata)
 
 
 def describe_machine() -> str:
-    info = Path("/proc/cpuinfo").read_text()
-    name = re.search(r"model name\s*: (.*)", info)
-    vectors = next((each for each in ("amx_bf16", "avx512_bf16", "avx512f", "avx2", "asimd") if each in info), "sse2")
-    return f"{peer.CORES} cores of {name[1] if name else os.uname().machine} with {vectors.upper()}"
+    cpuinfo = Path("/proc/cpuinfo").read_text()
+    model_name = re.search(r"model name\s*: (.*)", cpuinfo)
+    cpu = model_name[1] if model_name else os.uname().machine
+    best_first = ("amx_bf16", "avx512_bf16", "avx512f", "avx2", "asimd")
+    instructions = next((name for name in best_first if name in cpuinfo), "sse2")
+    return f"{peer.CORES} cores of {cpu} with {instructions.upper()}"
 
 
 async def main() -> None:
@@ -151,15 +165,18 @@ async def main() -> None:
     peer.install(args.folder)
     settings = await best_settings(args.folder)
     ours, theirs = await compare(args.folder, settings, args.rounds)
-    print(f"{describe_machine()}; medians of {args.rounds} rounds, with their range\n")
-    print("| streams and tokens | jaxserve | llama.cpp | ratio | llama.cpp's best settings |\n" + "| --- " * 5 + "|")
-    for each in WORKLOADS:
-        cells = spread(ours[each], 1), spread(theirs[each], 1), spread(over(ours[each], theirs[each]), 2)
-        print(f"| {each} | {' | '.join(cells)} | `{settings[each]}` |")
-    cached = spread(over(ours[WORKLOADS[3]], ours[WORKLOADS[1]]), 2)
-    print(f"\nOurs on the cached prefix over ours in the second row: {cached}")
+
+    machine = describe_machine()
+    print(f"{machine}; medians of {args.rounds} rounds, with their range\n")
+    print_header("streams and tokens", "jaxserve", "llama.cpp", "ratio", "llama.cpp's best settings")
+    for workload in WORKLOADS:
+        speedups = ratios(ours[workload], theirs[workload])
+        cells = [spread(ours[workload], 1), spread(theirs[workload], 1), spread(speedups, 2)]
+        print_row(workload, *cells, f"`{settings[workload]}`")
+    cached_over_uncached = ratios(ours[WORKLOADS[3]], ours[WORKLOADS[1]])
+    print(f"\nOurs on the cached prefix over ours in the second row: {spread(cached_over_uncached, 2)}")
     for path in args.chart:
-        draw(ours, theirs, describe_machine(), path)
+        draw_chart(ours, theirs, machine, path)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Sends requests through both APIs while it drops connections and puts in the faults of soak_faults.py.
+"""Sends requests through both APIs while it drops connections and injects the faults of soak_faults.py.
 
 One round has many short requests, and a second has a few long structured replies.
 Every reply is compared with what the same request got in an undisturbed run, in float32. It fails if a request is lost
@@ -7,7 +7,6 @@ or wrong, if a page stays in use, or if the front end's memory grows. Arguments 
 
 import argparse
 import asyncio
-import collections
 import json
 import random
 import re
@@ -17,6 +16,7 @@ import sys
 import tempfile
 import time
 import uuid
+from collections import Counter
 from contextlib import aclosing, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,36 +33,45 @@ TINY = Path(__file__).parents[1] / "tests" / "checkpoints" / "llama3-tiny"
 FLAGS = ["--dtype=float32", "--max-num-seqs=8", "--max-num-batched-tokens=16", "--step-timeout=10"]
 LONG_CONTEXT = 4608
 LONG_CHARACTERS = 50_000
-MOST_GROWTH = 1.1  # Of the front end's memory, from the second quarter of the run to the last.
+MAX_MEMORY_GROWTH = 1.1  # The front end may grow by this factor, from the second quarter of a round to the last.
+REFERENCE_BATCH = 50  # This many requests are sent at once to get their reference replies.
+APIS = ("http", "grpc", "sse")  # "http" is not streamed.
 
-Asked = dict[str, Any]
+Request = dict[str, Any]  # The fields that both APIs take.
 Reply = dict[int, tuple[list[int], str]]  # Each choice's tokens and text.
 
 
 class Round(NamedTuple):
     name: str
-    kinds: list[Asked]
-    requests: int
-    kills: int
-    clients: int
-    leaving: float  # The share of clients that may give up early.
-    pages: int  # Few enough that requests are preempted.
+    requests: list[Request]  # Clients pick from these at random.
+    num_requests: int
+    num_kills: int
+    num_clients: int
+    disconnect_share: float  # The share of requests whose client may disconnect early.
+    num_pages: int  # These are so few that requests are preempted.
     context: int | None = None
 
 
-def make_long_requests(model: ServedModel) -> list[Asked]:
-    """A bias fills a bounded JSON string with the longest plain token, so the reply ends within the context."""
+def make_long_requests(model: ServedModel) -> list[Request]:
+    """Returns a request whose bias fills a JSON string with the longest plain token. It ends within the context."""
     texts = {token: piece.decode(errors="replace") for token, piece in model.tokenizer.pieces.items()}
-    plain = [token for token, text in texts.items() if re.fullmatch(r'[^"\\<\x00-\x1f\ufffd]+', text)]
-    longest = max(plain, key=lambda token: len(texts[token]))
-    most = min(LONG_CHARACTERS, len(texts[longest]) * (LONG_CONTEXT - 200))
-    asked = {"guided_json": {"type": "string", "maxLength": most}, "logit_bias": {longest: 100}, "temperature": 0}
-    return [asked | {"prompt": [5, 6, 7], "max_tokens": LONG_CONTEXT - 100}]
+    plain_tokens = [token for token, text in texts.items() if re.fullmatch(r'[^"\\<\x00-\x1f\ufffd]+', text)]
+    longest = max(plain_tokens, key=lambda token: len(texts[token]))
+    max_length = min(LONG_CHARACTERS, len(texts[longest]) * (LONG_CONTEXT - 200))
+    request = {
+        "prompt": [5, 6, 7],
+        "max_tokens": LONG_CONTEXT - 100,
+        "guided_json": {"type": "string", "maxLength": max_length},
+        "logit_bias": {longest: 100},
+        "temperature": 0,
+    }
+    return [request]
 
 
-def make_requests(rng: random.Random, count: int, vocab: int) -> list[Asked]:
-    prefixes = [rng.choices(range(vocab), k=length) for length in (0, 0, 20, 70)]
-    extras = [
+def make_short_requests(rng: random.Random, count: int, vocab_size: int) -> list[Request]:
+    """Returns requests with mixed sampling options, of which about half share a prefix with others."""
+    prefixes = [rng.choices(range(vocab_size), k=length) for length in (0, 0, 20, 70)]
+    samplings = [
         {"temperature": 0},
         {"temperature": 1.0, "top_p": 0.9},
         {"temperature": 0.7, "top_k": 20, "n": 2},
@@ -71,142 +80,211 @@ def make_requests(rng: random.Random, count: int, vocab: int) -> list[Asked]:
         {"temperature": 1.0, "stop": ["e ", "in"]},
         {"temperature": 1.0, "guided_json": {"type": "array", "items": {"type": "integer"}, "minItems": 30}},
     ]
-    return [
-        {"prompt": rng.choice(prefixes) + rng.choices(range(vocab), k=rng.randint(1, 60)), "seed": index}
-        | {"max_tokens": rng.randint(4, 64), **rng.choice(extras)}
-        for index in range(count)
-    ]
+    requests = []
+    for seed in range(count):
+        prefix = rng.choice(prefixes)
+        suffix = rng.choices(range(vocab_size), k=rng.randint(1, 60))
+        max_tokens = rng.randint(4, 64)
+        sampling = rng.choice(samplings)
+        requests.append({"prompt": prefix + suffix, "seed": seed, "max_tokens": max_tokens, **sampling})
+    return requests
 
 
-class Doors:
-    def __init__(self, server: BenchmarkServer, http: aiohttp.ClientSession) -> None:
-        self.client, self._url, self._http = server.client, server.url, http
-
-    async def metric(self, name: str) -> float:
-        async with self._http.get(f"{self._url}/metrics") as response:
-            return sum(map(float, re.findall(rf"^{name}\b.* (\S+)$", await response.text(), re.M)))
-
-    async def ask(self, asked: Asked, door: str, reply: Reply) -> None:
-        """Fills `reply` as it comes, so that a caller who gives up can check what it had."""
-
-        def add(index: int, tokens: list[int], text: str) -> None:
-            old_tokens, old_text = reply.get(index, ([], ""))
-            reply[index] = old_tokens + tokens, old_text + text
-
-        if schema := asked.get("guided_json"):  # A schema that is new to the server needs the grammar checker.
-            asked = asked | {"guided_json": schema | {"title": uuid.uuid4().hex}}
-        if door == "grpc":
-            async with aclosing(self.client.stream(**asked)) as chunks:
-                async for chunk in chunks:
-                    add(chunk.index, chunk.token_ids, chunk.text)
-            return
-        body = asked | {"stream": door == "events", "return_token_ids": True}
-        async with self._http.post(f"{self._url}/v1/completions", json=body, read_bufsize=2**20) as response:
-            async for line in response.content:
-                if (data := line.removeprefix(b"data: ")).startswith(b"{"):
-                    if "error" in (event := json.loads(data)):
-                        raise JaxserveError(event["error"]["message"])
-                    for choice in event["choices"]:
-                        add(choice["index"], choice["token_ids"], choice["text"])
+def append_chunk(reply: Reply, index: int, tokens: list[int], text: str) -> None:
+    old_tokens, old_text = reply.get(index, ([], ""))
+    reply[index] = (old_tokens + tokens, old_text + text)
 
 
 def count_tokens(reply: Reply) -> int:
     return sum(len(tokens) for tokens, _ in reply.values())
 
 
-async def soak(server: BenchmarkServer, doors: Doors, faults: Faults, part: Round, rng: random.Random) -> bool:
-    kinds = part.kinds
-    tally = collections.Counter[str]()
-    references: list[Reply] = [{} for _ in kinds]
-    for first in range(0, len(kinds), 50):
-        batch = slice(first, first + 50)
-        await asyncio.gather(*map(doors.ask, kinds[batch], ["grpc"] * 50, references[batch]))
-    unsent = part.requests
-    open_replies: dict[int, tuple[Reply, Reply]] = {}  # By client, each with its reference.
-    memory: list[float] = []
+def is_prefix(reply: Reply, reference: Reply) -> bool:
+    """Returns whether each choice's tokens so far are the first of the reference's."""
+    for index, (tokens, _) in reply.items():
+        reference_tokens, _ = reference[index]
+        if tokens != reference_tokens[: len(tokens)]:
+            return False
+    return True
 
-    def progress() -> float:
-        """Counts the requests that have ended, and the open ones by their share of tokens."""
-        return tally.total() + sum(count_tokens(reply) / count_tokens(whole) for reply, whole in open_replies.values())
 
-    async def outcome_of(asked: Asked, door: str, reply: Reply, reference: Reply) -> str:
-        leaves = rng.random() < part.leaving
+class ApiClient:
+    """Sends requests to one server through any of its APIs, and reads its metrics."""
+
+    def __init__(self, server: BenchmarkServer, http: aiohttp.ClientSession) -> None:
+        self._grpc = server.client
+        self._url = server.url
+        self._http = http
+
+    async def metric(self, name: str) -> float:
+        """Returns the sum of a metric over its labels."""
+        async with self._http.get(f"{self._url}/metrics") as response:
+            metrics = await response.text()
+        values = re.findall(rf"^{name}\b.* (\S+)$", metrics, re.MULTILINE)
+        return sum(float(value) for value in values)
+
+    async def generate(self, request: Request, api: str, reply: Reply) -> None:
+        """Fills `reply` as its chunks arrive, so that a caller who disconnects can check what it had."""
+        schema = request.get("guided_json")
+        if schema:  # A schema that is new to the server needs the grammar compiler.
+            request = request | {"guided_json": schema | {"title": uuid.uuid4().hex}}
+        if api == "grpc":
+            await self._over_grpc(request, reply)
+        else:
+            await self._over_http(request, reply, stream=api == "sse")
+
+    async def _over_grpc(self, request: Request, reply: Reply) -> None:
+        async with aclosing(self._grpc.stream(**request)) as chunks:
+            async for chunk in chunks:
+                append_chunk(reply, chunk.index, chunk.token_ids, chunk.text)
+
+    async def _over_http(self, request: Request, reply: Reply, *, stream: bool) -> None:
+        body = request | {"stream": stream, "return_token_ids": True}
+        async with self._http.post(f"{self._url}/v1/completions", json=body, read_bufsize=2**20) as response:
+            async for line in response.content:
+                data = line.removeprefix(b"data: ")
+                if not data.startswith(b"{"):
+                    continue
+                event = json.loads(data)
+                if "error" in event:
+                    raise JaxserveError(event["error"]["message"])
+                for choice in event["choices"]:
+                    append_chunk(reply, choice["index"], choice["token_ids"], choice["text"])
+
+
+class Soak:
+    """Runs one round against one server."""
+
+    def __init__(
+        self, server: BenchmarkServer, client: ApiClient, faults: Faults, plan: Round, rng: random.Random
+    ) -> None:
+        self._server = server
+        self._client = client
+        self._faults = faults
+        self._plan = plan
+        self._rng = rng
+        self._references: list[Reply] = [{} for _ in plan.requests]
+        self._num_unsent = plan.num_requests
+        self._open_replies: dict[int, tuple[Reply, Reply]] = {}  # By client, each with its reference.
+        self._results = Counter[str]()
+        self._memory_samples: list[float] = []
+
+    async def run(self) -> bool:
+        """Prints the round's results, and returns whether it passed."""
+        await self._get_references()
+        began = time.perf_counter()
+        clients = [self._run_client(client_id) for client_id in range(self._plan.num_clients)]
+        await asyncio.gather(self._inject_faults(), *clients)
+        seconds = time.perf_counter() - began
+        await self._disconnect_from_last_engine()
+        return await self._check(seconds)
+
+    async def _get_references(self) -> None:
+        requests = self._plan.requests
+        for start in range(0, len(requests), REFERENCE_BATCH):
+            batch = slice(start, start + REFERENCE_BATCH)
+            pairs = zip(requests[batch], self._references[batch], strict=True)
+            await asyncio.gather(*(self._client.generate(request, "grpc", reference) for request, reference in pairs))
+
+    async def _run_client(self, client_id: int) -> None:
+        while self._num_unsent:
+            self._num_unsent -= 1
+            api = APIS[self._num_unsent % len(APIS)]
+            index = self._rng.randrange(len(self._plan.requests))
+            await self._faults.port_is_free.wait()
+            reply: Reply = {}
+            reference = self._references[index]
+            self._open_replies[client_id] = (reply, reference)
+            result = await self._send(self._plan.requests[index], api, reply, reference)
+            del self._open_replies[client_id]
+            self._results[result] += 1
+            if self._results.total() % 10 == 0 and self._faults.port_is_free.is_set():
+                self._memory_samples.append(await self._client.metric("process_resident_memory_bytes"))
+
+    async def _send(self, request: Request, api: str, reply: Reply, reference: Reply) -> str:
+        """Sends a request, and returns its result: "right", "wrong", "lost" or "disconnected"."""
+        may_disconnect = self._rng.random() < self._plan.disconnect_share
+        timeout = self._rng.expovariate(3) if may_disconnect else 600
         try:
-            await asyncio.wait_for(doors.ask(asked, door, reply), rng.expovariate(3) if leaves else 600)
+            await asyncio.wait_for(self._client.generate(request, api, reply), timeout)
         except TimeoutError:
-            if not leaves:
+            if not may_disconnect:
                 return "lost"
-            begun = all(tokens == reference[index][0][: len(tokens)] for index, (tokens, _) in reply.items())
-            return "left" if begun else "wrong"
+            return "disconnected" if is_prefix(reply, reference) else "wrong"
         except (JaxserveError, aiohttp.ClientError) as error:
             print(f"lost: {error}", file=sys.stderr)
             return "lost"
         return "right" if reply == reference else "wrong"
 
-    async def client(number: int) -> None:
-        nonlocal unsent
-        while unsent:
-            unsent -= 1
-            door = ("whole", "grpc", "events")[unsent % 3]
-            kind = rng.randrange(len(kinds))
-            await faults.port_is_free.wait()
-            open_replies[number] = Reply(), references[kind]
-            outcome = await outcome_of(kinds[kind], door, *open_replies[number])
-            del open_replies[number]
-            tally[outcome] += 1
-            if tally.total() % 10 == 0 and faults.port_is_free.is_set():
-                memory.append(await doors.metric("process_resident_memory_bytes"))
-
-    async def killer() -> None:
-        for number in range(part.kills):
-            mark = 0.9 * part.requests * (number + rng.random()) / part.kills
-            await asyncio.sleep(rng.uniform(0, 0.2))
-            while progress() < mark:
+    async def _inject_faults(self) -> None:
+        """Spreads the faults over the first nine tenths of the requests."""
+        plan = self._plan
+        for index in range(plan.num_kills):
+            due_at = 0.9 * plan.num_requests * (index + self._rng.random()) / plan.num_kills
+            await asyncio.sleep(self._rng.uniform(0, 0.2))
+            while self._progress() < due_at:
                 await asyncio.sleep(0.01)
-            await faults.inject()
+            await self._faults.inject()
 
-    start = time.perf_counter()
-    await asyncio.gather(killer(), *map(client, range(part.clients)))
-    seconds = time.perf_counter() - start
-    # A new engine has no pages to leak, so the last one gets its share of clients that leave.
-    with suppress(TimeoutError):
-        await asyncio.wait_for(asyncio.gather(*(doors.ask(kind, "events", {}) for kind in kinds[: part.clients])), 0.2)
-    await asyncio.sleep(2)
-    held = [await doors.metric(f"vllm:{name}") for name in ("kv_cache_usage_perc", "num_requests_running")]
-    deaths = await doors.metric("jaxserve:engine_deaths_total")
-    print(f"{part.requests} {part.name} requests in {seconds:.0f} s, with {deaths:.0f} engines killed")
-    print(
-        f"right {tally['right']}, left by their clients {tally['left']}, lost {tally['lost']}, wrong {tally['wrong']}"
-    )
-    print(f"preempted {await doors.metric('vllm:num_preemptions_total'):.0f}, KV in use at the end {held[0]:.0%}")
-    if deaths != part.kills:
-        print(server.log[-20_000:], file=sys.stderr)
-    return memory_is_steady(memory) and not (tally["lost"] or tally["wrong"] or any(held)) and deaths == part.kills
+    def _progress(self) -> float:
+        """Counts the requests that have ended, and the open ones by their share of tokens."""
+        shares = [count_tokens(reply) / count_tokens(reference) for reply, reference in self._open_replies.values()]
+        return self._results.total() + sum(shares)
+
+    async def _disconnect_from_last_engine(self) -> None:
+        """Gives the last engine its share of clients that disconnect, since a new engine has no pages to leak."""
+        requests = self._plan.requests[: self._plan.num_clients]
+        streams = [self._client.generate(request, "sse", {}) for request in requests]
+        with suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*streams), 0.2)
+        await asyncio.sleep(2)
+
+    async def _check(self, seconds: float) -> bool:
+        plan = self._plan
+        results = self._results
+        kv_usage = await self._client.metric("vllm:kv_cache_usage_perc")
+        num_running = await self._client.metric("vllm:num_requests_running")
+        num_crashes = await self._client.metric("jaxserve:engine_deaths_total")
+        num_preemptions = await self._client.metric("vllm:num_preemptions_total")
+        print(f"{plan.num_requests} {plan.name} requests in {seconds:.0f} s, with {num_crashes:.0f} engines killed")
+        print(
+            f"right {results['right']}, left by their clients {results['disconnected']}, "
+            f"lost {results['lost']}, wrong {results['wrong']}"
+        )
+        print(f"preempted {num_preemptions:.0f}, KV in use at the end {kv_usage:.0%}")
+        crashed_as_planned = num_crashes == plan.num_kills
+        if not crashed_as_planned:
+            print(self._server.log[-20_000:], file=sys.stderr)
+        is_steady = memory_is_steady(self._memory_samples)
+        all_right = not results["lost"] and not results["wrong"]
+        is_idle = not kv_usage and not num_running
+        return is_steady and all_right and is_idle and crashed_as_planned
 
 
-def memory_is_steady(memory: list[float]) -> bool:
-    quarter = len(memory) // 4
+def memory_is_steady(samples: list[float]) -> bool:
+    quarter = len(samples) // 4
     if not quarter:  # The round had too few requests to tell.
         return True
-    early = statistics.median(memory[quarter : 2 * quarter])
-    late = statistics.median(memory[-quarter:])
+    early = statistics.median(samples[quarter : 2 * quarter])
+    late = statistics.median(samples[-quarter:])
     print(f"the front end's memory: {early / 2**20:.1f} MiB in the second quarter, {late / 2**20:.1f} in the last")
-    return late < MOST_GROWTH * early
+    return late < MAX_MEMORY_GROWTH * early
 
 
-async def run_round(part: Round, model: Path, flags: list[str], rng: random.Random) -> bool:
-    """The server gets a copy of the checkpoint, which the faults replace and remove."""
+async def run_round(plan: Round, model: Path, flags: list[str], rng: random.Random) -> bool:
+    """Runs a round on a new server. That gets a copy of the checkpoint, which the faults replace and remove."""
     with tempfile.TemporaryDirectory() as scratch:
         checkpoint = shutil.copytree(model, Path(scratch, "model"))
-        if part.context:
+        if plan.context:
             config = json.loads((checkpoint / "config.json").read_text())
-            (checkpoint / "config.json").write_text(json.dumps(config | {"max_position_embeddings": part.context}))
-        arguments = [str(checkpoint), *FLAGS, f"--num-gpu-blocks-override={part.pages}", *flags]
+            (checkpoint / "config.json").write_text(json.dumps(config | {"max_position_embeddings": plan.context}))
+        arguments = [str(checkpoint), *FLAGS, f"--num-gpu-blocks-override={plan.num_pages}", *flags]
         async with (
             launched(arguments, open_files=OPEN_FILES) as server,
             aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as http,
         ):
-            return await soak(server, Doors(server, http), Faults(server, checkpoint), part, rng)
+            soak = Soak(server, ApiClient(server, http), Faults(server, checkpoint), plan, rng)
+            return await soak.run()
 
 
 async def main() -> int:
@@ -218,13 +296,28 @@ async def main() -> int:
     args, flags = parser.parse_known_args()
     rng = random.Random(args.seed)
     model = open_model(Config(model=args.model))
-    short = make_requests(rng, min(args.requests // 4, 300), model.model_config.vocab)
-    long = make_long_requests(model)
-    rounds = [
-        Round("short", short, args.requests, args.kills, args.clients, leaving=0.1, pages=40),
-        Round("long", long, args.long_requests, args.long_kills, 2, leaving=0, pages=480, context=LONG_CONTEXT),
-    ]
-    passed = [await run_round(part, model.folder, flags, rng) for part in rounds if part.requests]
+    num_distinct = min(args.requests // 4, 300)
+    short_round = Round(
+        name="short",
+        requests=make_short_requests(rng, num_distinct, model.model_config.spec.vocab_size),
+        num_requests=args.requests,
+        num_kills=args.kills,
+        num_clients=args.clients,
+        disconnect_share=0.1,
+        num_pages=40,
+    )
+    long_round = Round(
+        name="long",
+        requests=make_long_requests(model),
+        num_requests=args.long_requests,
+        num_kills=args.long_kills,
+        num_clients=2,
+        disconnect_share=0,
+        num_pages=480,
+        context=LONG_CONTEXT,
+    )
+    plans = [plan for plan in (short_round, long_round) if plan.num_requests]
+    passed = [await run_round(plan, model.folder, flags, rng) for plan in plans]
     return 0 if all(passed) else 1
 
 

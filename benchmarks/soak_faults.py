@@ -1,4 +1,4 @@
-"""The faults that the soak puts into a server. Each of them ends with the loss of the engine."""
+"""Injects the soak test's faults into a server. Each of them ends with the loss of the engine."""
 
 import asyncio
 import contextlib
@@ -21,58 +21,60 @@ class Faults:
     def __init__(self, server: BenchmarkServer, checkpoint: Path) -> None:
         self._server = server
         self._checkpoint = checkpoint
-        self.deaths = 0
+        self._num_injected = 0
         self.port_is_free = asyncio.Event()  # While it is not, a new request might never be accepted.
         self.port_is_free.set()
 
     async def inject(self) -> None:
-        """Puts in the next fault in turn, and returns when a new engine serves."""
+        """Injects the next fault of the cycle, and returns when a new engine serves."""
         faults: list[Callable[[int], Awaitable[None]]] = [
             self._replace_weights,
             self._stop_other_children,
             self._use_up_descriptors,
-            self._crash,
+            self._segfault,
             self._remove_checkpoint,
             self._kill_other_children,
             self._stop_engine,
         ]
-        fault = faults[self.deaths % len(faults)]
-        self.deaths += 1
-        await fault(await self._server.engine_pid(self.deaths))
-        await self._next_engine()
+        fault = faults[self._num_injected % len(faults)]
+        self._num_injected += 1
+        engine_pid = await self._server.engine_pid(self._num_injected)
+        await fault(engine_pid)
+        await self._wait_for_next_engine()
 
-    async def _replace_weights(self, engine: int) -> None:
-        """The new files have the same tensors, full of zeros."""
+    async def _replace_weights(self, engine_pid: int) -> None:
+        """Replaces each safetensors file with one that has the same tensors, full of zeros."""
         for path in list(self._checkpoint.glob("*.safetensors")):
             new = path.with_suffix(".new")
             with path.open("rb") as old:
-                length = old.read(8)
-                new.write_bytes(length + old.read(int.from_bytes(length, "little")))
+                header_length = old.read(8)
+                header = old.read(int.from_bytes(header_length, "little"))
+            new.write_bytes(header_length + header)
             os.truncate(new, path.stat().st_size)
             new.replace(path)
-        os.kill(engine, signal.SIGKILL)
+        os.kill(engine_pid, signal.SIGKILL)
 
-    async def _remove_checkpoint(self, engine: int) -> None:
+    async def _remove_checkpoint(self, engine_pid: int) -> None:
         shutil.rmtree(self._checkpoint, ignore_errors=True)
-        os.kill(engine, signal.SIGKILL)
+        os.kill(engine_pid, signal.SIGKILL)
 
-    async def _crash(self, engine: int) -> None:
-        os.kill(engine, signal.SIGSEGV)
+    async def _segfault(self, engine_pid: int) -> None:
+        os.kill(engine_pid, signal.SIGSEGV)
 
-    async def _stop_engine(self, engine: int) -> None:
-        os.kill(engine, signal.SIGSTOP)
+    async def _stop_engine(self, engine_pid: int) -> None:
+        os.kill(engine_pid, signal.SIGSTOP)
 
-    async def _stop_other_children(self, engine: int) -> None:
-        await self._signal_other_children(engine, signal.SIGSTOP)
-        os.kill(engine, signal.SIGKILL)
+    async def _stop_other_children(self, engine_pid: int) -> None:
+        await self._signal_other_children(engine_pid, signal.SIGSTOP)
+        os.kill(engine_pid, signal.SIGKILL)
 
-    async def _kill_other_children(self, engine: int) -> None:
-        await self._signal_other_children(engine, signal.SIGKILL)
-        os.kill(engine, signal.SIGKILL)
+    async def _kill_other_children(self, engine_pid: int) -> None:
+        await self._signal_other_children(engine_pid, signal.SIGKILL)
+        os.kill(engine_pid, signal.SIGKILL)
 
-    async def _use_up_descriptors(self, engine: int) -> None:
-        """Idle connections to both ports outnumber the server's descriptors, and it has no spare to fall back on."""
-        os.kill(engine, signal.SIGSTOP)  # So the open streams are still open when it dies.
+    async def _use_up_descriptors(self, engine_pid: int) -> None:
+        """Opens more idle connections than the server has descriptors, and kills the standby with the engine."""
+        os.kill(engine_pid, signal.SIGSTOP)  # This keeps the streams open until it is killed.
         self.port_is_free.clear()
         await asyncio.sleep(0.5)
         with contextlib.ExitStack() as idle:
@@ -82,19 +84,20 @@ class Faults:
                     connection.setblocking(False)
                     connection.connect_ex(("127.0.0.1", urlsplit(url).port))
                     await asyncio.sleep(0.001)
-            await self._kill_other_children(engine)
+            await self._kill_other_children(engine_pid)
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._next_engine(), _LONGEST_FLOOD_SECONDS)
+                await asyncio.wait_for(self._wait_for_next_engine(), _LONGEST_FLOOD_SECONDS)
         await asyncio.sleep(2)  # The server has to notice that they are closed.
         self.port_is_free.set()
 
-    async def _signal_other_children(self, engine: int, number: int) -> None:
-        """Those are the spare engine and the grammar checkers."""
+    async def _signal_other_children(self, engine_pid: int, signal_number: int) -> None:
+        """Sends a signal to the standby engine and the grammar compilers."""
         listed = subprocess.run(["pgrep", "-P", str(self._server.pid)], capture_output=True, text=True, timeout=60)
-        for pid in set(map(int, listed.stdout.split())) - {engine}:
+        children = {int(pid) for pid in listed.stdout.split()}
+        for pid in children - {engine_pid}:
             with contextlib.suppress(ProcessLookupError):
-                os.kill(pid, number)
-        await asyncio.sleep(0.3)  # A spare that is taken while it dies would count as one more death.
+                os.kill(pid, signal_number)
+        await asyncio.sleep(0.3)  # A standby that is taken while it exits would count as one more crash.
 
-    async def _next_engine(self) -> None:
-        await self._server.engine_pid(self.deaths + 1)
+    async def _wait_for_next_engine(self) -> None:
+        await self._server.engine_pid(self._num_injected + 1)

@@ -1,4 +1,4 @@
-"""What `-q int8` and adapters cost: perplexity, memory and speed beside the plain model, with the servers taking turns.
+"""Measures what `-q int8` and LoRA cost in perplexity, memory and speed, on three servers that alternate.
 
 Arguments that this script does not know go to the servers.
 """
@@ -16,45 +16,62 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 import numpy as np
-from launch import MODEL, launched, spread
+from launch import MODEL, launched, print_header, print_row, spread
 from safetensors.numpy import save_file
 
 from jaxserve import AsyncClient
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.configs import read_model_config
 
-WINDOW, WINDOWS, RANK, OUTPUT = 512, 16, 16, 64
+FLAGS = ["--dtype=bfloat16", "--max-model-len=1024", "--max-num-seqs=16", "--max-num-batched-tokens=64"]
+WINDOW_TOKENS = 512
+NUM_WINDOWS = 16
+LORA_RANK = 16
+ADAPTER_NAMES = ("a", "b", "c", "d")
+OUTPUT_TOKENS = 64
+STREAM_COUNTS = (1, 16)
 
 
 def write_adapter(folder: Path, model: str, seed: int) -> None:
-    """Random factors for all seven matrices of every layer."""
-    rng, tensors = np.random.default_rng(seed), {}
-    for name, (out, inputs) in (
-        read_model_config(hub.locate(model, None, None, hub.CONFIG_FILES).folder).linear_shapes().items()
-    ):
-        for letter, shape in (("A", (RANK, inputs)), ("B", (out, RANK))) if name != "lm_head" else ():
-            tensors[f"base_model.model.{name}.lora_{letter}.weight"] = rng.normal(0, 0.01, shape).astype(np.float32)
+    """Writes a LoRA adapter with random weights for all seven projections of every layer."""
+    rng = np.random.default_rng(seed)
+    checkpoint = hub.locate(model, None, None, hub.CONFIG_FILES).folder
+    tensors = {}
+    for module, (out_features, in_features) in read_model_config(checkpoint).linear_shapes().items():
+        if module == "lm_head":
+            continue
+        shapes = {"lora_A": (LORA_RANK, in_features), "lora_B": (out_features, LORA_RANK)}
+        for factor, shape in shapes.items():
+            tensors[f"base_model.model.{module}.{factor}.weight"] = rng.normal(0, 0.01, shape).astype(np.float32)
     folder.mkdir()
     save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(json.dumps({"r": RANK}))
+    (folder / "adapter_config.json").write_text(json.dumps({"r": LORA_RANK}))
 
 
 async def perplexity(client: AsyncClient) -> float:
-    """Of the Python language reference that comes with the interpreter, in windows spread over all of it."""
-    ids, logprobs = await client.tokenize("\n".join(topics[name] for name in sorted(topics))), []
-    for start in np.linspace(0, len(ids) - WINDOW, WINDOWS, dtype=int):
-        reply = await client.generate(ids[start : start + WINDOW], max_tokens=1, prompt_logprobs=0)
-        logprobs += [each.logprob for each in reply.prompt_logprobs[1:]]
+    """Returns the perplexity of the interpreter's own Python language reference, in windows spread over all of it."""
+    text = "\n".join(topics[name] for name in sorted(topics))
+    token_ids = await client.tokenize(text)
+    logprobs = []
+    for start in np.linspace(0, len(token_ids) - WINDOW_TOKENS, NUM_WINDOWS, dtype=int):
+        window = token_ids[start : start + WINDOW_TOKENS]
+        reply = await client.generate(window, max_tokens=1, prompt_logprobs=0)
+        logprobs += [token.logprob for token in reply.prompt_logprobs[1:]]
     return math.exp(-statistics.fmean(logprobs))
 
 
-async def rate(client: AsyncClient, streams: int, names: list[str | None], rng: random.Random) -> float:
-    began, asked = time.perf_counter(), {"max_tokens": OUTPUT, "temperature": 0, "ignore_eos": True}
-    prompts = [rng.choices(range(1000), k=16) for _ in range(streams)]
-    await asyncio.gather(
-        *(client.generate(each, model=names[at % len(names)], **asked) for at, each in enumerate(prompts))
-    )
-    return streams * OUTPUT / (time.perf_counter() - began)
+async def measure_throughput(client: AsyncClient, streams: int, rng: random.Random) -> float:
+    """Returns output tokens a second. The streams are spread evenly over the server's adapters, if it has any."""
+    info = await client.model_info()
+    models = list(info.adapters) or [None]
+    began = time.perf_counter()
+    requests = []
+    for index in range(streams):
+        prompt = rng.choices(range(1000), k=16)
+        model = models[index % len(models)]
+        requests.append(client.generate(prompt, model=model, max_tokens=OUTPUT_TOKENS, temperature=0, ignore_eos=True))
+    await asyncio.gather(*requests)
+    return streams * OUTPUT_TOKENS / (time.perf_counter() - began)
 
 
 async def main() -> None:
@@ -62,35 +79,35 @@ async def main() -> None:
     parser.add_argument("--model", default=MODEL)
     parser.add_argument("--rounds", type=int, default=5)
     args, flags = parser.parse_known_args()
-    common = [
-        args.model,
-        "--dtype=bfloat16",
-        "--max-model-len=1024",
-        "--max-num-seqs=16",
-        "--max-num-batched-tokens=64",
-    ]
+    rng = random.Random(0)
     async with contextlib.AsyncExitStack() as stack:
-        folder, rng = Path(stack.enter_context(tempfile.TemporaryDirectory())), random.Random(0)
-        for seed, name in enumerate("abcd"):
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        lora_flags = ["--enable-lora", "--lora-modules"]
+        for seed, name in enumerate(ADAPTER_NAMES):
             write_adapter(folder / name, args.model, seed)
-        adapted = ["--enable-lora", "--lora-modules", *(f"{name}={folder / name}" for name in "abcd")]
-        servers = {
-            label: await stack.enter_async_context(launched([*common, *flags, *own]))
-            for label, own in (("16 bits", []), ("-q int8", ["-q=int8"]), ("four adapters", adapted))
+            lora_flags.append(f"{name}={folder / name}")
+        variants = {"16 bits": [], "-q int8": ["-q=int8"], "four adapters": lora_flags}
+        servers = {}
+        for label, variant_flags in variants.items():
+            servers[label] = await stack.enter_async_context(launched([args.model, *FLAGS, *flags, *variant_flags]))
+
+        rates: dict[tuple[str, int], list[float]] = {
+            (label, streams): [] for streams in STREAM_COUNTS for label in servers
         }
-        rates: dict[tuple[str, int], list[float]] = {(label, streams): [] for streams in (1, 16) for label in servers}
-        for _ in range(args.rounds + 1):
-            for (label, streams), measured in rates.items():
-                client = servers[label].client
-                measured.append(await rate(client, streams, [*(await client.model_info()).adapters] or [None], rng))
-        print("| server | perplexity | weights | 1 stream, tokens/s | 16 streams, tokens/s |\n" + "| --- " * 5 + "|")
+        for round_index in range(1 + args.rounds):
+            for label, streams in rates:
+                rate = await measure_throughput(servers[label].client, streams, rng)
+                if round_index > 0:  # The first round is a warm-up.
+                    rates[label, streams].append(rate)
+
+        print_header("server", "perplexity", "weights", "1 stream, tokens/s", "16 streams, tokens/s")
         for label, server in servers.items():
-            quality = "" if "adapters" in label else f"{await perplexity(server.client):.3f}"
-            speeds = " | ".join(spread(rates[label, streams][1:], 1) for streams in (1, 16))
-            print(
-                f"| {label} | {quality} | {await server.wait_for_log(r'holds (.*) of weights')} | {speeds} |",
-                flush=True,
-            )
+            quality = ""
+            if "--enable-lora" not in variants[label]:
+                quality = f"{await perplexity(server.client):.3f}"
+            weights = await server.wait_for_log(r"holds (.*) of weights")
+            speeds = [spread(rates[label, streams], 1) for streams in STREAM_COUNTS]
+            print_row(label, quality, weights, *speeds)
 
 
 if __name__ == "__main__":
