@@ -49,7 +49,7 @@ def test_one_number_that_differs_makes_it_a_head_that_hosts_compare_and_plan_cou
 def test_a_head_of_its_own_gives_the_reference_in_the_last_of_two_stages(tmp_path):
     folder, case = variant(OWN_HEAD, tmp_path)
     engine = engines.start(folder, pipeline_parallel_size=2, max_num_batched_tokens=16)
-    assert engines.run(engine, [engines.order(case)])[0] == [case["token_ids"]]
+    assert engines.run(engine, [engines.make_request(case)])[0] == [case["token_ids"]]
 
 
 @pytest.mark.slow

@@ -11,16 +11,16 @@ slow, release = pytest.mark.slow, pytest.mark.release
 
 
 def check_every_way(engine, cases, page_size, preempts):
-    """All at once with an empty cache, then from the prefix cache, then each alone, then resumed in mid-reply."""
+    """Runs the cases all at once with an empty cache, then from the prefix cache, then alone, then resumed halfway."""
     wanted = [case["token_ids"] for case in cases]
-    assert engines.run(engine, [engines.order(case) for case in cases])[0] == wanted
-    assert engines.run(engine, [engines.order(case) for case in cases * 2])[0] == wanted * 2
+    assert engines.run(engine, [engines.make_request(case) for case in cases])[0] == wanted
+    assert engines.run(engine, [engines.make_request(case) for case in cases * 2])[0] == wanted * 2
     assert (engine.scheduler.stats.preemptions > 0) == preempts
     for case in cases:
-        outputs, cached = engines.run(engine, [engines.order(case)])
+        outputs, cached = engines.run(engine, [engines.make_request(case)])
         assert outputs == [case["token_ids"]]
         assert preempts or cached == [(len(case["prompt_token_ids"]) - 1) // page_size * page_size]
-    resumed = [engines.order(case, done=len(case["token_ids"]) // 2) for case in cases]
+    resumed = [engines.make_request(case, num_generated=len(case["token_ids"]) // 2) for case in cases]
     assert engines.run(engine, resumed)[0] == wanted
 
 
@@ -84,11 +84,12 @@ def test_pipeline_stages_give_the_reference_tokens(name, devices, stages, small_
 @slow
 def test_smollm2_gives_the_reference_tokens_all_at_once_and_then_alone_from_the_cache():
     settings = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 400}
-    engine, cases = engines.start(smollm2_folder(), **settings), SMOLLM2["cases"]
-    assert engines.run(engine, [*map(engines.order, cases)])[0] == [case["token_ids"] for case in cases]
+    engine = engines.start(smollm2_folder(), **settings)
+    cases = SMOLLM2["cases"]
+    assert engines.run(engine, [*map(engines.make_request, cases)])[0] == [case["token_ids"] for case in cases]
     for case in cases[::5] + cases[-1:]:
         cached = (len(case["prompt_token_ids"]) - 1) // 16 * 16
-        assert engines.run(engine, [engines.order(case)]) == ([case["token_ids"]], [cached])
+        assert engines.run(engine, [engines.make_request(case)]) == ([case["token_ids"]], [cached])
 
 
 @release
@@ -96,7 +97,7 @@ def test_smollm2_gives_the_reference_tokens_on_three_devices_in_small_chunks_wit
     settings = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 24}
     engine = engines.start(smollm2_folder(), tensor_parallel_size=3, **settings)
     short = SMOLLM2["cases"][:-1]  # A pool that holds the long chat would hold all the others at once.
-    assert engines.run(engine, [*map(engines.order, short)])[0] == [case["token_ids"] for case in short]
+    assert engines.run(engine, [*map(engines.make_request, short)])[0] == [case["token_ids"] for case in short]
     assert engine.scheduler.stats.preemptions
 
 
@@ -120,13 +121,13 @@ def cramped():
 def test_a_seeded_request_gets_the_same_tokens_alone_in_a_full_batch_preempted_and_resumed(cramped):
     case = expected("llama3-tiny")["cases"][0]
     samplings = [SamplingOptions(1.0 + seed / 4, top_k=seed * 9, top_p=1 - seed / 30, seed=seed) for seed in range(8)]
-    alone = [engines.run(cramped, [engines.order(case, sampling)])[0][0] for sampling in samplings]
+    alone = [engines.run(cramped, [engines.make_request(case, sampling)])[0][0] for sampling in samplings]
     assert len({tuple(tokens) for tokens in [*alone, case["token_ids"]]}) == 9
     before = cramped.scheduler.stats.preemptions
-    together, cached = engines.run(cramped, [engines.order(case, sampling) for sampling in samplings])
+    together, cached = engines.run(cramped, [engines.make_request(case, sampling) for sampling in samplings])
     assert together == alone
     assert cramped.scheduler.stats.preemptions > before and not any(cached)
-    resumed = engines.order(case | {"token_ids": alone[3]}, samplings[3], done=10)
+    resumed = engines.make_request(case | {"token_ids": alone[3]}, samplings[3], num_generated=10)
     assert engines.run(cramped, [resumed])[0] == [alone[3]]
 
 
@@ -141,7 +142,8 @@ def test_serving_compiles_nothing(cramped):
     try:
         for count in (1, 2, 3, 9):
             cases = (expected("llama3-tiny")["cases"] * 3)[:count]
-            engines.run(cramped, [engines.order(case, SamplingOptions(count % 2, count, 0.9, 0.01)) for case in cases])
+            sampling = SamplingOptions(count % 2, count, 0.9, 0.01)
+            engines.run(cramped, [engines.make_request(case, sampling) for case in cases])
         assert compiles == []
         jax.jit(lambda x: x + 1)(0)
         assert compiles, "the listener does not hear compiles"

@@ -61,7 +61,7 @@ def test_every_program_runs_twice_on_real_rows_before_ready_and_leaves_no_trace(
         assert sampled.count(SamplingOptions()) >= 2
 
     cases = expected("qwen2-tiny")["cases"]
-    outputs, cached = engines.run(engine, [*map(engines.order, cases)])
+    outputs, cached = engines.run(engine, [*map(engines.make_request, cases)])
     assert outputs == [case["token_ids"] for case in cases] and not any(cached)
 
 

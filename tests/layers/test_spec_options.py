@@ -7,7 +7,7 @@ import pytest
 from msgspec.structs import replace
 from scipy.special import expit, log_softmax, softmax
 
-from jaxserve.checkpoint.loader import Loader
+from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.open import open_tensors
 from jaxserve.config.settings import Config
 from jaxserve.layers.linear import Linear
@@ -64,7 +64,8 @@ def test_a_linear_layer_that_is_not_split_is_whole_on_every_device():
     weights = linear_weights("router", spec, [[ShardPart(module, Span(0, 32, 32))]] * 3, WeightFormat())
     mesh = make_mesh(jax.devices()[:3])
     tensors, model = engines.opened(FOLDER, Config())
-    arrays = {name: Loader(model, tensors, "float32").place(weight, mesh) for name, weight in weights.items()}
+    loader = WeightLoader(model, tensors, "float32")
+    arrays = {name: loader.place(weight, mesh) for name, weight in weights.items()}
     assert [shard.data.shape for shard in arrays["router.weight"].addressable_shards] == [(32, 128)] * 3
 
     linear = Linear(Parameters(weights, arrays).under("router"), Runtime(mesh, Kernels(matmul.on_cpu, {})))

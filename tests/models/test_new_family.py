@@ -99,7 +99,7 @@ def test_layers_with_smaller_pages_share_an_array(registered, tmp_path, devices,
         [runner] = engine.pipeline.runners
         assert len(runner._buffers.kv_cache) == 1
     cases = expected("mistral-tiny")["cases"] * 2
-    assert engines.run(engine, [*map(engines.order, cases)])[0] == [case["token_ids"] for case in cases]
+    assert engines.run(engine, [*map(engines.make_request, cases)])[0] == [case["token_ids"] for case in cases]
 
 
 def test_quantisation_at_load_finds_its_matrices(registered, tmp_path):

@@ -1,4 +1,4 @@
-"""The real engine inside the tests' own process."""
+"""Runs the real engine inside the tests' own process."""
 
 import itertools
 
@@ -22,49 +22,57 @@ from jaxserve_sharding.mesh import make_mesh
 
 GREEDY = SamplingOptions()
 XLA_MATMULS = QuantisedMatmuls()
-_ids = itertools.count()
+_request_ids = itertools.count()
 
 
 def opened(folder, config):
-    """The tensors, and the architecture as they show it to be."""
+    """Returns a checkpoint's tensors, and its model config as checked against them."""
     model = read_model_config(folder, config)
     return open_checked_tensors(folder, model)
 
 
 def start(folder, **settings):
+    """Starts an engine on CPU devices, in float32 unless `settings` say otherwise."""
     config = Config(**{"model": str(folder), "device": "cpu", "dtype": "float32", "max_num_seqs": 8} | settings)
-    return start_engine(Start(config, opened(folder, config)[1], str(folder), {}), lambda message: None)[0]
+    _, model = opened(folder, config)
+    engine, _ = start_engine(Start(config, model, str(folder), {}), lambda message: None)
+    return engine
 
 
-def order(case, sampling=GREEDY, done=0, adapter=""):
-    """Asks for as many tokens as the reference has, with the first `done` of them already made."""
+def make_request(case, sampling=GREEDY, num_generated=0, lora_key=""):
+    """Asks for as many tokens as the reference case has. The first `num_generated` of them come with the request."""
+    prompt = case["prompt_token_ids"]
     tokens = case["token_ids"]
     return EngineRequest(
-        next(_ids), case["prompt_token_ids"], tokens[:done], len(tokens), frozenset(), sampling, lora_key=adapter
+        next(_request_ids), prompt, tokens[:num_generated], len(tokens), frozenset(), sampling, lora_key=lora_key
     )
 
 
-def run(engine, orders):
-    """Each order's output, and how many of its prompt's tokens came from the cache."""
-    outputs, cached = {order.id: list(order.output) for order in orders}, {order.id: 0 for order in orders}
-    for each in orders:
-        engine.scheduler.add(each)
+def run(engine, requests):
+    """Returns each request's output tokens, and how many tokens of each prompt came from the prefix cache."""
+    tokens = {request.id: list(request.output) for request in requests}
+    num_cached = {request.id: 0 for request in requests}
+    for request in requests:
+        engine.scheduler.add(request)
     while not engine.idle:
-        report = engine.step()
-        cached |= report.started
-        for request_id, token in zip(report.ids, report.tokens, strict=True):
-            outputs[request_id].append(token)
+        output = engine.step()
+        num_cached |= output.started
+        for request_id, token in zip(output.ids, output.tokens, strict=True):
+            tokens[request_id].append(token)
     assert engine.scheduler.stats.used_pages == 0
-    return list(outputs.values()), list(cached.values())
+    return list(tokens.values()), list(num_cached.values())
 
 
 def programs(folder, dtype, *, devices=1, pages=32, quantised=XLA_MATMULS, native=False, **settings):
+    """Returns a model's programs for one pipeline stage, with XLA's kernels or the native ones."""
     assert not (native and library.unsupported_reason())
-    model = opened(folder, Config(**settings))[1]
+    _, model = opened(folder, Config(**settings))
     attention = {
-        each.local(devices): NativeAttention() if native else xla.FOR_CPU for each in model.spec.attention_layers()
+        layer.local(devices): NativeAttention() if native else xla.FOR_CPU for layer in model.spec.attention_layers()
     }
     kernels = Kernels(NativeMatmul() if native else matmul.on_cpu, attention, quantised)
+    runtime = Runtime(make_mesh(jax.devices()[:devices]), kernels)
     stage = model.single_stage(devices)
-    limits = Limits(64, 4, pages, 256, candidate_layouts(model.spec, [stage], 16)[0])
-    return Programs(model, stage, Runtime(make_mesh(jax.devices()[:devices]), kernels), limits, dtype, {})
+    cache_layout = candidate_layouts(model.spec, [stage], 16)[0]
+    limits = Limits(64, 4, pages, 256, cache_layout)
+    return Programs(model, stage, runtime, limits, dtype, {})

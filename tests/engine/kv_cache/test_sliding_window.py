@@ -44,7 +44,7 @@ def test_a_request_of_ten_windows_runs_in_a_pool_of_two_windows_and_a_chunk(back
     folder = CHECKPOINTS / "mistral-tiny"
     small = engines.start(folder, num_gpu_blocks_override=num_pages, enable_prefix_caching=False, **settings)
     cases = expected("mistral-tiny")["cases"]
-    assert run_with_poison(small, [*map(engines.order, cases)]) == [case["token_ids"] for case in cases]
+    assert run_with_poison(small, [*map(engines.make_request, cases)]) == [case["token_ids"] for case in cases]
 
     # The reference for the long one is the model alone, in one pass over a cache that keeps every page.
     prompt = cases[-1]["prompt_token_ids"] * 2
@@ -59,7 +59,7 @@ def test_full_and_windowed_layers_share_a_pool_that_could_not_hold_the_request_i
     settings = {"max_num_batched_tokens": 16, "block_size": 4, "enable_prefix_caching": False}
     engine = engines.start(folder, num_gpu_blocks_override=28, tensor_parallel_size=2, **settings)
     assert len(case["prompt_token_ids"]) > 28 * 4
-    assert run_with_poison(engine, [engines.order(case), engines.order(case)]) == [case["token_ids"]] * 2
+    assert run_with_poison(engine, [engines.make_request(case), engines.make_request(case)]) == [case["token_ids"]] * 2
     assert engine.scheduler.stats.used_pages == 0
 
 
@@ -68,7 +68,7 @@ def interpreted_output(folder, case):
     settings = {"attention_backend": "pallas-interpret", "dtype": "float16", "enable_prefix_caching": False}
     engine = engines.start(folder, max_num_batched_tokens=64, max_num_seqs=2, num_gpu_blocks_override=7, **settings)
     assert engine.scheduler._limits.cache.windows == (20,)
-    return run_with_poison(engine, [engines.order(case)])
+    return run_with_poison(engine, [engines.make_request(case)])
 
 
 @pytest.mark.slow

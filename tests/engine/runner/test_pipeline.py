@@ -24,22 +24,25 @@ def test_four_stages_give_the_reference_tokens_and_compile_nothing_while_they_se
 
     jax.monitoring.register_event_duration_secs_listener(listen)
     try:
-        outputs, _ = engines.run(engine, [engines.order(case) for case in CASES * 3])
+        outputs, _ = engines.run(engine, [engines.make_request(case) for case in CASES * 3])
     finally:
         jax.monitoring.unregister_event_duration_listener(listen)
     assert outputs == [case["token_ids"] for case in CASES * 3] and compiles == []
     assert len({device for runner in engine.pipeline.runners for device in runner.mesh.local_devices}) == 4
 
 
-def busy_share(engine, orders, monkeypatch):
+def busy_share(engine, requests, monkeypatch):
     """A stage takes one tick for a step, once the host has launched it, the stage is free, and the one before is done.
 
     The host takes no time, except when it waits for tokens.
     """
-    free, done, host, work = dict.fromkeys(engine.pipeline.runners, 0), {}, [0], []
+    free = dict.fromkeys(engine.pipeline.runners, 0)  # The tick at which each stage is free.
+    done = {}  # The tick at which each step leaves the last stage that has it.
+    host = [0]
+    work = []
 
     def forward(runner, step, *arguments, real=ModelRunner.forward):
-        work.append(step)  # Which also keeps its id from being used again.
+        work.append(step)  # This also keeps its id from being used again.
         free[runner] = done[id(step)] = max(host[0], free[runner], done.get(id(step), 0)) + 1
         return real(runner, step, *arguments)
 
@@ -54,7 +57,7 @@ def busy_share(engine, orders, monkeypatch):
 
     monkeypatch.setattr(ModelRunner, "forward", forward)
     monkeypatch.setattr(ModelRunner, "sample", sample)
-    engines.run(engine, orders)
+    engines.run(engine, requests)
     return len(work) / len(free) / host[0]
 
 
@@ -64,9 +67,10 @@ def busy_share(engine, orders, monkeypatch):
     ids=["eight-streams", "four-streams", "the-chunks-of-one-prompt", "one-stream-cannot"],
 )
 def test_the_stages_work_at_the_same_time(engine, monkeypatch, streams, prompt, reply, least, most):
-    orders = [
-        EngineRequest(-2 - key, [key + 3] * prompt, [], reply, frozenset(), SamplingOptions()) for key in range(streams)
+    requests = [
+        EngineRequest(-2 - index, [index + 3] * prompt, [], reply, frozenset(), SamplingOptions())
+        for index in range(streams)
     ]
-    share = busy_share(engine, orders, monkeypatch)
+    share = busy_share(engine, requests, monkeypatch)
     print(f"each stage is busy for {share:.1%} of the time")
     assert least <= share <= most

@@ -61,15 +61,16 @@ def test_the_filters_keep_the_same_tokens_as_a_sort(seed, top_k, top_p, min_p, t
     [{}, {"temperature": 0.5}, {"temperature": 3.0, "top_k": 5}, {"top_p": 0.8}, {"temperature": 2.0, "min_p": 0.3}],
     ids=str,
 )
-def test_draws_follow_the_distribution(asked, vary):
-    draws, logits = 20000, np.random.default_rng(1).normal(0, 1, 16).astype(np.float32)
-    keys = {"seed": 7, "choice": 0, "position": np.zeros(draws, np.int32), vary: np.arange(draws, dtype=np.int32)}
+def test_samples_follow_the_distribution(asked, vary):
+    rows = 20000
+    logits = np.random.default_rng(1).normal(0, 1, 16).astype(np.float32)
+    keys = {"seed": 7, "choice": 0, "position": np.zeros(rows, np.int32), vary: np.arange(rows, dtype=np.int32)}
     tokens = sample(
-        np.tile(logits, (draws, 1)), options(draws, keys["seed"], choice=keys["choice"], **asked), keys["position"]
+        np.tile(logits, (rows, 1)), options(rows, keys["seed"], choice=keys["choice"], **asked), keys["position"]
     )
     counts, p = np.bincount(tokens, minlength=16), probabilities(logits, **asked)
     assert not counts[p == 0].any()
-    assert stats.chisquare(counts[p > 0], draws * p[p > 0]).pvalue > 1e-3
+    assert stats.chisquare(counts[p > 0], rows * p[p > 0]).pvalue > 1e-3
 
 
 def test_each_row_of_a_batch_gets_its_own_options_and_greedy_takes_the_first_best():
@@ -79,7 +80,7 @@ def test_each_row_of_a_batch_gets_its_own_options_and_greedy_takes_the_first_bes
     assert [set(column) for column in tokens.T.tolist()] == [{1}, {0, 1, 2, 3}, {1, 2, 3}, {1, 2}]
 
 
-def test_a_draw_depends_on_neither_the_mesh_nor_the_padding():
+def test_a_sampled_token_depends_on_neither_the_mesh_nor_the_padding():
     logits = np.random.default_rng(2).normal(0, 1, (32, 100)).astype(np.float32)
     asked, positions = options(32, top_k=60, top_p=0.95, seed=np.arange(32) - 16), np.arange(32)
     padded = np.pad(logits, ((0, 0), (0, 20)), constant_values=-np.inf)
@@ -136,7 +137,7 @@ def test_penalties_bias_and_min_tokens_change_the_logits_as_vllm_does(prompt, ou
 
 
 @pytest.mark.parametrize("devices", [1, 3])
-def test_scores_are_those_of_a_sort_ties_and_padding_included(devices):
+def test_logprobs_are_those_of_a_sort_ties_and_padding_included(devices):
     logits = np.pad(np.random.default_rng(3).normal(0, 2, (6, 40)).round(), ((0, 0), (0, 8)), constant_values=-np.inf)
     split = jax.device_put(logits.astype(np.float32), sharding(make_mesh(jax.devices()[:devices]), None, "vocab"))
     words = np.array(jax.jit(sampler.compute_logprobs, static_argnums=3)(split, np.arange(6), 9, 9))

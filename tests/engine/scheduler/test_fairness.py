@@ -40,7 +40,7 @@ class Device:
         self.tokens += len(step.tokens)
 
     def finish(self, masks):
-        tokens = [abs(draw.request_id) for draw in self.in_flight.popleft().sample_rows]
+        tokens = [abs(row.request_id) for row in self.in_flight.popleft().sample_rows]
         return lambda: StepOutput(tokens, [None] * len(tokens), [])
 
 
@@ -49,11 +49,11 @@ class Harness:
         limits = Limits(BUDGET, slots, pages, 16 * pages, CacheLayout(16))
         self.scheduler = Scheduler(limits, prefix_caching=True, num_stages=stages, num_lora_slots=adapter_slots)
         self.device = Device()
-        self.engine = EngineCore(self.scheduler, self.device, lambda order: None)
+        self.engine = EngineCore(self.scheduler, self.device, lambda command: None)
         self.ids = itertools.count()
         self.made = Counter()
-        self.turns = 0
-        self.token_turns = defaultdict(list)
+        self.num_steps = 0
+        self.token_steps = defaultdict(list)
 
     def add(self, lengths, max_tokens, n=1, adapter="", grouped=True):
         """One client request, with a prompt of each length. Returns the ids of its choices."""
@@ -63,27 +63,27 @@ class Harness:
             prompt = [next(self.ids)] * length
             for _ in range(n):
                 ids.append(next(self.ids))
-                order = EngineRequest(
+                request = EngineRequest(
                     ids[-1], prompt, [], max_tokens, frozenset(), SamplingOptions(), lora_key=adapter, group=group
                 )
-                self.engine.handle(order)
+                self.engine.handle(request)
         return ids
 
     def run_step(self, count=1):
         for _ in range(count):
-            self.turns += 1
+            self.num_steps += 1
             for request_id in self.engine.step().ids:
                 self.made[request_id] += 1
-                self.token_turns[request_id].append(self.turns)
+                self.token_steps[request_id].append(self.num_steps)
 
-    def wait_for(self, ids, most=5000, each_turn=lambda: None):
-        """Returns the turns until each of them has a token."""
-        began = self.turns
+    def wait_for(self, ids, most=5000, each_step=lambda: None):
+        """Returns the number of steps until each of them has a token."""
+        began = self.num_steps
         while not all(self.made[request_id] for request_id in ids):
-            assert self.turns - began < most, "a request starved"
-            each_turn()
+            assert self.num_steps - began < most, "a request starved"
+            each_step()
             self.run_step()
-        return self.turns - began
+        return self.num_steps - began
 
     def finish(self):
         while not self.engine.idle:
@@ -125,14 +125,14 @@ def test_a_prompt_of_several_steps_has_half_of_each_beside_a_much_longer_one():
 def test_a_long_prompt_has_half_of_each_step_however_many_short_ones_come():
     harness = Harness()
     long = harness.add([20 * BUDGET], 1)
-    assert harness.wait_for(long, each_turn=lambda: harness.add([50] * 20, 1, grouped=False)) <= 40 + FEW
+    assert harness.wait_for(long, each_step=lambda: harness.add([50] * 20, 1, grouped=False)) <= 40 + FEW
 
 
 def test_prompts_of_like_length_go_one_after_the_other():
     harness = Harness()
     ids = harness.add([10 * BUDGET] * 4, 1, grouped=False)
     harness.finish()
-    assert [harness.token_turns[each] for each in ids] == [[11], [21], [31], [41]]
+    assert [harness.token_steps[each] for each in ids] == [[11], [21], [31], [41]]
 
 
 def test_a_conversation_that_is_in_the_prefix_cache_counts_as_short():
@@ -152,7 +152,7 @@ def test_a_stream_gets_a_token_in_every_step_of_an_older_long_prompt():
     harness.run_step()
     [stream] = harness.add([5], 20)
     harness.finish()
-    assert harness.token_turns[stream] == list(range(3, 23))
+    assert harness.token_steps[stream] == list(range(3, 23))
 
 
 @pytest.mark.parametrize("neighbours", [[([100], 50, 128)], [([10] * 2000, 50)], [([10] * 500, 50)] * 4])
@@ -168,7 +168,7 @@ def test_a_short_request_takes_the_next_slot_that_frees(neighbours):
     assert harness.wait_for(short) <= FEW
 
 
-def test_more_lists_than_slots_take_turns_with_a_short_request():
+def test_more_lists_than_slots_alternate_with_a_short_request():
     harness = Harness(slots=4)
     for _ in range(6):
         harness.add([10] * 200, 10)
@@ -183,14 +183,14 @@ def test_two_large_requests_come_to_hold_half_of_the_slots_each():
     late = harness.add([10], 20, n=128)
     harness.run_step(25)
     for ids in (early, late):
-        assert sum(harness.token_turns[each][-1:] == [harness.turns] for each in ids) == SLOTS // 2
+        assert sum(harness.token_steps[each][-1:] == [harness.num_steps] for each in ids) == SLOTS // 2
 
 
 def test_requests_that_are_alike_start_in_their_order_of_arrival():
     harness = Harness(slots=2)
     ids = harness.add([10] * 20, 3, grouped=False)
     harness.finish()
-    firsts = [harness.token_turns[each][0] for each in ids]
+    firsts = [harness.token_steps[each][0] for each in ids]
     assert firsts == sorted(firsts)
 
 
@@ -210,8 +210,8 @@ def test_choices_that_hold_all_pages_make_room_for_a_newcomer_and_are_the_ones_p
     [late] = harness.add([400], 600)
     assert harness.wait_for([late]) <= PAGE_PATIENCE + FEW
     harness.finish()
-    first = harness.token_turns[late][0]
-    assert harness.token_turns[late] == list(range(first, first + 600))
+    first = harness.token_steps[late][0]
+    assert harness.token_steps[late] == list(range(first, first + 600))
     assert [harness.made[each] for each in choices] == [1500] * 8
 
 
@@ -223,7 +223,7 @@ def test_a_request_that_waits_for_pages_is_passed_but_not_for_ever(length):
     large = harness.add([length], 1)
     if length < 3000:
         assert harness.wait_for(harness.add([5], 1)) <= FEW
-    assert harness.wait_for(large, each_turn=lambda: harness.add([20], 30)) <= 100 + length // (BUDGET // 2) + FEW
+    assert harness.wait_for(large, each_step=lambda: harness.add([20], 30)) <= 100 + length // (BUDGET // 2) + FEW
 
 
 @pytest.mark.parametrize("waiting", [1, 1000])
@@ -251,7 +251,7 @@ def test_an_adapter_gets_a_slot_although_those_in_place_are_always_busy(busy, le
         arrive()
         harness.run_step()
     waiter = harness.add([length], 1, adapter="c")
-    assert harness.wait_for(waiter, each_turn=arrive) <= LORA_PATIENCE + 20 + length // (BUDGET // 2) + 2 * FEW
+    assert harness.wait_for(waiter, each_step=arrive) <= LORA_PATIENCE + 20 + length // (BUDGET // 2) + 2 * FEW
 
 
 def any_request(rng, pages):
@@ -277,7 +277,7 @@ def test_nobody_starves_in_a_flood_that_never_ends(seed, pages, stages):
         harness.run_step()
         watched += harness.add(*any_request(rng, pages))[:1]
     watched += harness.add([16 * pages - 1], 1, adapter="b")
-    harness.wait_for(watched, each_turn=flood)
+    harness.wait_for(watched, each_step=flood)
 
 
 def steps_in_order_of_arrival(requests):

@@ -45,7 +45,7 @@ def of_schema(schema):
 
 
 class Device:
-    """It draws the allowed token that a request's seed and position pick, and a word wherever it can."""
+    """It samples the allowed token that a request's seed and position pick, and a word wherever it can."""
 
     token_budget = 4096
 
@@ -60,41 +60,41 @@ class Device:
     def finish(self, masks):
         step = self.steps.popleft()
         bits = dict(zip(masks.rows, masks.bits, strict=True)) if masks else {}
-        tokens = [self.draw(draw, bits.get(place)) for place, draw in enumerate(step.sample_rows)]
+        tokens = [self.sample(row, bits.get(index)) for index, row in enumerate(step.sample_rows)]
         return lambda: StepOutput(tokens, [None] * len(tokens), [])
 
-    def draw(self, draw, mask):
+    def sample(self, row, mask):
         if mask is None:
             return QUOTE
         allowed = np.flatnonzero(np.unpackbits(np.frombuffer(mask, np.uint8), bitorder="little"))
         words = allowed[allowed >= FIRST_WORD]
-        rng = random.Random(self.seeds[draw.request_id] * 100_000 + draw.position)
+        rng = random.Random(self.seeds[row.request_id] * 100_000 + row.position)
         return int(rng.choice(words if len(words) else allowed))
 
 
 class Harness:
     def __init__(self, pieces=SMALL):
         scheduler = Scheduler(Limits(4096, 8, 8192, 2**16, CacheLayout(16)), prefix_caching=True)
-        self.engine = EngineCore(scheduler, Device(), lambda order: None)
+        self.engine = EngineCore(scheduler, Device(), lambda command: None)
         self.engine.handle(pieces)
         self.ids = itertools.count()
         self.outputs = defaultdict(list)
         self.grammar_errors = {}
 
     def add(self, grammar, max_tokens, output=(), seed=0):
-        order = EngineRequest(
+        request = EngineRequest(
             next(self.ids), [1], [*output], max_tokens, frozenset([END]), SamplingOptions(seed=seed), grammar=grammar
         )
-        self.outputs[order.id] += output
-        self.engine.handle(order)
-        return order.id
+        self.outputs[request.id] += output
+        self.engine.handle(request)
+        return request.id
 
     def run_step(self):
-        report = self.engine.step()
-        self.grammar_errors |= report.grammar_errors
-        for request_id, token in zip(report.ids, report.tokens, strict=True):
+        output = self.engine.step()
+        self.grammar_errors |= output.grammar_errors
+        for request_id, token in zip(output.ids, output.tokens, strict=True):
             self.outputs[request_id].append(token)
-        return report
+        return output
 
     def finish(self):
         while not self.engine.idle:
@@ -247,7 +247,7 @@ def test_an_abort_ends_a_replay(monkeypatch):
     request = harness.add(of_schema({"type": "string"}), 9000, [QUOTE] + [FIRST_WORD] * 8000)
     while not begun.is_set():
         harness.run_step()
-    [job] = harness.engine._guides._preparing
+    [job] = harness.engine._grammars._preparing
     harness.engine.handle(Abort(request))
     go.set()
     assert isinstance(job.exception(60), grammar_masks.GrammarError)
