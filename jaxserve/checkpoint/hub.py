@@ -32,7 +32,7 @@ TOKENIZER_FILES = (
 SILENCE_WITH_FALLBACK_SECONDS = 20
 SILENCE_WITHOUT_FALLBACK_SECONDS = 50
 
-WeightFiles = Callable[[Path], list[str]]  # Names the files of weights, download_dir a folder with the small files.
+WeightFiles = Callable[[Path], list[str]]  # Names the files of weights, given a folder with the small files.
 
 
 @dataclass(frozen=True)

@@ -130,7 +130,7 @@ def test_a_layer_has_four_matmuls_and_no_weight_or_pool_is_copied_or_transposed(
     for text in case.forwards:
         fates = fate_of_large_arguments(text)
         assert fates.count("matmul") == 4 * case.layers and "copy" not in fates
-        assert fates.count("read") >= case.layers  # Attention reads each pool, so the pools have been found.
+        assert len(re.findall(r'parameter\(\d+\).*op_name="buffers.kv_cache', text)) >= case.layers
         assert text.partition("\n")[0].count("may-alias") > case.layers  # Each pool is updated in place.
     assert all(set(fate_of_large_arguments(text)) == {"matmul"} for text in case.samplers)
 
