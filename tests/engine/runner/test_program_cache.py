@@ -52,7 +52,7 @@ def test_a_warm_start_traces_no_program_and_gives_the_reference_tokens(folder, m
     monkeypatch.delattr(Programs, "_lower")
     engine = engines.start(CHECKPOINTS / "llama3-tiny", **settings)
     cases = expected("llama3-tiny")["cases"]
-    outputs, _ = engines.run(engine, [engines.order(case) for case in cases])
+    outputs, _ = engines.run(engine, [engines.make_request(case) for case in cases])
     assert outputs == [case["token_ids"] for case in cases]
 
 
