@@ -10,9 +10,11 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import jax
+import numpy as np
 from launch import print_header, print_row, spread
 from safetensors.numpy import save_file
 
@@ -20,6 +22,9 @@ from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.checkpoint.dummy import DummyTensors
 from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.open import open_tensors
+from jaxserve.checkpoint.parallel_load import place_all
+from jaxserve.checkpoint.verified import VerifiedTensors
+from jaxserve_kernels.native.library import thread_count
 from jaxserve_sharding.mesh import make_mesh
 
 CHECKPOINTS = Path(__file__).parents[1] / "tests" / "checkpoints"
@@ -47,9 +52,24 @@ def time_load(folder: Path, devices: int) -> float:
     model = read_model_config(folder)
     mesh = make_mesh(jax.devices()[:devices])
     began = time.perf_counter()
-    loader = WeightLoader(model, open_tensors(folder), "bfloat16")
-    for weight in model.weights(model.single_stage(devices)).values():
-        loader.place(weight, mesh)
+    tensors = VerifiedTensors(open_tensors(folder).files, None)
+    loader = WeightLoader(model, tensors, "bfloat16")
+    weights = model.weights(model.single_stage(devices)).values()
+    arrays = list(place_all(loader, weights, mesh))
+    tensors.verify()
+    seconds = time.perf_counter() - began
+    del arrays  # Freeing them is not timed.
+    return seconds
+
+
+def time_copy(num_bytes: int, *, fresh: bool) -> float:
+    """Returns the seconds that all cores need to copy this much, into memory that is new or that was used before."""
+    source = np.ones(num_bytes, np.uint8)
+    destination = np.empty_like(source) if fresh else np.ones_like(source)
+    num_threads = thread_count()
+    began = time.perf_counter()
+    with ThreadPoolExecutor(num_threads) as threads:
+        list(threads.map(np.copyto, np.array_split(destination, num_threads), np.array_split(source, num_threads)))
     return time.perf_counter() - began
 
 
@@ -82,6 +102,10 @@ def main() -> None:
         # Another process writes the checkpoint, because a child's peak memory starts at its parent's.
         subprocess.run([sys.executable, __file__, f"--layers={args.layers}", f"--make={original}"], check=True)
         time_convert(original, converted)
+        num_bytes = (original / "model.safetensors").stat().st_size
+        for fresh, memory in ((False, "memory in use"), (True, "new memory")):
+            copies = [time_copy(num_bytes, fresh=fresh) for _ in range(args.rounds)]
+            print(f"a copy of {num_bytes / 2**30:.1f} GiB into {memory} takes {spread(copies, 2)} s\n")
         print_header("devices", "page cache", "safetensors, s", "converted, s")
         for devices in (1, 8):
             for page_cache in ("cold", "warm"):

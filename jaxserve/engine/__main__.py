@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import faulthandler
+import gc
 import os
 import signal
 import socket
@@ -26,6 +27,7 @@ def exit_with_parent(parent: int) -> None:
 
 
 def main() -> None:
+    gc.disable()  # Until the engine is ready. Imports and tracing make many objects, and nearly all of them stay.
     faulthandler.enable(all_threads=False)
     faulthandler.register(signal.SIGUSR2, all_threads=False)  # How the supervisor asks a hung engine where it is.
     exit_with_parent(int(sys.argv[2]))

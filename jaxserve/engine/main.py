@@ -27,7 +27,6 @@ from jaxserve.ipc.messages import (
 
 
 def serve(link: Link[ToEngine]) -> None:
-    gc.disable()  # Tracing makes many objects, and nearly all of them stay.
     jax_hooks.check_compile_cache_entries()
     first_message = link.receive(wait=None)[0]  # Only aborts can follow it, and there is nothing to abort yet.
     try:

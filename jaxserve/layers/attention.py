@@ -10,14 +10,12 @@ from flax import nnx
 from jaxserve.layers import rope
 from jaxserve.layers.linear import FusedLinear, Linear
 from jaxserve.layers.norm import RmsNorm
-from jaxserve.layers.runtime import Parameters, Runtime
+from jaxserve.layers.runtime import CACHE_AXES, Parameters, Runtime, kernel_shapes
 from jaxserve.models.attention import AttentionSpec, LocalAttention
 from jaxserve.models.rope import RopeSpec
 from jaxserve.planning.cache_layout import CacheLayout, CachePlace
 from jaxserve_kernels.attention import paged
 from jaxserve_sharding.mesh import spec
-
-CACHE_AXES = (None, "kv_heads")
 
 
 class AttentionInputs(NamedTuple):
@@ -125,7 +123,3 @@ class AttentionPlanner:
         # To this layer, each page of the array is several smaller pages, of which one is its own.
         group_table = rows.page_table[first_line : first_line + lines_per_group]
         return rows._replace(page_table=group_table * place.num_parts + place.part)
-
-
-def kernel_shapes(local: LocalAttention, page_size: int, dtype: str) -> paged.AttentionShape:
-    return paged.AttentionShape(local.kv_heads, local.group, local.head_dim, page_size, dtype)

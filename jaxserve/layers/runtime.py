@@ -9,10 +9,16 @@ from jax.sharding import Mesh
 from jaxserve.models.attention import LocalAttention
 from jaxserve.models.linear import ShardedLinear
 from jaxserve.models.weights import Weights
-from jaxserve_kernels.attention.paged import AttentionBackend
+from jaxserve_kernels.attention.paged import AttentionBackend, AttentionShape
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.native.calls import NativeMatmul
 from jaxserve_kernels.quantised.backends import QuantisedMatmuls
+
+CACHE_AXES = (None, "kv_heads")
+
+
+def kernel_shapes(local: LocalAttention, page_size: int, dtype: str) -> AttentionShape:
+    return AttentionShape(local.kv_heads, local.group, local.head_dim, page_size, dtype)
 
 
 @dataclass(frozen=True)

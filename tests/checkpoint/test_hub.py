@@ -224,4 +224,4 @@ def test_a_user_without_a_home_serves_from_a_private_temporary_folder(hub, serve
     assert server.client.generate(CASE["prompt"], temperature=0, max_tokens=24).token_ids == CASE["token_ids"]
     [private] = temporary.iterdir()
     assert private.stat().st_mode & 0o777 == 0o700 and [*working.iterdir()] == []
-    assert [*private.rglob("*.safetensors")] and [*private.rglob("kernels-*.so")] and [*private.rglob("*-cache")]
+    assert [*private.rglob("*.safetensors")] and [*private.rglob("kernels-*.so")] and [*private.rglob("*.xla")]

@@ -78,7 +78,6 @@ class Killed(Exception):
 class FrailDevice:
     """It crashes in the step that would give this token to a request with the salt "poison"."""
 
-
     def __init__(self, fatal_token):
         self.fatal_token = fatal_token
         self.fatal_positions = {}

@@ -7,8 +7,7 @@ from functools import partial
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import Notice, Progress
-from jaxserve.layers.attention import kernel_shapes
-from jaxserve.layers.runtime import Kernels
+from jaxserve.layers.runtime import Kernels, kernel_shapes
 from jaxserve.models.attention import LocalAttention
 from jaxserve.models.model_config import ModelConfig
 from jaxserve_kernels import matmul

@@ -14,7 +14,7 @@ from jaxserve.engine.devices.open import Notify, open_mesh
 from jaxserve.engine.runner.xla_options import compiler_options
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import Notice, Progress, SelfTest, SelfTestResult
-from jaxserve.layers.attention import kernel_shapes
+from jaxserve.layers.runtime import kernel_shapes
 from jaxserve.models.hf_config import ConfigJson
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.registry import build_spec

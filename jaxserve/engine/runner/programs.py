@@ -3,6 +3,8 @@
 They are lowered from shapes alone, so they can be compiled before the weights are read, or for GPUs that are absent.
 `forward` is compiled for each bucket of tokens and `sample` for each bucket of rows. A buffer of hidden states joins
 them, so the two numbers of buckets add and never multiply.
+
+The layers are imported only to trace a program. They need Flax, which a warm start need not wait for.
 """
 
 import math
@@ -21,9 +23,7 @@ from jaxserve.engine.runner import packing, sampler
 from jaxserve.engine.runner.state import DeviceBuffers, PenaltyState, SlotState, StageState
 from jaxserve.engine.runner.xla_options import with_loops
 from jaxserve.engine.scheduler.step import LAST_SAMPLED, GrammarMasks, Step
-from jaxserve.layers.attention import CACHE_AXES
-from jaxserve.layers.decoder import Decoder, LmHead
-from jaxserve.layers.runtime import Parameters, Runtime
+from jaxserve.layers.runtime import CACHE_AXES, Parameters, Runtime
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import LORA_SLOT_AXES
 from jaxserve.planning.limits import Limits
@@ -172,6 +172,8 @@ class Programs:
         hidden_in: jax.Array | None,
     ) -> tuple[DeviceBuffers, SlotState, jax.Array]:
         """The last result is the hidden states for the next stage, or in the last stage whether they are all finite."""
+        from jaxserve.layers.decoder import Decoder
+
         inputs = packing.unpack_forward(packed, num_tokens, self.limits)
         group, slot, column, page = inputs.page_updates.T
         page_table = slots.page_table.at[self._table_lines(group, slot), column].set(page)
@@ -267,7 +269,9 @@ class Programs:
     def _table_lines(self, group: jax.Array, slot: jax.Array) -> jax.Array:
         return group * (self.limits.max_num_seqs + 1) + slot
 
-    def _head(self, weights: list[jax.Array]) -> LmHead:
+    def _head(self, weights: list[jax.Array]) -> Callable[[jax.Array], jax.Array]:
+        from jaxserve.layers.decoder import LmHead
+
         parameters = Parameters(self.weights, dict(zip(self._head_indices, weights, strict=True)))
         return LmHead(self.model, self.stage, parameters, self.runtime)
 

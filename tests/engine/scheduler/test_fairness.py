@@ -26,7 +26,6 @@ FEW = 3  # Steps: the one in flight, the request's own, and one to spare.
 
 
 class Device:
-
     def __init__(self):
         self.in_flight = deque()
         self.steps = 0

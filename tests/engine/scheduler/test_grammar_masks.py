@@ -47,7 +47,6 @@ def of_schema(schema):
 class Device:
     """It samples the allowed token that a request's seed and position pick, and a word wherever it can."""
 
-
     def __init__(self):
         self.steps = deque()
         self.seeds = {}
