@@ -71,6 +71,8 @@ def test_chat_traffic_loses_under_4_percent_of_its_matmul_time_to_padding(client
 
     # A scheduler that is told of no GPU ignores the buckets. The saving must be real, and not spent on more steps.
     plain_sizes = replay(dataclasses.replace(LIMITS, gpu=False), clients, median_prompt)
+    plain_loss = matmul_time(padded(plain_sizes)) / matmul_time(plain_sizes) - 1
+    print(f"| {clients} | {median_prompt} | {loss:.1%} | {plain_loss:.1%} |")
     assert matmul_time(padded(sizes)) < 0.96 * matmul_time(padded(plain_sizes))
 
 
