@@ -118,13 +118,13 @@ def main() -> None:
     if not args.inside:  # The script starts again, in the environment that an engine gets.
         environment = engine_environment(Config(device="cpu"))
         os.execve(sys.executable, [sys.executable, *sys.argv, "--inside"], environment)
-    from jaxserve.engine.main import freeze_garbage
+    from jaxserve.engine.main import freeze_gc_heap
 
     stand_in.install()
     with tempfile.TemporaryDirectory() as scratch:
         folder = stand_in.write_model(Path(scratch))
         runs = {case: prepare(case, folder, args.rounds) for case in CASES}
-    freeze_garbage()
+    freeze_gc_heap()
     step_ms: dict[Case, list[float]] = {case: [] for case in CASES}
     for _ in range(args.rounds):
         for case, run_round in runs.items():

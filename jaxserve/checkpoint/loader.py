@@ -21,7 +21,7 @@ from jaxserve.checkpoint.tensors import TensorSource
 from jaxserve.errors import StartupError
 from jaxserve.models.linear import ShardedLinear, ShardPart
 from jaxserve.models.model_config import ModelConfig
-from jaxserve.models.weights import Weight
+from jaxserve.models.weights import WeightSpec
 from jaxserve_kernels.native.library import thread_count
 from jaxserve_sharding.mesh import sharding
 
@@ -56,7 +56,7 @@ class WeightLoader:
         self.num_threads = thread_count()
         self._readers = ThreadPoolExecutor(self.num_threads)  # They share the reads of each large shard.
 
-    def place(self, weight: Weight, mesh: Mesh) -> jax.Array:
+    def place(self, weight: WeightSpec, mesh: Mesh) -> jax.Array:
         devices = list(mesh.devices.flat)
         local_indices = [index for index, device in enumerate(devices) if device.process_index == jax.process_index()]
         shards = []
@@ -77,7 +77,7 @@ class WeightLoader:
             self._feature_orders[module] = np.argsort(self._column_groups(module), kind="stable")
         return self._feature_orders[module]
 
-    def _make_shard(self, weight: Weight, index: int, local_indices: list[int]) -> np.ndarray:
+    def _make_shard(self, weight: WeightSpec, index: int, local_indices: list[int]) -> np.ndarray:
         linear = weight.linear
         dtype = weight.dtype or self._dtype
         if weight.is_lora:
@@ -119,7 +119,7 @@ class WeightLoader:
         _, in_features = self._shapes[module]
         return np.arange(in_features) // (scheme.group_size or in_features)
 
-    def _assemble(self, weight: Weight, parts: Sequence[ShardPart], dtype: str) -> np.ndarray:
+    def _assemble(self, weight: WeightSpec, parts: Sequence[ShardPart], dtype: str) -> np.ndarray:
         """Reads the parts of a shard that is not quantised, a few rows at a time. Its padding stays zero."""
         shard = _aligned_zeros(weight.shard_shape, dtype)
         rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shard_shape[1:]), 1)
@@ -156,7 +156,7 @@ class WeightLoader:
 
 
 def _assemble_reordered(
-    weight: Weight, parts: Sequence[ShardPart], tensors: TensorSource, dtype: str, feature_order: np.ndarray
+    weight: WeightSpec, parts: Sequence[ShardPart], tensors: TensorSource, dtype: str, feature_order: np.ndarray
 ) -> np.ndarray:
     """This is for a plain gate or up projection beside a down projection with act-order. It reads tensors whole."""
     shard = _aligned_zeros(weight.shard_shape, dtype)

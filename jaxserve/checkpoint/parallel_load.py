@@ -10,16 +10,16 @@ import jax
 from jax.sharding import Mesh
 
 from jaxserve.checkpoint.loader import WeightLoader
-from jaxserve.models.weights import Weight
+from jaxserve.models.weights import WeightSpec
 
 # Weights in progress have at most this many numbers together, unless one alone has more. That is 2 GiB in 16 bits.
 MAX_NUMBERS_IN_PROGRESS = 2**30
 
 
-def place_all(loader: WeightLoader, weights: Iterable[Weight], mesh: Mesh) -> Iterator[jax.Array]:
+def place_all(loader: WeightLoader, weights: Iterable[WeightSpec], mesh: Mesh) -> Iterator[jax.Array]:
     """Yields the arrays in the order of `weights`."""
 
-    def place_group(group: list[Weight]) -> list[jax.Array]:
+    def place_group(group: list[WeightSpec]) -> list[jax.Array]:
         return [loader.place(weight, mesh) for weight in group]
 
     in_progress: deque[tuple[Future[list[jax.Array]], int]] = deque()
@@ -40,13 +40,13 @@ def place_all(loader: WeightLoader, weights: Iterable[Weight], mesh: Mesh) -> It
         threads.shutdown(cancel_futures=True)
 
 
-def _by_linear_layer(weights: Iterable[Weight]) -> Iterator[list[Weight]]:
+def _by_linear_layer(weights: Iterable[WeightSpec]) -> Iterator[list[WeightSpec]]:
     """All fields of a quantised matrix are made at once, so one thread must place them all."""
     for _, group in itertools.groupby(weights, key=lambda weight: id(weight.linear or weight)):
         yield list(group)
 
 
-def _numbers_on_host(weight: Weight) -> int:
+def _numbers_on_host(weight: WeightSpec) -> int:
     """A plain weight is read one shard at a time. A quantised matrix is unpacked whole, and then copied."""
     linear = weight.linear
     if linear and linear.scheme:

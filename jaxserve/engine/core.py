@@ -1,4 +1,4 @@
-"""The engine's loop. It keeps several steps in flight, so that no device waits for the host or for another stage."""
+"""One pass of the engine's loop. Several steps are in flight, so no device waits for the host or for another stage."""
 
 from collections import deque
 from collections.abc import Callable

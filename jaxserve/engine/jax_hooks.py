@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import hashlib
 import logging
 import pickle
 import threading
@@ -18,6 +19,7 @@ from jaxlib import _jax
 from jaxserve_kernels import trusted_files
 
 _open_jax_cache = compilation_cache.get_file_cache
+_jax_cache_key = compilation_cache.get_cache_key
 _last_lookup = threading.local()  # Its `key` is the last that JAX looked up in the compile cache on this thread.
 
 
@@ -49,6 +51,17 @@ def check_compile_cache_entries() -> None:
         return _TrustedCache(Path(path)), path
 
     compilation_cache.get_file_cache = open_cache
+    vars(compilation_cache)["get_cache_key"] = _cache_key_with_devices
+
+
+def _cache_key_with_devices(module: Any, devices: Any, *arguments: Any, **options: Any) -> str:
+    """On GPUs, JAX gives a program the same key on any devices, and moves it as it loads it. `deserialize` does not.
+
+    So with JAX's key, a pipeline stage would load the copy of a program that is bound to another stage's GPUs.
+    """
+    device_ids = repr([device.id for device in devices.flat])
+    suffix = hashlib.sha256(device_ids.encode()).hexdigest()[:16]
+    return f"{_jax_cache_key(module, devices, *arguments, **options)}-{suffix}"
 
 
 class NotInCacheError(Exception):
@@ -83,12 +96,16 @@ vars(serialize_executable).update(_JaxPjrtPickler=_ReferencePickler, _JaxPjrtUnp
 
 
 def compile_and_serialize(lowered: Lowered) -> tuple[Compiled, bytes | None]:
-    """Returns the executable, and what `deserialize` needs. That is None if it bypassed the compile cache."""
+    """Returns the executable, and what `deserialize` needs. That is None if it must be traced every time."""
     _last_lookup.key = None
     executable = lowered.compile()
     if _last_lookup.key is None:
         return executable, None
-    return executable, pickle.dumps(serialize_executable.serialize(executable))
+    try:
+        return executable, pickle.dumps(serialize_executable.serialize(executable))
+    except Exception as error:  # The program can still serve.
+        print(f"every start will trace a program that could not be serialised: {error}")
+        return executable, None
 
 
 def deserialize(serialized: bytes, devices: Sequence[Any]) -> Compiled:

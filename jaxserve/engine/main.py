@@ -47,21 +47,21 @@ def serve(link: Link[ToEngine]) -> None:
         link.send(StartupFailure(error.problem, error.fix, final=isinstance(error, WeightsChangedError)))
         return
 
-    freeze_garbage()
+    freeze_gc_heap()
     link.send(ready)
     heartbeat_seconds = min(start.config.step_timeout / 4, 1)
     if start.group and start.group.rank > 0:
         _run_as_follower(engine.pipeline, peers, link, heartbeat_seconds)
     else:
-        _run_as_leader(engine, link, heartbeat_seconds)
+        _run_busy_loop(engine, link, heartbeat_seconds)
 
 
-def freeze_garbage() -> None:
+def freeze_gc_heap() -> None:
     gc.freeze()  # Otherwise each full collection would walk all that tracing left behind, and stall a step.
     gc.enable()
 
 
-def _run_as_leader(engine: EngineCore, link: Link[ToEngine], heartbeat_seconds: float) -> None:
+def _run_busy_loop(engine: EngineCore, link: Link[ToEngine], heartbeat_seconds: float) -> None:
     """This is the busy loop of rank 0, or of the only host. Every pass sends a message, so silence means a hang."""
     engine.announce = link.send
     while True:

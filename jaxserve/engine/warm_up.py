@@ -21,6 +21,7 @@ _EVERY_OPTION = SamplingOptions(temperature=1.0, top_k=2, top_p=0.5, min_p=0.01,
 # Between them, these requests take every branch of the sampler.
 _REQUEST_KINDS: list[dict[str, Any]] = [
     {"sampling": SamplingOptions()},
+    {"sampling": SamplingOptions(temperature=1.0)},
     {"sampling": SamplingOptions(), "grammar": "any"},
     {"sampling": _EVERY_OPTION, "prompt_logprobs": 1},
 ]

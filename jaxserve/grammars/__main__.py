@@ -1,4 +1,4 @@
-"""Runs a grammar checker process: it reads a vocabulary, and then answers each `GrammarSpec` with a verdict.
+"""Runs a grammar compiler process: it reads a vocabulary, and then answers each `GrammarSpec` with a verdict.
 
 A grammar can overflow the stack, fill the memory or take minutes. Here that ends only this process.
 """

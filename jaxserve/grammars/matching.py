@@ -1,4 +1,4 @@
-"""Sets up llguidance's matchers, in the same way for the grammar checker and for the engine."""
+"""Sets up llguidance's matchers, in the same way for the grammar compiler and for the engine."""
 
 import re
 from collections.abc import Iterable

@@ -117,7 +117,7 @@ class SchedulerStats(msgspec.Struct):
 
 
 class EngineOutput(msgspec.Struct, tag=True):
-    """One is sent for each pass of the engine's loop, even with no tokens, so that silence means a hang."""
+    """The result of one `EngineCore.step`. It is sent even with no tokens, so that silence means a hang."""
 
     ids: list[int] = []  # A request whose drafts were accepted comes several times.
     tokens: list[int] = []  # One for each id.

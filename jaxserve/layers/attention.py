@@ -15,7 +15,7 @@ from jaxserve.models.attention import AttentionSpec, LocalAttention
 from jaxserve.models.rope import RopeSpec
 from jaxserve.planning.cache_layout import CacheLayout, CachePlace
 from jaxserve_kernels.attention import paged
-from jaxserve_sharding.mesh import spec
+from jaxserve_sharding.mesh import spec as partition_spec
 
 
 class AttentionInputs(NamedTuple):
@@ -56,12 +56,12 @@ class Attention(nnx.Module):
             queries = rope.rotate(queries, inputs.rotation)
             keys = rope.rotate(keys, inputs.rotation)
 
-        by_head = spec(None, "kv_heads")
+        by_head = partition_spec(None, "kv_heads")
         attended, cache = jax.shard_map(
             self._attend_local_heads,
             mesh=self.runtime.mesh,
-            in_specs=(by_head, by_head, by_head, spec(*CACHE_AXES), spec()),
-            out_specs=(by_head, spec(*CACHE_AXES)),
+            in_specs=(by_head, by_head, by_head, partition_spec(*CACHE_AXES), partition_spec()),
+            out_specs=(by_head, partition_spec(*CACHE_AXES)),
             check_vma=False,
         )(queries.astype(x.dtype), keys, values, cache, inputs)
         return self.output(attended.reshape(num_tokens, -1), lora_mask), cache

@@ -8,7 +8,7 @@ from jax.sharding import Mesh
 
 from jaxserve.models.attention import LocalAttention
 from jaxserve.models.linear import ShardedLinear
-from jaxserve.models.weights import Weights
+from jaxserve.models.weights import WeightSpecs
 from jaxserve_kernels.attention.paged import AttentionBackend, AttentionShape
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.native.calls import NativeMatmul
@@ -54,7 +54,7 @@ class Parameters:
     traces only one of them.
     """
 
-    weights: Weights
+    weights: WeightSpecs
     arrays: Mapping[str, Any]
     prefix: str = ""
 

@@ -7,7 +7,7 @@ import msgspec
 from jaxserve.models.linear import LinearSpec, ModuleRows, ShardPart
 from jaxserve.models.rope import RopeSpec
 from jaxserve.models.weight_format import WeightFormat
-from jaxserve.models.weights import NormSpec, Weights, linear_weights, norm_weights
+from jaxserve.models.weights import NormSpec, WeightSpecs, linear_weights, norm_weights
 from jaxserve_sharding.padding import HeadSplit, Span
 
 
@@ -40,7 +40,7 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     q_norm: NormSpec | None = None  # These norm each head, before RoPE.
     k_norm: NormSpec | None = None
 
-    def weights(self, tp: int, weight_format: WeightFormat) -> Weights:
+    def weights(self, tp: int, weight_format: WeightFormat) -> WeightSpecs:
         """On each device, every KV head follows its group of query heads, so that a shard is contiguous."""
         query, key, value = self.qkv.modules
         [output] = self.output.modules

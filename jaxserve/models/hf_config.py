@@ -48,7 +48,10 @@ class ConfigJson:
 
 
 class DecoderConfig(msgspec.Struct):
-    """The shared fields, with the defaults of transformers. A family's subclass adds fields, or changes defaults."""
+    """The fields that families share. A family's subclass adds fields, or changes defaults.
+
+    Each family has its own defaults in transformers. These suit Llama, Mistral and Qwen.
+    """
 
     vocab_size: Size
     hidden_size: Size
@@ -67,10 +70,10 @@ class DecoderConfig(msgspec.Struct):
     torch_dtype: str | None = None
 
 
-Decoder = TypeVar("Decoder", bound=DecoderConfig)
+ConfigT = TypeVar("ConfigT", bound=DecoderConfig)
 
 
-def read_decoder_config(config_json: ConfigJson, kind: type[Decoder]) -> Decoder:
+def read_decoder_config(config_json: ConfigJson, kind: type[ConfigT]) -> ConfigT:
     """Parses a family's config, and refuses by name any value that its model would not honour."""
     for key, plain_values in _PLAIN_VALUES.items():
         value = config_json.values.get(key, plain_values[0])

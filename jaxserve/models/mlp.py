@@ -4,7 +4,7 @@ import msgspec
 
 from jaxserve.models.linear import LinearSpec, ShardPart
 from jaxserve.models.weight_format import WeightFormat
-from jaxserve.models.weights import Weights, linear_weights
+from jaxserve.models.weights import WeightSpecs, linear_weights
 from jaxserve_sharding.padding import ALIGNMENT, even_spans
 
 
@@ -16,7 +16,7 @@ class MlpSpec(msgspec.Struct, frozen=True, tag=True):
     def intermediate_size(self) -> int:
         return self.down.in_features
 
-    def weights(self, tp: int, weight_format: WeightFormat) -> Weights:
+    def weights(self, tp: int, weight_format: WeightFormat) -> WeightSpecs:
         """Each device holds its rows of the gate and then the same rows of the up projection."""
         [down] = self.down.modules
         alignment = max(ALIGNMENT, weight_format.largest_group_size)  # A shard ends where a quantisation group does.

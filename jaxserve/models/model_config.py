@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from jaxserve.models.linear import LinearSpec, ModuleRows, ShardPart
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.weight_format import WeightFormat
-from jaxserve.models.weights import Weights, linear_weights, norm_weights
+from jaxserve.models.weights import WeightSpecs, linear_weights, norm_weights
 from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_sharding.padding import even_spans
 from jaxserve_sharding.stages import Stage
@@ -23,11 +23,11 @@ class ModelConfig(msgspec.Struct, frozen=True):
     def single_stage(self, tp: int) -> Stage:
         return Stage(range(len(self.spec.layers)), range(tp))
 
-    def weights(self, stage: Stage) -> Weights:
+    def weights(self, stage: Stage) -> WeightSpecs:
         """Lists every array that a pipeline stage holds."""
         spec = self.spec
         tp = len(stage.devices)
-        weights: Weights = {}
+        weights: WeightSpecs = {}
         if stage.first:
             weights |= self._vocabulary_weights("embedding", self._embedding_as_linear(), tp)
         for prefix, block in spec.blocks(stage.layers):
@@ -92,14 +92,14 @@ class ModelConfig(msgspec.Struct, frozen=True):
         values["digest of the quantisation settings"] = _digest(self.weight_format.schemes)
         return {name: str(value) for name, value in values.items()}
 
-    def _plain_weights(self) -> Weights:
+    def _plain_weights(self) -> WeightSpecs:
         return ModelConfig(self.spec).weights(self.single_stage(tp=1))
 
     def _embedding_as_linear(self) -> LinearSpec:
         spec = self.spec
         return LinearSpec((ModuleRows(spec.embedding, spec.vocab_size),), spec.hidden_size, "output")
 
-    def _vocabulary_weights(self, name: str, linear: LinearSpec, tp: int) -> Weights:
+    def _vocabulary_weights(self, name: str, linear: LinearSpec, tp: int) -> WeightSpecs:
         """The embedding and the head are split along the vocabulary, and take no LoRA."""
         [rows] = linear.modules
         shards = [[ShardPart(rows.name, span, rows.first_row)] for span in even_spans(rows.num_rows, tp)]

@@ -28,7 +28,7 @@ class NormSpec(msgspec.Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Weight:
+class WeightSpec:
     """One array of the model. Its shape includes the padding that makes it divide among the devices."""
 
     shape: tuple[int, ...]
@@ -51,20 +51,20 @@ class Weight:
         return self.field in LORA_SLOT_AXES
 
 
-Weights = dict[str, Weight]
+WeightSpecs = dict[str, WeightSpec]
 
 
-def bytes_per_device(weights: Weights, dtype: str) -> int:
+def bytes_per_device(weights: WeightSpecs, dtype: str) -> int:
     return sum(math.prod(weight.shard_shape) * ITEM_SIZES[weight.dtype or dtype] for weight in weights.values())
 
 
-def norm_weights(name: str, norm: NormSpec | None, tp: int) -> Weights:
+def norm_weights(name: str, norm: NormSpec | None, tp: int) -> WeightSpecs:
     return {name: _replicated_vector(norm.tensor, norm.size, tp)} if norm else {}
 
 
 def linear_weights(
     name: str, spec: LinearSpec, shards: Shards, weight_format: WeightFormat, ordered_by: str | None = None
-) -> Weights:
+) -> WeightSpecs:
     """Lists the arrays of a linear layer, as `NAME.FIELD`.
 
     Modules are fused into one matrix only if their quantisation is the same. Otherwise each gets a matrix of its own,
@@ -72,7 +72,7 @@ def linear_weights(
     """
     modules = list(dict.fromkeys(module.name for module in spec.modules))
     schemes = [weight_format.schemes.get(module) for module in modules]
-    weights: Weights = {}
+    weights: WeightSpecs = {}
     if len(set(schemes)) > 1:
         for index, module in enumerate(modules):
             module_rows = tuple(rows for rows in spec.modules if rows.name == module)
@@ -90,7 +90,7 @@ def linear_weights(
     return weights
 
 
-def _matrix_weights(linear: ShardedLinear) -> list[Weight]:
+def _matrix_weights(linear: ShardedLinear) -> list[WeightSpec]:
     out_features, in_features = linear.shard_shape
     out_axis, in_axis = MATRIX_AXES[linear.spec.split]
     scheme = linear.scheme
@@ -117,7 +117,7 @@ def _matrix_weights(linear: ShardedLinear) -> list[Weight]:
     return weights
 
 
-def _lora_weights(linear: ShardedLinear, total_rank: int) -> list[Weight]:
+def _lora_weights(linear: ShardedLinear, total_rank: int) -> list[WeightSpec]:
     """`total_rank` is that of all slots and all modules together."""
     if not total_rank:
         return []
@@ -129,7 +129,7 @@ def _lora_weights(linear: ShardedLinear, total_rank: int) -> list[Weight]:
     ]
 
 
-def _bias(linear: ShardedLinear) -> Weight:
+def _bias(linear: ShardedLinear) -> WeightSpec:
     out_features = linear.shard_shape[0]
     if linear.splits_inputs:  # It is added once, after the all-reduce.
         return _replicated_vector(f"{linear.modules[0]}.bias", out_features, len(linear.shards))
@@ -138,7 +138,7 @@ def _bias(linear: ShardedLinear) -> Weight:
 
 def _weight(
     linear: ShardedLinear, field: str, shape_on_device: tuple[int, ...], axes: Axes, dtype: str | None = None
-) -> Weight:
+) -> WeightSpec:
     shape = list(shape_on_device)
     axis = split_axis(axes)
     if axis is not None:
@@ -146,8 +146,8 @@ def _weight(
     shards = []
     for parts in linear.shards:
         shards.append([ShardPart(f"{part.name}.{field}", part.span, part.offset) for part in parts])
-    return Weight(tuple(shape), axes, shards, linear, field, dtype)
+    return WeightSpec(tuple(shape), axes, shards, linear, field, dtype)
 
 
-def _replicated_vector(tensor: str, size: int, tp: int) -> Weight:
-    return Weight((size,), (None,), [[ShardPart(tensor, Span(0, size, size))]] * tp)
+def _replicated_vector(tensor: str, size: int, tp: int) -> WeightSpec:
+    return WeightSpec((size,), (None,), [[ShardPart(tensor, Span(0, size, size))]] * tp)

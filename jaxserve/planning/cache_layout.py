@@ -1,6 +1,6 @@
 """Lays out the KV cache of all layers in one pool of pages. Sizing, the programs and the cache manager all read it.
 
-A group is a set of layers whose caches are alike. A request has one page table for each group, so a group with a
+The layers of a group have the same KV shape and window. A request has a page table for each group, so a group with a
 sliding window can release pages while the others keep theirs. All groups take their pages from the same pool.
 
 On the device, the pool is a list of arrays, and a page is the same index into each of them. Array k serves the k-th
@@ -60,7 +60,7 @@ class CacheLayout:
         return self.num_arrays[stage] * 2 * self.page_size * self.array_width * ITEM_SIZES[dtype]
 
     def array_shape(self, num_pages: int, tp: int) -> tuple[int, int, int]:
-        """Returns the shape of an array across a stage's devices. It has one more page, for the writes of padding.
+        """Returns the shape of an array across a stage's devices. It has one more page, which no request owns.
 
         Heads, keys and values are folded into the middle axis, and unfolded for the kernels. With one KV head on a
         device, XLA would give the axis of length 1 a layout of its own, and copy the array to get back.

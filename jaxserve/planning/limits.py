@@ -15,6 +15,8 @@ _MAX_SAMPLE_ROWS_WITH_DRAFTS = 64
 _FREE_TOKENS = 256
 # Padding below this share of a step is cheaper than making a prompt wait one more step for its first token.
 _ACCEPTABLE_PADDING = 1 / 16
+# At most this share of a step's prompt tokens is put off. Otherwise a prompt would crawl beside 255 decodes.
+_MOST_DEFERRED = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -82,7 +84,9 @@ class Limits:
             return self.max_num_batched_tokens
         padded = bucket(self.token_buckets, num_tokens)
         edge = self.token_buckets[bisect_right(self.token_buckets, num_tokens) - 1]
-        if edge <= num_decodes or padded - num_tokens <= _ACCEPTABLE_PADDING * padded:
+        if padded - num_tokens <= _ACCEPTABLE_PADDING * padded:
+            return self.max_num_batched_tokens
+        if num_tokens - edge > _MOST_DEFERRED * num_prompt_tokens:
             return self.max_num_batched_tokens
         if not num_decodes:  # Then the rest of the prompt needs a step that would not be run otherwise.
             second_step = max(bucket(self.token_buckets, num_tokens - edge), _FREE_TOKENS)

@@ -175,7 +175,7 @@ def test_a_grammar_is_checked_again_if_its_checker_is_stopped_or_killed(monkeypa
 def test_checkers_that_never_answer_miss_their_deadline(monkeypatch):
     monkeypatch.setattr(children, "is_stopped", lambda _: False)  # As for one in a frozen cgroup.
     monkeypatch.setattr(grammar_compiler, "DEADLINE_SECONDS", 0.2)
-    with pytest.raises(InternalError, match="4 grammar checkers in a row were lost"):
+    with pytest.raises(InternalError, match="4 grammar compilers in a row were lost"):
         check_grammar(monkeypatch, [signal.SIGSTOP] * 4)
 
 

@@ -9,12 +9,12 @@ from jax.sharding import Mesh
 from jaxserve.checkpoint.quantization.repack import PADDING, comes_from, source_indices
 from jaxserve.ipc.messages import LoraAdapter
 from jaxserve.models.linear import ShardPart
-from jaxserve.models.weights import Weight
+from jaxserve.models.weights import WeightSpec
 from jaxserve_sharding.mesh import sharding
 
 
 def place_factor(
-    adapter: LoraAdapter, weight: Weight, max_rank: int, feature_order: np.ndarray | None, mesh: Mesh, dtype: str
+    adapter: LoraAdapter, weight: WeightSpec, max_rank: int, feature_order: np.ndarray | None, mesh: Mesh, dtype: str
 ) -> jax.Array:
     """Returns what one slot of `weight` holds for this adapter. A is [rank, in], and B is [out, rank].
 

@@ -5,6 +5,8 @@ shares of them, and a shard here is made of padded and fused parts.
 """
 
 import functools
+import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +24,8 @@ WEIGHTS = "weights"
 OCDBT_MANIFEST = f"{WEIGHTS}/manifest.ocdbt"
 
 _CONVERT_AGAIN = "run jaxserve convert again, or copy the whole folder again"
-_CACHE_BYTES = 2**27  # Consecutive reads, and the shards of neighbouring devices, share chunks.
+# Consecutive reads, and the shards of neighbouring devices, share chunks. Each reading thread needs a row of them.
+_CACHE_BYTES_PER_THREAD = 2**26
 
 
 class ManifestEntry(msgspec.Struct):
@@ -98,10 +101,14 @@ class OrbaxArrays:
     def __init__(self, files: HeldFiles) -> None:
         self._files = files
         self._arrays_by_name: dict[str, Any] = {}
+        self._opening = threading.Lock()
+        self._num_threads = min(os.cpu_count() or 1, 16)
 
     def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         try:
-            return np.asarray(self._open(name)[index].read().result())
+            with self._opening:
+                array = self._open(name)
+            return np.asarray(array[index].read().result())
         except ValueError as error:
             cause = f"{name}: {str(error).partition(' [')[0][:200]}"
             raise StartupError(f"{self._files.folder / WEIGHTS} is damaged ({cause})", _CONVERT_AGAIN) from None
@@ -132,4 +139,4 @@ class OrbaxArrays:
     def _context(self) -> Any:
         import tensorstore
 
-        return tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES}})
+        return tensorstore.Context({"cache_pool": {"total_bytes_limit": _CACHE_BYTES_PER_THREAD * self._num_threads}})

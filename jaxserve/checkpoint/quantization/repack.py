@@ -41,7 +41,7 @@ def repack(
     column_groups: np.ndarray,
     feature_order: np.ndarray | None,
 ) -> dict[str, np.ndarray]:
-    """Returns the arrays of the shard that consists of `parts`, by their `Weight.field`.
+    """Returns the arrays of the shard that consists of `parts`, by their `WeightSpec.field`.
 
     `column_groups` gives the quantisation group of each column in the checkpoint. `feature_order` is the order of the
     split axis, if that is not the checkpoint's.

@@ -23,7 +23,9 @@ class _StepInFlight:
 
 
 class Pipeline:
-    """Without pipeline parallelism there is one stage. Devices run their work in order, so stages need no threads.
+    """Runs steps through this host's stages, of which there is one without pipeline parallelism.
+
+    Devices run their work in order, so stages need no threads.
 
     The last stage gets a step only once the step before it has been sampled, since both use one buffer of hidden
     states. Sampling is launched as late as possible, because outside a CUDA graph its conditionals make the host wait.
@@ -55,7 +57,7 @@ class Pipeline:
             del self._loras[command.key]
 
     def launch(self, step: Step, size: int | None = None) -> None:
-        """Starts a step's forward pass."""
+        """Starts a step in the early stages. The last stage starts it now if it is idle, and otherwise in `finish`."""
         size = size or bucket(self._limits.token_buckets, len(step.tokens))
         lora_loads = [(slot, self._loras[key]) for slot, key in step.lora_loads]
         in_flight = _StepInFlight(step, size, lora_loads)

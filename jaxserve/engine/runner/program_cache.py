@@ -22,9 +22,6 @@ from jaxserve.engine.runner.programs import ProgramName, Programs
 from jaxserve_kernels import trusted_files
 from jaxserve_kernels.native.library import cpu_features
 
-# An upgrade can replace the files under a standby engine. So this is the source that the process has imported.
-_SOURCE_DIGEST = installation.source_digest()
-
 _PACKAGES = ("jax", "jaxlib", "flax", "numpy", "ml_dtypes")
 _GPU_PACKAGES = (
     *(f"jax-cuda{version}-{part}" for version in (12, 13) for part in ("plugin", "pjrt")),
@@ -37,6 +34,14 @@ _GPU_PACKAGES = (
 _COMPILER_VARIABLES = ("XLA_FLAGS", "PJRT_", "MOSAIC_")  # Prefixes of their names.
 _DRIVER_VERSION = Path("/proc/driver/nvidia/version")
 _FOLDER_MODE = 0o755
+
+
+def _describe_installation() -> tuple[str, dict[str, str]]:
+    return installation.source_digest(), installation.versions(_PACKAGES + _GPU_PACKAGES)
+
+
+# An upgrade can replace the files under a standby engine. So this describes what the process has imported.
+_INSTALLATION = _describe_installation()
 
 
 class ProgramCache:
@@ -83,7 +88,7 @@ class ProgramCache:
 
     def _write(self, programs: Programs, name: str, content: bytes) -> None:
         with contextlib.suppress(OSError):  # The folder is read-only, or its disk is full.
-            if self._folder and installation.source_digest() == _SOURCE_DIGEST:
+            if self._folder and _describe_installation() == _INSTALLATION:
                 self._folder.mkdir(_FOLDER_MODE, parents=True, exist_ok=True)
                 trusted_files.write(self._folder / self._file_name(programs, name), content)
 
@@ -112,9 +117,8 @@ def _describe_environment() -> dict[str, object]:
     # The flags about caches differ with whether the folder can be written, and change no program.
     flags = {name: value for name, value in jax.config.values.items() if "cache" not in name}
     environment: dict[str, object] = {
-        "source": _SOURCE_DIGEST,
+        "installation": _INSTALLATION,
         "python": sys.version,
-        "packages": installation.versions(_PACKAGES),
         "platform": (client.platform, client.platform_version),
         "host": (jax.process_index(), jax.process_count()),
         "variables": sorted(variables.items()),
@@ -123,7 +127,6 @@ def _describe_environment() -> dict[str, object]:
     if client.platform == "cpu":
         environment["cpu"] = sorted(cpu_features())
     else:
-        environment["gpu packages"] = installation.versions(_GPU_PACKAGES)
         with contextlib.suppress(OSError):
             environment["driver"] = _DRIVER_VERSION.read_text()
     return environment

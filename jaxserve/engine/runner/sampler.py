@@ -1,7 +1,7 @@
-"""Samples each row's next token on the device, with the steps in vLLM's order, and computes logprobs.
+"""Samples each row's next token on the device, with the operations in vLLM's order, and computes logprobs.
 
 The vocabulary stays split across the devices: everything here is elementwise or a reduction along it, so logits are
-never sorted or gathered. Each step runs only when some row of the batch asks for it.
+never sorted or gathered. Each operation runs only when some row of the batch asks for it.
 """
 
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from jaxserve.engine.runner.packing import BANNED_BEFORE_MIN_TOKENS, IN_PROMPT, 
 from jaxserve.engine.scheduler.step import NO_DRAFT
 from jaxserve.ipc.messages import NOT_A_NUMBER
 
-_ODDS_BITS = 30  # Floats from 0 to 1 have the same order as these low bits of theirs.
+_PROB_BITS = 30  # Floats from 0 to 1 have the same order as these low bits of theirs.
 
 # The search for a threshold finds this many bits in a pass, with a sum for each candidate. A GPU takes all seven sums
 # in one read of the vocabulary. A CPU would read it seven times.
@@ -91,17 +91,17 @@ def sample(logits: jax.Array, options: RowOptions, positions: jax.Array, bits_pe
     return lax.cond(is_random.any(), sample_with_noise, lambda: argmax_or_nan(logits))
 
 
-def kept_tokens(odds: jax.Array, options: RowOptions, bits_per_pass: int) -> jax.Array:
-    """Returns which tokens survive min_p, top_k and top_p, in that order. `odds` is probability over the highest."""
-    odds = jnp.where(odds >= options.min_p[:, None], odds, 0)
-    odds = _keep_top(odds, options.top_k > 0, options.top_k, bits_per_pass, by_count=True)
+def kept_tokens(probs: jax.Array, options: RowOptions, bits_per_pass: int) -> jax.Array:
+    """Returns which tokens survive min_p, top_k and top_p, in that order. `probs` has a maximum of 1 in a row."""
+    probs = jnp.where(probs >= options.min_p[:, None], probs, 0)
+    probs = _keep_top(probs, options.top_k > 0, options.top_k, bits_per_pass, by_count=True)
     uses_top_p = (options.top_p < 1) & (options.temperature > 0)  # Padding has zeros for all options, top_p too.
-    odds = _keep_top(odds, uses_top_p, options.top_p * odds.sum(1), bits_per_pass, by_count=False)
-    return odds > 0
+    probs = _keep_top(probs, uses_top_p, options.top_p * probs.sum(1), bits_per_pass, by_count=False)
+    return probs > 0
 
 
 def _keep_top(
-    odds: jax.Array, applies: jax.Array, target: jax.Array, bits_per_pass: int, *, by_count: bool
+    probs: jax.Array, applies: jax.Array, target: jax.Array, bits_per_pass: int, *, by_count: bool
 ) -> jax.Array:
     """Zeroes all but the fewest top tokens whose number, or sum, reaches a target. Ties stay, as does the top token.
 
@@ -109,18 +109,18 @@ def _keep_top(
     """
 
     def find_next_bits(index: jax.Array, threshold: jax.Array) -> jax.Array:
-        shift = _ODDS_BITS - bits_per_pass * (index + 1)
+        shift = _PROB_BITS - bits_per_pass * (index + 1)
         best = threshold
         for digit in range(1, 2**bits_per_pass):
             candidate = threshold | (digit << shift)
-            is_above = odds.view(jnp.int32) >= candidate[:, None]
-            total_above = jnp.where(is_above, 1.0 if by_count else odds, 0).sum(1)
+            is_above = probs.view(jnp.int32) >= candidate[:, None]
+            total_above = jnp.where(is_above, 1.0 if by_count else probs, 0).sum(1)
             best = jnp.where(applies & (total_above >= target) & (total_above > 0), candidate, best)
         return best
 
-    num_passes = jnp.where(applies.any(), _ODDS_BITS // bits_per_pass, 0)
-    threshold = lax.fori_loop(0, num_passes, find_next_bits, jnp.zeros(len(odds), jnp.int32))
-    return jnp.where(odds.view(jnp.int32) >= threshold[:, None], odds, 0)
+    num_passes = jnp.where(applies.any(), _PROB_BITS // bits_per_pass, 0)
+    threshold = lax.fori_loop(0, num_passes, find_next_bits, jnp.zeros(len(probs), jnp.int32))
+    return jnp.where(probs.view(jnp.int32) >= threshold[:, None], probs, 0)
 
 
 def _gumbel_noise(options: RowOptions, positions: jax.Array, vocab_size: int) -> jax.Array:

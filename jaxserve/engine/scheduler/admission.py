@@ -28,7 +28,7 @@ class _Reservations:
 
 
 class AdmissionPolicy:
-    """It reads the scheduler's state, and changes only the order of the queue."""
+    """Picks the next waiting request to start. Of the scheduler's state, it changes only the order of the queue."""
 
     def __init__(
         self,
@@ -58,8 +58,9 @@ class AdmissionPolicy:
         total = sum(request.num_uncomputed for request in self._prefilling.values())
         num_free_slots = self._max_num_seqs - len(self._running)
         for entry in itertools.islice(self._queue.in_order(closed_lanes=()), num_free_slots):
-            if total >= limit:
-                break
+            has_more_to_start = len(entry.group.waiting) > 1 and num_free_slots > 1
+            if total >= limit or has_more_to_start:  # A list of prompts may well fill the step.
+                return limit
             total += entry.group.num_uncached
         return total
 

@@ -3,7 +3,7 @@
 - Slots: a free one goes to the group that holds the fewest, and ties go by arrival (see `fair_queue.py`).
 - Tokens: decoding requests get theirs first. A long prompt keeps half of the rest, and offers half to shorter ones.
 - Pages: the group with the most slots is preempted first. With over half of the pool, it makes room for a newcomer.
-- Passing: a request that waits for pages or for a LoRA slot is passed only in ways that bound its wait.
+- Passing: a request that waits for pages or for a LoRA slot is overtaken only in ways that bound its wait.
 """
 
 from collections.abc import Collection, Iterable

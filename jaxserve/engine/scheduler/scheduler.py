@@ -33,7 +33,7 @@ from jaxserve_sharding.padding import ceil_div
 
 
 class Scheduler:
-    """It schedules a step before the last one's tokens have reached the host, so it counts those that are in flight."""
+    """Schedules asynchronously: it builds each step before the tokens of the one before have reached the host."""
 
     def __init__(
         self,
@@ -59,8 +59,8 @@ class Scheduler:
             self._queue, self._cache, self._lora_slots, self._running, self._prefilling, limits.max_num_seqs
         )
         self._num_preemptions = 0
-        # While drafts are in flight, the lengths of their requests are unknown. With one pipeline stage, everyone waits
-        # for them. If only they waited, each step would serve half of the requests, and read the weights all the same.
+        # While drafts are in flight, the lengths of their requests are unknown. With one pipeline stage, nothing is
+        # scheduled meanwhile. Leaving out only those requests would halve each batch, and make no step cheaper.
         self.awaits_drafts = False
 
     @property
@@ -128,8 +128,9 @@ class Scheduler:
                 self._preempt(fairness.choose_victim(self._queue.large_groups, self._running))
 
     def _schedule_decodes(self, step: Step, budget: int) -> None:
-        """In a pipeline, the first stage cannot see what the last has sampled. So a request waits for its token there.
+        """Adds a token for each decoding request.
 
+        In a pipeline, the first stage cannot see what the last has sampled, so a request waits for its token there.
         A step then takes only its share of the requests, which leaves the other stages something to do.
         """
         is_pipelined = self.num_stages > 1

@@ -87,9 +87,9 @@ class GrammarCompiler:
                 return verdict
             if reason := _TOO_COMPLEX_REASONS.get(process.returncode or 0):
                 return GrammarRejection(field, f"is too complex: {reason}")
-            log.warning("the grammar checker (pid %d) gave no answer, and is replaced", process.pid)
+            log.warning("the grammar compiler (pid %d) gave no answer, and is replaced", process.pid)
         raise InternalError(
-            f"{MAX_ATTEMPTS} grammar checkers in a row were lost, the last with status {process.returncode}"
+            f"{MAX_ATTEMPTS} grammar compilers in a row were lost, the last with status {process.returncode}"
         )
 
     async def _take_checker(self, vocabulary: Vocabulary) -> Process:
@@ -107,7 +107,7 @@ async def _spawn(vocabulary: Vocabulary) -> Process:
         asyncio.create_subprocess_exec, *command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, start_new_session=True
     )
     try:
-        process = await children.spawn_with_backoff("the grammar checker", spawn)
+        process = await children.spawn_with_backoff("the grammar compiler", spawn)
     except children.SpawnError as error:
         raise UnavailableError(error.problem) from None
     assert process.stdin

@@ -73,26 +73,41 @@ def test_a_program_is_not_found_for_another_model_or_other_settings_devices_or_k
     assert open_cache("native").load(programs, NAME) is None
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        lambda patch: patch.setattr(program_cache, "_SOURCE_DIGEST", "another"),
-        lambda patch: patch.setattr(program_cache, "cpu_features", lambda: {"sse2"}),
-        lambda patch: patch.setattr(installation.importlib.metadata, "version", lambda _: "9.9"),
-        lambda patch: patch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true"),
-    ],
-    ids=["source", "cpu", "libraries", "flags"],
-)
+UPGRADES = {
+    "source": lambda patch: patch.setattr(installation, "source_digest", lambda: "newer"),
+    "libraries": lambda patch: patch.setattr(installation.importlib.metadata, "version", lambda _: "9.9"),
+}
+OTHER_ENVIRONMENTS = UPGRADES | {
+    "cpu": lambda patch: patch.setattr(program_cache, "cpu_features", lambda: {"sse2"}),
+    "flags": lambda patch: patch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true"),
+}
+
+
+@pytest.mark.parametrize("change", OTHER_ENVIRONMENTS)
 def test_a_program_is_not_found_in_another_environment(programs, monkeypatch, change):
-    change(monkeypatch)
+    OTHER_ENVIRONMENTS[change](monkeypatch)
+    monkeypatch.setattr(program_cache, "_INSTALLATION", program_cache._describe_installation())  # As in a new process.
     assert open_cache().load(programs, NAME) is None
 
 
-def test_an_engine_whose_source_was_upgraded_under_it_stores_nothing(folder, monkeypatch):
+@pytest.mark.parametrize("upgrade", UPGRADES)
+def test_an_engine_stores_nothing_once_an_upgrade_has_replaced_what_it_imported(folder, monkeypatch, upgrade):
     made = engines.programs(CHECKPOINTS / "llama3-tiny", "float32")
-    monkeypatch.setattr(installation, "source_digest", lambda: "newer")
+    UPGRADES[upgrade](monkeypatch)
     assert open_cache().compile(made, NAME, made.lower(NAME))
     assert not list(folder.iterdir())
+
+
+def test_stages_share_no_code_even_if_jax_gives_a_program_one_key_on_all_devices(programs, folder, monkeypatch):
+    monkeypatch.setattr(jax_hooks.compilation_cache, "_cache", jax_hooks._TrustedCache(folder))
+    monkeypatch.setattr(jax_hooks, "_jax_cache_key", lambda *_, **__: "as-on-a-gpu")
+    keys = set()
+    for device in jax.devices()[:2]:
+        runtime = Runtime(make_mesh([device]), programs.runtime.kernels)
+        stage = Programs(programs.model, programs.stage, runtime, programs.limits, programs.dtype, {})
+        jax_hooks.compile_and_serialize(stage.lower(NAME))
+        keys.add(jax_hooks._last_lookup.key)
+    assert len(keys) == 2
 
 
 def flip_a_bit(path):

@@ -39,8 +39,9 @@ def engine_with(limits):
     return EngineCore(Scheduler(limits, prefix_caching=False), device, lambda command: None), device
 
 
-def add(engine, request_id, prompt_length, reply_length):
-    engine.handle(EngineRequest(request_id, [1] * prompt_length, [], reply_length, frozenset(), SamplingOptions()))
+def add(engine, request_id, prompt_length, reply_length, group=None):
+    prompt = [request_id] * prompt_length
+    engine.handle(EngineRequest(request_id, prompt, [], reply_length, frozenset(), SamplingOptions(), group=group))
 
 
 def replay(limits, clients, median_prompt):
@@ -85,3 +86,32 @@ def test_a_lone_prompt_is_cut_only_where_two_steps_take_less_time_than_one(promp
     while not engine.idle:
         engine.step()
     assert device.sizes == steps
+
+
+def engine_with_streams(num_streams):
+    engine, device = engine_with(LIMITS)
+    for request_id in range(num_streams):
+        add(engine, request_id, 1, 1000)
+    for _ in range(3):
+        engine.step()
+    device.sizes.clear()
+    return engine, device
+
+
+@pytest.mark.parametrize("num_streams", [10, 240, 255])
+@pytest.mark.parametrize("prompt_length", [100, 600, 1100, 3300])
+def test_a_prompt_takes_at_most_three_steps_however_near_to_an_edge_the_streams_are(num_streams, prompt_length):
+    engine, device = engine_with_streams(num_streams)
+    add(engine, num_streams, prompt_length, 1)
+    for _ in range(3):
+        engine.step()
+    assert sum(device.sizes) == 3 * num_streams + prompt_length
+
+
+def test_a_list_of_prompts_fills_the_steps():
+    engine, device = engine_with_streams(10)
+    for request_id in range(10, 110):
+        add(engine, request_id, 600, 1, group=1)
+    for _ in range(3):
+        engine.step()
+    assert device.sizes == [8192] * 3

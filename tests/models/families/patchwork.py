@@ -46,5 +46,6 @@ def build(config_json):
         mlp = MlpSpec(gate_up, linear(f"{at}.fc2", width, "input", hidden))
         layers.append((Residual(norm(f"{at}.ln1"), attention), Residual(norm(f"{at}.ln2"), mlp, scale=4.0)))
     head = linear("unembed", hidden, "output", config.vocab_size)
-    fields = {"embedding_scale": 2.0, "logit_scale": 0.5, "ignored_tensors": ("vision.*",)}
-    return ModelSpec(config.vocab_size, hidden, "wte", tuple(layers), norm("ln"), head, False, 512, "float32", **fields)
+    fields = {"tie_word_embeddings": False, "max_model_len": 512, "dtype": "float32"}
+    fields |= {"embedding_scale": 2.0, "logit_scale": 0.5, "ignored_tensors": ("vision.*",)}
+    return ModelSpec(config.vocab_size, hidden, "wte", tuple(layers), norm("ln"), head, **fields)
