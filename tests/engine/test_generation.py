@@ -48,12 +48,13 @@ def check_every_way(engine, cases, page_size, preempts):
     ],
 )
 def test_tiny_models_give_the_reference_tokens(name, devices, budget, page_size, small_pool):
+    pool_tokens = 136 if name == "mistral-tiny" else 212  # Its requests hold only their windows.
     engine = engines.start(
         CHECKPOINTS / name,
         tensor_parallel_size=devices,
         max_num_batched_tokens=budget,
         block_size=page_size,
-        num_gpu_blocks_override=212 // page_size if small_pool else None,
+        num_gpu_blocks_override=pool_tokens // page_size if small_pool else None,
         **dict.fromkeys(("attention_backend", "linear_backend"), "xla" if budget in (5, 13, 48) else "native"),
     )
     check_every_way(engine, expected(name)["cases"], page_size, preempts=small_pool)

@@ -236,8 +236,8 @@ class Programs:
             branches = [lambda: logits, lambda: with_grammar(logits), lambda: with_grammar(with_penalties())]
             branch = jnp.where(options.adjusts_logits.any(), 2, options.has_grammar.any())
             adjusted = split_by_vocab(lax.switch(branch, branches))
-            bits_per_pass = sampler.GPU_BITS_PER_PASS if self.limits.gpu else sampler.CPU_BITS_PER_PASS
-            return sampler.sample(adjusted, options, positions, bits_per_pass)
+            search = sampler.ThresholdSearch(3 if self.limits.gpu else 1, self.runtime.mesh.size)
+            return sampler.sample(adjusted, options, positions, search)
 
         is_plain_greedy = (options.temperature == 0) & (options.adjusts_logits == 0) & (options.has_grammar == 0)
         tokens = lax.cond(is_plain_greedy.all(), lambda: sampler.argmax_or_nan(logits), adjust_and_sample)

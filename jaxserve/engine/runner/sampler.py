@@ -16,10 +16,14 @@ from jaxserve.ipc.messages import NOT_A_NUMBER
 
 _PROB_BITS = 30  # Floats from 0 to 1 have the same order as these low bits of theirs.
 
-# The search for a threshold finds this many bits in a pass, with a sum for each candidate. A GPU takes all seven sums
-# in one read of the vocabulary. A CPU would read it seven times.
-GPU_BITS_PER_PASS = 3
-CPU_BITS_PER_PASS = 1
+
+class ThresholdSearch(NamedTuple):
+    """How top-k and top-p search for their threshold. It changes their speed, and not their result."""
+
+    # A pass takes a sum for each value of these bits. With 3, a GPU takes all seven sums in one read of the vocabulary.
+    # A CPU would read it seven times, and so is fastest with 1.
+    bits_per_pass: int
+    num_shards: int  # The number of devices that the vocabulary is split across.
 
 
 class RowOptions(NamedTuple):
@@ -76,7 +80,7 @@ def _same_request_so_far(slots: jax.Array) -> jax.Array:
     return jnp.tril(slots[:, None] == slots)
 
 
-def sample(logits: jax.Array, options: RowOptions, positions: jax.Array, bits_per_pass: int) -> jax.Array:
+def sample(logits: jax.Array, options: RowOptions, positions: jax.Array, search: ThresholdSearch) -> jax.Array:
     """`logits` is [rows, vocabulary]. A row whose logits hold NaN or +inf gives NOT_A_NUMBER."""
     is_random = options.temperature > 0
 
@@ -84,41 +88,44 @@ def sample(logits: jax.Array, options: RowOptions, positions: jax.Array, bits_pe
         """The highest of the logits plus Gumbel noise is a sample from their softmax."""
         temperature = jnp.where(is_random, options.temperature, 1)[:, None]
         scaled = (logits - logits.max(1, keepdims=True)) / temperature
-        is_kept = kept_tokens(jnp.exp(scaled), options, bits_per_pass)
+        is_kept = kept_tokens(jnp.exp(scaled), options, search)
         noisy = jnp.where(is_kept, scaled + _gumbel_noise(options, positions, logits.shape[1]), -jnp.inf)
         return argmax_or_nan(jnp.where(is_random[:, None] & jnp.isfinite(logits), noisy, logits))
 
     return lax.cond(is_random.any(), sample_with_noise, lambda: argmax_or_nan(logits))
 
 
-def kept_tokens(probs: jax.Array, options: RowOptions, bits_per_pass: int) -> jax.Array:
+def kept_tokens(probs: jax.Array, options: RowOptions, search: ThresholdSearch) -> jax.Array:
     """Returns which tokens survive min_p, top_k and top_p, in that order. `probs` has a maximum of 1 in a row."""
     probs = jnp.where(probs >= options.min_p[:, None], probs, 0)
-    probs = _keep_top(probs, options.top_k > 0, options.top_k, bits_per_pass, by_count=True)
+    probs = _keep_top(probs, options.top_k > 0, options.top_k, search, by_count=True)
     uses_top_p = (options.top_p < 1) & (options.temperature > 0)  # Padding has zeros for all options, top_p too.
-    probs = _keep_top(probs, uses_top_p, options.top_p * probs.sum(1), bits_per_pass, by_count=False)
+    probs = _keep_top(probs, uses_top_p, options.top_p * probs.sum(1), search, by_count=False)
     return probs > 0
 
 
 def _keep_top(
-    probs: jax.Array, applies: jax.Array, target: jax.Array, bits_per_pass: int, *, by_count: bool
+    probs: jax.Array, applies: jax.Array, target: jax.Array, search: ThresholdSearch, *, by_count: bool
 ) -> jax.Array:
     """Zeroes all but the fewest top tokens whose number, or sum, reaches a target. Ties stay, as does the top token.
 
     In place of a sort, a search finds the exact threshold, a few bits in each pass over the vocabulary.
     """
+    shards = probs.reshape(len(probs), search.num_shards, -1)
 
     def find_next_bits(index: jax.Array, threshold: jax.Array) -> jax.Array:
-        shift = _PROB_BITS - bits_per_pass * (index + 1)
-        best = threshold
-        for digit in range(1, 2**bits_per_pass):
-            candidate = threshold | (digit << shift)
-            is_above = probs.view(jnp.int32) >= candidate[:, None]
-            total_above = jnp.where(is_above, 1.0 if by_count else probs, 0).sum(1)
-            best = jnp.where(applies & (total_above >= target) & (total_above > 0), candidate, best)
-        return best
+        shift = _PROB_BITS - search.bits_per_pass * (index + 1)
+        candidates = [threshold | (digit << shift) for digit in range(1, 2**search.bits_per_pass)]
+        shard_totals = []
+        for candidate in candidates:
+            is_above = shards.view(jnp.int32) >= candidate[:, None, None]
+            shard_totals.append(jnp.where(is_above, 1.0 if by_count else shards, 0).sum(2))
+        # The sums cross the devices as one array. XLA would give several to NCCL, which ends the CUDA graph.
+        totals = jnp.stack(shard_totals).sum(2)
+        reaches_target = applies & (totals >= target) & (totals > 0)
+        return jnp.where(reaches_target, jnp.stack(candidates), threshold).max(0)
 
-    num_passes = jnp.where(applies.any(), _PROB_BITS // bits_per_pass, 0)
+    num_passes = jnp.where(applies.any(), _PROB_BITS // search.bits_per_pass, 0)
     threshold = lax.fori_loop(0, num_passes, find_next_bits, jnp.zeros(len(probs), jnp.int32))
     return jnp.where(probs.view(jnp.int32) >= threshold[:, None], probs, 0)
 

@@ -189,6 +189,41 @@ def test_a_decode_step_on_hopper_is_two_graphs_with_no_nccl_call_unless_the_driv
         assert figures[2] >= 2 * case.layers
 
 
+def computation(text, name):
+    return re.search(rf"^%{re.escape(name)} .*?^}}", text, re.M | re.S)[0]
+
+
+def logits_sized(text, case):
+    """The operations whose result has a row of the vocabulary for each request."""
+    vocabulary = (32_000 if "v100" in case.flags else 128_256) // case.plan["devices"]
+    return re.findall(rf" = f32\[\d+,(?:1,)?{vocabulary}\]\S* ([\w-]+)\(", text)
+
+
+def logits_readers(text, name, case):
+    """The result type of each kernel in this computation that reads the logits."""
+    kernels = re.findall(r" = (.*) fusion\(.*calls=%([\w.]+)", computation(text, name))
+    return [result for result, code in kernels if "parameter" in logits_sized(computation(text, code), case)]
+
+
+def test_top_k_and_top_p_find_three_of_thirty_bits_in_each_read_of_the_logits(case):
+    for text in case.samplers[:2]:
+        bodies = re.findall(r'body=%([\w.]+).*op_name="jit\(_sample\)/cond/\w+/cond/', text)
+        assert len(bodies) == 2
+        for body in bodies:
+            [sums] = logits_readers(text, body, case)
+            assert sums.count("f32[") == 2**3 - 1
+
+
+def test_greedy_sampling_makes_no_copy_of_the_logits(case):
+    for text in case.samplers[:2]:
+        entry = text[text.index("\nENTRY ") :]
+        greedy = re.search(r"s32\[\d+\]\S*\) conditional.*true_computation=%([\w.]+)", entry)[1]
+        assert logits_readers(text, greedy, case)
+        operations = logits_sized(entry + computation(text, greedy), case)
+        writes = [operation for operation in operations if operation not in ("parameter", "bitcast")]
+        assert len(writes) <= 1, "only the head's matmul writes them"
+
+
 def test_the_plan_takes_the_compilers_figure_and_the_estimate_is_near_it(case):
     working = case.plan["working_bytes_per_device"]
     assert working == case.compiled["working_bytes"] > case.compiled["temp_bytes"] > 0

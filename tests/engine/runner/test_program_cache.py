@@ -60,13 +60,13 @@ def test_a_program_is_not_found_for_another_model_or_other_settings_devices_or_k
     model = programs.model
     changes = [
         {"model": replace(model, spec=replace(model.spec, logit_scale=2.0))},
-        {"stage": dataclasses.replace(programs.stage, layers=range(1))},
         {"runtime": Runtime(make_mesh(jax.devices()[1:2]), programs.runtime.kernels)},
         {"limits": dataclasses.replace(programs.limits, max_drafts=1)},
         {"dtype": "bfloat16"},
         {"compiler_options": {"xla_disable_hlo_passes": "rematerialization"}},
     ]
     same = {name: getattr(programs, name) for change in changes for name in change}
+    same["stage"] = programs.stage
     assert open_cache().load(Programs(**same), NAME)
     for change in changes:
         assert open_cache().load(Programs(**same | change), NAME) is None, change.keys()

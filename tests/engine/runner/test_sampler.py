@@ -17,7 +17,7 @@ from jaxserve.planning.limits import Limits
 from jaxserve_sharding.mesh import make_mesh, sharding
 from tests.support.sampling import adjusted
 
-sample = jax.jit(functools.partial(sampler.sample, bits_per_pass=sampler.GPU_BITS_PER_PASS))
+sample = jax.jit(functools.partial(sampler.sample, search=sampler.ThresholdSearch(3, 1)), static_argnames="search")
 kept = jax.jit(sampler.kept_tokens, static_argnums=2)
 
 
@@ -48,14 +48,14 @@ def probabilities(logits, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
     top_p=st.sampled_from([1e-9, 1.0]) | st.floats(0.05, 0.99),
     min_p=st.sampled_from([0.0, 0.001, 0.3, 1.0]),
     ties=st.booleans(),
-    bits=st.sampled_from([sampler.CPU_BITS_PER_PASS, sampler.GPU_BITS_PER_PASS]),
+    search=st.builds(sampler.ThresholdSearch, st.sampled_from([1, 3]), st.sampled_from([1, 4])),
 )
-def test_the_filters_keep_the_same_tokens_as_a_sort(seed, top_k, top_p, min_p, ties, bits):
+def test_the_filters_keep_the_same_tokens_as_a_sort(seed, top_k, top_p, min_p, ties, search):
     logits = np.random.default_rng(seed).normal(0, 2, 100).astype(np.float32)
     logits = logits.round() if ties else logits
     near = [probabilities(logits, 1.0, top_p * nudge, min_p, top_k) > 0 for nudge in (1 - 1e-5, 1, 1 + 1e-5)]
     assume(top_p == 1 or (near[0] == near[2]).all())  # On the very edge, float32 may round either way.
-    ours = kept(np.exp(logits - logits.max())[None], options(1, top_p=top_p, min_p=min_p, top_k=top_k), bits)
+    ours = kept(np.exp(logits - logits.max())[None], options(1, top_p=top_p, min_p=min_p, top_k=top_k), search)
     assert np.asarray(ours[0]).tolist() == near[1].tolist()
 
 
@@ -87,7 +87,7 @@ def test_each_row_of_a_batch_gets_its_own_options_and_greedy_takes_the_first_bes
 def test_a_seed_gives_the_same_tokens_however_many_bits_a_pass_finds():
     logits = np.random.default_rng(4).normal(0, 3, (256, 5000)).astype(np.float32)
     asked = options(256, top_k=[0, 50] * 128, top_p=np.linspace(0.05, 0.99, 256), seed=np.arange(256))
-    one_bit = sampler.sample(logits, asked, np.arange(256), bits_per_pass=1)
+    one_bit = sampler.sample(logits, asked, np.arange(256), search=sampler.ThresholdSearch(1, 1))
     assert sample(logits, asked, np.arange(256)).tolist() == one_bit.tolist()
 
 
@@ -96,7 +96,8 @@ def test_a_sampled_token_depends_on_neither_the_mesh_nor_the_padding():
     asked, positions = options(32, top_k=60, top_p=0.95, seed=np.arange(32) - 16), np.arange(32)
     padded = np.pad(logits, ((0, 0), (0, 20)), constant_values=-np.inf)
     split = jax.device_put(padded, sharding(make_mesh(jax.devices()[:3]), None, "vocab"))
-    assert sample(split, asked, positions).tolist() == sample(logits, asked, positions).tolist()
+    on_three_devices = sample(split, asked, positions, search=sampler.ThresholdSearch(3, 3))
+    assert on_three_devices.tolist() == sample(logits, asked, positions).tolist()
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
@@ -160,4 +161,4 @@ def test_logprobs_are_those_of_a_sort_ties_and_padding_included(devices):
 
 def test_the_zeros_of_a_padding_row_ask_for_no_filter():
     odds = np.array([[1, 0.5, 0.25]], np.float32)
-    assert kept(odds, options(1, temperature=0, top_p=0), 1).all()
+    assert kept(odds, options(1, temperature=0, top_p=0), sampler.ThresholdSearch(1, 1)).all()
