@@ -46,7 +46,7 @@ def install() -> None:
     import jax
     import jax.numpy as jnp
 
-    from jaxserve.engine.runner import packing
+    from jaxserve.engine.runner import packing, program_cache
     from jaxserve.engine.runner.programs import Programs
 
     def forward(self, num_tokens, weights, buffers, slots, packed, hidden_in):
@@ -60,6 +60,7 @@ def install() -> None:
         logprobs = jnp.zeros((len(slot), 2 + 2 * self.limits.max_logprobs), jnp.int32)
         return slots, penalties, jnp.column_stack([tokens, logprobs])
 
+    program_cache._find_folder = lambda: None  # Its key covers only jaxserve's own source.
     Programs._forward = forward
     Programs._sample = sample
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # Otherwise a part of each call would go untimed.

@@ -15,7 +15,7 @@ _NO_SWAP = "a preempted request is recomputed, and nothing is swapped to the hos
 _NO_WORKERS = "one engine process drives all of a host's devices"
 _AUTOMATIC_GRAPHS = "XLA captures CUDA graphs for every bucket by itself"
 _ALWAYS_CHUNKED = "chunked prefill is always on, and shares each step with the running requests"
-_ALWAYS_ASYNC = "two steps, or one for each pipeline stage, are always in flight"
+_ALWAYS_ASYNC = "up to two steps, or one for each pipeline stage, are in flight"
 _ONE_FRONT_END = "there is always one front end, in a separate process from the engine"
 _NO_ACCESS_LOG = "there is no access log, only a line for each request"
 
@@ -50,7 +50,7 @@ _IGNORED_OPTIONS = {
     "cudagraph_capture_sizes": _AUTOMATIC_GRAPHS,
     "max_cudagraph_capture_size": _AUTOMATIC_GRAPHS,
     "model_impl": "there is one implementation of each model",
-    "stream_interval": "tokens are sent at once, and merged only for a client that falls behind",
+    "stream_interval": "tokens are sent at once, and merged only when the client or the front end falls behind",
     "disable_access_log_for_endpoints": _NO_ACCESS_LOG,
     "compilation_config": "XLA compiles every program, and has no use for torch.compile's options",
     "num_scheduler_steps": _ALWAYS_ASYNC,

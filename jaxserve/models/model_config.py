@@ -85,10 +85,12 @@ class ModelConfig(msgspec.Struct, frozen=True):
         attention_layers = self.spec.attention_layers()
         values = msgspec.structs.asdict(self.spec)
         values["layers"] = len(self.spec.layers)
+        values["norm_eps"] = values.pop("final_norm").eps
+        del values["head"]
         values["RoPE"] = list(dict.fromkeys(attention.rope for attention in attention_layers))
         values["sliding windows"] = list(dict.fromkeys(attention.window for attention in attention_layers))
         values["quantization"] = self.weight_format.quantization
-        values["digest of the layers' shapes"] = _digest(self.spec.layers)
+        values["digest of the layers' shapes"] = _digest((self.spec.layers, self.spec.final_norm, self.spec.head))
         values["digest of the quantisation settings"] = _digest(self.weight_format.schemes)
         return {name: str(value) for name, value in values.items()}
 

@@ -121,9 +121,10 @@ WRONG_PAGE = """
     check.run = lambda attention, queries, pool, *rest: run(attention, queries, pool[::-1], *rest)
 """
 IGNORES_TOP_P = """
-    from jaxserve.engine.runner import sampler
+    from jaxserve.engine.runner import program_cache, sampler
     from check_gpu.stages import tokens
-    sampler.kept_tokens = lambda odds, options: odds > 0
+    program_cache._find_folder = lambda: None
+    sampler.kept_tokens = lambda probs, options, search: probs > 0
     del tokens._PLAIN[1:]
 """
 

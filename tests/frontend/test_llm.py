@@ -134,7 +134,7 @@ def test_dummy_weights_need_only_a_config(tmp_path):
         assert (len(reply.token_ids), reply.text) == (20, "") and len(set(reply.token_ids)) > 10
 
 
-@pytest.mark.slow
+@pytest.mark.release
 @pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="Mosaic's interpreter needs jax 0.12")
 def test_the_pallas_kernel_generates_the_reference_tokens_through_the_whole_engine():
     """In float16, whose errors of about 0.01 are below these two cases' least margins."""

@@ -131,8 +131,8 @@ KERNEL_ABORTS = """
     from jaxserve.engine.devices import backends
     choose = startup.choose_backends
     startup.choose_backends = lambda *given: choose(*given[:3], given[3]._replace(capability=9), *given[4:])
-    backends.backends.unsupported_reason = lambda *_: None
-    backends.check.disagreement = lambda *_, **__: os.abort()
+    backends.attention_backends.unsupported_reason = lambda *_, **__: None
+    backends.attention_check.disagreement = lambda *_, **__: os.abort()
 """
 
 
@@ -141,7 +141,7 @@ KERNEL_SPOILS_THE_DEVICE = f"""{KERNEL_ABORTS}
     def spoil(*_, **__):
         startup.WeightLoader.place = None
         return "it raised CUDA_ERROR_ILLEGAL_ADDRESS"
-    backends.check.disagreement = spoil
+    backends.attention_check.disagreement = spoil
 """
 
 

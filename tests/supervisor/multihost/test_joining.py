@@ -4,7 +4,7 @@ import pytest
 
 from jaxserve import LLM
 from jaxserve.config.settings import Config
-from jaxserve.engine.devices.self_test import judge_bandwidth
+from jaxserve.engine.devices.collectives import judge_bandwidth
 from jaxserve.errors import StartupError
 from jaxserve.loopback import resolves_to_loopback
 from jaxserve.supervisor.multihost.fingerprint import find_mismatch, host_fingerprint
