@@ -25,8 +25,7 @@ from jaxserve.models.weights import WeightSpec
 from jaxserve_kernels.native.library import thread_count
 from jaxserve_sharding.mesh import sharding
 
-_NUMBERS_PER_READ = 2**19  # So few stay in a core's cache from their read until their checksum.
-_READS_PER_TASK = 16
+_NUMBERS_PER_READ = 2**22  # Reads are small because each may be held twice for a moment: mapped, and copied.
 
 
 class _Read(NamedTuple):
@@ -122,7 +121,7 @@ class WeightLoader:
     def _assemble(self, weight: WeightSpec, parts: Sequence[ShardPart], dtype: str) -> np.ndarray:
         """Reads the parts of a shard that is not quantised, a few rows at a time. Its padding stays zero."""
         shard = _aligned_zeros(weight.shard_shape, dtype)
-        rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shard_shape[1:]), 1)
+        rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shape[1:]), 1)
         reads = []
         start_in_shard = 0
         for name, span, offset in parts:
@@ -143,16 +142,13 @@ class WeightLoader:
                 index = slice(first_row + start, first_row + stop), *columns
                 reads.append(_Read(name, index, destination[start:stop]))
 
-        # A thread takes neighbouring reads, so that a disk is read in order and each huge page has one writer.
-        batches = [reads[start : start + _READS_PER_TASK] for start in range(0, len(reads), _READS_PER_TASK)]
-        list(self._readers.map(self._read_all, batches))
+        list(self._readers.map(self._read, reads))
         return shard
 
-    def _read_all(self, reads: list[_Read]) -> None:
-        for name, index, destination in reads:
-            array = self._tensors.read(name, index, destination)
-            if array is not destination:
-                destination[...] = array
+    def _read(self, read: _Read) -> None:
+        array = self._tensors.read(read.tensor, read.part, read.destination)
+        if array is not read.destination:
+            read.destination[...] = array
 
 
 def _assemble_reordered(
