@@ -121,7 +121,7 @@ class WeightLoader:
     def _assemble(self, weight: WeightSpec, parts: Sequence[ShardPart], dtype: str) -> np.ndarray:
         """Reads the parts of a shard that is not quantised, a few rows at a time. Its padding stays zero."""
         shard = _aligned_zeros(weight.shard_shape, dtype)
-        rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shape[1:]), 1)
+        rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shard_shape[1:]), 1)
         reads = []
         start_in_shard = 0
         for name, span, offset in parts:
