@@ -9,7 +9,17 @@ import stat
 import tempfile
 from pathlib import Path
 
+import jax
+
 _DIGEST_BYTES = 32
+
+
+def cache_folder(name: str) -> Path | None:
+    """Returns the path of a folder within JAX's compile cache, or None unless that is on a local disk."""
+    cache = jax.config.jax_compilation_cache_dir
+    if not cache or "://" in cache:
+        return None
+    return Path(cache, name).absolute()
 
 
 def write(path: Path, content: bytes, mode: int = 0o644) -> None:

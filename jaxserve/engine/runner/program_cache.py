@@ -103,11 +103,9 @@ class ProgramCache:
 
 
 def _find_folder() -> Path | None:
-    """Returns a folder within JAX's compile cache, or None unless that is on a local disk."""
-    cache = jax.config.jax_compilation_cache_dir
-    if not cache or "://" in cache or not jax.config.jax_enable_compilation_cache:
+    if not jax.config.jax_enable_compilation_cache:
         return None
-    return Path(cache, "programs").absolute()
+    return trusted_files.cache_folder("programs")
 
 
 def _describe_environment() -> dict[str, object]:

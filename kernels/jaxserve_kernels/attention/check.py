@@ -7,7 +7,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxserve_kernels.attention.paged import NULL_PAGE, AttentionBackend, AttentionShape, RaggedBatch, ceil_div
+from jaxserve_kernels.attention.paged import (
+    KEYS,
+    NULL_PAGE,
+    VALUES,
+    AttentionBackend,
+    AttentionShape,
+    RaggedBatch,
+    ceil_div,
+)
 
 # Outputs are averages of unit normals, so they reach about 4, where bfloat16 steps by 1/32. A wrong mask or page moves
 # the output of a short row by ten times this.
@@ -83,7 +91,8 @@ def dense(queries: jax.Array, pool: jax.Array, batch: RaggedBatch, window: int |
         first_query = length - (end - start)
         first_key = max(first_query - window + 1, 0) if window else 0
         context = np.concatenate(host_pool[page_table[slot]], axis=2)  # [kv_heads, 2, tokens, dim]
-        keys, values = context[:, :, first_key:length].swapaxes(0, 1)
+        keys = context[:, KEYS, first_key:length]
+        values = context[:, VALUES, first_key:length]
         distance = np.arange(first_query, length)[:, None, None, None] - np.arange(first_key, length)
         scores = np.einsum("thgd,hsd->thgs", host_queries[start:end], keys) / np.sqrt(queries.shape[-1])
         weights = np.exp(scores) * (distance >= 0) * (distance < (window or length))

@@ -186,10 +186,8 @@ def _file_name() -> str:
 
 
 def _cache_folder() -> Path | None:
-    """Returns a folder within JAX's compile cache, or None unless that is on a local disk."""
-    cache = jax.config.jax_compilation_cache_dir
-    if not cache or "://" in cache:
-        return None
-    with contextlib.suppress(OSError):
-        Path(cache, "native").mkdir(parents=True, exist_ok=True)
-    return Path(cache, "native").absolute()
+    folder = trusted_files.cache_folder("native")
+    if folder:
+        with contextlib.suppress(OSError):
+            folder.mkdir(parents=True, exist_ok=True)
+    return folder
