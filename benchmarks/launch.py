@@ -17,6 +17,7 @@ from server_process import ServerProcess
 from jaxserve import AsyncClient
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CORES = len(os.sched_getaffinity(0))
 
 _POLL_SECONDS = 0.02
 _Item = TypeVar("_Item")

@@ -64,7 +64,6 @@ class StageRunner:
     def _environment(self, stage: CheckStage) -> dict[str, str]:
         """Returns a real engine's environment, so that all stages share its compile cache."""
         environment = engine_environment(Config(device=self._device, tensor_parallel_size=stage.devices))
-        environment["XLA_FLAGS"] = f"{environment.get('XLA_FLAGS', '')} {stage.xla_flags}".strip()
         return environment | (INTERPRETER_ENVIRONMENT if self._device == "cpu" else {})
 
     def _follow(

@@ -8,7 +8,6 @@ class CheckStage(NamedTuple):
     function: str  # As "module.function", within `check_gpu.stages`.
     seconds: int  # Its time limit.
     about: str
-    xla_flags: str = ""
     devices: int = 1  # The most that it uses.
 
 
@@ -20,13 +19,7 @@ GROUPS = [
     ],
     [
         CheckStage("step", "step.measure", 300, "Llama-3.1-8B's step, with its time by kernel"),
-        CheckStage(
-            "step-cublas",
-            "step.measure",
-            250,
-            "the same, with cuBLAS in place of Triton's matmuls",
-            xla_flags="--xla_gpu_enable_triton_gemm=false",
-        ),
+        CheckStage("step-other-matmuls", "step.measure_other_matmuls", 250, "the same, with Triton for cuBLASLt"),
     ],
     [CheckStage("serve", "serve.measure", 560, "a real server: its start, jaxserve bench, and a killed engine")],
     [

@@ -6,10 +6,11 @@ from typing import Annotated, Any
 import msgspec
 
 from jaxserve.checkpoint.files import read_json
-from jaxserve.checkpoint.quantization.detect import with_quantization
+from jaxserve.checkpoint.quantization.detect import asks_for_fp8_kv_cache, with_quantization
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.models.hf_config import ConfigJson, Positive, Size
+from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.registry import build_spec
 from jaxserve.models.weight_format import WeightFormat
@@ -45,14 +46,16 @@ def read_generation(folder: Path) -> GenerationConfig:
 
 
 def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig:
-    """Returns the model, with the quantisation and the LoRA slots that `config` asks for."""
+    """Returns the model, with the quantisation, the LoRA slots and the type of KV cache that `config` asks for."""
     config = config or Config()
     path = folder / "config.json"
     if not path.exists():
         raise StartupError(f"{folder} has no config.json", "a model in the Hugging Face layout")
     spec = build_spec(ConfigJson(path, read_json(path, dict[str, Any])))
     max_lora_rank = config.max_lora_rank if config.enable_lora else 0
-    model = ModelConfig(spec, WeightFormat(lora_slots=config.lora_slots, max_lora_rank=max_lora_rank))
+    weight_format = WeightFormat(lora_slots=config.lora_slots, max_lora_rank=max_lora_rank)
+    is_kv_in_fp8 = config.kv_cache_dtype == "fp8" or (config.kv_cache_dtype == "auto" and asks_for_fp8_kv_cache(folder))
+    model = ModelConfig(spec, weight_format, KvFormat(is_kv_in_fp8))
     quantization = None if config.quantization == "none" else config.quantization
     return with_quantization(model, folder, quantization)
 

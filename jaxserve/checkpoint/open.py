@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from jaxserve.checkpoint.held_files import HeldFiles
+from jaxserve.checkpoint.kv_scales import is_attention_calibration, with_kv_scales
 from jaxserve.checkpoint.orbax.reader import OCDBT_MANIFEST, ConvertedReader, OrbaxArrays, is_converted
 from jaxserve.checkpoint.quantization.detect import format_of, is_unused_tensor
 from jaxserve.checkpoint.quantization.format import expected_group_index
@@ -51,6 +52,7 @@ def open_checked_tensors(folder: Path, model: ModelConfig) -> tuple[CheckpointRe
     tensors = open_tensors(folder)
     model = untie_stored_head(model, tensors, folder)
     model = reconcile_schemes(model, tensors, folder)
+    model = with_kv_scales(model, tensors, folder)
     expected = expected_tensors(model, tensors)
     check_headers(folder, tensors.headers, expected)
     unused = [name for name in tensors.headers if name not in expected and not _is_ignored(name, model)]
@@ -64,7 +66,7 @@ def open_checked_tensors(folder: Path, model: ModelConfig) -> tuple[CheckpointRe
 def _is_ignored(name: str, model: ModelConfig) -> bool:
     if name == f"{model.spec.head_module}.weight":  # A checkpoint with a tied head often stores the embedding twice.
         return True
-    if is_unused_tensor(name):
+    if is_unused_tensor(name) or is_attention_calibration(name):
         return True
     return any(fnmatchcase(name, pattern) for pattern in model.spec.ignored_tensors)
 

@@ -9,6 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from jaxserve.checkpoint import hub
+from jaxserve.checkpoint.kv_scales import is_kv_scale
 from jaxserve.checkpoint.open import expected_tensors
 from jaxserve.checkpoint.orbax import convert
 from jaxserve.config.settings import SETTINGS, Config, flag, parse_settings
@@ -41,7 +42,10 @@ def run(arguments: argparse.Namespace) -> int:
     assert model.tensors
     needed = expected_tensors(model.model_config, model.tensors)
     # Every g_idx is kept. One that the model does not need still shows that its matrix has no activation order.
-    tensor_names = [name for name in model.tensors.headers if name in needed or name.endswith("g_idx")]
+    # So is every scale for an fp8 KV cache, which a server may be asked for later.
+    tensor_names = [
+        name for name in model.tensors.headers if name in needed or name.endswith("g_idx") or is_kv_scale(name)
+    ]
     files = _existing_files(model.folder, hub.CONFIG_FILES)
     files |= _existing_files(model.tokenizer_folder, hub.TOKENIZER_FILES)
 

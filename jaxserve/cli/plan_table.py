@@ -90,6 +90,8 @@ def _compiled_rows(compiled: AotCompileResult, model: ModelConfig) -> list[str]:
     rows.append(_row("all-reduces in a step", str(compiled.all_reduces)))
     rows.append(_row("CUDA graphs in a decode step", str(compiled.decode_cuda_graphs), outside))
     rows.append(_row("NCCL calls in it", str(compiled.decode_nccl_calls)))
+    in_largest = f"and {compiled.largest_launches_per_layer} in the largest step"
+    rows.append(_row("launches for each layer in it", str(compiled.decode_launches_per_layer), in_largest))
     return rows
 
 

@@ -158,7 +158,7 @@ class Config:
         "model",
         default="auto",
         parse=parsers.OneOf("auto", "bfloat16", "float16", "float32", half="float16", float="float32"),
-        help="type of the weights, the activations and the KV cache",
+        help="type of the weights and the activations",
     )
     quantization: str | None = _setting(
         "model",
@@ -256,6 +256,12 @@ class Config:
         default=None,
         parse=parsers.size,
         help="size of the KV cache on each device, such as 4GiB",
+    )
+    kv_cache_dtype: str = _setting(
+        "memory",
+        default="auto",
+        parse=parsers.OneOf("auto", "fp8", "bfloat16", "float16", "float32", fp8_e4m3="fp8"),
+        help="fp8 holds twice the tokens; auto is the model's own type, or fp8 if the checkpoint was calibrated for it",
     )
     block_size: int = _setting(
         "memory",

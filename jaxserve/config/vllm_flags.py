@@ -93,7 +93,6 @@ _REFUSED_SWITCHES = {
 }
 _REFUSED_OPTIONS = {
     "data_parallel_size": RefusedFlag("one server for each replica, behind a load balancer", ("1",)),
-    "kv_cache_dtype": RefusedFlag("leave it out: the KV cache has the type of --dtype", ("auto",)),
     "lora_dtype": RefusedFlag(harmless_values=("auto",)),
     "cpu_offload_gb": RefusedFlag("more GPUs, or a quantised checkpoint", ("0", "0.0")),
     "scheduling_policy": RefusedFlag(harmless_values=("fcfs",)),

@@ -26,16 +26,18 @@ from jaxserve.engine.runner.program_cache import ProgramCache
 from jaxserve.engine.runner.programs import Programs
 from jaxserve.engine.runner.stage_transfer import StageTransfer
 from jaxserve.engine.runner.state import allocate_state
-from jaxserve.engine.runner.xla_options import compiler_options
+from jaxserve.engine.runner.xla_options import compiler_options, matmul_options
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.warm_up import warm_up
 from jaxserve.ipc.messages import Notice, Progress, Ready, Start
 from jaxserve.layers.runtime import Runtime
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import QuantScheme, WeightFormat
 from jaxserve.planning import advice
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.placement import stages_of
 from jaxserve.planning.working_memory import uncounted_bytes
+from jaxserve_sharding import gpus
 from jaxserve_sharding.mesh import stage_mesh
 
 
@@ -50,6 +52,9 @@ def start_engine(
     mesh, target, dtype = _open_devices(start, peers, notify)
     is_gpu = target.capability is not None
     options = compiler_options(config)
+    if target.capability is not None:
+        tuning = gpus.tuning_for(mesh.local_devices[0].device_kind, target.capability)
+        options |= matmul_options(tuning, model.weight_format)
 
     meshes = [stage_mesh(mesh, stage) for stage in stages]
     for devices in meshes:
@@ -110,6 +115,7 @@ def start_engine(
         dtype=dtype,
         attention_backend=chosen.attention_names,
         quantization=_describe_quantization(model.weight_format, chosen.linear, kernels.quantised.eight_bit),
+        kv_quantization=_describe_kv_quantization(model),
         disabled_kernels=chosen.disabled,
         max_model_len=limits.max_model_len,
         max_num_seqs=limits.max_num_seqs,
@@ -201,6 +207,15 @@ def _describe_quantization(weight_format: WeightFormat, linear_backend: str, eig
     if not kinds:
         return None
     return f"{weight_format.quantization}, {'; '.join(sorted(kinds))}"
+
+
+def _describe_kv_quantization(model: ModelConfig) -> str | None:
+    if not model.kv_format.fp8:
+        return None
+    num_scaled = len(model.kv_format.scales)
+    if not num_scaled:
+        return "fp8 with scales of 1, since the checkpoint has none"
+    return f"fp8 with the checkpoint's scales, in {num_scaled} of {len(model.spec.attention_layers())} layers"
 
 
 def _describe_scheme(scheme: QuantScheme, linear_backend: str, eight_bit: frozenset[str]) -> str:

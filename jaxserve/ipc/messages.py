@@ -228,7 +228,8 @@ class Ready(msgspec.Struct, tag=True):
     devices: int  # On all hosts.
     dtype: str
     attention_backend: str
-    quantization: str | None  # In words.
+    quantization: str | None  # Of the weights, in words.
+    kv_quantization: str | None
     disabled_kernels: list[str]
     max_model_len: int
     max_num_seqs: int
@@ -254,7 +255,9 @@ class AotCompileResult(msgspec.Struct, tag=True):
     temp_bytes: int
     working_bytes: int
     all_reduces: int  # In one forward pass.
+    largest_launches_per_layer: int  # In the largest step.
     decode_tokens: int  # The remaining fields describe the forward pass and the sampling of a step of this size.
+    decode_launches_per_layer: int
     decode_cuda_graphs: int
     decode_launches_outside_graphs: int
     decode_nccl_calls: int

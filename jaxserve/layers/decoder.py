@@ -74,12 +74,12 @@ class Decoder(nnx.Module):
         if lora_slots is not None:
             lora_mask = lora_slots[:, None] == 1 + jnp.arange(self.model.weight_format.lora_slots)
 
-        planner = AttentionPlanner(rows, len(x), x.dtype.name, self.layout, self.runtime)
+        planner = AttentionPlanner(rows, len(x), x.dtype.name, self.model.kv_format, self.layout, self.runtime)
         kv_cache = list(kv_cache)
         for (prefix, spec), block in zip(self.model.spec.blocks(self.stage.layers), self.blocks, strict=True):
             if isinstance(spec.body, AttentionSpec):
                 place = self.layout.places[prefix]
-                inputs = planner.inputs_for(spec.body, place)
+                inputs = planner.inputs_for(spec.body, prefix)
                 x, kv_cache[place.array] = block(x, kv_cache[place.array], inputs, lora_mask)
             else:
                 x, _ = block(x, None, None, lora_mask)

@@ -1,18 +1,13 @@
 """Rotary position embeddings, with the scalings that stretch them over a longer context."""
 
 import math
-from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxserve.models.rope import RopeSpec
-
-
-class Rotation(NamedTuple):
-    cos: jax.Array  # [tokens, head_dim / 2]
-    sin: jax.Array
+from jaxserve_kernels.attention.rotary import Rotation
 
 
 def frequencies(rope: RopeSpec, head_dim: int) -> np.ndarray:
@@ -47,12 +42,3 @@ def rotation(rope: RopeSpec, head_dim: int, positions: jax.Array) -> Rotation:
     sin = jnp.sin(angles) * rope.amplitude
     # The barrier keeps XLA from fusing the trigonometry into every layer's rotation.
     return jax.lax.optimization_barrier(Rotation(cos, sin))
-
-
-def rotate(x: jax.Array, by: Rotation) -> jax.Array:
-    """x is [tokens, ..., head_dim]. Dimension i pairs with dimension i + head_dim / 2."""
-    head_axes = range(1, x.ndim - 1)
-    cos = jnp.expand_dims(by.cos, head_axes)
-    sin = jnp.expand_dims(by.sin, head_axes)
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], axis=-1).astype(x.dtype)

@@ -17,8 +17,8 @@ from jaxserve_kernels.quantised.backends import QuantisedMatmuls
 CACHE_AXES = (None, "kv_heads")
 
 
-def kernel_shapes(local: LocalAttention, page_size: int, dtype: str) -> AttentionShape:
-    return AttentionShape(local.kv_heads, local.group, local.head_dim, page_size, dtype)
+def kernel_shapes(local: LocalAttention, page_size: int, dtype: str, *, in_fp8: bool) -> AttentionShape:
+    return AttentionShape(local.kv_heads, local.group, local.head_dim, page_size, dtype, in_fp8)
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,11 @@
-"""Joins a model's spec to the format of its weights, and lists all of those weights."""
+"""Joins a model's spec to the formats of its weights and its KV cache, and lists all of those weights."""
 
 import hashlib
 
 import msgspec
 from msgspec.structs import replace
 
+from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.linear import LinearSpec, ModuleRows, ShardPart
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.weight_format import WeightFormat
@@ -19,6 +20,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
 
     spec: ModelSpec
     weight_format: WeightFormat = WeightFormat()
+    kv_format: KvFormat = KvFormat()
 
     def single_stage(self, tp: int) -> Stage:
         return Stage(range(len(self.spec.layers)), range(tp))
@@ -92,6 +94,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
         values["quantization"] = self.weight_format.quantization
         values["digest of the layers' shapes"] = _digest((self.spec.layers, self.spec.final_norm, self.spec.head))
         values["digest of the quantisation settings"] = _digest(self.weight_format.schemes)
+        values["digest of the KV cache's format"] = _digest(self.kv_format)
         return {name: str(value) for name, value in values.items()}
 
     def _plain_weights(self) -> WeightSpecs:

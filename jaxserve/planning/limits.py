@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from jaxserve.planning.cache_layout import CacheLayout
+from jaxserve_kernels.attention.tuning import DECODE_ONLY_TOKENS
 from jaxserve_sharding.padding import ceil_div
 
 # Beyond this many sampled rows, checking a draft token costs about as much as generating the token would.
@@ -72,6 +73,17 @@ class Limits:
     def max_page_updates(self, num_tokens: int) -> int:
         """Returns the most pages that a step of this many tokens can add to the page tables of running requests."""
         return self.cache.num_groups * (self.max_rows(num_tokens) + num_tokens // self.page_size)
+
+    def token_bucket(self, num_tokens: int, num_rows: int) -> int:
+        """Returns the size that a step is padded to.
+
+        On a GPU, the smallest buckets have no prefill kernel, and read a row's context once for each of its tokens. So
+        a step with more than a few tokens of a prompt takes a larger one, where matmuls still only wait for memory.
+        """
+        buckets = self.token_buckets
+        if self.gpu and num_rows < num_tokens and num_tokens > buckets[0]:
+            num_tokens = min(max(num_tokens, DECODE_ONLY_TOKENS + 1), buckets[-1])
+        return bucket(buckets, num_tokens)
 
     def step_budget(self, num_decodes: int, num_prompt_tokens: int) -> int:
         """Returns the token budget of a step that has this much to compute.

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from jaxserve.config.settings import Config
+from jaxserve.errors import StartupError
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import bytes_per_device
 from jaxserve.planning.cache_layout import CacheLayout, candidate_layouts
@@ -65,6 +66,8 @@ def plan_memory(
     `measure` compiles the model, so it is called only for a GPU that the weights fit on. Without it, the working memory
     is an estimate. Raises DoesNotFit.
     """
+    _check_kv_cache_dtype(config, dtype)
+    kv_dtype = model.kv_format.dtype(dtype)
     stages = stages_of(config, model)
     layouts = candidate_layouts(model.spec, stages, config.block_size)
     weight_bytes = [bytes_per_device(model.weights(stage), dtype) for stage in stages]
@@ -72,7 +75,7 @@ def plan_memory(
 
     def make_budgets(layout: CacheLayout, working: int) -> list[MemoryBudget]:
         return [
-            MemoryBudget(usable, weights, working, layout.page_bytes(stage, dtype))
+            MemoryBudget(usable, weights, working, layout.page_bytes(stage, kv_dtype))
             for stage, weights in zip(stages, weight_bytes, strict=True)
         ]
 
@@ -116,6 +119,12 @@ def make_limits(
         max_logprobs=min(config.max_logprobs, model.spec.vocab_size),
         max_drafts=config.max_drafts,
     )
+
+
+def _check_kv_cache_dtype(config: Config, dtype: str) -> None:
+    if config.kv_cache_dtype not in ("auto", "fp8", dtype):
+        problem = f"--kv-cache-dtype is {config.kv_cache_dtype}, but the model computes in {dtype} here"
+        raise StartupError(problem, f"--kv-cache-dtype {dtype} or fp8, or --dtype {config.kv_cache_dtype}")
 
 
 def _capacity(plan: MemoryPlan) -> tuple[int, float]:

@@ -19,6 +19,8 @@ def log_summary(ready: Ready, config: Config, pid: int, phase_seconds: dict[str,
     log.info("engine ready (pid %d): %s, %s, %s attention", pid, devices, ready.dtype, ready.attention_backend)
     if ready.quantization:
         log.info("the weights are quantised: %s", ready.quantization)
+    if ready.kv_quantization:
+        log.info("the KV cache is quantised: %s", ready.kv_quantization)
     log.info(
         "each device holds %s of weights and %s of KV: %d tokens in all, at most %d a request",
         format_bytes(ready.weight_bytes),

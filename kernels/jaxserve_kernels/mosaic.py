@@ -4,10 +4,16 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import llvm
 
 Ref = Any  # A Pallas reference to global memory, shared memory or a barrier.
+Layout = Any  # How Mosaic spreads an array over the registers of a warpgroup.
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, width: int = 128) -> Any:
@@ -19,6 +25,31 @@ def swizzled(shape: tuple[int, ...], dtype: Any, width: int = 128) -> Any:
 def broadcast_column(column: jax.Array, width: int) -> jax.Array:
     """Repeats a vector into a matrix of [len(column), width]."""
     return lax.broadcast_in_dim(column, (len(column), width), [0])
+
+
+def read_fields(record_type: Any, table: Ref, index: jax.Array) -> Any:
+    """Reads one row of a table as a named tuple of scalars."""
+    return record_type._make(table[index, field] for field in range(len(record_type._fields)))
+
+
+def convert_in_ptx(ptx: str, words: jax.Array, dtype: Any, layout: Layout) -> jax.Array:
+    """Turns 16-bit words into 16-bit floats, with PTX from $1 to $0 that handles both words of a register at once.
+
+    Mosaic would separate the two, and need over twice the instructions. The interpreter cannot run this.
+    """
+    return_type = plgpu.ShapeDtypeStruct(words.shape, dtype, layout=layout)
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=return_type)  # type: ignore[untyped-decorator]
+    def convert(_: Any, tile: Any) -> Any:
+        int32 = ir.IntegerType.get_signless(32)
+        float_pair = ir.VectorType.get((2,), utils.dtype_to_ir_type(dtype))
+        registers = np.empty_like(tile.registers)
+        for index, register in np.ndenumerate(tile.registers):
+            converted = llvm.inline_asm(int32, [utils.bitcast(register, int32)], ptx, "=r,r")
+            registers[index] = utils.bitcast(converted, float_pair)
+        return mgpu.FragmentedArray(_registers=registers, _layout=tile.layout, _is_signed=None)
+
+    return convert(words)
 
 
 class CopyPipeline(NamedTuple):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 
-from jaxserve_kernels.attention.paged import AttentionTuning
+from jaxserve_kernels.attention.tuning import AttentionTuning
 
 
 class KernelTarget(NamedTuple):

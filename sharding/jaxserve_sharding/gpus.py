@@ -1,4 +1,4 @@
-"""Lists the GPUs that a deployment can be planned and compiled for, with the attention kernels' sizes on each."""
+"""Lists the GPUs that a deployment can be planned and compiled for, with the kernels' settings on each."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -11,21 +11,24 @@ _FIRST_CUDA_12_DRIVERS = (525, 530, 535, 545, 550, 555, 560, 565, 570, 575)  # F
 _FIRST_CUDA_13_DRIVER = 580
 
 
-class KernelTileSizes(NamedTuple):
-    """The sizes of the Pallas attention kernels. A block counts context tokens, and stages count blocks in flight.
+class GpuTuning(NamedTuple):
+    """The choices that only hardware can settle. They were made by arithmetic, and `scripts/check-gpu` tries others.
 
-    They were chosen by arithmetic. `scripts/check-gpu --stage sweep` tries others on a real GPU, and prints the best.
+    For the Pallas attention kernels, a block counts context tokens, and stages count blocks in flight.
     """
 
-    decode_block: int
-    decode_stages: int
-    decode_items_per_core: int  # Twice the thread blocks that fit on an SM, so that short ones even out the end.
-    prefill_block: int
-    prefill_stages: int
+    decode_block: int = 64
+    decode_stages: int = 2
+    decode_items_per_core: int = 6  # Twice the thread blocks that fit on an SM, so that short ones even out the end.
+    prefill_block: int = 128
+    prefill_stages: int = 2
+    prefill_items_per_core: int = 4  # With fewer tiles than this for each SM, cached prefixes are split.
+    # Whether XLA may choose Triton's matmuls. Without them cuBLASLt does all, and adds the residual as it does so.
+    triton_matmuls: bool = False
 
 
-HOPPER = KernelTileSizes(decode_block=64, decode_stages=2, decode_items_per_core=6, prefill_block=128, prefill_stages=2)
-AMPERE = KernelTileSizes(decode_block=64, decode_stages=2, decode_items_per_core=4, prefill_block=64, prefill_stages=2)
+HOPPER = GpuTuning()
+AMPERE = GpuTuning(decode_items_per_core=4, prefill_block=64)
 
 
 @dataclass(frozen=True)
@@ -38,7 +41,7 @@ class Gpu:
     capability: tuple[int, int]
     cores: int  # The number of SMs.
     shared_memory: int  # Bytes that one thread block may have.
-    tiles: KernelTileSizes  # These are not used before Ampere.
+    tuning: GpuTuning  # A GPU before Ampere has neither Pallas nor Triton.
 
     def share(self, utilization: float) -> int:
         """Returns the bytes of memory that this --gpu-memory-utilization allows."""
@@ -64,11 +67,11 @@ def find(kind: str) -> Gpu | None:
     return next((gpu for gpu in GPUS.values() if gpu.kind == kind), None)
 
 
-def tiles_for(kind: str, major: int) -> KernelTileSizes:
-    """Returns a GPU's tile sizes. One that the table lacks gets those of its generation."""
+def tuning_for(kind: str, major: int) -> GpuTuning:
+    """Returns a GPU's tuning. One that the table lacks gets that of its generation."""
     gpu = find(kind)
     if gpu:
-        return gpu.tiles
+        return gpu.tuning
     return HOPPER if major == 9 else AMPERE
 
 

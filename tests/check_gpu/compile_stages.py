@@ -13,22 +13,27 @@ from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import GPUS
 
 H100 = GPUS["h100"]
-TARGET = KernelTarget(9, H100.cores, H100.tiles)
+TARGET = KernelTarget(9, H100.cores, H100.tuning)
 
 
 def programs():
     """Each as its name, its function, and its one argument."""
     for batch in attention.LLAMA_BATCHES + attention.OTHER_BATCHES:
         inputs = check.random_batch(batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows)
+        inputs = check.layer_arrays(*inputs, in_fp8=batch.shapes.fp8)
         for backend in ("pallas", "xla"):
             assert not backends.unsupported_reason(backend, batch.shapes, TARGET)
             loaded = backends.load(backend, TARGET)
-            yield f"{backend}: {batch.name}", lambda given, a=loaded, w=batch.window: check.run(a, *given, w), inputs
-    for case in attention_speed.CASES:
+            yield (
+                f"{backend}: {batch.name}",
+                lambda given, a=loaded, w=batch.window: check.run_layer(a, given, w),
+                inputs,
+            )
+    for case in attention_speed.CASES + attention_speed.FP8_CASES:
         inputs = jax.eval_shape(lambda case=case: attention_speed.make_inputs(case, "bfloat16"))
         yield f"xla: {case.name}", *attention_speed.paged_program(backends.load("xla", TARGET), inputs)
-        for change in ({}, *attention_speed.TILE_CHANGES[case.phase]):
-            loaded = backends.load("pallas", TARGET._replace(tuning=H100.tiles._replace(**change)))
+        for change in [{}] if case.fp8 else [{}, *attention_speed.TILE_CHANGES[case.phase]]:
+            loaded = backends.load("pallas", TARGET._replace(tuning=H100.tuning._replace(**change)))
             yield f"pallas {change}: {case.name}", *attention_speed.paged_program(loaded, inputs)
     for shape, dtype in quantised.SHAPES:
         kernel, (weight, _) = matmuls.load("pallas", TARGET, dtype).kernel, random_matrix(shape, dtype)

@@ -17,8 +17,9 @@ from tests.support.attention import TOLERANCES, batches, dense, error
         (xla.FOR_CPU, AttentionShape(2, 3, 16, 16, "float32"), None, 200),
         (xla.FOR_CPU, AttentionShape(1, 4, 16, 5, "float32"), 50, 200),
         (xla.FOR_CPU, AttentionShape(2, 1, 32, 128, "bfloat16"), 70, 16),
+        (xla.FOR_CPU, AttentionShape(2, 2, 16, 16, "float32", fp8=True), None, 40),
         (xla.FOR_GPU, AttentionShape(2, 2, 16, 16, "float32"), 300, 600),
-        (xla.FOR_GPU, AttentionShape(1, 2, 16, 32, "float16"), None, 8),
+        (xla.FOR_GPU, AttentionShape(1, 2, 16, 32, "float16", fp8=True), None, 8),
     ],
 )
 @settings(max_examples=25)
@@ -33,8 +34,8 @@ def test_nan_in_one_row_reaches_no_other(tokens):
     spans = [(1, 70), (1, 20), (9, 40), (12, 12)]
     queries, pool, rows = check.random_batch(AttentionShape(1, 2, 16, 16, "float32"), spans, tokens=tokens, rows=4)
     clean = dense(queries, pool, rows, None)
-    pool = pool.at[rows.page_table[rows.slots[jnp.array([0, 2])], 0]].set(jnp.nan)
-    result = np.asarray(check.run(xla.FOR_CPU, queries, pool, rows, None))
+    pool[rows.page_table[rows.slots[[0, 2]], 0]] = np.nan
+    result = check.run(xla.FOR_CPU, queries, pool, rows, None)
     assert np.isnan(result[0]).all() and np.isnan(result[2:11]).all()
     others = [1, *range(11, tokens)]
     np.testing.assert_allclose(result[others], clean[others], atol=1e-5)

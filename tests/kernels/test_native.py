@@ -73,6 +73,8 @@ def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_with_a_matrix_unit():
         (AttentionShape(2, 7, 16, 16, "float32"), None, 40),
         (AttentionShape(1, 1, 24, 5, "float32"), 50, 200),
         (AttentionShape(2, 2, 256, 128, "bfloat16"), 70, 16),
+        (AttentionShape(2, 3, 64, 16, "bfloat16", fp8=True), None, 40),
+        (AttentionShape(2, 2, 24, 5, "float32", fp8=True), 50, 40),
     ],
 )
 @settings(max_examples=25)
@@ -98,8 +100,8 @@ def test_nan_in_one_row_reaches_none_that_shares_its_prefix():
         AttentionShape(1, 2, 16, 16, "float32"), spans, tokens=16, rows=4, shared=4
     )
     clean = dense(queries, pool, rows, None)
-    pool, queries = pool.at[rows.page_table[rows.slots[2], 4]].set(jnp.nan), queries.at[0].set(jnp.nan)
-    result = np.asarray(check.run(NativeAttention(), queries, pool, rows, None))
+    pool[rows.page_table[rows.slots[2], 4]] = queries[0] = np.nan
+    result = check.run(NativeAttention(), queries, pool, rows, None)
     assert np.isnan(result[0]).all() and np.isnan(result[2:11]).all()
     np.testing.assert_allclose(result[[1, *range(11, 16)]], clean[[1, *range(11, 16)]], atol=1e-5)
 

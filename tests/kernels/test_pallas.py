@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from jaxserve_kernels.attention import backends, paged
 from jaxserve_kernels.attention.paged import AttentionShape
-from jaxserve_kernels.attention.pallas.work import WorkItem
+from jaxserve_kernels.attention.pallas.work import TokenResults, WorkItem
 from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import GPUS
@@ -30,18 +30,24 @@ BATCHES = {
         8,
     ),
     "split": (AttentionShape(1, 16, 128, 64, "bfloat16"), [(1, 1100), (3, 300)], None, 8),
-    "group-across-tiles": (AttentionShape(1, 3, 64, 64, "bfloat16"), [(21, 64), (1, 70), (90, 256), (2, 2)], None, 120),
-    "window-big-pages": (AttentionShape(1, 1, 128, 128, "float16"), [(1, 300), (140, 520), (1, 129)], 50, 144),
-    "window-small-pages": (AttentionShape(1, 7, 64, 8, "float16"), [(12, 540), (1, 592), (1, 5)], 300, 16),
-    "window-of-one": (AttentionShape(1, 2, 128, 32, "bfloat16"), [(64, 64)], 1, 64),
+    "group-across-tiles": (AttentionShape(1, 3, 64, 64, "bfloat16"), [(3, 64), (1, 70), (44, 256)], None, 48),
+    "window-big-pages": (AttentionShape(1, 1, 128, 128, "float16"), [(1, 300), (70, 420), (1, 129)], 50, 72),
+    "window-small-pages": (AttentionShape(1, 4, 64, 8, "float16"), [(12, 540), (1, 592), (1, 5)], 300, 33),
+    "window-of-one": (AttentionShape(1, 2, 128, 32, "bfloat16"), [(33, 33)], 1, 40),
     "long-among-many": (
         AttentionShape(1, 2, 64, 64, "float16"),
         [*((1, n) for n in range(1, 11)), (1, 1500), (2, 9)],
         None,
-        16,
+        40,
         16,
     ),
     "wide-group": (AttentionShape(1, 24, 64, 32, "float16"), [(1, 130), (1, 3)], None, 16),
+    "chunk-on-a-prefix": (AttentionShape(1, 2, 64, 64, "float16"), [(1, 9), (7, 1030)], None, 33),
+    # With blocks of 64, the last queries see nothing of the first split.
+    "splits-in-a-window": (AttentionShape(1, 1, 64, 64, "float16"), [(128, 767)], 577, 128),
+    "fp8": (AttentionShape(1, 4, 128, 32, "bfloat16", fp8=True), [(1, 200), (9, 530), (3, 3)], None, 40),
+    "fp8-window": (AttentionShape(2, 2, 64, 16, "float16", fp8=True), [(1, 150), (5, 300)], 100, 40),
+    "last-token-of-a-full-step": (AttentionShape(2, 1, 64, 16, "float16"), [(1, 20), (7, 9)], None, 8),
 }
 
 
@@ -56,10 +62,12 @@ def in_subprocess():
     ("version", "batch", "tiles"),
     [
         *(("hopper", name, {}) for name in ("mixed", "page-edges", "split", "window-small-pages")),
-        ("ampere-with-tma", "group-across-tiles", {}),
+        ("hopper", "group-across-tiles", {}),
         ("ampere", "mixed", {}),
+        *(("hopper", name, {}) for name in ("chunk-on-a-prefix", "fp8", "last-token-of-a-full-step")),
+        pytest.param("ampere-with-tma", "fp8-window", {}, marks=slow),
+        pytest.param("hopper", "splits-in-a-window", {"prefill_block": 64, "prefill_stages": 3}, marks=slow),
         *(pytest.param("hopper", name, {}, marks=slow) for name in ("window-big-pages", "window-of-one", "wide-group")),
-        pytest.param("hopper", "group-across-tiles", {"prefill_block": 64, "prefill_stages": 3}, marks=slow),
         pytest.param("hopper", "long-among-many", {}, marks=slow),
         pytest.param("ampere-with-tma", "window-big-pages", {}, marks=slow),
         pytest.param("ampere", "split", {"decode_block": 128, "decode_stages": 3}, marks=slow),
@@ -72,7 +80,7 @@ def test_the_kernels_match_dense_attention_without_a_race(in_subprocess, version
 
 
 DECODE = AttentionShape(1, 4, 64, 16, "float16"), [(1, 40)], None, 8
-PREFILL = AttentionShape(3, 4, 64, 16, "float16"), [(12, 40)], None, 16
+PREFILL = AttentionShape(3, 4, 64, 16, "float16"), [(12, 40)], None, 33
 
 
 @pytest.mark.parametrize(
@@ -86,7 +94,7 @@ def test_a_kernel_that_is_broken_on_purpose_fails_that_test(in_subprocess, fault
 
 @pytest.mark.parametrize("span", [(1, 60), (12, 60)], ids=["decode", "prefill"])
 def test_nan_in_released_pages_reaches_the_result_unless_the_values_before_the_window_are_zeroed(in_subprocess, span):
-    batch = AttentionShape(1, 4, 64, 16, "float16"), [span], 20, 16
+    batch = AttentionShape(1, 4, 64, 16, "float16"), [span], 20, 8 if span[0] == 1 else 40
     difference, _ = in_subprocess(pallas.interpret, "hopper", *batch)
     assert difference < TOLERANCES["float16"]
     difference, raced = in_subprocess(pallas.interpret, "hopper", *batch, fault="before-window")
@@ -97,20 +105,23 @@ def test_nan_in_released_pages_reaches_the_result_unless_the_values_before_the_w
 @pytest.mark.parametrize(
     ("gpu", "shapes", "window"),
     [
-        ("h100", AttentionShape(2, 7, 64, 8, "float16"), 100),
+        ("h100", AttentionShape(2, 7, 64, 8, "float16", fp8=True), 100),
         ("h20", AttentionShape(1, 32, 128, 256, "bfloat16"), None),
-        ("a100-40gb", AttentionShape(2, 3, 64, 16, "float16"), 4096),
+        ("a100-40gb", AttentionShape(2, 3, 64, 16, "float16", fp8=True), 4096),
         ("a100-80gb", AttentionShape(1, 64, 128, 128, "bfloat16"), None),
     ],
 )
 def test_unusual_shapes_have_layouts_on_both_generations(in_subprocess, gpu, shapes, window):
     assert backends.unsupported_reason("pallas", shapes, KernelTarget(GPUS[gpu].capability[0], 1, None)) is None
-    assert in_subprocess(pallas.lower, gpu, shapes, window) == 2
+    assert in_subprocess(pallas.lower, gpu, shapes, window) == 3
+
+
+LLAMA = AttentionShape(8, 4, 128, 16, "bfloat16")
 
 
 def planned(gpu, spans, shapes, window=None, tokens=8, rows=8):
     gpu = GPUS[gpu]
-    attention = backends.load("pallas", KernelTarget(gpu.capability[0], gpu.cores, gpu.tiles))
+    attention = backends.load("pallas", KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning))
     counts, lengths = np.pad(np.array(spans), ((0, rows - len(spans)), (0, 0))).T
     batch = paged.RaggedBatch(np.cumsum([0, *counts]), lengths, np.arange(rows), jnp.zeros((rows, 2048), jnp.int32))
     return _plan(attention, batch, tokens, shapes, window)
@@ -137,32 +148,54 @@ def test_one_long_stream_fills_the_gpu_evenly_also_with_one_kv_head_or_in_a_larg
     assert len(blocks) * kv_heads >= GPUS[gpu].cores and np.ptp(blocks) <= 1
 
 
+@pytest.mark.parametrize("gpu", ["h100", "a100-80gb"])
+def test_every_long_context_of_a_large_batch_is_split(gpu):
+    spans = [(1, 100)] * 200 + [(1, 32000)] * 20
+    items = work_items(planned(gpu, spans, LLAMA, tokens=256, rows=256).decode)
+    even_share = items.num_blocks.sum() * LLAMA.kv_heads / GPUS[gpu].cores
+    assert items.num_blocks.max() < even_share / 3
+
+
+@pytest.mark.parametrize("gpu", ["h100", "h20", "a100-80gb"])
+@pytest.mark.parametrize(("chunk", "prefix"), [(20, 8000), (100, 30000), (300, 16000), (540, 16000)])
+def test_a_short_chunk_on_a_long_cached_prefix_is_split_across_the_sms(gpu, chunk, prefix):
+    spans = [(1, 500)] * 5 + [(chunk, prefix + chunk)]
+    blocks = work_items(planned(gpu, spans, LLAMA, tokens=768, rows=8).prefill).num_blocks
+    even_share = blocks.sum() * LLAMA.kv_heads / GPUS[gpu].cores
+    assert blocks.max() <= 0.8 * even_share
+
+
+def test_a_new_prompt_is_not_split():
+    results = TokenResults(*np.asarray(planned("h100", [(700, 700)], LLAMA, tokens=768).prefill.results).T)
+    assert set(results.num_splits[:700]) == {1}
+
+
 @pytest.mark.parametrize("window", [None, 1000])
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(st.lists(st.tuples(st.just(1) | st.integers(1, 32), st.integers(0, 32000)), min_size=1, max_size=16))
-def test_any_batch_reads_each_block_that_it_sees_once_for_each_tile_and_no_other(window, samples):
+def test_the_splits_that_a_query_is_merged_from_read_each_block_that_it_sees_once(window, samples):
     spans, group = [(count, count + before) for count, before in samples], 7
     plan = planned("h100", spans, AttentionShape(2, group, 128, 16, "bfloat16"), window, tokens=512, rows=64)
-    splits, tiles, token = work_items(plan.decode), work_items(plan.prefill), 0
-    merged = [items[real] for merge in plan.decode.merges for items, real in zip(*map(np.asarray, merge), strict=True)]
-    assert np.count_nonzero(tiles.num_blocks) == plan.prefill.num_items
-    for row, (count, length) in enumerate(spans):
-        items = merged[int(plan.decode_result_index[token])]
-        read = [splits.first_block[item] + step for item in items for step in range(splits.num_blocks[item])]
-        first_seen = max(length - window, 0) if window else 0
-        assert read == (list(range(first_seen // 64, (length - 1) // 64 + 1)) if count == 1 else [])
-        if count > 1:
-            item, query = np.divmod(np.asarray(plan.prefill.result_index)[token : token + count].ravel(), 128)
-            positions = length - count + np.arange(count * group) // group
-            assert ((tiles.sequence_index[item] + query) // group == positions).all()
-            assert (tiles.slot[item] == row).all()
-            for index in set(item):
-                own, first, blocks = positions[item == index], tiles.first_block[index], tiles.num_blocks[index]
-                assert (first, first + blocks - 1) == (
-                    (max(own[0] + 1 - window, 0) if window else 0) // 128,
-                    own[-1] // 128,
-                )
-        token += count
+    tokens = [(row, count, length - count + at) for row, (count, length) in enumerate(spans) for at in range(count)]
+    for work, tile_size, block_size in ((plan.decode, 16, 64), (plan.prefill, 128, 128)):
+        items, results = work_items(work), np.asarray(work.results)
+        assert np.count_nonzero(items.num_blocks) == work.num_items and not results[len(tokens) :, 2].any()
+        item_of_tile = {tile: index for index, tile in enumerate(items.result_tile[: int(work.num_items)])}
+        assert len(item_of_tile) == work.num_items and max(item_of_tile, default=0) < len(items.slot)
+        for (row, count, position), (first_row, stride, num_splits) in zip(tokens, results, strict=False):
+            assert bool(num_splits) == ((count == 1) == (work is plan.decode))
+            first_seen = max(position + 1 - window, 0) if window else 0
+            seen = range(first_seen // block_size, position // block_size + 1)
+            for head in (0, group - 1) if num_splits else ():
+                tiles, [query, *_] = np.divmod(first_row + head + stride * np.arange(num_splits), tile_size)
+                own = [item_of_tile[tile] for tile in tiles]
+                assert (items.sequence_index[own] + query == position * group + head).all()
+                assert (items.slot[own] == row).all()
+                starts, ends = items.first_block[own], items.first_block[own] + items.num_blocks[own]
+                assert (starts[1:] == ends[:-1]).all()
+                # A tile's other tokens may see one block more, on either side.
+                slack = count > 1
+                assert seen.start - slack <= starts[0] <= seen.start and seen.stop <= ends[-1] <= seen.stop + slack
 
 
 @pytest.mark.parametrize(

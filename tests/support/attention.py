@@ -48,5 +48,5 @@ def error(attention, shapes, spans, window, tokens, rows=8, table_width=None, ru
             [pool, np.full((rows * table_width + 1 - len(pool), *pool.shape[1:]), np.nan, pool.dtype)]
         )
     wanted = dense(queries, pool, batch, window)
-    results = (np.asarray(check.run(attention, queries, pool, batch, window), np.float64) for _ in range(runs))
+    results = (check.run(attention, queries, pool, batch, window, in_fp8=shapes.fp8) for _ in range(runs))
     return np.max([np.abs(result - wanted).max() for result in results])

@@ -1,15 +1,15 @@
 """Runs the Pallas kernels in Mosaic's interpreter, or lowers them. A failure can wedge the process."""
 
 import contextlib
+import dataclasses
 import os
 import re
 from unittest import mock
 
 import jax
-import jax.numpy as jnp
 
 from jaxserve.supervisor.environment import INTERPRETER_ENVIRONMENT
-from jaxserve_kernels.attention import backends, check, paged
+from jaxserve_kernels.attention import backends, check
 from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding import gpus
 from tests.support.attention import error
@@ -18,7 +18,7 @@ from tests.support.attention import error
 def _patches(version, fault):
     from jax.experimental.pallas import mosaic_gpu as plgpu
 
-    from jaxserve_kernels.attention.pallas import blocks, mma, work
+    from jaxserve_kernels.attention.pallas import blocks, merge, mma
 
     kernel, mask, pages, wait = (
         mma.MmaKernel,
@@ -30,20 +30,15 @@ def _patches(version, fault):
         yield plgpu, "copy_gmem_to_smem", lambda source, into, **_: into.__setitem__(..., source[...])
         yield plgpu, "wait_gmem_to_smem", lambda _: None
     if version == "ampere-with-tma":
-        yield (
-            mma,
-            "MmaKernel",
-            lambda blocks, tile, stages, use_tma, interpreter: kernel(blocks, tile, stages, True, interpreter),
-        )
-    yield work, "MAX_SPLITS_PER_MERGE", 64  # So that a batch of 16 rows is a large one.
-    yield work, "NUM_LONG_ROWS", 2
+        yield mma, "MmaKernel", lambda *arguments: dataclasses.replace(kernel(*arguments), use_tma=True)
+    yield merge, "_SPLITS_AT_ONCE", 3  # So that a few splits take several steps.
     if fault == "store-wait":
         yield plgpu, "wait_smem_to_gmem", lambda *_, **__: None
     if fault == "mask":
         yield (
             blocks.ContextBlocks,
             "mask",
-            lambda self, scores, index, *rest: mask(self, scores, index - self.group, *rest),
+            lambda self, scores, index, *rest: mask(self, scores, index - self.shape.group, *rest),
         )
     if fault == "page":
         yield (
@@ -94,12 +89,10 @@ def lower(gpu_name, shapes, window):
     os.environ.update(INTERPRETER_ENVIRONMENT)  # The process is shared with `interpret`.
     jax.config.update("jax_platforms", "cpu")
     gpu = gpus.GPUS[gpu_name]
-    attention = backends.load("pallas", KernelTarget(gpu.capability[0], gpu.cores, gpu.tiles))
-    queries = jnp.zeros((64, shapes.kv_heads, shapes.group, shapes.dim), shapes.dtype)
-    pool = jnp.zeros((9, shapes.kv_heads, 2, shapes.page_size, shapes.dim), shapes.dtype)
-    rows = paged.RaggedBatch(*(jnp.zeros(shape, jnp.int32) for shape in (9, 8, 8, (8, 64))))
+    attention = backends.load("pallas", KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning))
+    batch = check.random_batch(shapes, [(1, 70), (20, 400)], tokens=64, rows=8)
     with mock.patch.object(utils, "_infer_arch", return_value=gpu.capability):
-        traced = check.run.trace(attention, queries, pool, rows, window)
+        traced = check.run_layer.trace(attention, check.layer_arrays(*batch, in_fp8=shapes.fp8), window)
         return traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import numpy as np
 
 from check_gpu.check import Check
@@ -32,6 +33,8 @@ LLAMA_BATCHES = [
     Batch("decode at the edges of pages", _LLAMA, _EDGES, 8),
     Batch("prompts and decode, more tiles than SMs", _LLAMA, _MIXED, 1100),
     Batch("162 streams and a prompt", _LLAMA, [*_EDGES[:-1] * 23, (1, 20000), (50, 50)], 256, rows=256),
+    Batch("short chunks on long prefixes", _LLAMA, [(30, 9000), (1, 700), (90, 4000)], 128),
+    Batch("an fp8 KV cache", _LLAMA._replace(fp8=True), _MIXED, 1100),
 ]
 OTHER_BATCHES = [
     Batch("float16", AttentionShape(2, 4, 128, 16, "float16"), _EDGES, 8),
@@ -39,6 +42,7 @@ OTHER_BATCHES = [
     Batch("heads of 64, pages of 32, a window", AttentionShape(3, 3, 64, 32, "float16"), _MIXED, 1100, window=500),
     Batch("pages of 128, a window", AttentionShape(1, 8, 128, 128, "float16"), _MIXED, 2048, window=2048),
     Batch("no grouping, a short window", AttentionShape(2, 1, 64, 16, "bfloat16"), _EDGES, 16, window=20),
+    Batch("fp8, heads of 64, a window", AttentionShape(2, 6, 64, 16, "float16", fp8=True), _MIXED, 1100, window=500),
 ]
 _TOY_BATCH = Batch("toy", AttentionShape(1, 2, 64, 16, "float16"), [(1, 17), (1, 70)], 8)
 
@@ -64,6 +68,7 @@ def _compare(check: Check, device: Device, batch: Batch) -> None:
         batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows, window=batch.window
     )
     wanted = reference.dense(*inputs, batch.window)
+    arrays = jax.device_put(reference.layer_arrays(*inputs, in_fp8=batch.shapes.fp8))
     for backend in ("xla", device.pallas):
         name = f"{backend}, {batch.name}: largest error"
         if unsupported_reason := backends.unsupported_reason(backend, batch.shapes, device.target):
@@ -73,6 +78,6 @@ def _compare(check: Check, device: Device, batch: Batch) -> None:
             attention = backends.load(backend, device.target)
             errors = []
             for _ in range(1 if check.toy else _RUNS):
-                result = np.asarray(reference.run(attention, *inputs, batch.window), np.float32)
+                result = np.asarray(reference.run_layer(attention, arrays, batch.window)[0], np.float32)
                 errors.append(np.abs(result - wanted).max())
             check.record_error(name, float(np.max(errors)), _TOLERANCES[batch.shapes.dtype])

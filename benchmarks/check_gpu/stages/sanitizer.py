@@ -52,7 +52,12 @@ def _run_kernels(device_name: str) -> None:
     shapes = AttentionShape(8, 4, 128, 16, device.dtype)
     has_pallas = device_name == "cuda" and not backends.unsupported_reason("pallas", shapes, target)
     backend = "pallas" if has_pallas else "xla"
-    faults = [check.disagreement(backends.load(backend, target), shapes, window) for window in (None, 100)]
+    attention = backends.load(backend, target)
+    faults = [
+        check.disagreement(attention, shapes, None),
+        check.disagreement(attention, shapes._replace(fp8=True), 100),
+    ]
+    faults.append(check.disagreement(attention, shapes, 100))
     if kernel := matmuls.load(backend, target, device.dtype).kernel:
         faults.append(matmul_check.disagreement(kernel, PackedShape(192, 2304, 4, 128, True), device.dtype, (5, 64)))
     if any(faults):

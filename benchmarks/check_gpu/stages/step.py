@@ -21,6 +21,7 @@ from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.config.settings import Config
 from jaxserve.ipc.messages import NOT_A_NUMBER, Abort, EngineRequest, SamplingOptions
 from jaxserve.planning.limits import Limits
+from jaxserve_sharding import gpus
 
 _SAMPLINGS = {
     "greedy": SamplingOptions(),
@@ -62,6 +63,18 @@ def measure(check: Check) -> None:
         _profile(check, f"{_name(count, sizes)}, top-p", bench.step, repeats=min(sizes.steps, 10))
         bench.end_streams()
     _profile(check, f"a prompt of {sizes.prompt:,}", bench.run_prompt, repeats=1)
+
+
+def measure_other_matmuls(check: Check) -> None:
+    """Does the same with Triton's matmuls where the GPU table says cuBLASLt's, and the other way round."""
+    usual_tuning = gpus.tuning_for
+
+    def other_tuning(kind: str, major: int) -> gpus.GpuTuning:
+        tuning = usual_tuning(kind, major)
+        return tuning._replace(triton_matmuls=not tuning.triton_matmuls)
+
+    with mock.patch.object(gpus, "tuning_for", other_tuning):
+        measure(check)
 
 
 def _name(count: int, sizes: _Sizes) -> str:

@@ -48,7 +48,7 @@ class _CompressedTensorsSettings(msgspec.Struct):
     config_groups: dict[str, _ConfigGroup] = {}
     format: str = ""
     ignore: list[str] | None = None
-    kv_cache_scheme: Any = None
+    kv_cache_scheme: _QuantizationArgs | None = None
     sparsity_config: dict[str, Any] | None = None
     transform_config: dict[str, Any] | None = None
 
@@ -56,7 +56,7 @@ class _CompressedTensorsSettings(msgspec.Struct):
 def read_settings(settings: dict[str, Any], head_module: str) -> SchemeLookup:
     config = parse_settings(settings, _CompressedTensorsSettings)
     if config.kv_cache_scheme:
-        raise UnsupportedQuantization("a quantised KV cache")
+        _check_kv_cache_scheme(config.kv_cache_scheme)
     if config.transform_config:
         raise UnsupportedQuantization("transforms")
     if config.sparsity_config and config.sparsity_config.get("format", "dense") != "dense":
@@ -79,6 +79,15 @@ def read_settings(settings: dict[str, Any], head_module: str) -> SchemeLookup:
         return _scheme(group, group.weights, group.format or config.format)
 
     return scheme_of
+
+
+def _check_kv_cache_scheme(scheme: _QuantizationArgs) -> None:
+    if (scheme.type, scheme.num_bits) != ("float", 8):
+        raise UnsupportedQuantization(f"a KV cache in {scheme.type}{scheme.num_bits}")
+    if not scheme.symmetric:
+        raise UnsupportedQuantization("a KV cache with zero points")
+    if scheme.strategy not in (None, "tensor", "attn_head"):
+        raise UnsupportedQuantization(f"a KV cache with a scale for each {scheme.strategy}")
 
 
 def _matches(target: str, module: str) -> bool:

@@ -62,9 +62,15 @@ def with_quantization(model: ModelConfig, folder: Path, requested: str | None) -
         raise StartupError(f"the quantisation in {path} is not as expected: {error}", "correct it") from None
 
 
+def asks_for_fp8_kv_cache(folder: Path) -> bool:
+    """Returns whether the checkpoint was calibrated for an fp8 KV cache, by its settings."""
+    _, method, settings = _find_settings(folder)
+    return method == compressed_tensors.FORMAT.name and bool(settings.get("kv_cache_scheme"))
+
+
 def with_schemes(model: ModelConfig, method: str | None, schemes: dict[str, QuantScheme]) -> ModelConfig:
     weight_format = msgspec.structs.replace(model.weight_format, quantization=method, schemes=schemes)
-    return ModelConfig(model.spec, weight_format)
+    return msgspec.structs.replace(model, weight_format=weight_format)
 
 
 def format_of(model: ModelConfig) -> QuantFormat:

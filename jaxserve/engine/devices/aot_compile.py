@@ -13,10 +13,11 @@ from jax.stages import Compiled
 from jaxserve.config.settings import Config
 from jaxserve.engine.devices.aot_topology import absent_gpus
 from jaxserve.engine.devices.backends import choose_backends
+from jaxserve.engine.devices.launches import launches_per_layer
 from jaxserve.engine.devices.open import Notify
 from jaxserve.engine.runner.programs import Programs, temp_bytes
 from jaxserve.engine.runner.stage_transfer import lower_stage_transfer
-from jaxserve.engine.runner.xla_options import compiler_options
+from jaxserve.engine.runner.xla_options import compiler_options, matmul_options
 from jaxserve.ipc.messages import AotCompile, AotCompileResult, Progress
 from jaxserve.layers.runtime import Runtime
 from jaxserve.models.model_config import ModelConfig
@@ -39,9 +40,10 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
     gpu = GPUS[request.gpu]
     config = dataclasses.replace(request.config, nnodes=hosts_of(request.config))
     dtype = gpu_dtype(config.dtype, model.spec.dtype, gpu.capability[0])
-    target = KernelTarget(gpu.capability[0], gpu.cores, gpu.tiles)
+    target = KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning)
     chosen = choose_backends(config, model, dtype, target, {}, notify, self_test=False)
     limits = _estimate_limits(config, model, dtype, gpu)
+    options = compiler_options(config) | matmul_options(gpu.tuning, model.weight_format)
     num_streams = min(DECODE_STREAMS, limits.max_rows(limits.max_num_batched_tokens))
     num_tokens = bucket(limits.token_buckets, num_streams)
 
@@ -55,7 +57,7 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
         stages = []
         for stage in stages_of(config, model):
             runtime = Runtime(stage_mesh(mesh, stage), kernels)
-            stages.append(Programs(model, stage, runtime, limits, dtype, compiler_options(config)))
+            stages.append(Programs(model, stage, runtime, limits, dtype, options))
 
         decode_programs = [programs.lower_forward(num_tokens) for programs in stages]
         decode_programs.append(stages[-1].lower_sample(bucket(limits.sample_buckets, num_streams)))
@@ -77,13 +79,16 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
     top_level_launches = re.findall(r"^\d+: k(\w+)", launches, re.MULTILINE)
     temporaries = [temp_bytes(job.result() for job in stage_jobs) for stage_jobs in largest_jobs]
     counted = max(temporary + programs.state_bytes for temporary, programs in zip(temporaries, stages, strict=True))
+    weight_names = list(stages[0].weights)
     return AotCompileResult(
         attention_backend=chosen.attention_names,
         linear_backend=chosen.linear,
         temp_bytes=max(temporaries),
         working_bytes=counted + uncounted_bytes(config, model, dtype, limits),
         all_reduces=sum(_count_all_reduces(job.result()) for job in decode_jobs[: len(stages)]),
+        largest_launches_per_layer=launches_per_layer(largest_jobs[0][0].result().as_text() or "", weight_names),
         decode_tokens=num_tokens,
+        decode_launches_per_layer=launches_per_layer(decode_jobs[0].result().as_text() or "", weight_names),
         decode_cuda_graphs=top_level_launches.count("CommandBuffer"),
         decode_launches_outside_graphs=sum(kind not in ("CommandBuffer", "AsyncDone") for kind in top_level_launches),
         decode_nccl_calls=len(re.findall(_NCCL_CALL, launches)),

@@ -13,6 +13,7 @@ from jaxserve.models.model_config import ModelConfig
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends as attention_backends
 from jaxserve_kernels.attention import check as attention_check
+from jaxserve_kernels.attention.paged import AttentionShape
 from jaxserve_kernels.native import check as native_check
 from jaxserve_kernels.native.calls import NativeMatmul
 from jaxserve_kernels.quantised import backends as quantised_backends
@@ -74,12 +75,12 @@ def choose_backends(
     tp = config.tensor_parallel_size
     chosen = ChosenBackends(disabled=chooser.disabled)
     for shape in dict.fromkeys(attention.local(tp) for attention in model.spec.attention_layers()):
-        shapes = kernel_shapes(shape, config.block_size, dtype)
+        shapes = kernel_shapes(shape, config.block_size, dtype, in_fp8=model.kv_format.fp8)
         chosen.attention[shape] = chooser.choose(
             "attention",
             config.attention_backend,
             why_unsupported=partial(attention_backends.unsupported_reason, shapes=shapes, target=target),
-            find_fault=partial(_attention_fault, shape=shape, page_size=config.block_size, dtype=dtype, target=target),
+            find_fault=partial(_attention_fault, shapes=shapes, window=shape.window, target=target),
         )
     chosen.linear = _choose_linear(chooser, config.linear_backend, model.packed_shapes(tp), dtype)
     return chosen
@@ -145,12 +146,10 @@ def _run_self_test(backend: str, kind: str, find_fault: Callable[[str], str | No
         raise KernelFailed(backend, kind, fault)
 
 
-def _attention_fault(
-    backend: str, shape: LocalAttention, page_size: int, dtype: str, target: KernelTarget
-) -> str | None:
+def _attention_fault(backend: str, shapes: AttentionShape, window: int | None, target: KernelTarget) -> str | None:
     """Compares the kernel with NumPy, which takes less time than XLA's version would take to compile."""
     candidate = attention_backends.load(backend, target._replace(cores=attention_check.CORES))
-    return attention_check.disagreement(candidate, kernel_shapes(shape, page_size, dtype), shape.window)
+    return attention_check.disagreement(candidate, shapes, window)
 
 
 def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[PackedShape], dtype: str) -> str:

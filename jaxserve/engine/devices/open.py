@@ -71,7 +71,7 @@ def open_mesh(config: Config, checkpoint_dtype: str, notify: Notify) -> OpenDevi
         # The tile sizes are for Mosaic's interpreter.
         target = KernelTarget(None, os.cpu_count() or 1, gpus.HOPPER, no_native, has_matrix_instructions())
     else:
-        target = KernelTarget(major, _count_sms(device, notify), gpus.tiles_for(device.device_kind, major))
+        target = KernelTarget(major, _count_sms(device, notify), gpus.tuning_for(device.device_kind, major))
     has_native_matmul = not target.no_native and config.linear_backend in ("auto", "native")
     dtype = choose_dtype(config.dtype, checkpoint_dtype, major, notify, native=has_native_matmul)
     return OpenDevices(mesh, target, dtype)

@@ -90,7 +90,7 @@ def _check_kernels(
     for shape, backend in chosen.attention.items():
         if backend == "xla":  # A server does not test this one, since nothing could take its place.
             notify(Progress("checking the attention kernel", kernel=backend, deadline=KERNEL_DEADLINE))
-            shapes = kernel_shapes(shape, config.block_size, dtype)
+            shapes = kernel_shapes(shape, config.block_size, dtype, in_fp8=model.kv_format.fp8)
             fault = attention_check.disagreement(attention_backends.load(backend, target), shapes, shape.window)
             if fault:
                 raise RuntimeError(f"xla attention is wrong: {fault}")

@@ -10,7 +10,7 @@ from jaxserve.engine.runner.model_runner import ModelRunner
 from jaxserve.engine.runner.stage_transfer import StageTransfer
 from jaxserve.engine.scheduler.step import GrammarMasks, Step, StepOutput
 from jaxserve.ipc.messages import LoraAdapter, UnloadLora
-from jaxserve.planning.limits import Limits, bucket
+from jaxserve.planning.limits import Limits
 from jaxserve_sharding.mesh import sharding
 
 
@@ -58,7 +58,7 @@ class Pipeline:
 
     def launch(self, step: Step, size: int | None = None) -> None:
         """Starts a step in the early stages. The last stage starts it now if it is idle, and otherwise in `finish`."""
-        size = size or bucket(self._limits.token_buckets, len(step.tokens))
+        size = size or self._limits.token_bucket(len(step.tokens), step.num_rows)
         lora_loads = [(slot, self._loras[key]) for slot, key in step.lora_loads]
         in_flight = _StepInFlight(step, size, lora_loads)
         for runner in self._early_stages:

@@ -27,6 +27,7 @@ from jaxserve.layers.runtime import CACHE_AXES, Parameters, Runtime
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import LORA_SLOT_AXES
 from jaxserve.planning.limits import Limits
+from jaxserve_kernels.attention import fp8
 from jaxserve_kernels.attention.paged import RaggedBatch, segment_ids, set_rows
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.stages import Stage
@@ -277,9 +278,7 @@ class Programs:
 
     def _describe_state(self) -> StageState:
         limits = self.limits
-        cache_shape = limits.cache.array_shape(limits.num_pages, self.runtime.mesh.size)
-        cache_array = self._shaped(cache_shape, self.runtime.kernels.cache_dtype(self.dtype), *CACHE_AXES)
-        kv_cache = [cache_array] * limits.cache.num_arrays[self.stage]
+        kv_cache = [self._describe_cache_array()] * limits.cache.num_arrays[self.stage]
         num_slots = limits.max_num_seqs + 1
         slots = SlotState(
             page_table=self._shaped((limits.cache.num_groups * num_slots, limits.page_table_width), "int32"),
@@ -294,6 +293,13 @@ class Programs:
             bias=self._shaped((num_slots, self.vocab_size), "float32", None, "vocab"),
         )
         return StageState(DeviceBuffers(kv_cache, hidden), slots, penalties)
+
+    def _describe_cache_array(self) -> Any:
+        num_pages, num_vectors, head_dim = self.limits.cache.array_shape(self.limits.num_pages, self.runtime.mesh.size)
+        if self.model.kv_format.fp8:
+            return self._shaped((num_pages, num_vectors, head_dim // fp8.CODES_PER_WORD), fp8.POOL_DTYPE, *CACHE_AXES)
+        dtype = self.runtime.kernels.cache_dtype(self.dtype)
+        return self._shaped((num_pages, num_vectors, head_dim), dtype, *CACHE_AXES)
 
     def _shaped(self, shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(self.runtime.mesh, *axes))

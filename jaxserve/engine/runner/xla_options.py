@@ -6,6 +6,8 @@ from typing import Any
 import jax
 
 from jaxserve.config.settings import Config
+from jaxserve.models.weight_format import WeightFormat
+from jaxserve_sharding.gpus import GpuTuning
 
 _CUDA_GRAPH_KINDS = "xla_gpu_enable_command_buffer"  # XLA's name for a CUDA graph is a command buffer.
 
@@ -23,6 +25,15 @@ def compiler_options(config: Config) -> dict[str, Any]:
         if jax.__version_info__ >= (0, 11, 2):
             options["xla_gpu_experimental_use_collective_kernels"] = ""
     return options
+
+
+def matmul_options(tuning: GpuTuning, weight_format: WeightFormat) -> dict[str, Any]:
+    """Returns the options that choose between Triton's matmuls and cuBLASLt's on a GPU.
+
+    Only Triton can widen 8-bit weights as it reads them. Without it, XLA would write a 16-bit copy in every step.
+    """
+    has_eight_bit_weights = any(not scheme.packed for scheme in weight_format.schemes.values())
+    return {"xla_gpu_enable_triton_gemm": tuning.triton_matmuls or has_eight_bit_weights}
 
 
 def with_loops(options: Mapping[str, Any]) -> dict[str, Any]:

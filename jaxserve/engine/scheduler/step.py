@@ -64,6 +64,10 @@ class Step:
     num_drafts: dict[int, int] = field(default_factory=dict)  # By request, for those that have some.
     grammar_rows: list[int] = field(default_factory=list)  # The first sample row of each request with a grammar.
 
+    @property
+    def num_rows(self) -> int:
+        return len(self.rows) // 3
+
 
 class StepOutput(NamedTuple):
     tokens: list[int]  # One for each sample row.

@@ -2,20 +2,24 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
+from jaxserve_kernels.attention import fp8
 from jaxserve_kernels.attention.paged import (
     KEYS,
     NULL_PAGE,
     VALUES,
     AttentionBackend,
+    AttentionInputs,
     AttentionShape,
     RaggedBatch,
     ceil_div,
+    locate,
 )
+from jaxserve_kernels.attention.rotary import Rotation
 
 # Outputs are averages of unit normals, so they reach about 4, where bfloat16 steps by 1/32. A wrong mask or page moves
 # the output of a short row by ten times this.
@@ -23,6 +27,19 @@ TOLERANCE = 0.04
 
 # A kernel under test is told that there are only this many cores, so that each gets several items of a small batch.
 CORES = 2
+
+# For the keys and the values of an fp8 pool. They are powers of two, so that scaling loses nothing.
+_KV_SCALES = np.array([2.0**-3, 2.0**-5], np.float32)
+
+
+class LayerArrays(NamedTuple):
+    """What a layer gives to its backend."""
+
+    qkv: Any
+    pool: Any
+    batch: RaggedBatch
+    rotation: Rotation
+    kv_scales: Any
 
 
 def random_batch(
@@ -34,11 +51,13 @@ def random_batch(
     seed: int = 0,
     shared: int = 0,
     window: int | None = None,
-) -> tuple[jax.Array, jax.Array, RaggedBatch]:
+) -> tuple[np.ndarray, np.ndarray, RaggedBatch]:
     """Returns queries, a pool and a batch, padded to `tokens` and `rows`. A span is a row's (new tokens, length).
 
     Pages are shuffled, and all unused space is NaN. Rows that have computed at least `shared` pages begin with the same
     ones. With a window, the pages before it are NaN too, as if they had been released.
+
+    The queries are rotated already, and the pool has plain numbers, with those of the new tokens among them.
     """
     rng = np.random.default_rng(seed)
     page_size = shape.page_size
@@ -54,6 +73,8 @@ def random_batch(
             page_table[slot, column] = page
             used = pool[page, :, :, : length - column * page_size]
             used[:] = rng.standard_normal(used.shape)
+    if shape.fp8:
+        pool = _to_fp8(pool).astype(np.float32) * _KV_SCALES[:, None, None]
 
     sharing_slots = slots[lengths - query_lengths >= shared * page_size]
     page_table[sharing_slots, :shared] = page_table[sharing_slots[:1], :shared]
@@ -65,21 +86,72 @@ def random_batch(
     queries = rng.standard_normal((tokens, shape.kv_heads, shape.group, shape.dim))
     offsets = np.cumsum([0, *query_lengths])
     batch: Any = RaggedBatch._make(np.asarray(field, np.int32) for field in (offsets, lengths, slots, page_table))
-    return jax.device_put((queries.astype(shape.dtype), pool.astype(shape.dtype), batch))
+    return queries.astype(shape.dtype), pool.astype(shape.dtype), batch
+
+
+def _to_fp8(pool: np.ndarray) -> np.ndarray:
+    return (pool.astype(np.float32) / _KV_SCALES[:, None, None]).astype("float8_e4m3fn")
+
+
+def layer_arrays(queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, *, in_fp8: bool = False) -> LayerArrays:
+    """Undoes what a backend does before it attends: takes the new tokens out of the pool, and rotates them back.
+
+    Each angle is a random number of quarter turns, for which RoPE is exact.
+    """
+    num_tokens, kv_heads, group, dim = queries.shape
+    page_size = pool.shape[3]
+    pool = np.array(pool)
+    qkv = np.zeros((num_tokens, kv_heads, group + 2, dim), np.float32)
+    qkv[:, :, :group] = queries
+    offsets, lengths, slots, page_table = map(np.asarray, batch)
+    for start, end, length, slot in zip(offsets[:-1], offsets[1:], lengths, slots, strict=True):
+        positions = np.arange(length - (end - start), length)
+        place = page_table[slot, positions // page_size], slice(None), slice(None), positions % page_size
+        qkv[start:end, :, group:] = pool[place]
+        pool[place] = np.nan
+
+    angles = np.random.default_rng(0).integers(4, size=(num_tokens, 1, 1, dim // 2)) * np.pi / 2
+    cos = np.cos(angles).round().astype(np.float32)
+    sin = np.sin(angles).round().astype(np.float32)
+    first, second = np.split(qkv[:, :, :-1], 2, axis=-1)
+    qkv[:, :, :-1] = np.concatenate([first * cos + second * sin, second * cos - first * sin], axis=-1)
+    rotation: Any = Rotation._make(table[:, 0, 0] for table in (cos, sin))
+
+    if in_fp8:
+        low, high = np.split(_to_fp8(pool).view(np.uint8).astype(fp8.POOL_DTYPE), 2, axis=-1)
+        pool = low | high << 8
+    return LayerArrays(qkv.astype(queries.dtype), pool, batch, rotation, _KV_SCALES if in_fp8 else None)
 
 
 @partial(jax.jit, static_argnames=("attention", "window"))
-def run(
-    attention: AttentionBackend, queries: jax.Array, pool: jax.Array, batch: RaggedBatch, window: int | None
-) -> jax.Array:
-    """Plans and attends, as one layer of a step would."""
-    num_tokens, kv_heads, group, dim = queries.shape
-    shape = AttentionShape(kv_heads, group, dim, pool.shape[3], queries.dtype.name)
+def run_layer(attention: AttentionBackend, arrays: LayerArrays, window: int | None) -> tuple[jax.Array, jax.Array]:
+    """Plans and attends, as one layer of a step would. Returns the output and the pool."""
+    qkv, pool, batch, rotation, kv_scales = arrays
+    num_tokens, kv_heads, vectors_per_head, dim = qkv.shape
+    shape = AttentionShape(kv_heads, vectors_per_head - 2, dim, pool.shape[3], qkv.dtype.name, kv_scales is not None)
+    positions, pages = locate(batch, num_tokens, shape.page_size)
     plan = attention.plan(batch, tokens=num_tokens, shapes=shape, window=window)
-    return attention.attend(queries, pool, plan, window=window)
+    inputs = AttentionInputs(positions, pages, plan, rotation, kv_scales)
+    if not shape.fp8:
+        pool = pool.view(attention.pool_dtype(shape.dtype))
+    return attention.attend(qkv, pool, inputs, shapes=shape, window=window, scale=dim**-0.5)
 
 
-def dense(queries: jax.Array, pool: jax.Array, batch: RaggedBatch, window: int | None) -> np.ndarray:
+def run(
+    attention: AttentionBackend,
+    queries: np.ndarray,
+    pool: np.ndarray,
+    batch: RaggedBatch,
+    window: int | None,
+    *,
+    in_fp8: bool = False,
+) -> np.ndarray:
+    """Returns a backend's output for what `random_batch` has made."""
+    output, _ = run_layer(attention, layer_arrays(queries, pool, batch, in_fp8=in_fp8), window)
+    return np.asarray(output, np.float32)
+
+
+def dense(queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, window: int | None) -> np.ndarray:
     """Computes attention in NumPy, one request at a time, so that a fault of the device cannot affect it."""
     host_queries = np.asarray(queries, np.float32)
     host_pool = np.asarray(pool, np.float32)
@@ -105,11 +177,11 @@ def disagreement(candidate: AttentionBackend, shape: AttentionShape, window: int
     page_size = shape.page_size
     # Decode rows end on both sides of a page's edge, and the last is long enough to be split.
     decode_spans = [(1, 1), (1, page_size), (1, page_size + 1), (1, (window or 0) + 900)]
-    # One prefill row is a whole prompt, and the others are later chunks.
-    prefill_spans = [(35, 35), (21, 2 * page_size + 400), (3, 130)]
+    # One prefill row is a whole prompt, and the others are later chunks, of which the first is split.
+    prefill_spans = [(35, 35), (21, 2 * page_size + 900), (3, 130)]
     spans = decode_spans + prefill_spans
     inputs = random_batch(shape, spans, tokens=64, rows=8, shared=ceil_div(64, page_size), window=window)
-    actual = np.asarray(run(candidate, *inputs, window), np.float32)
+    actual = run(candidate, *inputs, window, in_fp8=shape.fp8)
     expected = dense(*inputs, window)
     error = float(np.abs(actual - expected).max())
     return None if error <= TOLERANCE else f"its result is off by {error:.3g}, and {TOLERANCE} is allowed"

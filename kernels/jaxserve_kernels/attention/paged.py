@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxserve_kernels.attention import fp8, rotary
+
 Count = TypeVar("Count", int, jax.Array)
 
 # The two entries along a pool's third axis.
@@ -26,24 +28,7 @@ class AttentionShape(NamedTuple):
     dim: int  # The size of a head.
     page_size: int
     dtype: str
-
-
-class AttentionTuning(Protocol):
-    """The sizes that the Pallas kernels use on one kind of GPU.
-
-    A block is a run of context tokens that a kernel handles at once. Stages are how many blocks are loaded ahead.
-    """
-
-    @property
-    def decode_block(self) -> int: ...
-    @property
-    def decode_stages(self) -> int: ...
-    @property
-    def decode_items_per_core(self) -> int: ...
-    @property
-    def prefill_block(self) -> int: ...
-    @property
-    def prefill_stages(self) -> int: ...
+    fp8: bool = False  # Whether the pool holds fp8, as `fp8.py` describes it.
 
 
 class RaggedBatch(NamedTuple):
@@ -68,12 +53,25 @@ class SoftmaxState(NamedTuple):
     weighted_values: jax.Array
 
 
+class AttentionInputs(NamedTuple):
+    """What a layer's attention needs besides its own arrays. Layers share most of it."""
+
+    positions: jax.Array  # [tokens]
+    pages: jax.Array  # [tokens], the page that takes each token's key and value.
+    plan: Any  # How the backend divides the work.
+    rotation: rotary.Rotation | None
+    kv_scales: jax.Array | None = None  # [2], for KEYS and VALUES. Only an fp8 pool has them.
+
+
 class AttentionBackend(Protocol):
     """One implementation of attention. A step calls `plan` once, and each layer calls `attend` on a device's own heads.
 
-    queries, output   [tokens, kv_heads, group, dim]. The output of a padding token is zero.
-    pool              [pages, kv_heads, 2, page_size, dim]: keys, then values. This step's are already in it.
-    window            A token sees itself and the `window - 1` before it. None is no limit.
+    qkv       [tokens, kv_heads, group + 2, dim]: each KV head's queries, its key and its value, before RoPE.
+    pool      [pages, kv_heads, 2, page_size, dim]: keys, then values. In fp8, the last axis is half as long.
+    cache     The pool, in any shape. It keeps that shape, since XLA copies a reshaped array for a kernel to write.
+    output    [tokens, kv_heads, group, dim]. That of a padding token is zero.
+    window    A token sees itself and the `window - 1` before it. None is no limit.
+    scale     The factor on the scores, before the softmax.
 
     Nothing in the pool past a row's length reaches the output. Nor does any page before the window of the row's first
     token, which may belong to another request by now. A NaN in one row reaches no other row.
@@ -85,7 +83,26 @@ class AttentionBackend(Protocol):
     def plan(self, batch: RaggedBatch, *, tokens: int, shapes: AttentionShape, window: int | None) -> Any:
         """Does the index arithmetic that all layers share. `tokens` is the size of the batch, with its padding."""
 
-    def attend(self, queries: jax.Array, pool: jax.Array, plan: Any, *, window: int | None) -> jax.Array: ...
+    def attend(
+        self,
+        qkv: jax.Array,
+        cache: jax.Array,
+        inputs: AttentionInputs,
+        *,
+        shapes: AttentionShape,
+        window: int | None,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        """Applies RoPE, stores the keys and values, and attends. Returns the output and the updated cache.
+
+        The three are one call so that a backend can fuse them.
+        """
+
+
+def as_pool(cache: jax.Array, shapes: AttentionShape) -> jax.Array:
+    """Returns a view of the cache with the axes of a pool."""
+    width = shapes.dim // fp8.CODES_PER_WORD if shapes.fp8 else shapes.dim
+    return cache.reshape(-1, shapes.kv_heads, 2, shapes.page_size, width)
 
 
 def ceil_div(count: Count, size: Count | int) -> Count:
@@ -124,14 +141,20 @@ def locate(batch: RaggedBatch, num_tokens: int, page_size: int) -> tuple[jax.Arr
     return position, jnp.where(is_real, page, NULL_PAGE)
 
 
-def write(pool: jax.Array, keys: jax.Array, values: jax.Array, pages: jax.Array, positions: jax.Array) -> jax.Array:
-    """Stores keys and values, [tokens, kv_heads, dim], in place if the pool was donated."""
+def write(pool: jax.Array, qkv: jax.Array, inputs: AttentionInputs) -> jax.Array:
+    """Stores the rotated keys and the values, in place if the pool was donated."""
     _, kv_heads, _, page_size, dim = pool.shape
-    vectors = lax.bitcast_convert_type(jnp.stack([keys, values], axis=2), pool.dtype)
+    pages = inputs.pages
+    keys = rotary.rotate(qkv[:, :, -2], inputs.rotation)
+    vectors = jnp.stack([keys, qkv[:, :, -1]], axis=2)
+    if inputs.kv_scales is None:
+        vectors = lax.bitcast_convert_type(vectors, pool.dtype)
+    else:
+        vectors = fp8.pack(vectors, inputs.kv_scales[:, None])
     # This scatters whole vectors into a view of [-1, dim]. For a scatter that indexes inner axes, XLA would transpose
     # the pool. `outer_index` is the flat index into the pool's first three axes.
     outer_index = pages[:, None] * (2 * kv_heads) + jnp.arange(2 * kv_heads)
-    index = outer_index * page_size + lax.rem(positions, page_size)[:, None]
+    index = outer_index * page_size + lax.rem(inputs.positions, page_size)[:, None]
     is_real = jnp.broadcast_to(pages[:, None] != NULL_PAGE, index.shape)
     flat_pool = set_rows(pool.reshape(-1, dim), index.ravel(), vectors.reshape(-1, dim), is_real.ravel())
     return flat_pool.reshape(pool.shape)

@@ -15,10 +15,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxserve_kernels.attention import fp8, paged, rotary
 from jaxserve_kernels.attention.paged import (
     KEYS,
     MASK_VALUE,
     VALUES,
+    AttentionInputs,
     AttentionShape,
     RaggedBatch,
     SoftmaxState,
@@ -136,16 +138,28 @@ class XlaAttention:
         )
         return tiles, tiles_per_row
 
-    def attend(self, queries: jax.Array, pool: jax.Array, plan: XlaPlan, *, window: int | None) -> jax.Array:
-        num_tokens = len(queries)
-        dtype = queries.dtype
-        context = _PagedContext(pool, dtype, window)
+    def attend(
+        self,
+        qkv: jax.Array,
+        cache: jax.Array,
+        inputs: AttentionInputs,
+        *,
+        shapes: AttentionShape,
+        window: int | None,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        num_tokens = len(qkv)
+        dtype = qkv.dtype
+        plan: XlaPlan = inputs.plan
+        pool = paged.write(paged.as_pool(cache, shapes), qkv, inputs)
+        context = _PagedContext(pool, dtype, inputs.kv_scales, window, scale)
+        queries = rotary.rotate(qkv[:, :, :-2], inputs.rotation)
         queries = queries.astype(jnp.float32 if self.in_float32 else dtype)
         output = _decode(queries, context, plan)
         if num_tokens > self.small_batch:
             output = set_rows(jnp.zeros_like(queries), plan.decode_tokens, output, plan.decode_tokens < num_tokens)
             output = _prefill(queries, context, plan, min(self.prefill_tile, num_tokens), output)
-        return output.astype(dtype)
+        return output.astype(dtype), pool.reshape(cache.shape)
 
 
 # A CPU wants work that stays in its cache.
@@ -163,8 +177,10 @@ class _PagedContext:
     """The keys and values that queries attend to."""
 
     pool: jax.Array
-    dtype: jnp.dtype  # What the pool's bits mean.
+    dtype: jnp.dtype  # What the pool's bits mean, unless it holds fp8.
+    kv_scales: jax.Array | None
     window: int | None
+    scale: float
 
     def attend_block(
         self, queries: jax.Array, positions: jax.Array, first: jax.Array, last: jax.Array, pages: jax.Array
@@ -174,21 +190,24 @@ class _PagedContext:
         `positions` is [p, n]. `first` and `last` are [p], the positions of the first and the last real query. All count
         from the block's start.
         """
-        _, kv_heads, _, page_size, dim = self.pool.shape
+        _, kv_heads, _, page_size, width = self.pool.shape
+        key_scale, value_scale = (1.0, 1.0) if self.kv_scales is None else self.kv_scales
         block_size = pages.shape[1] * page_size
         # This is the flat index of the keys in the pool's first three axes. The values follow them.
         outer_index = (pages[:, None, :] * kv_heads + jnp.arange(kv_heads)[:, None]) * 2
 
         def read(keys_or_values: int) -> jax.Array:
-            bits = take(self.pool.reshape(-1, page_size, dim), outer_index + keys_or_values)
-            numbers = lax.bitcast_convert_type(bits, self.dtype).astype(queries.dtype)
-            return numbers.reshape(-1, kv_heads, block_size, dim)
+            bits = take(self.pool.reshape(-1, page_size, width), outer_index + keys_or_values)
+            bits = bits.reshape(-1, kv_heads, block_size, width)
+            if self.kv_scales is None:
+                return lax.bitcast_convert_type(bits, self.dtype).astype(queries.dtype)
+            return jnp.concatenate(fp8.unpack_halves(bits, queries.dtype), axis=-1)
 
         distance = positions[:, None, :, None] - jnp.arange(block_size)
         is_visible = distance >= 0
         if self.window is not None:
             is_visible &= distance < self.window
-        scores = _matmul("phnd,phsd->phns", queries, read(KEYS)) * dim**-0.5
+        scores = _matmul("phnd,phsd->phns", queries, read(KEYS)) * (self.scale * key_scale)
         scores = jnp.where(is_visible, scores, MASK_VALUE)
         max_score = scores.max(-1, keepdims=True)
         weights = jnp.exp(scores - max_score)
@@ -199,7 +218,8 @@ class _PagedContext:
         if self.window is not None:
             is_readable &= key_positions > first[:, None, None, None] - self.window
         values = jnp.where(is_readable, read(VALUES), 0)
-        return SoftmaxState(max_score, weights.sum(-1, keepdims=True), _matmul("phns,phsd->phnd", weights, values))
+        weighted_values = _matmul("phns,phsd->phnd", weights, values) * value_scale
+        return SoftmaxState(max_score, weights.sum(-1, keepdims=True), weighted_values)
 
 
 def _decode(queries: jax.Array, context: _PagedContext, plan: XlaPlan) -> jax.Array:

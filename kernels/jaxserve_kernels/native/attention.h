@@ -1,8 +1,10 @@
-// Ragged paged attention that reads the pages in place. `attention/paged.py` describes its arrays.
+// RoPE, the KV write, and ragged paged attention that reads the pages in place.
+// `attention/paged.py` describes its arrays.
 #pragma once
 
 #include <cmath>
 
+#include "kv_pool.h"
 #include "threads.h"
 
 namespace attention {
@@ -21,10 +23,24 @@ constexpr float kMaskValue = -1e30f;
 struct Batch {
   Index tokens, kv_heads, group, dim, page_size, rows, table_width, window;  // A window of 0 is no limit.
   const int32_t *offsets, *lengths, *slots, *table;
+  const float *cos, *sin;  // [tokens, dim / 2], or null without RoPE.
+  float scale;
+  float key_scale, value_scale;  // They are 1 unless the pool is in fp8.
 
   const int32_t* pages(Index row) const { return table + slots[row] * table_width; }
   Index count(Index row) const { return offsets[row + 1] - offsets[row]; }
-  // Returns the index of this query's vector in the array of queries, or of outputs.
+  // Returns the address in the pool of one head's key for this position. Its value lies `page_size` vectors further.
+  template <class Pool>
+  Pool* key_at(Pool* pool, const int32_t* pages, Index head, Index position) const {
+    Index first_vector = (pages[position / page_size] * kv_heads + head) * 2 * page_size;
+    return pool + (first_vector + position % page_size) * kv_pool::width<std::remove_const_t<Pool>>(dim);
+  }
+  // Applies this token's RoPE to a query or a key.
+  template <class T>
+  void rotate(T* to, const T* from, Index token) const {
+    kv_pool::rotate(to, from, cos ? cos + token * dim / 2 : cos, sin + token * dim / 2, dim);
+  }
+  // Returns the index of this query's vector in the array of outputs.
   Index vector_index(Index query, Index head) const {
     return (query / group * kv_heads + head) * group + query % group;
   }
@@ -112,24 +128,19 @@ struct WorkPlan {
 };
 
 // Copies up to a block of one head's keys or values, as float32 or as they are, and prefetches the next block.
-template <class To, class T>
-INLINE void read_block(To* to, const T* head_start, const Batch& batch, const WorkItem& item, Index key, Index count) {
-  Index dim = batch.dim;
-  Index page_stride = batch.kv_heads * 2 * batch.page_size * dim;
+template <class To, class Pool>
+INLINE void read_block(To* to, const Pool* keys_or_values, const Batch& batch, const WorkItem& item, Index head,
+                       Index key, Index count) {
   for (Index at = key, end = std::min(item.end_key, key + count + kBlock), num_tokens; at < end; at += num_tokens) {
-    Index token_in_page = at % batch.page_size;
-    const T* from = head_start + item.pages[at / batch.page_size] * page_stride + token_in_page * dim;
-    num_tokens = std::min(batch.page_size - token_in_page, (at < key + count ? key + count : end) - at);
+    const Pool* from = batch.key_at(keys_or_values, item.pages, head, at);
+    num_tokens = std::min(batch.page_size - at % batch.page_size, (at < key + count ? key + count : end) - at);
     if (at >= key + count) {
-      for (Index i = 0; i < num_tokens * dim; i += 64 / sizeof(T)) {
+      for (Index i = 0; i < num_tokens * kv_pool::width<Pool>(batch.dim); i += 64 / sizeof(Pool)) {
         __builtin_prefetch(from + i, 0, 2);
       }
-    } else if constexpr (std::is_same_v<To, T>) {
-      to = std::copy_n(from, num_tokens * dim, to);
     } else {
-      for (Index i = 0; i < num_tokens * dim; ++i) {
-        *to++ = to_float(from[i]);
-      }
+      kv_pool::read(to, from, num_tokens, batch.dim);
+      to += num_tokens * batch.dim;
     }
   }
 }
@@ -151,14 +162,14 @@ INLINE void pair_up(Floats (*weights)[Vectors], float* paired, Bfloat16* values,
 }
 
 // Computes the partial results of one item and KV head, with an online softmax over blocks of keys.
-template <int Vectors, class T>
-void attend_item(const Batch& batch, const WorkPlan& work, const WorkItem& item, Index head, const T* q, const T* pool,
-                 float* partials) {
+template <int Vectors, class T, class Pool>
+void attend_item(const Batch& batch, const WorkPlan& work, const WorkItem& item, Index head, const T* qkv,
+                 const Pool* pool, float* partials) {
   constexpr int kTile = Vectors == 1 || LANES == 16 ? 8 : 4;
   constexpr bool kPairs = kPaired<T>;
   const Index dim = batch.dim;
   const Index depth = kPairs ? dim / 2 : dim;
-  const T* keys = pool + head * 2 * batch.page_size * dim;
+  const Pool* values = pool + batch.page_size * kv_pool::width<Pool>(dim);
   Floats queries[kMaxDim][Vectors];
   Floats weighted_values[kMaxDim][Vectors];
   Floats scores[kBlock][Vectors];
@@ -174,23 +185,26 @@ void attend_item(const Batch& batch, const WorkPlan& work, const WorkItem& item,
     max_score[v] = Floats{} + kMaskValue;
     weight_sum[v] = Floats{};
   }
-  const float scale = 1 / std::sqrt(float(dim));
+  const float scale = batch.scale * batch.key_scale;
   Index min_position = item.end_key;
   for (Index i = 0; i < item.num_queries; ++i) {
-    const T* query = q + batch.vector_index(item.first_query + i, head) * dim;
+    const Index token = (item.first_query + i) / batch.group;
+    const Index head_in_group = (item.first_query + i) % batch.group;
+    T query[kMaxDim];
+    batch.rotate(query, qkv + ((token * batch.kv_heads + head) * (batch.group + 2) + head_in_group) * dim, token);
     for (Index d = 0; d < depth; ++d) {
       queries[d][i / LANES][i % LANES] = kPairs ? load<float>(query + 2 * d) : to_float(query[d]);
     }
-    position[i / LANES][i % LANES] = work.positions[(item.first_query + i) / batch.group];
+    position[i / LANES][i % LANES] = work.positions[token];
     min_position = std::min<Index>(min_position, position[i / LANES][i % LANES]);
   }
 
   for (Index key = item.first_key; key < item.end_key; key += kBlock) {
     Index count = std::min<Index>(kBlock, item.end_key - key);
     if constexpr (kPairs) {
-      read_block(bfloat16_block, keys, batch, item, key, count);
+      read_block(bfloat16_block, pool, batch, item, head, key, count);
     } else {
-      read_block(float_block, keys, batch, item, key, count);
+      read_block(float_block, pool, batch, item, head, key, count);
     }
     float* block = kPairs ? reinterpret_cast<float*>(bfloat16_block) : float_block;
     std::memset(block + count * depth, 0, (ceil_div(count, kTile) * kTile - count) * depth * sizeof(float));
@@ -229,10 +243,10 @@ void attend_item(const Batch& batch, const WorkPlan& work, const WorkItem& item,
     }
 
     if constexpr (kPairs) {
-      read_block(bfloat16_block, keys + batch.page_size * dim, batch, item, key, count);
+      read_block(bfloat16_block, values, batch, item, head, key, count);
       pair_up(scores, float_block, bfloat16_block, count, dim);
     } else {
-      read_block(float_block, keys + batch.page_size * dim, batch, item, key, count);
+      read_block(float_block, values, batch, item, head, key, count);
     }
     for (Index d = 0; d < dim; d += kTile) {
       Floats sums[kTile][Vectors];
@@ -280,26 +294,43 @@ void merge(const Batch& batch, const WorkPlan& work, Index query, Index head, co
       weighted_values[d] += weight * partial(at)[d];
     }
   }
-  float scale = last < 0 ? 0 : 1 / weight_sum;
+  float scale = last < 0 ? 0 : batch.value_scale / weight_sum;
   T* to = output + batch.vector_index(query, head) * dim;
   for (Index d = 0; d < dim; ++d) {
     store(to + d, weighted_values[d] * scale);
   }
 }
 
-template <class T>
-void run(ThreadPool& threads, const Batch& batch, const T* queries, const T* pool, T* output) {
+// Stores one token's rotated keys and its values.
+template <class T, class Pool>
+void write_token(const Batch& batch, Index token, Index position, const T* qkv, Pool* pool) {
+  const Index dim = batch.dim;
+  const Index row = std::upper_bound(batch.offsets, batch.offsets + batch.rows, token) - batch.offsets - 1;
+  for (Index head = 0; head < batch.kv_heads; ++head) {
+    const T* key = qkv + ((token * batch.kv_heads + head) * (batch.group + 2) + batch.group) * dim;
+    T rotated[kMaxDim];
+    batch.rotate(rotated, key, token);
+    Pool* place = batch.key_at(pool, batch.pages(row), head, position);
+    kv_pool::write(place, rotated, dim, batch.key_scale);
+    kv_pool::write(place + batch.page_size * kv_pool::width<Pool>(dim), key + dim, dim, batch.value_scale);
+  }
+}
+
+template <class T, class Pool>
+void run(ThreadPool& threads, const Batch& batch, const T* qkv, Pool* pool, T* output) {
   const WorkPlan work(batch);
   const Index items = work.items.size();
   const Index tokens = batch.offsets[batch.rows];
   const Index numbers_per_token = batch.kv_heads * batch.group * batch.dim;
   static thread_local std::vector<float> scratch;
   float* partials = scratch_buffer(scratch, work.previous_partial.size() * batch.kv_heads * (batch.dim + 2));
+  threads.run(tokens, tokens * batch.kv_heads * batch.dim * 16,
+              [&](Index token, Index) { write_token(batch, token, work.positions[token], qkv, pool); });
   threads.run(items * batch.kv_heads, work.num_pairs * batch.kv_heads * batch.dim * 4, [&](Index task, Index) {
     // The ends of prompts take longest, so the items run from last to first.
     const WorkItem& item = work.items[items - 1 - task % items];
-    constexpr decltype(&attend_item<1, T>) versions[kMaxVectors] = {attend_item<1>, attend_item<2>, attend_item<3>};
-    versions[(item.num_queries - 1) / LANES](batch, work, item, task / items, queries, pool, partials);
+    constexpr decltype(&attend_item<1, T, Pool>) versions[] = {attend_item<1>, attend_item<2>, attend_item<3>};
+    versions[(item.num_queries - 1) / LANES](batch, work, item, task / items, qkv, pool, partials);
   });
   threads.run(tokens, tokens * numbers_per_token * 8, [&](Index token, Index) {
     for (Index head = 0; head < batch.kv_heads; ++head) {

@@ -1,6 +1,7 @@
 """Wraps the native kernels as JAX functions of one device's arrays. `library.unsupported_reason` registers them."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -9,9 +10,11 @@ from jax.typing import DTypeLike
 
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import xla
-from jaxserve_kernels.attention.paged import AttentionShape, RaggedBatch
+from jaxserve_kernels.attention.paged import AttentionInputs, AttentionShape, RaggedBatch
 
 FEW_ROWS = 64
+
+_ABSENT = np.zeros(0, np.float32)  # An empty array stands for an argument that is None.
 
 
 @dataclass(frozen=True)
@@ -37,12 +40,30 @@ class NativeAttention:
     """Attention in C++, which divides its own work and so needs no plan but the batch."""
 
     def pool_dtype(self, dtype: str) -> str:
-        return xla.FOR_CPU.pool_dtype(dtype)  # It is still XLA that writes the pool.
+        return xla.FOR_CPU.pool_dtype(dtype)  # Other layers may have XLA's backend, and share the pool.
 
     def plan(self, batch: RaggedBatch, *, tokens: int, shapes: AttentionShape, window: int | None) -> RaggedBatch:
         return batch
 
-    def attend(self, queries: jax.Array, pool: jax.Array, plan: RaggedBatch, *, window: int | None) -> jax.Array:
-        call = jax.ffi.ffi_call("jaxserve_attention", jax.ShapeDtypeStruct(queries.shape, queries.dtype))
-        kernel_window = min(window or 0, 2**31 - 1)  # The kernel compares in 32 bits, and takes 0 for no limit.
-        return call(queries, pool, *plan, window=np.int64(kernel_window))
+    def attend(
+        self,
+        qkv: jax.Array,
+        cache: jax.Array,
+        inputs: AttentionInputs,
+        *,
+        shapes: AttentionShape,
+        window: int | None,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        output_type = jax.ShapeDtypeStruct((len(qkv), shapes.kv_heads, shapes.group, shapes.dim), qkv.dtype)
+        cache_type = jax.ShapeDtypeStruct(cache.shape, cache.dtype)
+        call = jax.ffi.ffi_call("jaxserve_attention", (output_type, cache_type), input_output_aliases={1: 1})
+        cos, sin = inputs.rotation or (_ABSENT, _ABSENT)
+        kv_scales = _ABSENT if inputs.kv_scales is None else inputs.kv_scales
+        attributes: dict[str, Any] = {
+            "page_size": np.int64(shapes.page_size),
+            "window": np.int64(min(window or 0, 2**31 - 1)),  # The kernel compares in 32 bits, and 0 is no limit.
+            "scale": np.float32(scale),
+        }
+        output, cache = call(qkv, cache, *inputs.plan, cos, sin, kv_scales, **attributes)
+        return output, cache

@@ -7,6 +7,7 @@ namespace ffi = xla::ffi;
 using ffi::AnyBuffer;
 using ffi::Error;
 using Integers = ffi::Buffer<ffi::S32>;
+using Numbers = ffi::Buffer<ffi::F32>;
 
 static ThreadPool* threads;  // Never freed, since its workers never end.
 
@@ -42,32 +43,50 @@ static Error matmul_handler(AnyBuffer x, AnyBuffer w, ffi::Result<AnyBuffer> y) 
   return Error::InvalidArgument("the native matmul has no version for these types");
 }
 
-static Error attention_handler(AnyBuffer queries, AnyBuffer pool, Integers offsets, Integers lengths, Integers slots,
-                               Integers table, int64_t window, ffi::Result<AnyBuffer> attended) {
-  auto shape = queries.dimensions();
+template <class T>
+static Error attend_as(const attention::Batch& batch, bool is_fp8, AnyBuffer qkv, AnyBuffer pool, AnyBuffer output) {
+  if (is_fp8) {
+    attention::run(*threads, batch, as<T>(qkv), as<kv_pool::Fp8Word>(pool), as<T>(output));
+  } else {
+    attention::run(*threads, batch, as<T>(qkv), as<T>(pool), as<T>(output));
+  }
+  return Error::Success();
+}
+
+// An empty array stands for an absent one. The pool is updated in place, so the argument is the same as the result.
+static Error attention_handler(AnyBuffer qkv, AnyBuffer, Integers offsets, Integers lengths, Integers slots,
+                               Integers table, Numbers cos, Numbers sin, Numbers kv_scales, int64_t page_size,
+                               int64_t window, float scale, ffi::Result<AnyBuffer> output, ffi::Result<AnyBuffer> pool) {
+  auto shape = output->dimensions();
+  const bool has_rope = cos.element_count();
+  const bool is_fp8 = kv_scales.element_count();
   attention::Batch batch{shape[0],
                          shape[1],
                          shape[2],
                          shape[3],
-                         pool.dimensions()[3],
+                         page_size,
                          lengths.dimensions()[0],
                          table.dimensions()[1],
                          window,
                          offsets.typed_data(),
                          lengths.typed_data(),
                          slots.typed_data(),
-                         table.typed_data()};
+                         table.typed_data(),
+                         has_rope ? cos.typed_data() : nullptr,
+                         has_rope ? sin.typed_data() : nullptr,
+                         scale,
+                         is_fp8 ? kv_scales.typed_data()[0] : 1,
+                         is_fp8 ? kv_scales.typed_data()[1] : 1};
   if (batch.dim % 8 || batch.dim > attention::kMaxDim) {
     return Error::InvalidArgument("native attention has no version for this head size");
   }
-  if (queries.element_type() == ffi::BF16) {
-    attention::run(*threads, batch, as<Bfloat16>(queries), as<Bfloat16>(pool), as<Bfloat16>(*attended));
-  } else if (queries.element_type() == ffi::F32) {
-    attention::run(*threads, batch, as<float>(queries), as<float>(pool), as<float>(*attended));
-  } else {
-    return Error::InvalidArgument("native attention has no version for this type");
+  if (qkv.element_type() == ffi::BF16) {
+    return attend_as<Bfloat16>(batch, is_fp8, qkv, *pool, *output);
   }
-  return Error::Success();
+  if (qkv.element_type() == ffi::F32) {
+    return attend_as<float>(batch, is_fp8, qkv, *pool, *output);
+  }
+  return Error::InvalidArgument("native attention has no version for this type");
 }
 
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_matmul, matmul_handler,
@@ -80,5 +99,11 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_attention, attention_handler,
                                   .Arg<Integers>()
                                   .Arg<Integers>()
                                   .Arg<Integers>()
+                                  .Arg<Numbers>()
+                                  .Arg<Numbers>()
+                                  .Arg<Numbers>()
+                                  .Attr<int64_t>("page_size")
                                   .Attr<int64_t>("window")
+                                  .Attr<float>("scale")
+                                  .Ret<AnyBuffer>()
                                   .Ret<AnyBuffer>());

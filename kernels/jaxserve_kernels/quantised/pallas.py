@@ -12,15 +12,10 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.mosaic.gpu import utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
-from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import llvm
 
 from jaxserve_kernels import mosaic
 from jaxserve_kernels.mosaic import Ref, broadcast_column, swizzled
@@ -214,20 +209,8 @@ def _nibble_as_float(dtype: Any, words: jax.Array, shift: int) -> jax.Array:
 
 
 def _nibble_as_float_in_ptx(dtype: Any, layout: Any, words: jax.Array, shift: int) -> jax.Array:
-    """Does the same in two instructions for both words of a register. Mosaic would separate them, and need five."""
+    """Does the same in two instructions for both words of a register."""
     bit_pattern = _MAGIC_NUMBERS[jnp.dtype(dtype).name].bit_pattern * 0x10001
     # With the lookup table 0xEA, lop3 computes a & b | c.
     ptx = f"{{ .reg .b32 t; shr.u32 t, $1, {shift}; lop3.b32 $0, t, 0x000F000F, {bit_pattern:#x}, 0xEA; }}"
-    return_type = plgpu.ShapeDtypeStruct(words.shape, dtype, layout=layout)
-
-    @plgpu.inline_mgpu(arg_types=(layout,), return_type=return_type)  # type: ignore[untyped-decorator]
-    def convert(_: Any, tile: Any) -> Any:
-        int32 = ir.IntegerType.get_signless(32)
-        float_pair = ir.VectorType.get((2,), utils.dtype_to_ir_type(dtype))
-        registers = np.empty_like(tile.registers)
-        for index, register in np.ndenumerate(tile.registers):
-            converted = llvm.inline_asm(int32, [utils.bitcast(register, int32)], ptx, "=r,r")
-            registers[index] = utils.bitcast(converted, float_pair)
-        return mgpu.FragmentedArray(_registers=registers, _layout=tile.layout, _is_signed=None)
-
-    return convert(words)
+    return mosaic.convert_in_ptx(ptx, words, dtype, layout)

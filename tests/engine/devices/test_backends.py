@@ -48,9 +48,17 @@ class Kernel:
             raise RuntimeError("no kernel image\nis available")
         return xla.FOR_CPU.plan(rows._replace(lengths=rows.lengths + (self.fault == "reads-too-far")), **options)
 
-    def attend(self, queries, pool, plan, *, window):
-        pool = jnp.roll(pool, 1, axis=0) if self.fault == "wrong-page" else pool
-        return xla.FOR_CPU.attend(queries, pool, plan, window=None if self.fault == "no-window" else window)
+    def pool_dtype(self, dtype):
+        return dtype
+
+    def attend(self, qkv, pool, inputs, *, window, **options):
+        if self.fault == "wrong-page":
+            pool = jnp.roll(pool, 1, axis=0)
+        if self.fault == "no-rope":
+            inputs = inputs._replace(rotation=None)
+        if self.fault == "no-write":
+            inputs = inputs._replace(pages=inputs.pages * 0)
+        return xla.FOR_CPU.attend(qkv, pool, inputs, window=None if self.fault == "no-window" else window, **options)
 
 
 @pytest.fixture
@@ -75,7 +83,7 @@ def test_pallas_is_the_default_on_hopper_and_ampere_and_native_on_a_cpu(choose):
     assert choose(capability=None) == ("native", [])
 
 
-@pytest.mark.parametrize("fault", ["compile", "reads-too-far", "wrong-page", "no-window"])
+@pytest.mark.parametrize("fault", ["compile", "reads-too-far", "wrong-page", "no-window", "no-rope", "no-write"])
 def test_a_faulty_kernel_is_disabled_in_one_line_unless_it_was_named(choose, fault):
     with pytest.raises(StartupError) as first_engine:
         choose(fault=fault)

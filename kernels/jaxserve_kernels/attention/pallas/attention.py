@@ -1,37 +1,27 @@
-"""Sends each row of a step to the decode kernel or the prefill kernel, and puts their results together."""
+"""Sends each row of a step to the decode kernel or the prefill kernel, and merges their results."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxserve_kernels import mosaic
-from jaxserve_kernels.attention.paged import (
-    MASK_VALUE,
-    AttentionShape,
-    AttentionTuning,
-    RaggedBatch,
-    ceil_div,
-    segment_ids,
-    take,
-)
-from jaxserve_kernels.attention.pallas import mma, wgmma, work
-from jaxserve_kernels.attention.pallas.blocks import ContextBlocks
+from jaxserve_kernels.attention import paged, rotary
+from jaxserve_kernels.attention.paged import AttentionInputs, AttentionShape, RaggedBatch, ceil_div
+from jaxserve_kernels.attention.pallas import merge, mma, wgmma, work
+from jaxserve_kernels.attention.pallas.blocks import ContextBlocks, PagedContext
+from jaxserve_kernels.attention.tuning import DECODE_ONLY_TOKENS, AttentionTuning
 
-SMALL_BATCH = 8  # Up to this many tokens, the decode kernel takes all, and no prefill kernel is launched.
+_MIN_TARGET_ITEMS = 16  # This lets the self-test, which claims to have very few SMs, split contexts too.
 
 
 class PallasPlan(NamedTuple):
     """The work of one step."""
 
-    decode: work.DecodeWork
-    prefill: work.PrefillWork | None
+    decode: work.Work
+    prefill: work.Work | None
     page_table: jax.Array
-    decode_result_index: jax.Array  # [tokens], where each token's result is among those of the merges.
-    is_decode: jax.Array  # [tokens]
-    is_real: jax.Array  # [tokens], false for padding.
 
 
 @dataclass(frozen=True)
@@ -45,95 +35,78 @@ class PallasAttention:
         return dtype
 
     def plan(self, batch: RaggedBatch, *, tokens: int, shapes: AttentionShape, window: int | None) -> PallasPlan:
-        all_tokens = jnp.arange(tokens)
-        row_of_token, _, is_real = segment_ids(batch.query_lengths, all_tokens)
-        # The candidates for the decode kernel are all tokens of a small batch, or else the first token of each row.
-        if tokens <= SMALL_BATCH:
-            candidates = all_tokens
-            candidate_rows = row_of_token
-            is_decode = is_real
-            candidate_of_token = all_tokens
-            prefill = None
-        else:
-            candidates = batch.offsets[:-1]
-            candidate_rows = jnp.arange(len(batch.lengths))
-            is_decode = batch.query_lengths == 1
-            candidate_of_token = row_of_token
-            prefill = work.plan_prefill(
-                batch,
-                num_tokens=tokens,
-                group=shapes.group,
-                window=window,
-                tile_size=self._prefill_tile_size,
-                block_size=self.tuning.prefill_block,
-            )
-        position_shift = batch.lengths - batch.offsets[1:]
-        decode = work.plan_decode(
-            positions=candidates + position_shift[candidate_rows],
-            slots=batch.slots[candidate_rows],
-            tokens=candidates,
-            is_decode=is_decode,
-            group=shapes.group,
-            window=window,
-            block_size=self.tuning.decode_block,
-            target_items=ceil_div(self.cores * self.tuning.decode_items_per_core, shapes.kv_heads),
-            kv_heads=shapes.kv_heads,
-            max_length=batch.page_table.shape[1] * shapes.page_size,
-        )
-        return PallasPlan(
-            decode=decode,
-            prefill=prefill,
-            page_table=batch.page_table,
-            decode_result_index=decode.result_index[candidate_of_token],
-            is_decode=is_decode[candidate_of_token],
-            is_real=is_real,
-        )
+        tuning = self.tuning
 
-    def attend(self, queries: jax.Array, pool: jax.Array, plan: PallasPlan, *, window: int | None) -> jax.Array:
-        _, kv_heads, group, dim = queries.shape
-        query_matrix = self._query_matrix(queries)
-        split_outputs, log_weight_sums = self._decode(query_matrix, pool, plan, group, window)
-        merged = [_merge_splits(split_outputs, log_weight_sums, merge, group) for merge in plan.decode.merges]
-        output = take(jnp.concatenate(merged), plan.decode_result_index)
+        def target_items(items_per_core: int) -> int:
+            return max(ceil_div(self.cores * items_per_core, shapes.kv_heads), _MIN_TARGET_ITEMS)
+
+        is_decode_only = tokens <= DECODE_ONLY_TOKENS
+        tile_size = _decode_tile_size(shapes.group)
+        sizes = work.WorkSizes(tile_size, tuning.decode_block, target_items(tuning.decode_items_per_core))
+        decode = work.plan_decode(batch, tokens, shapes, window, sizes, all_tokens=is_decode_only)
+        if is_decode_only:
+            return PallasPlan(decode, None, batch.page_table)
+        tile_size = self._prefill_tile_size
+        sizes = work.WorkSizes(tile_size, tuning.prefill_block, target_items(tuning.prefill_items_per_core))
+        return PallasPlan(decode, work.plan_prefill(batch, tokens, shapes.group, window, sizes), batch.page_table)
+
+    def attend(
+        self,
+        qkv: jax.Array,
+        cache: jax.Array,
+        inputs: AttentionInputs,
+        *,
+        shapes: AttentionShape,
+        window: int | None,
+        scale: float,
+    ) -> tuple[jax.Array, jax.Array]:
+        pool = paged.write(paged.as_pool(cache, shapes), qkv, inputs)
+        plan: PallasPlan = inputs.plan
+        context = PagedContext(pool, plan.page_table, inputs.kv_scales)
+
+        decode_blocks = ContextBlocks(self.tuning.decode_block, shapes, window, scale)
+        outputs, log_weight_sums = self._decode(qkv, inputs.rotation, context, plan.decode, decode_blocks)
+        sources = [merge.PartialResults(outputs, log_weight_sums, plan.decode.results)]
         if plan.prefill:
-            tile_outputs = self._prefill(query_matrix, pool, plan, group, window)
-            _, num_items, tile_size, _ = tile_outputs.shape
-            head_starts = jnp.arange(kv_heads)[:, None] * (num_items * tile_size)
-            prefill_output = take(tile_outputs.reshape(-1, dim), head_starts + plan.prefill.result_index[:, None])
-            output = jnp.where(plan.is_decode[:, None, None, None], output, prefill_output)
-        return jnp.where(plan.is_real[:, None, None, None], output, 0)
-
-    def _query_matrix(self, queries: jax.Array) -> jax.Array:
-        """Returns [kv_heads, tokens * group, dim], padded so that a tile may start at the last query."""
-        num_tokens, kv_heads, group, dim = queries.shape
-        num_queries = num_tokens * group
-        matrix = queries.swapaxes(0, 1).reshape(kv_heads, num_queries, dim)
-        padding = self._prefill_tile_size + -num_queries % work.ALIGNMENT
-        return jnp.pad(matrix, ((0, 0), (0, padding), (0, 0)))
+            prefill_blocks = ContextBlocks(self.tuning.prefill_block, shapes, window, scale)
+            queries = rotary.rotate(qkv[:, :, :-2], inputs.rotation)
+            outputs, log_weight_sums = self._prefill(queries, context, plan.prefill, prefill_blocks)
+            sources.append(merge.PartialResults(outputs, log_weight_sums, plan.prefill.results))
+        output = merge.MergeKernel(shapes.group, shapes.dim, self._interpreter)(sources)
+        return output, pool.reshape(cache.shape)
 
     def _decode(
-        self, queries: jax.Array, pool: jax.Array, plan: PallasPlan, group: int, window: int | None
+        self,
+        qkv: jax.Array,
+        rotation: rotary.Rotation | None,
+        context: PagedContext,
+        decode: work.Work,
+        blocks: ContextBlocks,
     ) -> tuple[jax.Array, jax.Array]:
-        *_, page_size, dim = pool.shape
-        blocks = ContextBlocks(self.tuning.decode_block, page_size, dim, group, window)
-        tile_size = min(size for size in mma.TILE_SIZES if size >= group)
+        """The kernel reads the queries where they are and rotates them itself, which saves a launch."""
+        shape = blocks.shape
+        tile_size = _decode_tile_size(shape.group)
+        matrix = qkv.reshape(-1, shape.dim)
+        padding = max(work.min_decode_rows(shape, tile_size) - len(matrix), 0)
+        matrix = jnp.pad(matrix, ((0, padding), (0, 0)))
         stages = self.tuning.decode_stages
-        kernel = mma.MmaKernel(blocks, tile_size, stages, use_tma=self.hopper, interpreter=self._interpreter)
-        return kernel(queries, pool, plan.page_table, plan.decode.items)
+        kernel = mma.MmaKernel(blocks, tile_size, shape.group + 2, stages, self.hopper, self._interpreter)
+        return kernel(matrix, rotation, context, decode.items)
 
     def _prefill(
-        self, queries: jax.Array, pool: jax.Array, plan: PallasPlan, group: int, window: int | None
-    ) -> jax.Array:
-        assert plan.prefill
-        *_, page_size, dim = pool.shape
-        blocks = ContextBlocks(self.tuning.prefill_block, page_size, dim, group, window)
+        self, queries: jax.Array, context: PagedContext, prefill: work.Work, blocks: ContextBlocks
+    ) -> tuple[jax.Array, jax.Array]:
+        num_tokens, kv_heads, group, dim = queries.shape
+        tile_size = self._prefill_tile_size
+        num_queries = num_tokens * group
+        padding = tile_size + -num_queries % work.ALIGNMENT  # A tile may start at the last query.
+        matrices = jnp.pad(queries.swapaxes(0, 1).reshape(kv_heads, num_queries, dim), ((0, 0), (0, padding), (0, 0)))
         stages = self.tuning.prefill_stages
         if self.hopper:
             hopper_kernel = wgmma.WgmmaKernel(blocks, stages, self.cores, self._interpreter)
-            return hopper_kernel(queries, pool, plan.page_table, plan.prefill.items, plan.prefill.num_items)
-        kernel = mma.MmaKernel(blocks, self._prefill_tile_size, stages, use_tma=False, interpreter=self._interpreter)
-        outputs, _ = kernel(queries, pool, plan.page_table, plan.prefill.items)
-        return outputs
+            return hopper_kernel(matrices, context, prefill.items, prefill.num_items)
+        kernel = mma.MmaKernel(blocks, tile_size, num_queries + padding, stages, False, self._interpreter)
+        return kernel(matrices.reshape(-1, dim), None, context, prefill.items)
 
     @property
     def _interpreter(self) -> Any:
@@ -144,26 +117,5 @@ class PallasAttention:
         return wgmma.TILE_SIZE if self.hopper else mma.TILE_SIZES[-1]
 
 
-def _merge_splits(outputs: jax.Array, log_weight_sums: jax.Array, merge: work.SplitMerge, group: int) -> jax.Array:
-    """Averages the outputs of each row's splits by their sums of weights. Returns [rows, kv_heads, group, dim]."""
-    kv_heads, num_items, tile_size, dim = outputs.shape
-    tile_index = jnp.arange(kv_heads)[:, None, None] * num_items + merge.items[:, None, None]
-    query_index = tile_index * tile_size + jnp.arange(group)[:, None]  # [rows, kv_heads, group, max splits]
-    is_real = merge.is_real[:, None, None]
-    values = jnp.where(is_real[..., None], take(outputs.reshape(-1, dim), query_index), 0).astype(jnp.float32)
-    scores = jnp.where(is_real, take(log_weight_sums.ravel(), query_index), MASK_VALUE)
-    scores = jnp.broadcast_to(scores[..., None], values.shape)
-
-    def combine(left: tuple[jax.Array, ...], right: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
-        left_max, left_sum, left_values = left
-        right_max, right_sum, right_values = right
-        max_score = jnp.maximum(left_max, right_max)
-        left_scale = jnp.exp2(left_max - max_score)
-        right_scale = jnp.exp2(right_max - max_score)
-        weight_sum = left_sum * left_scale + right_sum * right_scale
-        return max_score, weight_sum, left_values * left_scale + right_values * right_scale
-
-    # An online softmax in one reduction is one kernel, where a softmax and a sum would be four in every layer.
-    operands = scores, jnp.ones_like(values), values
-    _, weight_sum, weighted_values = lax.reduce(operands, (MASK_VALUE, 0.0, 0.0), combine, [3])
-    return (weighted_values / weight_sum).astype(outputs.dtype)
+def _decode_tile_size(group: int) -> int:
+    return min(size for size in mma.TILE_SIZES if size >= group)

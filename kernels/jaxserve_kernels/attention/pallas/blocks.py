@@ -1,9 +1,9 @@
-"""What both kernels do with one block of context: fetch its pages, mask its scores, and update the online softmax."""
+"""What both kernels do with one block of context: fetch its pages, unpack them, and mask its scores."""
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,34 +11,46 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxserve_kernels.attention.paged import MASK_VALUE, SoftmaxState, ceil_div
+from jaxserve_kernels import mosaic
+from jaxserve_kernels.attention import fp8
+from jaxserve_kernels.attention.paged import KEYS, VALUES, AttentionShape, ceil_div
 from jaxserve_kernels.attention.pallas.work import WorkItem
-from jaxserve_kernels.mosaic import Ref, broadcast_column
+from jaxserve_kernels.mosaic import Layout, Ref
 
-Layout = Any  # How Mosaic spreads an array over the registers of a warpgroup.
 PageSlices = list[tuple[jax.Array, Any]]  # For each copy of a block, its page and its slice of that page's tokens.
 
 _ZEROING_TILE = 64  # Values are zeroed in squares of this size, which fit in a few registers.
 
 
-def read_item(items: Ref, index: jax.Array) -> WorkItem:
-    return WorkItem._make(items[index, field] for field in range(len(WorkItem._fields)))
+class PagedContext(NamedTuple):
+    """The keys and values that queries attend to. Fields are arrays outside a kernel, and references inside one."""
+
+    pool: Any
+    page_table: Any
+    kv_scales: Any  # Only an fp8 pool has them.
 
 
 @dataclass(frozen=True)
 class ContextBlocks:
-    """The operations on a block. `step` counts the blocks of a work item from 0, and scores are kept in base 2."""
+    """The operations on a block. `step` counts the blocks of a work item from 0."""
 
     size: int  # The number of tokens in a block.
-    page_size: int
-    dim: int
-    group: int
+    shape: AttentionShape
     window: int | None
+    scale: float
+
+    def score_scale(self, context: PagedContext) -> Any:
+        """Returns the factor that turns a dot product with the pool's keys into a score in base 2."""
+        key_scale = context.kv_scales[KEYS] if self.shape.fp8 else 1.0
+        return self.scale * math.log2(math.e) * key_scale
+
+    def value_scale(self, context: PagedContext) -> Any:
+        return context.kv_scales[VALUES] if self.shape.fp8 else 1.0
 
     @property
     def num_copies(self) -> int:
         """The number of copies that bring one block of keys, or of values, into shared memory."""
-        return ceil_div(self.size, self.page_size)
+        return ceil_div(self.size, self.shape.page_size)
 
     def start(self, item: WorkItem, step: jax.Array | int) -> jax.Array:
         """Returns the position of the block's first token."""
@@ -54,9 +66,9 @@ class ContextBlocks:
         for offset in range(0, self.size, tokens_per_copy):
             position = jnp.minimum(self.start(item, step) + offset, item.length - 1)
             start_in_page: jax.Array | int = 0
-            if tokens_per_copy < self.page_size:
-                start_in_page = lax.div(lax.rem(position, self.page_size), tokens_per_copy) * tokens_per_copy
-            page = page_table[item.slot, lax.div(position, self.page_size)]
+            if tokens_per_copy < self.shape.page_size:
+                start_in_page = lax.div(lax.rem(position, self.shape.page_size), tokens_per_copy) * tokens_per_copy
+            page = page_table[item.slot, lax.div(position, self.shape.page_size)]
             slices.append((page, pl.ds(start_in_page, tokens_per_copy)))
         return slices
 
@@ -88,7 +100,7 @@ class ContextBlocks:
         token = plgpu.broadcasted_iota(jnp.int32, (_ZEROING_TILE, _ZEROING_TILE), 0, layout=plgpu.Layout.WGMMA)
         for row in range(0, self.size, _ZEROING_TILE):
             start = self.start(item, step) + row
-            for column in range(0, self.dim, _ZEROING_TILE):
+            for column in range(0, self.shape.dim, _ZEROING_TILE):
                 square = values.at[pl.ds(row, _ZEROING_TILE), pl.ds(column, _ZEROING_TILE)]
                 kept = jnp.where(token < item.length - start, square[...], 0)
                 if self.window is not None:
@@ -104,39 +116,43 @@ class ContextBlocks:
         """
         # A distance is how far a query lies past the first query of the key's token. It counts queries and not tokens,
         # which saves a division by the group size.
-        first_distance = sequence_index - self.start(item, step) * self.group
-        is_all_visible = first_distance >= (self.size - 1) * self.group
+        first_distance = sequence_index - self.start(item, step) * self.shape.group
+        is_all_visible = first_distance >= (self.size - 1) * self.shape.group
         if self.window is not None:
-            is_all_visible &= first_distance + len(scores) <= self.window * self.group
+            is_all_visible &= first_distance + len(scores) <= self.window * self.shape.group
 
         def apply_mask() -> jax.Array:
             query = plgpu.broadcasted_iota(jnp.int32, scores.shape, 0, layout=layout)
             key = plgpu.broadcasted_iota(jnp.int32, scores.shape, 1, layout=layout)
-            distance = first_distance + query - key * self.group
+            distance = first_distance + query - key * self.shape.group
             masked = jnp.where(distance >= 0, scores, -jnp.inf)
             if self.window is not None:
-                masked = jnp.where(distance < self.window * self.group, masked, -jnp.inf)
+                masked = jnp.where(distance < self.window * self.shape.group, masked, -jnp.inf)
             return masked
 
         return lax.cond(is_all_visible, lambda: scores, apply_mask)
 
-    def initial_state(self, num_queries: int, layout: Layout) -> SoftmaxState:
-        return SoftmaxState(
-            max_score=plgpu.layout_cast(jnp.full((num_queries,), MASK_VALUE, jnp.float32), layout.reduce(1)),
-            weight_sum=plgpu.layout_cast(jnp.zeros((num_queries,), jnp.float32), layout.reduce(1)),
-            weighted_values=plgpu.layout_cast(jnp.zeros((num_queries, self.dim), jnp.float32), layout),
-        )
+    def unpack_halves(self, words: jax.Array, layout: Layout, *, interpreted: bool) -> tuple[jax.Array, jax.Array]:
+        """Returns the two halves of the vectors that these words of an fp8 pool hold."""
+        dtype = jnp.dtype(self.shape.dtype)
+        if interpreted:
+            return fp8.unpack_halves(words, dtype)
+        widening = fp8.WIDENINGS[dtype.name]
 
-    def update_softmax(self, scores: jax.Array, state: SoftmaxState) -> tuple[jax.Array, SoftmaxState]:
-        """Returns the block's weights and the new state. The caller must add `weights @ values` to that state."""
-        scale = math.log2(math.e) / math.sqrt(self.dim)
-        max_score = jnp.maximum(state.max_score, scores.max(1) * scale)
-        state_scale = jnp.exp2(state.max_score - max_score)
-        weights = jnp.exp2(scores * scale - broadcast_column(max_score, self.size))
-        weight_sum = state.weight_sum * state_scale + weights.sum(1)
-        weighted_values = state.weighted_values * broadcast_column(state_scale, self.dim)
-        return weights, SoftmaxState(max_score, weight_sum, weighted_values)
+        def widen(byte_shift: int) -> jax.Array:
+            return mosaic.convert_in_ptx(widening_ptx(widening, byte_shift), words, dtype, layout) * widening.factor
 
-    def normalize(self, state: SoftmaxState, dtype: Any) -> jax.Array:
-        """Returns the output of attention, once the state has seen all blocks."""
-        return (state.weighted_values * broadcast_column(1 / state.weight_sum, self.dim)).astype(dtype)
+        return widen(8), widen(0)
+
+
+def widening_ptx(widening: fp8.Widening, byte_shift: int) -> str:
+    """Returns PTX that widens the high byte of two words, after it has shifted them left by `byte_shift` bits."""
+    in_both_words = 0x10001
+    instructions = [
+        ".reg .b32 codes, moved",
+        f"shl.b32 codes, $1, {byte_shift}",
+        f"shr.u32 moved, codes, {widening.shift}",
+        f"and.b32 moved, moved, {widening.mask * in_both_words:#x}",
+        f"lop3.b32 $0, codes, {fp8.SIGN_BIT * in_both_words:#x}, moved, 0xEA",  # This lookup table is a & b | c.
+    ]
+    return f"{{ {'; '.join(instructions)}; }}"

@@ -5,9 +5,10 @@ Several thread blocks share an SM, so that one computes while another waits. A d
 that mma takes. With the 64 of wgmma, an H20 would be bound by arithmetic and not by memory.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,128 +17,175 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve_kernels import mosaic
+from jaxserve_kernels.attention import rotary
 from jaxserve_kernels.attention.paged import KEYS, VALUES, SoftmaxState
-from jaxserve_kernels.attention.pallas.blocks import ContextBlocks, read_item
-from jaxserve_kernels.mosaic import Ref, swizzled
+from jaxserve_kernels.attention.pallas import softmax
+from jaxserve_kernels.attention.pallas.blocks import ContextBlocks, PagedContext
+from jaxserve_kernels.attention.pallas.work import WorkItem
+from jaxserve_kernels.mosaic import Layout, Ref, swizzled
 
 TILE_SIZES = (16, 32, 64)  # The numbers of queries that a tile can have.
 
-# Each matmul is done in chunks of this depth.
-_DIMS_PER_CHUNK = 64
-_KEYS_PER_CHUNK = 32
+_KEYS_PER_CHUNK = 32  # The weights are multiplied by the values in chunks of this depth.
+
+
+class _SharedMemory(NamedTuple):
+    keys: Ref
+    values: Ref
+    weights: Ref
+    output: Ref  # Only with fp8. Otherwise the output takes the place of the keys.
+    barriers: Ref  # Only with TMA.
 
 
 @dataclass(frozen=True)
 class MmaKernel:
     blocks: ContextBlocks
     tile_size: int
+    head_stride: int  # The rows of the matrix of queries from one KV head's tile to the next one's.
     stages: int
     use_tma: bool  # Copy with Hopper's TMA, and not with cp.async.
     interpreter: Any = None
 
     def __call__(
-        self, queries: jax.Array, pool: jax.Array, page_table: jax.Array, items: jax.Array
+        self, queries: jax.Array, rotation: rotary.Rotation | None, context: PagedContext, items: jax.Array
     ) -> tuple[jax.Array, jax.Array]:
-        """Returns the items' outputs, [kv_heads, items, tile_size, dim], and log2 of each query's sum of weights."""
+        """Returns the outputs, [kv_heads, items * tile_size, dim], and log2 of each query's sum of weights.
+
+        `queries` is [rows, dim]. With a `rotation`, each tile has one token's queries, and they are rotated here.
+        """
         blocks = self.blocks
+        shape = blocks.shape
         dtype = queries.dtype
-        kv_heads = len(queries)
+        pool_width = context.pool.shape[-1]
         # Four warps copy a page of 16 tokens, so the page must have four swizzle tiles. That takes two across a token,
-        # which has 2 * dim bytes.
-        context_smem = swizzled((self.stages, blocks.size, blocks.dim), dtype, width=blocks.dim)
-        weights_smem = swizzled((self.tile_size, blocks.size), dtype, width=64)
-        scratch_types = [context_smem, context_smem, weights_smem]
-        if self.use_tma:
-            scratch_types.append(plgpu.Barrier(num_arrivals=2 * blocks.num_copies, num_barriers=self.stages))
-        tiles_shape = kv_heads, len(items), self.tile_size
+        # which has 2 * pool_width bytes.
+        context_smem = swizzled((self.stages, blocks.size, pool_width), context.pool.dtype, width=pool_width)
+        barriers = plgpu.Barrier(num_arrivals=2 * blocks.num_copies, num_barriers=self.stages)
+        shared = _SharedMemory(
+            keys=context_smem,
+            values=context_smem,
+            weights=swizzled((self.tile_size, blocks.size), dtype, width=64),
+            output=swizzled((self.tile_size, shape.dim), dtype, width=shape.dim) if shape.fp8 else None,
+            barriers=barriers if self.use_tma else None,
+        )
+        results_shape = shape.kv_heads, len(items) * self.tile_size
         kernel = plgpu.kernel(
             self._body,
             out_type=(
-                jax.ShapeDtypeStruct((*tiles_shape, blocks.dim), dtype),
-                jax.ShapeDtypeStruct(tiles_shape, jnp.float32),
+                jax.ShapeDtypeStruct((*results_shape, shape.dim), dtype),
+                jax.ShapeDtypeStruct(results_shape, jnp.float32),
             ),
-            scratch_types=scratch_types,
-            grid=(len(items), kv_heads),
+            scratch_types=[shared],
+            grid=(len(items), shape.kv_heads),
             grid_names=("item", "head"),
             compiler_params=plgpu.CompilerParams(approx_math=True),
             interpret=self.interpreter,
         )
-        return kernel(queries, pool, page_table, items)
+        return kernel(queries, rotation, context, items)
 
     def _body(
         self,
         queries: Ref,
-        pool: Ref,
-        page_table: Ref,
+        rotation: rotary.Rotation | None,
+        context: PagedContext,
         items: Ref,
         outputs: Ref,
         log_weight_sums: Ref,
-        keys_smem: Ref,
-        values_smem: Ref,
-        weights_smem: Ref,
-        barriers: Ref = None,
+        shared: _SharedMemory,
     ) -> None:
         blocks = self.blocks
+        shape = blocks.shape
         dtype = queries.dtype
-        item_index = lax.axis_index("item")
         kv_head = lax.axis_index("head")
-        item = read_item(items, item_index)
+        item = mosaic.read_fields(WorkItem, items, lax.axis_index("item"))
         # This many of the four warps divide the tile's queries among them. The others divide the context.
         layouts = mosaic.mma_layouts(dtype, m_warps=self.tile_size // 16)
-        pipeline = mosaic.CopyPipeline(self.stages, 2 * blocks.num_copies, barriers)
+        pipeline = mosaic.CopyPipeline(self.stages, 2 * blocks.num_copies, shared.barriers)
         mma = partial(mosaic.mma, interpreted=bool(self.interpreter))
 
         def fetch_block(step: jax.Array | int, stage: jax.Array | int) -> None:
             @pl.when(step < item.num_blocks)
             def _() -> None:
-                page_slices = blocks.page_slices(page_table, item, step)
+                page_slices = blocks.page_slices(context.page_table, item, step)
                 copy = partial(pipeline.copy, stage)
-                blocks.fetch(pool, page_slices, kv_head, KEYS, keys_smem.at[stage], copy)
-                blocks.fetch(pool, page_slices, kv_head, VALUES, values_smem.at[stage], copy)
+                blocks.fetch(context.pool, page_slices, kv_head, KEYS, shared.keys.at[stage], copy)
+                blocks.fetch(context.pool, page_slices, kv_head, VALUES, shared.values.at[stage], copy)
 
         @pl.when(item.num_blocks > 0)
         def _() -> None:
             for stage in range(self.stages):
                 fetch_block(stage, stage)
-            tile = pl.ds(item.first_query, self.tile_size)
-            dim_chunks = [pl.ds(start, _DIMS_PER_CHUNK) for start in range(0, blocks.dim, _DIMS_PER_CHUNK)]
-            query_chunks = [
-                plgpu.load(queries.at[kv_head, tile, dims], layout=layouts.lhs, optimized=False) for dims in dim_chunks
-            ]
+            query_halves = self._load_queries(queries, rotation, item, kv_head, layouts.lhs)
+            score_scale = blocks.score_scale(context)
 
             def attend_block(step: jax.Array, state: SoftmaxState) -> SoftmaxState:
                 stage = lax.rem(step, self.stages)
                 pipeline.wait(step, stage, item.num_blocks)
 
                 scores = plgpu.layout_cast(jnp.zeros((self.tile_size, blocks.size), jnp.float32), layouts.accumulator)
-                for query_chunk, dims in zip(query_chunks, dim_chunks, strict=True):
-                    key_chunk = plgpu.load(keys_smem.at[stage, :, dims].transpose((1, 0)), layout=layouts.rhs)
-                    scores = mma(scores, query_chunk, key_chunk)
+                key_halves = self._load_keys(shared.keys.at[stage], layouts.rhs)
+                for query_half, key_half in zip(query_halves, key_halves, strict=True):
+                    scores = mma(scores, query_half, key_half)
                 scores = blocks.mask(scores, item.sequence_index, item, step, layouts.accumulator)
-                weights, state = blocks.update_softmax(scores, state)
+                weights, state = softmax.update(state, scores, score_scale)
 
-                @pl.when(blocks.has_stray_values(item, step))
-                def _() -> None:
-                    blocks.zero_stray_values(values_smem.at[stage], item, step)
+                if not shape.fp8:  # No code of fp8 unpacks to NaN.
+                    zero_stray_values = partial(blocks.zero_stray_values, shared.values.at[stage], item, step)
+                    pl.when(blocks.has_stray_values(item, step))(zero_stray_values)
 
                 # An accumulator cannot become a left operand in registers, so the weights pass through shared memory.
-                weights_smem[...] = weights.astype(dtype)
+                shared.weights[...] = weights.astype(dtype)
                 for start in range(0, blocks.size, _KEYS_PER_CHUNK):
                     tokens = pl.ds(start, _KEYS_PER_CHUNK)
-                    weight_chunk = plgpu.load(weights_smem.at[:, tokens], layout=layouts.lhs)
-                    value_chunk = plgpu.load(values_smem.at[stage, tokens], layout=layouts.rhs)
+                    weight_chunk = plgpu.load(shared.weights.at[:, tokens], layout=layouts.lhs)
+                    value_chunk = self._load_values(shared.values.at[stage, tokens], layouts.rhs)
                     state = state._replace(weighted_values=mma(state.weighted_values, weight_chunk, value_chunk))
 
                 pipeline.release()
                 fetch_block(step + self.stages, stage)
                 return state
 
-            state = blocks.initial_state(self.tile_size, layouts.accumulator)
+            state = softmax.initial_state(self.tile_size, shape.dim, layouts.accumulator)
             state = lax.fori_loop(0, item.num_blocks, attend_block, state)
 
             # The output passes through shared memory, so that each store to global memory fills a whole sector.
-            output_smem = keys_smem.at[0, pl.ds(0, self.tile_size)]
-            output_smem[...] = blocks.normalize(state, dtype)
-            copy_layout = plgpu.Layout.SMEM_GMEM_COPY(output_smem.shape, dtype, swizzle=blocks.dim)
-            outputs[kv_head, item_index] = plgpu.load(output_smem, layout=copy_layout)
-            mosaic.store_small(log_weight_sums.at[kv_head, item_index], state.max_score + jnp.log2(state.weight_sum))
+            output_smem = shared.output if shape.fp8 else shared.keys.at[0, pl.ds(0, self.tile_size)]
+            output_smem[...] = softmax.normalize(state, dtype, blocks.value_scale(context))
+            copy_layout = plgpu.Layout.SMEM_GMEM_COPY(output_smem.shape, dtype, swizzle=shape.dim)
+            rows = pl.ds(item.result_tile * self.tile_size, self.tile_size)
+            outputs[kv_head, rows] = plgpu.load(output_smem, layout=copy_layout)
+            mosaic.store_small(log_weight_sums.at[kv_head, rows], softmax.log_weight_sum(state))
+
+    @property
+    def _halves(self) -> list[Any]:
+        """The two halves of a head's dimensions. RoPE pairs them, and so does a word of fp8."""
+        half = self.blocks.shape.dim // 2
+        return [pl.ds(0, half), pl.ds(half, half)]
+
+    def _load_queries(
+        self, queries: Ref, rotation: rotary.Rotation | None, item: WorkItem, kv_head: jax.Array, layout: Layout
+    ) -> Sequence[jax.Array]:
+        tile = pl.ds(item.first_query + kv_head * self.head_stride, self.tile_size)
+        first, second = (plgpu.load(queries.at[tile, half], layout=layout, optimized=False) for half in self._halves)
+        if rotation is None:
+            return first, second
+
+        def load_for_all_queries(table: Ref) -> jax.Array:
+            row = plgpu.load(table.at[item.token], layout=layout.reduce(0), optimized=False)
+            return plgpu.layout_cast(lax.broadcast_in_dim(row, first.shape, [1]), layout)
+
+        cos, sin = map(load_for_all_queries, rotation)
+        return rotary.rotate_halves(first, second, cos, sin)
+
+    def _load_keys(self, keys: Ref, layout: Layout) -> Sequence[jax.Array]:
+        """Returns the two halves, each as [dim / 2, keys]."""
+        if not self.blocks.shape.fp8:
+            return [plgpu.load(keys.at[:, half].transpose((1, 0)), layout=layout) for half in self._halves]
+        words = plgpu.load(keys.transpose((1, 0)), layout=layout)
+        return self.blocks.unpack_halves(words, layout, interpreted=bool(self.interpreter))
+
+    def _load_values(self, values: Ref, layout: Layout) -> jax.Array:
+        loaded = plgpu.load(values, layout=layout)
+        if not self.blocks.shape.fp8:
+            return loaded
+        return lax.concatenate(self.blocks.unpack_halves(loaded, layout, interpreted=bool(self.interpreter)), 1)

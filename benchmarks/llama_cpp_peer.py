@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -17,11 +16,10 @@ import gguf
 import ml_dtypes
 import numpy as np
 from huggingface_hub import hf_hub_download
-from launch import MODEL
+from launch import CORES, MODEL
 from safetensors.numpy import load_file
 
 VERSION = "0.3.36"  # Of llama-cpp-python. Ready-made builds use few vector instructions, and would flatter us.
-CORES = str(len(os.sched_getaffinity(0)))
 SLOTS = 16
 _DISABLED_OPTIONS = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
 _FLAGS = f"--parallel {SLOTS} --ctx-size 32768 --threads {CORES} --threads-http 32 --cache-ram 0 --no-ui --offline"

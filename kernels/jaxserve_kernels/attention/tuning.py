@@ -1,0 +1,26 @@
+"""The sizes that decide how the Pallas attention kernels divide a step. Planning reads them too, without JAX."""
+
+from typing import Protocol
+
+# A step of up to this many tokens has no prefill kernel. The decode kernel takes each of its tokens alone.
+DECODE_ONLY_TOKENS = 32
+
+
+class AttentionTuning(Protocol):
+    """The sizes that the Pallas kernels use on one kind of GPU.
+
+    A block is a run of context tokens that a kernel handles at once. Stages are how many blocks are loaded ahead.
+    """
+
+    @property
+    def decode_block(self) -> int: ...
+    @property
+    def decode_stages(self) -> int: ...
+    @property
+    def decode_items_per_core(self) -> int: ...
+    @property
+    def prefill_block(self) -> int: ...
+    @property
+    def prefill_stages(self) -> int: ...
+    @property
+    def prefill_items_per_core(self) -> int: ...
