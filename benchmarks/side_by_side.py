@@ -49,6 +49,7 @@ SETTINGS = [
     "--flash-attn off --ubatch-size 128",
     "--flash-attn on --cache-type-k f32 --cache-type-v f32",
 ]
+TRIAL_OUTPUT = 32  # Those trials make at most this many tokens for each stream.
 Rates = dict[Workload, list[float]]  # Output tokens a second, in each round.
 Measure = Callable[[Workload, int], Awaitable[float]]  # Returns the rate on a workload, with prompts from a seed.
 PEERS = ("OpenVINO", "llama.cpp")
@@ -104,7 +105,8 @@ async def best_settings(folder: Path) -> dict[Workload, str]:
     if not trials_path.exists():
         trials = {}
         for workload in WORKLOADS:
-            rates = {settings: await measure_llama_cpp(folder, settings, workload, 0) for settings in SETTINGS}
+            shortened = workload._replace(output=min(workload.output, TRIAL_OUTPUT))
+            rates = {settings: await measure_llama_cpp(folder, settings, shortened, 0) for settings in SETTINGS}
             print(f"llama.cpp on {workload}: {rates}", file=sys.stderr)
             trials[str(workload)] = rates
         trials_path.write_text(json.dumps(trials, indent=1))
@@ -137,7 +139,7 @@ async def check_openvino(openvino: openvino_peer.OpenVino, ours: AsyncClient) ->
     if their_tokens != list(our_tokens):
         raise SystemExit(f"OpenVINO does not run the same model: it gave {their_tokens}, and jaxserve {our_tokens}")
     for workload in WORKLOADS:
-        await measure_openvino(openvino, workload._replace(output=8), seed=0)
+        await measure_openvino(openvino, workload._replace(prompt=min(workload.prompt, 32), output=4, prefix=0), seed=0)
 
 
 async def compare(folder: Path, model: str, peers: list[str], rounds: int) -> dict[str, Rates]:

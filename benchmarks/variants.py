@@ -1,4 +1,4 @@
-"""Measures what `-q int8` and LoRA cost in perplexity, memory and speed, on three servers that alternate.
+"""Measures what `-q int8`, an fp8 KV cache and LoRA cost in perplexity, memory and speed, on servers that alternate.
 
 Arguments that this script does not know go to the servers.
 """
@@ -86,7 +86,12 @@ async def main() -> None:
         for seed, name in enumerate(ADAPTER_NAMES):
             write_adapter(folder / name, args.model, seed)
             lora_flags.append(f"{name}={folder / name}")
-        variants = {"16 bits": [], "-q int8": ["-q=int8"], "four adapters": lora_flags}
+        variants = {
+            "16 bits": [],
+            "-q int8": ["-q=int8"],
+            "--kv-cache-dtype fp8": ["--kv-cache-dtype=fp8"],
+            "four adapters": lora_flags,
+        }
         servers = {}
         for label, variant_flags in variants.items():
             servers[label] = await stack.enter_async_context(launched([args.model, *FLAGS, *flags, *variant_flags]))

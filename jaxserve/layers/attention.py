@@ -23,8 +23,8 @@ from jaxserve_sharding.mesh import spec as partition_spec
 class Attention(nnx.Module):
     def __init__(self, spec: AttentionSpec, parameters: Parameters, runtime: Runtime, page_size: int) -> None:
         self.qkv = FusedLinear(parameters.under("qkv"), runtime)
-        self.q_norm = RmsNorm(spec.q_norm, parameters, "q_norm")
-        self.k_norm = RmsNorm(spec.k_norm, parameters, "k_norm")
+        self.q_norm = RmsNorm(spec.q_norm, parameters, "q_norm", runtime)
+        self.k_norm = RmsNorm(spec.k_norm, parameters, "k_norm", runtime)
         self.has_qk_norm = bool(spec.q_norm or spec.k_norm)
         self.output = Linear(parameters.under("output"), runtime)
         self.runtime = runtime

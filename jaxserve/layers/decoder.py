@@ -28,9 +28,9 @@ def _make_body(spec: Body, parameters: Parameters, runtime: Runtime, layout: Cac
 
 class ResidualBlock(nnx.Module):
     def __init__(self, spec: Residual, parameters: Parameters, runtime: Runtime, layout: CacheLayout) -> None:
-        self.pre_norm = RmsNorm(spec.pre_norm, parameters, "pre_norm")
+        self.pre_norm = RmsNorm(spec.pre_norm, parameters, "pre_norm", runtime)
         self.body = _make_body(spec.body, parameters, runtime, layout)
-        self.post_norm = RmsNorm(spec.post_norm, parameters, "post_norm")
+        self.post_norm = RmsNorm(spec.post_norm, parameters, "post_norm", runtime)
         self.scale = spec.scale
         self.replicated = sharding(runtime.mesh)
 
@@ -97,7 +97,7 @@ class LmHead(nnx.Module):
     """The final norm and the logits. It stands apart, so that the programs that sample take only its few weights."""
 
     def __init__(self, model: ModelConfig, stage: Stage, parameters: Parameters, runtime: Runtime) -> None:
-        self.norm = RmsNorm(model.spec.final_norm, parameters, "final_norm")
+        self.norm = RmsNorm(model.spec.final_norm, parameters, "final_norm", runtime)
         self.linear = Linear(parameters.under(model.head_name(stage)), runtime)
         self.vocab_size = model.spec.vocab_size
         self.logit_scale = model.spec.logit_scale

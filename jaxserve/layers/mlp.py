@@ -1,7 +1,6 @@
 """The gated MLP."""
 
 import jax
-import jax.numpy as jnp
 from flax import nnx
 
 from jaxserve.layers.linear import FusedLinear, Linear
@@ -13,11 +12,12 @@ class Mlp(nnx.Module):
     def __init__(self, spec: MlpSpec, parameters: Parameters, runtime: Runtime) -> None:
         self.gate_up = FusedLinear(parameters.under("gate_up"), runtime)
         self.down = Linear(parameters.under("down"), runtime)
-        self.tp = runtime.mesh.size
+        self.runtime = runtime
 
     def __call__(self, x: jax.Array, cache: None, inputs: None, lora_mask: jax.Array | None) -> tuple[jax.Array, None]:
         """x is [tokens, hidden]. An MLP has no cache, and needs no other inputs."""
         num_tokens = len(x)
-        gate_up = self.gate_up(x, lora_mask, self.tp).reshape(num_tokens, self.tp, 2, -1).astype(jnp.float32)
-        activated = jax.nn.silu(gate_up[:, :, 0]) * gate_up[:, :, 1]
-        return self.down(activated.astype(x.dtype).reshape(num_tokens, -1), lora_mask), None
+        tp = self.runtime.mesh.size
+        gate_up = self.gate_up(x, lora_mask, tp).reshape(num_tokens, tp, 2, -1)
+        activated = self.runtime.rowwise.gated_silu(gate_up)
+        return self.down(activated.reshape(num_tokens, -1), lora_mask), None

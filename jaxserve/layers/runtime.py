@@ -11,8 +11,9 @@ from jaxserve.models.linear import ShardedLinear
 from jaxserve.models.weights import WeightSpecs
 from jaxserve_kernels.attention.paged import AttentionBackend, AttentionShape
 from jaxserve_kernels.matmul import Matmul
-from jaxserve_kernels.native.calls import NativeMatmul
+from jaxserve_kernels.native.calls import NativeMatmul, NativeRowwise
 from jaxserve_kernels.quantised.backends import QuantisedMatmuls
+from jaxserve_kernels.rowwise import Rowwise, XlaRowwise
 
 CACHE_AXES = (None, "kv_heads")
 
@@ -44,6 +45,12 @@ class Runtime:
     def xla_splits_matmuls(self) -> bool:
         """Whether XLA can divide a matmul among the devices by itself. It cannot see into a kernel of ours."""
         return self.mesh.size == 1 or not isinstance(self.kernels.matmul, NativeMatmul)
+
+    @property
+    def rowwise(self) -> Rowwise:
+        """The native norm and activation go with the native matmul, where XLA need not divide them among devices."""
+        is_native = self.mesh.size == 1 and isinstance(self.kernels.matmul, NativeMatmul)
+        return NativeRowwise() if is_native else XlaRowwise()
 
 
 @dataclass(frozen=True)

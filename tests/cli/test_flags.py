@@ -183,9 +183,7 @@ def test_each_vllm_flag_with_nothing_to_do_gets_one_line_that_says_why(parse, ca
     assert all(given.split()[0] in caplog.text for given in idle[:-1])
 
 
-@pytest.mark.parametrize(
-    "line", ["--kv-cache-dtype fp8", "--rope-scaling {}", "--hf-token hunter2", "--lora-dtype float32"]
-)
+@pytest.mark.parametrize("line", ["--rope-scaling {}", "--hf-token hunter2", "--lora-dtype float32"])
 def test_a_vllm_flag_that_would_change_results_is_refused_by_name(parse, line):
     error = parse(f"m {line}")
     assert f"{line.split()[0]} is not supported" in error and "hunter2" not in error

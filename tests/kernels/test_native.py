@@ -2,6 +2,7 @@
 
 import os
 import platform
+import re
 import subprocess
 import sys
 
@@ -16,8 +17,10 @@ from jaxserve_kernels.attention import check
 from jaxserve_kernels.attention.paged import AttentionShape
 from jaxserve_kernels.native import check as matmul_check
 from jaxserve_kernels.native import library
-from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul
+from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul, NativeRowwise
+from tests.support import engines
 from tests.support.attention import TOLERANCES, batches, dense, error
+from tests.support.checkpoints import CHECKPOINTS
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -40,7 +43,7 @@ def test_the_matmul_matches_numpy_with_any_number_of_rows_in_use(dtype, kind, re
     (rows, inputs, outs), rng = shape, np.random.default_rng(0)
     weight = (rng.integers(-128, 128, (outs, inputs)) / (1 if kind == "int8" else 7)).astype(kind)
     matmul = jax.jit(NativeMatmul(), static_argnums=2)
-    for used in {*range(10), 16, 17, 40, 63, 64, 65, rows - 1, rows} & {*range(rows + 1)}:
+    for used in {*range(10), 16, 17, 20, 22, 40, 63, 64, 65, rows - 1, rows} & {*range(rows + 1)}:
         x = rng.standard_normal((rows, inputs)).astype(dtype)
         x[used:], x[2:3] = 0, 0
         wanted, actual = x.astype(np.float64) @ weight.astype(np.float64).T, np.asarray(matmul(x, weight, result))
@@ -56,6 +59,28 @@ def test_nan_in_one_row_of_a_matmul_reaches_no_other(rows):
     x[-1], x[[1, -1], 49] = 0, np.nan
     actual = np.asarray(NativeMatmul()(x, np.ones((5, 50), jnp.bfloat16), jnp.bfloat16), np.float32)
     assert np.isnan(actual[[1, -1]]).all() and (actual[[0, *range(2, rows - 1)]] == 50).all()
+
+
+@pytest.mark.parametrize(("dtype", "shape"), [("float32", (3, 2, 37)), ("bfloat16", (300, 2, 1000))])
+def test_the_norm_and_the_activation_match_numpy_at_any_magnitude_and_keep_zeros_and_nan_in_their_rows(dtype, shape):
+    rng = np.random.default_rng(0)
+    x = (rng.standard_normal(shape) * 10 ** rng.uniform(-4, 3, shape)).astype(dtype)
+    x[0], x[1, 0, -1] = 0, np.nan
+    scale, wide = rng.standard_normal(shape[-1]).astype(dtype), x.astype(np.float64)
+    tolerance = {"rtol": 2e-6 + float(jnp.finfo(dtype).eps) / 2, "atol": 1e-20}
+    normed = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-5) * scale.astype(np.float64)
+    np.testing.assert_allclose(np.asarray(NativeRowwise().rms_norm(x, scale, 1e-5), np.float64), normed, **tolerance)
+    activated = wide[:, 0] / (1 + np.exp(np.minimum(-wide[:, 0], 700))) * wide[:, 1]
+    np.testing.assert_allclose(np.asarray(NativeRowwise().gated_silu(x), np.float64), activated, **tolerance)
+
+
+@pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
+def test_a_step_writes_the_kv_pool_in_place(kv_cache_dtype):
+    programs = engines.programs(
+        CHECKPOINTS / "qwen3-tiny", "bfloat16", native=True, pages=777, kv_cache_dtype=kv_cache_dtype
+    )
+    operations = re.findall(r"= u16\[778,\S+ ([\w-]+)\(", programs.lower_forward(16).compile().as_text())
+    assert set(operations) == {"parameter", "get-tuple-element"}
 
 
 def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_with_a_matrix_unit():
@@ -112,6 +137,15 @@ def test_the_check_at_start_up_finds_one_wrong_weight():
 
     assert matmul_check.disagreement(NativeMatmul(), "bfloat16") is None
     assert "off by" in matmul_check.disagreement(faulty, "bfloat16")
+
+
+def test_the_check_at_start_up_finds_a_norm_that_ignores_epsilon():
+    class Faulty(NativeRowwise):
+        def rms_norm(self, x, scale, eps):
+            return super().rms_norm(x, scale, 0.0)
+
+    assert matmul_check.rowwise_disagreement(NativeRowwise(), "bfloat16") is None
+    assert "the norm" in matmul_check.rowwise_disagreement(Faulty(), "bfloat16")
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from jaxserve_kernels.attention import backends as attention_backends
 from jaxserve_kernels.attention import check as attention_check
 from jaxserve_kernels.attention.paged import AttentionShape
 from jaxserve_kernels.native import check as native_check
-from jaxserve_kernels.native.calls import NativeMatmul
+from jaxserve_kernels.native.calls import NativeMatmul, NativeRowwise
 from jaxserve_kernels.quantised import backends as quantised_backends
 from jaxserve_kernels.quantised import check as quantised_check
 from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, PackedShape
@@ -160,7 +160,7 @@ def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[PackedS
             "linear",
             requested,
             why_unsupported=lambda _: native_unsupported_reason(dtype, target),
-            find_fault=lambda _: native_check.disagreement(NativeMatmul(), dtype),
+            find_fault=lambda _: _native_linear_fault(dtype),
         )
     if not packed_shapes:
         if requested not in ("auto", "xla"):
@@ -182,6 +182,10 @@ def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[PackedS
         warning = f"{matrices} do not suit the {backend} linear kernel, so the slower xla version multiplies them"
         chooser.notify(Notice(warning, warning=True))
     return backend
+
+
+def _native_linear_fault(dtype: str) -> str | None:
+    return native_check.disagreement(NativeMatmul(), dtype) or native_check.rowwise_disagreement(NativeRowwise(), dtype)
 
 
 def _packed_matmul_fault(backend: str, shapes: set[PackedShape], dtype: str, target: KernelTarget) -> str | None:

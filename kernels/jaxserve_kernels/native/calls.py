@@ -36,6 +36,19 @@ class NativeMatmul:
 
 
 @dataclass(frozen=True)
+class NativeRowwise:
+    """The norm and the activation in C++."""
+
+    def rms_norm(self, x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+        call = jax.ffi.ffi_call("jaxserve_rms_norm", jax.ShapeDtypeStruct(x.shape, x.dtype))
+        return call(x, scale.astype(x.dtype), eps=np.float32(eps))
+
+    def gated_silu(self, x: jax.Array) -> jax.Array:
+        *rows, _, width = x.shape
+        return jax.ffi.ffi_call("jaxserve_gated_silu", jax.ShapeDtypeStruct((*rows, width), x.dtype))(x)
+
+
+@dataclass(frozen=True)
 class NativeAttention:
     """Attention in C++, which divides its own work and so needs no plan but the batch."""
 

@@ -1,10 +1,13 @@
-"""Compares the native matmul with NumPy, at sizes that leave a remainder in every kind of tile."""
+"""Compares the native matmul, norm and activation with NumPy, at sizes that leave a remainder in every kind of tile."""
 
 import jax
 import numpy as np
 
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.quantised.check import TOLERANCE
+from jaxserve_kernels.rowwise import Rowwise
+
+_ROWWISE_TOLERANCE = 2.0**-7  # This is relative, and twice what rounding to bfloat16 can cost.
 
 
 def disagreement(matmul: Matmul, dtype: str) -> str | None:
@@ -23,3 +26,21 @@ def disagreement(matmul: Matmul, dtype: str) -> str | None:
     expected = x.astype(np.float64) @ weight.T
     error = np.max([np.abs(np.asarray(actual) - expected[: len(actual)]).max() for actual in multiply_all(cases)])
     return None if error <= TOLERANCE else f"its result is off by {error:.3g}, and {TOLERANCE} is allowed"
+
+
+def rowwise_disagreement(rowwise: Rowwise, dtype: str) -> str | None:
+    """Returns how the norm or the activation differs from NumPy on the default device, or else None."""
+    rng = np.random.default_rng(0)
+    x = (3 * rng.standard_normal((5, 2, 45))).astype(dtype)
+    scale = rng.standard_normal(45).astype(dtype)
+    eps = 0.5
+    normed, activated = jax.jit(lambda x, scale: (rowwise.rms_norm(x, scale, eps), rowwise.gated_silu(x)))(x, scale)
+
+    wide = x.astype(np.float64)
+    gate, up = wide.swapaxes(0, 1)
+    expected_normed = wide / np.sqrt(np.mean(wide**2, -1, keepdims=True) + eps) * scale.astype(np.float64)
+    results = {"norm": (normed, expected_normed), "activation": (activated, gate / (1 + np.exp(-gate)) * up)}
+    for name, (actual, expected) in results.items():
+        if not np.allclose(np.asarray(actual, np.float64), expected, rtol=_ROWWISE_TOLERANCE, atol=0):
+            return f"the {name} that goes with it is off by more than {_ROWWISE_TOLERANCE:.1%}"
+    return None

@@ -1,6 +1,7 @@
 // The XLA FFI handlers, which pass XLA's buffers to the kernels.
 #include "attention.h"
 #include "matmul.h"
+#include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace ffi = xla::ffi;
@@ -43,14 +44,33 @@ static Error matmul_handler(AnyBuffer x, AnyBuffer w, ffi::Result<AnyBuffer> y) 
   return Error::InvalidArgument("the native matmul has no version for these types");
 }
 
-template <class T>
-static Error attend_as(const attention::Batch& batch, bool is_fp8, AnyBuffer qkv, AnyBuffer pool, AnyBuffer output) {
-  if (is_fp8) {
-    attention::run(*threads, batch, as<T>(qkv), as<kv_pool::Fp8Word>(pool), as<T>(output));
+// Calls `kernel` with a number of the buffer's type, from which it can take that type.
+template <class Kernel>
+static Error with_type_of(const AnyBuffer& buffer, Kernel kernel) {
+  if (buffer.element_type() == ffi::BF16) {
+    kernel(Bfloat16{});
+  } else if (buffer.element_type() == ffi::F32) {
+    kernel(float{});
   } else {
-    attention::run(*threads, batch, as<T>(qkv), as<T>(pool), as<T>(output));
+    return Error::InvalidArgument("the native kernel has no version for this type");
   }
   return Error::Success();
+}
+
+static Error rms_norm_handler(AnyBuffer x, AnyBuffer scale, float eps, ffi::Result<AnyBuffer> y) {
+  const Index width = scale.element_count();
+  return with_type_of(x, [&](auto number) {
+    using T = decltype(number);
+    rowwise::rms_norm(*threads, as<T>(x), as<T>(scale), as<T>(*y), x.element_count() / width, width, eps);
+  });
+}
+
+static Error gated_silu_handler(AnyBuffer x, ffi::Result<AnyBuffer> y) {
+  const Index width = y->dimensions().back();
+  return with_type_of(x, [&](auto number) {
+    using T = decltype(number);
+    rowwise::gated_silu(*threads, as<T>(x), as<T>(*y), y->element_count() / width, width);
+  });
 }
 
 // An empty array stands for an absent one. The pool is updated in place, so the argument is the same as the result.
@@ -80,15 +100,20 @@ static Error attention_handler(AnyBuffer qkv, AnyBuffer, Integers offsets, Integ
   if (batch.dim % 8 || batch.dim > attention::kMaxDim) {
     return Error::InvalidArgument("native attention has no version for this head size");
   }
-  if (qkv.element_type() == ffi::BF16) {
-    return attend_as<Bfloat16>(batch, is_fp8, qkv, *pool, *output);
-  }
-  if (qkv.element_type() == ffi::F32) {
-    return attend_as<float>(batch, is_fp8, qkv, *pool, *output);
-  }
-  return Error::InvalidArgument("native attention has no version for this type");
+  return with_type_of(qkv, [&](auto number) {
+    using T = decltype(number);
+    if (is_fp8) {
+      attention::run(*threads, batch, as<T>(qkv), as<kv_pool::Fp8Word>(*pool), as<T>(*output));
+    } else {
+      attention::run(*threads, batch, as<T>(qkv), as<T>(*pool), as<T>(*output));
+    }
+  });
 }
 
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_rms_norm, rms_norm_handler,
+                              ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Attr<float>("eps").Ret<AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_gated_silu, gated_silu_handler,
+                              ffi::Ffi::Bind().Arg<AnyBuffer>().Ret<AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_matmul, matmul_handler,
                               ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Ret<AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_attention, attention_handler,

@@ -56,9 +56,7 @@ INLINE void read(To* __restrict to, const Pool* __restrict from, Index count, In
       }
     }
   } else {
-    for (Index i = 0; i < count * dim; ++i) {
-      to[i] = to_float(from[i]);
-    }
+    convert(to, from, count * dim);
   }
 }
 

@@ -25,11 +25,12 @@ import jaxlib.version
 from jaxserve_kernels import trusted_files
 
 SOURCES = Path(__file__).parent
-HANDLERS = ("jaxserve_matmul", "jaxserve_attention")
+HANDLERS = ("jaxserve_matmul", "jaxserve_attention", "jaxserve_rms_norm", "jaxserve_gated_silu")
 MAX_THREADS = 32  # A matmul has few more tasks than this, and an idle worker thread spins.
 BUILD_SECONDS = 120  # Several times what a build takes on one busy core.
 
 _FLAGS = ("-std=c++17", "-O3", "-ffp-contract=fast", "-shared", "-fPIC", "-pthread", "-w")
+_X86_FLAGS = ("-march=native", "-mprefer-vector-width=512")  # Compilers would keep plain loops to 256 bits.
 
 
 class NativeUnavailable(Exception):
@@ -120,8 +121,8 @@ def build(folder: Path) -> Path:
     # CXX may start with a launcher such as ccache. Its flags go after ours, so that they win.
     program = list(itertools.takewhile(lambda word: not word.startswith("-"), compiler))
     user_flags = compiler[len(program) :]
-    cpu_flag = "-march=native" if platform.machine() == "x86_64" else "-mcpu=native"
-    flags = [*_FLAGS, cpu_flag, *user_flags, "-I", jax.ffi.include_dir()]
+    cpu_flags = _X86_FLAGS if platform.machine() == "x86_64" else ("-mcpu=native",)
+    flags = [*_FLAGS, *cpu_flags, *user_flags, "-I", jax.ffi.include_dir()]
     status, output = _run_compiler([*program, *flags, str(SOURCES / "handlers.cc"), "-o", str(path)])
     if status or not path.exists():
         error_lines = [line for line in output.splitlines() if "error" in line]
@@ -181,7 +182,7 @@ def _file_name() -> str:
     """Returns a name that changes with anything that the library depends on."""
     sources = [path.read_text() for path in sorted(SOURCES.iterdir()) if path.suffix in (".h", ".cc")]
     machine = platform.machine(), platform.libc_ver(), sorted(cpu_features())
-    key = repr((sources, _FLAGS, _compiler_from_environment(), jaxlib.version.__version__, machine))
+    key = repr((sources, _FLAGS, _X86_FLAGS, _compiler_from_environment(), jaxlib.version.__version__, machine))
     return f"kernels-{hashlib.sha256(key.encode()).hexdigest()[:20]}.so"
 
 

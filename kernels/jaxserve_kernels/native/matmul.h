@@ -1,6 +1,7 @@
 // The matmul y[rows, out] = x[rows, in] times w[out, in]. It reads the weights without repacking, and sums in float32.
 #pragma once
 
+#include "packed_matmul.h"
 #include "paired_matmul.h"
 #include "threads.h"
 
@@ -10,7 +11,6 @@ namespace matmul {
 // added up at the end.
 constexpr int kRows = 4;
 constexpr int kOuts = LANES == 16 ? 4 : 2;
-constexpr Index kFewRows = 64;
 constexpr Index kMaxOutsPerTask = 48;
 // One pass takes this many vectors of each row of x, so that a tile's rows stay in the L1 cache.
 constexpr Index kVectorsPerPass = 4096 / sizeof(Floats);
@@ -24,15 +24,7 @@ struct WeightUnpacker {
   static constexpr int kChunk = 4 / sizeof(W) * LANES;
   static constexpr int kParts = kPaired<W> ? 1 : 4 / sizeof(W);
 
-  static INLINE Floats part(Words words, int index) {
-    if constexpr (kParts == 1) {
-      return Floats(words);
-    }
-    if constexpr (kParts == 2) {
-      return Floats(index ? words & 0xffff0000 : words << 16);
-    }
-    return __builtin_convertvector(Ints(words << (24 - 8 * index)) >> 24, Floats);
-  }
+  static INLINE Floats part(Words words, int index) { return kPaired<W> ? Floats(words) : widen<W>(words, index); }
   static INLINE Floats permuted(const X* chunk, int index) {
     if constexpr (std::is_same_v<X, W>) {
       return part(load<Words>(chunk), index);
@@ -193,83 +185,6 @@ void few_rows(ThreadPool& threads, const X* x, const W* w, Y* y, Index rows, Ind
   });
 }
 
-// The matmul for prefill, which is bound by arithmetic. Each row has a lane, and a task converts its weights to float32
-// once for all its rows. That leaves little but multiply-adds.
-template <class X, class W, class Y>
-void many_rows(ThreadPool& threads, const X* x, const W* w, Y* y, Index rows, Index in, Index out_features) {
-  constexpr Index kTile = 6;
-  constexpr Index kVectors = 2;
-  constexpr Index kPanel = kVectors * LANES;  // A panel is this many rows of x.
-  constexpr Index kPanelsPerTask = 16;
-  constexpr Index kDepth = 2304 / LANES;
-  using PanelColumn = Floats[kVectors];
-  const Index panels = ceil_div(rows, kPanel);
-  const Index blocks = ceil_div(out_features, kMaxOutsPerTask);
-  static thread_local std::vector<Floats> scratch;
-  PanelColumn* x_transposed = reinterpret_cast<PanelColumn*>(scratch_buffer(scratch, panels * in * kVectors));
-  threads.run(panels, rows * in * 16, [&](Index panel, Index) {
-    float* to = reinterpret_cast<float*>(x_transposed + panel * in);
-    const X* from = x + panel * kPanel * in;
-    const Index height = std::min(kPanel, rows - panel * kPanel);
-    if (height < kPanel) {
-      std::fill_n(to, in * kPanel, 0);
-    }
-    for (Index first = 0; first < in; first += 64) {
-      for (Index row = 0; row < height; ++row) {
-        for (Index at = first; at < std::min(in, first + 64); ++at) {
-          to[at * kPanel + row] = to_float(from[row * in + at]);
-        }
-      }
-    }
-  });
-
-  const Index groups = ceil_div(panels, kPanelsPerTask);
-  const Index depth = ceil_div(in, ceil_div(in, kDepth));
-  threads.run(blocks * groups, rows * in * out_features, [&](Index task, Index next) {
-    const Index out = task % blocks * kMaxOutsPerTask;
-    const Index outs = std::min(kMaxOutsPerTask, out_features - out);
-    const Index first = task / blocks * panels / groups;
-    const Index count = (task / blocks + 1) * panels / groups - first;
-    PanelColumn sums[kPanelsPerTask][kMaxOutsPerTask];
-    alignas(64) float float_weights[kMaxOutsPerTask][kDepth];
-    std::memset(sums, 0, count * sizeof *sums);
-    std::memset(float_weights + outs, 0, (kMaxOutsPerTask - outs) * sizeof *float_weights);
-    for (Index at = 0; at < in; at += depth) {
-      const Index length = std::min(depth, in - at);
-      for (Index i = 0; i < outs; ++i) {
-        for (Index k = 0; k < length; ++k) {
-          float_weights[i][k] = to_float(w[(out + i) * in + at + k]);
-        }
-      }
-      // Each tile prefetches one row of the weights that come next.
-      const W* next_weights = at + depth < in ? w + out * in + at + depth : w + next % blocks * kMaxOutsPerTask * in;
-      for (Index panel = 0, num_prefetched = 0; panel < count; ++panel) {
-        for (Index tile = 0; tile < outs; tile += kTile, ++num_prefetched) {
-          for (Index k = 0; num_prefetched < outs && k < depth; k += 64 / sizeof(W)) {
-            __builtin_prefetch(next_weights + num_prefetched * in + k, 0, 2);
-          }
-          PanelColumn tile_sums[kTile];
-          UNROLL for (int i = 0; i < kTile; ++i) {
-            UNROLL for (int v = 0; v < kVectors; ++v) {
-              tile_sums[i][v] = sums[panel][tile + i][v];
-            }
-          }
-          multiply<false>(tile_sums, float_weights[tile], kDepth, 1, x_transposed + (first + panel) * in + at, length);
-          UNROLL for (int i = 0; i < kTile; ++i) {
-            UNROLL for (int v = 0; v < kVectors; ++v) {
-              sums[panel][tile + i][v] = tile_sums[i][v];
-            }
-          }
-        }
-      }
-    }
-    for (Index panel = 0, row = first * kPanel; panel < count; ++panel, row += kPanel) {
-      store_transposed<kPanel>(y + row * out_features + out, out_features, std::min(kPanel, rows - row), outs,
-                               reinterpret_cast<float*>(sums[panel]));
-    }
-  });
-}
-
 template <class X, class W, class Y>
 void run(ThreadPool& threads, const X* x, const W* w, Y* y, Index all_rows, Index in, Index out_features) {
   Index rows = rows_in_use(x, all_rows, in);
@@ -282,7 +197,7 @@ void run(ThreadPool& threads, const X* x, const W* w, Y* y, Index all_rows, Inde
   }
 #endif
   if (rows) {
-    (rows > kFewRows ? many_rows<X, W, Y> : few_rows<X, W, Y>)(threads, x, w, y, rows, in, out_features);
+    (rows > packed::kFewRows ? packed::run<X, W, Y> : few_rows<X, W, Y>)(threads, x, w, y, rows, in, out_features);
   }
 }
 

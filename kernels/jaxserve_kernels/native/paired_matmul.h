@@ -13,19 +13,6 @@ constexpr Index kVectors = 4;
 constexpr Index kPanel = kVectors * LANES;  // A panel is this many rows of x.
 constexpr Index kPanelsPerTask = 8;
 
-INLINE void transpose(Floats (&square)[LANES]) {
-  constexpr Ints kLow = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-  UNROLL for (int round = 0; round < 4; ++round) {
-    Floats interleaved[LANES];
-    UNROLL for (int i = 0; i < LANES; ++i) {
-      interleaved[i] = _mm512_permutex2var_ps(square[i / 2], __m512i(kLow + i % 2 * 8), square[i / 2 + 8]);
-    }
-    UNROLL for (int i = 0; i < LANES; ++i) {
-      square[i] = interleaved[i];
-    }
-  }
-}
-
 INLINE __mmask16 first_lanes(Index count) { return count < LANES ? (1 << count) - 1 : 0xffff; }
 INLINE void store(float* to, Floats x, __mmask16 lanes) { _mm512_mask_storeu_ps(to, lanes, x); }
 INLINE void store(Bfloat16* to, Floats x, __mmask16 lanes) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 #include <vector>
 
 #ifdef __AVX512BF16__
@@ -63,6 +64,88 @@ INLINE void store(Bfloat16* to, float x) {
   uint32_t bits = bit_cast<uint32_t>(x);
   // This rounds to the nearest, and a tie to even. NaN stays NaN.
   to->bits = (x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
+}
+
+template <class To, class From>
+INLINE void convert(To* __restrict to, const From* __restrict from, Index count) {
+  for (Index i = 0; i < count; ++i) {
+    store(to + i, to_float(from[i]));
+  }
+}
+
+// Takes words that each hold 4 / sizeof(T) numbers, and returns one of those from every word.
+template <class T>
+INLINE Floats widen(Words words, int index) {
+  if constexpr (std::is_same_v<T, float>) {
+    return Floats(words);
+  } else if constexpr (std::is_same_v<T, Bfloat16>) {
+    return Floats(index ? words & 0xffff0000 : words << 16);
+  } else {
+    return __builtin_convertvector(Ints(words << (24 - 8 * index)) >> 24, Floats);
+  }
+}
+
+// Takes alternate runs of Run lanes from a and from b: the even runs of both, or with Odd their odd runs.
+template <int Run, bool Odd, int... Lane>
+INLINE Floats interleave(Floats a, Floats b, std::integer_sequence<int, Lane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, ((Lane & Run ? LANES + Lane - Run : Lane) + Odd * Run)...);
+#else
+  return __builtin_shuffle(a, b, Ints{((Lane & Run ? LANES + Lane - Run : Lane) + Odd * Run)...});
+#endif
+}
+
+template <int Run, bool Odd>
+INLINE Floats interleave(Floats a, Floats b) {
+  return interleave<Run, Odd>(a, b, std::make_integer_sequence<int, LANES>());
+}
+
+template <int Run = LANES / 2>
+INLINE void transpose(Floats (&square)[LANES]) {
+  UNROLL for (int i = 0; i < LANES; ++i) {
+    if (!(i & Run)) {
+      Floats even_runs = interleave<Run, false>(square[i], square[i + Run]);
+      square[i + Run] = interleave<Run, true>(square[i], square[i + Run]);
+      square[i] = even_runs;
+    }
+  }
+  if constexpr (Run > 1) {
+    transpose<Run / 2>(square);
+  }
+}
+
+// Returns the sum of the lanes of vector i in lane i. It overwrites the vectors.
+template <int Run = LANES / 2>
+INLINE Floats sum_each(Floats (&vectors)[LANES]) {
+  UNROLL for (int i = 0; i < Run; ++i) {
+    Floats a = vectors[i];
+    Floats b = vectors[i + Run];
+    vectors[i] = interleave<Run, false>(a, b) + interleave<Run, true>(a, b);
+  }
+  if constexpr (Run > 1) {
+    return sum_each<Run / 2>(vectors);
+  }
+  return vectors[0];
+}
+
+INLINE float sum_lanes(Floats x) {
+  float sum = 0;
+  UNROLL for (int lane = 0; lane < LANES; ++lane) {
+    sum += x[lane];
+  }
+  return sum;
+}
+
+// Returns the largest number of x in every lane.
+template <int Run = LANES / 2>
+INLINE Floats largest(Floats x) {
+  Floats even_runs = interleave<Run, false>(x, x);
+  Floats odd_runs = interleave<Run, true>(x, x);
+  Floats larger = even_runs > odd_runs ? even_runs : odd_runs;
+  if constexpr (Run > 1) {
+    return largest<Run / 2>(larger);
+  }
+  return larger;
 }
 
 // AVX-512 BF16 has one instruction for the dot product of two pairs of bfloat16. With it, a lane holds such a pair.
