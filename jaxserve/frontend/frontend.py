@@ -24,6 +24,7 @@ from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
 from jaxserve.ipc.messages import LoraAdapter
 from jaxserve.parsers.tools.grammar import build_grammar_spec
+from jaxserve.supervisor.supervisor import Supervisor
 from jaxserve.threads import off_loop_if_long
 from jaxserve.tokenizer import detokenizer
 from jaxserve_client import __version__, checks
@@ -39,7 +40,8 @@ TICK_SECONDS = 2.5  # A stream with no new tokens gets a keep-alive at every sec
 class Frontend:
     """The object that the gRPC API, the HTTP API and `LLM` all call. It must be used from one event loop."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, supervisor: Supervisor | None = None) -> None:
+        """A caller that has started the engine process early passes its `supervisor`."""
         config.require_model()
         if config.node_rank:
             problem = f"only rank 0 takes requests, not rank {config.node_rank}"
@@ -48,7 +50,8 @@ class Frontend:
         self.metrics = Metrics(config)
         self._admission = Admission(config.max_num_queued_reqs)
         self._grammar_compiler = GrammarCompiler()
-        self._lifecycle = Lifecycle(config, self.metrics, self._admission, self._grammar_compiler)
+        supervisor = supervisor or Supervisor(config)
+        self._lifecycle = Lifecycle(config, supervisor, self.metrics, self._admission, self._grammar_compiler)
         self._engine_client = self._lifecycle.engine_client
         self.metrics.loras_in_use = self._engine_client.loras_in_use
         self._write_scheduler = WriteScheduler()

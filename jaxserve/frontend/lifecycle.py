@@ -33,13 +33,19 @@ class Lifecycle:
     """Holds the server's state, and connects the engine client to whichever engine is running."""
 
     def __init__(
-        self, config: Config, metrics: Metrics, admission: Admission, grammar_compiler: GrammarCompiler
+        self,
+        config: Config,
+        supervisor: Supervisor,
+        metrics: Metrics,
+        admission: Admission,
+        grammar_compiler: GrammarCompiler,
     ) -> None:
         self._config = config
         self._metrics = metrics
         self._admission = admission
         self._grammar_compiler = grammar_compiler
-        self._supervisor = Supervisor(config, self._on_crash)
+        self._supervisor = supervisor
+        supervisor.on_crash = self._on_crash
         self.engine_client = EngineClient(self._supervisor.send, metrics)
 
         self.state: State = "starting"

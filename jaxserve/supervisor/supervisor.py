@@ -36,11 +36,11 @@ T = TypeVar("T")
 class Supervisor:
     """The front end calls `spawn`, `admit_hosts` and `start` once, and then `watch` and `recover` in turn."""
 
-    def __init__(self, config: Config, on_crash: Callable[[EngineCrash], None]) -> None:
+    def __init__(self, config: Config) -> None:
         self.config = dataclasses.replace(resolve_device(config), api_key=())
         self.phase_seconds: dict[str, float] = {}  # How long each phase of the last start-up took.
         self.safe_mode = False
-        self._on_crash = on_crash
+        self.on_crash: Callable[[EngineCrash], None] = lambda crash: None
         self._engines = LocalEngines(engine_environment(self.config))
         self._policy = RestartPolicy(gpu=self.config.device == "cuda")
         self._leader: Leader | None = None  # It stays None on a single host.
@@ -54,7 +54,7 @@ class Supervisor:
         return self._engines.current
 
     async def spawn(self) -> None:
-        """Starts the first engine process, which imports JAX while the front end finds the checkpoint."""
+        """Starts the first engine process, unless it runs already. It imports JAX while the checkpoint is found."""
         await self._engines.spawn_standby()
 
     async def admit_hosts(self, gpus: Sequence[str], on_leaving: Callable[[], None]) -> None:
@@ -232,4 +232,4 @@ class Supervisor:
 
     def _report(self, crash: EngineCrash) -> None:
         crash.report()
-        self._on_crash(crash)
+        self.on_crash(crash)

@@ -26,12 +26,15 @@ pytestmark = [
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 MISTRAL_7B = {"architectures": ["MistralForCausalLM"], "vocab_size": 32000, "sliding_window": 4096}
 CASES = {
-    "8b-2-h100": ({}, 32, "--gpu h100 -tp 2 --max-model-len 16000"),
-    "8b-1-h20": ({}, 2, "--gpu h20 --max-model-len 32768"),
+    "8b-1-h100": ({}, 3, "--gpu h100"),
+    "8b-2-h100-fp8-kv": ({}, 2, "--gpu h100 -tp 2 --max-model-len 16000 --kv-cache-dtype fp8"),
+    "8b-2-h100-all-layers": ({}, 32, "--gpu h100 -tp 2 --max-model-len 16000"),
     "8b-1-h20-driver-535": ({}, 2, "--gpu h20 --max-model-len 32768 --driver-version=535.104.05"),
     "70b-4-a100": (LLAMA_70B, 2, "--gpu a100-80gb -tp 4"),
     "7b-4-v100": (MISTRAL_7B, 2, "--gpu v100-16gb -tp 4 --dtype float16 --max-model-len 32768"),
+    "7b-4-v100-fp8-kv": (MISTRAL_7B, 2, "--gpu v100-16gb -tp 4 --dtype float16 --kv-cache-dtype fp8"),
 }
+FOR_RELEASE = ("8b-2-h100-all-layers", "8b-1-h20-driver-535", "7b-4-v100-fp8-kv")
 PAGES = 33_333
 SHARED_MEMORY = {"h100": 232_448, "h20": 232_448, "a100-80gb": 166_912}
 
@@ -71,7 +74,7 @@ def compile_case(folder, changes, layers, flags, env=None):
 
 
 @pytest.fixture(
-    scope="module", params=[pytest.param(name, marks=[pytest.mark.release] * ("driver" in name)) for name in CASES]
+    scope="module", params=[pytest.param(name, marks=[pytest.mark.release] * (name in FOR_RELEASE)) for name in CASES]
 )
 def case(request, tmp_path_factory):
     made = compile_case(tmp_path_factory.mktemp("compiled"), *CASES[request.param])
@@ -107,7 +110,8 @@ def test_each_gpu_gets_its_kernels_in_every_layer_with_no_spill_and_within_its_s
         assert not any("mosaic_gpu" in text for text in case.forwards)
         return
     assert case.compiled["attention_backend"] == "pallas"
-    assert [text.count('custom_call_target="mosaic_gpu') for text in case.forwards] == [2 * case.layers] * 2
+    num_kernels = sorted(text.count('custom_call_target="mosaic_gpu') for text in case.forwards)
+    assert num_kernels == [2 * case.layers, 3 * case.layers]  # The decode step has no prefill kernel.
     assert case.ptxas and set(re.findall(r"(\d+) bytes spill", "".join(case.ptxas))) == {"0"}
     assert "serialized" not in "".join(case.ptxas)  # What ptxas says when it takes the asynchrony out of wgmma.
     sizes = [int(re.search(r"smem_scratch_bytes=(\d+)", text)[1]) for text in case.resources]
@@ -121,9 +125,30 @@ def test_each_gpu_gets_its_kernels_in_every_layer_with_no_spill_and_within_its_s
         True,
     ]
     if not hopper:  # A block is eight copies, each a group of its own, and one block may still be on its way.
-        for kernel in case.ptx:
+        for kernel in [text for text in case.ptx if "mma.sync" in text]:
             assert set(re.findall(r"cp.async.wait_group\s+(\d+)", kernel)) == {"0", "8"}
             assert kernel.count("cp.async.commit_group") == 3 * 8
+
+
+def test_a_layer_is_ten_launches_in_decode_and_twelve_in_the_largest_step(case):
+    if case.flags != CASES["8b-1-h100"][2]:  # With several GPUs, each block also has an all-reduce and then an add.
+        assert case.compiled["attention_backend"] == "xla" or case.compiled["decode_launches_per_layer"] <= 14
+        return
+    assert case.compiled["decode_launches_per_layer"] <= 10 and case.compiled["largest_launches_per_layer"] <= 12
+    # The figure is counted in the HLO. XLA's own list of what it launches must agree, from one QKV matmul to the next.
+    forward = max(case.decode_launches, key=lambda text: text.count("kCublasLtMatmul"))
+    launches = re.findall(r"^ +\d+: (\w+)", forward, re.M)
+    matmuls = [index for index, kind in enumerate(launches) if kind == "kCublasLtMatmul"]
+    assert len(matmuls) == 4 * case.layers
+    assert matmuls[8] - matmuls[4] == case.compiled["decode_launches_per_layer"]
+
+
+def test_the_kv_pool_has_the_bytes_of_its_type(case):
+    token_bytes = case.plan["kv_cache_bytes_per_device"] * case.plan["devices"] / case.plan["kv_cache_tokens"]
+    assert token_bytes == case.layers * 2 * 8 * 128 * (1 if "fp8" in case.flags else 2)
+    for text in case.forwards:
+        [(rows, width)] = set(re.findall(rf"= \w+16\[{PAGES + 1},(\d+),(\d+)\]\S* parameter", text))
+        assert 2 * int(rows) * int(width) * case.layers * PAGES == case.plan["kv_cache_bytes_per_device"]
 
 
 def test_a_layer_has_four_matmuls_and_no_weight_or_pool_is_copied_or_transposed(case):
@@ -246,9 +271,14 @@ def quantised(name, **changes):
 
 @pytest.mark.parametrize("gpu", [pytest.param("h100", marks=pytest.mark.release), "a100-80gb"])
 def test_gptq_with_adapters_is_unpacked_by_the_kernel_and_needs_no_more_collectives(tmp_path, gpu):
-    made = compile_case(tmp_path, quantised("mistral-tiny-gptq", group_size=128), 3, f"--gpu {gpu} -tp 4 --enable-lora")
+    made = compile_case(
+        tmp_path,
+        quantised("mistral-tiny-gptq", group_size=128),
+        3,
+        f"--gpu {gpu} -tp 4 --enable-lora --kv-cache-dtype fp8",
+    )
     assert made.compiled["linear_backend"] == "pallas" and made.compiled["all_reduces"] == 3 * 2 + 1
-    assert sorted(text.count('custom_call_target="mosaic_gpu') for text in made.forwards) == [3 * 2, 3 * (2 + 4)]
+    assert sorted(text.count('custom_call_target="mosaic_gpu') for text in made.forwards) == [3 * 3, 3 * (2 + 4)]
     assert gpu != "h100" or (made.compiled["decode_cuda_graphs"], made.compiled["decode_nccl_calls"]) == (2, 0)
     assert not re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter)", "".join(made.forwards))
     assert set(re.findall(r"(\d+) bytes spill", "".join(made.ptxas))) == {"0"}

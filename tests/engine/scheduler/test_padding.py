@@ -88,6 +88,14 @@ def test_a_lone_prompt_is_cut_only_where_two_steps_take_less_time_than_one(promp
     assert device.sizes == steps
 
 
+@pytest.mark.parametrize(
+    ("num_tokens", "num_rows", "size"), [(32, 32, 32), (12, 12, 16), (8, 1, 8), (9, 1, 48), (32, 30, 48), (60, 1, 64)]
+)
+def test_only_a_few_tokens_of_a_prompt_go_to_a_bucket_that_has_no_prefill_kernel(num_tokens, num_rows, size):
+    assert LIMITS.token_bucket(num_tokens, num_rows) == size
+    assert dataclasses.replace(LIMITS, max_num_batched_tokens=20).token_bucket(12, 1) == 20
+
+
 def engine_with_streams(num_streams):
     engine, device = engine_with(LIMITS)
     for request_id in range(num_streams):

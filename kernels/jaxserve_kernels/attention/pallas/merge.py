@@ -50,8 +50,9 @@ class MergeKernel:
         kernel = plgpu.kernel(
             self._body,
             out_type=jax.ShapeDtypeStruct((num_tokens, kv_heads, self.group, self.dim), outputs.dtype),
-            grid=(num_tokens, kv_heads, self.group // self._num_queries),
-            grid_names=("token", "head", "part"),
+            # The grid has one axis, because CUDA allows the others only 65,535 blocks, and a step may have more tokens.
+            grid=(num_tokens * kv_heads * self.group // self._num_queries,),
+            grid_names=("block",),
             compiler_params=plgpu.CompilerParams(approx_math=True),
             interpret=self.interpreter,
         )
@@ -72,9 +73,11 @@ class MergeKernel:
         return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
     def _body(self, sources: list[PartialResults], output: Ref) -> None:
-        token = lax.axis_index("token")
-        kv_head = lax.axis_index("head")
-        first_query = lax.axis_index("part") * self._num_queries
+        kv_heads, group = output.shape[1:3]
+        index_in_output = lax.axis_index("block") * self._num_queries
+        first_query = lax.rem(index_in_output, group)
+        kv_head = lax.rem(lax.div(index_in_output, group), kv_heads)
+        token = lax.div(index_in_output, group * kv_heads)
         destination = output.at[token, kv_head, pl.ds(first_query, self._num_queries)]
 
         total_splits = jnp.int32(0)
