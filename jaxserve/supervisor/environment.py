@@ -17,6 +17,9 @@ log = logging.getLogger("jaxserve")
 # In Mosaic's interpreter, a waiting warpgroup holds one of XLA's threads. The default of one a core can run out.
 INTERPRETER_ENVIRONMENT = {"PJRT_NPROC": "16"}
 
+# malloc asks for transparent huge pages, so that reading the weights misses the TLB less often.
+_CPU_DEFAULTS = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+
 _MULTIHOST_ENVIRONMENT = {
     # Hosts match their collectives by a hash of the program, source locations included. Without these two, a program
     # from the cache, or from another folder, would wait for ever for one that was compiled differently.
@@ -68,7 +71,9 @@ def engine_environment(config: Config) -> dict[str, str]:
         "JAX_ENABLE_X64": "0",
         "JAX_THREEFRY_PARTITIONABLE": "1",  # Without it, a seed would sample other tokens on another mesh.
     }
+    defaults = compile_cache_variables()
     if config.device == "cpu":
+        defaults |= _CPU_DEFAULTS
         fixed |= _cpu_variables(config)
     else:
         fixed |= _gpu_variables(config)
@@ -78,7 +83,7 @@ def engine_environment(config: Config) -> dict[str, str]:
         fixed["XLA_FLAGS"] = f"{user_flags} --xla_gpu_shard_autotuning=false".strip()
         fixed |= _MULTIHOST_ENVIRONMENT
 
-    environment = compile_cache_variables() | inherited | fixed
+    environment = defaults | inherited | fixed
     if config.device == "cuda":
         user_fraction = environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", "")
         if user_fraction:

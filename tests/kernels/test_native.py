@@ -5,6 +5,7 @@ import platform
 import re
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -228,9 +229,18 @@ def test_threads_stay_within_a_containers_quota(monkeypatch, tmp_path):
     assert library.thread_count(tmp_path / "absent") == 1
 
 
+EMULATED_BF16 = pytest.param(
+    f"-mno-avx512bf16 -include {Path(__file__).with_name('emulated_bf16.h')}",
+    marks=pytest.mark.skipif("avx512f" not in library.cpu_features(), reason="needs AVX-512"),
+    id="emulated-bf16",
+)
+
+
 @pytest.mark.release
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="names x86's instruction sets")
-@pytest.mark.parametrize("flags", ["-march=x86-64", "-march=haswell", "-march=haswell -DLANES=16", "-mno-avx512bf16"])
+@pytest.mark.parametrize(
+    "flags", ["-march=x86-64", "-march=haswell", "-march=haswell -DLANES=16", "-mno-avx512bf16", EMULATED_BF16]
+)
 def test_every_width_of_vector_passes_the_tests_above(flags):
     environment = os.environ | {"CXX": f"c++ {flags}"}
     result = subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True)

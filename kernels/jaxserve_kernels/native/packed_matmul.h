@@ -63,7 +63,8 @@ void pack_weights(OutputRun* chunk, const W* w, Index in, Index outs, Index dept
   }
 }
 
-// Adds x[Rows, kDepth] times a chunk to sums[Rows]. Meanwhile it prefetches the lines at these offsets from `ahead`.
+// Adds x[Rows, kDepth] times a chunk to sums[Rows]. Meanwhile it prefetches the next tile's rows of x, and the weights
+// at these offsets from `ahead`.
 template <int Rows>
 void multiply_tile(OutputRun* sums, const float* x, const OutputRun* chunk, Index depth, uintptr_t ahead,
                    const Index* offsets) {
@@ -75,6 +76,7 @@ void multiply_tile(OutputRun* sums, const float* x, const OutputRun* chunk, Inde
   }
   _Pragma("GCC unroll 2") for (Index k = 0; k < depth; ++k) {
     __builtin_prefetch(reinterpret_cast<const void*>(ahead + offsets[k]), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(uintptr_t(x) + (kDepth + k) * kRows * sizeof(float)), 0, 3);
     OutputRun weights;
     UNROLL for (int v = 0; v < kVectors; ++v) {
       weights[v] = in_register(chunk[k][v]);

@@ -9,14 +9,23 @@ namespace rowwise {
 
 // Loads up to LANES numbers. The lanes past `count` are zero.
 template <class T>
-INLINE Floats load_floats(const T* from, Index count) {
-  Floats x{};
+INLINE Floats load_up_to(const T* from, Index count) {
   if (count >= LANES) {
-    convert(reinterpret_cast<float*>(&x), from, LANES);
-  } else {
-    convert(reinterpret_cast<float*>(&x), from, count);
+    return load_floats(from);
   }
-  return x;
+  T padded[LANES] = {};
+  std::copy_n(from, count, padded);
+  return load_floats(padded);
+}
+
+template <class T>
+INLINE void store_up_to(T* to, Floats x, Index count) {
+  if (count >= LANES) {
+    return store(to, x);
+  }
+  T padded[LANES];
+  store(padded, x);
+  std::copy_n(padded, count, to);
 }
 
 // x and y are [rows, width].
@@ -27,7 +36,7 @@ void rms_norm(ThreadPool& threads, const T* x, const T* scale, T* y, Index rows,
     T* __restrict to = y + row * width;
     Floats squares{};
     for (Index at = 0; at < width; at += LANES) {
-      Floats numbers = load_floats(from + at, width - at);
+      Floats numbers = load_up_to(from + at, width - at);
       squares += numbers * numbers;
     }
     const float factor = 1 / std::sqrt(sum_lanes(squares) / width + eps);
@@ -43,15 +52,11 @@ void gated_silu(ThreadPool& threads, const T* x, T* y, Index rows, Index width) 
   threads.run(rows, rows * width * 32, [&](Index row, Index) {
     const T* gates = x + row * 2 * width;
     for (Index at = 0; at < width; at += LANES) {
-      const Floats gate = load_floats(gates + at, width - at);
+      const Floats gate = load_up_to(gates + at, width - at);
       const Floats decay = exponential(gate < 0 ? gate : -gate);
       const Floats sigmoid = (gate < 0 ? decay : Floats{} + 1) / (1 + decay);
-      const Floats result = gate * sigmoid * load_floats(gates + width + at, width - at);
-      if (width - at >= LANES) {
-        convert(y + row * width + at, reinterpret_cast<const float*>(&result), LANES);
-      } else {
-        convert(y + row * width + at, reinterpret_cast<const float*>(&result), width - at);
-      }
+      const Floats result = gate * sigmoid * load_up_to(gates + width + at, width - at);
+      store_up_to(y + row * width + at, result, width - at);
     }
   });
 }

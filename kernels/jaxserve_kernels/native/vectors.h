@@ -28,6 +28,7 @@ using Index = int64_t;
 using Floats = float __attribute__((vector_size(4 * LANES)));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 using Words = uint32_t __attribute__((vector_size(4 * LANES)));
+using HalfWords = uint16_t __attribute__((vector_size(2 * LANES)));
 
 struct Bfloat16 {
   uint16_t bits;
@@ -64,6 +65,20 @@ INLINE void store(Bfloat16* to, float x) {
   uint32_t bits = bit_cast<uint32_t>(x);
   // This rounds to the nearest, and a tie to even. NaN stays NaN.
   to->bits = (x == x ? bits + 0x7fff + (bits >> 16 & 1) : 0x7fc00000) >> 16;
+}
+
+// These do the same for LANES numbers. Compilers vectorise a loop of so few badly, or not at all.
+INLINE Floats load_floats(const float* from) { return load<Floats>(from); }
+INLINE Floats load_floats(const Bfloat16* from) {
+  return Floats(__builtin_convertvector(load<HalfWords>(from), Words) << 16);
+}
+
+INLINE void store(float* to, Floats x) { std::memcpy(to, &x, sizeof x); }
+INLINE void store(Bfloat16* to, Floats x) {
+  Words bits = Words(x);
+  Words rounded = x == x ? bits + 0x7fff + (bits >> 16 & 1) : Words{} + 0x7fc00000;
+  HalfWords halves = __builtin_convertvector(rounded >> 16, HalfWords);
+  std::memcpy(to, &halves, sizeof halves);
 }
 
 template <class To, class From>
