@@ -15,7 +15,7 @@ from pathlib import Path
 
 import jax
 import numpy as np
-from launch import print_header, print_row, spread
+from launch import print_header, print_row, ratios, spread
 from safetensors.numpy import save_file
 
 from jaxserve.checkpoint.configs import read_model_config
@@ -103,18 +103,21 @@ def main() -> None:
         subprocess.run([sys.executable, __file__, f"--layers={args.layers}", f"--make={original}"], check=True)
         time_convert(original, converted)
         num_bytes = (original / "model.safetensors").stat().st_size
-        for fresh, memory in ((False, "memory in use"), (True, "new memory")):
-            copies = [time_copy(num_bytes, fresh=fresh) for _ in range(args.rounds)]
-            print(f"a copy of {num_bytes / 2**30:.1f} GiB into {memory} takes {spread(copies, 2)} s\n")
-        print_header("devices", "page cache", "safetensors, s", "converted, s")
+        copies = [time_copy(num_bytes, fresh=False) for _ in range(args.rounds)]
+        print(f"a copy of {num_bytes / 2**30:.1f} GiB into memory in use takes {spread(copies, 2)} s\n")
+        print_header("devices", "page cache", "safetensors, s", "converted, s", "a copy, s", "share of the copy's rate")
         for devices in (1, 8):
             for page_cache in ("cold", "warm"):
                 seconds: dict[Path, list[float]] = {original: [], converted: []}
-                for folder in [original, converted] * args.rounds:
-                    if page_cache == "cold":
-                        evict(folder)
-                    seconds[folder].append(time_load(folder, devices))
-                print_row(devices, page_cache, spread(seconds[original], 1), spread(seconds[converted], 1))
+                copies = []
+                for _ in range(args.rounds):
+                    copies.append(time_copy(num_bytes, fresh=True))
+                    for folder in (original, converted):
+                        if page_cache == "cold":
+                            evict(folder)
+                        seconds[folder].append(time_load(folder, devices))
+                times = [spread(each, 1) for each in (seconds[original], seconds[converted], copies)]
+                print_row(devices, page_cache, *times, spread(ratios(copies, seconds[original]), 2))
 
 
 if __name__ == "__main__":

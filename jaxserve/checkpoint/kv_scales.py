@@ -1,5 +1,6 @@
 """Reads the scales that a checkpoint was calibrated with for an fp8 KV cache."""
 
+import logging
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,14 +12,23 @@ from jaxserve.errors import StartupError
 from jaxserve.models.attention import AttentionSpec
 from jaxserve.models.model_config import ModelConfig
 
+log = logging.getLogger("jaxserve")
+
 # Where the tools put the scales of keys and of values, within an attention module. Early ones had one for both.
-_SCALE_NAMES = (("k_scale", "v_scale"), ("k_proj.k_scale", "v_proj.v_scale"), ("kv_scale", "kv_scale"))
+_SCALE_NAMES = (
+    ("k_scale", "v_scale"),
+    ("attn.k_scale", "attn.v_scale"),
+    ("k_proj.k_scale", "v_proj.v_scale"),
+    ("qkv_proj.k_scale", "qkv_proj.v_scale"),
+    ("k_proj.output_scale", "v_proj.output_scale"),
+    ("kv_scale", "kv_scale"),
+)
 # Tools also store scales for 8-bit queries and weights of the softmax, and zero points that symmetry makes zero.
 _UNUSED_NAMES = (".q_scale", ".prob_scale", ".k_zero_point", ".v_zero_point", ".q_zero_point")
 
 
 def is_kv_scale(name: str) -> bool:
-    return name.endswith((".k_scale", ".v_scale", ".kv_scale"))
+    return any(name.endswith((f".{key}", f".{value}")) for key, value in _SCALE_NAMES)
 
 
 def is_attention_calibration(name: str) -> bool:
@@ -31,6 +41,7 @@ def with_kv_scales(model: ModelConfig, tensors: CheckpointReader, folder: Path) 
     if not model.kv_format.fp8:
         return model
     scales = {}
+    unread = {name for name in tensors.headers if is_kv_scale(name)}
     for prefix, block in model.spec.blocks():
         if not isinstance(block.body, AttentionSpec):
             continue
@@ -38,6 +49,9 @@ def with_kv_scales(model: ModelConfig, tensors: CheckpointReader, folder: Path) 
         if names:
             key_name, value_name = names
             scales[prefix] = _read_scale(tensors, key_name, folder), _read_scale(tensors, value_name, folder)
+            unread -= set(names)
+    if unread:
+        log.warning("the fp8 KV cache does not use %d of the checkpoint's scales, such as %s", len(unread), min(unread))
     return replace(model, kv_format=replace(model.kv_format, scales=scales))
 
 

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
     assert model.tensors
     needed = expected_tensors(model.model_config, model.tensors)
     # Every g_idx is kept. One that the model does not need still shows that its matrix has no activation order.
-    # So is every scale for an fp8 KV cache, which a server may be asked for later.
+    # The scales for an fp8 KV cache are kept too, since a server may be asked for one later.
     tensor_names = [
         name for name in model.tensors.headers if name in needed or name.endswith("g_idx") or is_kv_scale(name)
     ]

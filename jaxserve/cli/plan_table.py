@@ -39,6 +39,8 @@ def _verdict(plan: DeploymentPlan, config: Config, model: ModelConfig) -> str:
     text += f", in {plan.dtype}"
     if model.weight_format.quantization:
         text += f" with {model.weight_format.quantization} weights"
+    if model.kv_format.fp8:
+        text += ", with an fp8 KV cache"
     return f"{text}."
 
 

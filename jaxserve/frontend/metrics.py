@@ -167,6 +167,7 @@ class Metrics:
             "vllm:cache_config_info",
             "The KV cache's settings.",
             block_size=config.block_size,
+            cache_dtype="fp8" if ready.kv_quantization else config.kv_cache_dtype,
             num_gpu_blocks=self._num_pages,
             enable_prefix_caching=config.enable_prefix_caching,
         )

@@ -87,9 +87,8 @@ class AttentionPlanner:
 
     def inputs_for(self, spec: AttentionSpec, prefix: str) -> AttentionInputs:
         page_size = self._layout.page_size
-        table = self._layout.places[prefix]._replace(
-            array=0
-        )  # Layers that differ only in their array read the same pages.
+        # Layers that differ only in their array read the same pages.
+        table = self._layout.places[prefix]._replace(array=0)
         if table not in self._locations:
             rows = self._rows_for(table)
             self._locations[table] = rows, *paged.locate(rows, self._num_tokens, page_size)

@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import msgspec
+
 from jaxserve.config.settings import Config, flag
 from jaxserve.errors import StartupError
+from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.memory import DoesNotFit, MeasureWorkingBytes, MemoryBudget, MemoryPlan, plan_memory
@@ -84,7 +87,8 @@ def _values_to_try(config: Config, model: ModelConfig, dtype: str) -> dict[str, 
     return {
         "gpu_memory_utilization": [percent / 100 for percent in percents],
         "max_num_batched_tokens": [size for size in (4096, 2048, 1024) if size < token_budget],
-        "dtype": ["auto"] if dtype == "float32" else [],
+        "dtype": ["auto"] if dtype == "float32" and config.kv_cache_dtype != "float32" else [],
+        "kv_cache_dtype": [] if model.kv_format.fp8 else ["fp8"],
         "tensor_parallel_size": [size for size in (2, 4, 8, 16, 32, 64) if size > config.tensor_parallel_size],
         "pipeline_parallel_size": range(config.pipeline_parallel_size + 1, max_stages + 1),
     }
@@ -108,6 +112,8 @@ def _try_setting(
     gpu_memory = usable / config.gpu_memory_utilization
     changed_usable = int(gpu_memory * changed.gpu_memory_utilization)
     changed_dtype = "float16" if name == "dtype" else dtype
+    if name == "kv_cache_dtype":
+        model = msgspec.structs.replace(model, kv_format=KvFormat(fp8=True))
     if not useful_limits(changed, model, changed_dtype, changed_usable):
         return None
     flags = " ".join(f"{flag(setting)} {new_value}" for setting, new_value in settings.items())

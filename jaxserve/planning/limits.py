@@ -78,7 +78,8 @@ class Limits:
         """Returns the size that a step is padded to.
 
         On a GPU, the smallest buckets have no prefill kernel, and read a row's context once for each of its tokens. So
-        a step with more than a few tokens of a prompt takes a larger one, where matmuls still only wait for memory.
+        a step with more than a few tokens of prompts or drafts takes a larger one. That costs little, because the
+        matmuls of so few rows are bound by memory.
         """
         buckets = self.token_buckets
         if self.gpu and num_rows < num_tokens and num_tokens > buckets[0]:

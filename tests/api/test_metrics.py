@@ -50,9 +50,8 @@ def test_vllms_metrics_count_what_happened_and_the_log_holds_no_prompt(serve):
     }
     assert ended == {"stop": 1, "length": 1, "abort": 10}
     labels = {each.name: each.labels for each in samples}
-    assert {"model_name": "m", "block_size": "16", "num_gpu_blocks": "256"}.items() <= labels[
-        "vllm:cache_config_info"
-    ].items()
+    cache_settings = {"model_name": "m", "block_size": "16", "cache_dtype": "auto", "num_gpu_blocks": "256"}
+    assert cache_settings.items() <= labels["vllm:cache_config_info"].items()
     assert set(labels["vllm:lora_requests_info"]) == {
         "model_name",
         "max_lora",

@@ -57,14 +57,22 @@ def test_without_the_scales_it_would_not():
     [
         lambda key, value: {"k_scale": key, "v_scale": value, "q_scale": 1, "k_zero_point": 0},
         lambda key, value: {"k_proj.k_scale": key, "v_proj.v_scale": value},
+        lambda key, value: {"k_proj.output_scale": key, "v_proj.output_scale": value},
+        lambda key, value: {"qkv_proj.k_scale": key, "qkv_proj.v_scale": value},
+        lambda key, value: {"attn.k_scale": key, "attn.v_scale": value},
         lambda key, value: {"k_scale": [[[key / 2]], [[key]]] * 4, "v_scale": [[[value]], [[value / 3]]] * 4},
     ],
-    ids=["scalars", "in-the-projections", "for-each-head"],
+    ids=["scalars", "in-the-projections", "of-their-outputs", "fused", "as-vllm-names-them", "for-each-head"],
 )
 def test_scales_are_found_as_tools_store_them_and_only_read_for_fp8(tmp_path, caplog, tensors_of):
     folder = calibrated(tmp_path, tensors_of, scheme=None)
     assert kv_format(folder, kv_cache_dtype="fp8").scales == SCALES
     assert not kv_format(folder).fp8 and not caplog.text
+
+
+def test_scales_in_an_unknown_place_are_named_in_a_warning(tmp_path, caplog):
+    assert not kv_format(calibrated(tmp_path, lambda key, value: {"cache.k_scale": key, "cache.v_scale": value})).scales
+    assert "does not use 8 of the checkpoint's scales, such as model.layers.0.self_attn.cache.k_scale" in caplog.text
 
 
 def test_one_scale_for_keys_and_values_serves_both(tmp_path):
@@ -100,6 +108,17 @@ def test_fp8_holds_twice_the_tokens_and_another_type_than_the_models_is_refused(
     own, fp8 = (json.loads(plan(name).stdout)["kv_cache_tokens"] for name in ("bfloat16", "fp8_e4m3"))
     assert fp8 == pytest.approx(2 * own, rel=1e-4)
     assert "--kv-cache-dtype is float16, but the model computes in bfloat16" in plan("float16").stderr
+
+
+def test_plan_advises_fp8_where_that_is_enough_and_no_type_that_the_flag_rules_out():
+    def plan(flags):
+        return jaxserve("plan", CHECKPOINTS / "llama-3.1-8b-shape", *flags.split()).stdout
+
+    tight = "--gpu h100 --gpu-memory-utilization 0.4 --max-model-len 131072"
+    assert "  --kv-cache-dtype fp8\n" in plan(tight)
+    assert "fits on 1 x h100, in bfloat16, with an fp8 KV cache." in plan(f"{tight} --kv-cache-dtype fp8")
+    advice = plan("--gpu v100-32gb --dtype float32 --kv-cache-dtype float32")
+    assert "--tensor-parallel-size 2" in advice and "--dtype" not in advice
 
 
 @pytest.mark.slow

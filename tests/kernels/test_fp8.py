@@ -3,12 +3,13 @@
 import re
 
 import jax
+import jax.numpy as jnp
 import ml_dtypes
 import numpy as np
 import pytest
 
 from jaxserve_kernels.attention import check, fp8, xla
-from jaxserve_kernels.attention.paged import RaggedBatch
+from jaxserve_kernels.attention.paged import AttentionShape, RaggedBatch
 from jaxserve_kernels.native import library
 from jaxserve_kernels.native.calls import NativeAttention
 
@@ -32,6 +33,18 @@ def test_every_bfloat16_is_stored_as_the_nearest_fp8_or_the_largest_and_read_bac
     expected = np.clip(numbers.astype(np.float64) / scales[:, None], -448, 448).astype(E4M3).astype(np.float32)
     np.testing.assert_array_equal(stored, expected)
     np.testing.assert_array_equal(output[:, 0, 0], 4 * expected[:, 1])
+
+
+def test_the_check_at_start_up_finds_a_device_that_takes_subnormal_codes_for_zero():
+    class Flushing(NativeAttention):
+        def attend(self, qkv, cache, inputs, **options):
+            low, high = (jnp.where(cache & 0x78 << shift, cache & 0xFF << shift, 0) for shift in (0, 8))
+            return super().attend(qkv, low | high, inputs, **options)
+
+    assert library.unsupported_reason() is None
+    shape = AttentionShape(2, 2, 64, 16, "bfloat16", fp8=True)
+    assert check.disagreement(NativeAttention(), shape, None) is None
+    assert "off by" in check.disagreement(Flushing(), shape, None)
 
 
 def run_ptx(ptx, words):

@@ -30,7 +30,7 @@ def _patches(version, fault):
         yield plgpu, "copy_gmem_to_smem", lambda source, into, **_: into.__setitem__(..., source[...])
         yield plgpu, "wait_gmem_to_smem", lambda _: None
     if version == "ampere-with-tma":
-        yield mma, "MmaKernel", lambda *arguments: dataclasses.replace(kernel(*arguments), use_tma=True)
+        yield mma, "MmaKernel", lambda *args, **kwargs: dataclasses.replace(kernel(*args, **kwargs), use_tma=True)
     yield merge, "_SPLITS_AT_ONCE", 3  # So that a few splits take several steps.
     if fault == "store-wait":
         yield plgpu, "wait_smem_to_gmem", lambda *_, **__: None

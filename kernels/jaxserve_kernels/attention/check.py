@@ -28,8 +28,9 @@ TOLERANCE = 0.04
 # A kernel under test is told that there are only this many cores, so that each gets several items of a small batch.
 CORES = 2
 
-# For the keys and the values of an fp8 pool. They are powers of two, so that scaling loses nothing.
-_KV_SCALES = np.array([2.0**-3, 2.0**-5], np.float32)
+# For the keys and the values of an fp8 pool. They are powers of two, so that scaling loses nothing. The keys get large
+# codes. A third of the values get subnormal ones, which a device might take for zero.
+_KV_SCALES = np.array([2.0**-5, 2.0**5], np.float32)
 
 
 class LayerArrays(NamedTuple):
@@ -175,8 +176,8 @@ def dense(queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, window: int
 def disagreement(candidate: AttentionBackend, shape: AttentionShape, window: int | None) -> str | None:
     """Returns how `candidate` differs from NumPy on the default device, or None if they agree."""
     page_size = shape.page_size
-    # Decode rows end on both sides of a page's edge, and the last is long enough to be split.
-    decode_spans = [(1, 1), (1, page_size), (1, page_size + 1), (1, (window or 0) + 900)]
+    # Decode rows end on both sides of a page's edge, and the last has more splits than the merge takes at once.
+    decode_spans = [(1, 1), (1, page_size), (1, page_size + 1), (1, (window or 0) + 1300)]
     # One prefill row is a whole prompt, and the others are later chunks, of which the first is split.
     prefill_spans = [(35, 35), (21, 2 * page_size + 900), (3, 130)]
     spans = decode_spans + prefill_spans

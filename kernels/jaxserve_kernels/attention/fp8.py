@@ -21,8 +21,8 @@ class Widening(NamedTuple):
     """Turns the code in a word's high byte into a 16-bit float, with instructions that every device has.
 
     The sign stays where it is, and the other seven bits move to the low end of the exponent. A multiplication then
-    corrects the exponent's bias. That is exact for every number. NaN becomes 480, but its token's hidden state is NaN
-    too, which the engine notices.
+    corrects the exponent's bias. That is exact for every number. NaN becomes 480, so the engine notices it only if
+    the layer's input was NaN too.
     """
 
     shift: int

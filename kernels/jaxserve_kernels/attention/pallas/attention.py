@@ -90,7 +90,14 @@ class PallasAttention:
         padding = max(work.min_decode_rows(shape, tile_size) - len(matrix), 0)
         matrix = jnp.pad(matrix, ((0, padding), (0, 0)))
         stages = self.tuning.decode_stages
-        kernel = mma.MmaKernel(blocks, tile_size, shape.group + 2, stages, self.hopper, self._interpreter)
+        kernel = mma.MmaKernel(
+            blocks,
+            tile_size,
+            head_stride=shape.group + 2,
+            stages=stages,
+            use_tma=self.hopper,
+            interpreter=self._interpreter,
+        )
         return kernel(matrix, rotation, context, decode.items)
 
     def _prefill(
@@ -105,7 +112,14 @@ class PallasAttention:
         if self.hopper:
             hopper_kernel = wgmma.WgmmaKernel(blocks, stages, self.cores, self._interpreter)
             return hopper_kernel(matrices, context, prefill.items, prefill.num_items)
-        kernel = mma.MmaKernel(blocks, tile_size, num_queries + padding, stages, False, self._interpreter)
+        kernel = mma.MmaKernel(
+            blocks,
+            tile_size,
+            head_stride=num_queries + padding,
+            stages=stages,
+            use_tma=False,
+            interpreter=self._interpreter,
+        )
         return kernel(matrices.reshape(-1, dim), None, context, prefill.items)
 
     @property
