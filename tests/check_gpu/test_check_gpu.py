@@ -117,8 +117,8 @@ def test_a_command_that_is_killed_leaves_a_true_report_and_no_process(tmp_path, 
 
 WRONG_PAGE = """
     from jaxserve_kernels.attention import check
-    run = check.run
-    check.run = lambda attention, queries, pool, *rest: run(attention, queries, pool[::-1], *rest)
+    run = check.run_layer
+    check.run_layer = lambda attention, arrays, window: run(attention, arrays._replace(pool=arrays.pool[::-1]), window)
 """
 IGNORES_TOP_P = """
     from jaxserve.engine.runner import program_cache, sampler

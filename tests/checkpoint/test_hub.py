@@ -19,7 +19,7 @@ def files_of(checkpoint):
 
 UNREAD = {"consolidated.safetensors": b"1", "original/tokenizer.model": b"2", "pytorch_model.bin": b"3"}
 FILES = files_of("llama3-tiny") | UNREAD
-NEEDED = FILES.keys() - UNREAD.keys() - {"expected.json"}
+NEEDED = FILES.keys() - UNREAD.keys() - {"expected.json", "expected-fp8-kv.json"}
 NEWER_FILES = files_of("qwen2-tiny")
 CASE = expected("llama3-tiny")["cases"][0]
 OFFLINE = {"HF_HUB_OFFLINE": "1"}

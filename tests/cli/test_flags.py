@@ -179,7 +179,7 @@ def test_each_vllm_flag_with_nothing_to_do_gets_one_line_that_says_why(parse, ca
         "-dp 1",
     ]
     assert parse(f"{' '.join(idle)} m --max-model-len auto", "kv_cache_dtype: auto") == Config(model="m")
-    assert len(caplog.messages) == 7 and all("has nothing to do here: " in line for line in caplog.messages)
+    assert len(caplog.messages) == len(idle) and all("has nothing to do here: " in line for line in caplog.messages)
     assert all(given.split()[0] in caplog.text for given in idle[:-1])
 
 

@@ -170,7 +170,8 @@ def test_layers_of_different_windows_and_page_sizes_share_the_pool_without_a_cop
     for text in made.forwards:
         assert len(set(re.findall(r"buffers.kv_cache\[\d+\]", text))) == 1
         fates = fate_of_large_arguments(text)
-        assert fates.count("read") >= 2 * 4 and "copy" not in fates
+        num_attention_kernels = text.count('custom_call_target="mosaic_gpu') - 4  # The merges read no pool.
+        assert fates.count("read") >= num_attention_kernels >= 4 and "copy" not in fates
 
 
 def test_the_kv_and_the_hidden_states_are_written_by_plain_stores(case):

@@ -184,6 +184,7 @@ def test_on_sigterm_the_group_finishes_its_streams_and_ends_whole(pipeline, expe
     for host in hosts:
         host.process.terminate()
         until(lambda host=host: host.get("/health") == (503, {"state": "draining"}))
+    assert pipeline.leader.grpc_health() == "NOT_SERVING"  # This waits while the gRPC port changes servers.
     with Client(pipeline.leader.address, resume_timeout=0) as client, pytest.raises(UnavailableError, match="draining"):
         client.generate("a")
     assert tokens_of(streams) == expected_tokens
