@@ -55,10 +55,13 @@ def test_each_piece_of_advice_makes_it_fit_and_a_smaller_change_would_not(plan, 
 def test_a_context_that_is_shortened_is_told_with_what_would_restore_it(plan):
     made = plan("--gpu v100-32gb")
     assert made["dtype"] == "float16" and made["max_model_len"] == made["kv_cache_tokens"] < 131072
+    whole = "would hold the model's whole 131072 tokens"
     assert made["advice"] == [
-        f"--{kind}-parallel-size 2 would hold the model's whole 131072 tokens, on 2 GPUs"
-        for kind in ("tensor", "pipeline")
+        f"--kv-cache-dtype fp8 {whole}",
+        f"--tensor-parallel-size 2 {whole}, on 2 GPUs",
+        f"--pipeline-parallel-size 2 {whole}, on 2 GPUs",
     ]
+    assert plan("--gpu v100-32gb --kv-cache-dtype fp8")["max_model_len"] == 131072
 
 
 def test_stages_hold_all_of_the_weights_once_and_the_fullest_decides_the_pool(plan):

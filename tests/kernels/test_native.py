@@ -84,6 +84,11 @@ def test_a_step_writes_the_kv_pool_in_place(kv_cache_dtype):
     assert set(operations) == {"parameter", "get-tuple-element"}
 
 
+def test_a_step_on_a_mesh_has_no_empty_array_which_would_crash_the_compiler_of_jax_0_11():
+    text = engines.programs(CHECKPOINTS / "llama3-tiny", "float32", devices=2, native=True).lower_forward(16).as_text()
+    assert "jaxserve_attention" in text and "tensor<0x" not in text
+
+
 def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_with_a_matrix_unit():
     def native(rows, dtype):
         x = jnp.zeros((rows, 8), dtype)

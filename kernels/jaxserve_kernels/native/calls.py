@@ -14,7 +14,8 @@ from jaxserve_kernels.attention.paged import AttentionInputs, AttentionShape, Ra
 
 FEW_ROWS = 64
 
-_ABSENT = np.zeros(0, np.float32)  # An empty array stands for an argument that is None.
+# This stands for an argument that is None. An empty array would crash the compiler of jax 0.11, in a `shard_map`.
+_ABSENT = np.zeros(1, np.float32)
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,8 @@ class NativeAttention:
             "page_size": np.int64(shapes.page_size),
             "window": np.int64(min(window or 0, 2**31 - 1)),  # The kernel compares in 32 bits, and 0 is no limit.
             "scale": np.float32(scale),
+            "has_rope": inputs.rotation is not None,
+            "is_fp8": inputs.kv_scales is not None,
         }
         output, cache = call(qkv, cache, *inputs.plan, cos, sin, kv_scales, **attributes)
         return output, cache

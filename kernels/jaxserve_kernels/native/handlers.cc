@@ -73,30 +73,30 @@ static Error gated_silu_handler(AnyBuffer x, ffi::Result<AnyBuffer> y) {
   });
 }
 
-// An empty array stands for an absent one. The pool is updated in place, so the argument is the same as the result.
+// The pool is updated in place, so its argument is the same as the result.
 static Error attention_handler(AnyBuffer qkv, AnyBuffer, Integers offsets, Integers lengths, Integers slots,
                                Integers table, Numbers cos, Numbers sin, Numbers kv_scales, int64_t page_size,
-                               int64_t window, float scale, ffi::Result<AnyBuffer> output, ffi::Result<AnyBuffer> pool) {
+                               int64_t window, float scale, bool has_rope, bool is_fp8, ffi::Result<AnyBuffer> output,
+                               ffi::Result<AnyBuffer> pool) {
   auto shape = output->dimensions();
-  const bool has_rope = cos.element_count();
-  const bool is_fp8 = kv_scales.element_count();
-  attention::Batch batch{shape[0],
-                         shape[1],
-                         shape[2],
-                         shape[3],
-                         page_size,
-                         lengths.dimensions()[0],
-                         table.dimensions()[1],
-                         window,
-                         offsets.typed_data(),
-                         lengths.typed_data(),
-                         slots.typed_data(),
-                         table.typed_data(),
-                         has_rope ? cos.typed_data() : nullptr,
-                         has_rope ? sin.typed_data() : nullptr,
-                         scale,
-                         is_fp8 ? kv_scales.typed_data()[0] : 1,
-                         is_fp8 ? kv_scales.typed_data()[1] : 1};
+  attention::Batch batch;
+  batch.tokens = shape[0];
+  batch.kv_heads = shape[1];
+  batch.group = shape[2];
+  batch.dim = shape[3];
+  batch.page_size = page_size;
+  batch.rows = lengths.dimensions()[0];
+  batch.table_width = table.dimensions()[1];
+  batch.window = window;
+  batch.offsets = offsets.typed_data();
+  batch.lengths = lengths.typed_data();
+  batch.slots = slots.typed_data();
+  batch.table = table.typed_data();
+  batch.cos = has_rope ? cos.typed_data() : nullptr;
+  batch.sin = has_rope ? sin.typed_data() : nullptr;
+  batch.scale = scale;
+  batch.key_scale = is_fp8 ? kv_scales.typed_data()[0] : 1;
+  batch.value_scale = is_fp8 ? kv_scales.typed_data()[1] : 1;
   if (batch.dim % 8 || batch.dim > attention::kMaxDim) {
     return Error::InvalidArgument("native attention has no version for this head size");
   }
@@ -130,5 +130,7 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_attention, attention_handler,
                                   .Attr<int64_t>("page_size")
                                   .Attr<int64_t>("window")
                                   .Attr<float>("scale")
+                                  .Attr<bool>("has_rope")
+                                  .Attr<bool>("is_fp8")
                                   .Ret<AnyBuffer>()
                                   .Ret<AnyBuffer>());
