@@ -10,6 +10,7 @@ from jaxserve.checkpoint.open import open_checked_tensors
 from jaxserve.config.settings import Config
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.devices.open import open_mesh
+from jaxserve.engine.devices.self_test import default_model
 from jaxserve.engine.jax_hooks import check_compile_cache_entries
 from jaxserve.engine.startup import start_engine
 from jaxserve.ipc.messages import FromEngine, Progress, Ready, Start
@@ -31,7 +32,7 @@ def open_device(check: Check) -> Device:
     check_compile_cache_entries()  # An earlier stage may have been killed while it wrote one.
     config = Config(device=check.device, dtype="float16" if check.toy else "auto")
     config = dataclasses.replace(config, attention_backend="xla", linear_backend="xla")  # No native kernel is built.
-    mesh, target, dtype = open_mesh(config, "bfloat16", _log)
+    mesh, target, dtype = open_mesh(config, default_model().spec, _log)
     limits = check.limits_of(mesh.devices.flat[0].device_kind)
     if check.toy:
         return Device(target._replace(cores=2), dtype, "pallas-interpret", limits)

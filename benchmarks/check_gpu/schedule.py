@@ -28,6 +28,11 @@ GROUPS = [
         CheckStage("quantised", "quantised.check_and_measure", 210, "quantised matmuls against NumPy, and their speed"),
     ],
     [
+        CheckStage("experts", "experts.check_and_measure", 210, "the grouped matmul against NumPy, and its speed"),
+        CheckStage("attention-heads", "attention.newer_shapes", 170, "attention with sinks and heads of 96 to 512"),
+        CheckStage("family-tokens", "tokens.families", 200, "experts, FP8 blocks and MXFP4 against their references"),
+    ],
+    [
         CheckStage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),
         CheckStage("sanitizer", "sanitizer.memcheck", 150, "the Pallas kernels under compute-sanitizer"),
         CheckStage("sweep", "attention_speed.sweep", 240, "other tile sizes for the attention kernels"),

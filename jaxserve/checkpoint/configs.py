@@ -12,6 +12,7 @@ from jaxserve.errors import StartupError
 from jaxserve.models.hf_config import ConfigJson, Positive, Size
 from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.multimodal import text_config
 from jaxserve.models.registry import build_spec
 from jaxserve.models.weight_format import WeightFormat
 
@@ -41,7 +42,12 @@ class GenerationConfig(msgspec.Struct):
 def read_generation(folder: Path) -> GenerationConfig:
     """Reads generation_config.json, and adds the end-of-sequence tokens that config.json names."""
     generation = read_json(folder / "generation_config.json", GenerationConfig, optional=True)
-    generation.eos_token_id = generation.eos_ids + read_json(folder / "config.json", GenerationConfig).eos_ids
+    path = folder / "config.json"
+    whole = ConfigJson(path, read_json(path, dict[str, Any]))
+    eos_ids = generation.eos_ids + whole.parse(GenerationConfig).eos_ids
+    if "text_config" in whole.values and not eos_ids:
+        eos_ids = text_config(whole).parse(GenerationConfig).eos_ids
+    generation.eos_token_id = eos_ids
     return generation
 
 
@@ -51,9 +57,11 @@ def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig
     path = folder / "config.json"
     if not path.exists():
         raise StartupError(f"{folder} has no config.json", "a model in the Hugging Face layout")
-    spec = build_spec(ConfigJson(path, read_json(path, dict[str, Any])))
+    spec = build_spec(ConfigJson(path, read_json(path, dict[str, Any]), config.max_model_len))
     max_lora_rank = config.max_lora_rank if config.enable_lora else 0
-    weight_format = WeightFormat(lora_slots=config.lora_slots, max_lora_rank=max_lora_rank)
+    weight_format = WeightFormat(
+        lora_slots=config.lora_slots, max_lora_rank=max_lora_rank, expert_parallel=config.enable_expert_parallel
+    )
     is_kv_in_fp8 = config.kv_cache_dtype == "fp8" or (config.kv_cache_dtype == "auto" and asks_for_fp8_kv_cache(folder))
     model = ModelConfig(spec, weight_format, KvFormat(is_kv_in_fp8))
     quantization = None if config.quantization == "none" else config.quantization

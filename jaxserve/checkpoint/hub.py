@@ -25,6 +25,7 @@ TOKENIZER_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "added_tokens.json",
+    "chat_template.json",
     *TEMPLATE_FILES.values(),
 )
 

@@ -5,6 +5,7 @@ Every engine of a host must make the same reads, because `verified.py` takes a c
 
 import math
 import threading
+from collections import defaultdict
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -17,13 +18,16 @@ from jaxserve.checkpoint.dummy import DummyTensors
 from jaxserve.checkpoint.quantization.detect import format_of
 from jaxserve.checkpoint.quantization.format import QuantizedModule
 from jaxserve.checkpoint.quantization.repack import repack
+from jaxserve.checkpoint.renamed import RenamedTensors
 from jaxserve.checkpoint.tensors import TensorSource
 from jaxserve.errors import StartupError
 from jaxserve.models.linear import ShardedLinear, ShardPart
 from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.tensor_names import for_all_experts
 from jaxserve.models.weights import WeightSpec
 from jaxserve_kernels.native.library import thread_count
 from jaxserve_sharding.mesh import sharding
+from jaxserve_sharding.padding import Span
 
 _NUMBERS_PER_READ = 2**22  # Reads are small because each may be held twice for a moment: mapped, and copied.
 
@@ -46,14 +50,17 @@ class WeightLoader:
 
     def __init__(self, model: ModelConfig, tensors: TensorSource, dtype: str) -> None:
         self._model = model
-        self._tensors = tensors
+        self._dummy = tensors if isinstance(tensors, DummyTensors) else None
+        self._tensors = RenamedTensors(tensors, model)
         self._dtype = dtype
         self._shapes = model.linear_shapes()
         self._schemes = model.weight_format.schemes
         self._feature_orders: dict[str, np.ndarray] = {}  # By `ShardedLinear.ordered_by`.
         self._repacked = _Repacked()
         self.num_threads = thread_count()
-        self._readers = ThreadPoolExecutor(self.num_threads)  # They share the reads of each large shard.
+        self._readers = ThreadPoolExecutor(
+            self.num_threads
+        )  # They share the reads of each large shard, and its experts.
 
     def place(self, weight: WeightSpec, mesh: Mesh) -> jax.Array:
         devices = list(mesh.devices.flat)
@@ -82,18 +89,43 @@ class WeightLoader:
         if weight.is_lora:
             return _aligned_zeros(weight.shard_shape, dtype)
         if weight.field in ("weight", "bias"):
-            feature_order = self.feature_order(linear)
-            if feature_order is None:
-                return self._assemble(weight, weight.shards[index], dtype)
-            return _assemble_reordered(weight, weight.shards[index], self._tensors, dtype, feature_order)
+            return self._assemble(weight, index, dtype)
 
         assert linear and linear.scheme
-        if isinstance(self._tensors, DummyTensors):
-            return self._tensors.quantized_shard(weight.field, weight.shard_shape, dtype, linear.shard_shape[1])
+        if self._dummy:
+            return self._dummy.quantized_shard(weight.field, weight.shard_shape, dtype, linear.shard_shape[1])
         if self._repacked.linear is not linear:
-            self._repacked.shards = self._repack(linear, local_indices)
+            if weight.stack:
+                self._repacked.shards = self._repack_experts(linear, weight.stack.spans, local_indices)
+            else:
+                self._repacked.shards = self._repack(linear, local_indices)
             self._repacked.linear = linear
-        return self._repacked.shards[index].pop(weight.field).astype(dtype, copy=False)
+        shard = self._repacked.shards[index].pop(weight.field, None)
+        if shard is None:  # All of this device's experts are padding.
+            return _aligned_zeros(weight.shard_shape, dtype)
+        return shard.astype(dtype, copy=False)
+
+    def _repack_experts(
+        self, linear: ShardedLinear, spans: Sequence[Span], indices: list[int]
+    ) -> dict[int, dict[str, np.ndarray]]:
+        """Reads each expert once, for all of this host's devices that hold a part of it."""
+        holders: dict[int, list[int]] = defaultdict(list)
+        for index in indices:
+            for expert in range(spans[index].start, spans[index].stop):
+                holders[expert].append(index)
+        stacks: dict[int, dict[str, np.ndarray]] = {index: {} for index in indices}
+        allocating = threading.Lock()
+
+        def repack_expert(expert: int) -> None:
+            for index, fields in self._repack(linear.for_expert(expert), holders[expert]).items():
+                for field, array in fields.items():
+                    with allocating:
+                        if field not in stacks[index]:
+                            stacks[index][field] = _aligned_zeros((spans[index].size, *array.shape), array.dtype.name)
+                    stacks[index][field][expert - spans[index].start] = array
+
+        list(self._readers.map(repack_expert, holders))
+        return stacks
 
     def _repack(self, linear: ShardedLinear, indices: list[int]) -> dict[int, dict[str, np.ndarray]]:
         modules = {name: self._read_quantized(name) for name in linear.modules}
@@ -102,8 +134,9 @@ class WeightLoader:
         return {index: repack(linear, linear.shards[index], modules, column_groups, feature_order) for index in indices}
 
     def _read_quantized(self, name: str) -> QuantizedModule:
-        scheme = self._schemes[name]
-        module = format_of(self._model).read_module(self._tensors, name, scheme, self._shapes[name])
+        scheme = self._schemes[for_all_experts(name)]
+        shape = self._shapes[for_all_experts(name)]
+        module = format_of(self._model, scheme).read_module(self._tensors, name, scheme, shape)
         middle_code = 2 ** (scheme.bits - 1)
         if scheme.symmetric and module.zeros is not None and (module.zeros != middle_code).any():
             problem = f"the checkpoint's settings say that it is symmetric, but the zero points of {name} are not"
@@ -112,36 +145,28 @@ class WeightLoader:
 
     def _column_groups(self, module: str) -> np.ndarray:
         """Returns the quantisation group of each of a module's columns."""
-        scheme = self._schemes[module]
-        if scheme.act_order_id and not isinstance(self._tensors, DummyTensors):
-            return self._tensors.read(f"{module}.{format_of(self._model).group_index}", ())
-        _, in_features = self._shapes[module]
+        scheme = self._schemes[for_all_experts(module)]
+        if scheme.act_order_id and not self._dummy:
+            return self._tensors.read(f"{module}.{format_of(self._model, scheme).group_index}", ())
+        _, in_features = self._shapes[for_all_experts(module)]
         return np.arange(in_features) // (scheme.group_size or in_features)
 
-    def _assemble(self, weight: WeightSpec, parts: Sequence[ShardPart], dtype: str) -> np.ndarray:
-        """Reads the parts of a shard that is not quantised, a few rows at a time. Its padding stays zero."""
+    def _assemble(self, weight: WeightSpec, index: int, dtype: str) -> np.ndarray:
+        """Reads a shard that is not quantised. Its padding stays zero."""
         shard = _aligned_zeros(weight.shard_shape, dtype)
-        rows_per_read = max(_NUMBERS_PER_READ // math.prod(weight.shard_shape[1:]), 1)
-        reads = []
-        start_in_shard = 0
-        for name, span, offset in parts:
-            place = slice(start_in_shard, start_in_shard + span.stop - span.start)
-            start_in_shard += span.size
-            if span.stop == span.start:
-                continue
-            if weight.axis == 0:
-                destination = shard[place]
-                first_row = offset + span.start
-                columns = []
-            else:
-                destination = shard[:, place]
-                first_row = 0
-                columns = [slice(span.start, span.stop)]
-            for start in range(0, len(destination), rows_per_read):
-                stop = min(start + rows_per_read, len(destination))
-                index = slice(first_row + start, first_row + stop), *columns
-                reads.append(_Read(name, index, destination[start:stop]))
+        pieces = [(weight, shard)]
+        if weight.stack:
+            span = weight.stack.spans[index]
+            experts = map(weight.stack.one_expert.for_expert, range(span.start, span.stop))
+            pieces = list(zip(experts, shard, strict=False))
 
+        reads = []
+        for piece, destination in pieces:
+            feature_order = self.feature_order(piece.linear)
+            if feature_order is None:
+                reads += _list_reads(piece.shards[index], piece.axis, destination)
+            else:
+                _read_reordered(piece.shards[index], self._tensors, feature_order, destination)
         list(self._readers.map(self._read, reads))
         return shard
 
@@ -151,17 +176,40 @@ class WeightLoader:
             read.destination[...] = array
 
 
-def _assemble_reordered(
-    weight: WeightSpec, parts: Sequence[ShardPart], tensors: TensorSource, dtype: str, feature_order: np.ndarray
-) -> np.ndarray:
+def _list_reads(parts: Sequence[ShardPart], axis: int, shard: np.ndarray) -> list[_Read]:
+    """Cuts the parts of a shard, which lie end to end along `axis`, into reads of a few rows."""
+    rows_per_read = max(_NUMBERS_PER_READ // math.prod(shard.shape[1:]), 1)
+    reads = []
+    start_in_shard = 0
+    for name, span, offset in parts:
+        place = slice(start_in_shard, start_in_shard + span.stop - span.start)
+        start_in_shard += span.size
+        if span.stop == span.start:
+            continue
+        if axis == 0:
+            destination = shard[place]
+            first_row = offset + span.start
+            columns = []
+        else:
+            destination = shard[:, place]
+            first_row = 0
+            columns = [slice(span.start, span.stop)]
+        for start in range(0, len(destination), rows_per_read):
+            stop = min(start + rows_per_read, len(destination))
+            index = slice(first_row + start, first_row + stop), *columns
+            reads.append(_Read(name, index, destination[start:stop]))
+    return reads
+
+
+def _read_reordered(
+    parts: Sequence[ShardPart], tensors: TensorSource, feature_order: np.ndarray, shard: np.ndarray
+) -> None:
     """This is for a plain gate or up projection beside a down projection with act-order. It reads tensors whole."""
-    shard = _aligned_zeros(weight.shard_shape, dtype)
     start = 0
     for name, span, offset in parts:
         rows = offset + feature_order[span.start : span.stop]
         shard[start : start + len(rows)] = tensors.read(name, ())[rows]
         start += span.size
-    return shard
 
 
 def _aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:

@@ -49,6 +49,8 @@ def _by_linear_layer(weights: Iterable[WeightSpec]) -> Iterator[list[WeightSpec]
 def _numbers_on_host(weight: WeightSpec) -> int:
     """A plain weight is read one shard at a time. A quantised matrix is unpacked whole, and then copied."""
     linear = weight.linear
+    if linear and linear.scheme and weight.stack:  # Only a few of its experts are unpacked at a time.
+        return math.prod(weight.shape)
     if linear and linear.scheme:
         return 2 * math.prod(linear.shard_shape) * len(linear.shards)
     return math.prod(weight.shard_shape)

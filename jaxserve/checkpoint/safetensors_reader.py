@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,8 @@ from jaxserve.checkpoint.files import damaged, read_json
 from jaxserve.checkpoint.held_files import HeldFiles, hold
 from jaxserve.checkpoint.tensors import DTYPES, TensorHeader
 from jaxserve.errors import StartupError
+from jaxserve.models.hf_config import ConfigJson
+from jaxserve.models.registry import build_spec
 
 _INDEX_FILE = "model.safetensors.index.json"
 
@@ -40,11 +42,12 @@ def weight_files(folder: Path) -> list[str]:
     """Names the files of weights.
 
     With an index, only its files count, so `consolidated.safetensors` and `original/` are neither fetched nor read.
+    Nor is a file that holds only tensors which the model ignores, such as those of a vision tower.
     Without one there is a single file. If that is not in the folder yet, this returns every name that it could have.
     """
     weight_map = read_json(folder / _INDEX_FILE, _SafetensorsIndex, optional=True).weight_map
     if weight_map:
-        return sorted(set(weight_map.values()))
+        return _files_in_use(folder, weight_map)
 
     gptq = read_json(folder / "quantize_config.json", _AutoGptqFileName, optional=True)
     stems = ["model"]
@@ -57,6 +60,19 @@ def weight_files(folder: Path) -> list[str]:
         if (folder / name).exists():
             return [name]
     return candidates
+
+
+def _files_in_use(folder: Path, weight_map: Mapping[str, str]) -> list[str]:
+    path = folder / "config.json"
+    try:
+        spec = build_spec(ConfigJson(path, read_json(path, dict[str, Any])))
+    except StartupError:  # That is reported when the config is read for the model.
+        return sorted(set(weight_map.values()))
+    files: set[str] = set()
+    for name, file in weight_map.items():
+        if file not in files and not spec.ignores(name):
+            files.add(file)
+    return sorted(files or set(weight_map.values()))
 
 
 def hold_safetensors(folder: Path) -> HeldFiles:

@@ -1,7 +1,7 @@
 """Defines how a checkpoint's tensors are read, a slice at a time, and checks their names, types and shapes."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
@@ -18,6 +18,7 @@ DTYPES = {
     "F32": "float32",
     "F8_E4M3": "float8_e4m3fn",
     "I8": "int8",
+    "U8": "uint8",
     "I32": "int32",
     "I64": "int64",
 }
@@ -60,17 +61,23 @@ class CheckpointReader(TensorSource, Protocol):
         """Returns a short hash of a tensor, which is enough to tell two models apart."""
 
 
-def check_headers(folder: Path, headers: Mapping[str, TensorHeader], expected: Mapping[str, ExpectedTensor]) -> None:
+def check_headers(
+    folder: Path,
+    headers: Mapping[str, TensorHeader],
+    expected: Mapping[str, ExpectedTensor],
+    display_name: Callable[[str], str] = str,
+) -> None:
     """Raises StartupError unless every expected tensor is there, with a usable type and shape."""
     for name, wanted in expected.items():
         if name not in headers:
             fix = "download the checkpoint again, and check that config.json is its own, with its quantisation"
-            raise StartupError(f"{folder} lacks the tensor {name}", fix)
+            raise StartupError(f"{folder} lacks the tensor {display_name(name)}", fix)
         path, dtype, shape = headers[name]
         if dtype not in wanted.dtypes:
             fix = " or ".join(DTYPES[allowed] for allowed in wanted.dtypes)
-            raise StartupError(f"{name} in {path} has the type {dtype}", fix)
+            raise StartupError(f"{display_name(name)} in {path} has the type {dtype}", fix)
         is_allowed_scalar = wanted.may_be_scalar and math.prod(shape) == 1
         if shape != wanted.shape and not is_allowed_scalar:
-            problem = f"{name} in {path} has the shape {list(shape)}, but config.json implies {list(wanted.shape)}"
+            problem = f"{display_name(name)} in {path} has the shape {list(shape)}"
+            problem += f", but config.json implies {list(wanted.shape)}"
             raise StartupError(problem, "the config.json that came with these weights")

@@ -26,6 +26,10 @@ class _NamedTemplate(msgspec.Struct):
     template: str
 
 
+class _ProcessorTemplate(msgspec.Struct):
+    chat_template: str | None = None
+
+
 class _TokenizerConfigFile(msgspec.Struct):
     chat_template: str | list[_NamedTemplate] | None = None
     added_tokens_decoder: dict[int, AddedToken] | None = None
@@ -106,6 +110,9 @@ def _read_templates(folder: Path, config: _TokenizerConfigFile) -> dict[str, str
         templates = {named.name: named.template for named in config.chat_template}
     elif config.chat_template:
         templates = {"default": config.chat_template}
+    else:  # Some multimodal checkpoints have a template only for their processor.
+        of_processor = read_json(folder / "chat_template.json", _ProcessorTemplate, optional=True).chat_template
+        templates = {"default": of_processor} if of_processor else {}
     for name, file in TEMPLATE_FILES.items():
         if (folder / file).exists():
             templates[name] = read_text(folder / file)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.kv_scales import is_kv_scale
-from jaxserve.checkpoint.open import expected_tensors
+from jaxserve.checkpoint.open import needed_tensors
 from jaxserve.checkpoint.orbax import convert
 from jaxserve.config.settings import SETTINGS, Config, flag, parse_settings
 from jaxserve.frontend.inputs.served_model import open_model
@@ -40,12 +40,14 @@ def run(arguments: argparse.Namespace) -> int:
     convert.check_destination(out)
     model = open_model(config)
     assert model.tensors
-    needed = expected_tensors(model.model_config, model.tensors)
+    needed = set(needed_tensors(model.model_config, model.tensors))
     # Every g_idx is kept. One that the model does not need still shows that its matrix has no activation order.
     # The scales for an fp8 KV cache are kept too, since a server may be asked for one later.
-    tensor_names = [
-        name for name in model.tensors.headers if name in needed or name.endswith("g_idx") or is_kv_scale(name)
-    ]
+    tensor_names = []
+    for name in model.tensors.headers:
+        is_extra = name.endswith("g_idx") or is_kv_scale(name)
+        if name in needed or (is_extra and not model.model_config.spec.ignores(name)):
+            tensor_names.append(name)
     files = _existing_files(model.folder, hub.CONFIG_FILES)
     files |= _existing_files(model.tokenizer_folder, hub.TOKENIZER_FILES)
 

@@ -129,7 +129,7 @@ def _check_fit(config: Config, model: ModelConfig, machine: MachineInfo | None) 
     try:
         if machine:
             smallest_gpu = min(machine.driver.gpus, key=lambda gpu: gpu.total_bytes)
-            dtype = placement.gpu_dtype(config.dtype, model.spec.dtype, smallest_gpu.capability[0])
+            dtype = placement.gpu_dtype(config.dtype, model.spec, smallest_gpu.capability[0])
             usable_bytes = int(smallest_gpu.total_bytes * config.gpu_memory_utilization)
         else:
             dtype = _cpu_dtype(config.dtype, model.spec.dtype)

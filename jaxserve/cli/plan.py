@@ -11,8 +11,7 @@ import msgspec
 
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.configs import check_length, read_model_config
-from jaxserve.checkpoint.open import open_tensors
-from jaxserve.checkpoint.tied_head import untie_stored_head
+from jaxserve.checkpoint.open import open_for_planning
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.cli.plan_table import format_plan
 from jaxserve.config.settings import Config
@@ -76,7 +75,7 @@ def _read_model(config: Config) -> ModelConfig:
     folder = hub.locate(config.model, config.revision, config.download_dir, hub.CONFIG_FILES).folder
     model = read_model_config(folder, config)
     with contextlib.suppress(StartupError):  # The weights need not be here.
-        model = untie_stored_head(model, open_tensors(folder), folder)
+        model = open_for_planning(folder, model)
     check_length(model, config.max_model_len)
     return model
 

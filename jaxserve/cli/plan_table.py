@@ -4,6 +4,7 @@ from jaxserve.config.settings import Config
 from jaxserve.ipc.messages import AotCompileResult
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning.limits import Limits
+from jaxserve.planning.placement import describe_expert_layout
 from jaxserve.planning.plan import DeploymentPlan
 from jaxserve_sharding.byte_sizes import GIB
 from jaxserve_sharding.gpus import GPUS
@@ -14,7 +15,10 @@ SHORT_REQUEST = 2048  # The tokens of a typical chat, for the second figure of c
 def format_plan(
     plan: DeploymentPlan, limits: Limits | None, config: Config, model: ModelConfig, compiled: AotCompileResult | None
 ) -> str:
-    lines = [_verdict(plan, config, model), ""]
+    lines = [_verdict(plan, config, model)]
+    if text := describe_expert_layout(model, config.tensor_parallel_size):
+        lines.append(f"{text[0].upper()}{text[1:]}.")
+    lines.append("")
     lines += _memory_rows(plan, config, is_compiled=compiled is not None)
     if limits:
         lines += _capacity_rows(plan, limits, model)
@@ -84,7 +88,9 @@ def _stage_rows(plan: DeploymentPlan) -> list[str]:
 
 def _compiled_rows(compiled: AotCompileResult, model: ModelConfig) -> list[str]:
     rows = [_row("attention, as compiled", compiled.attention_backend)]
-    if model.weight_format.has_packed_weights:
+    if model.spec.expert_layers():
+        rows.append(_row("experts, as compiled", compiled.linear_backend))
+    elif model.weight_format.has_packed_weights:
         rows.append(_row("packed matmuls, as compiled", compiled.linear_backend))
     outside = (
         f"and {compiled.decode_launches_outside_graphs} launches outside them, for {compiled.decode_tokens} streams"

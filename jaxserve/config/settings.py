@@ -25,6 +25,7 @@ _QUANTIZATION = parsers.OneOf(
     "awq",
     "compressed-tensors",
     "fp8",
+    "mxfp4",
     "int8",
     "none",
     gptq_marlin="gptq",
@@ -164,7 +165,7 @@ class Config:
         "model",
         default=None,
         parse=_QUANTIZATION,
-        help="detected from the checkpoint, and must agree with it; int8 quantises an unquantised one as it loads",
+        help="detected from the checkpoint, and must agree with it; int8 and fp8 quantise a plain one as it loads",
         short="-q",
     )
     max_model_len: int | None = _setting(
@@ -217,6 +218,13 @@ class Config:
         parse=parsers.count,
         help="number of pipeline stages",
         short="-pp",
+    )
+    enable_expert_parallel: bool = _setting(
+        "placement",
+        default=False,
+        parse=parsers.switch,
+        help="give each device of a stage whole experts, and not a part of every expert",
+        short="-ep",
     )
     nnodes: int = _setting(
         "placement",
@@ -318,7 +326,7 @@ class Config:
         "kernels",
         default="auto",
         parse=_BACKEND,
-        help="like --attention-backend, for matmuls; on a GPU, only for weights that are quantised in groups",
+        help="like --attention-backend, for matmuls; on a GPU, only for experts and weights in groups",
     )
     enforce_eager: bool = _setting(
         "kernels",

@@ -17,6 +17,7 @@ _AUTOMATIC_GRAPHS = "XLA captures CUDA graphs for every bucket by itself"
 _ALWAYS_CHUNKED = "chunked prefill is always on, and shares each step with the running requests"
 _ALWAYS_ASYNC = "up to two steps, or one for each pipeline stage, are in flight"
 _ONE_FRONT_END = "there is always one front end, in a separate process from the engine"
+_TEXT_ONLY = "of a multimodal checkpoint, only the text model is ever loaded"
 _NO_ACCESS_LOG = "there is no access log, only a line for each request"
 
 # These two give the reason for which each flag is ignored.
@@ -38,6 +39,7 @@ _IGNORED_SWITCHES = {
     "enable_request_id_headers": "X-Request-Id is always sent",
     "fully_sharded_loras": "a LoRA adapter is sharded as its base weight is, and needs no collective of its own",
     "enable_auto_tool_choice": "tool_choice may always be auto",
+    "language_model_only": _TEXT_ONLY,
     "use_tqdm_on_load": "a terminal always gets progress bars",
 }
 _IGNORED_OPTIONS = {
@@ -64,7 +66,7 @@ _IGNORED_OPTIONS = {
     "uvicorn_log_level": _NO_ACCESS_LOG,
     "max_log_len": "prompts are never logged",
     "guided_decoding_backend": "structured output always goes through llguidance",
-    "limit_mm_per_prompt": "the supported models take only text",
+    "limit_mm_per_prompt": _TEXT_ONLY,
     "max_cpu_loras": "every loaded LoRA adapter stays in the host's memory",
 }
 
@@ -88,7 +90,6 @@ _REFUSED_SWITCHES = {
     "skip_tokenizer_init": RefusedFlag("leave it out: a prompt may always be token ids"),
     "return_tokens_as_token_ids": RefusedFlag("set return_tokens_as_token_ids in each request"),
     "enable_force_include_usage": RefusedFlag("set stream_options.include_usage in each request"),
-    "enable_expert_parallel": RefusedFlag(),
     "enable_sleep_mode": RefusedFlag(),
 }
 _REFUSED_OPTIONS = {

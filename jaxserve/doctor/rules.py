@@ -7,7 +7,7 @@ from jaxserve.config.settings import Config
 from jaxserve.doctor.finding import Finding
 from jaxserve.doctor.machine import DriverInfo, MachineInfo
 from jaxserve.errors import StartupError
-from jaxserve.planning.placement import gpu_dtype, too_few_gpus
+from jaxserve.planning.placement import check_gpu_dtype, too_few_gpus
 from jaxserve_sharding.byte_sizes import GIB, format_bytes
 
 _MIN_DRIVER_FOR_CUDA = {12: 525, 13: 580}
@@ -139,15 +139,14 @@ def _check_cudnn_on_volta(machine: MachineInfo) -> Finding:
 def _check_dtype(machine: MachineInfo, config: Config) -> Finding:
     oldest_major = min(gpu.capability[0] for gpu in machine.driver.gpus)
     try:
-        dtype = gpu_dtype(config.dtype, "bfloat16", oldest_major)
+        check_gpu_dtype(config.dtype, oldest_major)
     except StartupError as error:
         return Finding.from_error("dtype", error)
     if config.dtype != "auto":
-        return Finding("dtype", "ok", dtype)
-    detail = f"--dtype auto is {dtype}"
-    if dtype == "bfloat16":
-        detail += ", or float16 for a float16 checkpoint"
-    return Finding("dtype", "ok", detail)
+        return Finding("dtype", "ok", config.dtype)
+    if oldest_major < 8:
+        return Finding("dtype", "ok", "--dtype auto is float16")
+    return Finding("dtype", "ok", "--dtype auto is bfloat16, or float16 for a float16 checkpoint")
 
 
 def _check_free_memory(machine: MachineInfo, config: Config) -> Finding:

@@ -35,7 +35,7 @@ from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import QuantScheme, WeightFormat
 from jaxserve.planning import advice
 from jaxserve.planning.limits import Limits
-from jaxserve.planning.placement import stages_of
+from jaxserve.planning.placement import describe_expert_layout, stages_of
 from jaxserve.planning.working_memory import uncounted_bytes
 from jaxserve_sharding import gpus
 from jaxserve_sharding.mesh import stage_mesh
@@ -69,6 +69,8 @@ def start_engine(
     cache = ProgramCache(config, kernels=(chosen.attention, chosen.linear, target))
     if not is_gpu:
         _mention_gpu_flags(config, notify)
+    if text := describe_expert_layout(model, config.tensor_parallel_size):
+        notify(Notice(text))
 
     def make_programs(limits: Limits) -> list[Programs]:
         return [
@@ -133,7 +135,7 @@ def _open_devices(start: Start, peers: Peers, notify: Notify) -> OpenDevices:
     """All hosts take rank 0's type and matmul. If one of them lacks the native kernels, none uses them."""
     if start.group:
         jax_distributed.join(start.group, start.config)
-    mesh, target, dtype = open_mesh(start.config, start.model_config.spec.dtype, notify)
+    mesh, target, dtype = open_mesh(start.config, start.model_config.spec, notify)
     dtype, has_matrix_unit = peers.gather((dtype, target.matrix_unit))[0]
     reasons = [reason for reason in peers.gather(target.no_native) if reason]
     target = target._replace(no_native=reasons[0] if reasons else None, matrix_unit=has_matrix_unit)
@@ -219,13 +221,17 @@ def _describe_kv_quantization(model: ModelConfig) -> str | None:
 
 
 def _describe_scheme(scheme: QuantScheme, linear_backend: str, eight_bit: frozenset[str]) -> str:
-    weights = "fp8" if scheme.fp8 else f"{scheme.bits}-bit"
-    if scheme.group_size:
+    weights = f"fp{scheme.bits}" if scheme.floating else f"{scheme.bits}-bit"
+    if scheme.of_experts:
+        weights = f"experts in {weights}"
+    if scheme.block_rows > 1:
+        weights += f" in blocks of {scheme.block_rows} x {scheme.group_size}"
+    elif scheme.group_size:
         weights += f" in groups of {scheme.group_size}"
     if scheme.packed:
         backend = "xla" if linear_backend == "native" else linear_backend  # The native kernel takes no packed weights.
         return f"{weights} with the {backend} matmul"
-    weight_dtype = "float8_e4m3fn" if scheme.fp8 else "int8"
+    weight_dtype = "float8_e4m3fn" if scheme.floating else "int8"
     if scheme.quantizes_activations and weight_dtype in eight_bit:
         return f"{weights} with 8-bit matmuls"
     return f"{weights} with unquantised activations"

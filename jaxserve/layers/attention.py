@@ -25,7 +25,10 @@ class Attention(nnx.Module):
         self.qkv = FusedLinear(parameters.under("qkv"), runtime)
         self.q_norm = RmsNorm(spec.q_norm, parameters, "q_norm", runtime)
         self.k_norm = RmsNorm(spec.k_norm, parameters, "k_norm", runtime)
-        self.has_qk_norm = bool(spec.q_norm or spec.k_norm)
+        self.v_norm = RmsNorm(spec.v_norm, parameters, "v_norm", runtime)
+        self.query_growth = spec.query_growth
+        self.changes_heads = bool(spec.q_norm or spec.k_norm or spec.v_norm or spec.query_growth)
+        self.sinks = nnx.Param(parameters.get("sinks")) if spec.sinks else None
         self.output = Linear(parameters.under("output"), runtime)
         self.runtime = runtime
         self.local = spec.local(runtime.mesh.size)
@@ -40,22 +43,32 @@ class Attention(nnx.Module):
         kv_heads = self.local.kv_heads * self.runtime.mesh.size
         # Each KV head follows its group of query heads: [tokens, kv_heads, group + 2, head_dim].
         qkv = self.qkv(x, lora_mask, kv_heads).reshape(num_tokens, kv_heads, -1, self.local.head_dim)
-        if self.has_qk_norm:
-            qkv = jnp.concatenate([self.q_norm(qkv[:, :, :-2]), self.k_norm(qkv[:, :, -2:-1]), qkv[:, :, -1:]], axis=2)
+        if self.changes_heads:
+            queries = self._grow(self.q_norm(qkv[:, :, :-2]), inputs.positions)
+            qkv = jnp.concatenate([queries, self.k_norm(qkv[:, :, -2:-1]), self.v_norm(qkv[:, :, -1:])], axis=2)
+        sinks = None if self.sinks is None else self.sinks[...].reshape(kv_heads, -1)
 
         by_head = partition_spec(None, "kv_heads")
         attended, cache = jax.shard_map(
             self._attend_local_heads,
             mesh=self.runtime.mesh,
-            in_specs=(by_head, partition_spec(*CACHE_AXES), partition_spec()),
+            in_specs=(by_head, partition_spec(*CACHE_AXES), partition_spec(), partition_spec("kv_heads")),
             out_specs=(by_head, partition_spec(*CACHE_AXES)),
             check_vma=False,
-        )(qkv, cache, inputs)
+        )(qkv, cache, inputs, sinks)
         return self.output(attended.reshape(num_tokens, -1), lora_mask), cache
 
+    def _grow(self, queries: jax.Array, positions: jax.Array) -> jax.Array:
+        if not self.query_growth:
+            return queries
+        rate, period = self.query_growth
+        factors = 1 + rate * jnp.log1p((positions // period).astype(jnp.float32))
+        return (queries * factors[:, None, None, None]).astype(queries.dtype)
+
     def _attend_local_heads(
-        self, qkv: jax.Array, cache: jax.Array, inputs: AttentionInputs
+        self, qkv: jax.Array, cache: jax.Array, inputs: AttentionInputs, sinks: jax.Array | None
     ) -> tuple[jax.Array, jax.Array]:
+        inputs = inputs._replace(sinks=sinks)
         local = self.local
         shapes = kernel_shapes(local, self.page_size, qkv.dtype.name, in_fp8=inputs.kv_scales is not None)
         backend = self.runtime.kernels.attention[local]

@@ -7,11 +7,13 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxserve.layers.attention import Attention, AttentionPlanner
+from jaxserve.layers.experts import Experts
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.mlp import Mlp
 from jaxserve.layers.norm import RmsNorm
 from jaxserve.layers.runtime import Parameters, Runtime
 from jaxserve.models.attention import AttentionSpec
+from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.spec import Body, Residual
 from jaxserve.planning.cache_layout import CacheLayout
@@ -23,6 +25,8 @@ from jaxserve_sharding.stages import Stage
 def _make_body(spec: Body, parameters: Parameters, runtime: Runtime, layout: CacheLayout) -> Any:
     if isinstance(spec, AttentionSpec):
         return Attention(spec, parameters, runtime, layout.page_size)
+    if isinstance(spec, ExpertsSpec):
+        return Experts(spec, parameters, runtime)
     return Mlp(spec, parameters, runtime)
 
 
@@ -32,6 +36,7 @@ class ResidualBlock(nnx.Module):
         self.body = _make_body(spec.body, parameters, runtime, layout)
         self.post_norm = RmsNorm(spec.post_norm, parameters, "post_norm", runtime)
         self.scale = spec.scale
+        self.output_scale = nnx.Param(parameters.get("output_scale")) if spec.output_scale else None
         self.replicated = sharding(runtime.mesh)
 
     @jax.jit  # Blocks that are alike are traced once.
@@ -41,7 +46,10 @@ class ResidualBlock(nnx.Module):
         update = self.post_norm(update)
         if self.scale != 1:
             update *= self.scale
-        return jax.lax.with_sharding_constraint(x + update, self.replicated), cache
+        x += update
+        if self.output_scale is not None:
+            x *= self.output_scale[...]
+        return jax.lax.with_sharding_constraint(x, self.replicated), cache
 
 
 class Decoder(nnx.Module):
@@ -68,8 +76,9 @@ class Decoder(nnx.Module):
         x is the token ids in the first stage, and the hidden states in the others. `lora_slots` gives each token's LoRA
         slot, counted from 1.
         """
+        num_real = rows.offsets[-1]
         if self.embedding is not None:
-            x = self._embed(self.embedding[...], x, num_real=rows.offsets[-1])
+            x = self._embed(self.embedding[...], x, num_real)
         lora_mask = None
         if lora_slots is not None:
             lora_mask = lora_slots[:, None] == 1 + jnp.arange(self.model.weight_format.lora_slots)
@@ -81,6 +90,8 @@ class Decoder(nnx.Module):
                 place = self.layout.places[prefix]
                 inputs = planner.inputs_for(spec.body, prefix)
                 x, kv_cache[place.array] = block(x, kv_cache[place.array], inputs, lora_mask)
+            elif isinstance(spec.body, ExpertsSpec):
+                x, _ = block(x, None, num_real, lora_mask)
             else:
                 x, _ = block(x, None, None, lora_mask)
         return x, kv_cache
@@ -101,6 +112,7 @@ class LmHead(nnx.Module):
         self.linear = Linear(parameters.under(model.head_name(stage)), runtime)
         self.vocab_size = model.spec.vocab_size
         self.logit_scale = model.spec.logit_scale
+        self.logit_cap = model.spec.logit_cap
         self.split_by_vocab = sharding(runtime.mesh, None, "vocab")
 
     def __call__(self, hidden: jax.Array) -> jax.Array:
@@ -108,6 +120,8 @@ class LmHead(nnx.Module):
         logits = self.linear(self.norm(hidden), dtype=jnp.float32)
         if self.logit_scale != 1:
             logits *= self.logit_scale
+        if self.logit_cap:
+            logits = self.logit_cap * jnp.tanh(logits / self.logit_cap)
         if logits.shape[1] > self.vocab_size:
             logits = jnp.where(jnp.arange(logits.shape[1]) < self.vocab_size, logits, -jnp.inf)
         return jax.lax.with_sharding_constraint(logits, self.split_by_vocab)

@@ -42,6 +42,7 @@ class Linear(nnx.Module):
         self.split = linear.spec.split
         self.padded_columns = linear.packing.columns
         self.quantizes_activations = bool(linear.scheme and linear.scheme.quantizes_activations)
+        self.floating = bool(linear.scheme and linear.scheme.floating)
 
     def __call__(self, x: jax.Array, lora_mask: jax.Array | None = None, dtype: DTypeLike | None = None) -> jax.Array:
         """x is [tokens, in]. `lora_mask` is [tokens, slots], and true where a token uses the adapter in a slot."""
@@ -51,15 +52,21 @@ class Linear(nnx.Module):
         if is_plain and self.runtime.xla_splits_matmuls:
             y = self.runtime.kernels.matmul(x, arrays.weight, dtype)
         else:
-            y = self._on_each_device(x, arrays, lora_mask, dtype)
+            y = self._on_each_device(x, arrays, lora_mask, dtype, all_reduce=self.split == "input")
         bias = self._array("bias")
         return y if bias is None else y + bias
+
+    def partial_sums(self, x: jax.Array, lora_mask: jax.Array | None) -> jax.Array:
+        """Returns [devices, tokens, out], with no all-reduce. The layer is split by its inputs, and has no bias."""
+        arrays = _LinearArrays(*map(self._array, _LinearArrays._fields))
+        y = self._on_each_device(x, arrays, lora_mask, x.dtype, all_reduce=False)
+        return y.reshape(self.runtime.mesh.size, len(x), -1)
 
     def _array(self, field: str) -> Any:
         return self.arrays[field][...] if field in self.arrays else None
 
     def _on_each_device(
-        self, x: jax.Array, arrays: _LinearArrays, lora_mask: jax.Array | None, dtype: DTypeLike
+        self, x: jax.Array, arrays: _LinearArrays, lora_mask: jax.Array | None, dtype: DTypeLike, *, all_reduce: bool
     ) -> jax.Array:
         out_axis, in_axis = MATRIX_AXES[self.split]
         array_specs = _LinearArrays(
@@ -72,15 +79,15 @@ class Linear(nnx.Module):
             lora_b=spec(out_axis),
         )
         return jax.shard_map(
-            partial(self._local_matmul, dtype=dtype),
+            partial(self._local_matmul, dtype=dtype, all_reduce=all_reduce),
             mesh=self.runtime.mesh,
             in_specs=(spec(None, in_axis), array_specs, spec()),
-            out_specs=spec(None, out_axis),
+            out_specs=spec(None if all_reduce else in_axis, out_axis),
             check_vma=False,
         )(x, arrays, lora_mask)
 
     def _local_matmul(
-        self, x: jax.Array, arrays: _LinearArrays, lora_mask: jax.Array | None, dtype: DTypeLike
+        self, x: jax.Array, arrays: _LinearArrays, lora_mask: jax.Array | None, dtype: DTypeLike, all_reduce: bool
     ) -> jax.Array:
         """LoRA's part is added before the all-reduce, so it costs no other."""
         matmul = self.runtime.kernels.matmul
@@ -93,7 +100,7 @@ class Linear(nnx.Module):
             low_rank = matmul(x, arrays.lora_a, x.dtype).reshape(*lora_mask.shape, -1)
             low_rank = jnp.where(lora_mask[..., None], low_rank, 0).reshape(len(x), -1)
             y += matmul(low_rank, arrays.lora_b, dtype)
-        if self.split == "input" and self.runtime.mesh.size > 1:
+        if all_reduce and self.runtime.mesh.size > 1:
             y = lax.psum(y, TENSOR)
         return y
 
@@ -104,7 +111,9 @@ class Linear(nnx.Module):
             x = jnp.take(x, arrays.columns, axis=1, mode="fill", fill_value=0)
         weight = QuantisedWeight(arrays.values, arrays.scales, arrays.zeros)
         kernels = self.runtime.kernels
-        return kernels.quantised(x, weight, kernels.matmul, dtype, activations=self.quantizes_activations)
+        return kernels.quantised(
+            x, weight, kernels.matmul, dtype, activations=self.quantizes_activations, floating=self.floating
+        )
 
 
 class FusedLinear(nnx.Module):

@@ -10,6 +10,7 @@ from jaxserve.models.attention import LocalAttention
 from jaxserve.models.linear import ShardedLinear
 from jaxserve.models.weights import WeightSpecs
 from jaxserve_kernels.attention.paged import AttentionBackend, AttentionShape
+from jaxserve_kernels.grouped.backends import GroupedMatmuls
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.native.calls import NativeMatmul, NativeRowwise
 from jaxserve_kernels.quantised.backends import QuantisedMatmuls
@@ -19,7 +20,7 @@ CACHE_AXES = (None, "kv_heads")
 
 
 def kernel_shapes(local: LocalAttention, page_size: int, dtype: str, *, in_fp8: bool) -> AttentionShape:
-    return AttentionShape(local.kv_heads, local.group, local.head_dim, page_size, dtype, in_fp8)
+    return AttentionShape(local.kv_heads, local.group, local.head_dim, page_size, dtype, in_fp8, local.has_sinks)
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Kernels:
     matmul: Matmul
     attention: Mapping[LocalAttention, AttentionBackend]  # For each shape of attention in the model.
     quantised: QuantisedMatmuls = field(default_factory=QuantisedMatmuls)
+    grouped: GroupedMatmuls = field(default_factory=GroupedMatmuls)
 
     def cache_dtype(self, dtype: str) -> str:
         """Returns the type of the KV cache's arrays, which layers with different backends may share."""

@@ -1,17 +1,19 @@
 """Reads the fields of config.json that most families share, in the dialects of transformers 4 and 5."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from jaxserve.errors import StartupError
+from jaxserve_kernels.activation import GELU_TANH, SILU, Activation
 
 T = TypeVar("T")
 
 Size = Annotated[int, msgspec.Meta(gt=0)]
+Count = Annotated[int, msgspec.Meta(ge=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 # If one of these keys has any other value, transformers or vLLM computes something else than a plain decoder. A family
@@ -23,7 +25,11 @@ _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
     "attention_chunk_size": (None,),
     "per_layer_config": (None, {}),
     "logit_scale": (None, 1),
+    "attn_logit_softcapping": (None,),
+    "shared_expert_intermediate_size": (None, 0),
 }
+
+_ACTIVATIONS = {"silu": SILU, "swish": SILU, "gelu_pytorch_tanh": GELU_TANH, "gelu_new": GELU_TANH}
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,14 @@ class ConfigJson:
 
     path: Path
     values: Mapping[str, Any]
+    max_model_len: int | None = None  # This is --max-model-len, by which LongRoPE chooses its factors.
+
+    def with_values(self, values: Mapping[str, Any]) -> "ConfigJson":
+        """Returns a part of the file, or other values in its place."""
+        return replace(self, values=values)
+
+    def changed(self, **changes: Any) -> "ConfigJson":
+        return self.with_values({**self.values, **changes})
 
     def parse(self, kind: type[T]) -> T:
         """Returns the keys that `kind` has fields for, checked against their types."""
@@ -69,6 +83,15 @@ class DecoderConfig(msgspec.Struct):
     dtype: str | None = None
     torch_dtype: str | None = None
 
+    @property
+    def activation(self) -> Activation:
+        return _ACTIVATIONS[self.hidden_act]
+
+    @property
+    def norm_offset(self) -> float:
+        """What the family adds to the stored scale of each norm."""
+        return 0.0
+
 
 ConfigT = TypeVar("ConfigT", bound=DecoderConfig)
 
@@ -82,13 +105,18 @@ def read_decoder_config(config_json: ConfigJson, kind: type[ConfigT]) -> ConfigT
             raise config_json.unsupported(f"{key}: {text[:100]}", f"no {key}")
 
     config = config_json.parse(kind)
-    if config.hidden_act not in ("silu", "swish"):
-        raise config_json.unsupported(f"hidden_act {config.hidden_act!r}", "silu")
+    if config.hidden_act not in _ACTIVATIONS:
+        key = kind.__struct_encode_fields__[kind.__struct_fields__.index("hidden_act")]
+        raise config_json.unsupported(f"{key} {config.hidden_act!r}", "silu or gelu_pytorch_tanh")
+    check_heads(config_json, config)
+    return config
+
+
+def check_heads(config_json: ConfigJson, config: DecoderConfig) -> None:
     heads = config.num_attention_heads
     kv_heads = config.num_key_value_heads or heads
     if heads % kv_heads:
         raise config_json.invalid(f"has {heads} heads, which its {kv_heads} KV heads do not divide")
-    return config
 
 
 def read_windows(config_json: ConfigJson, config: DecoderConfig, first_sliding_layer: int | None) -> list[int | None]:

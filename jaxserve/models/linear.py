@@ -2,13 +2,15 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 import msgspec
 
+from jaxserve.models.tensor_names import for_expert
 from jaxserve.models.weight_format import QuantScheme
+from jaxserve_kernels.grouped.shapes import WORD_ALIGNMENT, StackShape
 from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, MMA_DEPTH, PackedShape
 from jaxserve_sharding.padding import Span, ceil_div
 
@@ -49,6 +51,10 @@ class ShardPart(NamedTuple):
 Shards = Sequence[Sequence[ShardPart]]  # For each device, its parts, end to end.
 
 
+def shards_for_expert(shards: Shards, expert: int) -> Shards:
+    return [[ShardPart(for_expert(name, expert), span, offset) for name, span, offset in parts] for parts in shards]
+
+
 class Packing(NamedTuple):
     """The columns of a quantised matrix on one device."""
 
@@ -70,6 +76,11 @@ class ShardedLinear:
     @property
     def splits_inputs(self) -> bool:
         return self.spec.split == "input"
+
+    def for_expert(self, expert: int) -> "ShardedLinear":
+        """Takes a layer that stands for all experts, and returns it with the names of this expert's modules."""
+        ordered_by = self.ordered_by and for_expert(self.ordered_by, expert)
+        return replace(self, shards=shards_for_expert(self.shards, expert), ordered_by=ordered_by)
 
     @cached_property
     def modules(self) -> list[str]:
@@ -102,18 +113,27 @@ class ShardedLinear:
             for parts in self.shards:
                 group_size = math.gcd(group_size, *_edges(parts))
 
-        multiple = COLUMN_BLOCK if columns >= 2 * COLUMN_BLOCK else math.lcm(group_size, 4 * MMA_DEPTH)
+        if scheme.of_experts:
+            multiple = math.lcm(group_size, WORD_ALIGNMENT * 16 // scheme.bits)
+        elif columns >= 2 * COLUMN_BLOCK:
+            multiple = COLUMN_BLOCK
+        else:
+            multiple = math.lcm(group_size, 4 * MMA_DEPTH)
         return Packing(ceil_div(columns, multiple) * multiple, group_size, gathers)
 
     @property
     def packed_shape(self) -> PackedShape | None:
         """The matrix as the kernel for packed weights sees it, or None if it is not packed."""
-        if not self.scheme or not self.scheme.packed:
+        scheme = self.scheme
+        if not scheme or not scheme.packed:
             return None
-        has_zeros = not self.scheme.symmetric
-        return PackedShape(
-            self.shard_shape[0], self.packing.columns, self.scheme.bits, self.packing.group_size, has_zeros
-        )
+        columns, group_size, _ = self.packing
+        return PackedShape(self.shard_shape[0], columns, scheme.bits, group_size, not scheme.symmetric, scheme.floating)
+
+    @property
+    def stack_shape(self) -> StackShape:
+        """An expert's matrix as the grouped matmul sees it."""
+        return StackShape(self.shard_shape[0], self.packing.columns, self.packed_shape)
 
 
 def _edges(parts: Sequence[ShardPart]) -> list[int]:

@@ -1,28 +1,35 @@
-"""Describes a gated MLP, down(silu(gate(x)) * up(x)), as the body of a residual block."""
+"""Describes a gated MLP, down(activation(gate(x), up(x))), as the body of a residual block."""
+
+from collections.abc import Sequence
 
 import msgspec
 
 from jaxserve.models.linear import LinearSpec, ShardPart
 from jaxserve.models.weight_format import WeightFormat
 from jaxserve.models.weights import WeightSpecs, linear_weights
-from jaxserve_sharding.padding import ALIGNMENT, even_spans
+from jaxserve_kernels.activation import SILU, Activation
+from jaxserve_sharding.padding import ALIGNMENT, Span, even_spans
 
 
 class MlpSpec(msgspec.Struct, frozen=True, tag=True):
     gate_up: LinearSpec  # Its modules are the rows of the gate and of the up projection, in that order.
     down: LinearSpec
+    activation: Activation = SILU
 
     @property
     def intermediate_size(self) -> int:
         return self.down.in_features
 
     def weights(self, tp: int, weight_format: WeightFormat) -> WeightSpecs:
-        """Each device holds its rows of the gate and then the same rows of the up projection."""
-        [down] = self.down.modules
         alignment = max(ALIGNMENT, weight_format.largest_group_size)  # A shard ends where a quantisation group does.
+        return self.sharded_weights(even_spans(self.intermediate_size, tp, alignment), weight_format)
+
+    def sharded_weights(self, spans: Sequence[Span], weight_format: WeightFormat) -> WeightSpecs:
+        """Each device holds its span of the gate's rows, and then the same rows of the up projection."""
+        [down] = self.down.modules
         gate_up_shards = []
         down_shards = []
-        for span in even_spans(self.intermediate_size, tp, alignment):
+        for span in spans:
             gate_up_shards.append([ShardPart(rows.name, span, rows.first_row) for rows in self.gate_up.modules])
             down_shards.append([ShardPart(down.name, span)])
 

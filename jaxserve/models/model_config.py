@@ -8,8 +8,10 @@ from msgspec.structs import replace
 from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.linear import LinearSpec, ModuleRows, ShardPart
 from jaxserve.models.spec import ModelSpec
+from jaxserve.models.tensor_names import StoredTensor, for_expert
 from jaxserve.models.weight_format import WeightFormat
-from jaxserve.models.weights import WeightSpecs, linear_weights, norm_weights
+from jaxserve.models.weights import WeightSpecs, linear_weights, norm_weights, under, vector_weights
+from jaxserve_kernels.grouped.shapes import StackShape
 from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_sharding.padding import even_spans
 from jaxserve_sharding.stages import Stage
@@ -21,6 +23,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     spec: ModelSpec
     weight_format: WeightFormat = WeightFormat()
     kv_format: KvFormat = KvFormat()
+    # The tensors that the checkpoint has under other names, or within others, by the spec's names.
+    stored_tensors: dict[str, StoredTensor] = {}
 
     def single_stage(self, tp: int) -> Stage:
         return Stage(range(len(self.spec.layers)), range(tp))
@@ -36,8 +40,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
             block_weights = norm_weights("pre_norm", block.pre_norm, tp)
             block_weights |= block.body.weights(tp, self.weight_format)
             block_weights |= norm_weights("post_norm", block.post_norm, tp)
-            for name, weight in block_weights.items():
-                weights[f"{prefix}.{name}"] = weight
+            block_weights |= vector_weights("output_scale", block.output_scale, 1, tp)
+            weights |= under(prefix, block_weights)
         if stage.last:
             weights |= norm_weights("final_norm", spec.final_norm, tp)
             if self.head_name(stage) == "head":
@@ -53,18 +57,39 @@ class ModelConfig(msgspec.Struct, frozen=True):
         return even_spans(self.spec.vocab_size, tp)[0].size * tp
 
     def packed_shapes(self, tp: int) -> set[PackedShape]:
-        """Returns the shapes of the matrices that a device holds packed."""
+        """Returns the shapes of the matrices that a device holds packed, other than those of experts."""
         shapes = set()
         if self.weight_format.has_packed_weights:
             for weight in self.weights(self.single_stage(tp)).values():
-                if weight.linear and weight.linear.packed_shape:
+                if weight.linear and weight.linear.packed_shape and not weight.stack:
                     shapes.add(weight.linear.packed_shape)
         return shapes
 
+    def stack_shapes(self, tp: int) -> set[StackShape]:
+        """Returns the shapes of the experts' matrices on a device."""
+        shapes = set()
+        for experts in self.spec.expert_layers():
+            for weight in experts.weights(tp, self.weight_format).values():
+                if weight.stack and weight.linear:
+                    shapes.add(weight.linear.stack_shape)
+        return shapes
+
+    def expert_modules(self) -> dict[str, list[str]]:
+        """Returns the modules of the single experts, by the name that stands for them all."""
+        modules = {}
+        for experts in self.spec.expert_layers():
+            for rows in (*experts.expert.gate_up.modules, *experts.expert.down.modules):
+                modules[rows.name] = [for_expert(rows.name, expert) for expert in range(experts.num_experts)]
+        return modules
+
     def checkpoint_shapes(self) -> dict[str, tuple[int, ...]]:
-        """Returns the tensors that a checkpoint of this model would hold if it were not quantised."""
+        """Returns the tensors that a checkpoint of this model would hold if it were not quantised.
+
+        Here and in `linear_shapes`, one name with ALL_EXPERTS in it stands for those of all of a layer's experts.
+        """
         shapes: dict[str, tuple[int, ...]] = {}
-        for weight in self._plain_weights().values():
+        for array in self._plain_weights().values():
+            weight = array.stack.one_expert if array.stack else array
             for part in weight.shards[0]:
                 shape = list(weight.shape)
                 shape[weight.axis] = part.offset + part.span.stop
@@ -88,7 +113,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
         values = msgspec.structs.asdict(self.spec)
         values["layers"] = len(self.spec.layers)
         values["norm_eps"] = values.pop("final_norm").eps
-        del values["head"]
+        for key in ("head", "aliases"):
+            del values[key]
         values["RoPE"] = list(dict.fromkeys(attention.rope for attention in attention_layers))
         values["sliding windows"] = list(dict.fromkeys(attention.window for attention in attention_layers))
         values["quantization"] = self.weight_format.quantization

@@ -8,6 +8,7 @@ import msgspec
 
 from jaxserve.models import families
 from jaxserve.models.hf_config import ConfigJson
+from jaxserve.models.rope import check_rope
 from jaxserve.models.spec import ModelSpec
 
 
@@ -18,6 +19,9 @@ class _ModelIdentity(msgspec.Struct):
 
 def build_spec(config_json: ConfigJson) -> ModelSpec:
     spec: ModelSpec = _find_family(config_json).build(config_json)
+    for attention in spec.attention_layers():
+        if attention.rope:
+            check_rope(config_json, attention.rope, attention.head_dim)
     return spec
 
 

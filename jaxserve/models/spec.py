@@ -1,19 +1,22 @@
 """The description of a model that a family builds from config.json, and that every other part of the server reads."""
 
 from collections.abc import Iterator
+from fnmatch import fnmatchcase
 
 import msgspec
 
 from jaxserve.models.attention import AttentionSpec
+from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.linear import LinearSpec
 from jaxserve.models.mlp import MlpSpec
+from jaxserve.models.tensor_names import Alias
 from jaxserve.models.weights import NormSpec
 
 # Each kind of body has a module in `jaxserve/layers` that computes it, and answers three questions for `tp` devices:
 #   weights(tp, weight_format)    which arrays it holds, and which parts of the checkpoint they come from
 #   cache(tp)                     what it keeps of each token, if anything
 #   activation_bytes(tp, ...)     about how much memory a step needs while the body runs
-Body = AttentionSpec | MlpSpec
+Body = AttentionSpec | MlpSpec | ExpertsSpec
 
 
 class Residual(msgspec.Struct, frozen=True):
@@ -23,6 +26,7 @@ class Residual(msgspec.Struct, frozen=True):
     body: Body
     post_norm: NormSpec | None = None
     scale: float = 1.0
+    output_scale: str | None = None  # This tensor has one number, by which the whole sum is multiplied.
 
 
 Layer = tuple[Residual, ...]
@@ -42,6 +46,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
     dtype: str  # That of the checkpoint.
     embedding_scale: float = 1.0
     logit_scale: float = 1.0
+    logit_cap: float | None = None  # With this, a logit is cap * tanh(logit / cap).
+    overflows_float16: bool = False  # Its activations grow beyond what float16 holds.
+    aliases: tuple[Alias, ...] = ()  # The other names that checkpoints and adapters give its tensors.
     ignored_tensors: tuple[str, ...] = ()  # Glob patterns for tensors that a checkpoint may hold to no effect.
 
     @property
@@ -56,3 +63,16 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def attention_layers(self, layers: range | None = None) -> list[AttentionSpec]:
         return [block.body for _, block in self.blocks(layers) if isinstance(block.body, AttentionSpec)]
+
+    def expert_layers(self) -> list[ExpertsSpec]:
+        return [block.body for _, block in self.blocks() if isinstance(block.body, ExpertsSpec)]
+
+    def own_name(self, name: str) -> str:
+        """Returns this spec's name for a tensor of a checkpoint."""
+        for alias in self.aliases:
+            name = alias.to_own(name)
+        return name
+
+    def ignores(self, name: str) -> bool:
+        """Returns whether a checkpoint may hold this tensor to no effect."""
+        return any(fnmatchcase(name, pattern) for pattern in self.ignored_tensors)

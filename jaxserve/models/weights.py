@@ -1,13 +1,14 @@
 """Describes the arrays that hold a linear layer or a norm on a mesh: their shapes, their axes and their sources."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import msgspec
 
-from jaxserve.models.linear import LinearSpec, ShardedLinear, ShardPart, Shards
+from jaxserve.models.linear import LinearSpec, ShardedLinear, ShardPart, Shards, shards_for_expert
 from jaxserve.models.weight_format import ITEM_SIZES, WeightFormat
-from jaxserve_sharding.padding import Span
+from jaxserve_sharding.padding import Span, even_spans
 from jaxserve_sharding.rules import shard_shape, split_axis
 
 Axes = tuple[str | None, ...]
@@ -22,9 +23,18 @@ LORA_SLOT_AXES = {"lora_a": 0, "lora_b": 1}
 class NormSpec(msgspec.Struct, frozen=True):
     """An RMS norm over the last axis."""
 
-    tensor: str  # The name of its scale in the checkpoint.
+    tensor: str | None  # The name of its scale in the checkpoint, if it has one.
     size: int
     eps: float
+    offset: float = 0.0  # This is added to the scale.
+
+
+@dataclass(frozen=True)
+class ExpertStack:
+    """Says how an array holds the same weight of many experts, along its first axis."""
+
+    one_expert: "WeightSpec"  # The names of its tensors have ALL_EXPERTS in the place of the expert's number.
+    spans: Sequence[Span]  # The experts on each device.
 
 
 @dataclass(frozen=True)
@@ -37,6 +47,7 @@ class WeightSpec:
     linear: ShardedLinear | None = None  # The layer that it belongs to.
     field: str = "weight"  # Or "bias", a field of `Quantised`, "columns" (an act-order index), or a LoRA factor.
     dtype: str | None = None  # None is the type that the model computes in.
+    stack: ExpertStack | None = None
 
     @property
     def axis(self) -> int:
@@ -45,6 +56,11 @@ class WeightSpec:
     @property
     def shard_shape(self) -> tuple[int, ...]:
         return shard_shape(self.shape, self.axes, len(self.shards))
+
+    def for_expert(self, expert: int) -> "WeightSpec":
+        """Takes the `one_expert` of a stack, and returns it with the names of this expert's tensors."""
+        linear = self.linear and self.linear.for_expert(expert)
+        return replace(self, shards=shards_for_expert(self.shards, expert), linear=linear)
 
     @property
     def is_lora(self) -> bool:
@@ -58,8 +74,38 @@ def bytes_per_device(weights: WeightSpecs, dtype: str) -> int:
     return sum(math.prod(weight.shard_shape) * ITEM_SIZES[weight.dtype or dtype] for weight in weights.values())
 
 
-def norm_weights(name: str, norm: NormSpec | None, tp: int) -> WeightSpecs:
-    return {name: _replicated_vector(norm.tensor, norm.size, tp)} if norm else {}
+def under(prefix: str, weights: WeightSpecs) -> WeightSpecs:
+    return {f"{prefix}.{name}": weight for name, weight in weights.items()}
+
+
+def norm_weights(name: str, norm: NormSpec | None, tp: int, order: Sequence[Span] = ()) -> WeightSpecs:
+    """`order` is that of the features on the device, if it may differ from the checkpoint's."""
+    if not norm or not norm.tensor:
+        return {}
+    parts = [ShardPart(norm.tensor, span) for span in order or [Span(0, norm.size, norm.size)]]
+    return {name: WeightSpec((norm.size,), (None,), [parts] * tp)}
+
+
+def vector_weights(name: str, tensor: str | None, size: int, tp: int, dtype: str | None = None) -> WeightSpecs:
+    """Lists a vector that is whole on every device, or nothing if there is no such tensor."""
+    return {name: replace(_replicated_vector(tensor, size, tp), dtype=dtype)} if tensor else {}
+
+
+def stack_weights(one_expert: WeightSpecs, num_experts: int, is_parallel: bool) -> WeightSpecs:
+    """Stacks each array of an expert for all experts. With `is_parallel`, a device has a shard of only some of them."""
+    stacks = {}
+    for name, weight in one_expert.items():
+        tp = len(weight.shards)
+        if is_parallel:
+            spans = even_spans(num_experts, tp, alignment=1)
+            shape = (tp * spans[0].size, *weight.shard_shape)
+            axes: Axes = ("experts", *[None] * len(weight.axes))
+        else:
+            spans = [Span(0, num_experts, num_experts)] * tp
+            shape = (num_experts, *weight.shape)
+            axes = (None, *weight.axes)
+        stacks[name] = replace(weight, shape=shape, axes=axes, stack=ExpertStack(weight, spans))
+    return stacks
 
 
 def linear_weights(
@@ -96,8 +142,9 @@ def _matrix_weights(linear: ShardedLinear) -> list[WeightSpec]:
     scheme = linear.scheme
     if scheme is None:
         return [_weight(linear, "weight", (out_features, in_features), (out_axis, in_axis))]
-    if not scheme.packed:
-        dtype = "float8_e4m3fn" if scheme.fp8 else "int8"
+    packed_shape = linear.packed_shape
+    if not packed_shape:
+        dtype = "float8_e4m3fn" if scheme.floating else "int8"
         return [
             _weight(linear, "values", (out_features, in_features), (out_axis, in_axis), dtype),
             _weight(linear, "scales", (1, out_features), (in_axis, out_axis), "float32"),
@@ -108,7 +155,7 @@ def _matrix_weights(linear: ShardedLinear) -> list[WeightSpec]:
     num_groups = columns // group_size
     weights = [
         _weight(linear, "values", (out_features, num_words), (out_axis, in_axis), "uint16"),
-        _weight(linear, "scales", (num_groups, out_features), (in_axis, out_axis)),
+        _weight(linear, "scales", (num_groups, out_features), (in_axis, out_axis), packed_shape.scale_dtype),
     ]
     if not scheme.symmetric:
         weights.append(_weight(linear, "zeros", (num_groups, out_features), (in_axis, out_axis)))

@@ -87,8 +87,9 @@ def _values_to_try(config: Config, model: ModelConfig, dtype: str) -> dict[str, 
     return {
         "gpu_memory_utilization": [percent / 100 for percent in percents],
         "max_num_batched_tokens": [size for size in (4096, 2048, 1024) if size < token_budget],
-        "dtype": ["auto"] if dtype == "float32" and config.kv_cache_dtype != "float32" else [],
+        "dtype": ["auto"] if config.dtype == "float32" and config.kv_cache_dtype != "float32" else [],
         "kv_cache_dtype": [] if model.kv_format.fp8 else ["fp8"],
+        "enable_expert_parallel": [True] if model.spec.expert_layers() and not config.enable_expert_parallel else [],
         "tensor_parallel_size": [size for size in (2, 4, 8, 16, 32, 64) if size > config.tensor_parallel_size],
         "pipeline_parallel_size": range(config.pipeline_parallel_size + 1, max_stages + 1),
     }
@@ -114,7 +115,10 @@ def _try_setting(
     changed_dtype = "float16" if name == "dtype" else dtype
     if name == "kv_cache_dtype":
         model = msgspec.structs.replace(model, kv_format=KvFormat(fp8=True))
+    if name == "enable_expert_parallel":
+        weight_format = msgspec.structs.replace(model.weight_format, expert_parallel=True)
+        model = msgspec.structs.replace(model, weight_format=weight_format)
     if not useful_limits(changed, model, changed_dtype, changed_usable):
         return None
-    flags = " ".join(f"{flag(setting)} {new_value}" for setting, new_value in settings.items())
+    flags = " ".join(flag(key) if new is True else f"{flag(key)} {new}" for key, new in settings.items())
     return SettingChange(flags, changed.devices)

@@ -3,17 +3,25 @@
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.spec import ModelSpec
 from jaxserve_sharding.gpus import GPUS_PER_HOST
+from jaxserve_sharding.padding import ceil_div
 from jaxserve_sharding.stages import Stage, plan_stages
 
 
-def gpu_dtype(requested: str, checkpoint_dtype: str, major: int) -> str:
-    """Resolves --dtype for a GPU of this major compute capability."""
+def check_gpu_dtype(requested: str, major: int) -> None:
     if requested == "bfloat16" and major < 8:
         raise StartupError(f"a GPU of compute capability {major} has no bfloat16", "--dtype float16")
+
+
+def gpu_dtype(requested: str, spec: ModelSpec, major: int) -> str:
+    """Resolves --dtype for a GPU of this major compute capability."""
+    check_gpu_dtype(requested, major)
     if requested != "auto":
         return requested
-    return "float16" if major < 8 or checkpoint_dtype == "float16" else "bfloat16"
+    if major < 8:
+        return "float32" if spec.overflows_float16 else "float16"
+    return "float16" if spec.dtype == "float16" else "bfloat16"
 
 
 def too_few_gpus(config: Config, num_visible: int) -> StartupError:
@@ -46,3 +54,17 @@ def stages_of(config: Config, model: ModelConfig) -> list[Stage]:
         problem = f"--pipeline-parallel-size is {pp}, but the model has only {num_layers} layers"
         raise StartupError(problem, f"--pipeline-parallel-size {num_layers} or less")
     return plan_stages(num_layers, config.tensor_parallel_size, pp, config.nnodes)
+
+
+def describe_expert_layout(model: ModelConfig, tp: int) -> str | None:
+    """Says how the experts are shared among a stage's devices, or returns None if there is nothing to say."""
+    is_asked_for = model.weight_format.expert_parallel
+    layers = model.spec.expert_layers()
+    if not layers or tp == 1:
+        reason = "the model has no experts" if not layers else "each stage has one device"
+        return f"--enable-expert-parallel has nothing to do here: {reason}" if is_asked_for else None
+    num_experts = layers[0].num_experts
+    if not any(experts.is_expert_parallel(tp, model.weight_format) for experts in layers):
+        return f"each device holds a part of each of a layer's {num_experts} experts"
+    text = f"each device holds {ceil_div(num_experts, tp)} of a layer's {num_experts} experts whole"
+    return text if is_asked_for else f"{text}, since {tp} equal parts of one would cut a quantisation block"

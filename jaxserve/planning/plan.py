@@ -48,7 +48,7 @@ def make_plan(
 ) -> tuple[DeploymentPlan, Limits | None]:
     """Returns the plan, and the engine's limits if the model fits. `working_bytes` takes the place of the estimate."""
     config = dataclasses.replace(config, nnodes=hosts_of(config))
-    dtype = gpu_dtype(config.dtype, model.spec.dtype, gpu.capability[0])
+    dtype = gpu_dtype(config.dtype, model.spec, gpu.capability[0])
     usable = gpu.share(config.gpu_memory_utilization)
     measure = (lambda _: working_bytes) if working_bytes else None
     layouts = list_layouts(config, model, dtype, usable)

@@ -1,5 +1,6 @@
 """What the Pallas kernels share: layouts of shared memory and registers, pipelined copies, and mma."""
 
+import math
 from typing import Any, NamedTuple
 
 import jax
@@ -12,14 +13,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
 
+from jaxserve_kernels.quantised.weight_layout import MMA_DEPTH
+
 Ref = Any  # A Pallas reference to global memory, shared memory or a barrier.
 Layout = Any  # How Mosaic spreads an array over the registers of a warpgroup.
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, width: int = 128) -> Any:
     """Returns shared memory as tensor cores read it: in tiles of 8 rows of `width` bytes. `dtype` has 16 bits."""
-    transforms = plgpu.TilingTransform((8, width // 2)), plgpu.SwizzleTransform(width)  # type: ignore[abstract]
+    transforms: list[Any] = [plgpu.TilingTransform((8, width // 2))]  # type: ignore[abstract]
+    if width > 16:  # Eight rows of 16 bytes lie in different banks as they are.
+        transforms.append(plgpu.SwizzleTransform(width))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def swizzle_width(num_bytes: int) -> int:
+    """Returns the widest swizzle that divides this many bytes."""
+    return math.gcd(num_bytes, 128)
 
 
 def broadcast_column(column: jax.Array, width: int) -> jax.Array:
@@ -96,6 +106,14 @@ def mma_layouts(dtype: Any, m_warps: int) -> MmaLayouts:
         rhs=plgpu.Layout.MMA_RHS(dtype, m_warps=m_warps),
         accumulator=plgpu.Layout.MMA_ACC(dtype, m_warps=m_warps),
     )
+
+
+def slice_for_mma(tile: jax.Array, start: int, axis: int) -> jax.Array:
+    """Takes MMA_DEPTH rows or columns. `lax.slice_in_dim` would pass strides of 1, which Mosaic refuses."""
+    num_rows, num_columns = tile.shape
+    if axis == 0:
+        return lax.slice(tile, (start, 0), (start + MMA_DEPTH, num_columns))
+    return lax.slice(tile, (0, start), (num_rows, start + MMA_DEPTH))
 
 
 def mma(accumulator: jax.Array, lhs: jax.Array, rhs: jax.Array, *, interpreted: bool) -> jax.Array:

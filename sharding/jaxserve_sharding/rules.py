@@ -8,6 +8,7 @@ RULES: dict[str | None, str | None] = {
     None: None,
     "features": TENSOR,  # The side of a linear layer that is split.
     "kv_heads": TENSOR,
+    "experts": TENSOR,  # With expert parallelism.
     "vocab": TENSOR,
     "hidden_in_transit": TENSOR,  # Between pipeline stages on two hosts, each device carries a part of a hidden state.
 }

@@ -1,12 +1,16 @@
 """Compiles the full-size programs of `scripts/check-gpu` for an absent H100, but for cuDNN's and the engine's."""
 
+import itertools
+from functools import partial
+
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from check_gpu.device import Device
-from check_gpu.stages import attention, attention_speed, quantised
+from check_gpu.stages import attention, attention_speed, experts, quantised
 from jaxserve.engine.devices.aot_topology import absent_gpus
 from jaxserve_kernels.attention import backends, check
+from jaxserve_kernels.grouped import backends as grouped
 from jaxserve_kernels.quantised import backends as matmuls
 from jaxserve_kernels.quantised.check import random_matrix
 from jaxserve_kernels.target import KernelTarget
@@ -18,9 +22,9 @@ TARGET = KernelTarget(9, H100.cores, H100.tuning)
 
 def programs():
     """Each as its name, its function, and its one argument."""
-    for batch in attention.LLAMA_BATCHES + attention.OTHER_BATCHES:
+    for batch in attention.LLAMA_BATCHES + attention.OTHER_BATCHES + attention.NEWER_BATCHES:
         inputs = check.random_batch(batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows)
-        inputs = check.layer_arrays(*inputs, in_fp8=batch.shapes.fp8)
+        inputs = check.layer_arrays(*inputs, batch.shapes)
         for backend in ("pallas", "xla"):
             assert not backends.unsupported_reason(backend, batch.shapes, TARGET)
             loaded = backends.load(backend, TARGET)
@@ -39,12 +43,16 @@ def programs():
         kernel, (weight, _) = matmuls.load("pallas", TARGET, dtype).kernel, random_matrix(shape, dtype)
         for rows in quantised.ROW_COUNTS:
             x = jax.ShapeDtypeStruct((rows, shape.columns), dtype)
-            yield f"{rows} rows by {shape}", lambda given, k=kernel: k(*given, "float32"), (x, weight)
+            yield f"{rows} rows by {shape}", lambda given, k=kernel, s=shape: k(*given, "float32", s), (x, weight)
     versions = quantised.make_versions(Device(TARGET, "bfloat16", "pallas", H100), quantised.GATE_AND_UP, tuned=True)
     for rows in (8, 256):
         x = jax.ShapeDtypeStruct((rows, quantised.GATE_AND_UP.columns), "bfloat16")
         for name, version in versions.items():
             yield f"{rows} rows: {name}", *quantised.make_program(version, x, 1)
+    kernel = grouped.load("pallas", TARGET).kernel
+    for case, tokens in itertools.product(experts.CASES, experts.TOKEN_COUNTS):
+        inputs = jax.eval_shape(partial(experts.make_inputs, kernel, case, tokens, "bfloat16"))
+        yield f"{case.name}, {tokens} tokens", partial(experts.multiply, kernel, case.shape), inputs
 
 
 def main():

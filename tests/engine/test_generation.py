@@ -3,9 +3,20 @@
 import jax
 import pytest
 
+from jaxserve.config import speculative
 from jaxserve.ipc.messages import SamplingOptions
 from tests.support import engines
-from tests.support.checkpoints import CHECKPOINTS, SMOLLM2, expected, smollm2_folder, variant
+from tests.support.checkpoints import (
+    CHECKPOINTS,
+    DENSE,
+    GRANITE,
+    SMOLLM2,
+    WITH_EXPERTS,
+    expected,
+    granite_folder,
+    smollm2_folder,
+    variant,
+)
 
 slow, release = pytest.mark.slow, pytest.mark.release
 
@@ -79,6 +90,45 @@ def test_pipeline_stages_give_the_reference_tokens(name, devices, stages, small_
         num_gpu_blocks_override=53 if small_pool else None,
     )
     check_every_way(engine, expected(name)["cases"], 4, preempts=small_pool)
+
+
+def family_cases():
+    """Each family meets one, three and four devices. CI takes one of them, and the release check the rest."""
+    for index, name in enumerate(DENSE + WITH_EXPERTS):
+        for turn, devices in enumerate((1, 3, 4)):
+            yield pytest.param(name, devices, marks=slow if index % 3 == turn else release)
+
+
+@pytest.mark.parametrize(("name", "devices"), list(family_cases()))
+def test_the_newer_families_give_the_reference_in_small_chunks_and_from_the_prefix_cache(name, devices):
+    settings = {"max_model_len": 256, "max_num_batched_tokens": 8, "block_size": 4}
+    engine = engines.start(
+        CHECKPOINTS / name, tensor_parallel_size=devices, enable_expert_parallel=devices == 4, **settings
+    )
+    cases = expected(name)["cases"]
+    check_every_way(engine, cases, 4, preempts=False)
+    assert engines.largest_logprob_error(engine, cases) < 1e-3
+
+
+@slow
+def test_experts_in_pipeline_stages_with_prompt_lookup_give_the_reference_tokens():
+    settings = {"max_num_batched_tokens": 8, "block_size": 4, "enable_expert_parallel": True}
+    settings["speculative_config"] = speculative.parse({"method": "ngram", "num_speculative_tokens": 2})
+    engine = engines.start(CHECKPOINTS / "gpt-oss-mxfp4", tensor_parallel_size=2, pipeline_parallel_size=2, **settings)
+    check_every_way(engine, expected("gpt-oss-mxfp4")["cases"], 4, preempts=False)
+
+
+@pytest.mark.parametrize(
+    "devices", [pytest.param(1, marks=slow), *(pytest.param(count, marks=release) for count in (3, 4))]
+)
+def test_granite_4_gives_the_reference_in_small_chunks_and_from_the_prefix_cache(devices):
+    settings = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 400}
+    engine = engines.start(granite_folder(), tensor_parallel_size=devices, **settings)
+    cases = GRANITE["cases"]
+    assert engines.largest_logprob_error(engine, cases) < 1e-3
+    tokens, cached = engines.run(engine, [*map(engines.make_request, cases)])
+    assert tokens == [case["token_ids"] for case in cases]
+    assert cached == [(len(case["prompt_token_ids"]) - 1) // 16 * 16 for case in cases]
 
 
 # With the test that serves them over gRPC on two devices, these chats meet each mesh and each way of running.

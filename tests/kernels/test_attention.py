@@ -15,6 +15,7 @@ from tests.support.attention import TOLERANCES, batches, dense, error
     ("attention", "shapes", "window", "tokens"),
     [
         (xla.FOR_CPU, AttentionShape(2, 3, 16, 16, "float32"), None, 200),
+        (xla.FOR_CPU, AttentionShape(2, 3, 16, 16, "float32", sinks=True), 30, 100),
         (xla.FOR_CPU, AttentionShape(1, 4, 16, 5, "float32"), 50, 200),
         (xla.FOR_CPU, AttentionShape(2, 1, 32, 128, "bfloat16"), 70, 16),
         (xla.FOR_CPU, AttentionShape(2, 2, 16, 16, "float32", fp8=True), None, 40),
@@ -32,10 +33,11 @@ def test_xla_attention_matches_dense_attention_on_any_batch(attention, shapes, w
 @pytest.mark.parametrize("tokens", [32, 64])
 def test_nan_in_one_row_reaches_no_other(tokens):
     spans = [(1, 70), (1, 20), (9, 40), (12, 12)]
-    queries, pool, rows = check.random_batch(AttentionShape(1, 2, 16, 16, "float32"), spans, tokens=tokens, rows=4)
+    shape = AttentionShape(1, 2, 16, 16, "float32")
+    queries, pool, rows = check.random_batch(shape, spans, tokens=tokens, rows=4)
     clean = dense(queries, pool, rows, None)
     pool[rows.page_table[rows.slots[[0, 2]], 0]] = np.nan
-    result = check.run(xla.FOR_CPU, queries, pool, rows, None)
+    result = check.run(xla.FOR_CPU, queries, pool, rows, shape, None)
     assert np.isnan(result[0]).all() and np.isnan(result[2:11]).all()
     others = [1, *range(11, tokens)]
     np.testing.assert_allclose(result[others], clean[others], atol=1e-5)

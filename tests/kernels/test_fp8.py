@@ -8,7 +8,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from jaxserve_kernels.attention import check, fp8, xla
+from jaxserve_kernels.attention import check, xla
 from jaxserve_kernels.attention.paged import AttentionShape, RaggedBatch
 from jaxserve_kernels.native import library
 from jaxserve_kernels.native.calls import NativeAttention
@@ -25,7 +25,7 @@ def test_every_bfloat16_is_stored_as_the_nearest_fp8_or_the_largest_and_read_bac
     rows = np.arange(256, dtype=np.int32)  # Each token is a request, and attends only to itself.
     batch = RaggedBatch(np.arange(257, dtype=np.int32), np.ones_like(rows), rows, 1 + rows[:, None])
     scales = np.array([0.5, 4], np.float32)
-    arrays = check.LayerArrays(qkv, np.zeros((257, 1, 2, 1, 128), np.uint16), batch, None, scales)
+    arrays = check.LayerArrays(qkv, np.zeros((257, 1, 2, 1, 128), np.uint16), batch, None, scales, None)
     output, pool = map(np.asarray, check.run_layer(attention, arrays, None))
 
     words = pool[1:, 0, :, 0]
@@ -69,15 +69,15 @@ def run_ptx(ptx, words):
 
 @pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the Pallas kernels need a newer jax")
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
-@pytest.mark.parametrize("byte", [0, 1])
-def test_the_ptx_that_the_interpreter_cannot_run_widens_every_code_exactly(dtype, byte):
-    from jaxserve_kernels.attention.pallas.blocks import widening_ptx
+@pytest.mark.parametrize(("bits", "shift"), [(8, 0), (8, 8), (4, 0), (4, 4), (4, 8), (4, 12)])
+def test_the_ptx_that_the_interpreter_cannot_run_widens_every_code_exactly(dtype, bits, shift):
+    from jaxserve_kernels.quantised.unpacking import float_widening_ptx, widening_factor
 
-    codes = np.random.default_rng(0).integers(256, size=(20_000, 2, 2), dtype=np.uint8)
-    widening = fp8.WIDENINGS[dtype]
-    result = run_ptx(widening_ptx(widening, 8 - 8 * byte), codes.reshape(-1).view(np.uint32))
-    actual = result.view(dtype).reshape(-1, 2).astype(np.float64) * widening.factor
-    expected = codes[:, :, byte].view(E4M3).astype(np.float64)
+    words = np.random.default_rng(0).integers(2**16, size=40_000, dtype=np.uint16)
+    result = run_ptx(float_widening_ptx(bits, shift, dtype), words.view(np.uint32))
+    actual = result.view(dtype).astype(np.float64) * widening_factor(bits, dtype)
+    codes = (words >> shift & 2**bits - 1).astype(np.uint8)
+    expected = codes.view(E4M3 if bits == 8 else ml_dtypes.float4_e2m1fn).astype(np.float64)
     is_number = ~np.isnan(expected)
     np.testing.assert_array_equal(actual[is_number], expected[is_number])
     assert (np.abs(actual[~is_number]) == 480).all()  # The kernels rely on this for values past a context's end.

@@ -14,6 +14,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxserve_kernels.activation import SILU
 from jaxserve_kernels.attention import check
 from jaxserve_kernels.attention.paged import AttentionShape
 from jaxserve_kernels.native import check as matmul_check
@@ -72,7 +73,7 @@ def test_the_norm_and_the_activation_match_numpy_at_any_magnitude_and_keep_zeros
     normed = wide / np.sqrt((wide**2).mean(-1, keepdims=True) + 1e-5) * scale.astype(np.float64)
     np.testing.assert_allclose(np.asarray(NativeRowwise().rms_norm(x, scale, 1e-5), np.float64), normed, **tolerance)
     activated = wide[:, 0] / (1 + np.exp(np.minimum(-wide[:, 0], 700))) * wide[:, 1]
-    np.testing.assert_allclose(np.asarray(NativeRowwise().gated_silu(x), np.float64), activated, **tolerance)
+    np.testing.assert_allclose(np.asarray(NativeRowwise().activate(x, SILU), np.float64), activated, **tolerance)
 
 
 @pytest.mark.parametrize("kv_cache_dtype", ["auto", "fp8"])
@@ -104,6 +105,7 @@ def test_only_many_rows_of_bfloat16_go_to_xla_on_a_cpu_with_a_matrix_unit():
         (AttentionShape(2, 7, 16, 16, "float32"), None, 40),
         (AttentionShape(1, 1, 24, 5, "float32"), 50, 200),
         (AttentionShape(2, 2, 256, 128, "bfloat16"), 70, 16),
+        (AttentionShape(2, 3, 512, 16, "float32", sinks=True), None, 16),
         (AttentionShape(2, 3, 64, 16, "bfloat16", fp8=True), None, 40),
         (AttentionShape(2, 2, 24, 5, "float32", fp8=True), 50, 40),
     ],
@@ -127,12 +129,11 @@ def test_long_contexts_are_split_and_joined(window):
 
 def test_nan_in_one_row_reaches_none_that_shares_its_prefix():
     spans = [(1, 90), (1, 100), (9, 120), (2, 99)]
-    queries, pool, rows = check.random_batch(
-        AttentionShape(1, 2, 16, 16, "float32"), spans, tokens=16, rows=4, shared=4
-    )
+    shape = AttentionShape(1, 2, 16, 16, "float32")
+    queries, pool, rows = check.random_batch(shape, spans, tokens=16, rows=4, shared=4)
     clean = dense(queries, pool, rows, None)
     pool[rows.page_table[rows.slots[2], 4]] = queries[0] = np.nan
-    result = check.run(NativeAttention(), queries, pool, rows, None)
+    result = check.run(NativeAttention(), queries, pool, rows, shape, None)
     assert np.isnan(result[0]).all() and np.isnan(result[2:11]).all()
     np.testing.assert_allclose(result[[1, *range(11, 16)]], clean[[1, *range(11, 16)]], atol=1e-5)
 

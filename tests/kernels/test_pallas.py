@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from jaxserve_kernels.attention import backends, paged
 from jaxserve_kernels.attention.paged import AttentionShape
 from jaxserve_kernels.attention.pallas.work import TokenResults, WorkItem
+from jaxserve_kernels.grouped.shapes import StackShape
 from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import GPUS
@@ -47,6 +48,13 @@ BATCHES = {
     "splits-in-a-window": (AttentionShape(1, 1, 64, 64, "float16"), [(128, 767)], 577, 128),
     "fp8": (AttentionShape(1, 4, 128, 32, "bfloat16", fp8=True), [(1, 200), (9, 530), (3, 3)], None, 40),
     "fp8-window": (AttentionShape(2, 2, 64, 16, "float16", fp8=True), [(1, 150), (5, 300)], 100, 40),
+    "sinks": (AttentionShape(2, 2, 64, 16, "bfloat16", sinks=True), [(1, 400), (1, 2), (9, 9)], 300, 40),
+    "heads-of-96": (AttentionShape(1, 1, 96, 32, "float16"), [(1, 100), (9, 140)], 90, 40),
+    "fp8-heads-of-96": (AttentionShape(1, 1, 96, 64, "float16", fp8=True), [(1, 100), (9, 140)], None, 40),
+    "heads-of-256": (AttentionShape(1, 2, 256, 32, "float16"), [(1, 100), (20, 140)], 90, 40),
+    "fp8-heads-of-256": (AttentionShape(1, 2, 256, 64, "float16", fp8=True), [(1, 70), (9, 140)], None, 40),
+    "heads-of-512": (AttentionShape(1, 8, 512, 16, "float16"), [(1, 150), (5, 50)], 100, 40),
+    "fp8-heads-of-512": (AttentionShape(1, 2, 512, 32, "float16", fp8=True), [(1, 40), (5, 50)], None, 40),
     "last-token-of-a-full-step": (AttentionShape(2, 1, 64, 16, "float16"), [(1, 20), (7, 9)], None, 8),
 }
 
@@ -68,6 +76,9 @@ def in_subprocess():
         pytest.param("ampere-with-tma", "fp8-window", {}, marks=slow),
         pytest.param("hopper", "splits-in-a-window", {"prefill_block": 64, "prefill_stages": 3}, marks=slow),
         *(pytest.param("hopper", name, {}, marks=slow) for name in ("window-big-pages", "window-of-one", "wide-group")),
+        ("hopper", "sinks", {}),
+        *(pytest.param("hopper", name, {}, marks=slow) for name in BATCHES if "heads-of" in name),
+        pytest.param("ampere", "heads-of-256", {}, marks=slow),
         pytest.param("hopper", "long-among-many", {}, marks=slow),
         pytest.param("ampere-with-tma", "window-big-pages", {}, marks=slow),
         pytest.param("ampere", "split", {"decode_block": 128, "decode_stages": 3}, marks=slow),
@@ -198,6 +209,10 @@ def test_the_splits_that_a_query_is_merged_from_read_each_block_that_it_sees_onc
                 assert seen.start - slack <= starts[0] <= seen.start and seen.stop <= ends[-1] <= seen.stop + slack
 
 
+def packed_stack(*sizes, **options):
+    return StackShape(*sizes[:2], PackedShape(*sizes, **options))
+
+
 @pytest.mark.parametrize(
     ("version", "shape", "dtype", "rows"),
     [
@@ -205,14 +220,20 @@ def test_the_splits_that_a_query_is_merged_from_read_each_block_that_it_sees_onc
         ("hopper", PackedShape(64, 512, 8, 32, True), "bfloat16", 70),
         ("ampere", PackedShape(128, 256, 4, 16, True), "float16", 24),
         ("ampere", PackedShape(64, 256, 8, 128, False), "float16", 16),
+        ("hopper", PackedShape(64, 512, 8, 128, False, floating=True), "float16", 8),
+        ("hopper", StackShape(128, 7 * 64), "bfloat16", 8),
+        ("hopper", packed_stack(64, 7 * 128, 4, 32, False, floating=True), "bfloat16", 8),
+        ("ampere", packed_stack(64, 3 * 64, 8, 64, False, floating=True), "float16", 16),
+        pytest.param("hopper", packed_stack(128, 3 * 128, 8, 128, False, floating=True), "bfloat16", 128, marks=slow),
+        pytest.param("hopper", packed_stack(64, 256, 4, 128, True), "float16", 32, marks=slow),
+        pytest.param("ampere-with-tma", StackShape(128, 7 * 32), "float16", 64, marks=slow),
+        pytest.param("ampere", packed_stack(64, 128, 8, 16, True), "bfloat16", 8, marks=slow),
     ],
 )
 def test_the_linear_kernel_matches_numpy_without_a_race(in_subprocess, version, shape, dtype, rows):
     assert in_subprocess(pallas.multiply, version, shape, dtype, rows) == (None, False)
 
 
-def test_a_linear_kernel_that_waits_too_late_fails_that_test(in_subprocess):
-    assert in_subprocess(pallas.multiply, "hopper", PackedShape(64, 256, 4, 128, False), "float16", 8, "wait") != (
-        None,
-        False,
-    )
+@pytest.mark.parametrize("shape", [PackedShape(64, 256, 4, 128, False), packed_stack(64, 128, 4, 128, False)])
+def test_a_linear_kernel_that_waits_too_late_fails_that_test(in_subprocess, shape):
+    assert in_subprocess(pallas.multiply, "hopper", shape, "float16", 8, "wait") != (None, False)

@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 import numpy as np
 from hypothesis import strategies as st
+from scipy.special import softmax
 
 from jaxserve_kernels.attention import check
 
@@ -23,7 +24,7 @@ def batches(draw, tokens):
     return spans
 
 
-def dense(queries, pool, rows, window):
+def dense(queries, pool, rows, window, sinks=None):
     queries, pool = np.asarray(queries, np.float64), np.asarray(pool, np.float64)
     offsets, lengths, slots, table = map(np.asarray, rows)
     out = np.zeros_like(queries)
@@ -33,8 +34,10 @@ def dense(queries, pool, rows, window):
             position = length - (end - token)
             seen = slice(max(0, position + 1 - window) if window else 0, position + 1)
             scores = np.einsum("hgd,hsd->hgs", queries[token], keys[:, seen]) / np.sqrt(queries.shape[-1])
-            weights = np.exp(scores - scores.max(-1, keepdims=True))
-            out[token] = np.einsum("hgs,hsd->hgd", weights / weights.sum(-1, keepdims=True), values[:, seen])
+            if sinks is not None:
+                scores = np.concatenate([scores, sinks[..., None]], -1)
+            weights = softmax(scores, -1)[..., : seen.stop - seen.start]
+            out[token] = np.einsum("hgs,hsd->hgd", weights, values[:, seen])
     return out
 
 
@@ -47,6 +50,6 @@ def error(attention, shapes, spans, window, tokens, rows=8, table_width=None, ru
         pool = np.concatenate(
             [pool, np.full((rows * table_width + 1 - len(pool), *pool.shape[1:]), np.nan, pool.dtype)]
         )
-    wanted = dense(queries, pool, batch, window)
-    results = (check.run(attention, queries, pool, batch, window, in_fp8=shapes.fp8) for _ in range(runs))
+    wanted = dense(queries, pool, batch, window, check.example_sinks(shapes))
+    results = (check.run(attention, queries, pool, batch, shapes, window) for _ in range(runs))
     return np.max([np.abs(result - wanted).max() for result in results])

@@ -12,6 +12,18 @@ CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 FAMILIES = Path(__file__).parents[1] / "models" / "families"  # Made-up ones, which this code registers in a server.
 REGISTER_FAMILIES = f"from jaxserve.models import families\nfamilies.__path__.append({str(FAMILIES)!r})"
 PLAIN = ["llama3-tiny", "mistral-tiny", "qwen2-tiny", "qwen3-tiny"]
+DENSE = ["granite-tiny", "smollm3-tiny", "phi3-tiny", "ministral3-tiny", "gemma3-tiny", "gemma4-tiny"]
+WITH_EXPERTS = [
+    "mixtral-tiny",
+    "qwen3-moe-tiny",
+    "glm4-moe-tiny",
+    "gpt-oss-tiny",
+    "granitemoe-tiny",
+    "granite-hybrid-tiny",
+    "gemma4-moe-tiny",
+]
+FAMILY_VARIANTS = json.loads((CHECKPOINTS / "family-variants.json").read_text())["variants"]
+GRANITE = json.loads((CHECKPOINTS / "granite-4.0-350m.json").read_text(encoding="utf-8"))
 VARIANTS = json.loads((CHECKPOINTS / "variants.json").read_text())["variants"]
 REPETITION = json.loads((CHECKPOINTS / "variants.json").read_text())["repetition"]
 SMOLLM2 = json.loads((CHECKPOINTS / "smollm2-135m.json").read_text(encoding="utf-8"))
@@ -46,3 +58,33 @@ def variant(name, into):
     folder = copy(VARIANTS[name]["base"], into)
     edit_json(folder / "config.json", VARIANTS[name]["set"], VARIANTS[name]["remove"])
     return folder, VARIANTS[name]["case"]
+
+
+def edit_text_config(folder, changes, remove=()):
+    """Edits the config of the text model, which may lie within a wrapper's."""
+    config = json.loads((folder / "config.json").read_text())
+    text = config.get("text_config", config)
+    text.update(changes)
+    for key in remove:
+        del text[key]
+    (folder / "config.json").write_text(json.dumps(config))
+
+
+def family_variant(name, into):
+    """The same as `variant`, for a newer family."""
+    folder = copy(FAMILY_VARIANTS[name]["base"], into)
+    edit_text_config(folder, FAMILY_VARIANTS[name]["set"], FAMILY_VARIANTS[name]["remove"])
+    return folder, FAMILY_VARIANTS[name]["case"]
+
+
+def granite_folder():
+    files = ["config.json", "model.safetensors"]
+    return Path(snapshot_download(GRANITE["model"], revision=GRANITE["revision"], allow_patterns=files))
+
+
+def with_tokenizer(name, into):
+    """A copy of a checkpoint that has no tokenizer, with that of its base."""
+    folder = copy(name, into)
+    for file in ("tokenizer.json", "tokenizer_config.json"):
+        shutil.copy(CHECKPOINTS / expected(name)["base"] / file, folder)
+    return folder

@@ -3,6 +3,7 @@
 import itertools
 
 import jax
+import numpy as np
 
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.checkpoint.open import open_checked_tensors
@@ -15,6 +16,7 @@ from jaxserve.planning.cache_layout import candidate_layouts
 from jaxserve.planning.limits import Limits
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import xla
+from jaxserve_kernels.grouped import backends as grouped_backends
 from jaxserve_kernels.native import library
 from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul
 from jaxserve_kernels.quantised.backends import QuantisedMatmuls
@@ -63,6 +65,21 @@ def run(engine, requests):
     return list(tokens.values()), list(num_cached.values())
 
 
+def largest_logprob_error(engine, cases):
+    """Runs the cases at once, checks their tokens, and returns the largest error in their log-probabilities."""
+    requests = [make_request(case, SamplingOptions(logprobs=0)) for case in cases]
+    results = {request.id: [] for request in requests}
+    for request in requests:
+        engine.scheduler.add(request)
+    while not engine.idle:
+        output = engine.step()
+        for row, (request_id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
+            results[request_id].append((token, output.logprobs[row].logprob))
+    assert [[token for token, _ in result] for result in results.values()] == [case["token_ids"] for case in cases]
+    ours = [logprob for result in results.values() for _, logprob in result]
+    return np.abs(np.subtract(ours, [logprob for case in cases for logprob in case["logprobs"]])).max()
+
+
 def programs(folder, dtype, *, devices=1, pages=32, quantised=XLA_MATMULS, native=False, **settings):
     """Returns a model's programs for one pipeline stage, with XLA's kernels or the native ones."""
     assert not (native and library.unsupported_reason())
@@ -70,7 +87,8 @@ def programs(folder, dtype, *, devices=1, pages=32, quantised=XLA_MATMULS, nativ
     attention = {
         layer.local(devices): NativeAttention() if native else xla.FOR_CPU for layer in model.spec.attention_layers()
     }
-    kernels = Kernels(NativeMatmul() if native else matmul.on_cpu, attention, quantised)
+    grouped = grouped_backends.load("native" if native else "xla", None)
+    kernels = Kernels(NativeMatmul() if native else matmul.on_cpu, attention, quantised, grouped)
     runtime = Runtime(make_mesh(jax.devices()[:devices]), kernels)
     stage = model.single_stage(devices)
     cache_layout = candidate_layouts(model.spec, [stage], 16)[0]

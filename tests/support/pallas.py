@@ -10,6 +10,9 @@ import jax
 
 from jaxserve.supervisor.environment import INTERPRETER_ENVIRONMENT
 from jaxserve_kernels.attention import backends, check
+from jaxserve_kernels.grouped import check as grouped_check
+from jaxserve_kernels.grouped.shapes import StackShape
+from jaxserve_kernels.quantised import check as packed_check
 from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding import gpus
 from tests.support.attention import error
@@ -92,25 +95,28 @@ def lower(gpu_name, shapes, window):
     attention = backends.load("pallas", KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning))
     batch = check.random_batch(shapes, [(1, 70), (20, 400)], tokens=64, rows=8)
     with mock.patch.object(utils, "_infer_arch", return_value=gpu.capability):
-        traced = check.run_layer.trace(attention, check.layer_arrays(*batch, in_fp8=shapes.fp8), window)
+        traced = check.run_layer.trace(attention, check.layer_arrays(*batch, shapes), window)
         return traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
 
 
 def multiply(version, shape, dtype, rows, fault=None):
-    """How the linear kernel differs from NumPy, and whether a race was found."""
+    """How the linear kernel, or for a stack the grouped one, differs from NumPy, and whether a race was found."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
-    from jaxserve_kernels.quantised import check, pallas
+    from jaxserve_kernels.grouped.pallas import PallasGroupedMatmul
+    from jaxserve_kernels.quantised.pallas import PallasMatmul
 
     os.environ.update(INTERPRETER_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
     jax.clear_caches()
-    kernel = pallas.PallasMatmul(version == "hopper", cores=2, interpret=True)
+    kernel, checker = PallasMatmul(version == "hopper", cores=2, interpret=True), packed_check
+    if isinstance(shape, StackShape):
+        kernel, checker = PallasGroupedMatmul(version == "hopper", interpret=True), grouped_check
     with contextlib.ExitStack() as stack:
         for patch in _patches(version, fault):
             stack.enter_context(mock.patch.object(*patch))
         try:
-            return check.disagreement(kernel, shape, dtype, (rows,)), gpu_callbacks.get_races().races_found
+            return checker.disagreement(kernel, shape, dtype, (rows,)), gpu_callbacks.get_races().races_found
         except jax.errors.JaxRuntimeError as failure:
             if "RACE DETECTED" not in str(failure):
                 raise

@@ -44,6 +44,15 @@ OTHER_BATCHES = [
     Batch("no grouping, a short window", AttentionShape(2, 1, 64, 16, "bfloat16"), _EDGES, 16, window=20),
     Batch("fp8, heads of 64, a window", AttentionShape(2, 6, 64, 16, "float16", fp8=True), _MIXED, 1100, window=500),
 ]
+# These are the shapes of gpt-oss, Phi-3-mini, Gemma 3 12B and Gemma 4's full layers.
+NEWER_BATCHES = [
+    Batch("sinks, a window", AttentionShape(2, 8, 64, 16, "bfloat16", sinks=True), _MIXED, 1100, window=128),
+    Batch("heads of 96", AttentionShape(4, 1, 96, 16, "bfloat16"), _MIXED, 1100),
+    Batch("fp8, heads of 96", AttentionShape(4, 1, 96, 16, "bfloat16", fp8=True), _MIXED, 1100),
+    Batch("heads of 256, a window", AttentionShape(2, 2, 256, 16, "bfloat16"), _MIXED, 1100, window=1024),
+    Batch("fp8, heads of 256", AttentionShape(2, 2, 256, 16, "bfloat16", fp8=True), _MIXED, 1100),
+    Batch("heads of 512", AttentionShape(1, 8, 512, 16, "bfloat16"), _MIXED, 1100),
+]
 _TOY_BATCH = Batch("toy", AttentionShape(1, 2, 64, 16, "float16"), [(1, 17), (1, 70)], 8)
 
 
@@ -53,6 +62,11 @@ def llama_shapes(check: Check) -> None:
 
 def other_shapes(check: Check) -> None:
     _compare_all(check, [_TOY_BATCH._replace(window=20)] if check.toy else OTHER_BATCHES)
+
+
+def newer_shapes(check: Check) -> None:
+    toy = _TOY_BATCH._replace(shapes=_TOY_BATCH.shapes._replace(sinks=True))
+    _compare_all(check, [toy] if check.toy else NEWER_BATCHES)
 
 
 def _compare_all(check: Check, batches: list[Batch]) -> None:
@@ -67,8 +81,8 @@ def _compare(check: Check, device: Device, batch: Batch) -> None:
     inputs = reference.random_batch(
         batch.shapes, batch.spans, tokens=batch.tokens, rows=batch.rows, window=batch.window
     )
-    wanted = reference.dense(*inputs, batch.window)
-    arrays = jax.device_put(reference.layer_arrays(*inputs, in_fp8=batch.shapes.fp8))
+    wanted = reference.dense(*inputs, batch.shapes, batch.window)
+    arrays = jax.device_put(reference.layer_arrays(*inputs, batch.shapes))
     for backend in ("xla", device.pallas):
         name = f"{backend}, {batch.name}: largest error"
         if unsupported_reason := backends.unsupported_reason(backend, batch.shapes, device.target):

@@ -16,6 +16,7 @@ from jaxserve_kernels import matmul
 from jaxserve_kernels.quantised import backends, xla
 from jaxserve_kernels.quantised.check import TOLERANCE, disagreement, random_matrix
 from jaxserve_kernels.quantised.weight_layout import PackedShape, QuantisedWeight
+from jaxserve_kernels.target import pallas_unsupported_reason
 
 SHAPES = [
     (PackedShape(6144, 4096, bits=4, group=128, zeros=False), "bfloat16"),
@@ -23,6 +24,8 @@ SHAPES = [
     (PackedShape(4160, 1536, bits=4, group=16, zeros=False), "bfloat16"),
     (PackedShape(4096, 4096, bits=8, group=128, zeros=True), "float16"),
     (PackedShape(4096, 4096, bits=8, group=128, zeros=True), "bfloat16"),
+    (PackedShape(5120, 2048, bits=8, group=128, zeros=False, floating=True), "bfloat16"),
+    (PackedShape(2048, 4096, bits=8, group=128, zeros=False, floating=True), "float16"),
 ]
 ROW_COUNTS = (1, 16, 24, 200)
 GATE_AND_UP = PackedShape(28672, 4096, bits=4, group=128, zeros=False)  # Of Llama-3.1-8B.
@@ -48,7 +51,7 @@ def check_and_measure(check: Check) -> None:
 
 def _compare_with_numpy(check: Check, device: Device, shape: PackedShape, dtype: str) -> None:
     name = f"{device.pallas}, {shape.bits}-bit {shape.out} x {shape.columns} in groups of {shape.group}, {dtype}"
-    if unsupported_reason := backends.unsupported_reason(device.pallas, {shape}, dtype, device.target.capability):
+    if unsupported_reason := pallas_unsupported_reason(device.pallas, dtype, device.target.capability):
         check.record(name, Figure(f"not run: {unsupported_reason}"))
         return
     with check.attempt(name):
@@ -60,18 +63,19 @@ def _compare_with_numpy(check: Check, device: Device, shape: PackedShape, dtype:
 
 def make_versions(device: Device, shape: PackedShape, *, tuned: bool) -> dict[str, Version]:
     dtype = device.dtype
-    has_pallas = not backends.unsupported_reason(device.pallas, {shape}, dtype, device.target.capability)
+    has_pallas = not pallas_unsupported_reason(device.pallas, dtype, device.target.capability)
     loaded = backends.load(device.pallas if has_pallas else "xla", device.target, dtype)
     versions: dict[str, Version] = {}
     for bits in (4, 8):
-        weight, unpacked = random_matrix(shape._replace(bits=bits), dtype)
+        shape = shape._replace(bits=bits)
+        weight, unpacked = random_matrix(shape, dtype)
         versions[f"{bits}-bit, XLA"] = partial(xla.weight_only_matmul, matmul=matmul.on_gpu, out_dtype=dtype), weight
         if loaded.kernel:
-            versions[f"{bits}-bit, Pallas"] = partial(loaded.kernel, out_dtype=dtype), weight  # type: ignore[call-arg]
+            versions[f"{bits}-bit, Pallas"] = partial(loaded.kernel, out_dtype=dtype, shape=shape), weight  # type: ignore[call-arg]
         for change in _KERNEL_CHANGES if loaded.kernel and tuned and bits == 4 else ():
             kernel: Any = dataclasses.replace(loaded.kernel, **change)  # type: ignore[type-var]
             [(setting, value)] = change.items()
-            versions[f"4-bit, Pallas with {setting}={value}"] = partial(kernel, out_dtype=dtype), weight
+            versions[f"4-bit, Pallas with {setting}={value}"] = partial(kernel, out_dtype=dtype, shape=shape), weight
     dense = jnp.asarray(unpacked, dtype)
     for kind in sorted(loaded.eight_bit):
         weight = QuantisedWeight((dense * 1000).astype(kind), jnp.ones((1, shape.out)))

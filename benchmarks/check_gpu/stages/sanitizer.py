@@ -39,10 +39,13 @@ def memcheck(check: Check) -> None:
 
 
 def _run_kernels(device_name: str) -> None:
-    """Only this process opens the device. It runs what a server would for 4-bit Llama-3.1-8B."""
+    """Only this process opens the device. It runs what a server would for 4-bit Llama-3.1-8B, and for experts."""
     from check_gpu.device import open_device
     from jaxserve_kernels.attention import backends, check
     from jaxserve_kernels.attention.paged import AttentionShape
+    from jaxserve_kernels.grouped import backends as grouped
+    from jaxserve_kernels.grouped import check as grouped_check
+    from jaxserve_kernels.grouped.shapes import StackShape
     from jaxserve_kernels.quantised import backends as matmuls
     from jaxserve_kernels.quantised import check as matmul_check
     from jaxserve_kernels.quantised.weight_layout import PackedShape
@@ -60,6 +63,12 @@ def _run_kernels(device_name: str) -> None:
     faults.append(check.disagreement(attention, shapes, 100))
     if kernel := matmuls.load(backend, target, device.dtype).kernel:
         faults.append(matmul_check.disagreement(kernel, PackedShape(192, 2304, 4, 128, True), device.dtype, (5, 64)))
+    if grouped_kernel := grouped.load(backend, target).kernel:
+        for packed in (None, PackedShape(256, 896, 4, 32, zeros=False, floating=True)):
+            faults.append(
+                grouped_check.disagreement(grouped_kernel, StackShape(256, 896, packed), device.dtype, (8, 64))
+            )
+        faults.append(check.disagreement(attention, shapes._replace(kv_heads=1, dim=512, sinks=True), 100))
     if any(faults):
         sys.exit(f"a kernel is wrong: {faults}")
 

@@ -18,6 +18,7 @@ from jaxserve.engine.core import EngineCore
 from jaxserve.ipc.messages import EngineRequest, Ready, SamplingOptions, TokenLogprobs
 
 _LOGPROB_TOLERANCES = {"float32": 1e-3, "float16": 0.08}  # Those of docs/models.md.
+_MEAN_TOLERANCES = {"float32": 1e-4, "float16": 0.01}
 _SAFE_MARGIN = 0.04  # Between the two best logits. In 16 bits, a closer pair may swap.
 # The first has heads of 16, so only the second can use the Pallas kernels.
 _PLAIN = [
@@ -34,6 +35,14 @@ _QUANTISED = {
     "llama3-tiny-w8a8": 0.7,
     "llama3-tiny-fp8-dynamic": 0.7,
 }
+# In float32 these run on XLA alone. In float16, the first three take the Pallas kernels for attention and experts.
+_FAMILIES = [
+    ("gpt-oss-mxfp4", "float16"),
+    ("qwen3-moe-fp8-blocks", "float16"),
+    ("qwen3-moe-tiny", "float16"),
+    ("gemma3-tiny", "float16"),
+    ("gemma4-moe-tiny", "float32"),
+]
 # Each leaves only the best token, and the last two find it through the sampler's loops.
 _GREEDY = {
     "greedy": SamplingOptions(logprobs=0),
@@ -74,6 +83,18 @@ def quantised(check: Check) -> None:
             [output] = _generate(engine, [case], SamplingOptions(), prompt_logprobs=0)
             error = _largest_error(output.prompt_scores, case["prompt_logprobs"][1:])
             check.record_error(f"{checkpoint} ({ready.quantization}): largest logprob error", error, allowed)
+
+
+def families(check: Check) -> None:
+    """In 16 bits, a token may choose another expert where two are close, so the median error is what counts."""
+    for checkpoint, dtype in _FAMILIES[-1:] if check.toy else _FAMILIES:
+        with check.attempt(checkpoint):
+            engine, ready = _open(check, checkpoint, dtype, 1)
+            case = _cases(checkpoint)[1]
+            [output] = _generate(engine, [case], SamplingOptions(), prompt_logprobs=0)
+            errors = np.subtract([score.logprob for score in output.prompt_scores], case["prompt_logprobs"][1:])
+            name = f"{checkpoint} in {dtype}, {ready.attention_backend} attention: median logprob error"
+            check.record_error(name, float(np.median(np.abs(errors))), _MEAN_TOLERANCES[dtype])
 
 
 def _compare_greedy(check: Check, name: str, engine: EngineCore, cases: list[Case], allowed: float) -> None:

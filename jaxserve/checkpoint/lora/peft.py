@@ -26,6 +26,7 @@ WEIGHTS = "adapter_model.safetensors"
 FILES = (CONFIG, WEIGHTS)
 
 _FACTOR_NAME = re.compile(r"(?:base_model\.model\.)?(?P<module>.+?)\.lora_(?P<letter>[AB])(?:\.default)?\.weight")
+_EXPERT_MODULE = re.compile(r"\.experts(\.|$)")
 _MERGE_FIX = "merge it into its base with PEFT's merge_and_unload(), and serve that"
 # Every token is multiplied with every slot, so one infinite weight would spoil the requests of other adapters too.
 _FLOAT16_MAX = 65504
@@ -80,9 +81,10 @@ def read_adapter(folder: Path, model: ModelConfig) -> LoraAdapter:
     shapes = model.linear_shapes()
     updates = {}
     for module, factor_names in sorted(_find_factors(tensors, model).items()):
-        if module not in shapes:
+        own_module = _own_module(model, module)
+        if own_module not in shapes:
             raise StartupError(f"{folder} changes {module}, which this model lacks", "the base that it was trained on")
-        updates[module] = _read_update(tensors, module, factor_names, shapes[module], settings)
+        updates[own_module] = _read_update(tensors, module, factor_names, shapes[own_module], settings)
 
     rank = max(update.a.rank for update in updates.values())
     max_rank = model.weight_format.max_lora_rank
@@ -92,6 +94,10 @@ def read_adapter(folder: Path, model: ModelConfig) -> LoraAdapter:
     return LoraAdapter(digest, updates)
 
 
+def _own_module(model: ModelConfig, module: str) -> str:
+    return model.spec.own_name(f"{module}.weight").removesuffix(".weight")
+
+
 def _find_factors(tensors: SafetensorsReader, model: ModelConfig) -> dict[str, dict[str, str]]:
     """Returns the names of the tensors, by module and then by "A" or "B"."""
     folder = tensors.files.folder
@@ -99,12 +105,16 @@ def _find_factors(tensors: SafetensorsReader, model: ModelConfig) -> dict[str, d
     factor_names: dict[str, dict[str, str]] = {}
     for name, header in tensors.headers.items():
         match = _FACTOR_NAME.fullmatch(name)
-        if not match or match["module"] in vocabulary_modules or header.dtype not in FLOATS:
+        if match and model.spec.ignores(f"{match['module']}.weight"):  # No text passes through a vision tower.
+            continue
+        if not match or _own_module(model, match["module"]) in vocabulary_modules or header.dtype not in FLOATS:
             problem = f"{folder} has the tensor {name}, which is no LoRA factor of a layer's matrix"
             raise StartupError(problem, _MERGE_FIX)
+        if _EXPERT_MODULE.search(match["module"]):
+            raise StartupError(f"{folder} changes {match['module']}, but LoRA on experts is not supported", _MERGE_FIX)
         factor_names.setdefault(match["module"], {})[match["letter"]] = name
     if not factor_names:
-        raise StartupError(f"{folder / WEIGHTS} holds no tensors", "save the adapter again")
+        raise StartupError(f"{folder / WEIGHTS} holds no tensors for the text model", "save the adapter again")
     return factor_names
 
 

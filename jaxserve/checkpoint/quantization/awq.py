@@ -16,6 +16,7 @@ from jaxserve.checkpoint.quantization.format import (
     UnsupportedQuantization,
     count_groups,
     count_words,
+    is_listed,
     parse_settings,
 )
 from jaxserve.checkpoint.tensors import ExpectedTensor, TensorHeader, TensorSource
@@ -51,7 +52,7 @@ def read_settings(settings: dict[str, Any], head_module: str) -> SchemeLookup:
     group_size = max(awq.group_size or awq.q_group_size, 0)
     scheme = QuantScheme("awq", bits=4, group_size=group_size, symmetric=False)
     skipped_names = [head_module, *(awq.modules_to_not_convert or ())]
-    return lambda module: None if any(name in module for name in skipped_names) else scheme
+    return lambda module: None if is_listed(module, skipped_names) else scheme
 
 
 def expected_tensors(

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxserve.checkpoint.quantization.format import (
     INT32,
+    BlockShape,
     GroupSize,
     MatrixShape,
     QuantFormat,
@@ -17,7 +18,9 @@ from jaxserve.checkpoint.quantization.format import (
     UnsupportedQuantization,
     count_groups,
     count_words,
+    expected_scales,
     parse_settings,
+    read_scales,
     unpack_words,
 )
 from jaxserve.checkpoint.tensors import ExpectedTensor, TensorHeader, TensorSource
@@ -33,6 +36,7 @@ class _QuantizationArgs(msgspec.Struct):
     symmetric: bool = True
     group_size: GroupSize | None = None
     strategy: str | None = None
+    block_structure: BlockShape | None = None
     actorder: str | bool | None = None
 
 
@@ -108,9 +112,12 @@ def _scheme(group: _ConfigGroup, weights: _QuantizationArgs, storage: str) -> Qu
 
     group_size = max(weights.group_size or 0, 0)
     strategy = weights.strategy or ("group" if group_size else "tensor")
+    block_rows = 1
     if strategy in ("tensor", "channel"):
         group_size = 0
-    elif strategy != "group" or is_fp8 or not group_size:
+    elif strategy == "block" and is_fp8 and weights.block_structure:
+        block_rows, group_size = weights.block_structure
+    elif strategy != "group" or not group_size:
         raise UnsupportedQuantization(f"{weight_name} weights with the strategy {strategy}")
 
     inputs = group.input_activations
@@ -126,7 +133,8 @@ def _scheme(group: _ConfigGroup, weights: _QuantizationArgs, storage: str) -> Qu
         bits=weights.num_bits,
         group_size=group_size,
         symmetric=weights.symmetric,
-        fp8=is_fp8,
+        floating=is_fp8,
+        block_rows=block_rows,
         act_order_id=int(group_size > 0 and weights.actorder in (True, "group", "dynamic")),
         quantizes_activations=bool(inputs),
     )
@@ -137,13 +145,13 @@ def expected_tensors(
 ) -> dict[str, ExpectedTensor]:
     out_features, in_features = shape
     num_groups = count_groups(scheme, in_features)
-    may_be_scalar = not scheme.group_size  # The "tensor" strategy stores one scale for the whole module.
+    may_be_scalar = not scheme.group_size  # The "tensor" strategy stores one zero point for the whole module.
     expected = {}
     if scheme.layout == "packed":
         expected["weight_packed"] = ExpectedTensor((out_features, count_words(in_features, scheme.bits)), INT32)
     else:
-        expected["weight"] = ExpectedTensor(shape, ("F8_E4M3",) if scheme.fp8 else ("I8",))
-    expected["weight_scale"] = ExpectedTensor((out_features, num_groups), may_be_scalar=may_be_scalar)
+        expected["weight"] = ExpectedTensor(shape, ("F8_E4M3",) if scheme.floating else ("I8",))
+    expected["weight_scale"] = expected_scales(scheme, shape)
     if not scheme.symmetric:
         zeros = headers.get(f"{module}.weight_zero_point")
         if zeros and zeros.dtype == "I32":
@@ -158,23 +166,21 @@ def read_module(tensors: TensorSource, module: str, scheme: QuantScheme, shape: 
     num_groups = count_groups(scheme, in_features)
     middle_code = 2 ** (scheme.bits - 1)  # Unpacked integers are signed, and adding this makes them codes.
 
-    def for_each_row(table: np.ndarray) -> np.ndarray:
-        return np.broadcast_to(table.reshape(-1, num_groups), (out_features, num_groups))
-
-    scales = for_each_row(tensors.read(f"{module}.weight_scale", ()).astype(np.float32))
+    scales = read_scales(tensors, module, scheme, shape)
     zeros = None
     if not scheme.symmetric:
         stored_zeros = tensors.read(f"{module}.weight_zero_point", ())
         if stored_zeros.dtype == np.int32:
             zeros = unpack_words(stored_zeros.T, scheme.bits, out_features).T
         else:
-            zeros = for_each_row(stored_zeros.astype(np.int16) + middle_code)
+            codes = np.reshape(stored_zeros.astype(np.int16) + middle_code, (-1, num_groups))
+            zeros = np.broadcast_to(codes, (out_features, num_groups))
 
     if scheme.layout == "packed":
         words = tensors.read(f"{module}.weight_packed", ())
         return QuantizedModule(lambda rows: unpack_words(words[rows], scheme.bits, in_features), scales, zeros)
     weight = tensors.read(f"{module}.weight", ())
-    if scheme.fp8:
+    if scheme.floating:
         return QuantizedModule(lambda rows: weight[rows], scales, zeros)
     return QuantizedModule(lambda rows: weight[rows].view(np.uint8) + np.uint8(middle_code), scales, zeros)
 

@@ -8,18 +8,21 @@ from typing import Any, NamedTuple
 import msgspec
 
 from jaxserve.checkpoint.files import read_json
-from jaxserve.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, int8
-from jaxserve.checkpoint.quantization.format import QuantFormat, UnsupportedQuantization
+from jaxserve.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, mxfp4, on_load
+from jaxserve.checkpoint.quantization.format import QuantFormat, SchemeLookup, UnsupportedQuantization
 from jaxserve.checkpoint.tensors import TensorHeader
 from jaxserve.errors import StartupError
 from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.tensor_names import ALL_EXPERTS, for_expert
 from jaxserve.models.weight_format import QuantScheme
 
-# The formats that a checkpoint can be stored in. int8 is not among them, since it is made at load time.
-_STORED_FORMATS = (gptq.FORMAT, awq.FORMAT, compressed_tensors.FORMAT, fp8.FORMAT)
+# The formats that a checkpoint can be stored in.
+_STORED_FORMATS = (gptq.FORMAT, awq.FORMAT, compressed_tensors.FORMAT, fp8.FORMAT, mxfp4.FORMAT)
 _STORED_FORMATS_BY_NAME = {quant_format.name: quant_format for quant_format in _STORED_FORMATS}
 
-_SUPPORTED = "a checkpoint in GPTQ (4 or 8 bits), AWQ, or compressed-tensors' W8A16, W8A8, W4A16 or FP8"
+_SUPPORTED = (
+    "a checkpoint in GPTQ (4 or 8 bits), AWQ, FP8, gpt-oss's MXFP4, or compressed-tensors' W8A16, W8A8, W4A16 or FP8"
+)
 
 
 class _QuantizationSections(msgspec.Struct):
@@ -27,6 +30,7 @@ class _QuantizationSections(msgspec.Struct):
 
     quantization_config: dict[str, Any] | None = None
     compression_config: dict[str, Any] | None = None
+    text_config: "_QuantizationSections | None" = None
 
 
 class _StoredSettings(NamedTuple):
@@ -35,10 +39,12 @@ class _StoredSettings(NamedTuple):
     values: dict[str, Any]
 
 
-def with_quantization(model: ModelConfig, folder: Path, requested: str | None) -> ModelConfig:
+def with_quantization(
+    model: ModelConfig, folder: Path, requested: str | None, headers: Mapping[str, TensorHeader] = {}
+) -> ModelConfig:
     """Returns the model, quantised as the checkpoint's settings say. `requested` is --quantization.
 
-    This reads no tensors. Once they are there, `reconcile_schemes` corrects the result by them.
+    This reads no tensors. `reconcile_schemes` calls it again with their headers, and corrects the result.
     """
     path, method, settings = _find_settings(folder)
     if method and requested and requested != method:
@@ -47,15 +53,15 @@ def with_quantization(model: ModelConfig, folder: Path, requested: str | None) -
     if not method:
         if not requested:
             return with_schemes(model, None, {})
-        if requested != int8.FORMAT.name:
+        if requested not in on_load.FORMATS:
             problem = f"--quantization is {requested}, but {folder} is not quantised"
-            raise StartupError(problem, "-q int8, which quantises as it loads")
-        return _with_format(model, int8.FORMAT, settings)
+            raise StartupError(problem, "-q int8 or -q fp8, which quantise as they load")
+        return _with_format(model, on_load.FORMATS[requested], settings, {})
 
     try:
         if method not in _STORED_FORMATS_BY_NAME:
             raise UnsupportedQuantization(f"{method} quantisation")
-        return _with_format(model, _STORED_FORMATS_BY_NAME[method], settings)
+        return _with_format(model, _STORED_FORMATS_BY_NAME[method], settings, headers)
     except UnsupportedQuantization as feature:
         raise StartupError(f"{path} asks for {feature}, which is not supported", _SUPPORTED) from None
     except (msgspec.ValidationError, re.error) as error:
@@ -73,11 +79,11 @@ def with_schemes(model: ModelConfig, method: str | None, schemes: dict[str, Quan
     return msgspec.structs.replace(model, weight_format=weight_format)
 
 
-def format_of(model: ModelConfig) -> QuantFormat:
-    """Returns the format of a model that is quantised."""
+def format_of(model: ModelConfig, scheme: QuantScheme) -> QuantFormat:
+    """Returns the format of one of the model's quantised modules."""
     method = model.weight_format.quantization
     assert method
-    return int8.FORMAT if method == int8.FORMAT.name else _STORED_FORMATS_BY_NAME[method]
+    return on_load.FORMATS[method] if scheme.layout == "float" else _STORED_FORMATS_BY_NAME[method]
 
 
 def has_quantized_tensors(module: str, headers: Mapping[str, TensorHeader]) -> bool:
@@ -93,20 +99,51 @@ def is_unused_tensor(name: str) -> bool:
     return any(name.endswith(quant_format.unused_tensors) for quant_format in _STORED_FORMATS)
 
 
-def _with_format(model: ModelConfig, quant_format: QuantFormat, settings: dict[str, Any]) -> ModelConfig:
+def _with_format(
+    model: ModelConfig, quant_format: QuantFormat, settings: dict[str, Any], headers: Mapping[str, TensorHeader]
+) -> ModelConfig:
+    """A router stays plain unless it is stored quantised. It is small, and an error in it changes the choice."""
     scheme_of = quant_format.read_settings(settings, model.spec.head_module)
+    routers = {experts.router.linear.modules[0].name for experts in model.spec.expert_layers()}
     schemes = {}
     for module in model.linear_shapes():
-        if scheme := scheme_of(module):
-            schemes[module] = scheme
+        scheme = None
+        if has_quantized_tensors(for_expert(module, 0), headers):
+            scheme = _scheme_by_any_name(model, module, scheme_of, quant_format)
+        elif module not in routers:
+            scheme = _likely_scheme(model, module, scheme_of)
+        if scheme:
+            schemes[module] = msgspec.structs.replace(scheme, of_experts=ALL_EXPERTS in module)
     return with_schemes(model, quant_format.name, schemes)
+
+
+def _likely_scheme(model: ModelConfig, module: str, scheme_of: SchemeLookup) -> QuantScheme | None:
+    """The settings may leave a module out under its name in a wrapper. The first expert stands for all."""
+    name = for_expert(module, 0)
+    wrapped_names = {alias.to_other(name) for alias in model.spec.aliases if alias.is_prefix}
+    return scheme_of(name) if all(map(scheme_of, wrapped_names)) else None
+
+
+def _scheme_by_any_name(
+    model: ModelConfig, module: str, scheme_of: SchemeLookup, quant_format: QuantFormat
+) -> QuantScheme | None:
+    """The settings name a module as the tool held it in memory, which need not be how the tool stored it."""
+    names = [module]
+    for alias in model.spec.aliases:
+        names += [alias.to_other(f"{name}.")[:-1] for name in names]
+    for marker in quant_format.marker_tensors:
+        if stored := model.stored_tensors.get(f"{module}.{marker}"):
+            names.insert(0, stored.name if stored.is_stacked else stored.name.rpartition(".")[0])
+    schemes = (scheme_of(for_expert(name, 0)) for name in dict.fromkeys(names))
+    return next(filter(None, schemes), None)
 
 
 def _find_settings(folder: Path) -> _StoredSettings:
     """A tool's own file adds what config.json leaves out, because transformers drops keys that it does not know."""
     path = folder / "config.json"
     sections = read_json(path, _QuantizationSections)
-    settings = sections.quantization_config or sections.compression_config or {}
+    of_text_model = sections.text_config and sections.text_config.quantization_config
+    settings = sections.quantization_config or sections.compression_config or of_text_model or {}
     nested = settings.get("quantization_config")
     if isinstance(nested, dict):  # Early versions of compressed-tensors wrote this.
         settings = settings | nested

@@ -1,6 +1,6 @@
 """Defines what every quantisation format provides, and the few helpers that the formats share."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Any, NamedTuple, TypeVar
 
@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from jaxserve.checkpoint.tensors import ExpectedTensor, TensorHeader, TensorSource
+from jaxserve.models.hf_config import Size
 from jaxserve.models.weight_format import QuantScheme
 from jaxserve_sharding.padding import ceil_div
 
@@ -15,6 +16,7 @@ T = TypeVar("T")
 
 MatrixShape = tuple[int, int]  # [out_features, in_features]
 GroupSize = Annotated[int, msgspec.Meta(ge=-1)]  # In a tool's settings, -1 makes a whole row one group.
+BlockShape = tuple[Size, Size]  # The rows and the columns that share a scale.
 SchemeLookup = Callable[[str], QuantScheme | None]  # Takes a module's name. None means that it is not quantised.
 
 INT32 = ("I32",)
@@ -58,8 +60,29 @@ def parse_settings(settings: dict[str, Any], settings_type: type[T]) -> T:
     return msgspec.convert(present, settings_type)
 
 
+def is_listed(module: str, names: Iterable[str]) -> bool:
+    """Returns whether one of the names is this module's, or that of a module around it, with or without its prefix."""
+    return any(f".{name.strip('.')}." in f".{module}." for name in names)
+
+
 def count_groups(scheme: QuantScheme, in_features: int) -> int:
     return ceil_div(in_features, scheme.group_size or in_features)
+
+
+def expected_scales(scheme: QuantScheme, shape: MatrixShape) -> ExpectedTensor:
+    """Describes `weight_scale`. If a row has only one scale, the whole module may share it."""
+    out_features, in_features = shape
+    grid = ceil_div(out_features, scheme.block_rows), count_groups(scheme, in_features)
+    return ExpectedTensor(grid, may_be_scalar=not scheme.group_size)
+
+
+def read_scales(tensors: TensorSource, module: str, scheme: QuantScheme, shape: MatrixShape) -> np.ndarray:
+    """Returns `weight_scale` as [out, groups]."""
+    out_features, in_features = shape
+    stored = tensors.read(f"{module}.weight_scale", ()).astype(np.float32)
+    by_block = np.reshape(stored, (-1, count_groups(scheme, in_features)))
+    rows_per_block = out_features if len(by_block) == 1 else scheme.block_rows
+    return np.repeat(by_block, rows_per_block, axis=0)[:out_features]
 
 
 def count_words(num_codes: int, bits: int) -> int:

@@ -50,7 +50,7 @@ def repack(
     assert scheme
     num_rows, num_inputs = linear.shard_shape
     num_columns, group_size, gathers = linear.packing
-    fields = {}
+    fields: dict[str, np.ndarray] = {}
 
     # These give the checkpoint's row and column for each row and column of the shard.
     if linear.splits_inputs:
@@ -69,7 +69,7 @@ def repack(
     if scheme.packed:
         values = np.zeros((num_rows, num_columns * scheme.bits // 16), np.uint16)
     else:
-        values = np.zeros((num_rows, num_columns), "float8_e4m3fn" if scheme.fp8 else "int8")
+        values = np.zeros((num_rows, num_columns), "float8_e4m3fn" if scheme.floating else "int8")
     scales = np.zeros((len(groups), num_rows), np.float32)
     zeros = np.zeros((len(groups), num_rows), np.float32)
     first_column = columns[0]
@@ -82,9 +82,9 @@ def repack(
         else:
             codes = codes.take(columns, axis=1)
         if scheme.packed:  # A padding column may hold any code: its scale is 0, or its input is.
-            values[shard_rows] = pack(codes, scheme.bits)
+            values[shard_rows] = pack(codes.view(np.uint8), scheme.bits)
             return
-        if not scheme.fp8:
+        if not scheme.floating:
             codes = (codes ^ 128).view(np.int8)  # This subtracts the middle code.
         if not is_contiguous:
             codes = np.where(columns == PADDING, np.zeros((), values.dtype), codes)
@@ -102,7 +102,9 @@ def repack(
         jobs = [_THREADS.submit(fill_values, module, job_rows) for job_rows in np.array_split(shard_rows, num_jobs)]
         for job in jobs:
             job.result()
-    return fields | {"values": values, "scales": scales, "zeros": zeros}
+    if not scheme.symmetric:
+        fields["zeros"] = zeros
+    return fields | {"values": values, "scales": scales}
 
 
 def _groups_of(columns: np.ndarray, column_groups: np.ndarray) -> np.ndarray:

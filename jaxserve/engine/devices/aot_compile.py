@@ -39,7 +39,7 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
     model = request.model_config
     gpu = GPUS[request.gpu]
     config = dataclasses.replace(request.config, nnodes=hosts_of(request.config))
-    dtype = gpu_dtype(config.dtype, model.spec.dtype, gpu.capability[0])
+    dtype = gpu_dtype(config.dtype, model.spec, gpu.capability[0])
     target = KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning)
     chosen = choose_backends(config, model, dtype, target, {}, notify, self_test=False)
     limits = _estimate_limits(config, model, dtype, gpu)

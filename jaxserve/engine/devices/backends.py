@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
@@ -14,12 +15,15 @@ from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends as attention_backends
 from jaxserve_kernels.attention import check as attention_check
 from jaxserve_kernels.attention.paged import AttentionShape
+from jaxserve_kernels.grouped import backends as grouped_backends
+from jaxserve_kernels.grouped import check as grouped_check
+from jaxserve_kernels.grouped.shapes import StackShape
 from jaxserve_kernels.native import check as native_check
-from jaxserve_kernels.native.calls import NativeMatmul, NativeRowwise
+from jaxserve_kernels.native.calls import NativeGroupedMatmul, NativeMatmul, NativeRowwise
 from jaxserve_kernels.quantised import backends as quantised_backends
 from jaxserve_kernels.quantised import check as quantised_check
 from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, PackedShape
-from jaxserve_kernels.target import KernelTarget, native_unsupported_reason
+from jaxserve_kernels.target import KernelTarget, native_unsupported_reason, pallas_unsupported_reason
 
 KERNEL_DEADLINE = 180.0  # With its compile. A kernel that waits on a barrier which never fires hangs for good.
 
@@ -32,6 +36,13 @@ class KernelFailed(StartupError):
     def __init__(self, backend: str, kind: str, fault: str) -> None:
         super().__init__(fault, f"--{kind}-backend xla")
         self.kernel = f"{backend} {kind}"
+
+
+class _Matrices(NamedTuple):
+    """The shapes of a device's matrices that a GPU's library cannot multiply."""
+
+    packed: set[PackedShape]
+    stacks: set[StackShape]  # Those of experts.
 
 
 @dataclass
@@ -53,7 +64,8 @@ class ChosenBackends:
         else:
             plain_matmul = matmul.on_gpu
         attention = {shape: attention_backends.load(name, target) for shape, name in self.attention.items()}
-        return Kernels(plain_matmul, attention, quantised_backends.load(self.linear, target, dtype))
+        quantised = quantised_backends.load(self.linear, target, dtype)
+        return Kernels(plain_matmul, attention, quantised, grouped_backends.load(self.linear, target))
 
 
 def choose_backends(
@@ -82,7 +94,9 @@ def choose_backends(
             why_unsupported=partial(attention_backends.unsupported_reason, shapes=shapes, target=target),
             find_fault=partial(_attention_fault, shapes=shapes, window=shape.window, target=target),
         )
-    chosen.linear = _choose_linear(chooser, config.linear_backend, model.packed_shapes(tp), dtype)
+    chosen.linear = _choose_linear(
+        chooser, config.linear_backend, _Matrices(model.packed_shapes(tp), model.stack_shapes(tp)), dtype
+    )
     return chosen
 
 
@@ -152,40 +166,65 @@ def _attention_fault(backend: str, shapes: AttentionShape, window: int | None, t
     return attention_check.disagreement(candidate, shapes, window)
 
 
-def _choose_linear(chooser: _Chooser, requested: str, packed_shapes: set[PackedShape], dtype: str) -> str:
-    """The native kernel multiplies plain weights on a CPU. The Pallas kernel is only for packed weights."""
+def _choose_linear(chooser: _Chooser, requested: str, matrices: _Matrices, dtype: str) -> str:
+    """The native kernels multiply plain weights on a CPU. The Pallas kernels are for packed weights and for experts."""
     target = chooser.target
     if chooser.preferred(requested) == "native":
         return chooser.choose(
             "linear",
             requested,
             why_unsupported=lambda _: native_unsupported_reason(dtype, target),
-            find_fault=lambda _: _native_linear_fault(dtype),
+            find_fault=lambda _: _native_linear_fault(dtype, has_experts=bool(matrices.stacks)),
         )
-    if not packed_shapes:
+    if not any(matrices):
         if requested not in ("auto", "xla"):
-            chooser.notify(Notice("--linear-backend has nothing to do here: no weights are quantised in groups"))
+            reason = "there are no experts, and no weights are quantised in groups"
+            chooser.notify(Notice(f"--linear-backend has nothing to do here: {reason}"))
         return "xla"
 
-    backend = chooser.choose(
-        "linear",
-        requested,
-        why_unsupported=lambda name: quantised_backends.unsupported_reason(
-            name, packed_shapes, dtype, target.capability
-        ),
-        find_fault=lambda name: _packed_matmul_fault(name, packed_shapes, dtype, target),
+    suited = _Matrices(
+        set(filter(quantised_backends.kernel_supports, matrices.packed)),
+        {shape for shape in matrices.stacks if grouped_backends.kernel_supports("pallas", shape)},
     )
-    unsuited = [shape for shape in packed_shapes if not quantised_backends.kernel_supports(shape)]
+
+    def why_unsupported(backend: str) -> str | None:
+        reason = pallas_unsupported_reason(backend, dtype, target.capability)
+        if reason or any(suited):
+            return reason
+        return grouped_backends.SHAPE_NEEDED if matrices.stacks else quantised_backends.SHAPE_NEEDED
+
+    def find_fault(backend: str) -> str | None:
+        fault = _packed_matmul_fault(backend, suited.packed, dtype, target)
+        return fault or _grouped_matmul_fault(backend, suited.stacks, dtype, target)
+
+    backend = chooser.choose("linear", requested, why_unsupported, find_fault)
+    unsuited = [
+        f"matrices of {each.out} x {each.columns} in groups of {each.group}" for each in matrices.packed - suited.packed
+    ]
+    unsuited += [f"experts of {each.out} x {each.columns}" for each in matrices.stacks - suited.stacks]
     if backend != "xla" and unsuited:
-        shape = min(unsuited)
-        matrices = f"matrices of {shape.out} x {shape.columns} in groups of {shape.group}"
-        warning = f"{matrices} do not suit the {backend} linear kernel, so the slower xla version multiplies them"
+        warning = f"{min(unsuited)} do not suit the {backend} linear kernel, so the slower xla version multiplies them"
         chooser.notify(Notice(warning, warning=True))
     return backend
 
 
-def _native_linear_fault(dtype: str) -> str | None:
-    return native_check.disagreement(NativeMatmul(), dtype) or native_check.rowwise_disagreement(NativeRowwise(), dtype)
+def _native_linear_fault(dtype: str, *, has_experts: bool) -> str | None:
+    fault = native_check.disagreement(NativeMatmul(), dtype)
+    fault = fault or native_check.rowwise_disagreement(NativeRowwise(), dtype)
+    if has_experts:
+        fault = fault or grouped_check.disagreement(NativeGroupedMatmul(), StackShape(101, 300), dtype, (1,))
+    return fault
+
+
+def _grouped_matmul_fault(backend: str, shapes: set[StackShape], dtype: str, target: KernelTarget) -> str | None:
+    """Tests each kind of matrix with each height of tile. They are shrunk, as the packed ones are."""
+    kernel = grouped_backends.load(backend, target).kernel
+    assert kernel
+    heights = grouped_check.tile_heights(kernel)
+    for shape in sorted(set(map(grouped_check.shrunk, shapes)), key=str):
+        if fault := grouped_check.disagreement(kernel, shape, dtype, heights):
+            return fault
+    return None
 
 
 def _packed_matmul_fault(backend: str, shapes: set[PackedShape], dtype: str, target: KernelTarget) -> str | None:
@@ -193,7 +232,7 @@ def _packed_matmul_fault(backend: str, shapes: set[PackedShape], dtype: str, tar
     kernel = quantised_backends.load(backend, target._replace(cores=attention_check.CORES), dtype).kernel
     assert kernel
     small_shapes = set()
-    for shape in filter(quantised_backends.kernel_supports, shapes):
+    for shape in shapes:
         small_shapes.add(shape._replace(out=128 - shape.out % 128, columns=9 * COLUMN_BLOCK))
     for shape in sorted(small_shapes):
         fault = quantised_check.disagreement(kernel, shape, dtype, (5, 16, 32, 64))

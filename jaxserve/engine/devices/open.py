@@ -13,6 +13,7 @@ from jaxserve.config.settings import Config
 from jaxserve.engine import jax_hooks
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import Notice, Progress, Start
+from jaxserve.models.spec import ModelSpec
 from jaxserve.planning.memory import host_bytes
 from jaxserve.planning.placement import gpu_dtype, too_few_gpus
 from jaxserve_kernels import matmul
@@ -47,13 +48,13 @@ def leave_cores_to_kernels(start: Start, notify: Notify) -> None:
     if start.disabled_kernels or not {config.attention_backend, config.linear_backend} <= {"auto", "native"}:
         return
     dtype = model.spec.dtype if config.dtype == "auto" else config.dtype
-    if dtype == "float16" or any(scheme.packed or scheme.fp8 for scheme in model.weight_format.schemes.values()):
+    if dtype == "float16" or any(scheme.packed or scheme.floating for scheme in model.weight_format.schemes.values()):
         return
     if not _why_no_native_kernels(config, notify):
         os.environ.setdefault("PJRT_NPROC", "1")
 
 
-def open_mesh(config: Config, checkpoint_dtype: str, notify: Notify) -> OpenDevices:
+def open_mesh(config: Config, spec: ModelSpec, notify: Notify) -> OpenDevices:
     if config.uses_interpreter and config.devices > 1:
         raise StartupError("Mosaic's interpreter runs on one device only", "-tp 1 -pp 1")
     notify(Progress("opening the devices", deadline=300))
@@ -73,7 +74,7 @@ def open_mesh(config: Config, checkpoint_dtype: str, notify: Notify) -> OpenDevi
     else:
         target = KernelTarget(major, _count_sms(device, notify), gpus.tuning_for(device.device_kind, major))
     has_native_matmul = not target.no_native and config.linear_backend in ("auto", "native")
-    dtype = choose_dtype(config.dtype, checkpoint_dtype, major, notify, native=has_native_matmul)
+    dtype = choose_dtype(config.dtype, spec, major, notify, native=has_native_matmul)
     return OpenDevices(mesh, target, dtype)
 
 
@@ -129,12 +130,13 @@ def usable_bytes(device: Any, num_local_devices: int) -> int:
     return int(limit)
 
 
-def choose_dtype(
-    requested: str, checkpoint_dtype: str, major: int | None, notify: Notify, *, native: bool = False
-) -> str:
+def choose_dtype(requested: str, spec: ModelSpec, major: int | None, notify: Notify, *, native: bool = False) -> str:
     """Resolves --dtype. `major` is a GPU's compute capability, and `native` says that a CPU has our own matmul."""
+    checkpoint_dtype = spec.dtype
+    if requested == "float16" and spec.overflows_float16:
+        notify(Notice("this model's activations can overflow float16, and such a request then fails", warning=True))
     if major is not None:
-        dtype = gpu_dtype(requested, checkpoint_dtype, major)
+        dtype = gpu_dtype(requested, spec, major)
         if requested == "auto" and dtype != checkpoint_dtype:
             notify(Notice(f"the checkpoint is {checkpoint_dtype}, and --dtype auto on this GPU is {dtype}"))
         return dtype

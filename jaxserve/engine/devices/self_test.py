@@ -38,14 +38,18 @@ _DEFAULT_MODEL = {
 }
 
 
+def default_model() -> ModelConfig:
+    return ModelConfig(build_spec(ConfigJson(Path("config.json"), _DEFAULT_MODEL)))
+
+
 def run_self_test(request: SelfTest, notify: Notify) -> SelfTestResult:
     """Tests this host's devices alone."""
     config = request.config
-    model = request.model_config or ModelConfig(build_spec(ConfigJson(Path("config.json"), _DEFAULT_MODEL)))
+    model = request.model_config or default_model()
     one_host = dataclasses.replace(
         config, tensor_parallel_size=config.devices_per_host, pipeline_parallel_size=1, nnodes=1, node_rank=0
     )
-    mesh, target, dtype = open_mesh(one_host, model.spec.dtype, notify)
+    mesh, target, dtype = open_mesh(one_host, model.spec, notify)
 
     _check_matmul(mesh, dtype, notify)
     # The key is a check's name in `doctor --json`.

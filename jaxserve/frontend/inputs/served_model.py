@@ -9,7 +9,7 @@ from msgspec.structs import asdict
 
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.configs import GenerationConfig, check_length, read_generation, read_model_config
-from jaxserve.checkpoint.open import expected_tensors, open_checked_tensors
+from jaxserve.checkpoint.open import needed_tensors, open_checked_tensors
 from jaxserve.checkpoint.orbax.reader import is_converted, read_manifest
 from jaxserve.checkpoint.safetensors_reader import weight_files
 from jaxserve.checkpoint.tensors import CheckpointReader
@@ -21,6 +21,7 @@ from jaxserve.frontend.inputs.lora_registry import LoraRegistry
 from jaxserve.frontend.inputs.prompt_length import PromptLimit, encode_text, truncate
 from jaxserve.ipc.messages import Vocabulary
 from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.tensor_names import expert_number
 from jaxserve.parsers import reasoning
 from jaxserve.parsers.tools.call_format import ToolCallSettings
 from jaxserve.planning.placement import stages_of
@@ -30,8 +31,11 @@ from jaxserve.tokenizer.tokenizer import NO_TOKENIZER, Tokenizer
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.requests import Chat, CheckedPrompt, CheckedRequest
+from jaxserve_sharding.padding import ceil_div
 
 log = logging.getLogger("jaxserve")
+
+_EXPERTS_COMPARED = 8  # Of each layer, between hosts.
 
 
 @dataclass(frozen=True)
@@ -56,8 +60,12 @@ class ServedModel:
         """Returns what must be the same on every host, keyed by a description for error messages."""
         fingerprint = {f"the model's {name}": value for name, value in self.model_config.describe().items()}
         if self.tensors:
-            for name in expected_tensors(self.model_config, self.tensors):
-                fingerprint[f"the digest of the checkpoint's {name}"] = self.tensors.digest(name)
+            # There can be tens of thousands of experts' tensors, so only some are read.
+            num_experts = max((experts.num_experts for experts in self.model_config.spec.expert_layers()), default=1)
+            stride = ceil_div(num_experts, _EXPERTS_COMPARED)
+            for name in needed_tensors(self.model_config, self.tensors):
+                if (expert_number(name) or 0) % stride == 0:
+                    fingerprint[f"the digest of the checkpoint's {name}"] = self.tensors.digest(name)
         return fingerprint
 
     @cached_property

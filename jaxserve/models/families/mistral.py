@@ -5,7 +5,7 @@ from jaxserve.models.hf_config import ConfigJson, DecoderConfig, read_decoder_co
 from jaxserve.models.rope import read_rope
 from jaxserve.models.spec import ModelSpec
 
-ARCHITECTURES = ("MistralForCausalLM",)
+ARCHITECTURES = ("MistralForCausalLM", "MinistralForCausalLM")
 MODEL_TYPES = ("mistral", "ministral")
 OTHER_ARCHITECTURES = ("LlamaForCausalLM",)  # Merged models often mix up the two, which have the same tensors.
 

@@ -2,6 +2,7 @@
 
 from jaxserve_kernels.attention import xla
 from jaxserve_kernels.attention.paged import AttentionBackend, AttentionShape
+from jaxserve_kernels.attention.tuning import largest_mma_tile
 from jaxserve_kernels.native.calls import NativeAttention
 from jaxserve_kernels.target import KernelTarget, native_unsupported_reason, pallas_unsupported_reason
 
@@ -32,16 +33,17 @@ def load(backend: str, target: KernelTarget) -> AttentionBackend:
 
 
 def _native_shape_reason(shape: AttentionShape) -> str | None:
-    if shape.dim % 8 or shape.dim > 256:
-        return f"it needs a head size that is a multiple of 8, up to 256, not {shape.dim}"
+    if shape.dim % 8 or shape.dim > 512:
+        return f"it needs a head size that is a multiple of 8, up to 512, not {shape.dim}"
     return None
 
 
 def _pallas_shape_reason(shape: AttentionShape, target: KernelTarget) -> str | None:
-    if shape.dim not in (64, 128):
-        return f"it needs a head size of 64 or 128, not {shape.dim}"
-    if shape.group > 64:
-        return f"it needs at most 64 heads for each KV head, not {shape.group}"
+    if shape.dim not in (64, 96, 128, 256, 512):
+        return f"it needs a head size of 64, 96, 128, 256 or 512, not {shape.dim}"
+    max_group = largest_mma_tile(shape.dim)
+    if shape.group > max_group:
+        return f"it needs at most {max_group} heads for each KV head, not {shape.group}"
     small_page_sizes = (16, 32, 64) if target.capability == 8 else (8, 16, 32, 64)
     if shape.page_size not in small_page_sizes and shape.page_size % 128:
         sizes = ", ".join(map(str, small_page_sizes))

@@ -41,6 +41,7 @@ class LayerArrays(NamedTuple):
     batch: RaggedBatch
     rotation: Rotation
     kv_scales: Any
+    sinks: Any
 
 
 def random_batch(
@@ -90,11 +91,18 @@ def random_batch(
     return queries.astype(shape.dtype), pool.astype(shape.dtype), batch
 
 
+def example_sinks(shape: AttentionShape) -> np.ndarray | None:
+    """Returns a different sink for each head. The first take little from a short row, and the last much from a long."""
+    if not shape.sinks:
+        return None
+    return np.linspace(-1, 6, shape.kv_heads * shape.group, dtype=np.float32).reshape(shape.kv_heads, shape.group)
+
+
 def _to_fp8(pool: np.ndarray) -> np.ndarray:
     return (pool.astype(np.float32) / _KV_SCALES[:, None, None]).astype("float8_e4m3fn")
 
 
-def layer_arrays(queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, *, in_fp8: bool = False) -> LayerArrays:
+def layer_arrays(queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, shape: AttentionShape) -> LayerArrays:
     """Undoes what a backend does before it attends: takes the new tokens out of the pool, and rotates them back.
 
     Each angle is a random number of quarter turns, for which RoPE is exact.
@@ -118,21 +126,23 @@ def layer_arrays(queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, *, i
     qkv[:, :, :-1] = np.concatenate([first * cos + second * sin, second * cos - first * sin], axis=-1)
     rotation: Any = Rotation._make(table[:, 0, 0] for table in (cos, sin))
 
-    if in_fp8:
+    if shape.fp8:
         low, high = np.split(_to_fp8(pool).view(np.uint8).astype(fp8.POOL_DTYPE), 2, axis=-1)
         pool = low | high << 8
-    return LayerArrays(qkv.astype(queries.dtype), pool, batch, rotation, _KV_SCALES if in_fp8 else None)
+    kv_scales = _KV_SCALES if shape.fp8 else None
+    return LayerArrays(qkv.astype(queries.dtype), pool, batch, rotation, kv_scales, example_sinks(shape))
 
 
 @partial(jax.jit, static_argnames=("attention", "window"))
 def run_layer(attention: AttentionBackend, arrays: LayerArrays, window: int | None) -> tuple[jax.Array, jax.Array]:
     """Plans and attends, as one layer of a step would. Returns the output and the pool."""
-    qkv, pool, batch, rotation, kv_scales = arrays
+    qkv, pool, batch, rotation, kv_scales, sinks = arrays
     num_tokens, kv_heads, vectors_per_head, dim = qkv.shape
-    shape = AttentionShape(kv_heads, vectors_per_head - 2, dim, pool.shape[3], qkv.dtype.name, kv_scales is not None)
+    shape = AttentionShape(kv_heads, vectors_per_head - 2, dim, pool.shape[3], qkv.dtype.name)
+    shape = shape._replace(fp8=kv_scales is not None, sinks=sinks is not None)
     positions, pages = locate(batch, num_tokens, shape.page_size)
     plan = attention.plan(batch, tokens=num_tokens, shapes=shape, window=window)
-    inputs = AttentionInputs(positions, pages, plan, rotation, kv_scales)
+    inputs = AttentionInputs(positions, pages, plan, rotation, kv_scales, sinks)
     if not shape.fp8:
         pool = pool.view(attention.pool_dtype(shape.dtype))
     return attention.attend(qkv, pool, inputs, shapes=shape, window=window, scale=dim**-0.5)
@@ -143,21 +153,24 @@ def run(
     queries: np.ndarray,
     pool: np.ndarray,
     batch: RaggedBatch,
+    shape: AttentionShape,
     window: int | None,
-    *,
-    in_fp8: bool = False,
 ) -> np.ndarray:
     """Returns a backend's output for what `random_batch` has made."""
-    output, _ = run_layer(attention, layer_arrays(queries, pool, batch, in_fp8=in_fp8), window)
+    output, _ = run_layer(attention, layer_arrays(queries, pool, batch, shape), window)
     return np.asarray(output, np.float32)
 
 
-def dense(queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, window: int | None) -> np.ndarray:
+def dense(
+    queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, shape: AttentionShape, window: int | None
+) -> np.ndarray:
     """Computes attention in NumPy, one request at a time, so that a fault of the device cannot affect it."""
     host_queries = np.asarray(queries, np.float32)
     host_pool = np.asarray(pool, np.float32)
     offsets, lengths, slots, page_table = map(np.asarray, batch)
     output = np.zeros_like(host_queries)
+    sinks = example_sinks(shape)
+    sink_weights = 0 if sinks is None else np.exp(sinks)[..., None]
     for start, end, length, slot in zip(offsets[:-1], offsets[1:], lengths, slots, strict=True):
         if end == start:
             continue
@@ -169,7 +182,8 @@ def dense(queries: np.ndarray, pool: np.ndarray, batch: RaggedBatch, window: int
         distance = np.arange(first_query, length)[:, None, None, None] - np.arange(first_key, length)
         scores = np.einsum("thgd,hsd->thgs", host_queries[start:end], keys) / np.sqrt(queries.shape[-1])
         weights = np.exp(scores) * (distance >= 0) * (distance < (window or length))
-        output[start:end] = np.einsum("thgs,hsd->thgd", weights / weights.sum(-1, keepdims=True), values)
+        weights /= weights.sum(-1, keepdims=True) + sink_weights
+        output[start:end] = np.einsum("thgs,hsd->thgd", weights, values)
     return output
 
 
@@ -182,7 +196,7 @@ def disagreement(candidate: AttentionBackend, shape: AttentionShape, window: int
     prefill_spans = [(35, 35), (21, 2 * page_size + 900), (3, 130)]
     spans = decode_spans + prefill_spans
     inputs = random_batch(shape, spans, tokens=64, rows=8, shared=ceil_div(64, page_size), window=window)
-    actual = run(candidate, *inputs, window, in_fp8=shape.fp8)
-    expected = dense(*inputs, window)
+    actual = run(candidate, *inputs, shape, window)
+    expected = dense(*inputs, shape, window)
     error = float(np.abs(actual - expected).max())
     return None if error <= TOLERANCE else f"its result is off by {error:.3g}, and {TOLERANCE} is allowed"

@@ -5,8 +5,6 @@ in its low byte, and dimension i + dim / 2 in its high byte. So a kernel moves w
 and each byte of them unpacks to one half of the vector, with no shuffle.
 """
 
-from typing import NamedTuple
-
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -14,26 +12,6 @@ from jax import lax
 POOL_DTYPE = "uint16"
 CODES_PER_WORD = 2
 LARGEST = 448.0
-SIGN_BIT = 0x8000
-
-
-class Widening(NamedTuple):
-    """Turns the code in a word's high byte into a 16-bit float, with instructions that every device has.
-
-    The sign stays where it is, and the other seven bits move to the low end of the exponent. A multiplication then
-    corrects the exponent's bias. That is exact for every number. NaN becomes 480, so the engine notices it only if
-    the layer's input was NaN too.
-    """
-
-    shift: int
-    factor: float
-
-    @property
-    def mask(self) -> int:
-        return 0x7F00 >> self.shift
-
-
-WIDENINGS = {"float16": Widening(shift=1, factor=2.0**8), "bfloat16": Widening(shift=4, factor=2.0**120)}
 
 
 def pack(vectors: jax.Array, scale: jax.Array) -> jax.Array:
@@ -45,12 +23,15 @@ def pack(vectors: jax.Array, scale: jax.Array) -> jax.Array:
 
 
 def unpack_halves(words: jax.Array, dtype: jnp.dtype) -> tuple[jax.Array, jax.Array]:
-    """Returns the two halves of each vector, without the scale."""
-    # This goes by way of float16, because on a CPU XLA takes a subnormal bfloat16 for zero.
-    widening = WIDENINGS["float16"]
+    """Returns the two halves of each vector, without the scale.
+
+    NaN becomes 480 in every backend, so the engine notices it only if the layer's input was NaN too.
+    """
 
     def widen(words: jax.Array) -> jax.Array:
-        bits = words & SIGN_BIT | words >> widening.shift & widening.mask
-        return (lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * widening.factor).astype(dtype)
+        """Moves the high byte's bits into float16, whose exponent's bias is larger by 8."""
+        # This goes by way of float16, because on a CPU XLA takes a subnormal bfloat16 for zero.
+        bits = words & 0x8000 | words >> 1 & 0x3F80
+        return (lax.bitcast_convert_type(bits, jnp.float16).astype(jnp.float32) * 2.0**8).astype(dtype)
 
     return widen(words << 8), widen(words)

@@ -29,6 +29,7 @@ class AttentionShape(NamedTuple):
     page_size: int
     dtype: str
     fp8: bool = False  # Whether the pool holds fp8, as `fp8.py` describes it.
+    sinks: bool = False
 
 
 class RaggedBatch(NamedTuple):
@@ -61,6 +62,7 @@ class AttentionInputs(NamedTuple):
     plan: Any  # How the backend divides the work.
     rotation: rotary.Rotation | None
     kv_scales: jax.Array | None = None  # [2], for KEYS and VALUES. Only an fp8 pool has them.
+    sinks: jax.Array | None = None  # [kv_heads, group] in float32: one more score for each head, whose value is zero.
 
 
 class AttentionBackend(Protocol):

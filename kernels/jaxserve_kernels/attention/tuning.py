@@ -5,6 +5,14 @@ from typing import Protocol
 # A step of up to this many tokens has no prefill kernel. The decode kernel takes each of its tokens alone.
 DECODE_ONLY_TOKENS = 32
 
+# A block of keys has at most this many numbers, so that two stages of keys and of values fit in shared memory.
+MAX_BLOCK_NUMBERS = 128 * 128
+
+
+def largest_mma_tile(dim: int) -> int:
+    """Returns the most queries whose sums fit in the registers of the mma kernel, for heads of this size."""
+    return 64 if dim <= 128 else 32
+
 
 class AttentionTuning(Protocol):
     """The sizes that the Pallas kernels use on one kind of GPU.

@@ -152,7 +152,7 @@ class XlaAttention:
         dtype = qkv.dtype
         plan: XlaPlan = inputs.plan
         pool = paged.write(paged.as_pool(cache, shapes), qkv, inputs)
-        context = _PagedContext(pool, dtype, inputs.kv_scales, window, scale)
+        context = _PagedContext(pool, dtype, inputs.kv_scales, inputs.sinks, window, scale)
         queries = rotary.rotate(qkv[:, :, :-2], inputs.rotation)
         queries = queries.astype(jnp.float32 if self.in_float32 else dtype)
         output = _decode(queries, context, plan)
@@ -179,6 +179,7 @@ class _PagedContext:
     pool: jax.Array
     dtype: jnp.dtype  # What the pool's bits mean, unless it holds fp8.
     kv_scales: jax.Array | None
+    sinks: jax.Array | None
     window: int | None
     scale: float
 
@@ -239,7 +240,7 @@ def _decode(queries: jax.Array, context: _PagedContext, plan: XlaPlan) -> jax.Ar
         weighted_values = accumulate(state.weighted_values, block.weighted_values)
         return SoftmaxState(max_score, weight_sum, weighted_values)
 
-    state = _initial_state((len(plan.decode_tokens), *queries.shape[1:]))
+    state = _initial_state((len(plan.decode_tokens), *queries.shape[1:]), context.sinks)
     state = lax.fori_loop(0, plan.num_decode_iterations, attend_pairs, state)
     weight_sum = jnp.maximum(state.weight_sum, 1)  # The sum is 0 for padding, and otherwise at least 1.
     return (state.weighted_values / weight_sum).astype(queries.dtype)
@@ -249,6 +250,7 @@ def _prefill(queries: jax.Array, context: _PagedContext, plan: XlaPlan, tile_siz
     """Returns `output` with the results of all tiles written into it."""
     _, kv_heads, group, dim = queries.shape
     block_size = plan.block_table.shape[2] * context.pool.shape[3]
+    tile_sinks = None if context.sinks is None else jnp.tile(context.sinks, (1, tile_size))
 
     def attend_tile(tile_index: jax.Array, output: jax.Array) -> jax.Array:
         tile = _QueryTiles._make(_at(field, tile_index) for field in plan.tiles)
@@ -268,7 +270,8 @@ def _prefill(queries: jax.Array, context: _PagedContext, plan: XlaPlan, tile_siz
             block = context.attend_block(tile_queries, block_positions, first[None], last[None], pages[None])
             return _merge_states(state, block)
 
-        state = lax.fori_loop(tile.first_block, tile.end_block, attend_block, _initial_state(tile_queries.shape))
+        state = _initial_state(tile_queries.shape, tile_sinks)
+        state = lax.fori_loop(tile.first_block, tile.end_block, attend_block, state)
         result = state.weighted_values / state.weight_sum
         result = result.reshape(kv_heads, tile_size, group, dim).swapaxes(0, 1).astype(output.dtype)
         is_in_tile = (token >= tile.begin) & (token < tile.end)
@@ -278,9 +281,13 @@ def _prefill(queries: jax.Array, context: _PagedContext, plan: XlaPlan, tile_siz
     return lax.fori_loop(0, plan.num_tiles, attend_tile, output)
 
 
-def _initial_state(output_shape: tuple[int, ...]) -> SoftmaxState:
+def _initial_state(output_shape: tuple[int, ...], sinks: jax.Array | None) -> SoftmaxState:
+    """`output_shape` is [n, kv_heads, queries, dim], and `sinks` is [kv_heads, queries]."""
     zeros = jnp.zeros((*output_shape[:-1], 1), jnp.float32)
-    return SoftmaxState(zeros + MASK_VALUE, zeros, jnp.zeros(output_shape, jnp.float32))
+    weighted_values = jnp.zeros(output_shape, jnp.float32)
+    if sinks is None:
+        return SoftmaxState(zeros + MASK_VALUE, zeros, weighted_values)
+    return SoftmaxState(zeros + sinks[..., None], zeros + 1, weighted_values)
 
 
 def _merge_states(state: SoftmaxState, block: SoftmaxState) -> SoftmaxState:

@@ -17,12 +17,13 @@ void merge(const Batch& batch, const WorkPlan& work, Index query, Index head, fl
   const Index last = work.last_partial[query];
   auto partial = [&](Index at) { return batch.partial_at(partials, at, head); };
   float weighted_values[kMaxDim];
-  float max_score = kMaskValue;
-  float weight_sum = 0;
+  const float sink = batch.sinks ? batch.sinks[head * batch.group + query % batch.group] : kMaskValue;
+  float max_score = sink;
   std::fill_n(weighted_values, dim, 0);
   for (Index at = last; at >= 0; at = work.previous_partial[at]) {
     max_score = std::max(max_score, partial(at)[dim]);
   }
+  float weight_sum = batch.sinks ? std::exp(sink - max_score) : 0;
   for (Index at = last; at >= 0; at = work.previous_partial[at]) {
     float weight = std::exp(partial(at)[dim] - max_score);
     weight_sum += weight * partial(at)[dim + 1];

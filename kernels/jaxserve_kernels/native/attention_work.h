@@ -10,7 +10,7 @@ namespace attention {
 // An item has at most this many queries, each in a lane of its own.
 constexpr int kMaxVectors = 3;
 constexpr int kMaxQueries = kMaxVectors * LANES;
-constexpr int kMaxDim = 256;
+constexpr int kMaxDim = 512;
 // The long context of a few queries is split among the threads, within these limits.
 constexpr Index kMinKeysPerSplit = 512;
 constexpr Index kMaxSplits = 16;
@@ -21,6 +21,7 @@ struct Batch {
   Index tokens, kv_heads, group, dim, page_size, rows, table_width, window;  // A window of 0 is no limit.
   const int32_t *offsets, *lengths, *slots, *table;
   const float *cos, *sin;  // [tokens, dim / 2], or null without RoPE.
+  const float* sinks;      // [kv_heads, group], or null.
   float scale;
   float key_scale, value_scale;  // They are 1 unless the pool is in fp8.
 

@@ -9,8 +9,11 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxserve_kernels import matmul
+from jaxserve_kernels.activation import Activation
 from jaxserve_kernels.attention import xla
 from jaxserve_kernels.attention.paged import AttentionInputs, AttentionShape, RaggedBatch
+from jaxserve_kernels.grouped.shapes import StackShape
+from jaxserve_kernels.grouped.tiles import Stack, Tiles
 
 FEW_ROWS = 64
 
@@ -37,16 +40,31 @@ class NativeMatmul:
 
 
 @dataclass(frozen=True)
+class NativeGroupedMatmul:
+    """The same matmul for each expert in use. A tile is one row, so there is no padding to multiply."""
+
+    def tile_rows(self, num_pairs: int, num_experts: int) -> int:
+        return 1
+
+    def __call__(self, x: jax.Array, stack: Stack, tiles: Tiles, shape: StackShape) -> jax.Array:
+        call = jax.ffi.ffi_call("jaxserve_grouped_matmul", jax.ShapeDtypeStruct((len(x), shape.out), x.dtype))
+        return call(x, stack, tiles.experts, tiles.num_used)
+
+
+@dataclass(frozen=True)
 class NativeRowwise:
     """The norm and the activation in C++."""
 
-    def rms_norm(self, x: jax.Array, scale: jax.Array, eps: float) -> jax.Array:
+    def rms_norm(self, x: jax.Array, scale: jax.Array, eps: float, offset: float = 0.0) -> jax.Array:
         call = jax.ffi.ffi_call("jaxserve_rms_norm", jax.ShapeDtypeStruct(x.shape, x.dtype))
-        return call(x, scale.astype(x.dtype), eps=np.float32(eps))
+        return call(x, scale.astype(x.dtype), eps=np.float32(eps), offset=np.float32(offset))
 
-    def gated_silu(self, x: jax.Array) -> jax.Array:
+    def activate(self, x: jax.Array, activation: Activation) -> jax.Array:
         *rows, _, width = x.shape
-        return jax.ffi.ffi_call("jaxserve_gated_silu", jax.ShapeDtypeStruct((*rows, width), x.dtype))(x)
+        call = jax.ffi.ffi_call("jaxserve_activate", jax.ShapeDtypeStruct((*rows, width), x.dtype))
+        numbers = activation._replace(limit=activation.limit or np.inf)._asdict()
+        attributes: dict[str, Any] = {name: np.float32(number) for name, number in numbers.items()}
+        return call(x, **attributes)
 
 
 @dataclass(frozen=True)
@@ -74,12 +92,14 @@ class NativeAttention:
         call = jax.ffi.ffi_call("jaxserve_attention", (output_type, cache_type), input_output_aliases={1: 1})
         cos, sin = inputs.rotation or (_ABSENT, _ABSENT)
         kv_scales = _ABSENT if inputs.kv_scales is None else inputs.kv_scales
+        sinks = _ABSENT if inputs.sinks is None else inputs.sinks
         attributes: dict[str, Any] = {
             "page_size": np.int64(shapes.page_size),
             "window": np.int64(min(window or 0, 2**31 - 1)),  # The kernel compares in 32 bits, and 0 is no limit.
             "scale": np.float32(scale),
             "has_rope": inputs.rotation is not None,
             "is_fp8": inputs.kv_scales is not None,
+            "has_sinks": inputs.sinks is not None,
         }
-        output, cache = call(qkv, cache, *inputs.plan, cos, sin, kv_scales, **attributes)
+        output, cache = call(qkv, cache, *inputs.plan, cos, sin, kv_scales, sinks, **attributes)
         return output, cache

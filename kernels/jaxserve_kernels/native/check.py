@@ -3,6 +3,7 @@
 import jax
 import numpy as np
 
+from jaxserve_kernels.activation import Activation
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.quantised.check import TOLERANCE
 from jaxserve_kernels.rowwise import Rowwise
@@ -34,13 +35,21 @@ def rowwise_disagreement(rowwise: Rowwise, dtype: str) -> str | None:
     x = (3 * rng.standard_normal((5, 2, 45))).astype(dtype)
     scale = rng.standard_normal(45).astype(dtype)
     eps = 0.5
-    normed, activated = jax.jit(lambda x, scale: (rowwise.rms_norm(x, scale, eps), rowwise.gated_silu(x)))(x, scale)
+    offset = 1.0
+    activation = Activation(slope=1.5, cubic=0.05, limit=4.0, up_offset=1.0)
 
+    @jax.jit
+    def run_both(x: jax.Array, scale: jax.Array) -> tuple[jax.Array, jax.Array]:
+        return rowwise.rms_norm(x, scale, eps, offset), rowwise.activate(x, activation)
+
+    normed, activated = run_both(x, scale)
     wide = x.astype(np.float64)
-    gate, up = wide.swapaxes(0, 1)
-    expected_normed = wide / np.sqrt(np.mean(wide**2, -1, keepdims=True) + eps) * scale.astype(np.float64)
-    results = {"norm": (normed, expected_normed), "activation": (activated, gate / (1 + np.exp(-gate)) * up)}
+    expected_normed = wide / np.sqrt(np.mean(wide**2, -1, keepdims=True) + eps) * (scale.astype(np.float64) + offset)
+    gate = np.minimum(wide[:, 0], 4)
+    up = np.clip(wide[:, 1], -4, 4)
+    expected_activated = gate / (1 + np.exp(-1.5 * gate - 0.05 * gate**3)) * (up + 1)
+    results = {"norm": (normed, expected_normed), "activation": (activated, expected_activated)}
     for name, (actual, expected) in results.items():
-        if not np.allclose(np.asarray(actual, np.float64), expected, rtol=_ROWWISE_TOLERANCE, atol=0):
+        if not np.allclose(np.asarray(actual, np.float64), expected, rtol=_ROWWISE_TOLERANCE, atol=1e-20):
             return f"the {name} that goes with it is off by more than {_ROWWISE_TOLERANCE:.1%}"
     return None

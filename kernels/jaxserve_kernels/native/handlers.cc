@@ -57,27 +57,42 @@ static Error with_type_of(const AnyBuffer& buffer, Kernel kernel) {
   return Error::Success();
 }
 
-static Error rms_norm_handler(AnyBuffer x, AnyBuffer scale, float eps, ffi::Result<AnyBuffer> y) {
-  const Index width = scale.element_count();
+static Error grouped_matmul_handler(AnyBuffer x, AnyBuffer w, Integers experts, Integers num_used,
+                                    ffi::Result<AnyBuffer> y) {
+  const Index rows = num_used.typed_data()[0];
+  const Index out_features = w.dimensions()[1];
   return with_type_of(x, [&](auto number) {
     using T = decltype(number);
-    rowwise::rms_norm(*threads, as<T>(x), as<T>(scale), as<T>(*y), x.element_count() / width, width, eps);
+    matmul::run_grouped(*threads, as<T>(x), as<T>(w), as<T>(*y), experts.typed_data(), rows, x.dimensions()[1],
+                        out_features);
+    // Leftover bits could be subnormal numbers, which would slow the activation down.
+    std::fill(as<T>(*y) + rows * out_features, as<T>(*y) + y->element_count(), T{});
   });
 }
 
-static Error gated_silu_handler(AnyBuffer x, ffi::Result<AnyBuffer> y) {
+static Error rms_norm_handler(AnyBuffer x, AnyBuffer scale, float eps, float offset, ffi::Result<AnyBuffer> y) {
+  const Index width = scale.element_count();
+  return with_type_of(x, [&](auto number) {
+    using T = decltype(number);
+    rowwise::rms_norm(*threads, as<T>(x), as<T>(scale), as<T>(*y), x.element_count() / width, width, eps, offset);
+  });
+}
+
+static Error activate_handler(AnyBuffer x, float slope, float cubic, float limit, float up_offset,
+                              ffi::Result<AnyBuffer> y) {
   const Index width = y->dimensions().back();
   return with_type_of(x, [&](auto number) {
     using T = decltype(number);
-    rowwise::gated_silu(*threads, as<T>(x), as<T>(*y), y->element_count() / width, width);
+    rowwise::activate(*threads, as<T>(x), as<T>(*y), y->element_count() / width, width,
+                      {slope, cubic, limit, up_offset});
   });
 }
 
 // The pool is updated in place, so its argument is the same as the result.
 static Error attention_handler(AnyBuffer qkv, AnyBuffer, Integers offsets, Integers lengths, Integers slots,
-                               Integers table, Numbers cos, Numbers sin, Numbers kv_scales, int64_t page_size,
-                               int64_t window, float scale, bool has_rope, bool is_fp8, ffi::Result<AnyBuffer> output,
-                               ffi::Result<AnyBuffer> pool) {
+                               Integers table, Numbers cos, Numbers sin, Numbers kv_scales, Numbers sinks,
+                               int64_t page_size, int64_t window, float scale, bool has_rope, bool is_fp8,
+                               bool has_sinks, ffi::Result<AnyBuffer> output, ffi::Result<AnyBuffer> pool) {
   auto shape = output->dimensions();
   attention::Batch batch;
   batch.tokens = shape[0];
@@ -94,6 +109,7 @@ static Error attention_handler(AnyBuffer qkv, AnyBuffer, Integers offsets, Integ
   batch.table = table.typed_data();
   batch.cos = has_rope ? cos.typed_data() : nullptr;
   batch.sin = has_rope ? sin.typed_data() : nullptr;
+  batch.sinks = has_sinks ? sinks.typed_data() : nullptr;
   batch.scale = scale;
   batch.key_scale = is_fp8 ? kv_scales.typed_data()[0] : 1;
   batch.value_scale = is_fp8 ? kv_scales.typed_data()[1] : 1;
@@ -110,10 +126,20 @@ static Error attention_handler(AnyBuffer qkv, AnyBuffer, Integers offsets, Integ
   });
 }
 
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_rms_norm, rms_norm_handler,
-                              ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Attr<float>("eps").Ret<AnyBuffer>());
-XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_gated_silu, gated_silu_handler,
-                              ffi::Ffi::Bind().Arg<AnyBuffer>().Ret<AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxserve_rms_norm, rms_norm_handler,
+    ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Attr<float>("eps").Attr<float>("offset").Ret<AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_activate, activate_handler,
+                              ffi::Ffi::Bind()
+                                  .Arg<AnyBuffer>()
+                                  .Attr<float>("slope")
+                                  .Attr<float>("cubic")
+                                  .Attr<float>("limit")
+                                  .Attr<float>("up_offset")
+                                  .Ret<AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(
+    jaxserve_grouped_matmul, grouped_matmul_handler,
+    ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Arg<Integers>().Arg<Integers>().Ret<AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_matmul, matmul_handler,
                               ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Ret<AnyBuffer>());
 XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_attention, attention_handler,
@@ -127,10 +153,12 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_attention, attention_handler,
                                   .Arg<Numbers>()
                                   .Arg<Numbers>()
                                   .Arg<Numbers>()
+                                  .Arg<Numbers>()
                                   .Attr<int64_t>("page_size")
                                   .Attr<int64_t>("window")
                                   .Attr<float>("scale")
                                   .Attr<bool>("has_rope")
                                   .Attr<bool>("is_fp8")
+                                  .Attr<bool>("has_sinks")
                                   .Ret<AnyBuffer>()
                                   .Ret<AnyBuffer>());

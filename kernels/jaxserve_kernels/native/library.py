@@ -25,7 +25,13 @@ import jaxlib.version
 from jaxserve_kernels import trusted_files
 
 SOURCES = Path(__file__).parent
-HANDLERS = ("jaxserve_matmul", "jaxserve_attention", "jaxserve_rms_norm", "jaxserve_gated_silu")
+HANDLERS = (
+    "jaxserve_matmul",
+    "jaxserve_grouped_matmul",
+    "jaxserve_attention",
+    "jaxserve_rms_norm",
+    "jaxserve_activate",
+)
 MAX_THREADS = 32  # A matmul has few more tasks than this, and an idle worker thread spins.
 BUILD_SECONDS = 120  # Several times what a build takes on one busy core.
 

@@ -148,15 +148,35 @@ Index rows_in_use(const X* x, Index rows, Index in) {
   return rows;
 }
 
-// The matmul for decode, which is bound by memory: it reads each weight once.
+// Rows of x that are multiplied by the same matrix.
 template <class X, class W, class Y>
-void few_rows(ThreadPool& threads, const X* x, const W* w, Y* y, Index rows, Index in, Index out_features) {
+struct RowGroup {
+  const X* x;
+  const W* w;
+  Y* y;
+  Index rows;
+};
+
+// The matmul for decode, which is bound by memory: it reads each weight once. The tasks of all groups form one job, so
+// that the threads neither wait nor stop prefetching between two experts.
+template <class X, class W, class Y>
+void few_rows(ThreadPool& threads, const RowGroup<X, W, Y>* groups, Index num_groups, Index in, Index out_features) {
   using Unpacker = WeightUnpacker<X, W>;
-  Index vectors_per_tile = ceil_div(in, Unpacker::kChunk) * Unpacker::kParts * kRows;
+  Index max_rows = 0;
+  Index all_rows = 0;
+  for (Index group = 0; group < num_groups; ++group) {
+    max_rows = std::max(max_rows, groups[group].rows);
+    all_rows += groups[group].rows;
+  }
+  const Index tiles_per_group = ceil_div(max_rows, kRows);
+  const Index vectors_per_tile = ceil_div(in, Unpacker::kChunk) * Unpacker::kParts * kRows;
   static thread_local std::vector<Floats> scratch;
-  Floats* permuted = scratch_buffer(scratch, ceil_div(rows, kRows) * vectors_per_tile);
-  threads.run(ceil_div(rows, kRows), rows * in * 8, [&](Index index, Index) {
-    for (Index row = index * kRows; row < std::min(rows, (index + 1) * kRows); ++row) {
+  Floats* permuted = scratch_buffer(scratch, num_groups * tiles_per_group * vectors_per_tile);
+  threads.run(num_groups * tiles_per_group, all_rows * in * 8, [&](Index index, Index) {
+    const X* x = groups[index / tiles_per_group].x;
+    const Index rows = groups[index / tiles_per_group].rows;
+    const Index first_row = index % tiles_per_group * kRows;
+    for (Index row = first_row; row < std::min(rows, first_row + kRows); ++row) {
       X last[Unpacker::kChunk] = {};
       std::copy(x + row * in + in / Unpacker::kChunk * Unpacker::kChunk, x + (row + 1) * in, last);
       Floats* to = permuted + index * vectors_per_tile + row % kRows;
@@ -169,35 +189,68 @@ void few_rows(ThreadPool& threads, const X* x, const W* w, Y* y, Index rows, Ind
   });
 
   // Claiming a task costs as much as a few KiB of weights, and the next task's have to stay in the cache.
-  const Index outs = rows > kRows ? 24 : in * sizeof(W) <= 4096 ? 48 : 12;
-  threads.run(ceil_div(out_features, outs), rows * in * out_features, [&](Index task, Index next) {
+  const Index outs = max_rows > kRows ? 24 : in * sizeof(W) <= 4096 ? 48 : 12;
+  const Index tasks_per_group = ceil_div(out_features, outs);
+  threads.run(num_groups * tasks_per_group, all_rows * in * out_features, [&](Index task, Index next) {
     constexpr decltype(&multiply_rows<Unpacker, 1, W, Y>) versions[kRows] = {
         multiply_rows<Unpacker, 1>, multiply_rows<Unpacker, 2>, multiply_rows<Unpacker, 3>, multiply_rows<Unpacker, 4>};
-    const Index out = task * outs;
-    const Index stride = ceil_div(kOuts * sizeof(Floats), ceil_div(rows, kRows));
-    Prefetcher prefetcher{uintptr_t(w) + next * outs * in * sizeof(W), uintptr_t(stride)};
-    for (Index row = 0; row < rows; row += kRows) {
-      auto version = versions[std::min<Index>(kRows, rows - row) - 1];
-      const Floats* xs = permuted + row / kRows * vectors_per_tile;
-      prefetcher = version(xs, w + out * in, y + row * out_features + out, in, std::min(outs, out_features - out),
-                           out_features, prefetcher);
+    const Index group_index = task / tasks_per_group;
+    const RowGroup<X, W, Y>& group = groups[group_index];
+    const Index out = task % tasks_per_group * outs;
+    const W* next_matrix = groups[std::min(next / tasks_per_group, num_groups - 1)].w;
+    const Index stride = ceil_div(kOuts * sizeof(Floats), ceil_div(group.rows, kRows));
+    Prefetcher prefetcher{uintptr_t(next_matrix + next % tasks_per_group * outs * in), uintptr_t(stride)};
+    for (Index row = 0; row < group.rows; row += kRows) {
+      auto version = versions[std::min<Index>(kRows, group.rows - row) - 1];
+      const Floats* xs = permuted + (group_index * tiles_per_group + row / kRows) * vectors_per_tile;
+      prefetcher = version(xs, group.w + out * in, group.y + row * out_features + out, in,
+                           std::min(outs, out_features - out), out_features, prefetcher);
     }
   });
 }
 
+// Multiplies a group if it has too many rows for `few_rows`, and returns whether it did.
 template <class X, class W, class Y>
-void run(ThreadPool& threads, const X* x, const W* w, Y* y, Index all_rows, Index in, Index out_features) {
-  Index rows = rows_in_use(x, all_rows, in);
-  std::fill(y + rows * out_features, y + all_rows * out_features, Y{});
+bool many_rows(ThreadPool& threads, const RowGroup<X, W, Y>& group, Index in, Index out_features) {
 #ifdef __AVX512BF16__
   if constexpr (kPaired<W>) {
-    if (rows > paired::kFewRows && in % 2 == 0) {
-      return paired::run(threads, x, w, y, rows, in, out_features);
+    if (group.rows > paired::kFewRows && in % 2 == 0) {
+      paired::run(threads, group.x, group.w, group.y, group.rows, in, out_features);
+      return true;
     }
   }
 #endif
-  if (rows) {
-    (rows > packed::kFewRows ? packed::run<X, W, Y> : few_rows<X, W, Y>)(threads, x, w, y, rows, in, out_features);
+  if (group.rows <= packed::kFewRows) {
+    return false;
+  }
+  packed::run(threads, group.x, group.w, group.y, group.rows, in, out_features);
+  return true;
+}
+
+template <class X, class W, class Y>
+void run(ThreadPool& threads, const X* x, const W* w, Y* y, Index all_rows, Index in, Index out_features) {
+  const RowGroup<X, W, Y> group{x, w, y, rows_in_use(x, all_rows, in)};
+  std::fill(y + group.rows * out_features, y + all_rows * out_features, Y{});
+  if (group.rows && !many_rows(threads, group, in, out_features)) {
+    few_rows(threads, &group, 1, in, out_features);
+  }
+}
+
+// w is [experts, out, in], and `experts` names the matrix of each row. The rows of an expert are neighbours.
+template <class T>
+void run_grouped(ThreadPool& threads, const T* x, const T* w, T* y, const int32_t* experts, Index rows, Index in,
+                 Index out_features) {
+  std::vector<RowGroup<T, T, T>> small_groups;
+  for (Index first = 0, end; first < rows; first = end) {
+    end = std::upper_bound(experts + first, experts + rows, experts[first]) - experts;
+    const T* matrix = w + experts[first] * out_features * in;
+    const RowGroup<T, T, T> group{x + first * in, matrix, y + first * out_features, end - first};
+    if (!many_rows(threads, group, in, out_features)) {
+      small_groups.push_back(group);
+    }
+  }
+  if (!small_groups.empty()) {
+    few_rows(threads, small_groups.data(), small_groups.size(), in, out_features);
   }
 }
 

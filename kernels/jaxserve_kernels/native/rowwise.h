@@ -30,7 +30,7 @@ INLINE void store_up_to(T* to, Floats x, Index count) {
 
 // x and y are [rows, width].
 template <class T>
-void rms_norm(ThreadPool& threads, const T* x, const T* scale, T* y, Index rows, Index width, float eps) {
+void rms_norm(ThreadPool& threads, const T* x, const T* scale, T* y, Index rows, Index width, float eps, float offset) {
   threads.run(rows, rows * width * 8, [&](Index row, Index) {
     const T* __restrict from = x + row * width;
     T* __restrict to = y + row * width;
@@ -41,21 +41,32 @@ void rms_norm(ThreadPool& threads, const T* x, const T* scale, T* y, Index rows,
     }
     const float factor = 1 / std::sqrt(sum_lanes(squares) / width + eps);
     for (Index at = 0; at < width; ++at) {
-      store(to + at, to_float(from[at]) * factor * to_float(scale[at]));
+      store(to + at, to_float(from[at]) * factor * (to_float(scale[at]) + offset));
     }
   });
 }
 
+// `activation.py` gives the formula. Without a limit, `limit` is infinite.
+struct Activation {
+  float slope, cubic, limit, up_offset;
+};
+
 // x is [rows, 2, width], the gate and then what it multiplies. y is [rows, width].
 template <class T>
-void gated_silu(ThreadPool& threads, const T* x, T* y, Index rows, Index width) {
+void activate(ThreadPool& threads, const T* x, T* y, Index rows, Index width, Activation activation) {
   threads.run(rows, rows * width * 32, [&](Index row, Index) {
     const T* gates = x + row * 2 * width;
+    const Floats limit = Floats{} + activation.limit;
     for (Index at = 0; at < width; at += LANES) {
-      const Floats gate = load_up_to(gates + at, width - at);
-      const Floats decay = exponential(gate < 0 ? gate : -gate);
-      const Floats sigmoid = (gate < 0 ? decay : Floats{} + 1) / (1 + decay);
-      const Floats result = gate * sigmoid * load_up_to(gates + width + at, width - at);
+      Floats gate = load_up_to(gates + at, width - at);
+      Floats up = load_up_to(gates + width + at, width - at);
+      gate = gate > limit ? limit : gate;  // NaN stays NaN.
+      up = up > limit ? limit : up;
+      up = up < -limit ? -limit : up;
+      const Floats logit = gate * (activation.slope + activation.cubic * gate * gate);
+      const Floats decay = exponential(logit < 0 ? logit : -logit);
+      const Floats sigmoid = (logit < 0 ? decay : Floats{} + 1) / (1 + decay);
+      const Floats result = gate * sigmoid * (up + activation.up_offset);
       store_up_to(y + row * width + at, result, width - at);
     }
   });

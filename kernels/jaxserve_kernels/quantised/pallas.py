@@ -5,7 +5,6 @@ A warpgroup takes one tile of the result and one split of the columns (split-K),
 flight. XLA adds up the splits.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -19,30 +18,16 @@ from jax.typing import DTypeLike
 
 from jaxserve_kernels import mosaic
 from jaxserve_kernels.mosaic import Ref, broadcast_column, swizzled
-from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, MMA_DEPTH, QuantisedWeight
+from jaxserve_kernels.quantised.unpacking import Unpacker
+from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, MMA_DEPTH, PackedShape, QuantisedWeight
 
 _LOAD_WIDTH = 64  # The numbers in one swizzled row of shared memory, which is the least that can be loaded from it.
-
-
-class _MagicNumber(NamedTuple):
-    """The power of two at which a float type steps by 1.
-
-    Writing a nibble into its mantissa gives the float `value + nibble`. The instruction that converts an integer to a
-    float has an eighth of that speed.
-    """
-
-    value: int
-    bit_pattern: int
-
-
-_MAGIC_NUMBERS = {"bfloat16": _MagicNumber(128, 0x4300), "float16": _MagicNumber(1024, 0x6400)}
 
 
 class _MatmulTiling(NamedTuple):
     tile_rows: int  # The number of rows of x in a tile.
     tile_outputs: int  # The number of rows of the weight in a tile.
     blocks_per_split: int
-    bits: int
 
 
 @dataclass(frozen=True)
@@ -53,11 +38,11 @@ class PallasMatmul:
     tiles_per_core: int = 2  # A warpgroup alone cannot keep an SM's schedulers busy.
     interpret: bool = False
 
-    def __call__(self, x: jax.Array, weight: QuantisedWeight, out_dtype: DTypeLike) -> jax.Array:
+    def __call__(self, x: jax.Array, weight: QuantisedWeight, out_dtype: DTypeLike, shape: PackedShape) -> jax.Array:
         num_rows, num_columns = x.shape
-        out_features = len(weight.values)
-        group_size = num_columns // len(weight.scales)
-        bits = weight.bits(num_columns)
+        out_features = shape.out
+        group_size = shape.group
+        bits = shape.bits
 
         # A tile is as large as the registers allow.
         tile_rows = min(pl.next_power_of_2(max(num_rows, 8)), 64, group_size)
@@ -80,7 +65,7 @@ class PallasMatmul:
         if self.hopper:
             scratch_types.append(plgpu.Barrier(num_arrivals=2, num_barriers=self.stages))
         kernel = plgpu.kernel(
-            partial(self._body, _MatmulTiling(tile_rows, tile_outputs, blocks_per_split, bits)),
+            partial(self._body, shape, _MatmulTiling(tile_rows, tile_outputs, blocks_per_split)),
             out_type=jax.ShapeDtypeStruct((num_splits, out_features, len(x)), jnp.float32),
             scratch_types=scratch_types,
             grid=(num_splits, num_output_tiles, num_row_tiles),
@@ -92,6 +77,7 @@ class PallasMatmul:
 
     def _body(
         self,
+        shape: PackedShape,
         tiling: _MatmulTiling,
         x: Ref,
         weight: QuantisedWeight,
@@ -102,15 +88,12 @@ class PallasMatmul:
     ) -> None:
         dtype = x.dtype
         num_columns = x.shape[1]
-        group_size = num_columns // weight.scales.shape[0]
-        codes_per_word = 16 // tiling.bits
+        group_size = shape.group
+        columns_per_load = _LOAD_WIDTH * 16 // shape.bits
         words_per_block = words_smem.shape[2]
         layouts = mosaic.mma_layouts(dtype, m_warps=4)
         pipeline = mosaic.CopyPipeline(self.stages, copies_per_stage=2, barriers=barriers)
-        if self.interpret:
-            nibble_as_float = partial(_nibble_as_float, dtype)
-        else:
-            nibble_as_float = partial(_nibble_as_float_in_ptx, dtype, layouts.lhs)
+        unpacker = Unpacker(shape, dtype, layouts.lhs, self.interpret)
 
         split = lax.axis_index("split")
         outputs = pl.ds(lax.axis_index("out") * tiling.tile_outputs, tiling.tile_outputs)
@@ -140,27 +123,24 @@ class PallasMatmul:
             zero_points = None
             pipeline.wait(step, stage, num_steps)
             for column in range(0, COLUMN_BLOCK, MMA_DEPTH):
-                # These columns' codes are one field of the MMA_DEPTH words that begin at `word`.
-                word = column // (MMA_DEPTH * codes_per_word) * MMA_DEPTH
-                field = column // MMA_DEPTH % codes_per_word
                 if column % _LOAD_WIDTH == 0:
                     x_transposed = x_smem.at[stage, :, pl.ds(column, _LOAD_WIDTH)].transpose((1, 0))
                     loaded_x = plgpu.load(x_transposed, layout=layouts.rhs)
-                if word % _LOAD_WIDTH == 0 and field == 0:
-                    loaded_words = plgpu.load(words_smem.at[stage, :, pl.ds(word, _LOAD_WIDTH)], layout=layouts.lhs)
+                if column % columns_per_load == 0:
+                    words = pl.ds(column * shape.bits // 16, _LOAD_WIDTH)
+                    loaded_words = plgpu.load(words_smem.at[stage, :, words], layout=layouts.lhs)
                 if column % group_size == 0:
                     scales = load_for_group(weight.scales, column, layouts.accumulator)
                     if weight.zeros is not None:
                         zero_points = load_for_group(weight.zeros, column, layouts.lhs)
 
-                words = _slice_for_mma(loaded_words, word % _LOAD_WIDTH, axis=1)
-                lhs = _centred_codes(partial(nibble_as_float, words), field, tiling.bits, zero_points, dtype)
-                rhs = _slice_for_mma(loaded_x, column % _LOAD_WIDTH, axis=0)
+                lhs = unpacker.codes(loaded_words, column % columns_per_load, zero_points)
+                rhs = mosaic.slice_for_mma(loaded_x, column % _LOAD_WIDTH, axis=0)
                 group_sums = mosaic.mma(group_sums, lhs, rhs, interpreted=self.interpret)
 
                 # A group's scale is applied to its sums, of which there are fewer than of its weights.
                 if (column + MMA_DEPTH) % group_size == 0:
-                    total = total + group_sums * broadcast_column(scales.astype(jnp.float32), tiling.tile_rows)
+                    total = total + group_sums * broadcast_column(unpacker.scales(scales), tiling.tile_rows)
                     group_sums = zero_accumulator()
             pipeline.release()
             fetch_block(step + self.stages, stage)
@@ -170,47 +150,3 @@ class PallasMatmul:
             fetch_block(stage, stage)
         total = lax.fori_loop(0, num_steps, multiply_block, zero_accumulator())
         mosaic.store_small(partial_sums.at[split, outputs, rows], total)
-
-
-def _slice_for_mma(tile: jax.Array, start: int, axis: int) -> jax.Array:
-    """Takes MMA_DEPTH rows or columns. `lax.slice_in_dim` would pass strides of 1, which Mosaic refuses."""
-    num_rows, num_columns = tile.shape
-    if axis == 0:
-        return lax.slice(tile, (start, 0), (start + MMA_DEPTH, num_columns))
-    return lax.slice(tile, (0, start), (num_rows, start + MMA_DEPTH))
-
-
-def _centred_codes(
-    nibble_at: Callable[[int], jax.Array], field: int, bits: int, zero_points: jax.Array | None, dtype: Any
-) -> jax.Array:
-    """Returns one field of each word, less its zero point. Every intermediate value is exact in 16 bits.
-
-    `nibble_at(shift)` gives the magic number plus the four bits at that shift.
-    """
-    magic = _MAGIC_NUMBERS[jnp.dtype(dtype).name].value
-    low = nibble_at(bits * field)
-    if bits == 4:
-        if zero_points is None:
-            return low - (magic + 8)
-        return low - broadcast_column(zero_points + magic, MMA_DEPTH)
-
-    high = nibble_at(bits * field + 4)
-    less_middle_code = (high - (magic + 8)) * 16 + (low - magic)
-    if zero_points is None:
-        return less_middle_code
-    return less_middle_code - broadcast_column(zero_points - 128, MMA_DEPTH)
-
-
-def _nibble_as_float(dtype: Any, words: jax.Array, shift: int) -> jax.Array:
-    """Returns the magic number plus four bits of each word. This is for the interpreter, which cannot run PTX."""
-    bit_pattern = _MAGIC_NUMBERS[jnp.dtype(dtype).name].bit_pattern
-    nibbles = (words >> jnp.uint16(shift)) & jnp.uint16(15)
-    return lax.bitcast_convert_type(nibbles | jnp.uint16(bit_pattern), dtype)
-
-
-def _nibble_as_float_in_ptx(dtype: Any, layout: Any, words: jax.Array, shift: int) -> jax.Array:
-    """Does the same in two instructions for both words of a register."""
-    bit_pattern = _MAGIC_NUMBERS[jnp.dtype(dtype).name].bit_pattern * 0x10001
-    # With the lookup table 0xEA, lop3 computes a & b | c.
-    ptx = f"{{ .reg .b32 t; shr.u32 t, $1, {shift}; lop3.b32 $0, t, 0x000F000F, {bit_pattern:#x}, 0xEA; }}"
-    return mosaic.convert_in_ptx(ptx, words, dtype, layout)

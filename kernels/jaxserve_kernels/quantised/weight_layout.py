@@ -1,7 +1,12 @@
 """Defines how a device holds quantised weights, whatever the checkpoint's format was. It needs no JAX.
 
-A matrix with a scale for each row and no zero point stays as it is, in int8 or fp8. Any other is packed: unsigned
+A matrix with a scale for each row and no zero point stays as it is, in int8 or fp8. Any other is packed: it has
 codes of 4 or 8 bits in 16-bit words, with a scale, and perhaps a zero point, for each row and group.
+
+    codes              scales
+    integers           the type of the activations, as are the zero points
+    fp8 (e4m3)         float32
+    fp4 (e2m1)         uint8, each the biased exponent of a power of two, as in MXFP4
 """
 
 from typing import Any, NamedTuple
@@ -25,9 +30,12 @@ class QuantisedWeight(NamedTuple):
     def packed(self) -> bool:
         return bool(self.values.dtype == np.uint16)
 
-    def bits(self, num_columns: int) -> int:
-        """Returns the size of a code, for a packed matrix with this many columns."""
-        return int(16 * self.values.shape[1] // num_columns)
+    def packed_shape(self, num_columns: int, floating: bool) -> "PackedShape":
+        """Returns the sizes of a packed matrix with this many columns."""
+        out_features, num_words = self.values.shape
+        group_size = num_columns // len(self.scales)
+        bits = 16 * num_words // num_columns
+        return PackedShape(out_features, num_columns, bits, group_size, self.zeros is not None, floating)
 
 
 class PackedShape(NamedTuple):
@@ -38,6 +46,14 @@ class PackedShape(NamedTuple):
     bits: int
     group: int  # The number of columns that share a scale.
     zeros: bool  # Whether it has zero points.
+    floating: bool = False  # Whether the codes are fp8 or fp4, and not integers.
+
+    @property
+    def scale_dtype(self) -> str | None:
+        """None is the type of the activations."""
+        if not self.floating:
+            return None
+        return "float32" if self.bits == 8 else "uint8"
 
 
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:

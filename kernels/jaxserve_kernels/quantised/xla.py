@@ -9,21 +9,42 @@ from jaxserve_kernels.matmul import CONTRACT_LAST_AXES, Matmul
 from jaxserve_kernels.quantised.weight_layout import MMA_DEPTH, QuantisedWeight
 
 
-def weight_only_matmul(x: jax.Array, weight: QuantisedWeight, matmul: Matmul, out_dtype: DTypeLike) -> jax.Array:
-    """Dequantises the weight and multiplies. x is [rows, in], and stays as it is."""
+def weight_only_matmul(
+    x: jax.Array, weight: QuantisedWeight, matmul: Matmul, out_dtype: DTypeLike, floating: bool = False
+) -> jax.Array:
+    """Dequantises the weight and multiplies. x is [rows, in], and stays as it is. `floating` is about packed codes."""
     # Unpacking depends on no activation, so without this XLA could unpack every matrix at the start of the step.
     x, values = lax.optimization_barrier((x, weight.values))
     if not weight.packed:  # A GPU, and the native kernel, convert 8-bit weights inside the matmul.
         return (matmul(x, values, jnp.float32) * weight.scales).astype(out_dtype)
 
-    bits = weight.bits(x.shape[1])
+    bits = weight.packed_shape(x.shape[1], floating).bits
     out_features = len(values)
     shifts = jnp.arange(0, 16, bits, dtype=jnp.uint16)[:, None]
     codes = (values.reshape(out_features, -1, 1, MMA_DEPTH) >> shifts) & (2**bits - 1)
     codes = codes.reshape(out_features, len(weight.scales), -1)  # [out, groups, group size]
-    zeros = 2 ** (bits - 1) if weight.zeros is None else weight.zeros.T[..., None].astype(jnp.float32)
-    dequantised = (codes.astype(jnp.float32) - zeros) * weight.scales.T[..., None].astype(jnp.float32)
+    if floating:
+        numbers = decode_floats(codes, bits)
+    else:
+        zeros = 2 ** (bits - 1) if weight.zeros is None else weight.zeros.T[..., None].astype(jnp.float32)
+        numbers = codes.astype(jnp.float32) - zeros
+    dequantised = numbers * scales_as_floats(weight.scales).T[..., None]
     return matmul(x, dequantised.astype(x.dtype).reshape(out_features, -1), out_dtype)
+
+
+def decode_floats(codes: jax.Array, bits: int) -> jax.Array:
+    """Returns the values of fp8 or fp4 codes in float32. Each code is in the low bits of a 16-bit word."""
+    if bits == 8:
+        return lax.bitcast_convert_type(codes.astype(jnp.uint8), jnp.float8_e4m3fn).astype(jnp.float32)
+    # The exponent moves to the low end of float16's, whose bias is larger by 14.
+    as_float16 = (codes & 8) << 12 | (codes & 7) << 9
+    return lax.bitcast_convert_type(as_float16, jnp.float16).astype(jnp.float32) * 2.0**14
+
+
+def scales_as_floats(scales: jax.Array) -> jax.Array:
+    if scales.dtype == jnp.uint8:  # They are exponents with the same bias as float32's.
+        return lax.bitcast_convert_type(scales.astype(jnp.uint32) << jnp.uint32(23), jnp.float32)
+    return scales.astype(jnp.float32)
 
 
 def eight_bit_matmul(x: jax.Array, weight: QuantisedWeight, out_dtype: DTypeLike) -> jax.Array:

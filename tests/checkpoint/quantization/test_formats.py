@@ -49,15 +49,27 @@ def stored(tool, codes, scales, zeros, index, bits):
     return {"weight": signed[0], "weight_zero_point": signed[1], "weight_scale": scales}
 
 
-def write_both(folder, tool, settings, *, bits=4, group=0, symmetric=True, ordered=False, only="_proj", single=False):
+def write_both(
+    folder,
+    tool,
+    settings,
+    *,
+    bits=4,
+    group=0,
+    symmetric=True,
+    ordered=False,
+    only="_proj",
+    single=False,
+    base="mistral-tiny",
+):
     """Returns the two folders. Every matrix with act-order has an index of its own."""
-    rng, quantised, plain = np.random.default_rng(0), copy("mistral-tiny", folder), folder / "plain"
+    rng, quantised, plain = np.random.default_rng(0), copy(base, folder), folder / "plain"
     edit_json(quantised / "config.json", {"num_hidden_layers": 1})
     shutil.copytree(quantised, plain)
     wide = {
         name: each
         for name, each in load_file(plain / "model.safetensors").items()
-        if "layers" not in name or ".0." in name
+        if "layers" not in name or "layers.0." in name
     }
     narrow = dict(wide)
     for name in [name for name in wide if any(part in name for part in only.split())]:
@@ -89,8 +101,8 @@ def gptq(**settings):
     return {"quant_method": "gptq", "bits": 4} | settings
 
 
-def compressed(stored_as, ignore=("lm_head",), inputs=None, **weights):
-    group = {"targets": ["Linear"], "weights": weights, "input_activations": inputs}
+def compressed(stored_as, ignore=("lm_head",), targets=("Linear",), inputs=None, **weights):
+    group = {"targets": targets, "weights": weights, "input_activations": inputs}
     return {"quant_method": "compressed-tensors", "format": stored_as, "ignore": ignore, "config_groups": {"0": group}}
 
 
@@ -137,6 +149,30 @@ OPTIONS = {
         3,
         {"bits": 8, "single": True},
     ),
+    "gptq-experts-each-with-an-act-order-of-its-own-and-the-router": (
+        *("gptq", gptq(group_size=32, desc_act=True), 3),
+        {"group": 32, "ordered": True, "base": "mixtral-tiny", "only": "_proj block_sparse_moe"},
+    ),
+    "gptq-only-the-experts-down-projections": (
+        *("gptq", gptq(bits=8, group_size=32, desc_act=True, sym=False), 2),
+        {"bits": 8, "group": 32, "ordered": True, "symmetric": False, "base": "mixtral-tiny", "only": "w2"},
+    ),
+    "awq-experts-beside-a-router-named-gate": (
+        *("awq", {"quant_method": "awq", "group_size": 32, "modules_to_not_convert": ["gate"]}, 2),
+        {"group": 32, "symmetric": False, "base": "qwen3-moe-tiny"},
+    ),
+    "packed-experts-under-the-names-that-the-tool-held": (
+        *(
+            "pack-quantized",
+            compressed("pack-quantized", ["re:.*gate$"], ["re:.*mlp.experts"], num_bits=4, group_size=32),
+            4,
+        ),
+        {"group": 32, "base": "mixtral-tiny", "only": "experts"},
+    ),
+    "fp8-experts-with-one-scale-each": (
+        *("fp8", {"quant_method": "fp8"}, 2),
+        {"bits": 8, "single": True, "base": "qwen3-moe-tiny"},
+    ),
 }
 
 
@@ -163,7 +199,9 @@ def test_known_codes_give_the_model_that_they_stand_for(tmp_path, caplog, tool, 
         (gptq(group_size=64), "does not give each group 64 columns"),
         (gptq(bits=8, group_size=32), "config.json implies"),
         ({"quant_method": "awq", "version": "gemv"}, "layout gemv"),
-        ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "fp8 weights in blocks"),
+        ({"quant_method": "fp8", "fmt": "e5m2"}, "fmt e5m2"),
+        ({"quant_method": "fp8", "expert_dtype": "fp4"}, "expert_dtype fp4"),
+        ({"quant_method": "fp8", "weight_block_size": [128]}, "not as expected"),
         (compressed("nvfp4-pack-quantized"), "format nvfp4"),
         (compressed("float-quantized", type="float", strategy="block"), "strategy block"),
         (compressed("pack-quantized", inputs={"num_bits": 8}, num_bits=4), "int4 weights with int8 inputs"),
@@ -242,4 +280,10 @@ def test_zero_points_that_contradict_the_settings_or_have_another_shape_are_refu
     name = "model.layers.0.mlp.up_proj.weight_zero_point"
     edit_tensors(folder / "model.safetensors", lambda tensors: tensors.update({name: tensors[name].reshape(1, -1)}))
     with pytest.raises(StartupError, match=r"has the shape \[1, 384\]"):
+        open_model(Config(model=str(folder)))
+
+
+def test_experts_of_which_only_some_are_quantised_are_refused(tmp_path):
+    folder, _ = write_both(tmp_path, "gptq", gptq(group_size=32), group=32, base="mixtral-tiny", only="experts.1.")
+    with pytest.raises(StartupError, match=r"experts.1.w1 in .* is quantised and .*experts.0.w1 is not"):
         open_model(Config(model=str(folder)))

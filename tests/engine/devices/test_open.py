@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.config.settings import Config
@@ -10,7 +11,8 @@ from tests.support.checkpoints import CHECKPOINTS
 
 def choose(asked, published, capability):
     told = []
-    return devices.choose_dtype(asked, published, capability, told.append), " ".join(notice.text for notice in told)
+    spec = replace(read_model_config(CHECKPOINTS / "llama3-tiny").spec, dtype=published)
+    return devices.choose_dtype(asked, spec, capability, told.append), " ".join(notice.text for notice in told)
 
 
 @pytest.mark.parametrize(

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 
 from jaxserve_kernels import mosaic
-from jaxserve_kernels.attention import paged, rotary
+from jaxserve_kernels.attention import fp8, paged, rotary
 from jaxserve_kernels.attention.paged import AttentionInputs, AttentionShape, RaggedBatch, ceil_div
 from jaxserve_kernels.attention.pallas import merge, mma, wgmma, work
 from jaxserve_kernels.attention.pallas.blocks import ContextBlocks, PagedContext
-from jaxserve_kernels.attention.tuning import DECODE_ONLY_TOKENS, AttentionTuning
+from jaxserve_kernels.attention.tuning import DECODE_ONLY_TOKENS, MAX_BLOCK_NUMBERS, AttentionTuning, largest_mma_tile
 
 _MIN_TARGET_ITEMS = 16  # This lets the self-test, which claims to have very few SMs, split contexts too.
 
@@ -41,13 +42,15 @@ class PallasAttention:
             return max(ceil_div(self.cores * items_per_core, shapes.kv_heads), _MIN_TARGET_ITEMS)
 
         is_decode_only = tokens <= DECODE_ONLY_TOKENS
-        tile_size = _decode_tile_size(shapes.group)
-        sizes = work.WorkSizes(tile_size, tuning.decode_block, target_items(tuning.decode_items_per_core))
+        tile_size = _decode_tile_size(shapes)
+        block_size = _block_size(tuning.decode_block, shapes)
+        sizes = work.WorkSizes(tile_size, block_size, target_items(tuning.decode_items_per_core))
         decode = work.plan_decode(batch, tokens, shapes, window, sizes, all_tokens=is_decode_only)
         if is_decode_only:
             return PallasPlan(decode, None, batch.page_table)
-        tile_size = self._prefill_tile_size
-        sizes = work.WorkSizes(tile_size, tuning.prefill_block, target_items(tuning.prefill_items_per_core))
+        tile_size = self._prefill_tile_size(shapes)
+        block_size = _block_size(tuning.prefill_block, shapes)
+        sizes = work.WorkSizes(tile_size, block_size, target_items(tuning.prefill_items_per_core))
         return PallasPlan(decode, work.plan_prefill(batch, tokens, shapes.group, window, sizes), batch.page_table)
 
     def attend(
@@ -64,15 +67,15 @@ class PallasAttention:
         plan: PallasPlan = inputs.plan
         context = PagedContext(pool, plan.page_table, inputs.kv_scales)
 
-        decode_blocks = ContextBlocks(self.tuning.decode_block, shapes, window, scale)
+        decode_blocks = ContextBlocks(_block_size(self.tuning.decode_block, shapes), shapes, window, scale)
         outputs, log_weight_sums = self._decode(qkv, inputs.rotation, context, plan.decode, decode_blocks)
         sources = [merge.PartialResults(outputs, log_weight_sums, plan.decode.results)]
         if plan.prefill:
-            prefill_blocks = ContextBlocks(self.tuning.prefill_block, shapes, window, scale)
+            prefill_blocks = ContextBlocks(_block_size(self.tuning.prefill_block, shapes), shapes, window, scale)
             queries = rotary.rotate(qkv[:, :, :-2], inputs.rotation)
             outputs, log_weight_sums = self._prefill(queries, context, plan.prefill, prefill_blocks)
             sources.append(merge.PartialResults(outputs, log_weight_sums, plan.prefill.results))
-        output = merge.MergeKernel(shapes.group, shapes.dim, self._interpreter)(sources)
+        output = merge.MergeKernel(shapes.group, shapes.dim, self._interpreter)(sources, inputs.sinks)
         return output, pool.reshape(cache.shape)
 
     def _decode(
@@ -85,7 +88,7 @@ class PallasAttention:
     ) -> tuple[jax.Array, jax.Array]:
         """The kernel reads the queries where they are and rotates them itself, which saves a launch."""
         shape = blocks.shape
-        tile_size = _decode_tile_size(shape.group)
+        tile_size = _decode_tile_size(shape)
         matrix = qkv.reshape(-1, shape.dim)
         padding = max(work.min_decode_rows(shape, tile_size) - len(matrix), 0)
         matrix = jnp.pad(matrix, ((0, padding), (0, 0)))
@@ -104,12 +107,12 @@ class PallasAttention:
         self, queries: jax.Array, context: PagedContext, prefill: work.Work, blocks: ContextBlocks
     ) -> tuple[jax.Array, jax.Array]:
         num_tokens, kv_heads, group, dim = queries.shape
-        tile_size = self._prefill_tile_size
+        tile_size = self._prefill_tile_size(blocks.shape)
         num_queries = num_tokens * group
         padding = tile_size + -num_queries % work.ALIGNMENT  # A tile may start at the last query.
         matrices = jnp.pad(queries.swapaxes(0, 1).reshape(kv_heads, num_queries, dim), ((0, 0), (0, padding), (0, 0)))
         stages = self.tuning.prefill_stages
-        if self.hopper:
+        if self._uses_wgmma(blocks.shape):
             hopper_kernel = wgmma.WgmmaKernel(blocks, stages, self.cores, self._interpreter)
             return hopper_kernel(matrices, context, prefill.items, prefill.num_items)
         kernel = mma.MmaKernel(
@@ -117,7 +120,7 @@ class PallasAttention:
             tile_size,
             head_stride=num_queries + padding,
             stages=stages,
-            use_tma=False,
+            use_tma=self.hopper,
             interpreter=self._interpreter,
         )
         return kernel(matrices.reshape(-1, dim), None, context, prefill.items)
@@ -126,10 +129,19 @@ class PallasAttention:
     def _interpreter(self) -> Any:
         return mosaic.interpreter() if self.interpret else None
 
-    @property
-    def _prefill_tile_size(self) -> int:
-        return wgmma.TILE_SIZE if self.hopper else mma.TILE_SIZES[-1]
+    def _uses_wgmma(self, shape: AttentionShape) -> bool:
+        return self.hopper and shape.dim <= wgmma.MAX_DIM
+
+    def _prefill_tile_size(self, shape: AttentionShape) -> int:
+        return wgmma.TILE_SIZE if self._uses_wgmma(shape) else largest_mma_tile(shape.dim)
 
 
-def _decode_tile_size(group: int) -> int:
-    return min(size for size in mma.TILE_SIZES if size >= group)
+def _block_size(tuned: int, shape: AttentionShape) -> int:
+    return min(tuned, MAX_BLOCK_NUMBERS // pl.next_power_of_2(shape.dim))
+
+
+def _decode_tile_size(shape: AttentionShape) -> int:
+    """With the smallest tile, four warps share a value's words, eight at a time. That must come out even."""
+    num_words = shape.dim // fp8.CODES_PER_WORD if shape.fp8 else shape.dim
+    sizes = mma.TILE_SIZES if num_words % 32 == 0 else mma.TILE_SIZES[1:]
+    return min(size for size in sizes if size >= shape.group)

@@ -16,10 +16,11 @@ from jaxserve_kernels.attention import fp8
 from jaxserve_kernels.attention.paged import KEYS, VALUES, AttentionShape, ceil_div
 from jaxserve_kernels.attention.pallas.work import WorkItem
 from jaxserve_kernels.mosaic import Layout, Ref
+from jaxserve_kernels.quantised.unpacking import widen_floats
 
 PageSlices = list[tuple[jax.Array, Any]]  # For each copy of a block, its page and its slice of that page's tokens.
 
-_ZEROING_TILE = 64  # Values are zeroed in squares of this size, which fit in a few registers.
+_ZEROING_TILE = 64  # Values are zeroed in squares of up to this size, which fit in a few registers.
 
 
 class PagedContext(NamedTuple):
@@ -97,11 +98,16 @@ class ContextBlocks:
 
     def zero_stray_values(self, values: Ref, item: WorkItem, step: jax.Array | int) -> None:
         """Zeroes the values outside the context and the window. They may be NaN, which a weight of zero would keep."""
-        token = plgpu.broadcasted_iota(jnp.int32, (_ZEROING_TILE, _ZEROING_TILE), 0, layout=plgpu.Layout.WGMMA)
-        for row in range(0, self.size, _ZEROING_TILE):
+        height = min(self.size, _ZEROING_TILE)
+        width = math.gcd(self.shape.dim, _ZEROING_TILE)
+        layout = plgpu.Layout.WGMMA
+        if height < _ZEROING_TILE:
+            layout = mosaic.mma_layouts(values.dtype, m_warps=height // 16).accumulator
+        token = plgpu.broadcasted_iota(jnp.int32, (height, width), 0, layout=layout)
+        for row in range(0, self.size, height):
             start = self.start(item, step) + row
-            for column in range(0, self.shape.dim, _ZEROING_TILE):
-                square = values.at[pl.ds(row, _ZEROING_TILE), pl.ds(column, _ZEROING_TILE)]
+            for column in range(0, self.shape.dim, width):
+                square = values.at[pl.ds(row, height), pl.ds(column, width)]
                 kept = jnp.where(token < item.length - start, square[...], 0)
                 if self.window is not None:
                     kept = jnp.where(token >= item.first_key - start, kept, 0)
@@ -137,22 +143,4 @@ class ContextBlocks:
         dtype = jnp.dtype(self.shape.dtype)
         if interpreted:
             return fp8.unpack_halves(words, dtype)
-        widening = fp8.WIDENINGS[dtype.name]
-
-        def widen(byte_shift: int) -> jax.Array:
-            return mosaic.convert_in_ptx(widening_ptx(widening, byte_shift), words, dtype, layout) * widening.factor
-
-        return widen(8), widen(0)
-
-
-def widening_ptx(widening: fp8.Widening, byte_shift: int) -> str:
-    """Returns PTX that widens the high byte of two words, after it has shifted them left by `byte_shift` bits."""
-    in_both_words = 0x10001
-    instructions = [
-        ".reg .b32 codes, moved",
-        f"shl.b32 codes, $1, {byte_shift}",
-        f"shr.u32 moved, codes, {widening.shift}",
-        f"and.b32 moved, moved, {widening.mask * in_both_words:#x}",
-        f"lop3.b32 $0, codes, {fp8.SIGN_BIT * in_both_words:#x}, moved, 0xEA",  # This lookup table is a & b | c.
-    ]
-    return f"{{ {'; '.join(instructions)}; }}"
+        return widen_floats(words, 8, 0, dtype, layout), widen_floats(words, 8, 8, dtype, layout)

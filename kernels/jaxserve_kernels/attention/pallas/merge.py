@@ -25,6 +25,7 @@ from jaxserve_kernels.mosaic import Ref, broadcast_column
 
 _NUM_WARPS = 4
 _WARP_SIZE = 32
+_MAX_RUN = 8  # A thread loads at most 16 bytes at once.
 _SPLITS_AT_ONCE = 8  # Their loads are in flight together.
 
 
@@ -42,7 +43,7 @@ class MergeKernel:
     dim: int
     interpreter: Any = None
 
-    def __call__(self, sources: Sequence[PartialResults]) -> jax.Array:
+    def __call__(self, sources: Sequence[PartialResults], sinks: jax.Array | None) -> jax.Array:
         """Returns [tokens, kv_heads, group, dim]. A token that no source has computed is padding, and gets zeros."""
         outputs, _, token_results = sources[0]
         num_tokens = len(token_results)
@@ -56,7 +57,7 @@ class MergeKernel:
             compiler_params=plgpu.CompilerParams(approx_math=True),
             interpret=self.interpreter,
         )
-        return kernel(list(sources))
+        return kernel(list(sources), sinks)
 
     @property
     def _num_queries(self) -> int:
@@ -65,27 +66,33 @@ class MergeKernel:
 
     @property
     def _layout(self) -> Any:
-        """Each warp holds a query, and each of its threads a run of dimensions. Spare warps repeat the work."""
-        run = self.dim // _WARP_SIZE
+        """Each warp holds a query, and each of its threads runs of dimensions. Spare warps repeat the work."""
+        run = math.gcd(self.dim // _WARP_SIZE, _MAX_RUN)
         repeats = fragmented_array.Replicated(_NUM_WARPS // self._num_queries)
-        tiling = fragmented_array.Tiling(((self._num_queries, self.dim), (run,)))
+        tiling = fragmented_array.Tiling(((self._num_queries, _WARP_SIZE * run), (run,)))
         layout = fragmented_array.TiledLayout(tiling, (-3, repeats), (-2,), -1, _check_canonical=False).canonicalize()
         return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
-    def _body(self, sources: list[PartialResults], output: Ref) -> None:
+    def _body(self, sources: list[PartialResults], sinks: Ref, output: Ref) -> None:
         kv_heads, group = output.shape[1:3]
         index_in_output = lax.axis_index("block") * self._num_queries
         first_query = lax.rem(index_in_output, group)
         kv_head = lax.rem(lax.div(index_in_output, group), kv_heads)
         token = lax.div(index_in_output, group * kv_heads)
-        destination = output.at[token, kv_head, pl.ds(first_query, self._num_queries)]
+        queries = pl.ds(first_query, self._num_queries)
+        destination = output.at[token, kv_head, queries]
+        own_sinks = None if sinks is None else sinks.at[kv_head, queries]
 
         total_splits = jnp.int32(0)
         for source in sources:
             results = mosaic.read_fields(TokenResults, source.token_results, token)
             results = results._replace(first_row=results.first_row + first_query)
-            pl.when(results.num_splits == 1)(partial(self._copy, source, kv_head, results, destination))
-            pl.when(results.num_splits > 1)(partial(self._merge, source, kv_head, results, destination))
+            merge = partial(self._merge, source, own_sinks, kv_head, results, destination)
+            if sinks is None:
+                pl.when(results.num_splits == 1)(partial(self._copy, source, kv_head, results, destination))
+                pl.when(results.num_splits > 1)(merge)
+            else:
+                pl.when(results.num_splits > 0)(merge)
             total_splits += results.num_splits
 
         @pl.when(total_splits == 0)
@@ -96,8 +103,10 @@ class MergeKernel:
         rows = source.outputs.at[kv_head, pl.ds(results.first_row, self._num_queries)]
         mosaic.store_small(destination, plgpu.load(rows, layout=self._layout, optimized=False))
 
-    def _merge(self, source: PartialResults, kv_head: jax.Array, results: TokenResults, destination: Ref) -> None:
-        """Averages the splits' outputs by their sums of weights, with an online softmax."""
+    def _merge(
+        self, source: PartialResults, sinks: Ref, kv_head: jax.Array, results: TokenResults, destination: Ref
+    ) -> None:
+        """Averages the splits' outputs by their sums of weights, with an online softmax. A sink is a split of zeros."""
         layout = self._layout
         column_layout = layout.reduce(1)
 
@@ -124,5 +133,9 @@ class MergeKernel:
             return SoftmaxState(max_score, weight_sum, weighted_values)
 
         num_steps = lax.div(results.num_splits + _SPLITS_AT_ONCE - 1, _SPLITS_AT_ONCE)
-        state = lax.fori_loop(0, num_steps, add_splits, softmax.initial_state(self._num_queries, self.dim, layout))
+        state = softmax.initial_state(self._num_queries, self.dim, layout)
+        if sinks is not None:
+            sink_scores = plgpu.load(sinks, layout=column_layout, optimized=False) * math.log2(math.e)
+            state = state._replace(max_score=sink_scores, weight_sum=state.weight_sum + 1)
+        state = lax.fori_loop(0, num_steps, add_splits, state)
         mosaic.store_small(destination, softmax.normalize(state, destination.dtype))

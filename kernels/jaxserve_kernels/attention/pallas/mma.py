@@ -1,4 +1,4 @@
-"""The attention kernel with synchronous matmuls (mma): decode on Hopper and Ampere, and prefill on Ampere.
+"""The attention kernel with synchronous matmuls (mma): decode, and any prefill that wgmma cannot take.
 
 One warpgroup takes one work item of one KV head, and keeps `stages` blocks of context in flight while it computes.
 Several thread blocks share an SM, so that one computes while another waits. A decode tile has 16 queries, the fewest
@@ -22,11 +22,20 @@ from jaxserve_kernels.attention.paged import KEYS, VALUES, SoftmaxState
 from jaxserve_kernels.attention.pallas import softmax
 from jaxserve_kernels.attention.pallas.blocks import ContextBlocks, PagedContext
 from jaxserve_kernels.attention.pallas.work import WorkItem
-from jaxserve_kernels.mosaic import Layout, Ref, swizzled
+from jaxserve_kernels.mosaic import Layout, Ref, swizzle_width, swizzled
 
 TILE_SIZES = (16, 32, 64)  # The numbers of queries that a tile can have.
 
 _KEYS_PER_CHUNK = 32  # The weights are multiplied by the values in chunks of this depth.
+_MAX_DIM_IN_ONE_CHUNK = 256
+_DIMS_PER_CHUNK = 64  # Larger heads are multiplied by the keys in pairs of runs of this length.
+
+
+class _PairedDims(NamedTuple):
+    """A run of dimensions in a head's first half, and the same in its second. RoPE and fp8's words pair them."""
+
+    first: Any
+    second: Any
 
 
 class _SharedMemory(NamedTuple):
@@ -34,6 +43,7 @@ class _SharedMemory(NamedTuple):
     values: Ref
     weights: Ref
     output: Ref  # Only with fp8. Otherwise the output takes the place of the keys.
+    queries: Ref  # The chunks after the first, for which the registers have no room.
     barriers: Ref  # Only with TMA.
 
 
@@ -59,13 +69,17 @@ class MmaKernel:
         pool_width = context.pool.shape[-1]
         # Four warps copy a page of 16 tokens, so the page must have four swizzle tiles. That takes two across a token,
         # which has 2 * pool_width bytes.
-        context_smem = swizzled((self.stages, blocks.size, pool_width), context.pool.dtype, width=pool_width)
+        context_smem = swizzled((self.stages, blocks.size, pool_width), context.pool.dtype, swizzle_width(pool_width))
         barriers = plgpu.Barrier(num_arrivals=2 * blocks.num_copies, num_barriers=self.stages)
+        num_later_chunks = len(self._chunks) - 1
         shared = _SharedMemory(
             keys=context_smem,
             values=context_smem,
             weights=swizzled((self.tile_size, blocks.size), dtype, width=64),
-            output=swizzled((self.tile_size, shape.dim), dtype, width=shape.dim) if shape.fp8 else None,
+            output=swizzled((self.tile_size, shape.dim), dtype, swizzle_width(shape.dim)) if shape.fp8 else None,
+            queries=swizzled((num_later_chunks, 2, self.tile_size, _DIMS_PER_CHUNK), dtype)
+            if num_later_chunks
+            else None,
             barriers=barriers if self.use_tma else None,
         )
         results_shape = shape.kv_heads, len(items) * self.tile_size
@@ -115,7 +129,17 @@ class MmaKernel:
         def _() -> None:
             for stage in range(self.stages):
                 fetch_block(stage, stage)
-            query_halves = self._load_queries(queries, rotation, item, kv_head, layouts.lhs)
+            load_queries = partial(self._load_queries, queries, rotation, item, kv_head, layouts.lhs)
+            first_chunk = load_queries(self._chunks[0])
+            for index, chunk in enumerate(self._chunks[1:]):
+                for half, rotated in enumerate(load_queries(chunk)):
+                    shared.queries[index, half] = rotated
+
+            def query_chunk(index: int) -> Sequence[jax.Array]:
+                if index == 0:
+                    return first_chunk
+                return [plgpu.load(shared.queries.at[index - 1, half], layout=layouts.lhs) for half in range(2)]
+
             score_scale = blocks.score_scale(context)
 
             def attend_block(step: jax.Array, state: SoftmaxState) -> SoftmaxState:
@@ -123,9 +147,10 @@ class MmaKernel:
                 pipeline.wait(step, stage, item.num_blocks)
 
                 scores = plgpu.layout_cast(jnp.zeros((self.tile_size, blocks.size), jnp.float32), layouts.accumulator)
-                key_halves = self._load_keys(shared.keys.at[stage], layouts.rhs)
-                for query_half, key_half in zip(query_halves, key_halves, strict=True):
-                    scores = mma(scores, query_half, key_half)
+                for index, chunk in enumerate(self._chunks):
+                    key_pair = self._load_keys(shared.keys.at[stage], chunk, layouts.rhs)
+                    for query_part, key_part in zip(query_chunk(index), key_pair, strict=True):
+                        scores = mma(scores, query_part, key_part)
                 scores = blocks.mask(scores, item.sequence_index, item, step, layouts.accumulator)
                 weights, state = softmax.update(state, scores, score_scale)
 
@@ -151,37 +176,45 @@ class MmaKernel:
             # The output passes through shared memory, so that each store to global memory fills a whole sector.
             output_smem = shared.output if shape.fp8 else shared.keys.at[0, pl.ds(0, self.tile_size)]
             output_smem[...] = softmax.normalize(state, dtype, blocks.value_scale(context))
-            copy_layout = plgpu.Layout.SMEM_GMEM_COPY(output_smem.shape, dtype, swizzle=shape.dim)
+            copy_layout = plgpu.Layout.SMEM_GMEM_COPY(output_smem.shape, dtype, swizzle=swizzle_width(shape.dim))
             rows = pl.ds(item.result_tile * self.tile_size, self.tile_size)
             outputs[kv_head, rows] = plgpu.load(output_smem, layout=copy_layout)
             mosaic.store_small(log_weight_sums.at[kv_head, rows], softmax.log_weight_sum(state))
 
     @property
-    def _halves(self) -> list[Any]:
-        """The two halves of a head's dimensions. RoPE pairs them, and so does a word of fp8."""
-        half = self.blocks.shape.dim // 2
-        return [pl.ds(0, half), pl.ds(half, half)]
+    def _chunks(self) -> list[_PairedDims]:
+        """A head's dimensions, in the parts in which they are multiplied."""
+        dim = self.blocks.shape.dim
+        half = dim // 2
+        size = half if dim <= _MAX_DIM_IN_ONE_CHUNK else _DIMS_PER_CHUNK
+        return [_PairedDims(pl.ds(start, size), pl.ds(half + start, size)) for start in range(0, half, size)]
 
     def _load_queries(
-        self, queries: Ref, rotation: rotary.Rotation | None, item: WorkItem, kv_head: jax.Array, layout: Layout
+        self,
+        queries: Ref,
+        rotation: rotary.Rotation | None,
+        item: WorkItem,
+        kv_head: jax.Array,
+        layout: Layout,
+        chunk: _PairedDims,
     ) -> Sequence[jax.Array]:
         tile = pl.ds(item.first_query + kv_head * self.head_stride, self.tile_size)
-        first, second = (plgpu.load(queries.at[tile, half], layout=layout, optimized=False) for half in self._halves)
+        first, second = (plgpu.load(queries.at[tile, dims], layout=layout, optimized=False) for dims in chunk)
         if rotation is None:
             return first, second
 
         def load_for_all_queries(table: Ref) -> jax.Array:
-            row = plgpu.load(table.at[item.token], layout=layout.reduce(0), optimized=False)
+            row = plgpu.load(table.at[item.token, chunk.first], layout=layout.reduce(0), optimized=False)
             return plgpu.layout_cast(lax.broadcast_in_dim(row, first.shape, [1]), layout)
 
         cos, sin = map(load_for_all_queries, rotation)
         return rotary.rotate_halves(first, second, cos, sin)
 
-    def _load_keys(self, keys: Ref, layout: Layout) -> Sequence[jax.Array]:
-        """Returns the two halves, each as [dim / 2, keys]."""
+    def _load_keys(self, keys: Ref, chunk: _PairedDims, layout: Layout) -> Sequence[jax.Array]:
+        """Returns the two runs of dimensions, each as [dims, keys]."""
         if not self.blocks.shape.fp8:
-            return [plgpu.load(keys.at[:, half].transpose((1, 0)), layout=layout) for half in self._halves]
-        words = plgpu.load(keys.transpose((1, 0)), layout=layout)
+            return [plgpu.load(keys.at[:, dims].transpose((1, 0)), layout=layout) for dims in chunk]
+        words = plgpu.load(keys.at[:, chunk.first].transpose((1, 0)), layout=layout)
         return self.blocks.unpack_halves(words, layout, interpreted=bool(self.interpreter))
 
     def _load_values(self, values: Ref, layout: Layout) -> jax.Array:

@@ -28,12 +28,15 @@ from jaxserve_kernels.mosaic import Ref, swizzled
 QUERIES_PER_CONSUMER = 64  # This is the height of a wgmma.
 NUM_CONSUMERS = 2
 TILE_SIZE = QUERIES_PER_CONSUMER * NUM_CONSUMERS
+MAX_DIM = 256  # With larger heads, a consumer's sums would not fit in its registers.
+_MAX_BUFFERED_DIM = 128  # With larger heads, shared memory has no room for the outputs.
 
 # Registers for each thread. One thread of each of the three warpgroups is launched with 504 in all.
 _PRODUCER_REGISTERS = 56
 _CONSUMER_REGISTERS = 224
 
 _TOKENS_UNPACKED_AT_ONCE = 64
+_WORDS_UNPACKED_AT_ONCE = 64  # Of each token.
 
 
 class _StageBuffers(NamedTuple):
@@ -49,7 +52,7 @@ class _StageBuffers(NamedTuple):
 class _SharedMemory(NamedTuple):
     queries: Ref
     queries_arrived: Ref
-    outputs: Ref
+    outputs: Ref  # Without it, they go straight from registers to global memory.
     keys: _StageBuffers
     values: _StageBuffers
     softmax_lock: Ref  # A barrier for each consumer. Only one of them runs its softmax at a time.
@@ -97,17 +100,20 @@ class WgmmaKernel:
         kv_heads, _, dim = queries.shape
         dtype = queries.dtype
         is_fp8 = blocks.shape.fp8
+        width = mosaic.swizzle_width(2 * dim)
+        packed = swizzled((blocks.size, dim // 2), context.pool.dtype, mosaic.swizzle_width(dim))
+        tiles = swizzled((NUM_CONSUMERS, QUERIES_PER_CONSUMER, dim), dtype, width)
         stage_buffers = _StageBuffers(
-            smem=swizzled((self.stages, blocks.size, dim), dtype),
+            smem=swizzled((self.stages, blocks.size, dim), dtype, width),
             full=plgpu.Barrier(num_arrivals=1 if is_fp8 else blocks.num_copies, num_barriers=self.stages),
             free=plgpu.Barrier(num_arrivals=NUM_CONSUMERS, num_barriers=self.stages),
-            packed=swizzled((blocks.size, dim // 2), context.pool.dtype, width=dim) if is_fp8 else None,
+            packed=packed if is_fp8 else None,
             arrived=plgpu.Barrier(num_arrivals=blocks.num_copies),
         )
         shared = _SharedMemory(
-            queries=swizzled((NUM_CONSUMERS, QUERIES_PER_CONSUMER, dim), dtype),
+            queries=tiles,
             queries_arrived=plgpu.Barrier(num_barriers=NUM_CONSUMERS),
-            outputs=swizzled((NUM_CONSUMERS, QUERIES_PER_CONSUMER, dim), dtype),
+            outputs=tiles if dim <= _MAX_BUFFERED_DIM else None,
             keys=stage_buffers,
             values=stage_buffers,
             softmax_lock=plgpu.Barrier(num_barriers=NUM_CONSUMERS),
@@ -228,13 +234,20 @@ class WgmmaKernel:
 
     def _unpack(self, packed: Ref, destination: Ref) -> None:
         layout = plgpu.Layout.WGMMA
+        half = packed.shape[1]
+        width = min(half, _WORDS_UNPACKED_AT_ONCE)
 
         @pl.loop(0, self.blocks.size // _TOKENS_UNPACKED_AT_ONCE)
         def _(part: jax.Array) -> None:
             tokens = pl.ds(part * _TOKENS_UNPACKED_AT_ONCE, _TOKENS_UNPACKED_AT_ONCE)
-            words = plgpu.load(packed.at[tokens], layout=layout)
-            halves = self.blocks.unpack_halves(words, layout, interpreted=bool(self.interpreter))
-            destination[tokens] = lax.concatenate(halves, 1)
+            for start in range(0, half, width):
+                words = plgpu.load(packed.at[tokens, pl.ds(start, width)], layout=layout)
+                halves = self.blocks.unpack_halves(words, layout, interpreted=bool(self.interpreter))
+                if width == half:
+                    destination[tokens] = lax.concatenate(halves, 1)
+                    continue
+                destination[tokens, pl.ds(start, width)] = halves[0]
+                destination[tokens, pl.ds(half + start, width)] = halves[1]
 
     def _consume(
         self,
@@ -252,7 +265,6 @@ class WgmmaKernel:
         values = shared.values
         consumer = lax.axis_index("warpgroup")
         queries_smem = shared.queries.at[consumer]
-        output_smem = shared.outputs.at[consumer]
         acquire_softmax_lock = partial(plgpu.barrier_wait, shared.softmax_lock.at[consumer])
         pass_softmax_lock = partial(plgpu.barrier_arrive, shared.softmax_lock.at[1 - consumer])
 
@@ -264,6 +276,15 @@ class WgmmaKernel:
                 start = lax.div(start, ALIGNMENT) * ALIGNMENT  # It is aligned already, but Mosaic has to see that.
                 source = queries.at[kv_head, pl.ds(start, QUERIES_PER_CONSUMER)]
                 plgpu.copy_gmem_to_smem(source, queries_smem, shared.queries_arrived.at[consumer])
+
+        def store_output(output: jax.Array, destination: Ref) -> None:
+            if shared.outputs is None:
+                mosaic.store_small(destination, output)
+                return
+            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last item's output must have left the buffer.
+            shared.outputs[consumer] = output
+            plgpu.commit_smem()
+            plgpu.copy_smem_to_gmem(shared.outputs.at[consumer], destination)
 
         def attend_item(round_index: jax.Array, num_consumed: jax.Array) -> jax.Array:
             kv_head, item = schedule.job(round_index)
@@ -299,11 +320,8 @@ class WgmmaKernel:
             state = lax.fori_loop(0, item.num_blocks, attend_block, state)
             fetch_queries(round_index + 1)
 
-            plgpu.wait_smem_to_gmem(0, wait_read_only=True)  # The last item's output must have left the buffer.
-            output_smem[...] = softmax.normalize(state, dtype, blocks.value_scale(context))
-            plgpu.commit_smem()
             rows = pl.ds(item.result_tile * TILE_SIZE + consumer * QUERIES_PER_CONSUMER, QUERIES_PER_CONSUMER)
-            plgpu.copy_smem_to_gmem(output_smem, outputs.at[kv_head, rows])
+            store_output(softmax.normalize(state, dtype, blocks.value_scale(context)), outputs.at[kv_head, rows])
             mosaic.store_small(log_weight_sums.at[kv_head, rows], softmax.log_weight_sum(state))
             return num_consumed + item.num_blocks
 

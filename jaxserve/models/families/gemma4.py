@@ -1,0 +1,121 @@
+"""Gemma 4: Gemma 3's layers, with a norm on V, a head size for each kind of layer, and a scalar on each layer's output.
+
+The full layers may take their values from the keys' projection. A mixture of experts may run beside the MLP. The
+per-layer embeddings and the shared KV of E2B and E4B are refused.
+"""
+
+from typing import Any
+
+import msgspec
+from msgspec.structs import replace
+
+from jaxserve.models import gemma, multimodal, standard
+from jaxserve.models.attention import AttentionSpec
+from jaxserve.models.experts import BranchNorms, ExpertsSpec
+from jaxserve.models.hf_config import ConfigJson, Count, Size, check_heads, read_decoder_config, read_windows
+from jaxserve.models.rope import RopeSpec
+from jaxserve.models.spec import ModelSpec
+from jaxserve.models.weights import NormSpec
+
+ARCHITECTURES = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
+MODEL_TYPES = ("gemma4_text", "gemma4")
+
+_DEFAULT_ROPES: dict[str, Any] = {
+    gemma.SLIDING: {"rope_theta": 1e4},
+    gemma.FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
+}
+
+
+class _LayerConfig(msgspec.Struct, forbid_unknown_fields=True):
+    head_dim: Size | None = None
+    num_key_value_heads: Size | None = None
+
+
+class Gemma4Config(gemma.GemmaConfig):
+    vocab_size: Size = 262144
+    num_hidden_layers: Size = 30
+    sliding_window: Size | None = 512
+    use_bidirectional_attention: str | bool | None = None
+    hidden_size_per_layer_input: Count | None = 256
+    num_kv_shared_layers: Count | None = 0
+    attention_k_eq_v: bool = False
+    per_layer_config: dict[str, _LayerConfig] | None = None  # By the layer's index. It replaces the next two.
+    global_head_dim: Size | None = 512
+    num_global_key_value_heads: Size | None = None
+    enable_moe_block: bool = False
+    num_experts: Size | None = None
+    top_k_experts: Size | None = None
+    moe_intermediate_size: Size | None = None
+
+
+def build(config_json: ConfigJson) -> ModelSpec:
+    config_json = multimodal.text_config(config_json)
+    config = read_decoder_config(config_json, Gemma4Config)
+    for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
+        if getattr(config, key):
+            raise config_json.unsupported(f"{key}: {getattr(config, key)}", f"{key}: 0, such as Gemma 4 31B or 26B-A4B")
+    if config.use_bidirectional_attention not in (None, False, "vision"):
+        raise config_json.unsupported("use_bidirectional_attention on text", "causal attention")
+
+    layer_types = config.layer_types or gemma.layer_types(config, period=6)
+    layer_types = [*layer_types[:-1], gemma.FULL]  # transformers makes the last layer a full one.
+    windows = read_windows(config_json, replace(config, layer_types=layer_types), first_sliding_layer=0)
+    ropes = gemma.read_ropes(config_json, config, config.rope_parameters or _DEFAULT_ROPES)
+    layers = []
+    for index, window in enumerate(windows):
+        is_full = layer_types[index] == gemma.FULL
+        layer_config = _with_layers_heads(config, index, is_full)
+        check_heads(config_json, layer_config)
+        attention = _attention(layer_config, index, ropes[layer_types[index]], window, is_full)
+        attention_block, mlp_block = gemma.layer(config, index, attention, standard.mlp(config, index))
+        if config.enable_moe_block:
+            mlp_block = replace(mlp_block, pre_norm=None, body=_experts(config_json, config, index))
+        layers.append((attention_block, replace(mlp_block, output_scale=f"model.layers.{index}.layer_scalar")))
+    return gemma.model(config, layers)
+
+
+def _with_layers_heads(config: Gemma4Config, index: int, is_full: bool) -> Gemma4Config:
+    changes = _LayerConfig()
+    if config.per_layer_config is not None:
+        by_index = {key.lstrip("0") or "0": value for key, value in config.per_layer_config.items()}
+        changes = by_index.get(str(index), changes)
+    elif is_full:
+        kv_heads = config.num_global_key_value_heads if config.attention_k_eq_v else None
+        changes = _LayerConfig(config.global_head_dim, kv_heads)
+    kv_heads = changes.num_key_value_heads or config.num_key_value_heads
+    return replace(config, head_dim=changes.head_dim or config.head_dim, num_key_value_heads=kv_heads)
+
+
+def _attention(config: Gemma4Config, index: int, rope: RopeSpec, window: int | None, is_full: bool) -> AttentionSpec:
+    bias = config.attention_bias
+    attention = standard.attention(config, index, rope, window=window, qkv_bias=bias, output_bias=bias, qk_norm=True)
+    query, key, value = attention.qkv.modules
+    if is_full and config.attention_k_eq_v:
+        value = key
+    v_norm = NormSpec(None, attention.head_dim, config.rms_norm_eps)
+    return replace(attention, qkv=replace(attention.qkv, modules=(query, key, value)), v_norm=v_norm, softmax_scale=1.0)
+
+
+def _experts(config_json: ConfigJson, config: Gemma4Config, index: int) -> ExpertsSpec:
+    if not (config.num_experts and config.top_k_experts and config.moe_intermediate_size):
+        raise config_json.invalid("has enable_moe_block, but not num_experts, top_k_experts and moe_intermediate_size")
+    prefix = f"model.layers.{index}"
+
+    def norms(pre_norm: str, post_norm: str) -> BranchNorms:
+        return BranchNorms(
+            standard.norm(config, f"{prefix}.{pre_norm}"), standard.norm(config, f"{prefix}.{post_norm}")
+        )
+
+    router = replace(
+        standard.router(config_json, config, f"{prefix}.router.proj", config.num_experts, config.top_k_experts),
+        norm=NormSpec(f"{prefix}.router.scale", config.hidden_size, config.rms_norm_eps),
+        logit_scale=config.hidden_size**-0.5,
+        expert_scales=f"{prefix}.router.per_expert_scale",
+    )
+    return ExpertsSpec(
+        router,
+        standard.expert(config, prefix, config.moe_intermediate_size),
+        shared=standard.mlp(config, index),
+        expert_norms=norms("pre_feedforward_layernorm_2", "post_feedforward_layernorm_2"),
+        shared_norms=norms("pre_feedforward_layernorm", "post_feedforward_layernorm_1"),
+    )
