@@ -21,6 +21,7 @@ import aiohttp
 import llama_cpp_peer
 import matplotlib.pyplot as plt
 import openvino_peer
+from gguf_conversion import MODELS
 from launch import CORES, MODEL, alternating, launched, print_header, print_row, ratios, spread
 
 from jaxserve import AsyncClient
@@ -85,8 +86,8 @@ async def measure_server(url: str, workload: Workload, seed: int, *, is_llama_cp
     return summary["output_throughput"]
 
 
-async def measure_llama_cpp(folder: Path, settings: str, workload: Workload, seed: int) -> float:
-    async with llama_cpp_peer.started(folder, settings) as url:
+async def measure_llama_cpp(folder: Path, model: str, settings: str, workload: Workload, seed: int) -> float:
+    async with llama_cpp_peer.started(folder, model, settings) as url:
         return await measure_server(url, workload, seed, is_llama_cpp=True)
 
 
@@ -99,36 +100,34 @@ async def measure_openvino(openvino: openvino_peer.OpenVino, workload: Workload,
     return workload.streams * workload.output / seconds
 
 
-async def best_settings(folder: Path) -> dict[Workload, str]:
+async def best_settings(folder: Path, model: str, workloads: list[Workload]) -> dict[Workload, str]:
     """Returns llama.cpp's fastest settings for each workload. The trials are saved in `folder`, and run only once."""
-    trials_path = folder / "settings.json"
-    if not trials_path.exists():
-        trials = {}
-        for workload in WORKLOADS:
+    trials_path = folder / f"{Path(model).name}-settings.json"
+    trials = json.loads(trials_path.read_text()) if trials_path.exists() else {}
+    best = {}
+    for workload in workloads:
+        if str(workload) not in trials:
             shortened = workload._replace(output=min(workload.output, TRIAL_OUTPUT))
-            rates = {settings: await measure_llama_cpp(folder, settings, shortened, 0) for settings in SETTINGS}
+            rates = {each: await measure_llama_cpp(folder, model, each, shortened, 0) for each in SETTINGS}
             print(f"llama.cpp on {workload}: {rates}", file=sys.stderr)
             trials[str(workload)] = rates
-        trials_path.write_text(json.dumps(trials, indent=1))
-    trials = json.loads(trials_path.read_text())
-    best = {}
-    for workload in WORKLOADS:
+            trials_path.write_text(json.dumps(trials, indent=1))
         rates = trials[str(workload)]
         best[workload] = max(rates, key=rates.get)
     return best
 
 
-async def start_llama_cpp(folder: Path, our_url: str) -> Measure:
+async def start_llama_cpp(folder: Path, model: str, workloads: list[Workload], our_url: str) -> Measure:
     """Checks that it runs our model, and tunes it. It is started anew for each measurement."""
     request = {"prompt": "The capital of France is", "max_tokens": 6}
-    async with llama_cpp_peer.started(folder, SETTINGS[0]) as peer_url:
+    async with llama_cpp_peer.started(folder, model, SETTINGS[0]) as peer_url:
         texts = {await complete(url, **request) for url in (peer_url, our_url)}
     if len(texts) > 1:
         raise SystemExit(f"llama.cpp does not run the same model: {texts}")
-    settings = await best_settings(folder)
-    for workload in WORKLOADS:
+    settings = await best_settings(folder, model, workloads)
+    for workload in workloads:
         print(f"llama.cpp's best settings on {workload}: {settings[workload]}")
-    return lambda workload, seed: measure_llama_cpp(folder, settings[workload], workload, seed)
+    return lambda workload, seed: measure_llama_cpp(folder, model, settings[workload], workload, seed)
 
 
 async def check_openvino(openvino: openvino_peer.OpenVino, ours: AsyncClient) -> None:
@@ -142,7 +141,9 @@ async def check_openvino(openvino: openvino_peer.OpenVino, ours: AsyncClient) ->
         await measure_openvino(openvino, workload._replace(prompt=min(workload.prompt, 32), output=4, prefix=0), seed=0)
 
 
-async def compare(folder: Path, model: str, peers: list[str], rounds: int) -> dict[str, Rates]:
+async def compare(
+    folder: Path, model: str, peers: list[str], workloads: list[Workload], rounds: int
+) -> dict[str, Rates]:
     """Returns the rates of jaxserve and of each peer."""
     async with contextlib.AsyncExitStack() as stack:
         server = await stack.enter_async_context(launched([model, "--device=cpu", "--dtype=bfloat16"]))
@@ -154,12 +155,12 @@ async def compare(folder: Path, model: str, peers: list[str], rounds: int) -> di
             measures["OpenVINO"] = partial(measure_openvino, openvino)
         measures["jaxserve"] = partial(measure_server, server.url)  # It runs next to both peers in each round.
         if "llama.cpp" in peers:
-            measures["llama.cpp"] = await start_llama_cpp(folder, server.url)
+            measures["llama.cpp"] = await start_llama_cpp(folder, model, workloads, server.url)
 
-        rates: dict[str, Rates] = {name: {workload: [] for workload in WORKLOADS} for name in ["jaxserve", *peers]}
+        rates: dict[str, Rates] = {name: {workload: [] for workload in workloads} for name in ["jaxserve", *peers]}
         seed = 0
         for round_index in range(rounds):
-            for workload in WORKLOADS:
+            for workload in workloads:
                 seed += 1
                 for name in alternating(measures, round_index):
                     rates[name][workload].append(await measures[name](workload, seed))
@@ -176,7 +177,7 @@ def draw_chart(ours: Rates, peers: dict[str, Rates], title: str, path: Path) -> 
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "", "font.size": 10})
     figure, axes = plt.subplots(figsize=(8.4, 2.9), layout="constrained")
     largest = 1.0
-    for workload in reversed(WORKLOADS):
+    for workload in reversed(ours):
         peer = faster_peer(peers, workload)
         theirs = peers[peer]
         speedups = ratios(ours[workload], theirs[workload])
@@ -210,25 +211,26 @@ async def main() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--model", default=MODEL, help="only OpenVINO can run another than the default")
+    parser.add_argument("--model", default=MODEL, help=f"llama.cpp can run {' and '.join(MODELS)}")
+    parser.add_argument("--workloads", type=int, default=len(WORKLOADS), help="run only the first so many")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--folder", type=Path, default=cache / "jaxserve" / "peer", help="where the peers are kept")
     parser.add_argument("--python", default=sys.executable, help="the interpreter for OpenVINO's environment")
     parser.add_argument("--chart", type=Path, nargs="+", default=[Path("side-by-side.svg")], help=".svg or .png")
     args = parser.parse_args()
     if "llama.cpp" in args.peers:
-        if args.model != MODEL:
-            parser.error(f"only {MODEL} is converted for llama.cpp; add --peers OpenVINO")
-        llama_cpp_peer.install(args.folder)
+        if args.model not in MODELS:
+            parser.error(f"{args.model} cannot be converted for llama.cpp; add --peers OpenVINO")
+        llama_cpp_peer.install(args.folder, args.model)
     if "OpenVINO" in args.peers:
         openvino_peer.install(args.folder, args.model, args.python)
-    peers = await compare(args.folder, args.model, args.peers, args.rounds)
+    peers = await compare(args.folder, args.model, args.peers, WORKLOADS[: args.workloads], args.rounds)
     ours = peers.pop("jaxserve")
 
     title = f"{Path(args.model).name} in 16 bits, on {describe_machine()}"
     print(f"{title}; medians of {args.rounds} rounds, with their range\n")
     print_header("streams and tokens", "jaxserve", *peers, *(f"over {name}" for name in peers))
-    for workload in WORKLOADS:
+    for workload in ours:
         rates = [spread(each[workload], 1) for each in (ours, *peers.values())]
         speedups = [spread(ratios(ours[workload], theirs[workload]), 2) for theirs in peers.values()]
         print_row(workload, *rates, *speedups)

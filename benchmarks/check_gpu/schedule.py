@@ -29,8 +29,8 @@ GROUPS = [
     ],
     [
         CheckStage("experts", "experts.check_and_measure", 210, "the grouped matmul against NumPy, and its speed"),
-        CheckStage("attention-heads", "attention.newer_shapes", 170, "attention with sinks and heads of 96 to 512"),
-        CheckStage("family-tokens", "tokens.families", 200, "experts, FP8 blocks and MXFP4 against their references"),
+        CheckStage("attention-heads", "attention.newer_shapes", 150, "attention with sinks and heads of 96 to 512"),
+        CheckStage("family-tokens", "tokens.families", 190, "experts, FP8 blocks and MXFP4 against their references"),
     ],
     [
         CheckStage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),

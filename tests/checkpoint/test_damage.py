@@ -47,7 +47,8 @@ def test_a_pointer_a_cut_off_file_and_a_missing_file_are_told_apart(tmp_path, na
     [
         ({"architectures": ["GPT2LMHeadModel"], "auto_map": {"AutoModel": "remote.Model"}}, "GPT2LMHeadModel"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "'dynamic'"),
-        ({"rope_parameters": {"rope_type": "longrope"}}, "'longrope'"),
+        ({"rope_parameters": {"rope_type": "dynamic"}}, "'dynamic'"),
+        ({"rope_parameters": {"rope_type": "longrope"}}, "gives no short_factor"),
         ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"is_causal": False}, "is_causal: false"),

@@ -148,8 +148,8 @@ def test_the_check_at_start_up_finds_one_wrong_weight():
 
 def test_the_check_at_start_up_finds_a_norm_that_ignores_epsilon():
     class Faulty(NativeRowwise):
-        def rms_norm(self, x, scale, eps):
-            return super().rms_norm(x, scale, 0.0)
+        def rms_norm(self, x, scale, eps, offset):
+            return super().rms_norm(x, scale, 0.0, offset)
 
     assert matmul_check.rowwise_disagreement(NativeRowwise(), "bfloat16") is None
     assert "the norm" in matmul_check.rowwise_disagreement(Faulty(), "bfloat16")

@@ -76,7 +76,7 @@ def in_subprocess():
         pytest.param("ampere-with-tma", "fp8-window", {}, marks=slow),
         pytest.param("hopper", "splits-in-a-window", {"prefill_block": 64, "prefill_stages": 3}, marks=slow),
         *(pytest.param("hopper", name, {}, marks=slow) for name in ("window-big-pages", "window-of-one", "wide-group")),
-        ("hopper", "sinks", {}),
+        pytest.param("hopper", "sinks", {}, marks=slow),
         *(pytest.param("hopper", name, {}, marks=slow) for name in BATCHES if "heads-of" in name),
         pytest.param("ampere", "heads-of-256", {}, marks=slow),
         pytest.param("hopper", "long-among-many", {}, marks=slow),

@@ -31,7 +31,7 @@ def check(folder, case, devices, **settings):
     ("name", "devices", "whole_experts", "native"),
     [
         ("gpt-oss-tiny", 2, False, True),
-        ("gpt-oss-tiny", 5, True, False),
+        pytest.param("gpt-oss-tiny", 5, True, False, marks=slow),
         pytest.param("glm4-moe-tiny", 5, False, False, marks=slow),
         ("gemma4-moe-tiny", 2, True, True),
         pytest.param(MXFP4, 1, False, True, marks=slow),
@@ -62,6 +62,7 @@ def test_devices_hold_whole_experts_if_asked_or_if_parts_would_cut_a_block(name,
     assert down.shard_shape == shard
 
 
+@slow
 @pytest.mark.parametrize("name", ["glm4-moe-tiny", "gemma4-moe-tiny"])
 def test_a_layer_with_a_shared_mlp_has_one_all_reduce_for_both(name):
     programs = engines.programs(CHECKPOINTS / name, "float32", devices=2, native=True, enable_lora=True)
@@ -90,6 +91,7 @@ def test_compressed_tensors_blocks_give_the_same_model(tmp_path, caplog):
     assert not caplog.text
 
 
+@slow
 def test_blocks_of_fused_experts_give_the_same_model(tmp_path, caplog):
     folder = copy(BLOCKS, tmp_path)
     tensors, prefix = stored(folder), "model.layers.1.mlp.experts"
@@ -172,6 +174,7 @@ def test_an_adapter_on_the_experts_is_refused(tmp_path):
         read_adapter(adapter, read_model_config(CHECKPOINTS / "mixtral-tiny", Config(enable_lora=True)))
 
 
+@slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.parametrize("native", [False, True])
 def test_a_step_makes_no_copy_of_the_experts(tmp_path, monkeypatch, dtype, native):

@@ -104,6 +104,7 @@ LAYOUTS = {
 }
 
 
+@slow
 @pytest.mark.parametrize(("name", "edit"), LAYOUTS.values(), ids=LAYOUTS)
 def test_another_layout_on_disk_gives_the_same_model(name, edit, tmp_path, caplog):
     folder = copy(name, tmp_path)
@@ -113,6 +114,7 @@ def test_another_layout_on_disk_gives_the_same_model(name, edit, tmp_path, caplo
     assert not caplog.text
 
 
+@slow
 @pytest.mark.parametrize(
     ("name", "architecture"),
     [

@@ -16,9 +16,8 @@ from tests.support import engines
 
 def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
     """[positions, vocabulary], for what follows each of `ids`."""
-    assert len(ids) <= 256
     settings |= {"enable_lora": bool(adapter), "max_loras": 1}
-    programs = engines.programs(folder, dtype, devices=devices, pages=64, **settings)
+    programs = engines.programs(folder, dtype, devices=devices, pages=128, **settings)
     model, mesh, layout = programs.model, programs.runtime.mesh, programs.limits.cache
     loader, factors = WeightLoader(model, open_tensors(folder), dtype), adapter and read_adapter(adapter, model)
     rank = model.weight_format.max_lora_rank
@@ -34,7 +33,7 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
         parameters = Parameters(programs.weights, arrays)
         decoder = Decoder(model, programs.stage, parameters, programs.runtime, layout)
         head = LmHead(model, programs.stage, parameters, programs.runtime)
-        tables = jnp.arange(1, 1 + 16 * layout.num_groups).reshape(layout.num_groups, -1)
+        tables = jnp.arange(1, 1 + 32 * layout.num_groups).reshape(layout.num_groups, -1)
         rows = RaggedBatch(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), tables)
         kv_cache = [jnp.zeros(array.shape, array.dtype) for array in programs.state_shapes.buffers.kv_cache]
         hidden, _ = decoder(jnp.asarray(ids), kv_cache, rows, jnp.ones(len(ids), jnp.int32) if adapter else None)

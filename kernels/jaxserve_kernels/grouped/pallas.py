@@ -78,7 +78,8 @@ class PallasGroupedMatmul:
             grid_names=("block",),
             interpret=mosaic.interpreter() if self.interpret else None,
         )
-        return kernel(x, weight, tiles)
+        with jax.named_scope("grouped_matmul"):  # Profiles and compiled programs show this name.
+            return kernel(x, weight, tiles)
 
     def _choose_tiling(self, shape: StackShape, tile_rows: int) -> _GroupedTiling:
         """Few rows are bound by memory, and get many small thread blocks. Many rows get large ones, which load less."""

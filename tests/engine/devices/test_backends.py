@@ -20,6 +20,8 @@ from jaxserve.models.registry import build_spec
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, xla
 from jaxserve_kernels.attention.paged import AttentionShape
+from jaxserve_kernels.grouped import backends as grouped
+from jaxserve_kernels.grouped.xla import XlaGroupedMatmul
 from jaxserve_kernels.native import library
 from jaxserve_kernels.quantised import backends as matmuls
 from jaxserve_kernels.quantised.xla import weight_only_matmul
@@ -123,7 +125,7 @@ def test_each_shape_of_attention_gets_its_own_backend_and_its_own_self_test(monk
 
 @pytest.mark.parametrize("fault", [None, "one-code", "one-scale"])
 def test_the_linear_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, fault):
-    def kernel(x, weight, result):
+    def kernel(x, weight, result, shape):
         values = weight.values.at[3, 7].set(weight.values[3, 7] ^ (fault == "one-code"))
         scales = weight.scales.at[2, 5].multiply(1.1 if fault == "one-scale" else 1)
         return weight_only_matmul(
@@ -149,3 +151,26 @@ def test_the_linear_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, f
         "xla",
         ["pallas linear"],
     ) and "linear kernel FAILED ITS CHECK" in notice.text
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_grouped_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, is_faulty):
+    class Kernel(XlaGroupedMatmul):
+        def tile_rows(self, num_pairs, num_experts):
+            return 8
+
+        def __call__(self, x, stack, tiles, shape):
+            return super().__call__(x, stack._replace(scales=stack.scales + is_faulty), tiles, shape)
+
+    def choose():
+        model = read_model_config(CHECKPOINTS / "gpt-oss-mxfp4")
+        return choose_backends(
+            Config(attention_backend="xla"), model, "bfloat16", KernelTarget(8, 108, HOPPER), {}, print
+        )
+
+    monkeypatch.setattr(grouped, "load", lambda *_: grouped.GroupedMatmuls("pallas", Kernel(matmul.on_cpu)))
+    if not is_faulty:
+        assert choose().linear == "pallas"
+        return
+    with pytest.raises(StartupError, match="its result for experts is off by"):
+        choose()

@@ -3,24 +3,17 @@
 What is asserted is read from the dumps of XLA, Mosaic and ptxas. Layers are alike, so most cases compile a few.
 """
 
-import importlib.util
 import json
-import math
 import re
-from types import SimpleNamespace
 
-import jax
 import pytest
 
 from jaxserve_sharding.gpus import GPUS
 from tests.support.checkpoints import CHECKPOINTS, REGISTER_FAMILIES, copy, edit_json
+from tests.support.gpu_compile import MARKS, SHARED_MEMORY, compile_plan, fate_of_large_arguments
 from tests.support.servers import in_engine, jaxserve
 
-pytestmark = [
-    pytest.mark.slow,
-    pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the compile extra"),
-    pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="these are the figures of jax 0.12"),
-]
+pytestmark = MARKS
 
 # These are the real models' sizes, where they differ from Llama-3.1-8B's.
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
@@ -36,41 +29,13 @@ CASES = {
 }
 FOR_RELEASE = ("8b-2-h100-all-layers", "8b-1-h20-driver-535", "7b-4-v100-fp8-kv")
 PAGES = 33_333
-SHARED_MEMORY = {"h100": 232_448, "h20": 232_448, "a100-80gb": 166_912}
 
 
 def compile_case(folder, changes, layers, flags, env=None):
-    model, xla, mosaic = copy("llama-3.1-8b-shape", folder), folder / "xla", folder / "mosaic"
-    edit_json(model / "config.json", changes | {"num_hidden_layers": layers})
-    xla.mkdir(), mosaic.mkdir()
-    line = ["plan", model, *flags.split(), "--json", f"--num-gpu-blocks-override={PAGES}"]
-    dumps = {"XLA_FLAGS": f"--xla_dump_to={xla} --xla_dump_emitter_re=ptx"}
-    dumps |= {"MOSAIC_GPU_DUMP_TO": str(mosaic), "MOSAIC_GPU_DUMP_PTXAS": "1"}
-    done = jaxserve(*line, "--compile", env=dumps | (env or {}))
-    assert done.returncode == 0, done.stderr[-3000:]
-    plan = json.loads(done.stdout)
-
-    def texts(where, pattern):
-        return [path.read_text() for path in where.glob(pattern)]
-
-    return SimpleNamespace(
-        plan=plan,
-        compiled=plan["compiled"],
-        layers=layers,
-        flags=flags,
-        log=done.stderr,
-        estimate=json.loads(jaxserve(*[word for word in line if not str(word).startswith("--driver")], env=env).stdout),
-        forwards=texts(xla, "**/*forward*after_optimizations.txt"),
-        samplers=[
-            *texts(xla, "**/*_sample*after_optimizations.txt"),
-            *texts(xla, "**/*_prompt_logprobs*after_optimizations.txt"),
-        ],
-        decode_launches=texts(xla, "decode-*/*thunk_sequence_after_thunk_passes.txt"),
-        xla_ptx=texts(xla, "**/*.ptx"),
-        ptxas=texts(mosaic, "*.ptxas"),
-        ptx=texts(mosaic, "*.ptx"),
-        resources=texts(mosaic, "*.resources.txt"),
-    )
+    edit_json((model := copy("llama-3.1-8b-shape", folder)) / "config.json", changes | {"num_hidden_layers": layers})
+    made = compile_plan(model, f"{flags} --num-gpu-blocks-override={PAGES}", env)
+    made.layers, made.flags = layers, flags
+    return made
 
 
 @pytest.fixture(
@@ -80,27 +45,6 @@ def case(request, tmp_path_factory):
     made = compile_case(tmp_path_factory.mktemp("compiled"), *CASES[request.param])
     assert (len(made.forwards), len(made.samplers)) == (2, 3)
     return made
-
-
-def fate_of_large_arguments(text):
-    """The operations of the entry that take a matrix of weights or a pool, or a view of one, and how large a result
-    each makes beside that argument."""
-    held, fates = {}, []
-    for name, shape, operation, rest in re.findall(r"%(\S+) = (.*?) ([\w-]+)\((.*)", text[text.index("\nENTRY ") :]):
-        sizes = [math.prod(map(int, dims.split(","))) for dims in re.findall(r"\[([\d,]+)\]", shape)]
-        taken = [held[each] for each in re.findall(r"%([\w.-]+)", rest.partition(")")[0]) if each in held]
-        if (
-            operation == "parameter"
-            and re.search(r'op_name="(weights|buffers.kv_cache)', rest)
-            and "," in shape.split("]")[0]
-        ):
-            held[name] = sizes[0]
-        elif taken and (operation == "bitcast" or "scatter" in name) and sizes[0] in taken:
-            held[name] = sizes[0]  # A view, or a write in place.
-        elif taken and operation not in ("tuple", "while"):
-            matmul = "gemm" in name or "cublas" in rest or "dot" in name
-            fates.append("matmul" if matmul else "copy" if set(sizes) & set(taken) else "read")
-    return fates
 
 
 def test_each_gpu_gets_its_kernels_in_every_layer_with_no_spill_and_within_its_shared_memory(case):

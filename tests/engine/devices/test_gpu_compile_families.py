@@ -1,0 +1,106 @@
+"""Experts, FP8 blocks, MXFP4 and the newer kinds of attention, compiled for GPUs that are not there."""
+
+import re
+
+import pytest
+
+from tests.support.checkpoints import copy, edit_text_config
+from tests.support.gpu_compile import MARKS, SHARED_MEMORY, compile_plan, fate_of_large_arguments
+
+pytestmark = MARKS
+release = pytest.mark.release
+
+# These are the sizes of Gemma-4-26B-A4B, GLM-4.5-Air and Phi-3-mini, as changes to a tiny checkpoint's config.
+GEMMA_4 = {
+    "hidden_size": 2816,
+    "intermediate_size": 2112,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 256,
+    "per_layer_config": {"1": {"head_dim": 512, "num_key_value_heads": 2}},
+    "attention_k_eq_v": True,
+    "num_experts": 128,
+    "top_k_experts": 8,
+    "moe_intermediate_size": 704,
+    "sliding_window": 1024,
+}
+GLM_AIR = {
+    "hidden_size": 4096,
+    "intermediate_size": 10944,
+    "num_attention_heads": 96,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "n_routed_experts": 128,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 1408,
+    "n_group": 1,
+    "topk_group": 1,
+    "first_k_dense_replace": 0,
+    "num_hidden_layers": 2,
+}
+PHI_3 = {"hidden_size": 3072, "intermediate_size": 8192, "num_attention_heads": 32, "num_key_value_heads": 32}
+LONG = {"max_position_embeddings": 32768}
+
+
+def compiled(tmp_path, name, changes, flags):
+    edit_text_config(model := copy(name, tmp_path), changes)
+    return compile_plan(model, flags)
+
+
+def check_fast_path(made, layers, expert_layers):
+    plan = made.plan
+    assert plan["fits"] and "slower xla" not in made.log
+    assert made.compiled["attention_backend"] == "pallas"
+    assert made.compiled["linear_backend"] == ("pallas" if expert_layers else "xla")
+    assert made.ptxas and set(re.findall(r"(\d+) bytes spill", "".join(made.ptxas))) == {"0"}
+    assert "serialized" not in "".join(made.ptxas)
+    sizes = [int(re.search(r"smem_scratch_bytes=(\d+)", text)[1]) for text in made.resources]
+    assert max(sizes) + 1024 <= SHARED_MEMORY[plan["gpu"]]
+    assert made.compiled["all_reduces"] == (2 * layers + 1 if plan["devices"] > 1 else 0)
+    for text in made.forwards:
+        assert len(re.findall(r'custom_call_target="mosaic_gpu.*grouped', text)) == 2 * expert_layers
+        assert not re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter|while)[\w-]*\(", text)
+    assert made.estimate["working_bytes_per_device"] == pytest.approx(plan["working_bytes_per_device"], rel=0.25)
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "flags", "expert_layers"),
+    [
+        ("gpt-oss-120b-shape", {"num_hidden_layers": 2}, "--gpu h100 -tp 2", 2),
+        ("qwen3-30b-a3b-fp8-shape", {"num_hidden_layers": 2}, "--gpu a100-80gb -tp 4", 2),
+        pytest.param("gpt-oss-120b-shape", {"num_hidden_layers": 2}, "--gpu a100-80gb", 2, marks=release),
+        pytest.param("gemma4-moe-tiny", GEMMA_4 | LONG, "--gpu h100 -tp 2", 2, marks=release),
+        pytest.param(
+            "gemma4-moe-tiny", GEMMA_4 | LONG, "--gpu a100-80gb --kv-cache-dtype fp8 -q fp8", 2, marks=release
+        ),
+        pytest.param("glm4-moe-tiny", GLM_AIR | LONG, "--gpu h20 -tp 4 -ep --enable-lora", 2, marks=release),
+        pytest.param("phi3-tiny", PHI_3 | LONG | {"rope_parameters": {}}, "--gpu a100-80gb", 0, marks=release),
+    ],
+)
+def test_two_layers_take_the_fast_path_with_no_spill_and_one_all_reduce_for_the_experts(
+    tmp_path, name, changes, flags, expert_layers
+):
+    made = compiled(tmp_path, name, changes, flags)
+    check_fast_path(made, 2, expert_layers)
+    decode = min(made.forwards, key=lambda text: text.count("[8192,"))
+    assert "copy" not in fate_of_large_arguments(decode, min_size=2**22)
+
+
+@release
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize(
+    ("name", "flags", "layers", "has_experts"),
+    [
+        ("qwen3-30b-a3b-fp8", "--gpu h100", 48, True),
+        ("qwen3-30b-a3b-fp8", "--gpu a100-80gb", 48, True),
+        ("qwen3-235b-a22b-fp8", "--gpu h20 -tp 8", 94, True),
+        ("gpt-oss-120b", "--gpu h200", 36, True),
+        ("gpt-oss-120b", "--gpu h100 -tp 2", 36, True),
+        ("gemma-3-27b", "--gpu a100-80gb -tp 2", 62, False),
+    ],
+)
+def test_published_models_fit_at_full_size_with_their_whole_context(tmp_path, name, flags, layers, has_experts):
+    made = compiled(tmp_path, f"{name}-shape", {}, flags)
+    print(name, flags, made.plan)
+    check_fast_path(made, layers, layers * has_experts)
+    assert made.plan["max_model_len"] == (40960 if name.startswith("qwen") else 131072)
