@@ -1,6 +1,6 @@
 """Self-attention over a ragged batch and a paged KV cache."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -20,6 +20,13 @@ from jaxserve_kernels.attention.rotary import Rotation
 from jaxserve_sharding.mesh import spec as partition_spec
 
 
+class AttentionState(NamedTuple):
+    cache: jax.Array
+    # The keys and values of this step's tokens before RoPE, [tokens, kv_heads, 2, head_dim]. A layer that has none of
+    # its own is given another's, with that one's cache. It stores them again, so the kernels need no such case.
+    new_kv: jax.Array | None = None
+
+
 class Attention(nnx.Module):
     def __init__(self, spec: AttentionSpec, parameters: Parameters, runtime: Runtime, page_size: int) -> None:
         self.qkv = FusedLinear(parameters.under("qkv"), runtime)
@@ -28,6 +35,7 @@ class Attention(nnx.Module):
         self.v_norm = RmsNorm(spec.v_norm, parameters, "v_norm", runtime)
         self.query_growth = spec.query_growth
         self.changes_heads = bool(spec.q_norm or spec.k_norm or spec.v_norm or spec.query_growth)
+        self.lends_kv = spec.lends_kv
         self.sinks = nnx.Param(parameters.get("sinks")) if spec.sinks else None
         self.output = Linear(parameters.under("output"), runtime)
         self.runtime = runtime
@@ -36,13 +44,15 @@ class Attention(nnx.Module):
         self.scale = spec.softmax_scale or spec.head_dim**-0.5
 
     def __call__(
-        self, x: jax.Array, cache: jax.Array, inputs: AttentionInputs, lora_mask: jax.Array | None
-    ) -> tuple[jax.Array, jax.Array]:
+        self, x: jax.Array, state: AttentionState, inputs: AttentionInputs, lora_mask: jax.Array | None
+    ) -> tuple[jax.Array, AttentionState]:
         """x is [tokens, hidden]. Returns the output, and the cache with these tokens' keys and values in it."""
         num_tokens = len(x)
         kv_heads = self.local.kv_heads * self.runtime.mesh.size
         # Each KV head follows its group of query heads: [tokens, kv_heads, group + 2, head_dim].
         qkv = self.qkv(x, lora_mask, kv_heads).reshape(num_tokens, kv_heads, -1, self.local.head_dim)
+        if state.new_kv is not None:
+            qkv = jnp.concatenate([qkv, state.new_kv], axis=2)
         if self.changes_heads:
             queries = self._grow(self.q_norm(qkv[:, :, :-2]), inputs.positions)
             qkv = jnp.concatenate([queries, self.k_norm(qkv[:, :, -2:-1]), self.v_norm(qkv[:, :, -1:])], axis=2)
@@ -55,8 +65,10 @@ class Attention(nnx.Module):
             in_specs=(by_head, partition_spec(*CACHE_AXES), partition_spec(), partition_spec("kv_heads")),
             out_specs=(by_head, partition_spec(*CACHE_AXES)),
             check_vma=False,
-        )(qkv, cache, inputs, sinks)
-        return self.output(attended.reshape(num_tokens, -1), lora_mask), cache
+        )(qkv, state.cache, inputs, sinks)
+        return self.output(attended.reshape(num_tokens, -1), lora_mask), AttentionState(
+            cache, qkv[:, :, -2:] if self.lends_kv else None
+        )
 
     def _grow(self, queries: jax.Array, positions: jax.Array) -> jax.Array:
         if not self.query_growth:

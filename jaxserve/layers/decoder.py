@@ -6,15 +6,17 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 
-from jaxserve.layers.attention import Attention, AttentionPlanner
+from jaxserve.layers.attention import Attention, AttentionPlanner, AttentionState
 from jaxserve.layers.experts import Experts
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.mlp import Mlp
 from jaxserve.layers.norm import RmsNorm
+from jaxserve.layers.per_layer_inputs import PerLayerEmbedding, PerLayerInput
 from jaxserve.layers.runtime import Parameters, Runtime
 from jaxserve.models.attention import AttentionSpec
 from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.per_layer_inputs import PerLayerInputSpec
 from jaxserve.models.spec import Body, Residual
 from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve_kernels.attention.paged import RaggedBatch
@@ -27,6 +29,8 @@ def _make_body(spec: Body, parameters: Parameters, runtime: Runtime, layout: Cac
         return Attention(spec, parameters, runtime, layout.page_size)
     if isinstance(spec, ExpertsSpec):
         return Experts(spec, parameters, runtime)
+    if isinstance(spec, PerLayerInputSpec):
+        return PerLayerInput(spec, parameters, runtime)
     return Mlp(spec, parameters, runtime)
 
 
@@ -63,6 +67,8 @@ class Decoder(nnx.Module):
         self.runtime = runtime
         self.layout = layout
         self.embedding = nnx.Param(parameters.get("embedding.weight")) if stage.first else None
+        per_layer = model.spec.per_layer_embedding
+        self.per_layer = PerLayerEmbedding(per_layer, parameters.under("per_layer"), runtime) if per_layer else None
         blocks = []
         for prefix, block in model.spec.blocks(stage.layers):
             blocks.append(ResidualBlock(block, parameters.under(prefix), runtime, layout))
@@ -76,22 +82,30 @@ class Decoder(nnx.Module):
         x is the token ids in the first stage, and the hidden states in the others. `lora_slots` gives each token's LoRA
         slot, counted from 1.
         """
-        num_real = rows.offsets[-1]
-        if self.embedding is not None:
-            x = self._embed(self.embedding[...], x, num_real)
         lora_mask = None
         if lora_slots is not None:
             lora_mask = lora_slots[:, None] == 1 + jnp.arange(self.model.weight_format.lora_slots)
+        num_real = rows.offsets[-1]
+        if self.embedding is not None:
+            token_ids = x
+            x = self._embed(self.embedding[...], token_ids, num_real)
+            if self.per_layer is not None:
+                layer_inputs = self.per_layer(token_ids, x, lora_mask)
 
         planner = AttentionPlanner(rows, len(x), x.dtype.name, self.model.kv_format, self.layout, self.runtime)
         kv_cache = list(kv_cache)
+        new_kv: dict[str, jax.Array | None] = {}
         for (prefix, spec), block in zip(self.model.spec.blocks(self.stage.layers), self.blocks, strict=True):
             if isinstance(spec.body, AttentionSpec):
-                place = self.layout.places[prefix]
-                inputs = planner.inputs_for(spec.body, prefix)
-                x, kv_cache[place.array] = block(x, kv_cache[place.array], inputs, lora_mask)
+                owner = spec.body.kv_from or prefix
+                array = self.layout.places[owner].array
+                state = AttentionState(kv_cache[array], new_kv.get(owner))
+                x, state = block(x, state, planner.inputs_for(spec.body, owner), lora_mask)
+                kv_cache[array], new_kv[prefix] = state
             elif isinstance(spec.body, ExpertsSpec):
                 x, _ = block(x, None, num_real, lora_mask)
+            elif isinstance(spec.body, PerLayerInputSpec):
+                x, _ = block(x, None, layer_inputs[:, spec.body.layer], lora_mask)
             else:
                 x, _ = block(x, None, None, lora_mask)
         return x, kv_cache

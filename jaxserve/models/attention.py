@@ -49,11 +49,15 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     k_norm: NormSpec | None = None
     v_norm: NormSpec | None = None
     query_growth: QueryGrowth | None = None
+    # With this, the layer has no keys and values of its own, and `qkv` has only Q. It reads those of the attention
+    # block with this prefix, which has the same shape.
+    kv_from: str | None = None
+    lends_kv: bool = False  # A later layer names this one in `kv_from`.
     sinks: str | None = None  # This tensor has one more score for each head, which takes weight and gives no value.
 
     def weights(self, tp: int, weight_format: WeightFormat) -> WeightSpecs:
         """On each device, every KV head follows its group of query heads, so that a shard is contiguous."""
-        query, key, value = self.qkv.modules
+        query, *key_and_value = self.qkv.modules
         [output] = self.output.modules
         head_split = self._head_split(tp)
         qkv_shards = []
@@ -64,8 +68,10 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
             output_parts = []
             sink_parts = []
             for query_heads, kv_head in head_split.spans(device):
-                qkv_parts += self._rotary_parts(query, query_heads) + self._rotary_parts(key, kv_head)
-                qkv_parts.append(self._part(value, kv_head))
+                qkv_parts += self._rotary_parts(query, query_heads)
+                if key_and_value:
+                    key, value = key_and_value
+                    qkv_parts += [*self._rotary_parts(key, kv_head), self._part(value, kv_head)]
                 output_parts.append(self._part(output, query_heads))
                 if self.sinks:
                     sink_parts.append(ShardPart(self.sinks, query_heads))
@@ -84,7 +90,9 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
             weights["sinks"] = WeightSpec((num_heads,), ("features",), sink_shards, dtype="float32")
         return weights
 
-    def cache(self, tp: int) -> PagedKv:
+    def cache(self, tp: int) -> PagedKv | None:
+        if self.kv_from:
+            return None
         return PagedKv(self._head_split(tp).local_kv_heads, self.head_dim, self.window)
 
     def activation_bytes(self, tp: int, num_tokens: int, item_size: int, weight_format: WeightFormat) -> int:

@@ -5,17 +5,17 @@ from typing import Literal
 import msgspec
 from msgspec.structs import replace
 
-from jaxserve.models.linear import LinearSpec, ShardPart
+from jaxserve.models.linear import LinearSpec
 from jaxserve.models.mlp import MlpSpec
 from jaxserve.models.weight_format import WeightFormat
 from jaxserve.models.weights import (
     NormSpec,
     WeightSpecs,
-    linear_weights,
     norm_weights,
     stack_weights,
     under,
     vector_weights,
+    whole_linear_weights,
 )
 from jaxserve_kernels.grouped.shapes import MAX_TILE_ROWS, MIN_TILE_ROWS, WORD_ALIGNMENT, choose_tile_rows, max_tiles
 from jaxserve_sharding.padding import Span, even_spans
@@ -43,11 +43,9 @@ class RouterSpec(msgspec.Struct, frozen=True):
 
     def weights(self, tp: int, weight_format: WeightFormat) -> WeightSpecs:
         """Every device routes every token for itself."""
-        [rows] = self.linear.modules
-        shards = [[ShardPart(rows.name, Span(0, rows.num_rows, rows.num_rows))]] * tp
         return {
             **norm_weights("norm", self.norm, tp),
-            **linear_weights("linear", self.linear, shards, weight_format),
+            **whole_linear_weights("linear", self.linear, tp, weight_format),
             **vector_weights("selection_bias", self.selection_bias, self.num_experts, tp, "float32"),
             **vector_weights("expert_scales", self.expert_scales, self.num_experts, tp, "float32"),
         }

@@ -10,7 +10,14 @@ from jaxserve.models.linear import LinearSpec, ModuleRows, ShardPart
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.tensor_names import StoredTensor, for_expert
 from jaxserve.models.weight_format import WeightFormat
-from jaxserve.models.weights import WeightSpecs, linear_weights, norm_weights, under, vector_weights
+from jaxserve.models.weights import (
+    WeightSpecs,
+    linear_weights,
+    norm_weights,
+    under,
+    vector_weights,
+    whole_linear_weights,
+)
 from jaxserve_kernels.grouped.shapes import StackShape
 from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_sharding.padding import even_spans
@@ -36,6 +43,10 @@ class ModelConfig(msgspec.Struct, frozen=True):
         weights: WeightSpecs = {}
         if stage.first:
             weights |= self._vocabulary_weights("embedding", self._embedding_as_linear(), tp)
+        if per_layer := spec.per_layer_embedding:
+            weights |= self._vocabulary_weights("per_layer.table", per_layer.table, tp)
+            weights |= whole_linear_weights("per_layer.projection", per_layer.projection, tp, self.weight_format)
+            weights |= norm_weights("per_layer.norm", per_layer.norm, tp)
         for prefix, block in spec.blocks(stage.layers):
             block_weights = norm_weights("pre_norm", block.pre_norm, tp)
             block_weights |= block.body.weights(tp, self.weight_format)
@@ -100,7 +111,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
         """Returns the [out, in] of each linear module in the checkpoint, the head among them unless it is tied."""
         shapes: dict[str, tuple[int, int]] = {}
         for name, weight in self._plain_weights().items():
-            if weight.linear and not name.startswith("embedding."):
+            if weight.linear and not name.startswith(("embedding.", "per_layer.table.")):
                 linear = weight.linear.spec
                 for rows in linear.modules:
                     shape = rows.first_row + rows.num_rows, linear.in_features

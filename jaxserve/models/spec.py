@@ -9,6 +9,7 @@ from jaxserve.models.attention import AttentionSpec
 from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.linear import LinearSpec
 from jaxserve.models.mlp import MlpSpec
+from jaxserve.models.per_layer_inputs import PerLayerEmbeddingSpec, PerLayerInputSpec
 from jaxserve.models.tensor_names import Alias
 from jaxserve.models.weights import NormSpec
 
@@ -16,7 +17,7 @@ from jaxserve.models.weights import NormSpec
 #   weights(tp, weight_format)    which arrays it holds, and which parts of the checkpoint they come from
 #   cache(tp)                     what it keeps of each token, if anything
 #   activation_bytes(tp, ...)     about how much memory a step needs while the body runs
-Body = AttentionSpec | MlpSpec | ExpertsSpec
+Body = AttentionSpec | MlpSpec | ExpertsSpec | PerLayerInputSpec
 
 
 class Residual(msgspec.Struct, frozen=True):
@@ -32,6 +33,10 @@ class Residual(msgspec.Struct, frozen=True):
 Layer = tuple[Residual, ...]
 
 
+def block_prefix(layer_index: int, block_index: int) -> str:
+    return f"layers.{layer_index}.{block_index}"
+
+
 class ModelSpec(msgspec.Struct, frozen=True):
     """A decoder-only transformer. Its layers need not be alike."""
 
@@ -45,6 +50,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     max_model_len: int
     dtype: str  # That of the checkpoint.
     embedding_scale: float = 1.0
+    per_layer_embedding: PerLayerEmbeddingSpec | None = None
     logit_scale: float = 1.0
     logit_cap: float | None = None  # With this, a logit is cap * tanh(logit / cap).
     overflows_float16: bool = False  # Its activations grow beyond what float16 holds.
@@ -55,11 +61,17 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def head_module(self) -> str:
         return self.head.modules[0].name
 
+    @property
+    def max_stages(self) -> int:
+        """The most pipeline stages that it can be cut into. A stage passes on nothing but the hidden states."""
+        shares_kv = any(attention.kv_from is not None for attention in self.attention_layers())
+        return 1 if shares_kv or self.per_layer_embedding else len(self.layers)
+
     def blocks(self, layers: range | None = None) -> Iterator[tuple[str, Residual]]:
         """Yields the residual blocks of these layers, or of all, in order. Each has the prefix of its weights."""
         for layer_index in range(len(self.layers)) if layers is None else layers:
             for block_index, block in enumerate(self.layers[layer_index]):
-                yield f"layers.{layer_index}.{block_index}", block
+                yield block_prefix(layer_index, block_index), block
 
     def attention_layers(self, layers: range | None = None) -> list[AttentionSpec]:
         return [block.body for _, block in self.blocks(layers) if isinstance(block.body, AttentionSpec)]

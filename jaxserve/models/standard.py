@@ -77,7 +77,12 @@ def router(config_json: ConfigJson, config: DecoderConfig, module: str, num_expe
     """Returns a router whose weights are a softmax over the chosen experts."""
     if not 0 < top_k <= num_experts:
         raise config_json.invalid(f"gives each token {top_k} of {num_experts} experts")
-    return RouterSpec(LinearSpec((ModuleRows(module, num_experts),), config.hidden_size, "none"), top_k)
+    return RouterSpec(whole_linear(module, num_experts, config.hidden_size), top_k)
+
+
+def whole_linear(module: str, out_features: int, in_features: int) -> LinearSpec:
+    """Returns a layer that every device holds whole."""
+    return LinearSpec((ModuleRows(module, out_features),), in_features, "none")
 
 
 def norm(config: DecoderConfig, module: str, size: int | None = None) -> NormSpec:

@@ -136,6 +136,12 @@ def linear_weights(
     return weights
 
 
+def whole_linear_weights(name: str, spec: LinearSpec, tp: int, weight_format: WeightFormat) -> WeightSpecs:
+    """Lists the arrays of a linear layer that is not split."""
+    parts = [ShardPart(rows.name, Span(0, rows.num_rows, rows.num_rows), rows.first_row) for rows in spec.modules]
+    return linear_weights(name, spec, [parts] * tp, weight_format)
+
+
 def _matrix_weights(linear: ShardedLinear) -> list[WeightSpec]:
     out_features, in_features = linear.shard_shape
     out_axis, in_axis = MATRIX_AXES[linear.spec.split]

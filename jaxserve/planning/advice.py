@@ -83,7 +83,7 @@ def changes_that_fit(config: Config, model: ModelConfig, dtype: str, usable: int
 def _values_to_try(config: Config, model: ModelConfig, dtype: str) -> dict[str, Iterable[Any]]:
     percents = range(int(100 * config.gpu_memory_utilization) + 1, round(100 * MAX_ADVISED_UTILIZATION) + 1)
     token_budget = config.max_num_batched_tokens or 8192
-    max_stages = min(len(model.spec.layers), 16)
+    max_stages = min(model.spec.max_stages, 16)
     return {
         "gpu_memory_utilization": [percent / 100 for percent in percents],
         "max_num_batched_tokens": [size for size in (4096, 2048, 1024) if size < token_budget],

@@ -29,7 +29,7 @@ class ParallelLayout:
 def list_layouts(config: Config, model: ModelConfig, dtype: str, usable: int) -> list[ParallelLayout]:
     """Those with the fewest pipeline stages come first."""
     layouts = []
-    for pp in range(1, min(config.devices, len(model.spec.layers)) + 1):
+    for pp in range(1, min(config.devices, model.spec.max_stages) + 1):
         tp, left_over = divmod(config.devices, pp)
         if left_over:
             continue

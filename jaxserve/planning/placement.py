@@ -53,6 +53,11 @@ def stages_of(config: Config, model: ModelConfig) -> list[Stage]:
     if pp > num_layers:
         problem = f"--pipeline-parallel-size is {pp}, but the model has only {num_layers} layers"
         raise StartupError(problem, f"--pipeline-parallel-size {num_layers} or less")
+    if pp > model.spec.max_stages:
+        problem = (
+            f"--pipeline-parallel-size is {pp}, but per-layer embeddings and shared KV need all layers in one stage"
+        )
+        raise StartupError(problem, f"--tensor-parallel-size {config.devices} in its place")
     return plan_stages(num_layers, config.tensor_parallel_size, pp, config.nnodes)
 
 

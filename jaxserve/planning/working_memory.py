@@ -31,6 +31,8 @@ def estimate_working_bytes(config: Config, model: ModelConfig, dtype: str, limit
     local_vocab = model.padded_vocab_size(tp) // tp
 
     hidden_states = num_tokens * model.spec.hidden_size * item_size
+    if model.spec.per_layer_embedding:
+        hidden_states += num_tokens * model.spec.per_layer_embedding.projection.out_features * item_size
     page_tables = limits.cache.num_groups * limits.page_table_width
     slot_state = 4 * (limits.max_num_seqs + 1) * (2 * local_vocab + page_tables)
     activations = max(

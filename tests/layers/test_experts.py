@@ -7,11 +7,12 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.checkpoint.dummy import DummyTensors
 from jaxserve.checkpoint.lora.peft import read_adapter
 from jaxserve.checkpoint.open import open_tensors
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
-from tests.support import engines
+from tests.support import engines, models
 from tests.support.checkpoints import CHECKPOINTS, copy, edit_json, edit_tensors, expected
 from tests.support.models import against, logprobs
 
@@ -153,6 +154,7 @@ def write_adapter(folder, base, pattern, rename=str):
     [
         ("glm4-moe-tiny", ("self_attn", "shared_experts", "mlp.gate.")),
         pytest.param("gemma4-tiny", ("_proj",), marks=slow),
+        pytest.param("gemma4-e-tiny", ("_proj", "per_layer_input_gate"), marks=slow),
         pytest.param("gemma3-tiny", ("q_proj", "v_proj"), marks=slow),
         pytest.param("phi3-tiny", ("_proj",), marks=slow),
     ],
@@ -182,3 +184,22 @@ def test_a_step_makes_no_copy_of_the_experts(tmp_path, monkeypatch, dtype, nativ
     monkeypatch.setattr(engines, "open_checked_tensors", lambda _, model: (None, model))
     memory = engines.programs(folder, dtype, native=native).lower_forward(2).compile().memory_analysis()
     assert memory.temp_size_in_bytes < 256 * 96 * 96 * 2 / 4
+
+
+@slow
+@pytest.mark.parametrize("name", [BLOCKS, MXFP4])
+def test_dummy_weights_give_finite_results(name, monkeypatch):
+    shapes = read_model_config(CHECKPOINTS / name).checkpoint_shapes()
+    monkeypatch.setattr(models, "open_tensors", lambda _: DummyTensors(shapes, "bfloat16"))
+    assert np.isfinite(logprobs(CHECKPOINTS / name, IDS, "bfloat16", native=True)).all()
+
+
+@slow
+@pytest.mark.parametrize(
+    ("name", "dtype", "native"),
+    [(MXFP4, "bfloat16", True), (BLOCKS, "float16", False), ("granitemoe-tiny", "bfloat16", True)],
+)
+def test_in_sixteen_bits_most_tokens_stay_within_the_dense_models_mean_tolerance(name, dtype, native):
+    """A near tie between two experts can move a single token much further."""
+    errors, _ = against(expected(name)["cases"][-1], CHECKPOINTS / name, dtype, 2, native=native)
+    assert np.median(errors) < {"float16": 0.01, "bfloat16": 0.08}[dtype]

@@ -55,7 +55,9 @@ def random_options(family, rng):
     longrope = rope(1e4, "longrope", partial_rotary_factor=share, short_factor=factors[0], long_factor=factors[1])
     yarn = rope(1e5, "yarn", factor=8.0, original_max_position_embeddings=16, partial_rotary_factor=share)
     gemma = bias | windows | own_head | {"final_logit_softcapping": pick([None, 9.0])}
-    gemma4 = gemma | {"hidden_size_per_layer_input": 0, "global_head_dim": pick([16, 48])}
+    gemma4 = gemma | {"hidden_size_per_layer_input": pick([0, 12]), "global_head_dim": pick([16, 48])}
+    can_share = set(layer_types[:-1]) == {LOCAL, FULL}
+    gemma4 |= {"vocab_size_per_layer_input": 256, "num_kv_shared_layers": int(can_share), "use_double_wide_mlp": True}
     gemma4 |= {"attention_k_eq_v": pick([True, False]), "num_global_key_value_heads": 1}
     gemma4 |= {
         "enable_moe_block": pick([True, False]),

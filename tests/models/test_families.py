@@ -14,6 +14,8 @@ from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.planning.placement import gpu_dtype
+from jaxserve.planning.plan import make_plan
+from jaxserve_sharding.gpus import GPUS
 from tests.support.checkpoints import (
     CHECKPOINTS,
     DENSE,
@@ -188,8 +190,12 @@ def test_a_tensor_that_is_missing_or_misshapen_is_named_as_the_checkpoint_names_
         ("gemma3-tiny", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3-tiny", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3-tiny", {"hidden_activation": "relu"}, "hidden_activation 'relu'"),
-        ("gemma4-tiny", {"hidden_size_per_layer_input": 256}, "hidden_size_per_layer_input: 256"),
-        ("gemma4-tiny", {"num_kv_shared_layers": 1}, "num_kv_shared_layers: 1"),
+        (
+            "gemma4-tiny",
+            {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": 9},
+            "vocab_size_per_layer_input",
+        ),
+        ("gemma4-tiny", {"num_kv_shared_layers": 1}, "no earlier layer that is like layer 2"),
         ("gemma4-tiny", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("gemma4-tiny", {"per_layer_config": {"2": {"intermediate_size": 8}}}, "intermediate_size"),
         ("gemma4-tiny", {"per_layer_config": {"2": {"num_key_value_heads": 3}}}, "3 KV heads do not divide"),
@@ -210,6 +216,15 @@ def test_an_option_that_is_not_built_or_cannot_be_is_refused_by_name(name, chang
     edit_text_config(folder, changes)
     with pytest.raises(StartupError, match=words):
         read_model_config(folder)
+
+
+def test_a_model_whose_layers_share_more_than_hidden_states_is_neither_cut_into_stages_nor_advised_to_be():
+    config = Config(model=str(CHECKPOINTS / "gemma4-e-tiny"), pipeline_parallel_size=2)
+    with pytest.raises(StartupError, match="need all layers in one stage") as refusal:
+        open_model(config)
+    assert refusal.value.fix.startswith("--tensor-parallel-size 2")
+    plan, _ = make_plan(Config(tensor_parallel_size=2), read_model_config(Path(config.model)), GPUS["h100"])
+    assert [layout.pipeline_parallel_size for layout in plan.layouts] == [1]
 
 
 def test_gemma_3_never_gets_float16_unasked(tmp_path):

@@ -12,7 +12,7 @@ CHECKPOINTS = Path(__file__).parents[1] / "checkpoints"
 FAMILIES = Path(__file__).parents[1] / "models" / "families"  # Made-up ones, which this code registers in a server.
 REGISTER_FAMILIES = f"from jaxserve.models import families\nfamilies.__path__.append({str(FAMILIES)!r})"
 PLAIN = ["llama3-tiny", "mistral-tiny", "qwen2-tiny", "qwen3-tiny"]
-DENSE = ["granite-tiny", "smollm3-tiny", "phi3-tiny", "ministral3-tiny", "gemma3-tiny", "gemma4-tiny"]
+DENSE = ["granite-tiny", "smollm3-tiny", "phi3-tiny", "ministral3-tiny", "gemma3-tiny", "gemma4-tiny", "gemma4-e-tiny"]
 WITH_EXPERTS = [
     "mixtral-tiny",
     "qwen3-moe-tiny",

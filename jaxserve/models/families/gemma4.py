@@ -1,7 +1,7 @@
 """Gemma 4: Gemma 3's layers, with a norm on V, a head size for each kind of layer, and a scalar on each layer's output.
 
-The full layers may take their values from the keys' projection. A mixture of experts may run beside the MLP. The
-per-layer embeddings and the shared KV of E2B and E4B are refused.
+The full layers may take their values from the keys' projection. A mixture of experts may run beside the MLP. In E2B
+and E4B, each layer also has an embedding of its own, and the last layers read the keys and values of earlier ones.
 """
 
 from typing import Any
@@ -13,8 +13,10 @@ from jaxserve.models import gemma, multimodal, standard
 from jaxserve.models.attention import AttentionSpec
 from jaxserve.models.experts import BranchNorms, ExpertsSpec
 from jaxserve.models.hf_config import ConfigJson, Count, Size, check_heads, read_decoder_config, read_windows
+from jaxserve.models.linear import LinearSpec, ModuleRows
+from jaxserve.models.per_layer_inputs import PerLayerEmbeddingSpec, PerLayerInputSpec
 from jaxserve.models.rope import RopeSpec
-from jaxserve.models.spec import ModelSpec
+from jaxserve.models.spec import Layer, ModelSpec, Residual, block_prefix
 from jaxserve.models.weights import NormSpec
 
 ARCHITECTURES = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
@@ -37,7 +39,9 @@ class Gemma4Config(gemma.GemmaConfig):
     sliding_window: Size | None = 512
     use_bidirectional_attention: str | bool | None = None
     hidden_size_per_layer_input: Count | None = 256
-    num_kv_shared_layers: Count | None = 0
+    vocab_size_per_layer_input: Size = 262144
+    num_kv_shared_layers: Count = 0
+    use_double_wide_mlp: bool = False  # It applies to the layers that share.
     attention_k_eq_v: bool = False
     per_layer_config: dict[str, _LayerConfig] | None = None  # By the layer's index. It replaces the next two.
     global_head_dim: Size | None = 512
@@ -51,9 +55,6 @@ class Gemma4Config(gemma.GemmaConfig):
 def build(config_json: ConfigJson) -> ModelSpec:
     config_json = multimodal.text_config(config_json)
     config = read_decoder_config(config_json, Gemma4Config)
-    for key in ("hidden_size_per_layer_input", "num_kv_shared_layers"):
-        if getattr(config, key):
-            raise config_json.unsupported(f"{key}: {getattr(config, key)}", f"{key}: 0, such as Gemma 4 31B or 26B-A4B")
     if config.use_bidirectional_attention not in (None, False, "vision"):
         raise config_json.unsupported("use_bidirectional_attention on text", "causal attention")
 
@@ -61,17 +62,64 @@ def build(config_json: ConfigJson) -> ModelSpec:
     layer_types = [*layer_types[:-1], gemma.FULL]  # transformers makes the last layer a full one.
     windows = read_windows(config_json, replace(config, layer_types=layer_types), first_sliding_layer=0)
     ropes = gemma.read_ropes(config_json, config, config.rope_parameters or _DEFAULT_ROPES)
-    layers = []
+    attentions = []
     for index, window in enumerate(windows):
         is_full = layer_types[index] == gemma.FULL
         layer_config = _with_layers_heads(config, index, is_full)
         check_heads(config_json, layer_config)
-        attention = _attention(layer_config, index, ropes[layer_types[index]], window, is_full)
-        attention_block, mlp_block = gemma.layer(config, index, attention, standard.mlp(config, index))
-        if config.enable_moe_block:
-            mlp_block = replace(mlp_block, pre_norm=None, body=_experts(config_json, config, index))
-        layers.append((attention_block, replace(mlp_block, output_scale=f"model.layers.{index}.layer_scalar")))
-    return gemma.model(config, layers)
+        attentions.append(_attention(layer_config, index, ropes[layer_types[index]], window, is_full))
+    first_sharing = max(config.num_hidden_layers - config.num_kv_shared_layers, 0)
+    attentions = _share_kv(config_json, attentions, layer_types, first_sharing)
+
+    spec = gemma.model(config, [_layer(config_json, config, index, each) for index, each in enumerate(attentions)])
+    unused = [f"*layers.{index}.self_attn.[kv]_*" for index in range(first_sharing, len(attentions))]
+    per_layer_embedding = _per_layer_embedding(config_json, config)
+    return replace(spec, per_layer_embedding=per_layer_embedding, ignored_tensors=(*spec.ignored_tensors, *unused))
+
+
+def _layer(config_json: ConfigJson, config: Gemma4Config, index: int, attention: AttentionSpec) -> Layer:
+    prefix = f"model.layers.{index}"
+    if attention.kv_from and config.use_double_wide_mlp:
+        config = replace(config, intermediate_size=2 * config.intermediate_size)
+    blocks = list(gemma.layer(config, index, attention, standard.mlp(config, index)))
+    if config.enable_moe_block:
+        blocks[1] = replace(blocks[1], pre_norm=None, body=_experts(config_json, config, index))
+    if size := config.hidden_size_per_layer_input:
+        gate = standard.whole_linear(f"{prefix}.per_layer_input_gate", size, config.hidden_size)
+        projection = standard.whole_linear(f"{prefix}.per_layer_projection", config.hidden_size, size)
+        body = PerLayerInputSpec(index, gate, projection, config.activation)
+        blocks.append(Residual(None, body, standard.norm(config, f"{prefix}.post_per_layer_input_norm")))
+    return (*blocks[:-1], replace(blocks[-1], output_scale=f"{prefix}.layer_scalar"))
+
+
+def _share_kv(
+    config_json: ConfigJson, attentions: list[AttentionSpec], layer_types: list[str], first_sharing: int
+) -> list[AttentionSpec]:
+    """From `first_sharing` on, a layer reads the keys and values of the last earlier layer of its type."""
+    attentions = list(attentions)
+    owners = {layer_type: index for index, layer_type in enumerate(layer_types[:first_sharing])}
+    for index, attention in enumerate(attentions[first_sharing:], first_sharing):
+        owner = owners.get(layer_types[index])
+        if owner is None or attentions[owner].qkv.out_features != attention.qkv.out_features:
+            raise config_json.invalid(f"has num_kv_shared_layers, but no earlier layer that is like layer {index}")
+        attentions[owner] = replace(attentions[owner], lends_kv=True)
+        only_query = replace(attention.qkv, modules=attention.qkv.modules[:1])
+        attentions[index] = replace(attention, qkv=only_query, k_norm=None, v_norm=None, kv_from=block_prefix(owner, 0))
+    return attentions
+
+
+def _per_layer_embedding(config_json: ConfigJson, config: Gemma4Config) -> PerLayerEmbeddingSpec | None:
+    size = config.hidden_size_per_layer_input
+    if not size:
+        return None
+    if config.vocab_size_per_layer_input < config.vocab_size:
+        raise config_json.unsupported("a vocab_size_per_layer_input below vocab_size", "a row for every token")
+    features = config.num_hidden_layers * size
+    table = LinearSpec(
+        (ModuleRows("model.embed_tokens_per_layer", config.vocab_size_per_layer_input),), features, "output"
+    )
+    projection = standard.whole_linear("model.per_layer_model_projection", features, config.hidden_size)
+    return PerLayerEmbeddingSpec(table, projection, standard.norm(config, "model.per_layer_projection_norm", size))
 
 
 def _with_layers_heads(config: Gemma4Config, index: int, is_full: bool) -> Gemma4Config:

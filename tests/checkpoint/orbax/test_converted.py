@@ -20,7 +20,7 @@ from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve_sharding.mesh import make_mesh, sharding
-from tests.support.checkpoints import CHECKPOINTS, copy, edit_json, edit_tensors, expected
+from tests.support.checkpoints import CHECKPOINTS, copy, edit_json, edit_tensors, expected, with_tokenizer
 from tests.support.models import against
 from tests.support.servers import JAXSERVE, in_engine, jaxserve, until
 
@@ -58,6 +58,14 @@ def test_any_mesh_gets_the_same_shards_as_from_safetensors(converted, devices):
         assert np.array_equal(
             *(WeightLoader(each.model_config, each.tensors, "float16").place(weight, mesh) for each in (source, out))
         )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gpt-oss-tiny", "gpt-oss-mxfp4", "qwen3-moe-fp8-blocks"])
+def test_experts_are_converted_as_they_are_and_give_the_reference(tmp_path, name):
+    folder = with_tokenizer(name, tmp_path) if expected(name)["base"] else CHECKPOINTS / name
+    assert jaxserve("convert", folder, tmp_path / "out").returncode == 0
+    assert against(expected(name)["cases"][0], tmp_path / "out", "float32", 2, native=True)[0].max() < 1e-3
 
 
 @pytest.mark.slow

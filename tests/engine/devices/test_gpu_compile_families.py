@@ -10,7 +10,7 @@ from tests.support.gpu_compile import MARKS, SHARED_MEMORY, compile_plan, fate_o
 pytestmark = MARKS
 release = pytest.mark.release
 
-# These are the sizes of Gemma-4-26B-A4B, GLM-4.5-Air and Phi-3-mini, as changes to a tiny checkpoint's config.
+# These are the sizes of Gemma 4 26B-A4B and E4B, GLM-4.5-Air and Phi-3-mini, as changes to a tiny checkpoint's config.
 GEMMA_4 = {
     "hidden_size": 2816,
     "intermediate_size": 2112,
@@ -23,6 +23,18 @@ GEMMA_4 = {
     "top_k_experts": 8,
     "moe_intermediate_size": 704,
     "sliding_window": 1024,
+}
+GEMMA_4_E = {
+    "hidden_size": 2560,
+    "intermediate_size": 10240,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "num_hidden_layers": 2,
+    "layer_types": ["full_attention"] * 2,
+    "num_kv_shared_layers": 1,
+    "per_layer_config": {},
+    "head_dim": 256,
+    "hidden_size_per_layer_input": 256,
 }
 GLM_AIR = {
     "hidden_size": 4096,
@@ -73,6 +85,7 @@ def check_fast_path(made, layers, expert_layers):
         pytest.param(
             "gemma4-moe-tiny", GEMMA_4 | LONG, "--gpu a100-80gb --kv-cache-dtype fp8 -q fp8", 2, marks=release
         ),
+        pytest.param("gemma4-e-tiny", GEMMA_4_E | LONG, "--gpu h100", 0, marks=release),
         pytest.param("glm4-moe-tiny", GLM_AIR | LONG, "--gpu h20 -tp 4 -ep --enable-lora", 2, marks=release),
         pytest.param("phi3-tiny", PHI_3 | LONG | {"rope_parameters": {}}, "--gpu a100-80gb", 0, marks=release),
     ],

@@ -12,7 +12,7 @@ import pytest
 
 from jaxserve import Client, UnavailableError
 from jaxserve_client.replies import join
-from tests.support.checkpoints import CHECKPOINTS, copy, expected
+from tests.support.checkpoints import CHECKPOINTS, copy, expected, with_tokenizer
 from tests.support.servers import SLOW_STEPS, Server, alive, jaxserve, reserved_port, until
 from tests.support.spawns import REFUSES
 
@@ -230,3 +230,16 @@ def test_a_followers_weights_that_are_overwritten_end_the_group_at_the_next_cras
             status, problem, _ = host.error()
             assert status != 0 and f"on host 1, {shard} was overwritten" in problem
         assert leader.log.count("engine ready") == 1
+
+
+def test_whole_experts_on_two_hosts_give_the_reference_tokens_through_a_crash(tmp_path):
+    folder, case = with_tokenizer("gpt-oss-mxfp4", tmp_path), expected("gpt-oss-mxfp4")["cases"][1]
+    with contextlib.closing(Group(tmp_path, "-tp=2", "-ep")) as group:
+        follower = group.host(1, model=folder)
+        leader = group.host(0, model=folder).ready()
+        assert "each device holds 3 of a layer's 5 experts whole" in leader.log and "experts in fp4" in leader.log
+        stream = leader.client.stream(case["prompt_token_ids"], temperature=0, max_tokens=24)
+        first = next(stream)
+        os.kill(until(follower.engine_pids)[-1], signal.SIGKILL)
+        assert join([first, *stream]).token_ids == case["token_ids"]
+        assert leader.metrics()["jaxserve:engine_deaths_total"] == 1
