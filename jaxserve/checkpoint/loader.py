@@ -51,7 +51,7 @@ class WeightLoader:
     def __init__(self, model: ModelConfig, tensors: TensorSource, dtype: str) -> None:
         self._model = model
         self._dummy = tensors if isinstance(tensors, DummyTensors) else None
-        self._tensors = RenamedTensors(tensors, model)
+        self._tensors: TensorSource = self._dummy or RenamedTensors(tensors, model)
         self._dtype = dtype
         self._shapes = model.linear_shapes()
         self._schemes = model.weight_format.schemes

@@ -226,7 +226,7 @@ def packed_stack(*sizes, **options):
         ("ampere", packed_stack(64, 3 * 64, 8, 64, False, floating=True), "float16", 16),
         pytest.param("hopper", packed_stack(128, 3 * 128, 8, 128, False, floating=True), "bfloat16", 128, marks=slow),
         pytest.param("hopper", packed_stack(64, 256, 4, 128, True), "float16", 32, marks=slow),
-        pytest.param("ampere-with-tma", StackShape(128, 7 * 32), "float16", 64, marks=slow),
+        pytest.param("ampere", StackShape(128, 7 * 32), "float16", 64, marks=slow),
         pytest.param("ampere", packed_stack(64, 128, 8, 16, True), "bfloat16", 8, marks=slow),
     ],
 )

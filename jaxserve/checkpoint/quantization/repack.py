@@ -73,12 +73,15 @@ def repack(
     scales = np.zeros((len(groups), num_rows), np.float32)
     zeros = np.zeros((len(groups), num_rows), np.float32)
     first_column = columns[0]
-    is_contiguous = first_column != PADDING and np.array_equal(columns, first_column + np.arange(num_columns))
+    num_real = np.count_nonzero(columns != PADDING)
+    is_contiguous = np.array_equal(columns[:num_real], first_column + np.arange(num_real))
 
     def fill_values(module: QuantizedModule, shard_rows: np.ndarray) -> None:
         codes = module.read_rows(rows[shard_rows])
-        if is_contiguous:
-            codes = codes[:, first_column : first_column + num_columns]
+        if is_contiguous:  # Any padding is at the end.
+            codes = codes[:, first_column : first_column + num_real]
+            if num_real < num_columns:
+                codes = np.pad(codes, ((0, 0), (0, num_columns - num_real)))
         else:
             codes = codes.take(columns, axis=1)
         if scheme.packed:  # A padding column may hold any code: its scale is 0, or its input is.
@@ -86,7 +89,7 @@ def repack(
             return
         if not scheme.floating:
             codes = (codes ^ 128).view(np.int8)  # This subtracts the middle code.
-        if not is_contiguous:
+        if num_real < num_columns:
             codes = np.where(columns == PADDING, np.zeros((), values.dtype), codes)
         values[shard_rows] = codes
 

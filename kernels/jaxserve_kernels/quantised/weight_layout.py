@@ -59,8 +59,13 @@ class PackedShape(NamedTuple):
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
     """Packs codes of [out, in] into words of [out, in * bits / 16]."""
     codes_per_word = 16 // bits
-    fields = codes.reshape(len(codes), -1, codes_per_word, MMA_DEPTH)
-    words = fields[:, :, 0].astype(np.uint16)
-    for field in range(1, codes_per_word):
-        words |= fields[:, :, field].astype(np.uint16) << (bits * field)
+    # Each run of MMA_DEPTH codes moves as one item. NumPy takes twice as long over rows that are so short.
+    runs = np.ascontiguousarray(codes, np.uint8).view(f"V{MMA_DEPTH}").reshape(-1, codes_per_word)
+    fields = [runs[:, field].copy().view(np.uint8) for field in range(codes_per_word)]
+    if bits == 4:
+        fields = [fields[0] | fields[1] * np.uint8(16), fields[2] | fields[3] * np.uint8(16)]
+    low_bytes, high_bytes = fields
+    words = high_bytes.astype(np.uint16)
+    words <<= 8
+    words |= low_bytes
     return words.reshape(len(codes), -1)
