@@ -9,7 +9,7 @@ from jaxserve.checkpoint.files import read_json
 from jaxserve.checkpoint.quantization.detect import asks_for_fp8_kv_cache, with_quantization
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
-from jaxserve.models.hf_config import ConfigJson, Positive, Size
+from jaxserve.models.hf_config import ConfigJson, Count, Positive, Size
 from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.multimodal import text_config
@@ -31,6 +31,7 @@ class GenerationConfig(msgspec.Struct):
     presence_penalty: Penalty | None = None
     frequency_penalty: Penalty | None = None
     max_new_tokens: Size | None = None
+    suppress_tokens: list[Count] | None = None
 
     @property
     def eos_ids(self) -> list[int]:

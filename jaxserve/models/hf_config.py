@@ -26,6 +26,7 @@ _PLAIN_VALUES: dict[str, tuple[Any, ...]] = {
     "per_layer_config": (None, {}),
     "logit_scale": (None, 1),
     "attn_logit_softcapping": (None,),
+    "dual_chunk_attention_config": (None, {}),
     "shared_expert_intermediate_size": (None, 0),
 }
 

@@ -39,7 +39,7 @@ def text_config(config_json: ConfigJson) -> ConfigJson:
     for key in _KEYS_OF_THE_WHOLE:
         if config_json.values.get(key) is not None:
             values = values | {key: config_json.values[key]}
-    return config_json.with_values({"tie_word_embeddings": True} | values)
+    return config_json.with_values(values)
 
 
 def as_text_model(spec: ModelSpec) -> ModelSpec:

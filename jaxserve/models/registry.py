@@ -22,6 +22,8 @@ def build_spec(config_json: ConfigJson) -> ModelSpec:
     for attention in spec.attention_layers():
         if attention.rope:
             check_rope(config_json, attention.rope, attention.head_dim)
+    if spec.overflows_float16 and spec.dtype == "float16":  # Quantisation tools write that for any model.
+        return msgspec.structs.replace(spec, dtype="bfloat16")
     return spec
 
 

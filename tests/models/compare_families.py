@@ -79,6 +79,7 @@ def random_options(family, rng):
         "gemma3": gemma | {"query_pre_attn_scalar": 20},
         "gemma4_text": gemma4,
         "gemma4": gemma4,
+        "gemma4_unified_text": gemma | {"global_head_dim": 48, "attention_k_eq_v": True},
         "mixtral": window | experts | own_head,
         "qwen3_moe": bias | top_k | own_head | {"num_experts": 6, "moe_intermediate_size": pick([20, 64]),
             "decoder_sparse_step": pick([1, 2]), "norm_topk_prob": pick([True, False])},
@@ -128,7 +129,7 @@ def compare_random_model(family, seed, folder):
     return error < TOLERANCE
 
 
-def compare_shapes(count=96):
+def compare_shapes(count=102):
     jax.config.update("jax_num_cpu_devices", 5)
     families = random_options(None, random.Random())
     results = []
@@ -151,7 +152,7 @@ def compare_real_model(name):
     is_right = True
     with LLM(name, dtype="float32", max_model_len=1024, max_num_seqs=4, generation_config="vllm") as llm:
         for chat, case in zip(chats, cases, strict=True):
-            reply = llm.chat(chat, temperature=0, max_tokens=24, logprobs=0)
+            reply = llm.generate(chat, temperature=0, max_tokens=24, logprobs=0)
             same_prompt = reply.usage.prompt_tokens == len(case["prompt_token_ids"])
             same_tokens = same_prompt and list(reply.token_ids) == case["token_ids"]
             logprobs = [token.logprob for token in reply.logprobs]

@@ -100,6 +100,7 @@ LAYOUTS = {
     "mixtral-fused": ("mixtral-tiny", fuse_experts),
     "glm4-moe-fused": ("glm4-moe-tiny", fuse_experts),
     "gemma4-moe-one-by-one": ("gemma4-moe-tiny", split_experts),
+    "gemma4-moe-as-vllm-names-it": ("gemma4-moe-tiny", rename(r"\.experts\.", ".moe.experts.")),
     "granitemoe-as-in-memory": ("granitemoe-tiny", name_granite_as_in_memory),
     "gemma3-as-in-memory": ("gemma3-tiny", rename("^language_model.model.", "model.language_model.")),
     "ministral3-with-no-prefix": ("ministral3-tiny", rename("^language_model.", "")),
@@ -131,6 +132,14 @@ def test_a_text_model_serves_without_its_wrapper(name, architecture, tmp_path):
     (folder / "config.json").write_text(json.dumps(text | {"architectures": [architecture]}))
     edit_tensors(folder / "model.safetensors", rename(r"language_model\.", ""))
     check(folder, expected(name)["cases"][-1], native=True)
+
+
+def test_gemma_4_12bs_names_give_the_same_text_model(tmp_path):
+    folder = copy("gemma4-tiny", tmp_path)
+    names = {"architectures": ["Gemma4UnifiedForConditionalGeneration"], "model_type": "gemma4_unified"}
+    edit_json(folder / "config.json", names)
+    edit_text_config(folder, {"model_type": "gemma4_unified_text"}, remove=["hidden_size_per_layer_input"])
+    assert read_model_config(folder) == read_model_config(CHECKPOINTS / "gemma4-tiny")
 
 
 def shard(folder, file_of):
@@ -208,6 +217,7 @@ def test_a_tensor_that_is_missing_or_misshapen_is_named_as_the_checkpoint_names_
         ("glm4-moe-tiny", {"scoring_func": "softmax"}, "scoring_func"),
         ("phi3-tiny", {"num_attention_heads": 2}, "12 numbers in short_factor or long_factor, and needs 24"),
         ("smollm3-tiny", {"no_rope_layers": [1]}, "entries in no_rope_layers"),
+        ("qwen3-moe-tiny", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("qwen3-moe-tiny", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
     ],
 )
@@ -227,9 +237,9 @@ def test_a_model_whose_layers_share_more_than_hidden_states_is_neither_cut_into_
     assert [layout.pipeline_parallel_size for layout in plan.layouts] == [1]
 
 
-def test_gemma_3_never_gets_float16_unasked(tmp_path):
-    """Its residual stream passes 65,504."""
-    folder = copy("gemma3-tiny", tmp_path)
+@pytest.mark.parametrize("name", ["gemma3-tiny", "gpt-oss-tiny"])
+def test_a_model_whose_residual_stream_outgrows_float16_never_gets_it_unasked(name, tmp_path):
+    folder = copy(name, tmp_path)
     edit_json(folder / "config.json", {"dtype": "float16"})
     spec = read_model_config(folder).spec
     assert [gpu_dtype("auto", spec, major) for major in (7, 8)] == ["float32", "bfloat16"]

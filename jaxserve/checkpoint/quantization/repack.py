@@ -73,7 +73,7 @@ def repack(
     scales = np.zeros((len(groups), num_rows), np.float32)
     zeros = np.zeros((len(groups), num_rows), np.float32)
     first_column = columns[0]
-    num_real = np.count_nonzero(columns != PADDING)
+    num_real = int(np.count_nonzero(columns != PADDING))
     is_contiguous = np.array_equal(columns[:num_real], first_column + np.arange(num_real))
 
     def fill_values(module: QuantizedModule, shard_rows: np.ndarray) -> None:

@@ -26,6 +26,8 @@ MAX_PROMPT_TOKENS = 2**23
 MAX_LIST_ENTRIES = 2**18
 MAX_GRAMMAR_CHARACTERS = 2**25
 
+_SUPPRESSING_BIAS = -100.0  # The lowest that a request may give.
+
 
 class InputProcessor:
     """Validates requests and fills in their defaults.
@@ -136,6 +138,7 @@ class InputProcessor:
             top_p = 1.0
             min_p = 0.0
 
+        suppressed = [token for token in defaults.suppress_tokens or () if token < self._vocab_size]
         repetition_penalty = _with_default(params.repetition_penalty, defaults.repetition_penalty, 1.0)
         repetition_penalty = max(repetition_penalty, 1 / MAX_REPETITION_PENALTY)
         repetition_penalty = min(repetition_penalty, MAX_REPETITION_PENALTY)
@@ -152,7 +155,7 @@ class InputProcessor:
             repetition_penalty=repetition_penalty,
             frequency_penalty=_with_default(params.frequency_penalty, defaults.frequency_penalty, 0.0),
             presence_penalty=_with_default(params.presence_penalty, defaults.presence_penalty, 0.0),
-            logit_bias=dict(params.logit_bias or {}),
+            logit_bias=dict.fromkeys(suppressed, _SUPPRESSING_BIAS) | dict(params.logit_bias or {}),
             min_tokens=params.min_tokens,
             min_tokens_banned_ids=banned_ids,
             logprobs=logprobs,

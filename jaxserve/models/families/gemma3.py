@@ -43,9 +43,7 @@ def build(config_json: ConfigJson) -> ModelSpec:
         )
         attention = replace(attention, softmax_scale=config.query_pre_attn_scalar**-0.5)
         layers.append(gemma.layer(config, index, attention, standard.mlp(config, index)))
-    spec = gemma.model(config, layers)
-    dtype = "bfloat16" if spec.dtype == "float16" else spec.dtype  # Quantisation tools write float16 for any model.
-    return replace(spec, dtype=dtype, overflows_float16=True)
+    return replace(gemma.model(config, layers), overflows_float16=True)
 
 
 def _read_ropes(config_json: ConfigJson, config: Gemma3Config) -> dict[str, RopeSpec]:

@@ -17,6 +17,7 @@ from jaxserve.models.linear import LinearSpec, ModuleRows
 from jaxserve.models.per_layer_inputs import PerLayerEmbeddingSpec, PerLayerInputSpec
 from jaxserve.models.rope import RopeSpec
 from jaxserve.models.spec import Layer, ModelSpec, Residual, block_prefix
+from jaxserve.models.tensor_names import Alias
 from jaxserve.models.weights import NormSpec
 
 ARCHITECTURES = ("Gemma4ForCausalLM", "Gemma4ForConditionalGeneration")
@@ -74,6 +75,7 @@ def build(config_json: ConfigJson) -> ModelSpec:
     spec = gemma.model(config, [_layer(config_json, config, index, each) for index, each in enumerate(attentions)])
     unused = [f"*layers.{index}.self_attn.[kv]_*" for index in range(first_sharing, len(attentions))]
     per_layer_embedding = _per_layer_embedding(config_json, config)
+    spec = replace(spec, aliases=(*spec.aliases, Alias(".moe.experts.", ".experts.")))
     return replace(spec, per_layer_embedding=per_layer_embedding, ignored_tensors=(*spec.ignored_tensors, *unused))
 
 

@@ -43,7 +43,7 @@ def build(config_json: ConfigJson) -> ModelSpec:
         attention = standard.attention(config, index, rope, window=window, qkv_bias=bias, output_bias=bias)
         attention = replace(attention, sinks=f"model.layers.{index}.self_attn.sinks")
         layers.append(standard.layer(config, index, attention, _experts(config_json, config, index)))
-    return standard.model(config, layers, rope.max_model_len(max_positions))
+    return replace(standard.model(config, layers, rope.max_model_len(max_positions)), overflows_float16=True)
 
 
 def _experts(config_json: ConfigJson, config: GptOssConfig, index: int) -> ExpertsSpec:

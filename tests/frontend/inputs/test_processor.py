@@ -34,6 +34,8 @@ def test_defaults_and_every_end_token_come_from_generation_config(tmp_path):
     neutral = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
     assert engine_request(seed=0, temperature=1e-8, top_p=1.0, top_k=640, **neutral).sampling == SamplingOptions(0.01)
     assert engine_request({"generation_config": "vllm"}, seed=0).sampling == SamplingOptions(1.0)
+    edit_json(folder / "generation_config.json", {"suppress_tokens": [3, 4, 9999]})
+    assert engine_request(logit_bias={4: 1}).sampling.logit_bias == {3: -100, 4: 1}
 
 
 def prompt_of(model, prompt, context=100, **keywords):
