@@ -19,7 +19,7 @@ from jaxserve.models.weights import (
     whole_linear_weights,
 )
 from jaxserve_kernels.grouped.shapes import StackShape
-from jaxserve_kernels.quantised.weight_layout import PackedShape
+from jaxserve_kernels.quantised.weight_layout import PackedShape, fp8_rows_as_packed
 from jaxserve_sharding.padding import even_spans
 from jaxserve_sharding.stages import Stage
 
@@ -74,6 +74,17 @@ class ModelConfig(msgspec.Struct, frozen=True):
             for weight in self.weights(self.single_stage(tp)).values():
                 if weight.linear and weight.linear.packed_shape and not weight.stack:
                     shapes.add(weight.linear.packed_shape)
+        return shapes
+
+    def fp8_row_shapes(self, tp: int, *, has_fp8_matmul: bool) -> set[PackedShape]:
+        """Returns the shapes of the fp8 matrices that are not packed, and that meet 16-bit activations."""
+        shapes = set()
+        for weight in self.weights(self.single_stage(tp)).values():
+            linear = weight.linear
+            if linear and linear.scheme and weight.dtype == "float8_e4m3fn":
+                if has_fp8_matmul and linear.scheme.quantizes_activations:
+                    continue
+                shapes.add(fp8_rows_as_packed(*linear.shard_shape))
         return shapes
 
     def stack_shapes(self, tp: int) -> set[StackShape]:

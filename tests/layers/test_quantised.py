@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from jaxserve.config.settings import Config
+from jaxserve_kernels import matmul
 from jaxserve_kernels.quantised import backends, xla
 from jaxserve_kernels.quantised.weight_layout import QuantisedWeight
 from jaxserve_kernels.target import KernelTarget
@@ -57,6 +58,21 @@ def test_an_eight_bit_matmul_is_exact_for_rows_that_lie_on_their_own_grid(kind, 
     grid[:, 0] = edge
     ours = xla.eight_bit_matmul(jnp.asarray(grid * steps, jnp.float32), QuantisedWeight(values, scales), jnp.float32)
     assert np.allclose(ours, grid * steps @ values.astype(np.float32).T * scales, rtol=1e-5)
+
+
+def test_fp8_with_a_scale_for_each_row_reaches_the_kernel_for_packed_weights_as_the_same_matrix():
+    shapes = []
+
+    def kernel(x, weight, out_dtype, shape):
+        shapes.append(shape)
+        return xla.weight_only_matmul(x, weight, matmul.on_cpu, out_dtype, shape.floating)
+
+    rng = np.random.default_rng(0)
+    x, scales = rng.normal(size=(3, 512)).astype(np.float32), rng.uniform(1, 2, (1, 64)).astype(np.float32)
+    values = rng.normal(size=(64, 512)).astype("float8_e4m3fn")
+    weight = QuantisedWeight(jnp.asarray(values), scales)
+    ours = backends.QuantisedMatmuls(kernel)(jnp.asarray(x), weight, None, jnp.float32, activations=True, floating=True)
+    assert len(shapes) == 1 and np.allclose(ours, x @ values.astype(np.float32).T * scales, atol=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ SHAPES = [
     (PackedShape(4096, 4096, bits=8, group=128, zeros=True), "float16"),
     (PackedShape(4096, 4096, bits=8, group=128, zeros=True), "bfloat16"),
     (PackedShape(5120, 2048, bits=8, group=128, zeros=False, floating=True), "bfloat16"),
-    (PackedShape(2048, 4096, bits=8, group=128, zeros=False, floating=True), "float16"),
+    (PackedShape(2048, 4096, bits=8, group=256, zeros=False, floating=True), "float16"),
 ]
 ROW_COUNTS = (1, 16, 24, 200)
 GATE_AND_UP = PackedShape(28672, 4096, bits=4, group=128, zeros=False)  # Of Llama-3.1-8B.

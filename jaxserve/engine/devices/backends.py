@@ -94,9 +94,10 @@ def choose_backends(
             why_unsupported=partial(attention_backends.unsupported_reason, shapes=shapes, target=target),
             find_fault=partial(_attention_fault, shapes=shapes, window=shape.window, target=target),
         )
-    chosen.linear = _choose_linear(
-        chooser, config.linear_backend, _Matrices(model.packed_shapes(tp), model.stack_shapes(tp)), dtype
-    )
+    has_fp8_matmul = "float8_e4m3fn" in quantised_backends.eight_bit_types(target, dtype)
+    packed_shapes = model.packed_shapes(tp) | model.fp8_row_shapes(tp, has_fp8_matmul=has_fp8_matmul)
+    matrices = _Matrices(packed_shapes, model.stack_shapes(tp))
+    chosen.linear = _choose_linear(chooser, config.linear_backend, matrices, dtype)
     return chosen
 
 
@@ -178,7 +179,7 @@ def _choose_linear(chooser: _Chooser, requested: str, matrices: _Matrices, dtype
         )
     if not any(matrices):
         if requested not in ("auto", "xla"):
-            reason = "there are no experts, and no weights are quantised in groups"
+            reason = "there are no experts, and no weights need unpacking"
             chooser.notify(Notice(f"--linear-backend has nothing to do here: {reason}"))
         return "xla"
 

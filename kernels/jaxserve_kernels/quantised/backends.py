@@ -4,11 +4,19 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import jax
+import jax.numpy as jnp
+from jax import lax
 from jax.typing import DTypeLike
 
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.quantised import xla
-from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, MMA_DEPTH, PackedShape, QuantisedWeight
+from jaxserve_kernels.quantised.weight_layout import (
+    COLUMN_BLOCK,
+    MMA_DEPTH,
+    PackedShape,
+    QuantisedWeight,
+    fp8_rows_as_packed,
+)
 from jaxserve_kernels.target import KernelTarget
 
 # With more rows than this, dequantising the whole matrix once costs little beside a dense matmul with it.
@@ -46,11 +54,24 @@ class QuantisedMatmuls:
         if activations and weight.values.dtype.name in self.eight_bit:
             return xla.eight_bit_matmul(x, weight, out_dtype)
         num_rows, num_columns = x.shape
-        if self.kernel and weight.packed and num_rows <= MAX_KERNEL_ROWS:
-            shape = weight.packed_shape(num_columns, floating)
-            if kernel_supports(shape):
-                return self.kernel(x, weight, out_dtype, shape)
+        if self.kernel and num_rows <= MAX_KERNEL_ROWS:
+            if weight.packed:
+                shape = weight.packed_shape(num_columns, floating)
+                if kernel_supports(shape):
+                    return self.kernel(x, weight, out_dtype, shape)
+            elif floating:  # On Ampere, XLA would write a 16-bit copy of the matrix in every step.
+                shape = fp8_rows_as_packed(*weight.values.shape)
+                if kernel_supports(shape):
+                    return self.kernel(*_view_as_packed(x, weight, shape), out_dtype, shape)
         return xla.weight_only_matmul(x, weight, matmul, out_dtype, floating)
+
+
+def _view_as_packed(x: jax.Array, weight: QuantisedWeight, shape: PackedShape) -> tuple[jax.Array, QuantisedWeight]:
+    """Takes each two neighbouring fp8 weights as a word. That reorders the columns, so x is reordered to match."""
+    reordered = x.reshape(len(x), -1, MMA_DEPTH, 2).swapaxes(2, 3).reshape(x.shape)
+    words = lax.bitcast_convert_type(weight.values.reshape(shape.out, -1, 2), jnp.uint16)
+    scales = jnp.broadcast_to(weight.scales, (shape.columns // shape.group, shape.out))
+    return reordered, QuantisedWeight(words, scales)
 
 
 def kernel_supports(shape: PackedShape) -> bool:
@@ -58,11 +79,15 @@ def kernel_supports(shape: PackedShape) -> bool:
     return has_whole_tiles and shape.group % MMA_DEPTH == 0 and COLUMN_BLOCK % shape.group == 0
 
 
+def eight_bit_types(target: KernelTarget, dtype: str) -> frozenset[str]:
+    """Returns the types that are multiplied in hardware. A user asks for float32 to be exact, so with it none are."""
+    if not target.capability or dtype == "float32":
+        return frozenset()
+    return frozenset(name for name, first in _EIGHT_BIT_CAPABILITIES.items() if target.capability >= first)
+
+
 def load(backend: str, target: KernelTarget, dtype: str) -> QuantisedMatmuls:
-    eight_bit: frozenset[str] = frozenset()
-    # A user asks for float32 in order to be exact, so with it activations are never quantised.
-    if target.capability and dtype != "float32":
-        eight_bit = frozenset(name for name, first in _EIGHT_BIT_CAPABILITIES.items() if target.capability >= first)
+    eight_bit = eight_bit_types(target, dtype)
     if backend in ("xla", "native"):  # The native kernel is a plain `Matmul`, which XLA's version calls.
         return QuantisedMatmuls(None, eight_bit)
     # This import is slow, and fails with an old jax.

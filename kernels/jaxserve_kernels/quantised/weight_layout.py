@@ -56,6 +56,11 @@ class PackedShape(NamedTuple):
         return "float32" if self.bits == 8 else "uint8"
 
 
+def fp8_rows_as_packed(out_features: int, in_features: int) -> PackedShape:
+    """Returns the shape under which the kernel takes an fp8 matrix that is not packed."""
+    return PackedShape(out_features, in_features, bits=8, group=COLUMN_BLOCK, zeros=False, floating=True)
+
+
 def pack(codes: np.ndarray, bits: int) -> np.ndarray:
     """Packs codes of [out, in] into words of [out, in * bits / 16]."""
     codes_per_word = 16 // bits

@@ -244,9 +244,12 @@ def test_gptq_with_adapters_is_unpacked_by_the_kernel_and_needs_no_more_collecti
     [("w8a8", "a100-80gb", "s8"), ("fp8-dynamic", "h100", "f8e4m3fn"), ("fp8-dynamic", "a100-80gb", None)],
 )
 def test_eight_bit_checkpoints_multiply_in_eight_bits_where_the_gpu_can(tmp_path, name, gpu, operand):
-    for text in compile_case(
-        tmp_path, quantised(f"llama3-tiny-{name}"), 1, f"--gpu {gpu} --attention-backend xla"
-    ).forwards:
+    made = compile_case(tmp_path, quantised(f"llama3-tiny-{name}"), 1, f"--gpu {gpu} --attention-backend xla")
+    decode = min(made.forwards, key=lambda text: text.count("[8192,"))
+    assert "copy" not in fate_of_large_arguments(decode, min_size=2**22)
+    assert decode.count('custom_call_target="mosaic_gpu') == (0 if operand else 4)
+    assert operand or set(re.findall(r"(\d+) bytes spill", "".join(made.ptxas))) == {"0"}
+    for text in made.forwards:
         activations = set(re.findall(r"= (s8|f8e4m3fn)\[(?:32|8192),\d+\]", text))
         assert activations == ({operand} if operand else set())
         assert not operand or not re.findall(r"= (?:bf16|f16|f32|s32)\[28672,4096\]", text), "a matrix was widened"

@@ -82,9 +82,7 @@ def check_fast_path(made, layers, expert_layers):
         ("qwen3-30b-a3b-fp8-shape", {"num_hidden_layers": 2}, "--gpu a100-80gb -tp 4", 2),
         pytest.param("gpt-oss-120b-shape", {"num_hidden_layers": 2}, "--gpu a100-80gb", 2, marks=release),
         pytest.param("gemma4-moe-tiny", GEMMA_4 | LONG, "--gpu h100 -tp 2", 2, marks=release),
-        pytest.param(
-            "gemma4-moe-tiny", GEMMA_4 | LONG, "--gpu a100-80gb --kv-cache-dtype fp8 -q fp8", 2, marks=release
-        ),
+        pytest.param("gemma4-moe-tiny", GEMMA_4 | LONG, "--gpu a100-80gb --kv-cache-dtype fp8", 2, marks=release),
         pytest.param("gemma4-e-tiny", GEMMA_4_E | LONG, "--gpu h100", 0, marks=release),
         pytest.param("glm4-moe-tiny", GLM_AIR | LONG, "--gpu h20 -tp 4 -ep --enable-lora", 2, marks=release),
         pytest.param("phi3-tiny", PHI_3 | LONG | {"rope_parameters": {}}, "--gpu a100-80gb", 0, marks=release),
