@@ -326,7 +326,7 @@ class Config:
         "kernels",
         default="auto",
         parse=_BACKEND,
-        help="like --attention-backend, for matmuls; on a GPU, only for experts and weights in groups",
+        help="like --attention-backend, for matmuls; on a GPU, only for experts and packed weights",
     )
     enforce_eager: bool = _setting(
         "kernels",

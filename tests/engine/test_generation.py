@@ -93,10 +93,11 @@ def test_pipeline_stages_give_the_reference_tokens(name, devices, stages, small_
 
 
 def family_cases():
-    """Each family meets one, three and four devices. CI takes one of them, and the release check the rest."""
-    for index, name in enumerate(DENSE + WITH_EXPERTS):
-        for turn, devices in enumerate((1, 3, 4)):
-            yield pytest.param(name, devices, marks=slow if index % 3 == turn else release)
+    """Each family meets one, three and four devices. CI takes one mesh of some, and the release check the rest."""
+    in_ci = {"phi3-tiny": 3, "gemma4-e-tiny": 1, "glm4-moe-tiny": 4, "gpt-oss-tiny": 3, "qwen3-moe-tiny": 1}
+    for name in DENSE + WITH_EXPERTS:
+        for devices in (1, 3, 4):
+            yield pytest.param(name, devices, marks=slow if in_ci.get(name) == devices else release)
 
 
 @pytest.mark.parametrize(("name", "devices"), list(family_cases()))
