@@ -58,9 +58,8 @@ class WeightLoader:
         self._feature_orders: dict[str, np.ndarray] = {}  # By `ShardedLinear.ordered_by`.
         self._repacked = _Repacked()
         self.num_threads = thread_count()
-        self._readers = ThreadPoolExecutor(
-            self.num_threads
-        )  # They share the reads of each large shard, and its experts.
+        # They share the reads of each large shard, and its experts.
+        self._readers = ThreadPoolExecutor(self.num_threads)
 
     def place(self, weight: WeightSpec, mesh: Mesh) -> jax.Array:
         devices = list(mesh.devices.flat)
