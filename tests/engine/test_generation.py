@@ -119,9 +119,8 @@ def test_experts_in_pipeline_stages_with_prompt_lookup_give_the_reference_tokens
     check_every_way(engine, expected("gpt-oss-mxfp4")["cases"], 4, preempts=False)
 
 
-@pytest.mark.parametrize(
-    "devices", [pytest.param(1, marks=slow), *(pytest.param(count, marks=release) for count in (3, 4))]
-)
+@release
+@pytest.mark.parametrize("devices", [1, 3, 4])
 def test_granite_4_gives_the_reference_in_small_chunks_and_from_the_prefix_cache(devices):
     settings = {"max_num_seqs": 16, "max_num_batched_tokens": 16, "num_gpu_blocks_override": 400}
     engine = engines.start(granite_folder(), tensor_parallel_size=devices, **settings)
