@@ -66,9 +66,8 @@ class Attention(nnx.Module):
             out_specs=(by_head, partition_spec(*CACHE_AXES)),
             check_vma=False,
         )(qkv, state.cache, inputs, sinks)
-        return self.output(attended.reshape(num_tokens, -1), lora_mask), AttentionState(
-            cache, qkv[:, :, -2:] if self.lends_kv else None
-        )
+        output = self.output(attended.reshape(num_tokens, -1), lora_mask)
+        return output, AttentionState(cache, qkv[:, :, -2:] if self.lends_kv else None)
 
     def _grow(self, queries: jax.Array, positions: jax.Array) -> jax.Array:
         if not self.query_growth:

@@ -84,8 +84,9 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
         """
         if tp == 1:
             return False
-        cuts_a_group = self.expert.intermediate_size % (tp * self._group_size(weight_format))
-        return weight_format.expert_parallel or bool(cuts_a_group and self._group_size(weight_format) > 1)
+        group_size = self._group_size(weight_format)
+        cuts_a_group = group_size > 1 and self.expert.intermediate_size % (tp * group_size) != 0
+        return weight_format.expert_parallel or cuts_a_group
 
     def weights(self, tp: int, weight_format: WeightFormat) -> WeightSpecs:
         is_parallel = self.is_expert_parallel(tp, weight_format)

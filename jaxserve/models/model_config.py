@@ -78,6 +78,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
 
     def fp8_row_shapes(self, tp: int, *, has_fp8_matmul: bool) -> set[PackedShape]:
         """Returns the shapes of the fp8 matrices that are not packed, and that meet 16-bit activations."""
+        if not self.weight_format.schemes:
+            return set()
         shapes = set()
         for weight in self.weights(self.single_stage(tp)).values():
             linear = weight.linear

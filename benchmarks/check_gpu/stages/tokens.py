@@ -18,7 +18,7 @@ from jaxserve.engine.core import EngineCore
 from jaxserve.ipc.messages import EngineRequest, Ready, SamplingOptions, TokenLogprobs
 
 _LOGPROB_TOLERANCES = {"float32": 1e-3, "float16": 0.08}  # Those of docs/models.md.
-_MEAN_TOLERANCES = {"float32": 1e-4, "float16": 0.01}
+_MEDIAN_TOLERANCES = {"float32": 1e-4, "float16": 0.01}
 _SAFE_MARGIN = 0.04  # Between the two best logits. In 16 bits, a closer pair may swap.
 # The first has heads of 16, so only the second can use the Pallas kernels.
 _PLAIN = [
@@ -94,7 +94,7 @@ def families(check: Check) -> None:
             [output] = _generate(engine, [case], SamplingOptions(), prompt_logprobs=0)
             errors = np.subtract([score.logprob for score in output.prompt_scores], case["prompt_logprobs"][1:])
             name = f"{checkpoint} in {dtype}, {ready.attention_backend} attention: median logprob error"
-            check.record_error(name, float(np.median(np.abs(errors))), _MEAN_TOLERANCES[dtype])
+            check.record_error(name, float(np.median(np.abs(errors))), _MEDIAN_TOLERANCES[dtype])
 
 
 def _compare_greedy(check: Check, name: str, engine: EngineCore, cases: list[Case], allowed: float) -> None:
