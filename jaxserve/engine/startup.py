@@ -66,7 +66,7 @@ def start_engine(
     chosen = choose_backends(config, model, dtype, target, start.disabled_kernels, notify)
     kernels = chosen.load(target, dtype)
     runtimes = [Runtime(devices, kernels) for devices in meshes]
-    cache = ProgramCache(config, kernels=(chosen.attention, chosen.linear, target))
+    cache = ProgramCache(config, kernels=(chosen.attention, chosen.delta_net, chosen.linear, target))
     if not is_gpu:
         _mention_gpu_flags(config, notify)
     if text := describe_expert_layout(model, config.tensor_parallel_size):

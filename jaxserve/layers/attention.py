@@ -36,6 +36,7 @@ class Attention(nnx.Module):
         self.query_growth = spec.query_growth
         self.changes_heads = bool(spec.q_norm or spec.k_norm or spec.v_norm or spec.query_growth)
         self.lends_kv = spec.lends_kv
+        self.gated = spec.gated
         self.sinks = nnx.Param(parameters.get("sinks")) if spec.sinks else None
         self.output = Linear(parameters.under("output"), runtime)
         self.runtime = runtime
@@ -51,6 +52,8 @@ class Attention(nnx.Module):
         kv_heads = self.local.kv_heads * self.runtime.mesh.size
         # Each KV head follows its group of query heads: [tokens, kv_heads, group + 2, head_dim].
         qkv = self.qkv(x, lora_mask, kv_heads).reshape(num_tokens, kv_heads, -1, self.local.head_dim)
+        if self.gated:
+            gates, qkv = jnp.split(qkv, [self.local.group], axis=2)
         if state.new_kv is not None:
             qkv = jnp.concatenate([qkv, state.new_kv], axis=2)
         if self.changes_heads:
@@ -66,6 +69,8 @@ class Attention(nnx.Module):
             out_specs=(by_head, partition_spec(*CACHE_AXES)),
             check_vma=False,
         )(qkv, state.cache, inputs, sinks)
+        if self.gated:
+            attended = (attended * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype)
         output = self.output(attended.reshape(num_tokens, -1), lora_mask)
         return output, AttentionState(cache, qkv[:, :, -2:] if self.lends_kv else None)
 

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 
 from jaxserve.layers.attention import Attention, AttentionPlanner, AttentionState
+from jaxserve.layers.delta_net import DeltaNet
 from jaxserve.layers.experts import Experts
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.mlp import Mlp
@@ -14,12 +15,14 @@ from jaxserve.layers.norm import RmsNorm
 from jaxserve.layers.per_layer_inputs import PerLayerEmbedding, PerLayerInput
 from jaxserve.layers.runtime import Parameters, Runtime
 from jaxserve.models.attention import AttentionSpec
+from jaxserve.models.delta_net import DeltaNetSpec
 from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.per_layer_inputs import PerLayerInputSpec
 from jaxserve.models.spec import Body, Residual
 from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve_kernels.attention.paged import RaggedBatch
+from jaxserve_kernels.delta_net.interface import Segments, StatePool
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.stages import Stage
 
@@ -27,6 +30,8 @@ from jaxserve_sharding.stages import Stage
 def _make_body(spec: Body, parameters: Parameters, runtime: Runtime, layout: CacheLayout) -> Any:
     if isinstance(spec, AttentionSpec):
         return Attention(spec, parameters, runtime, layout.page_size)
+    if isinstance(spec, DeltaNetSpec):
+        return DeltaNet(spec, parameters, runtime)
     if isinstance(spec, ExpertsSpec):
         return Experts(spec, parameters, runtime)
     if isinstance(spec, PerLayerInputSpec):
@@ -75,9 +80,15 @@ class Decoder(nnx.Module):
         self.blocks = nnx.List(blocks)
 
     def __call__(
-        self, x: jax.Array, kv_cache: list[jax.Array], rows: RaggedBatch, lora_slots: jax.Array | None = None
-    ) -> tuple[jax.Array, list[jax.Array]]:
-        """Returns the hidden states, [tokens, hidden], and the updated arrays of the KV cache.
+        self,
+        x: jax.Array,
+        kv_cache: list[jax.Array],
+        states: dict[str, StatePool],
+        rows: RaggedBatch,
+        segments: Segments,
+        lora_slots: jax.Array | None = None,
+    ) -> tuple[jax.Array, list[jax.Array], dict[str, StatePool]]:
+        """Returns the hidden states, [tokens, hidden], the updated KV cache, and each recurrent block's updated states.
 
         x is the token ids in the first stage, and the hidden states in the others. `lora_slots` gives each token's LoRA
         slot, counted from 1.
@@ -93,7 +104,10 @@ class Decoder(nnx.Module):
                 layer_inputs = self.per_layer(token_ids, x, lora_mask)
 
         planner = AttentionPlanner(rows, len(x), x.dtype.name, self.model.kv_format, self.layout, self.runtime)
+        backends = self.runtime.kernels.delta_net
+        recurrent_plans = {shape: backend.plan(segments, tokens=len(x)) for shape, backend in backends.items()}
         kv_cache = list(kv_cache)
+        states = dict(states)
         new_kv: dict[str, jax.Array | None] = {}
         for (prefix, spec), block in zip(self.model.spec.blocks(self.stage.layers), self.blocks, strict=True):
             if isinstance(spec.body, AttentionSpec):
@@ -102,13 +116,16 @@ class Decoder(nnx.Module):
                 state = AttentionState(kv_cache[array], new_kv.get(owner))
                 x, state = block(x, state, planner.inputs_for(spec.body, owner), lora_mask)
                 kv_cache[array], new_kv[prefix] = state
+            elif isinstance(spec.body, DeltaNetSpec):
+                plan = recurrent_plans[spec.body.cache(self.runtime.mesh.size)]
+                x, states[prefix] = block(x, states[prefix], plan, lora_mask)
             elif isinstance(spec.body, ExpertsSpec):
                 x, _ = block(x, None, num_real, lora_mask)
             elif isinstance(spec.body, PerLayerInputSpec):
                 x, _ = block(x, None, layer_inputs[:, spec.body.layer], lora_mask)
             else:
                 x, _ = block(x, None, None, lora_mask)
-        return x, kv_cache
+        return x, kv_cache, states
 
     def _embed(self, table: jax.Array, token_ids: jax.Array, num_real: jax.Array) -> jax.Array:
         """Padding tokens get zeros, which stay zeros through every layer. The native matmul skips such rows."""

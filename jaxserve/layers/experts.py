@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jax import lax
 
+from jaxserve.layers.linear import Linear
 from jaxserve.layers.mlp import Mlp
 from jaxserve.layers.norm import RmsNorm
 from jaxserve.layers.router import Router, Routing
@@ -37,6 +38,7 @@ class Experts(nnx.Module):
         self.routed_pre_norm = RmsNorm(spec.expert_norms.pre_norm, routed, "pre_norm", runtime)
         self.routed_post_norm = RmsNorm(spec.expert_norms.post_norm, routed, "post_norm", runtime)
         self.shared = Mlp(spec.shared, shared, runtime) if spec.shared else None
+        self.shared_gate = Linear(parameters.under("shared_gate"), runtime) if spec.shared_gate else None
         self.shared_pre_norm = RmsNorm(spec.shared_norms.pre_norm, shared, "pre_norm", runtime)
         self.shared_post_norm = RmsNorm(spec.shared_norms.post_norm, shared, "post_norm", runtime)
         self.has_post_norms = bool(spec.expert_norms.post_norm or spec.shared_norms.post_norm)
@@ -53,6 +55,8 @@ class Experts(nnx.Module):
             return self.routed_post_norm(self._all_reduce(routed)), None
 
         shared = self.shared.partial_sums(self.shared_pre_norm(x), lora_mask)
+        if self.shared_gate is not None:
+            shared = (shared * jax.nn.sigmoid(self.shared_gate(x, lora_mask, jnp.float32))).astype(x.dtype)
         if not self.has_post_norms:
             return self._all_reduce(routed + shared), None
         routed, shared = self._all_reduce(jnp.stack([routed, shared], axis=1))

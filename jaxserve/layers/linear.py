@@ -127,7 +127,9 @@ class FusedLinear(nnx.Module):
             parts.append(Linear(part, runtime))
         self.parts = nnx.List(parts)
 
-    def __call__(self, x: jax.Array, lora_mask: jax.Array | None, num_pieces: int) -> jax.Array:
+    def __call__(
+        self, x: jax.Array, lora_mask: jax.Array | None, num_pieces: int, dtype: DTypeLike | None = None
+    ) -> jax.Array:
         """Returns [tokens, pieces, features]. Each piece holds its share of every projection, end to end."""
-        outputs = [part(x, lora_mask).reshape(len(x), num_pieces, -1) for part in self.parts]
+        outputs = [part(x, lora_mask, dtype).reshape(len(x), num_pieces, -1) for part in self.parts]
         return jnp.concatenate(outputs, axis=2)

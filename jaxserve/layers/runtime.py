@@ -10,6 +10,8 @@ from jaxserve.models.attention import LocalAttention
 from jaxserve.models.linear import ShardedLinear
 from jaxserve.models.weights import WeightSpecs
 from jaxserve_kernels.attention.paged import AttentionBackend, AttentionShape
+from jaxserve_kernels.delta_net.interface import DeltaNetBackend
+from jaxserve_kernels.delta_net.shapes import DeltaNetShape
 from jaxserve_kernels.grouped.backends import GroupedMatmuls
 from jaxserve_kernels.matmul import Matmul
 from jaxserve_kernels.native.calls import NativeMatmul, NativeRowwise
@@ -29,6 +31,7 @@ class Kernels:
     attention: Mapping[LocalAttention, AttentionBackend]  # For each shape of attention in the model.
     quantised: QuantisedMatmuls = field(default_factory=QuantisedMatmuls)
     grouped: GroupedMatmuls = field(default_factory=GroupedMatmuls)
+    delta_net: Mapping[DeltaNetShape, DeltaNetBackend] = field(default_factory=dict)
 
     def cache_dtype(self, dtype: str) -> str:
         """Returns the type of the KV cache's arrays, which layers with different backends may share."""

@@ -54,9 +54,11 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     kv_from: str | None = None
     lends_kv: bool = False  # A later layer names this one in `kv_from`.
     sinks: str | None = None  # This tensor has one more score for each head, which takes weight and gives no value.
+    # With this, each head's query in the module of Q is followed by a gate, whose sigmoid multiplies the head's output.
+    gated: bool = False
 
     def weights(self, tp: int, weight_format: WeightFormat) -> WeightSpecs:
-        """On each device, every KV head follows its group of query heads, so that a shard is contiguous."""
+        """On each device, every KV head follows its group's gates and queries, so that a shard is contiguous."""
         query, *key_and_value = self.qkv.modules
         [output] = self.output.modules
         head_split = self._head_split(tp)
@@ -68,7 +70,12 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
             output_parts = []
             sink_parts = []
             for query_heads, kv_head in head_split.spans(device):
-                qkv_parts += self._rotary_parts(query, query_heads)
+                if self.gated:
+                    gate = Span(self.head_dim, 2 * self.head_dim, self.head_dim)
+                    qkv_parts += self._parts_by_head(query, query_heads, [gate], 2 * self.head_dim)
+                    qkv_parts += self._parts_by_head(query, query_heads, self._rotary_order(), 2 * self.head_dim)
+                else:
+                    qkv_parts += self._rotary_parts(query, query_heads)
                 if key_and_value:
                     key, value = key_and_value
                     qkv_parts += [*self._rotary_parts(key, kv_head), self._part(value, kv_head)]
@@ -98,7 +105,8 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
     def activation_bytes(self, tp: int, num_tokens: int, item_size: int, weight_format: WeightFormat) -> int:
         """The queries, keys and values are live beside the block's input."""
         local = self.local(tp)
-        qkv_size = local.kv_heads * (local.group + 2) * self.head_dim
+        num_gates = local.group if self.gated else 0
+        qkv_size = local.kv_heads * (num_gates + local.group + 2) * self.head_dim
         return num_tokens * (qkv_size + self.qkv.in_features) * item_size
 
     def local(self, tp: int) -> LocalAttention:
@@ -133,8 +141,12 @@ class AttentionSpec(msgspec.Struct, frozen=True, tag=True):
         order = self._rotary_order()
         if len(order) == 1:
             return [self._part(rows, heads)]
+        return self._parts_by_head(rows, heads, order, self.head_dim)
+
+    def _parts_by_head(self, rows: ModuleRows, heads: Span, spans: list[Span], rows_per_head: int) -> list[ShardPart]:
+        """Takes the same spans of each head's rows."""
         parts = []
         for head in range(heads.start, heads.stop):
-            parts += [ShardPart(rows.name, span, rows.first_row + head * self.head_dim) for span in order]
+            parts += [ShardPart(rows.name, span, rows.first_row + head * rows_per_head) for span in spans]
         num_padding_heads = heads.size - (heads.stop - heads.start)
         return [*parts, self._part(rows, Span(0, 0, num_padding_heads))]

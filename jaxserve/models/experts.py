@@ -67,6 +67,7 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
     router: RouterSpec
     expert: MlpSpec  # The names of its modules have ALL_EXPERTS in the place of an expert's number.
     shared: MlpSpec | None = None  # It has no biases.
+    shared_gate: LinearSpec | None = None  # The sigmoid of its one output multiplies the shared MLP's.
     expert_norms: BranchNorms = BranchNorms()
     shared_norms: BranchNorms = BranchNorms()
     # A checkpoint may hold all experts in two tensors, of which the first has the gate's rows and then the up
@@ -96,6 +97,8 @@ class ExpertsSpec(msgspec.Struct, frozen=True, tag=True):
         weights |= under("experts", self.expert_norms.weights(tp))
         if self.shared:
             weights |= under("shared", self.shared.weights(tp, weight_format) | self.shared_norms.weights(tp))
+        if self.shared_gate:
+            weights |= whole_linear_weights("shared_gate", self.shared_gate, tp, weight_format)
         return weights
 
     def cache(self, tp: int) -> None:

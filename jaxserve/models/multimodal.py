@@ -18,6 +18,7 @@ _WRAPPER_ALIASES = (
 _OTHER_PARTS = (
     "vision_tower",
     "vision_model",
+    "visual",
     "vision_embedder",
     "embed_vision",
     "audio_tower",

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 import msgspec
 
 from jaxserve.models.attention import AttentionSpec
+from jaxserve.models.delta_net import DeltaNetSpec
 from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.linear import LinearSpec
 from jaxserve.models.mlp import MlpSpec
@@ -15,9 +16,9 @@ from jaxserve.models.weights import NormSpec
 
 # Each kind of body has a module in `jaxserve/layers` that computes it, and answers three questions for `tp` devices:
 #   weights(tp, weight_format)    which arrays it holds, and which parts of the checkpoint they come from
-#   cache(tp)                     what it keeps of each token, if anything
+#   cache(tp)                     what it keeps of each token or of each request, if anything
 #   activation_bytes(tp, ...)     about how much memory a step needs while the body runs
-Body = AttentionSpec | MlpSpec | ExpertsSpec | PerLayerInputSpec
+Body = AttentionSpec | DeltaNetSpec | MlpSpec | ExpertsSpec | PerLayerInputSpec
 
 
 class Residual(msgspec.Struct, frozen=True):
@@ -76,8 +77,18 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def attention_layers(self, layers: range | None = None) -> list[AttentionSpec]:
         return [block.body for _, block in self.blocks(layers) if isinstance(block.body, AttentionSpec)]
 
+    def recurrent_layers(self) -> list[DeltaNetSpec]:
+        return [block.body for _, block in self.blocks() if isinstance(block.body, DeltaNetSpec)]
+
     def expert_layers(self) -> list[ExpertsSpec]:
         return [block.body for _, block in self.blocks() if isinstance(block.body, ExpertsSpec)]
+
+    def gate_modules(self) -> set[str]:
+        """Returns the routers and the other linear modules with one output for each expert, head or token."""
+        linears = [delta_net.ba for delta_net in self.recurrent_layers()]
+        for experts in self.expert_layers():
+            linears += filter(None, (experts.router.linear, experts.shared_gate))
+        return {rows.name for linear in linears for rows in linear.modules}
 
     def own_name(self, name: str) -> str:
         """Returns this spec's name for a tensor of a checkpoint."""

@@ -6,6 +6,7 @@ A family takes what fits, changes fields with `msgspec.structs.replace`, and wri
 from collections.abc import Sequence
 
 from jaxserve.models.attention import AttentionSpec
+from jaxserve.models.delta_net import DeltaNetSpec
 from jaxserve.models.experts import ExpertsSpec, RouterSpec
 from jaxserve.models.hf_config import ConfigJson, DecoderConfig
 from jaxserve.models.linear import LinearSpec, ModuleRows
@@ -89,7 +90,9 @@ def norm(config: DecoderConfig, module: str, size: int | None = None) -> NormSpe
     return NormSpec(f"{module}.weight", size or config.hidden_size, config.rms_norm_eps, config.norm_offset)
 
 
-def layer(config: DecoderConfig, index: int, attention: AttentionSpec, mlp: MlpSpec | ExpertsSpec) -> Layer:
+def layer(
+    config: DecoderConfig, index: int, attention: AttentionSpec | DeltaNetSpec, mlp: MlpSpec | ExpertsSpec
+) -> Layer:
     """Returns attention and then an MLP, each with a norm before it."""
     return (
         Residual(norm(config, f"model.layers.{index}.input_layernorm"), attention),

@@ -12,19 +12,24 @@ layer of every group. With three sliding layers for each full one, and eight lay
 
 Where layers differ in their bytes for a token, several small ones share an array, each with its part of every page. So
 any free page can serve any group.
+
+Recurrent layers have no pages. Each has arrays of its own, and a state is the same index into those of all layers.
 """
 
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, TypeVar
 
 from jaxserve.models.attention import PagedKv
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.weight_format import ITEM_SIZES
+from jaxserve_kernels.delta_net.shapes import DeltaNetShape
 from jaxserve_sharding.padding import ceil_div
 from jaxserve_sharding.stages import Stage
+
+Cache = TypeVar("Cache")
 
 # Each group costs the host a page table for every request, and the device an attention plan in every step. So there
 # are at most this many, and fewer groups are preferred unless they cost this factor more in memory.
@@ -50,6 +55,7 @@ class CacheLayout:
     array_width: int = 1  # The numbers in one token's keys, in one array of one device.
     head_dim: int = 1  # The last axis of the arrays.
     padding_ratio: tuple[int, int] = (1, 1)  # The width of all arrays together, and that of all layers together.
+    states: Mapping[Stage, Mapping[str, DeltaNetShape]] = field(default_factory=dict)  # By the prefix of each block.
 
     @property
     def num_groups(self) -> int:
@@ -58,6 +64,10 @@ class CacheLayout:
     def page_bytes(self, stage: Stage, dtype: str) -> int:
         """Returns the size of one page on each device of a stage."""
         return self.num_arrays[stage] * 2 * self.page_size * self.array_width * ITEM_SIZES[dtype]
+
+    def state_bytes(self, stage: Stage) -> int:
+        """Returns the size of one recurrent state on each device of a stage."""
+        return sum(shape.state_bytes for shape in self.states[stage].values())
 
     def array_shape(self, num_pages: int, tp: int) -> tuple[int, int, int]:
         """Returns the shape of an array across a stage's devices. It has one more page, which no request owns.
@@ -116,21 +126,22 @@ def candidate_layouts(spec: ModelSpec, stages: Sequence[Stage], page_size: int) 
 
     The second nearly always holds more. It loses if no request outgrows a window, or if groups need much padding.
     """
-    caches = {stage: _caches_of(spec, stage) for stage in stages}
+    caches = {stage: _caches_of(spec, stage, PagedKv) for stage in stages}
+    states = {stage: _caches_of(spec, stage, DeltaNetShape) for stage in stages}
     without_windows = {}
     for stage, stage_caches in caches.items():
         without_windows[stage] = {prefix: cache._replace(window=None) for prefix, cache in stage_caches.items()}
     layouts = [_make_layout(without_windows, page_size)]
     if caches != without_windows:
         layouts.append(_make_layout(caches, page_size))
-    return layouts
+    return [replace(layout, states=states) for layout in layouts]
 
 
-def _caches_of(spec: ModelSpec, stage: Stage) -> dict[str, PagedKv]:
+def _caches_of(spec: ModelSpec, stage: Stage, kind: type[Cache]) -> dict[str, Cache]:
     caches = {}
     for prefix, block in spec.blocks(stage.layers):
         cache = block.body.cache(len(stage.devices))
-        if cache:
+        if isinstance(cache, kind):
             caches[prefix] = cache
     return caches
 

@@ -12,6 +12,9 @@ from jaxserve_sharding.padding import ceil_div
 # Beyond this many sampled rows, checking a draft token costs about as much as generating the token would.
 _MAX_SAMPLE_ROWS_WITH_DRAFTS = 64
 
+# Snapshots and drafts cut the rows of a step into at most this many more segments than there are rows.
+MAX_EXTRA_SEGMENTS = 128
+
 # On a GPU, a step of up to about this many tokens takes no longer than reading the weights does.
 _FREE_TOKENS = 256
 # Padding below this share of a step is cheaper than making a prompt wait one more step for its first token.
@@ -30,6 +33,7 @@ class Limits:
     gpu: bool = False
     max_logprobs: int = 20
     max_drafts: int = 0  # For one request in one step.
+    num_states: int = 0  # The size of the pool of recurrent states, if the model has such layers.
 
     @property
     def page_size(self) -> int:
@@ -73,6 +77,10 @@ class Limits:
     def max_page_updates(self, num_tokens: int) -> int:
         """Returns the most pages that a step of this many tokens can add to the page tables of running requests."""
         return self.cache.num_groups * (self.max_rows(num_tokens) + num_tokens // self.page_size)
+
+    def max_segments(self, num_tokens: int) -> int:
+        """Returns the most recurrent states that a step of this many tokens can store."""
+        return min(num_tokens, self.max_num_seqs + MAX_EXTRA_SEGMENTS) if self.num_states else 0
 
     def token_bucket(self, num_tokens: int, num_rows: int) -> int:
         """Returns the size that a step is padded to.

@@ -1,14 +1,15 @@
-"""Divides a device's memory among the weights, a step's working memory and the KV cache, and so sets the limits."""
+"""Divides a device's memory among the weights, a step's working memory and the caches, and so sets the limits."""
 
 import os
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import bytes_per_device
+from jaxserve.planning import state_pool
 from jaxserve.planning.cache_layout import CacheLayout, candidate_layouts
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.placement import stages_of
@@ -29,11 +30,22 @@ class MemoryBudget:
     weights: int
     working: int
     page: int
+    state: int = 0  # One recurrent state.
+    num_states: int = 0
+
+    @property
+    def states(self) -> int:
+        """The pool of recurrent states, with the entry that stands for no state."""
+        return (self.num_states + 1) * self.state
+
+    @property
+    def for_caches(self) -> int:
+        return self.usable - self.weights - self.working
 
     @property
     def max_pages(self) -> int:
         """The number of pages that fit, apart from the one for the writes of padding."""
-        return max((self.usable - self.weights - self.working) // self.page - 1, 0)
+        return max((self.for_caches - self.states) // self.page - 1, 0)
 
 
 class MemoryPlan(NamedTuple):
@@ -75,14 +87,14 @@ def plan_memory(
 
     def make_budgets(layout: CacheLayout, working: int) -> list[MemoryBudget]:
         return [
-            MemoryBudget(usable, weights, working, layout.page_bytes(stage, kv_dtype))
+            MemoryBudget(usable, weights, working, layout.page_bytes(stage, kv_dtype), layout.state_bytes(stage))
             for stage, weights in zip(stages, weight_bytes, strict=True)
         ]
 
     working = 0
     if gpu:
         # What a step needs does not depend on the pool's size. A pool of one page leaves the compiler room to work.
-        trial_limits = make_limits(config, model, layouts[-1], 1, length, gpu=True)
+        trial_limits = smallest_limits(config, model, layouts[-1])
         weights_fit = all(budget.max_pages for budget in make_budgets(layouts[-1], 0))
         if measure and weights_fit:
             working = measure(trial_limits)
@@ -93,22 +105,44 @@ def plan_memory(
     failures = []
     for layout in layouts:
         budgets = make_budgets(layout, working)
+        num_states = _count_states(config, layout, budgets, gpu)
+        budgets = [replace(budget, num_states=num_states) for budget in budgets]
         try:
             num_pages = _count_pages(config, layout, budgets, length, gpu)
         except DoesNotFit as failure:
             failures.append(failure)
             continue
         longest = layout.longest_request(num_pages, length, _token_budget(config, gpu))
-        plans.append(MemoryPlan(make_limits(config, model, layout, num_pages, longest, gpu=gpu), budgets))
+        limits = _make_limits(config, model, layout, num_pages, num_states, longest, gpu)
+        plans.append(MemoryPlan(limits, budgets))
     if not plans:
         raise max(failures, key=lambda failure: failure.longest)
     return max(plans, key=_capacity)
 
 
-def make_limits(
-    config: Config, model: ModelConfig, layout: CacheLayout, num_pages: int, max_model_len: int, *, gpu: bool
+def smallest_limits(config: Config, model: ModelConfig, layout: CacheLayout) -> Limits:
+    """Returns the limits on a GPU with one page and one state, whose steps are as large as the settings allow."""
+    limits = _make_limits(config, model, layout, 1, 0, config.max_model_len or model.spec.max_model_len, gpu=True)
+    return replace(limits, num_states=1 if model.spec.recurrent_layers() else 0)
+
+
+def wanted_slots(config: Config, gpu: bool) -> int:
+    """Returns --max-num-seqs or its default. A model with recurrent layers gets fewer if their states do not fit."""
+    return config.max_num_seqs or (256 if gpu else 32)
+
+
+def _make_limits(
+    config: Config,
+    model: ModelConfig,
+    layout: CacheLayout,
+    num_pages: int,
+    num_states: int,
+    max_model_len: int,
+    gpu: bool,
 ) -> Limits:
-    max_num_seqs = _max_num_seqs(config, gpu)
+    max_num_seqs = wanted_slots(config, gpu)
+    if num_states:
+        max_num_seqs = min(max_num_seqs, state_pool.slots_for_states(config, num_states))
     return Limits(
         max_num_batched_tokens=min(_token_budget(config, gpu), max_num_seqs * max_model_len),
         max_num_seqs=max_num_seqs,
@@ -118,6 +152,7 @@ def make_limits(
         gpu=gpu,
         max_logprobs=min(config.max_logprobs, model.spec.vocab_size),
         max_drafts=config.max_drafts,
+        num_states=num_states,
     )
 
 
@@ -131,6 +166,31 @@ def _capacity(plan: MemoryPlan) -> tuple[int, float]:
     return plan.limits.max_model_len, plan.limits.concurrency(plan.limits.max_model_len)
 
 
+def _requested_pages(config: Config, layout: CacheLayout, budgets: list[MemoryBudget]) -> int | None:
+    if config.kv_cache_memory_bytes:
+        return config.kv_cache_memory_bytes // max(budget.page for budget in budgets)
+    if config.num_gpu_blocks_override:  # The flag counts blocks in all layers, as vLLM does for a uniform model.
+        return config.num_gpu_blocks_override * layout.num_groups
+    return None
+
+
+def _count_states(config: Config, layout: CacheLayout, budgets: list[MemoryBudget], gpu: bool) -> int:
+    """Every stage has the same number of recurrent states, so the one with the least room decides."""
+    requested_pages = _requested_pages(config, layout, budgets)
+    min_pages = requested_pages or layout.pages_for_request(config.max_model_len or 1, _token_budget(config, gpu))
+    cpu_cap = CPU_POOL_CAP // config.devices_per_host
+    counts = []
+    for budget in budgets:
+        if budget.state:
+            kv_needed = (min_pages + 1) * budget.page
+            kv_cap = budget.for_caches if gpu else cpu_cap
+            if requested_pages:
+                kv_cap = kv_needed
+            slots = wanted_slots(config, gpu)
+            counts.append(state_pool.count_states(config, slots, budget.state, budget.for_caches, kv_needed, kv_cap))
+    return min(counts, default=0)
+
+
 def _count_pages(config: Config, layout: CacheLayout, budgets: list[MemoryBudget], length: int, gpu: bool) -> int:
     """Returns the size of a pool that holds at least one request. Without --max-model-len, that may be a short one.
 
@@ -141,19 +201,15 @@ def _count_pages(config: Config, layout: CacheLayout, budgets: list[MemoryBudget
     required_length = config.max_model_len or 1
     min_pages = layout.pages_for_request(required_length, chunk)
 
-    num_pages = None
-    if config.kv_cache_memory_bytes:
-        num_pages = config.kv_cache_memory_bytes // max(budget.page for budget in budgets)
-    elif config.num_gpu_blocks_override:  # The flag counts blocks in all layers, as vLLM does for a uniform model.
-        num_pages = config.num_gpu_blocks_override * layout.num_groups
-
+    num_pages = _requested_pages(config, layout, budgets)
     needed = max(min_pages, num_pages or 0)
     if needed > tightest.max_pages:
         whole_pages = ceil_div(required_length, layout.page_size) * layout.page_size
         purpose = f"{num_pages} pages of KV" if needed == num_pages else f"one {whole_pages}-token request"
         working = f", {format_bytes(tightest.working)} to work in" if tightest.working else ""
+        states = f", {format_bytes(tightest.states)} for recurrent states" if tightest.states else ""
         problem = (
-            f"the model needs {format_bytes(tightest.weights)} a device for weights{working} and "
+            f"the model needs {format_bytes(tightest.weights)} a device for weights{working}{states} and "
             f"{format_bytes(needed * tightest.page)} for {purpose}; {format_bytes(tightest.usable)} is usable"
         )
         raise DoesNotFit(problem, layout.longest_request(tightest.max_pages, length, chunk), budgets)
@@ -171,13 +227,9 @@ def _count_pages(config: Config, layout: CacheLayout, budgets: list[MemoryBudget
 
 def _cpu_page_cap(config: Config, layout: CacheLayout, budgets: list[MemoryBudget], length: int) -> int:
     """A CPU takes no more than all slots could fill, and no more than CPU_POOL_CAP."""
-    all_slots_full = _max_num_seqs(config, gpu=False) * ceil_div(length, layout.page_size) * layout.num_groups
+    all_slots_full = wanted_slots(config, gpu=False) * ceil_div(length, layout.page_size) * layout.num_groups
     page_on_a_host = sum(budget.page for budget in budgets) * config.tensor_parallel_size // config.nnodes
     return min(all_slots_full, CPU_POOL_CAP // page_on_a_host)
-
-
-def _max_num_seqs(config: Config, gpu: bool) -> int:
-    return config.max_num_seqs or (256 if gpu else 32)
 
 
 def _token_budget(config: Config, gpu: bool) -> int:

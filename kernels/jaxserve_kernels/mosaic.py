@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental.mosaic import gpu as mgpu
-from jax.experimental.mosaic.gpu import utils
+from jax.experimental.mosaic.gpu import fragmented_array, utils
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import llvm
@@ -17,6 +17,9 @@ from jaxserve_kernels.quantised.weight_layout import MMA_DEPTH
 
 Ref = Any  # A Pallas reference to global memory, shared memory or a barrier.
 Layout = Any  # How Mosaic spreads an array over the registers of a warpgroup.
+
+NUM_WARPS = 4  # In a warpgroup.
+WARP_SIZE = 32
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, width: int = 128) -> Any:
@@ -30,6 +33,14 @@ def swizzled(shape: tuple[int, ...], dtype: Any, width: int = 128) -> Any:
 def swizzle_width(num_bytes: int) -> int:
     """Returns the widest swizzle that divides this many bytes."""
     return math.gcd(num_bytes, 128)
+
+
+def row_per_warp_layout(num_rows: int, run: int) -> Layout:
+    """Deals rows to this many warps, and runs of each row's columns to their threads. Spare warps repeat the work."""
+    repeats = fragmented_array.Replicated(NUM_WARPS // num_rows)
+    tiling = fragmented_array.Tiling(((num_rows, WARP_SIZE * run), (run,)))
+    layout = fragmented_array.TiledLayout(tiling, (-3, repeats), (-2,), -1, _check_canonical=False).canonicalize()
+    return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
 
 
 def broadcast_column(column: jax.Array, width: int) -> jax.Array:

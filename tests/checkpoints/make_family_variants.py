@@ -1,4 +1,4 @@
-"""Write family-variants.json, the references for edited configs of the newer families, and two quantised checkpoints.
+"""Write family-variants.json, the references for edited configs of the newer families, and three quantised checkpoints.
 
 python make_family_variants.py        # in the environment that make_families.py describes, with accelerate
 """
@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 from make_checkpoints import NEW_TOKENS, greedy, shape, versions, write_json
-from make_families import FULL, LOCAL, randomise, rope
+from make_families import FULL, LINEAR, LOCAL, delta_net, qwen3_5, randomise, rope
 from safetensors.torch import load_file, save_file
 from transformers import (
     AutoConfig,
@@ -98,6 +98,30 @@ VARIANTS = {
         {"position_embedding_type": "rope", "layer_types": ["attention"] * 2},
         [],
     ),
+    "qwen3.5-as-published-with-yarn": (
+        "qwen3.5-tiny",
+        {
+            "full_attention_interval": 4,
+            "attn_output_gate": True,
+            "mamba_ssm_dtype": "float32",
+            "mtp_num_hidden_layers": 1,
+            "mlp_only_layers": [],
+            "rope_parameters": rope(
+                1e7,
+                "yarn",
+                factor=4.0,
+                original_max_position_embeddings=128,
+                mrope_section=[11, 11, 10],
+                mrope_interleaved=True,
+            ),
+        },
+        ["layer_types", "head_dim", "linear_conv_kernel_dim"],
+    ),
+    "qwen3-next-as-transformers-4-wrote-it": (
+        "qwen3-next-tiny",
+        {"full_attention_interval": 2, "rope_theta": 1e7, "rope_scaling": None, "partial_rotary_factor": 0.5},
+        ["layer_types", "rope_parameters", "norm_topk_prob"],
+    ),
 }
 
 
@@ -128,7 +152,7 @@ def reference(base, changes, removed):
 
 def to_fp8_blocks(name, weight):
     """As in Qwen's releases. The blocks are first made to differ in size, so that a wrong scale shows."""
-    if not name.endswith("_proj.weight"):
+    if not name.endswith(("_proj.weight", "in_proj_qkv.weight", "in_proj_z.weight")):
         return {name: weight}
     blocks = weight.float().reshape(len(weight) // 128, 128, -1, 128)
     blocks = blocks * torch.empty(len(blocks), 1, blocks.shape[2], 1).uniform_(0.6, 1.4)
@@ -198,4 +222,17 @@ if __name__ == "__main__":
         {"quant_method": "mxfp4", "modules_to_not_convert": ["model.layers.*.self_attn", "model.layers.*.mlp.router",
                                                              "model.embed_tokens", "lm_head"]},
         Mxfp4Config(dequantize=True),
+    )  # fmt: skip
+    make_quantised(
+        "qwen3.5-fp8-blocks",
+        "qwen3.5-tiny",
+        "qwen3_5_moe_text",
+        qwen3_5([LINEAR, FULL], 128, 2, 1, 640, head_dim=128, num_experts=2, num_experts_per_tok=1,
+                moe_intermediate_size=128, shared_expert_intermediate_size=128, tie_word_embeddings=True,
+                **delta_net(2, 4, 64, 64)),
+        to_fp8_blocks,
+        {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [128, 128],
+         "modules_to_not_convert": ["lm_head", "conv1d", "in_proj_a", "in_proj_b", "shared_expert_gate",
+                                    "model.layers.0.mlp.gate", "model.layers.1.mlp.gate"]},
+        FineGrainedFP8Config(dequantize=True),
     )  # fmt: skip

@@ -20,6 +20,7 @@ from tests.support.checkpoints import (
     CHECKPOINTS,
     DENSE,
     FAMILY_VARIANTS,
+    RECURRENT,
     WITH_EXPERTS,
     copy,
     edit_json,
@@ -38,7 +39,7 @@ def check(folder, case, devices=1, **settings):
     assert errors.max() < 1e-3 and choices == case["token_ids"]
 
 
-@pytest.mark.parametrize("name", DENSE + WITH_EXPERTS)
+@pytest.mark.parametrize("name", DENSE + WITH_EXPERTS + RECURRENT)
 def test_each_family_gives_its_references_logprobs_and_uses_every_tensor_of_its_text_model(name, caplog):
     check(CHECKPOINTS / name, expected(name)["cases"][-1], native=True)
     assert not caplog.text

@@ -22,6 +22,7 @@ WITH_EXPERTS = [
     "granite-hybrid-tiny",
     "gemma4-moe-tiny",
 ]
+RECURRENT = ["qwen3.5-tiny", "qwen3.5-moe-tiny", "qwen3-next-tiny"]
 FAMILY_VARIANTS = json.loads((CHECKPOINTS / "family-variants.json").read_text())["variants"]
 GRANITE = json.loads((CHECKPOINTS / "granite-4.0-350m.json").read_text(encoding="utf-8"))
 VARIANTS = json.loads((CHECKPOINTS / "variants.json").read_text())["variants"]

@@ -16,6 +16,7 @@ from jaxserve.planning.cache_layout import candidate_layouts
 from jaxserve.planning.limits import Limits
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import xla
+from jaxserve_kernels.delta_net import backends as delta_net_backends
 from jaxserve_kernels.grouped import backends as grouped_backends
 from jaxserve_kernels.native import library
 from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul
@@ -88,9 +89,11 @@ def programs(folder, dtype, *, devices=1, pages=32, quantised=XLA_MATMULS, nativ
         layer.local(devices): NativeAttention() if native else xla.FOR_CPU for layer in model.spec.attention_layers()
     }
     grouped = grouped_backends.load("native" if native else "xla", None)
-    kernels = Kernels(NativeMatmul() if native else matmul.on_cpu, attention, quantised, grouped)
+    recurrent = delta_net_backends.load("native" if native else "xla")
+    delta_net = {layer.cache(devices): recurrent for layer in model.spec.recurrent_layers()}
+    kernels = Kernels(NativeMatmul() if native else matmul.on_cpu, attention, quantised, grouped, delta_net)
     runtime = Runtime(make_mesh(jax.devices()[:devices]), kernels)
     stage = model.single_stage(devices)
     cache_layout = candidate_layouts(model.spec, [stage], 16)[0]
-    limits = Limits(64, 4, pages, 256, cache_layout)
+    limits = Limits(64, 4, pages, 256, cache_layout, num_states=2 * bool(delta_net))
     return Programs(model, stage, runtime, limits, dtype, {})

@@ -11,6 +11,7 @@ from jaxserve.checkpoint.open import open_tensors
 from jaxserve.layers.decoder import Decoder, LmHead
 from jaxserve.layers.runtime import Parameters
 from jaxserve_kernels.attention.paged import RaggedBatch
+from jaxserve_kernels.delta_net.interface import Segments
 from tests.support import engines
 
 
@@ -35,8 +36,10 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
         head = LmHead(model, programs.stage, parameters, programs.runtime)
         tables = jnp.arange(1, 1 + 32 * layout.num_groups).reshape(layout.num_groups, -1)
         rows = RaggedBatch(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), tables)
-        kv_cache = [jnp.zeros(array.shape, array.dtype) for array in programs.state_shapes.buffers.kv_cache]
-        hidden, _ = decoder(jnp.asarray(ids), kv_cache, rows, jnp.ones(len(ids), jnp.int32) if adapter else None)
+        segments = Segments(rows.offsets, rows.lengths, jnp.array([0]), jnp.array([1]))
+        kv_cache, states, _ = jax.tree.map(jnp.zeros_like, programs.state_shapes.buffers)
+        lora_slots = jnp.ones(len(ids), jnp.int32) if adapter else None
+        hidden, _, _ = decoder(jnp.asarray(ids), kv_cache, states, rows, segments, lora_slots)
         return jax.nn.log_softmax(head(hidden))
 
     return np.asarray(run(arrays))[:, : model.spec.vocab_size]

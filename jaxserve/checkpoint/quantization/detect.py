@@ -102,15 +102,15 @@ def is_unused_tensor(name: str) -> bool:
 def _with_format(
     model: ModelConfig, quant_format: QuantFormat, settings: dict[str, Any], headers: Mapping[str, TensorHeader]
 ) -> ModelConfig:
-    """A router stays plain unless it is stored quantised. It is small, and an error in it changes the choice."""
+    """A router or a gate stays plain unless it is stored quantised. It is small, and an error in it goes far."""
     scheme_of = quant_format.read_settings(settings, model.spec.head_module)
-    routers = {experts.router.linear.modules[0].name for experts in model.spec.expert_layers()}
+    gates = model.spec.gate_modules()
     schemes = {}
     for module in model.linear_shapes():
         scheme = None
         if has_quantized_tensors(for_expert(module, 0), headers):
             scheme = _scheme_by_any_name(model, module, scheme_of, quant_format)
-        elif module not in routers:
+        elif module not in gates:
             scheme = _likely_scheme(model, module, scheme_of)
         if scheme:
             schemes[module] = msgspec.structs.replace(scheme, of_experts=ALL_EXPERTS in module)

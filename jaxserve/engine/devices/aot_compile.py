@@ -23,7 +23,7 @@ from jaxserve.layers.runtime import Runtime
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning.cache_layout import candidate_layouts
 from jaxserve.planning.limits import Limits, bucket
-from jaxserve.planning.memory import DoesNotFit, make_limits, plan_memory
+from jaxserve.planning.memory import DoesNotFit, plan_memory, smallest_limits
 from jaxserve.planning.placement import gpu_dtype, hosts_of, stages_of
 from jaxserve.planning.working_memory import uncounted_bytes
 from jaxserve_kernels.target import KernelTarget
@@ -100,7 +100,7 @@ def _estimate_limits(config: Config, model: ModelConfig, dtype: str, gpu: Gpu) -
         return plan_memory(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization)).limits
     except DoesNotFit:  # That is by the estimate. The compiler may know better.
         layout = candidate_layouts(model.spec, stages_of(config, model), config.block_size)[-1]
-        return make_limits(config, model, layout, 1, config.max_model_len or model.spec.max_model_len, gpu=True)
+        return smallest_limits(config, model, layout)
 
 
 def _make_dump_folder(scratch: str) -> Path:

@@ -15,6 +15,9 @@ from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends as attention_backends
 from jaxserve_kernels.attention import check as attention_check
 from jaxserve_kernels.attention.paged import AttentionShape
+from jaxserve_kernels.delta_net import backends as delta_net_backends
+from jaxserve_kernels.delta_net import check as delta_net_check
+from jaxserve_kernels.delta_net.shapes import DeltaNetShape
 from jaxserve_kernels.grouped import backends as grouped_backends
 from jaxserve_kernels.grouped import check as grouped_check
 from jaxserve_kernels.grouped.shapes import StackShape
@@ -27,6 +30,9 @@ from jaxserve_kernels.target import KernelTarget, native_unsupported_reason, pal
 
 KERNEL_DEADLINE = 180.0  # With its compile. A kernel that waits on a barrier which never fires hangs for good.
 
+# The flag that chooses each kind of kernel.
+_FLAGS = {"attention": "--attention-backend", "delta-net": "--attention-backend", "linear": "--linear-backend"}
+
 Notify = Callable[[Notice | Progress], None]
 
 
@@ -34,7 +40,7 @@ class KernelFailed(StartupError):
     """A kernel gave wrong results in its self-test, or raised."""
 
     def __init__(self, backend: str, kind: str, fault: str) -> None:
-        super().__init__(fault, f"--{kind}-backend xla")
+        super().__init__(fault, f"{_FLAGS[kind]} xla")
         self.kernel = f"{backend} {kind}"
 
 
@@ -48,12 +54,13 @@ class _Matrices(NamedTuple):
 @dataclass
 class ChosenBackends:
     attention: dict[LocalAttention, str] = field(default_factory=dict)
+    delta_net: dict[DeltaNetShape, str] = field(default_factory=dict)
     linear: str = "xla"
     disabled: list[str] = field(default_factory=list)  # Kernels that failed their self-test in an earlier engine.
 
     @property
     def attention_names(self) -> str:
-        return "+".join(sorted(set(self.attention.values())))
+        return "+".join(sorted({*self.attention.values(), *self.delta_net.values()}))
 
     def load(self, target: KernelTarget, dtype: str) -> Kernels:
         plain_matmul: matmul.Matmul
@@ -65,7 +72,8 @@ class ChosenBackends:
             plain_matmul = matmul.on_gpu
         attention = {shape: attention_backends.load(name, target) for shape, name in self.attention.items()}
         quantised = quantised_backends.load(self.linear, target, dtype)
-        return Kernels(plain_matmul, attention, quantised, grouped_backends.load(self.linear, target))
+        delta_net = {shape: delta_net_backends.load(name) for shape, name in self.delta_net.items()}
+        return Kernels(plain_matmul, attention, quantised, grouped_backends.load(self.linear, target), delta_net)
 
 
 def choose_backends(
@@ -78,7 +86,7 @@ def choose_backends(
     *,
     self_test: bool = True,
 ) -> ChosenBackends:
-    """Chooses a backend for each distinct shape of attention, and one for the linear layers.
+    """Chooses a backend for each distinct shape of attention and of delta-net, and one for the linear layers.
 
     `disabled_kernels` says how kernels failed in an earlier engine. If one fails now, this raises KernelFailed: it may
     have corrupted the CUDA context, so its replacement has to serve from a new process.
@@ -94,6 +102,13 @@ def choose_backends(
             why_unsupported=partial(attention_backends.unsupported_reason, shapes=shapes, target=target),
             find_fault=partial(_attention_fault, shapes=shapes, window=shape.window, target=target),
         )
+    for state in dict.fromkeys(delta_net.cache(tp) for delta_net in model.spec.recurrent_layers()):
+        chosen.delta_net[state] = chooser.choose(
+            "delta-net",
+            config.attention_backend,
+            why_unsupported=partial(delta_net_backends.unsupported_reason, shape=state, dtype=dtype, target=target),
+            find_fault=partial(_delta_net_fault, shape=state, dtype=dtype),
+        )
     has_fp8_matmul = "float8_e4m3fn" in quantised_backends.eight_bit_types(target, dtype)
     packed_shapes = model.packed_shapes(tp) | model.fp8_row_shapes(tp, has_fp8_matmul=has_fp8_matmul)
     matrices = _Matrices(packed_shapes, model.stack_shapes(tp))
@@ -102,7 +117,7 @@ def choose_backends(
 
 
 class _Chooser:
-    """The rules that both kinds of kernel share. XLA takes the place of a backend only if the user named none."""
+    """The rules that all kinds of kernel share. XLA takes the place of a backend only if the user named none."""
 
     def __init__(
         self, target: KernelTarget, disabled_kernels: Mapping[str, str], notify: Notify, self_test: bool
@@ -140,7 +155,7 @@ class _Chooser:
 
         if requested != "auto":
             self.notify(Progress("choosing the kernels"))  # The kernel that was tested before is not to blame for this.
-            raise StartupError(f"--{kind}-backend {backend} cannot serve: {problem}", f"--{kind}-backend xla")
+            raise StartupError(f"{_FLAGS[kind]} {backend} cannot serve: {problem}", f"{_FLAGS[kind]} xla")
         verdict = "does not apply" if unsupported_reason else "FAILED ITS CHECK and is disabled"
         warning = f"the {backend} {kind} kernel {verdict}: {problem}. The slower xla version serves"
         if warning not in self._warnings:
@@ -165,6 +180,10 @@ def _attention_fault(backend: str, shapes: AttentionShape, window: int | None, t
     """Compares the kernel with NumPy, which takes less time than XLA's version would take to compile."""
     candidate = attention_backends.load(backend, target._replace(cores=attention_check.CORES))
     return attention_check.disagreement(candidate, shapes, window)
+
+
+def _delta_net_fault(backend: str, shape: DeltaNetShape, dtype: str) -> str | None:
+    return delta_net_check.disagreement(delta_net_backends.load(backend), shape, dtype)
 
 
 def _choose_linear(chooser: _Chooser, requested: str, matrices: _Matrices, dtype: str) -> str:

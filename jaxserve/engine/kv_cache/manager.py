@@ -1,4 +1,4 @@
-"""Gives requests their pages of the KV cache, and keeps the prefix cache. This is all that the scheduler calls.
+"""Gives requests their KV pages and recurrent states, and keeps the prefix cache. This is all that the scheduler calls.
 
 A request's life is `lookup`, then `allocate` and `commit` for each of its rows, and `free`. Devices run steps in order,
 so a page may be given away while an earlier step that uses it is still in flight.
@@ -12,6 +12,7 @@ from typing import NamedTuple
 from jaxserve.engine.kv_cache.full import FullAttentionPolicy
 from jaxserve.engine.kv_cache.page_pool import PagePool, page_hash
 from jaxserve.engine.kv_cache.policy import CachePolicy, IsCached
+from jaxserve.engine.kv_cache.recurrent import RecurrentStatePolicy, StateChanges
 from jaxserve.engine.kv_cache.request_pages import CachedRequest, PageTable
 from jaxserve.engine.kv_cache.sliding_window import SlidingWindowPolicy
 from jaxserve.planning.limits import Limits
@@ -39,6 +40,7 @@ class PageChanges:
 
     table_updates: list[int] = field(default_factory=list)  # A group, a slot, a column and a page for each, end to end.
     newly_cached: list[int] = field(default_factory=list)  # These entered the prefix cache before they were computed.
+    states: StateChanges = field(default_factory=StateChanges)
 
 
 class KvCacheManager:
@@ -48,6 +50,9 @@ class KvCacheManager:
         self._total_tokens = limits.kv_cache_tokens
         self._pool = PagePool(limits.num_pages)
         self._policies = [_make_policy(window, limits) for window in limits.cache.windows]
+        self._states = None
+        if limits.num_states:
+            self._states = RecurrentStatePolicy(limits, self._hash, prefix_caching=prefix_caching)
         self._num_running = 0
         self._changes = PageChanges()
         self._behind_windows: list[int] = []  # The current step still reads these.
@@ -58,18 +63,13 @@ class KvCacheManager:
         return CacheUsage(pool.size - pool.num_free, pool.size, len(self._policies), self._total_tokens)
 
     def lookup(self, request: CachedRequest) -> int:
-        """Returns the number of tokens in the longest cached prefix that every group can use."""
-        if not self.prefix_caching:
-            return 0
-        num_columns = request.max_cached_tokens // self._page_size
-        groups = sorted(enumerate(self._policies), key=lambda item: not item[1].accepts_shorter_prefixes)
-        while groups:
-            before = num_columns
-            for group, policy in groups:
-                num_columns = policy.longest_cached_prefix(self._is_cached(request, group), num_columns)
-            if num_columns == before:
+        """Returns the number of tokens in the longest cached prefix that every kind of layer can use."""
+        num_columns = self._columns_in_pages(request, request.max_cached_tokens // self._page_size)
+        while self._states and num_columns:
+            with_snapshot = self._states.longest_cached_prefix(request, num_columns)
+            num_columns = self._columns_in_pages(request, with_snapshot)
+            if num_columns == with_snapshot:
                 break
-            groups = [(group, policy) for group, policy in groups if not policy.accepts_shorter_prefixes]
         return num_columns * self._page_size
 
     def demand(self, request: CachedRequest, num_cached: int) -> PageDemand:
@@ -80,9 +80,14 @@ class KvCacheManager:
         num_taken = num_fresh + self._pool.count_free(shared)
         return PageDemand(len(shared) + num_fresh, num_taken + self._headroom() - self._pool.num_free)
 
-    def will_be_cached(self, request: CachedRequest, num_cached: int, prefilling: Iterable[CachedRequest]) -> bool:
-        """Returns whether one of the prompts that have begun is about to cache the request's next page."""
-        column = num_cached // self._page_size
+    def should_wait(self, request: CachedRequest, num_cached: int, prefilling: Iterable[CachedRequest]) -> bool:
+        """Returns whether a prompt that has begun is about to cache more of the request, or no state is free yet."""
+        num_in_pages = num_cached
+        if self._states:
+            num_in_pages = self._num_in_pages(request)
+            if self._states.should_wait(request, num_cached, num_in_pages):
+                return True
+        column = num_in_pages // self._page_size
         if not self.prefix_caching or column >= request.max_cached_tokens // self._page_size:
             return False
         for other in prefilling:
@@ -115,6 +120,8 @@ class KvCacheManager:
         if num_needed > self._pool.num_free:
             return False
 
+        if is_new and self._states:  # This looks at the prefix cache, so it comes before any page is taken from that.
+            self._states.start(request, self._num_in_pages(request))
         self._pool.share(shared)
         num_columns = sys.maxsize
         for table, count in zip(tables, missing, strict=True):
@@ -125,8 +132,16 @@ class KvCacheManager:
             self._start(request, tables)
         return True
 
-    def commit(self, request: CachedRequest, row_end: int) -> None:
-        """Records that the step computes the request up to `num_computed`, and its draft tokens up to `row_end`.
+    def allocate_drafts(self, request: CachedRequest, num_drafts: int) -> int:
+        """Makes room for as many draft tokens after the request's next token as can be spared, and returns how many."""
+        if self._states:
+            num_drafts = min(num_drafts, self._states.room_for_drafts())
+        length = request.num_computed + 1
+        self.allocate(request, length + num_drafts, keep_headroom=True)
+        return min(num_drafts, request.pages.capacity - length)
+
+    def commit(self, request: CachedRequest, row_start: int, row_end: int) -> None:
+        """Records that the step computes the request from `row_start` to `num_computed`, and drafts up to `row_end`.
 
         Full pages are cached at once, because a layer writes all of a step's KV before it reads any. The call may be
         skipped while `row_end` is below `next_commit`.
@@ -151,6 +166,9 @@ class KvCacheManager:
                 table.first_held = first_needed
                 next_release = policy.next_release(first_needed)
             next_commit = min(next_commit, next_release, table.num_on_device * page_size + 1)
+        if self._states:
+            self._states.commit(request, row_start, row_end)
+            next_commit = 0  # Every row has segments.
         pages.next_commit = next_commit
 
     def finish_step(self) -> PageChanges:
@@ -159,12 +177,16 @@ class KvCacheManager:
         self._behind_windows.clear()
         changes = self._changes
         self._changes = PageChanges()
+        if self._states:
+            changes.states = self._states.finish_step()
         return changes
 
     def free(self, request: CachedRequest) -> None:
         pages = request.pages
         for table in pages.tables:
             self._pool.release(reversed(table.held))  # A prefix's end is of no use without its start.
+        if self._states:
+            self._states.free(request)
         pages.tables = []
         pages.capacity = 0
         self._num_running -= 1
@@ -173,10 +195,37 @@ class KvCacheManager:
         """Caches the last full pages of a request that has finished, for the next turn of its conversation."""
         if self.prefix_caching:
             self._cache_full_pages(request)
+        if self._states:
+            self._states.cache_output(request)
 
-    def evict(self, pages: Iterable[int]) -> None:
-        """Takes pages out of the prefix cache, because they may hold NaN."""
-        self._pool.evict(pages)
+    def evict_step(self, changes: PageChanges) -> None:
+        """Takes what a step wrote out of the prefix cache, because it may hold NaN."""
+        self._pool.evict(changes.newly_cached)
+        if self._states:
+            self._states.evict(changes.states)
+
+    def evict_request(self, request: CachedRequest) -> None:
+        """Does the same with all pages of a request. A NaN in a state would have shown in the step that wrote it."""
+        for table in request.pages.tables:
+            self._pool.evict(table.held)
+
+    def _columns_in_pages(self, request: CachedRequest, num_columns: int) -> int:
+        """Returns the longest cached prefix that every group of pages can use, up to this many columns."""
+        if not self.prefix_caching:
+            return 0
+        groups = sorted(enumerate(self._policies), key=lambda item: not item[1].accepts_shorter_prefixes)
+        while groups:
+            before = num_columns
+            for group, policy in groups:
+                num_columns = policy.longest_cached_prefix(self._is_cached(request, group), num_columns)
+            if num_columns == before:
+                break
+            groups = [(group, policy) for group, policy in groups if not policy.accepts_shorter_prefixes]
+        return num_columns
+
+    def _num_in_pages(self, request: CachedRequest) -> int:
+        """Returns the number of tokens that the request could skip if it were not for its recurrent layers."""
+        return self._columns_in_pages(request, request.max_cached_tokens // self._page_size) * self._page_size
 
     def _headroom(self) -> int:
         return self._num_running * len(self._policies)

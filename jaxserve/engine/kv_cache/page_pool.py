@@ -19,7 +19,10 @@ def page_hash(previous: bytes, tokens: Sequence[int]) -> bytes:
 
 
 class PagePool:
-    """Pages count from 1, because page 0 stands for no page. A free page stays cached until it is taken again."""
+    """Pages count from 1, because page 0 stands for no page. A free page stays cached until it is taken again.
+
+    Recurrent states have a pool of this kind too, in which each is a page.
+    """
 
     def __init__(self, size: int) -> None:
         self.size = size
@@ -60,11 +63,17 @@ class PagePool:
                 self._free.move_to_end(page, last=page in self._keys)
 
     def cache(self, page: int, key: PageKey) -> None:
+        """A page that is computed again replaces a free one, which would be evicted before the pages that follow it."""
+        if key in self.cached and self.cached[key] in self._free:
+            self.evict([self.cached[key]])
         if key not in self.cached:
             self.cached[key] = page
             self._keys[page] = key
 
     def evict(self, pages: Iterable[int]) -> None:
+        """Takes pages out of the prefix cache. The free ones among them are then the next to be taken."""
         for page in pages:
             if page in self._keys:
                 del self.cached[self._keys.pop(page)]
+                if page in self._free:
+                    self._free.move_to_end(page, last=False)

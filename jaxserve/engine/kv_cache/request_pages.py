@@ -18,6 +18,17 @@ class PageTable:
 
 
 @dataclass(slots=True)
+class RequestStates:
+    """A running request's entries in the pool of recurrent states. A position is a number of tokens."""
+
+    own: int = 0  # Its rows end here, unless they end at a snapshot.
+    held: dict[int, int] = field(default_factory=dict)  # By position: its last row's snapshots and drafts, or its hit.
+    planned: list[int] = field(default_factory=list)  # The positions of the snapshots that are still to be taken.
+    last_published: int = 0  # The position of its latest snapshot in the prefix cache.
+    reply_snapshots: list[int] = field(default_factory=list)  # The positions of those past its prompt.
+
+
+@dataclass(slots=True)
 class RequestPages:
     """Only the manager changes this. The scheduler reads `capacity`, `next_commit` and the counts of pages."""
 
@@ -28,6 +39,7 @@ class RequestPages:
     num_hit_columns: int = 0  # It found these in the prefix cache.
     num_cached_columns: int = 0  # These are in the prefix cache, or have been offered to it.
     next_commit: int = 0  # Until a row reaches this length, a commit has nothing to do.
+    states: RequestStates = field(default_factory=RequestStates)  # Only recurrent layers use this.
 
     @property
     def num_held(self) -> int:
@@ -53,3 +65,6 @@ class CachedRequest(Protocol):
 
     @property
     def max_cached_tokens(self) -> int: ...
+
+    @property
+    def num_prompt_tokens(self) -> int: ...

@@ -40,6 +40,7 @@ class ForwardInputs(NamedTuple):
     num_tokens: Any  # [rows]
     lengths: Any  # [rows]
     page_updates: Any  # [updates, 4]: a group, a slot, a column and a page
+    segments: Any  # [segments, 3]: a size, a source and a destination, for the recurrent layers
 
 
 def pack_forward(step: Step, num_tokens: int, limits: Limits) -> np.ndarray:
@@ -48,13 +49,18 @@ def pack_forward(step: Step, num_tokens: int, limits: Limits) -> np.ndarray:
     rows = _padded_table(step.rows, (limits.max_rows(num_tokens), 3), limits)
     updates_shape = limits.max_page_updates(num_tokens), 4
     page_updates = _padded_table(step.page_changes.table_updates, updates_shape, limits, slot_column=1)
-    return np.concatenate([tokens, rows.ravel(), page_updates.ravel()])
+    segments = np.zeros(3 * limits.max_segments(num_tokens), np.int32)
+    segments[: len(step.page_changes.states.segments)] = array("i", step.page_changes.states.segments)
+    return np.concatenate([tokens, rows.ravel(), page_updates.ravel(), segments])
 
 
 def unpack_forward(packed: Any, num_tokens: int, limits: Limits) -> ForwardInputs:
     end_of_rows = num_tokens + 3 * limits.max_rows(num_tokens)
     slots, row_tokens, lengths = packed[num_tokens:end_of_rows].reshape(-1, 3).T
-    return ForwardInputs(packed[:num_tokens], slots, row_tokens, lengths, packed[end_of_rows:].reshape(-1, 4))
+    end_of_updates = end_of_rows + 4 * limits.max_page_updates(num_tokens)
+    page_updates = packed[end_of_rows:end_of_updates].reshape(-1, 4)
+    segments = packed[end_of_updates:].reshape(limits.max_segments(num_tokens), 3)
+    return ForwardInputs(packed[:num_tokens], slots, row_tokens, lengths, page_updates, segments)
 
 
 def pack_sample_rows(rows: Sequence[SampleRow], size: int, limits: Limits) -> np.ndarray:

@@ -29,6 +29,8 @@ from jaxserve.models.weights import LORA_SLOT_AXES
 from jaxserve.planning.limits import Limits
 from jaxserve_kernels.attention import fp8
 from jaxserve_kernels.attention.paged import RaggedBatch, segment_ids, set_rows
+from jaxserve_kernels.delta_net.interface import Segments, StatePool
+from jaxserve_kernels.delta_net.shapes import DeltaNetShape
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.stages import Stage
 
@@ -85,7 +87,7 @@ class Programs:
 
     @property
     def state_bytes(self) -> int:
-        """What each device holds between steps, besides the weights and the KV cache."""
+        """What each device holds between steps, besides the weights, the KV cache and the recurrent states."""
         buffers, slots, penalties = self.state_shapes
         arrays = jax.tree.leaves((buffers.hidden, slots, penalties))
         return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
@@ -128,7 +130,9 @@ class Programs:
             result = self.hidden_between_stages(num_tokens, across_hosts=stage.sends_across).sharding
         packed = packing.pack_forward(Step(), num_tokens, self.limits)
         arguments = [self._weight_shapes, self.state_shapes.buffers, self.state_shapes.slots, packed, hidden_in]
-        return self._lower(partial(self._forward, num_tokens), arguments, updated=[1, 2], result=result)
+        forward = partial(self._forward, num_tokens)
+        has_loops = bool(self.state_shapes.buffers.states)  # They go over the chunks of prompts.
+        return self._lower(forward, arguments, updated=[1, 2], result=result, has_loops=has_loops)
 
     def lower_sample(self, num_rows: int) -> Lowered:
         buffers, slots, penalties = self.state_shapes
@@ -196,12 +200,13 @@ class Programs:
 
         parameters = Parameters(self.weights, dict(zip(self.weights, weights, strict=True)))
         decoder = Decoder(self.model, self.stage, parameters, self.runtime, self.limits.cache)
-        hidden, kv_cache = decoder(x, buffers.kv_cache, rows, lora_slots)
+        segments = Segments(offsets, *inputs.segments.T)
+        hidden, kv_cache, states = decoder(x, buffers.kv_cache, buffers.states, rows, segments, lora_slots)
         if buffers.hidden is None:
-            return DeviceBuffers(kv_cache, None), slots, hidden
+            return DeviceBuffers(kv_cache, states, None), slots, hidden
         # This is a scatter, because XLA would turn the update of a slice into a copy outside the CUDA graph.
         stored_hidden = set_rows(buffers.hidden, jnp.arange(num_tokens), hidden, is_real)
-        return DeviceBuffers(kv_cache, stored_hidden), slots, jnp.isfinite(hidden).all()
+        return DeviceBuffers(kv_cache, states, stored_hidden), slots, jnp.isfinite(hidden).all()
 
     def _sample(
         self,
@@ -279,6 +284,7 @@ class Programs:
     def _describe_state(self) -> StageState:
         limits = self.limits
         kv_cache = [self._describe_cache_array()] * limits.cache.num_arrays[self.stage]
+        states = {prefix: self._describe_states(shape) for prefix, shape in limits.cache.states[self.stage].items()}
         num_slots = limits.max_num_seqs + 1
         slots = SlotState(
             page_table=self._shaped((limits.cache.num_groups * num_slots, limits.page_table_width), "int32"),
@@ -286,13 +292,13 @@ class Programs:
             options=self._shaped((num_slots, packing.OPTION_WORDS), "int32"),
         )
         if not self.stage.last:
-            return StageState(DeviceBuffers(kv_cache, None), slots, None)
+            return StageState(DeviceBuffers(kv_cache, states, None), slots, None)
         hidden = self._shaped((limits.token_buckets[-1], self.model.spec.hidden_size), self.dtype)
         penalties = PenaltyState(
             history=self._shaped((num_slots, self.vocab_size), "int32", None, "vocab"),
             bias=self._shaped((num_slots, self.vocab_size), "float32", None, "vocab"),
         )
-        return StageState(DeviceBuffers(kv_cache, hidden), slots, penalties)
+        return StageState(DeviceBuffers(kv_cache, states, hidden), slots, penalties)
 
     def _describe_cache_array(self) -> Any:
         num_pages, num_vectors, head_dim = self.limits.cache.array_shape(self.limits.num_pages, self.runtime.mesh.size)
@@ -300,6 +306,15 @@ class Programs:
             return self._shaped((num_pages, num_vectors, head_dim // fp8.CODES_PER_WORD), fp8.POOL_DTYPE, *CACHE_AXES)
         dtype = self.runtime.kernels.cache_dtype(self.dtype)
         return self._shaped((num_pages, num_vectors, head_dim), dtype, *CACHE_AXES)
+
+    def _describe_states(self, shape: DeltaNetShape) -> StatePool:
+        num_entries = self.limits.num_states + 1  # The first stands for no state.
+        tp = self.runtime.mesh.size
+        num_rows, num_columns = shape.matrix_shape
+        return StatePool(
+            matrices=self._shaped((num_entries, tp * num_rows, num_columns), "float32", *CACHE_AXES),
+            tails=self._shaped((num_entries, tp * shape.tail_size), "float32", *CACHE_AXES),
+        )
 
     def _shaped(self, shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
         return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(self.runtime.mesh, *axes))

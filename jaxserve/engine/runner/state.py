@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.buffer_callback import buffer_callback
 
+from jaxserve_kernels.delta_net.interface import StatePool
+
 
 class SlotState(NamedTuple):
     """What the device knows of each running request. There is one extra slot, which takes the writes of padding."""
@@ -27,6 +29,7 @@ class DeviceBuffers(NamedTuple):
     """What the forward pass writes."""
 
     kv_cache: list[jax.Array]  # The stage's arrays, as `CacheLayout` describes them.
+    states: dict[str, StatePool]  # By the prefix of each recurrent block.
     hidden: jax.Array | None  # [largest step, hidden], for the sampler. Only the last stage has it.
 
 
@@ -38,9 +41,9 @@ class StageState(NamedTuple):
 
 def allocate_state(shapes: StageState, *, gpu: bool) -> StageState:
     allocate_cache = _zeros if gpu else _uninitialised
-    kv_cache = [allocate_cache(array) for array in shapes.buffers.kv_cache]
+    kv_cache, states = jax.tree.map(allocate_cache, (shapes.buffers.kv_cache, shapes.buffers.states))
     hidden, slots, penalties = jax.tree.map(_zeros, (shapes.buffers.hidden, shapes.slots, shapes.penalties))
-    return StageState(DeviceBuffers(kv_cache, hidden), slots, penalties)
+    return StageState(DeviceBuffers(kv_cache, states, hidden), slots, penalties)
 
 
 @functools.partial(jax.jit, static_argnums=0)

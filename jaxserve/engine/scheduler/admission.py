@@ -125,7 +125,7 @@ class AdmissionPolicy:
     def _check_pages(self, request: ScheduledRequest, tokens_left: int, reserved: _Reservations) -> Admissible | None:
         """The request may start if its pages are free, and each running request can still grow."""
         num_cached = self._cache.lookup(request)
-        if self._cache.will_be_cached(request, num_cached, self._prefilling.values()):
+        if self._cache.should_wait(request, num_cached, self._prefilling.values()):
             return None
         demand = self._cache.demand(request, num_cached)
         if reserved.pages_for_others is not None and demand.num_pages >= reserved.pages_for_others:

@@ -60,6 +60,10 @@ class ScheduledRequest:
         return len(self.tokens) - self.num_computed
 
     @property
+    def num_prompt_tokens(self) -> int:
+        return len(self.params.prompt)
+
+    @property
     def max_new_tokens(self) -> int:
         return self.max_length - len(self.tokens)
 

@@ -228,7 +228,7 @@ class Scheduler:
         step.rows += request.slot, row_end - start, row_end
         request.num_computed = end
         if row_end >= request.pages.next_commit:
-            self._cache.commit(request, row_end)
+            self._cache.commit(request, start, row_end)
 
     def _add_drafts(self, step: Step, request: ScheduledRequest, proposer: NgramProposer, budget: int) -> int:
         """Extends a decode row with draft tokens, and returns their number. They take only what no request may need."""
@@ -241,8 +241,7 @@ class Scheduler:
         if max_drafts <= 0:
             return 0
         drafts = proposer.propose(request.tokens, request.num_in_flight, max_drafts)
-        if not self._cache.allocate(request, length + len(drafts), keep_headroom=True):
-            del drafts[request.pages.capacity - length :]
+        del drafts[self._cache.allocate_drafts(request, len(drafts)) :]
 
         logprobs = request.params.sampling.logprobs
         for position, draft in enumerate(drafts, length + 1):
@@ -296,7 +295,7 @@ class Scheduler:
     def update_from_output(self, step: Step, step_output: StepOutput, output: EngineOutput) -> None:
         """Takes in what a step sampled, and adds it to `output`. Tokens of requests that have ended are dropped."""
         if not step_output.finite:  # The request at fault may be in mid-prompt, or gone.
-            self._cache.evict(step.page_changes.newly_cached)
+            self._cache.evict_step(step.page_changes)
         for prompt_row, prompt_logprobs in zip(step.prompt_logprob_rows, step_output.prompt_logprobs, strict=True):
             if prompt_row.request_id in self._requests:
                 output.prompt_logprobs.setdefault(prompt_row.request_id, []).append(prompt_logprobs)
@@ -335,8 +334,7 @@ class Scheduler:
 
     def _finish(self, request: ScheduledRequest) -> None:
         if request.tokens[-1] == NOT_A_NUMBER:
-            for table in request.pages.tables:
-                self._cache.evict(table.held)
+            self._cache.evict_request(request)
         else:
             self._cache.cache_output(request)
         self.remove(request.id)

@@ -12,6 +12,8 @@ from jaxserve_kernels import matmul
 from jaxserve_kernels.activation import Activation
 from jaxserve_kernels.attention import xla
 from jaxserve_kernels.attention.paged import AttentionInputs, AttentionShape, RaggedBatch
+from jaxserve_kernels.delta_net.interface import DeltaNetInputs, Segments, StatePool
+from jaxserve_kernels.delta_net.shapes import DeltaNetShape
 from jaxserve_kernels.grouped.shapes import StackShape
 from jaxserve_kernels.grouped.tiles import Stack, Tiles
 
@@ -103,3 +105,21 @@ class NativeAttention:
         }
         output, cache = call(qkv, cache, *inputs.plan, cos, sin, kv_scales, sinks, **attributes)
         return output, cache
+
+
+@dataclass(frozen=True)
+class NativeDeltaNet:
+    """Gated delta-net in C++, which needs no plan but the segments."""
+
+    def plan(self, segments: Segments, *, tokens: int) -> Segments:
+        return segments
+
+    def run(
+        self, inputs: DeltaNetInputs, pool: StatePool, plan: Segments, *, shape: DeltaNetShape, eps: float
+    ) -> tuple[jax.Array, StatePool]:
+        output_type = jax.ShapeDtypeStruct((len(inputs.qkvz), shape.value_heads, shape.value_dim), inputs.qkvz.dtype)
+        pool_types = [jax.ShapeDtypeStruct(array.shape, array.dtype) for array in pool]
+        aliases = {len(inputs): 1, len(inputs) + 1: 2}
+        call = jax.ffi.ffi_call("jaxserve_delta_net", (output_type, *pool_types), input_output_aliases=aliases)
+        output, matrices, tails = call(*inputs, *pool, *plan, eps=np.float32(eps))
+        return output, StatePool(matrices, tails)

@@ -1,5 +1,6 @@
 // The XLA FFI handlers, which pass XLA's buffers to the kernels.
 #include "attention.h"
+#include "delta_net.h"
 #include "matmul.h"
 #include "rowwise.h"
 #include "xla/ffi/api/ffi.h"
@@ -126,6 +127,38 @@ static Error attention_handler(AnyBuffer qkv, AnyBuffer, Integers offsets, Integ
   });
 }
 
+// The matrices and the tails are updated in place, so their arguments are the same as their results.
+static Error delta_net_handler(AnyBuffer qkvz, Numbers ba, AnyBuffer conv, Numbers log_rates, Numbers step_biases,
+                               AnyBuffer norm_scale, Numbers, Numbers, Integers row_offsets, Integers sizes,
+                               Integers sources, Integers destinations, float eps, ffi::Result<AnyBuffer> output,
+                               ffi::Result<Numbers> matrices, ffi::Result<Numbers> tails) {
+  delta_net::Layer layer;
+  layer.tokens = qkvz.dimensions()[0];
+  layer.rows = row_offsets.element_count() - 1;
+  layer.key_heads = log_rates.dimensions()[0];
+  layer.group = log_rates.dimensions()[1];
+  layer.key_dim = matrices->dimensions()[2];
+  layer.value_dim = norm_scale.element_count();
+  layer.conv_size = conv.dimensions()[2];
+  layer.eps = eps;
+  layer.row_offsets = row_offsets.typed_data();
+  layer.sizes = sizes.typed_data();
+  layer.sources = sources.typed_data();
+  layer.destinations = destinations.typed_data();
+  layer.ba = ba.typed_data();
+  layer.log_rates = log_rates.typed_data();
+  layer.step_biases = step_biases.typed_data();
+  layer.matrices = matrices->typed_data();
+  layer.tails = tails->typed_data();
+  if (layer.key_dim % LANES || layer.value_dim % delta_net::kStripWidth) {
+    return Error::InvalidArgument("the native delta-net kernel has no version for these head sizes");
+  }
+  return with_type_of(qkvz, [&](auto number) {
+    using T = decltype(number);
+    delta_net::run(*threads, layer, as<T>(qkvz), as<T>(conv), as<T>(norm_scale), as<T>(*output));
+  });
+}
+
 XLA_FFI_DEFINE_HANDLER_SYMBOL(
     jaxserve_rms_norm, rms_norm_handler,
     ffi::Ffi::Bind().Arg<AnyBuffer>().Arg<AnyBuffer>().Attr<float>("eps").Attr<float>("offset").Ret<AnyBuffer>());
@@ -162,3 +195,21 @@ XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_attention, attention_handler,
                                   .Attr<bool>("has_sinks")
                                   .Ret<AnyBuffer>()
                                   .Ret<AnyBuffer>());
+XLA_FFI_DEFINE_HANDLER_SYMBOL(jaxserve_delta_net, delta_net_handler,
+                              ffi::Ffi::Bind()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<Numbers>()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<Numbers>()
+                                  .Arg<Numbers>()
+                                  .Arg<AnyBuffer>()
+                                  .Arg<Numbers>()
+                                  .Arg<Numbers>()
+                                  .Arg<Integers>()
+                                  .Arg<Integers>()
+                                  .Arg<Integers>()
+                                  .Arg<Integers>()
+                                  .Attr<float>("eps")
+                                  .Ret<AnyBuffer>()
+                                  .Ret<Numbers>()
+                                  .Ret<Numbers>());

@@ -29,6 +29,7 @@ HANDLERS = (
     "jaxserve_matmul",
     "jaxserve_grouped_matmul",
     "jaxserve_attention",
+    "jaxserve_delta_net",
     "jaxserve_rms_norm",
     "jaxserve_activate",
 )

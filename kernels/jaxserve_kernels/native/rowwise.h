@@ -28,6 +28,11 @@ INLINE void store_up_to(T* to, Floats x, Index count) {
   std::copy_n(padded, count, to);
 }
 
+INLINE Floats sigmoid(Floats x) {
+  const Floats decay = exponential(x < 0 ? x : -x);
+  return (x < 0 ? decay : Floats{} + 1) / (1 + decay);
+}
+
 // x and y are [rows, width].
 template <class T>
 void rms_norm(ThreadPool& threads, const T* x, const T* scale, T* y, Index rows, Index width, float eps, float offset) {
@@ -64,9 +69,7 @@ void activate(ThreadPool& threads, const T* x, T* y, Index rows, Index width, Ac
       up = up > limit ? limit : up;
       up = up < -limit ? -limit : up;
       const Floats logit = gate * (activation.slope + activation.cubic * gate * gate);
-      const Floats decay = exponential(logit < 0 ? logit : -logit);
-      const Floats sigmoid = (logit < 0 ? decay : Floats{} + 1) / (1 + decay);
-      const Floats result = gate * sigmoid * (up + activation.up_offset);
+      const Floats result = gate * sigmoid(logit) * (up + activation.up_offset);
       store_up_to(y + row * width + at, result, width - at);
     }
   });

@@ -14,7 +14,6 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic.gpu import fragmented_array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxserve_kernels import mosaic
@@ -23,8 +22,6 @@ from jaxserve_kernels.attention.pallas import softmax
 from jaxserve_kernels.attention.pallas.work import TokenResults
 from jaxserve_kernels.mosaic import Ref, broadcast_column
 
-_NUM_WARPS = 4
-_WARP_SIZE = 32
 _MAX_RUN = 8  # A thread loads at most 16 bytes at once.
 _SPLITS_AT_ONCE = 8  # Their loads are in flight together.
 
@@ -62,16 +59,12 @@ class MergeKernel:
     @property
     def _num_queries(self) -> int:
         """The number of queries that a thread block takes."""
-        return math.gcd(self.group, _NUM_WARPS)
+        return math.gcd(self.group, mosaic.NUM_WARPS)
 
     @property
     def _layout(self) -> Any:
-        """Each warp holds a query, and each of its threads runs of dimensions. Spare warps repeat the work."""
-        run = math.gcd(self.dim // _WARP_SIZE, _MAX_RUN)
-        repeats = fragmented_array.Replicated(_NUM_WARPS // self._num_queries)
-        tiling = fragmented_array.Tiling(((self._num_queries, _WARP_SIZE * run), (run,)))
-        layout = fragmented_array.TiledLayout(tiling, (-3, repeats), (-2,), -1, _check_canonical=False).canonicalize()
-        return plgpu.Layout.TILED(layout.tiling, layout.warp_dims, layout.lane_dims, layout.vector_dim)
+        """Each warp holds a query."""
+        return mosaic.row_per_warp_layout(self._num_queries, math.gcd(self.dim // mosaic.WARP_SIZE, _MAX_RUN))
 
     def _body(self, sources: list[PartialResults], sinks: Ref, output: Ref) -> None:
         kv_heads, group = output.shape[1:3]

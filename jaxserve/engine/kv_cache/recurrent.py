@@ -1,0 +1,225 @@
+"""The cache policy of recurrent layers: a state for each running request, and snapshots for the prefix cache.
+
+A state cannot be cut to a prefix, so a prefix can be reused only where a snapshot was taken. Live states, snapshots and
+the states after draft tokens are entries of one pool. A row is cut into segments, each of which reads one entry and
+writes one. So nothing is ever copied, and a rejected draft is just an entry that nobody reads.
+"""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from jaxserve.engine.kv_cache.page_pool import PagePool
+from jaxserve.engine.kv_cache.request_pages import CachedRequest, RequestStates
+from jaxserve.planning.limits import MAX_EXTRA_SEGMENTS, Limits
+
+NO_STATE = 0  # A segment with this source starts from zeros.
+
+# A prompt's snapshot lies at least this many tokens before its end. A chat template's generation prompt is shorter, and
+# may be gone from the next turn, as Qwen3.5's "<think>\n" is.
+PROMPT_MARGIN = 16
+# A reply's last few tokens may not come back in the next turn, because of a stop string or of trimmed whitespace. So
+# its snapshot is given up only once the next one lies this far back.
+REPLY_MARGIN = 8
+SNAPSHOT_INTERVAL = 8192  # Within a long prompt.
+MAX_PAGES_RECOMPUTED = 2  # Where a prompt leaves a cached one, no snapshot is spent on saving as little as this.
+
+_GROUP = 0  # The pool has only one.
+
+HashAt = Callable[[CachedRequest, int], bytes]  # Returns the hash of the request's page in this column.
+
+
+@dataclass(slots=True)
+class StateChanges:
+    """What one step does with states."""
+
+    segments: list[int] = field(default_factory=list)  # A size, a source and a destination for each, end to end.
+    snapshots: list[int] = field(default_factory=list)  # It writes these, or they entered the prefix cache with it.
+
+
+class RecurrentStatePolicy:
+    """A position is a number of tokens, and the state at a position has taken in that many."""
+
+    def __init__(self, limits: Limits, hash_at: HashAt, *, prefix_caching: bool) -> None:
+        self._page_size = limits.page_size
+        self._hash_at = hash_at
+        self._prefix_caching = prefix_caching
+        self._pool = PagePool(limits.num_states)
+        self._num_running = 0
+        self._num_reply_snapshots = 0  # Those of running requests.
+        self._promised: Counter[bytes] = Counter()  # The snapshots that running requests have planned, by hash.
+        # The rest belongs to the step that is being built.
+        self._changes = StateChanges()
+        self._num_extra_segments = 0
+        self._still_read: list[int] = []
+        self._prefilled: list[CachedRequest] = []
+
+    @property
+    def num_used(self) -> int:
+        return self._pool.size - self._pool.num_free
+
+    def longest_cached_prefix(self, request: CachedRequest, max_columns: int) -> int:
+        for num_columns in range(max_columns, 0, -1):
+            if (_GROUP, self._hash_at(request, num_columns - 1)) in self._pool.cached:
+                return num_columns
+        return 0
+
+    def should_wait(self, request: CachedRequest, num_cached: int, num_in_pages: int) -> bool:
+        """Returns whether no state is free just now, or a running request is about to take a better snapshot.
+
+        `num_in_pages` is the length of the prefix that the attention layers have.
+        """
+        snapshot = [self._snapshot_at(request, num_cached)] if num_cached else []
+        if self._pool.num_free <= self._pool.count_free(snapshot):
+            return True
+        columns = range(num_cached // self._page_size, num_in_pages // self._page_size)
+        return bool(self._promised) and any(self._hash_at(request, column) in self._promised for column in columns)
+
+    def start(self, request: CachedRequest, num_in_pages: int) -> None:
+        num_cached = request.num_computed
+        held = {}
+        if num_cached:
+            held[num_cached] = self._snapshot_at(request, num_cached)
+            self._pool.share(held.values())
+        [own] = self._pool.take(1)
+        planned = self._plan_snapshots(request, num_in_pages) if self._prefix_caching else []
+        self._promised.update(self._hash_before(request, position) for position in planned)
+        request.pages.states = RequestStates(own, held, planned, last_published=num_cached)
+        self._num_running += 1
+
+    def room_for_drafts(self) -> int:
+        """Returns how many draft tokens the next row may have. Each needs an entry for a moment."""
+        return max(min(self._num_spare() - 1, MAX_EXTRA_SEGMENTS - self._num_extra_segments), 0)
+
+    def commit(self, request: CachedRequest, row_start: int, row_end: int) -> None:
+        """Cuts a row into segments. Its tokens from `num_computed` on are drafts."""
+        states = request.pages.states
+        source = states.own if row_start else NO_STATE
+        if states.held:
+            source = states.held.get(row_start, source)
+            self._publish(request, row_start)
+            self._still_read += states.held.values()
+            states.held.clear()
+        if len(states.reply_snapshots) > 1 and row_start >= states.reply_snapshots[1] + REPLY_MARGIN:
+            self._drop_oldest_reply_snapshot(request)
+
+        end = request.num_computed
+        drafts = self._pool.take(row_end - end) if row_end > end else []
+        self._num_extra_segments += len(drafts)
+        self._hold_snapshots(request, row_start)
+        stops = list(states.held.items())
+        if end not in states.held:
+            stops.append((end, states.own))
+        for position, state in enumerate(drafts, end + 1):
+            states.held[position] = state
+            stops.append((position, state))
+
+        start = row_start
+        for position, destination in stops:
+            self._changes.segments += position - start, source, destination
+            start = position
+            source = destination
+
+    def finish_step(self) -> StateChanges:
+        """Only now may another request start from the step's snapshots, or write to the entries that it reads."""
+        for request in self._prefilled:
+            self._publish(request, request.num_computed)
+            self._end_promises(request, request.num_computed)
+        self._pool.release(self._still_read)
+        changes = self._changes
+        self._changes = StateChanges()
+        self._num_extra_segments = 0
+        self._still_read.clear()
+        self._prefilled.clear()
+        return changes
+
+    def cache_output(self, request: CachedRequest) -> None:
+        self._publish(request, request.num_computed)
+
+    def free(self, request: CachedRequest) -> None:
+        states = request.pages.states
+        self._end_promises(request, len(request.tokens))
+        self._pool.release([*states.held.values(), states.own])
+        self._num_reply_snapshots -= len(states.reply_snapshots)
+        self._num_running -= 1
+        request.pages.states = RequestStates()
+
+    def evict(self, changes: StateChanges) -> None:
+        self._pool.evict(changes.snapshots)
+
+    def _plan_snapshots(self, request: CachedRequest, num_in_pages: int) -> list[int]:
+        """Returns the positions, in order, at which the tokens that the request starts with get snapshots."""
+        num_cached = request.num_computed
+        positions = {request.num_prompt_tokens - PROMPT_MARGIN, *range(0, len(request.tokens), SNAPSHOT_INTERVAL)}
+        if num_in_pages - num_cached > MAX_PAGES_RECOMPUTED * self._page_size:
+            positions.add(num_in_pages)  # Two prompts are the same up to here, so more are likely to be.
+        boundaries = {position - position % self._page_size for position in positions}
+        return sorted(position for position in boundaries if position > num_cached)
+
+    def _hold_snapshots(self, request: CachedRequest, row_start: int) -> None:
+        """Takes an entry for each snapshot that the row passes. A snapshot for which there is none is left out."""
+        states = request.pages.states
+        end = request.num_computed
+        positions = []
+        if states.planned:
+            positions = [position for position in states.planned if position <= end]
+            self._prefilled.append(request)
+        boundary = end - end % self._page_size
+        is_new_in_reply = boundary > row_start and boundary > request.num_prompt_tokens and boundary not in positions
+        if is_new_in_reply and self._prefix_caching and self._num_spare() > 0:
+            positions.append(boundary)
+
+        for position in positions:
+            if self._pool.num_free and self._num_extra_segments < MAX_EXTRA_SEGMENTS:
+                [states.held[position]] = self._pool.take(1)
+                self._changes.snapshots.append(states.held[position])
+                self._num_extra_segments += 1
+
+    def _publish(self, request: CachedRequest, num_computed: int) -> None:
+        """Puts the request's states at page boundaries into the prefix cache. A key needs all tokens before it."""
+        if not self._prefix_caching:
+            return
+        states = request.pages.states
+        num_known = min(num_computed, len(request.tokens))
+        for position, state in states.held.items():
+            if position % self._page_size or not states.last_published < position <= num_known:
+                continue
+            states.last_published = position
+            key = _GROUP, self._hash_before(request, position)
+            if key in self._pool.cached:
+                continue
+            self._pool.cache(state, key)
+            self._changes.snapshots.append(state)
+            if position > request.num_prompt_tokens:
+                states.reply_snapshots.append(position)
+                self._num_reply_snapshots += 1
+
+    def _drop_oldest_reply_snapshot(self, request: CachedRequest) -> None:
+        """Its entry is the next to be taken, so a long reply pushes nothing else out of the prefix cache."""
+        position = request.pages.states.reply_snapshots.pop(0)
+        self._num_reply_snapshots -= 1
+        state = self._pool.cached.get((_GROUP, self._hash_before(request, position)))
+        if state:
+            self._pool.evict([state])
+
+    def _end_promises(self, request: CachedRequest, up_to: int) -> None:
+        planned = request.pages.states.planned
+        while planned and planned[0] <= up_to:
+            digest = self._hash_before(request, planned.pop(0))
+            self._promised[digest] -= 1
+            if not self._promised[digest]:
+                del self._promised[digest]
+
+    def _num_spare(self) -> int:
+        """Drafts and running replies together get half of the entries that are no request's own.
+
+        The other half keeps the snapshots of prompts and of finished replies, however many replies are under way.
+        """
+        reserved = (self._pool.size - self._num_running) // 2
+        return self._pool.num_free - self._num_reply_snapshots - reserved
+
+    def _snapshot_at(self, request: CachedRequest, position: int) -> int:
+        return self._pool.cached[_GROUP, self._hash_before(request, position)]
+
+    def _hash_before(self, request: CachedRequest, position: int) -> bytes:
+        return self._hash_at(request, position // self._page_size - 1)
