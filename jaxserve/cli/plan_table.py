@@ -4,9 +4,10 @@ from jaxserve.config.settings import Config
 from jaxserve.ipc.messages import AotCompileResult
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning.limits import Limits
+from jaxserve.planning.memory import wanted_slots
 from jaxserve.planning.placement import describe_expert_layout
 from jaxserve.planning.plan import DeploymentPlan
-from jaxserve_sharding.byte_sizes import GIB
+from jaxserve_sharding.byte_sizes import GIB, format_bytes
 from jaxserve_sharding.gpus import GPUS
 
 SHORT_REQUEST = 2048  # The tokens of a typical chat, for the second figure of concurrency.
@@ -21,7 +22,7 @@ def format_plan(
     lines.append("")
     lines += _memory_rows(plan, config, is_compiled=compiled is not None)
     if limits:
-        lines += _capacity_rows(plan, limits, model)
+        lines += _capacity_rows(plan, limits, config, model)
     if len(plan.stages) > 1:
         lines += _stage_rows(plan)
     if compiled:
@@ -59,18 +60,24 @@ def _memory_rows(plan: DeploymentPlan, config: Config, *, is_compiled: bool) -> 
     ]
 
 
-def _capacity_rows(plan: DeploymentPlan, limits: Limits, model: ModelConfig) -> list[str]:
-    rows = [
-        _row("  KV pool", _gib(plan.kv_cache_bytes_per_device), f"{plan.kv_cache_tokens:,} tokens across the GPUs"),
-        _row("longest context", f"{plan.max_model_len:,}", f"the model allows {model.spec.max_model_len:,}"),
-    ]
+def _capacity_rows(plan: DeploymentPlan, limits: Limits, config: Config, model: ModelConfig) -> list[str]:
+    rows = [_row("  KV pool", _gib(plan.kv_cache_bytes_per_device), f"{plan.kv_cache_tokens:,} tokens across the GPUs")]
+    if plan.recurrent_states:
+        note = f"{plan.recurrent_states:,} of {format_bytes(plan.recurrent_state_bytes_per_device)}"
+        note += ": one for each running request"
+        if config.enable_prefix_caching:
+            note += f", and {plan.recurrent_states - plan.max_num_seqs:,} or more snapshots"
+        rows.append(_row("  recurrent states", _gib(plan.state_pool_bytes_per_device), note))
+    rows.append(_row("longest context", f"{plan.max_model_len:,}", f"the model allows {model.spec.max_model_len:,}"))
     windows = sorted({window for window in limits.cache.windows if window})
     if windows:
         rows.append(_row("sliding window", f"{windows[-1]:,}", "its layers release the pages behind it"))
     for length in sorted({plan.max_model_len, min(SHORT_REQUEST, plan.max_model_len)}, reverse=True):
         num_requests = int(limits.concurrency(length))
         note = ""
-        if num_requests > plan.max_num_seqs:
+        if num_requests > plan.max_num_seqs and plan.max_num_seqs < wanted_slots(config, gpu=True):
+            note = "the recurrent states are the limit"
+        elif num_requests > plan.max_num_seqs:
             note = f"--max-num-seqs is the limit; the pool holds {num_requests:,}"
         rows.append(_row(f"requests of {length:,} at once", f"{min(num_requests, plan.max_num_seqs):,}", note))
     return rows
@@ -82,6 +89,8 @@ def _stage_rows(plan: DeploymentPlan) -> list[str]:
         note = "of weights"
         if plan.fits:
             note += f", and {_gib(stage.kv_cache_bytes_per_device)} of KV"
+        if stage.state_pool_bytes_per_device:
+            note += f" and {_gib(stage.state_pool_bytes_per_device)} of states"
         rows.append(_row(f"stage {number}: {stage.layers} layers", _gib(stage.weights_bytes_per_device), note))
     return rows
 

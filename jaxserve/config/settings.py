@@ -288,7 +288,7 @@ class Config:
         "scheduling",
         default=None,
         parse=parsers.count,
-        help="maximum requests running at once (default: 256 on a GPU, 32 on a CPU)",
+        help="maximum requests running at once (default: 256 on a GPU, 32 on a CPU), memory permitting",
     )
     max_num_batched_tokens: int | None = _setting(
         "scheduling",

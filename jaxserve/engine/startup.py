@@ -35,6 +35,7 @@ from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import QuantScheme, WeightFormat
 from jaxserve.planning import advice
 from jaxserve.planning.limits import Limits
+from jaxserve.planning.memory import wanted_slots
 from jaxserve.planning.placement import describe_expert_layout, stages_of
 from jaxserve.planning.working_memory import uncounted_bytes
 from jaxserve_sharding import gpus
@@ -93,6 +94,10 @@ def start_engine(
         text = f"requests are limited to {limits.max_model_len} tokens, all that the KV pool holds"
         text += f"; the model allows {model.spec.max_model_len} (see --kv-cache-memory-bytes)"
         notify(Notice(text, warning=True))
+    if limits.max_num_seqs < wanted_slots(config, is_gpu):
+        text = f"at most {limits.max_num_seqs} requests run at once, since the memory holds {limits.num_states} "
+        text += "recurrent states, snapshots included"
+        notify(Notice(text, warning=bool(config.max_num_seqs)))
 
     tensors = _open_weights(start, descriptors, dtype)
     loader = WeightLoader(model, tensors, dtype)
@@ -126,6 +131,8 @@ def start_engine(
         weight_bytes=max(budget.weights for budget in budgets),
         working_bytes=budgets[0].working,
         kv_bytes=limits.num_pages * max(budget.page for budget in budgets),
+        num_states=limits.num_states,
+        state_bytes=max(budget.states for budget in budgets),
         checksum=checksum,
     )
     return EngineCore(scheduler, pipeline, peers.relay), ready

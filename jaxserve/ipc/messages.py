@@ -238,6 +238,8 @@ class Ready(msgspec.Struct, tag=True):
     weight_bytes: int
     working_bytes: int
     kv_bytes: int
+    num_states: int = 0  # These two are for recurrent layers.
+    state_bytes: int = 0
     checksum: int | None = None  # That of all that it read of the weights.
 
 

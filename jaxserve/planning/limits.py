@@ -67,8 +67,9 @@ class Limits:
         return self._buckets(self.max_sample_rows)
 
     def concurrency(self, length: int) -> float:
-        """Returns how many requests of this length the KV cache holds."""
-        return self.cache.concurrency(self.num_pages, length, self.max_num_batched_tokens)
+        """Returns how many requests of this length the KV cache holds, and the pool of recurrent states too."""
+        in_pages = self.cache.concurrency(self.num_pages, length, self.max_num_batched_tokens)
+        return min(in_pages, self.num_states) if self.num_states else in_pages
 
     def max_rows(self, num_tokens: int) -> int:
         """Returns the most requests that a step of this many tokens can have."""

@@ -18,6 +18,7 @@ class StagePlan:
     layers: int
     weights_bytes_per_device: int
     kv_cache_bytes_per_device: int
+    state_pool_bytes_per_device: int
 
 
 @dataclass(frozen=True)
@@ -35,6 +36,9 @@ class DeploymentPlan:
     problem: str | None
     kv_cache_bytes_per_device: int
     kv_cache_tokens: int
+    state_pool_bytes_per_device: int  # This and the next two are 0 unless the model has recurrent layers.
+    recurrent_states: int  # One for each running request. The others are snapshots for the prefix cache.
+    recurrent_state_bytes_per_device: int
     max_model_len: int
     max_num_seqs: int
     max_concurrency: float  # How many requests of `max_model_len` the KV cache holds.
@@ -67,7 +71,7 @@ def make_plan(
 
     num_pages = limits.num_pages if limits else 0
     stages = [
-        StagePlan(len(stage.layers), budget.weights, num_pages * budget.page)
+        StagePlan(len(stage.layers), budget.weights, num_pages * budget.page, budget.states if limits else 0)
         for stage, budget in zip(stages_of(config, model), budgets, strict=True)
     ]
     plan = DeploymentPlan(
@@ -82,6 +86,9 @@ def make_plan(
         problem=problem,
         kv_cache_bytes_per_device=max(stage.kv_cache_bytes_per_device for stage in stages),
         kv_cache_tokens=limits.kv_cache_tokens if limits else 0,
+        state_pool_bytes_per_device=max(stage.state_pool_bytes_per_device for stage in stages),
+        recurrent_states=limits.num_states if limits else 0,
+        recurrent_state_bytes_per_device=max(budget.state for budget in budgets),
         max_model_len=limits.max_model_len if limits else 0,
         max_num_seqs=limits.max_num_seqs if limits else 0,
         max_concurrency=round(limits.concurrency(limits.max_model_len), 2) if limits else 0,

@@ -10,6 +10,7 @@ from jaxserve_sharding.padding import ceil_div
 _DEFAULT_SHARE = 1 / 2  # Of the memory that the weights and the working memory leave.
 _LARGEST_SHARE = 3 / 4  # It goes up to this to honour --max-num-seqs.
 _MAX_STATES_PER_SLOT = 16
+_SNAPSHOTS_PER_REPLY = 3  # Its latest two, and the one that it is taking.
 
 
 def states_for_slots(config: Config, num_slots: int) -> int:
@@ -27,8 +28,11 @@ def count_states(config: Config, num_slots: int, state_bytes: int, room: int, kv
     `room` is for the states and the KV cache together. The KV cache has to get `kv_needed`, and takes `kv_cap` at most.
     """
     share = _LARGEST_SHARE if config.max_num_seqs else _DEFAULT_SHARE
-    num_states = min(states_for_slots(config, num_slots), int(share * room) // state_bytes)
-    if _needs_spare_states(config):
+    wanted = states_for_slots(config, num_slots)
+    if _needs_spare_states(config):  # However few the slots are, a reply has room for its snapshots and its drafts.
+        wanted += 2 * (_SNAPSHOTS_PER_REPLY + config.max_drafts)
+    num_states = min(wanted, int(share * room) // state_bytes)
+    if config.enable_prefix_caching:
         like_the_kv_cache = min(int(_DEFAULT_SHARE * room), kv_cap) // state_bytes
         num_states = max(num_states, min(like_the_kv_cache, _MAX_STATES_PER_SLOT * num_slots))
     most = (room - kv_needed) // state_bytes - 1  # One more stands for no state.

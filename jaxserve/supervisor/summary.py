@@ -28,5 +28,8 @@ def log_summary(ready: Ready, config: Config, pid: int, phase_seconds: dict[str,
         ready.kv_tokens,
         ready.max_model_len,
     )
+    if ready.num_states:
+        size = format_bytes(ready.state_bytes)
+        log.info("it also holds %s for %d recurrent states, of requests and of cached prefixes", size, ready.num_states)
     timings = [f"{seconds:.1f} s {phase}" for phase, seconds in phase_seconds.items() if seconds >= 0.05]
     log.info("took %s", ", ".join(timings))

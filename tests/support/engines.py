@@ -81,7 +81,7 @@ def largest_logprob_error(engine, cases):
     return np.abs(np.subtract(ours, [logprob for case in cases for logprob in case["logprobs"]])).max()
 
 
-def programs(folder, dtype, *, devices=1, pages=32, quantised=XLA_MATMULS, native=False, **settings):
+def programs(folder, dtype, *, devices=1, pages=32, states=2, quantised=XLA_MATMULS, native=False, **settings):
     """Returns a model's programs for one pipeline stage, with XLA's kernels or the native ones."""
     assert not (native and library.unsupported_reason())
     _, model = opened(folder, Config(**settings))
@@ -95,5 +95,5 @@ def programs(folder, dtype, *, devices=1, pages=32, quantised=XLA_MATMULS, nativ
     runtime = Runtime(make_mesh(jax.devices()[:devices]), kernels)
     stage = model.single_stage(devices)
     cache_layout = candidate_layouts(model.spec, [stage], 16)[0]
-    limits = Limits(64, 4, pages, 256, cache_layout, num_states=2 * bool(delta_net))
+    limits = Limits(64, 4, pages, 256, cache_layout, num_states=states * bool(delta_net))
     return Programs(model, stage, runtime, limits, dtype, {})

@@ -70,6 +70,11 @@ class PagePool:
             self.cached[key] = page
             self._keys[page] = key
 
+    def refresh(self, page: int) -> None:
+        """Makes a cached page the last to be evicted."""
+        if page in self._free:
+            self._free.move_to_end(page)
+
     def evict(self, pages: Iterable[int]) -> None:
         """Takes pages out of the prefix cache. The free ones among them are then the next to be taken."""
         for page in pages:

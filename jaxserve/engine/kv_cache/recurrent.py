@@ -54,10 +54,6 @@ class RecurrentStatePolicy:
         self._still_read: list[int] = []
         self._prefilled: list[CachedRequest] = []
 
-    @property
-    def num_used(self) -> int:
-        return self._pool.size - self._pool.num_free
-
     def longest_cached_prefix(self, request: CachedRequest, max_columns: int) -> int:
         for num_columns in range(max_columns, 0, -1):
             if (_GROUP, self._hash_at(request, num_columns - 1)) in self._pool.cached:
@@ -186,7 +182,8 @@ class RecurrentStatePolicy:
                 continue
             states.last_published = position
             key = _GROUP, self._hash_before(request, position)
-            if key in self._pool.cached:
+            if key in self._pool.cached:  # That one may be another request's, which has to outlast this reply.
+                self._pool.refresh(self._pool.cached[key])
                 continue
             self._pool.cache(state, key)
             self._changes.snapshots.append(state)

@@ -1,10 +1,10 @@
-"""Experts, FP8 blocks, MXFP4 and the newer kinds of attention, compiled for GPUs that are not there."""
+"""Experts, FP8 blocks, MXFP4, delta-net and the newer kinds of attention, compiled for GPUs that are not there."""
 
 import re
 
 import pytest
 
-from tests.support.checkpoints import copy, edit_text_config
+from tests.support.checkpoints import copy, edit_json, edit_text_config
 from tests.support.gpu_compile import MARKS, SHARED_MEMORY, compile_plan, fate_of_large_arguments
 
 pytestmark = MARKS
@@ -59,11 +59,11 @@ def compiled(tmp_path, name, changes, flags):
     return compile_plan(model, flags)
 
 
-def check_fast_path(made, layers, expert_layers):
+def check_fast_path(made, layers, expert_layers, *, loops=False, packed=False):
     plan = made.plan
     assert plan["fits"] and "slower xla" not in made.log
     assert made.compiled["attention_backend"] == "pallas"
-    assert made.compiled["linear_backend"] == ("pallas" if expert_layers else "xla")
+    assert made.compiled["linear_backend"] == ("pallas" if expert_layers or packed else "xla")
     assert made.ptxas and set(re.findall(r"(\d+) bytes spill", "".join(made.ptxas))) == {"0"}
     assert "serialized" not in "".join(made.ptxas)
     sizes = [int(re.search(r"smem_scratch_bytes=(\d+)", text)[1]) for text in made.resources]
@@ -71,7 +71,8 @@ def check_fast_path(made, layers, expert_layers):
     assert made.compiled["all_reduces"] == (2 * layers + 1 if plan["devices"] > 1 else 0)
     for text in made.forwards:
         assert len(re.findall(r'custom_call_target="mosaic_gpu.*grouped', text)) == 2 * expert_layers
-        assert not re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter|while)[\w-]*\(", text)
+        assert not re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter)[\w-]*\(", text)
+        assert loops or " while(" not in text
     assert made.estimate["working_bytes_per_device"] == pytest.approx(plan["working_bytes_per_device"], rel=0.25)
 
 
@@ -115,3 +116,50 @@ def test_published_models_fit_at_full_size_with_their_whole_context(tmp_path, na
     print(name, flags, made.plan)
     check_fast_path(made, layers, layers * has_experts)
     assert made.plan["max_model_len"] == (40960 if name.startswith("qwen") else 131072)
+
+
+def compiled_hybrid(tmp_path, name, changes, flags, fp8_blocks):
+    edit_text_config(model := copy(f"{name}-shape", tmp_path), changes)
+    if fp8_blocks:
+        settings = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+        edit_json(model / "config.json", {"quantization_config": settings})
+    return compile_plan(model, flags)
+
+
+def check_states_stay_in_place(made, recurrent_layers):
+    """Only the kernel, a scatter of tails, and the update of one state in a loop may give an array of a pool's size."""
+    entries = made.estimate["recurrent_states"] + 1
+    for text in made.forwards:
+        assert len(re.findall(r'custom_call_target="mosaic_gpu.*delta_net_steps', text)) == recurrent_layers
+        pools = set(re.findall(rf'= (f32\[{entries},[\d,]+\])\S* parameter\(\d+\).*op_name="buffers.states', text))
+        assert len(pools) == 2
+        makers = set()
+        for pool in pools:
+            makers |= set(re.findall(rf"= {re.escape(pool)}\S* ([\w-]+)\(", text))
+        assert makers <= {"parameter", "get-tuple-element", "bitcast", "fusion", "scatter", "dynamic-update-slice"}
+    decode = min(made.forwards, key=lambda text: text.count("[8192,"))
+    assert " while(" not in decode and made.compiled["decode_cuda_graphs"] <= 2
+
+
+@pytest.mark.parametrize(
+    "flags", ["--gpu h100 -tp 2", pytest.param("--gpu a100-80gb -tp 3 --enable-lora", marks=release)]
+)
+def test_a_delta_net_layer_takes_the_fast_path_and_copies_no_states(tmp_path, flags):
+    two_layers = {"num_hidden_layers": 2, "full_attention_interval": 2}
+    made = compiled_hybrid(tmp_path, "qwen3.5-27b", two_layers, flags, fp8_blocks=False)
+    check_fast_path(made, 2, 0, loops=True)
+    check_states_stay_in_place(made, 1)
+    assert made.compiled["temp_bytes"] < made.plan["state_pool_bytes_per_device"] / 2
+
+
+@release
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize("flags", ["--gpu h100", "--gpu a100-80gb -tp 2"])
+@pytest.mark.parametrize(("name", "layers", "expert_layers"), [("qwen3.5-27b", 64, 0), ("qwen3.5-35b-a3b", 40, 40)])
+def test_hybrids_fit_at_full_size_with_no_copy_of_their_states(tmp_path, name, layers, expert_layers, flags):
+    is_fp8 = "h100" in flags
+    made = compiled_hybrid(tmp_path, name, {}, flags, is_fp8)
+    print(name, flags, made.plan)
+    check_fast_path(made, layers, expert_layers, loops=True, packed=is_fp8)
+    check_states_stay_in_place(made, 3 * layers // 4)
+    assert made.plan["max_model_len"] == 262144

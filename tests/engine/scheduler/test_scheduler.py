@@ -1,172 +1,14 @@
-"""The scheduler, the cache manager, the packing and the loop, over a device that is simulated in Python.
+"""The scheduler and the cache manager, over the simulated device."""
 
-The device has one layer for each cache group. A layer stores its input as a token's "KV", and its output is a hash of
-the KV in its window, read back through the page table. So a page that is shared, reused or released wrongly changes the
-tokens, which are compared with those of a plain loop over one request.
-"""
+from unittest import mock
 
-import zlib
-from collections import deque
-
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxserve.config.speculative import SpeculativeConfig
-from jaxserve.engine.core import EngineCore
-from jaxserve.engine.runner import packing
-from jaxserve.engine.scheduler.scheduler import Scheduler
-from jaxserve.engine.scheduler.step import LAST_SAMPLED, StepOutput
-from jaxserve.ipc.messages import NOT_A_NUMBER, EngineRequest, SamplingOptions, TokenLogprobs
-from jaxserve.planning.cache_layout import CacheLayout
-from jaxserve.planning.limits import Limits, bucket
-
-VOCAB = 5  # Small, so that prefixes often match and stop ids often come.
-FULL = (None,)
-
-
-def embed(token, position, lora):
-    return zlib.crc32(f"{token} {position} {lora}".encode())
-
-
-def attend(kv, window):
-    return zlib.crc32(np.array(kv[-window:] if window else kv, np.int64).tobytes())
-
-
-def hidden_states(tokens, lora, windows):
-    states = [embed(token, position, lora) for position, token in enumerate(tokens)]
-    for window in windows:
-        states = [attend(states[: position + 1], window) for position in range(len(states))]
-    return states
-
-
-def alone(request, windows=FULL):
-    caches = [[] for _ in windows]
-    tokens = request.prompt + request.output
-    for position in range(len(request.prompt) + request.max_tokens - 1):
-        state = embed(tokens[position], position, request.lora_key)
-        for cache, window in zip(caches, windows, strict=True):
-            cache.append(state)
-            state = attend(cache, window)
-        if position == len(tokens) - 1:
-            tokens.append((state + request.sampling.seed) % VOCAB)
-            if tokens[-1] in request.stop_ids:
-                break
-    return tokens[len(request.prompt) :]
-
-
-class Device:
-    def __init__(self, limits, stages):
-        self.limits = limits
-        self.stages = stages
-        self.computed = 0
-        self.spoil = False
-        self.in_flight = deque()
-        self.pool = np.zeros((limits.num_pages + 1, limits.page_size), np.int64)
-        self.tables = np.zeros((limits.max_num_seqs + 1, limits.cache.num_groups, limits.page_table_width), int)
-        self.last, self.seed, self.lora_slot = np.zeros((3, limits.max_num_seqs + 1), int)
-        self.loras = [""] * 3
-
-    def launch(self, step):
-        assert self.stages == 1 or LAST_SAMPLED not in step.tokens  # Only the last stage knows what it sampled.
-        self.forward(step)
-        self.in_flight.append(self.sample(step))
-        assert len(self.in_flight) <= max(2, self.stages)
-
-    def finish(self, masks):
-        return self.in_flight.popleft()
-
-    def forward(self, step):
-        limits = self.limits
-        for slot, key in step.lora_loads:
-            self.loras[slot] = key
-        for new_request in step.new_requests:
-            slots, words, tables = packing.unpack_new_requests(packing.pack_new_requests([new_request], limits), limits)
-            options = packing.unpack_options(words.copy())
-            self.tables[slots] = tables
-            self.seed[slots] = options["seed"][:, 1]
-            self.lora_slot[slots] = options["lora_slot"]
-        assert len(step.tokens) <= limits.max_num_batched_tokens
-        size = bucket(limits.token_buckets, len(step.tokens))
-        inputs = packing.unpack_forward(packing.pack_forward(step, size, limits), size, limits)
-        for group, slot, column, page in inputs.page_updates:
-            self.tables[slot, group, column] = page
-
-        rows = zip(inputs.slots, inputs.num_tokens, inputs.lengths, strict=True)
-        places = [(slot, position) for slot, count, length in rows for position in range(length - count, length)]
-        self.hidden = []
-        for token, (slot, position) in zip(inputs.tokens, places, strict=False):
-            token = self.last[slot] if token == LAST_SAMPLED else token
-            self.hidden.append(embed(token, position, self.loras[self.lora_slot[slot]]))
-        for group, window in enumerate(limits.cache.windows):
-            tables = self.tables[:, group]
-            for state, (slot, position) in zip(self.hidden, places, strict=True):  # All writes precede all reads.
-                self.pool[tables[slot, position // limits.page_size], position % limits.page_size] = state
-            self.hidden = [attend(self.pool[tables[slot]].ravel()[: at + 1], window) for slot, at in places]
-        self.computed += len(self.hidden)
-
-    def sample(self, step):
-        size = bucket(self.limits.sample_buckets, len(step.sample_rows))
-        slots, indices, _, _ = packing.unpack_columns(packing.pack_sample_rows(step.sample_rows, size, self.limits))
-        sampled = np.where(self.spoil, NOT_A_NUMBER, (np.array(self.hidden)[indices] + self.seed[slots]) % VOCAB)
-        self.last[slots] = sampled
-        tokens = sampled[: len(step.sample_rows)].tolist()
-        scores = [TokenLogprobs(self.hidden[row.token_index], row.token, [], []) for row in step.prompt_logprob_rows]
-        return lambda: StepOutput(tokens, [None] * len(tokens), scores, finite=not self.spoil)
-
-
-class Harness:
-    def __init__(self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1, drafts=0, windows=FULL):
-        layout = CacheLayout(page_size, windows)
-        longest = layout.longest_request(pages, 4 * pages * page_size, tokens)
-        self.limits = Limits(tokens, slots, pages, longest, layout, max_drafts=drafts)
-        self.device = Device(self.limits, stages)
-        self.scheduler = Scheduler(
-            self.limits,
-            prefix_caching=caching,
-            num_stages=stages,
-            num_lora_slots=2,
-            speculation=SpeculativeConfig(drafts, 1, 3) if drafts else None,
-        )
-        self.engine = EngineCore(self.scheduler, self.device, lambda command: None)
-        self.requests = []
-        self.outputs = []
-        self.cached = {}
-        self.scores = {}
-
-    def add(self, prompt, max_tokens, output=(), stop_ids=(), seed=0, **more):
-        request = EngineRequest(
-            len(self.requests),
-            list(prompt),
-            list(output),
-            max_tokens,
-            frozenset(stop_ids),
-            SamplingOptions(seed=seed),
-            **more,
-        )
-        self.requests.append(request)
-        self.outputs.append(list(output))
-        self.scheduler.add(request)
-        return request.id
-
-    def run_step(self):
-        output = self.engine.step()
-        self.cached |= {request_id: count for request_id, count in output.started.items() if count}
-        for request_id, scores in output.prompt_logprobs.items():
-            self.scores.setdefault(request_id, []).extend((score.logprob, score.rank) for score in scores)
-        for request_id, token in zip(output.ids, output.tokens, strict=True):
-            self.outputs[request_id].append(token)
-        return output
-
-    def finish(self):
-        # Even if each token made needed its whole context computed again, one token a step, this would be enough.
-        for _ in range(10 + sum(request.max_tokens * (self.limits.max_model_len + 2) for request in self.requests)):
-            if self.engine.idle:
-                return
-            self.run_step()
-        raise AssertionError("some request never finished")
-
+from jaxserve.engine.kv_cache import recurrent
+from jaxserve.ipc.messages import NOT_A_NUMBER
+from tests.support.simulated_device import FULL, VOCAB, Harness, alone, hidden_states
 
 windows = st.lists(st.none() | st.integers(1, 12), min_size=1, max_size=3).map(tuple)
 
@@ -177,18 +19,30 @@ windows = st.lists(st.none() | st.integers(1, 12), min_size=1, max_size=3).map(t
     caching=st.booleans(),
     stages=st.sampled_from([1, 1, 2, 3, 4]),
     windows=st.just(FULL) | windows,
+    hybrid=st.booleans(),
 )
 @pytest.mark.slow
-def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_page(random, caching, stages, windows):
+def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_nothing(
+    random, caching, stages, windows, hybrid
+):
+    margins = {"PROMPT_MARGIN": random.randint(1, 8), "REPLY_MARGIN": random.randint(0, 8)}
+    limits = {"SNAPSHOT_INTERVAL": random.randint(3, 40), "MAX_EXTRA_SEGMENTS": random.choice([1, 3, 128])}
+    with mock.patch.multiple(recurrent, **margins, **limits):  # As they are, such short requests would not meet them.
+        run_random_traffic(random, caching, stages, windows, hybrid)
+
+
+def run_random_traffic(random, caching, stages, windows, hybrid):
+    slots = random.randint(1, 6)
     harness = Harness(
         tokens=random.randint(1, 20),
-        slots=random.randint(1, 6),
+        slots=slots,
         pages=random.randint(4, 14) * len(windows),
         page_size=random.randint(1, 5),
         caching=caching,
         stages=stages,
         drafts=random.choice([0, random.randint(0, 7)]),
         windows=windows,
+        states=hybrid * (slots + caching + random.choice([0, 1, 3, 8, 40])),
     )
     longest, aborted = min(harness.limits.max_model_len, 120), {}
     for _ in range(random.randint(1, 120)):
@@ -222,20 +76,20 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_no_p
             harness.run_step()
     harness.finish()
     for request, output in zip(harness.requests, harness.outputs, strict=True):
-        assert output == alone(request, windows)[: aborted.get(request.id)]
+        assert output == alone(request, windows, hybrid)[: aborted.get(request.id)]
         if request.id not in aborted:  # Each prompt token is scored once, by the state of the one before it.
-            scored = (
-                list(zip(hidden_states(request.prompt, request.lora_key, windows), request.prompt[1:], strict=False))
-                if request.prompt_logprobs == 0
-                else []
-            )
+            states = hidden_states(request.prompt, request.lora_key, windows, hybrid)
+            scored = list(zip(states, request.prompt[1:], strict=False)) if request.prompt_logprobs == 0 else []
             assert harness.scores.get(request.id, []) == scored
     assert harness.scheduler.stats.used_pages == 0
+    if states := harness.scheduler._cache._states:
+        assert states._pool.num_free == harness.limits.num_states and not any(states._pool._ref_counts)
+        assert not any([states._promised, states._num_reply_snapshots, states._num_running])
 
     # Every page and every slot can still be had.
     whole = harness.add([1] * (harness.limits.max_model_len - 1), 1)
     harness.finish()
-    assert harness.outputs[whole] == alone(harness.requests[whole], windows)
+    assert harness.outputs[whole] == alone(harness.requests[whole], windows, hybrid)
     assert sorted(harness.scheduler._free_slots) == list(range(harness.limits.max_num_seqs))
     queue = harness.scheduler._queue
     assert not any([queue._groups, queue._lanes, queue._entries, queue.large_groups, queue.partly_running])
@@ -401,3 +255,14 @@ def test_a_prefix_hit_ends_where_every_group_still_has_what_it_needs():
         harness.finish()
     assert harness.cached == {1: 96}
     assert harness.outputs == [alone(request, windows) for request in harness.requests]
+
+
+def test_a_page_that_is_computed_again_is_not_evicted_before_the_pages_after_it():
+    """A prompt's last token is always computed, so the second request computes the page that the first left."""
+    harness = Harness(pages=7)
+    for prompt, max_tokens in (([1] * 4, 1), ([1] * 4, 9), ([2] * 13, 1)):
+        harness.add(prompt, max_tokens)
+        harness.finish()
+    harness.add([1] * 4 + harness.outputs[1], 1)
+    harness.finish()
+    assert harness.cached == {3: 12}

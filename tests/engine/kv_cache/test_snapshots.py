@@ -1,0 +1,132 @@
+"""What the prefix cache keeps of a model with recurrent layers, over the simulated device, with pages of 16 tokens."""
+
+import random
+
+import pytest
+
+from jaxserve.engine.kv_cache import recurrent
+from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
+from jaxserve.ipc.messages import NOT_A_NUMBER
+from tests.support.simulated_device import VOCAB, Harness, alone
+
+PAGE = 16
+THINK = [4, 4]  # A generation prompt ends with this, and the next turn has the reply in its place.
+
+
+def text(length, seed):
+    return random.Random(seed).choices(range(VOCAB - 1), k=length)
+
+
+def hybrid(**settings):
+    return Harness(**{"tokens": 64, "pages": 200, "page_size": PAGE, "states": 16} | settings)
+
+
+def run(harness, prompt, max_tokens=1, **more):
+    """Returns the reply, and the number of the prompt's tokens that came from the prefix cache."""
+    request = harness.add(prompt, max_tokens, **more)
+    harness.finish()
+    assert harness.outputs[request] == alone(harness.requests[request], hybrid=True)
+    return harness.outputs[request], harness.cached.get(request, 0)
+
+
+@pytest.mark.parametrize("settings", [{}, {"stages": 3}, {"drafts": 5}])
+@pytest.mark.parametrize("comes_back", ["whole", "without its last tokens", "without its reasoning"])
+def test_each_turn_of_a_chat_recomputes_at_most_two_pages_of_the_turn_before(comes_back, settings):
+    harness = hybrid(**settings)
+    history = text(40, seed=0)
+    shared = 0
+    for turn in range(1, 18):
+        reply, cached = run(harness, history + THINK, 20 + 3 * turn)
+        assert shared // PAGE * PAGE - cached <= 2 * PAGE
+        if comes_back == "without its reasoning":
+            shared = len(history)
+            history += [0, *reply[-5:]]
+        else:
+            history += THINK + (reply if comes_back == "whole" else reply[:-6])
+            shared = len(history) - 1
+        history += text(turn, seed=turn)
+
+
+def test_a_system_prompt_comes_from_the_cache_once_it_has_been_seen_twice():
+    harness = hybrid()
+    assert [run(harness, text(200, 0) + text(90, seed))[1] for seed in range(1, 5)] == [0, 0, 192, 192]
+
+
+def test_requests_that_arrive_together_compute_their_system_prompt_twice_and_no_more():
+    harness = hybrid(slots=8)
+    for seed in range(1, 9):
+        harness.add(text(200, 0) + text(90, seed), 2)
+    harness.finish()
+    assert sorted(harness.cached.values()) == [192] * 6
+    assert harness.outputs == [alone(request, hybrid=True) for request in harness.requests]
+
+
+@pytest.mark.parametrize("length", [96, 97, 111])
+def test_choices_recompute_less_than_two_pages_each(length):
+    harness = hybrid(tokens=256)
+    for seed in range(4):
+        harness.add(text(length, 0), 5, seed=seed, group=0)
+    harness.finish()
+    assert harness.cached == {1: 80, 2: 80, 3: 80}
+    assert harness.outputs == [alone(request, hybrid=True) for request in harness.requests]
+
+
+def test_snapshots_cost_a_prompt_no_extra_step():
+    harness = hybrid(tokens=256)
+    request = harness.add(text(200, 0), 1)
+    harness.run_step()
+    assert harness.device.computed == 200 and harness.run_step().ids == [request]
+
+
+def test_a_long_prompt_can_be_left_at_its_intervals(monkeypatch):
+    monkeypatch.setattr(recurrent, "SNAPSHOT_INTERVAL", 128)
+    harness = hybrid()
+    run(harness, text(500, 0))
+    assert run(harness, text(500, 0)[:300] + THINK)[1] == 256
+
+
+@pytest.mark.parametrize("drafts", [0, 7])
+def test_long_replies_in_every_slot_push_no_prompt_out_of_the_cache(drafts, monkeypatch):
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, tokens, in_flight, most: [0] * min(most, drafts))
+    harness = hybrid(slots=8, states=16, drafts=drafts)
+    run(harness, text(100, 0))
+    for seed in range(8):
+        harness.add([seed % VOCAB], 300, seed=seed)
+    harness.finish()
+    assert run(harness, text(100, 0))[1] == 80
+
+
+def test_a_preempted_request_goes_on_from_the_snapshot_of_its_reply():
+    harness = hybrid()
+    request = harness.add([1], 200)
+    while len(harness.outputs[request]) < 150:
+        harness.run_step()
+    harness.scheduler._preempt(harness.scheduler._running[request])
+    harness.finish()
+    assert harness.outputs[request] == alone(harness.requests[request], hybrid=True)
+    assert harness.device.computed < 200 + PAGE
+
+
+def test_a_snapshot_is_of_no_use_to_another_salt_or_adapter_or_without_its_pages():
+    harness = hybrid(pages=10)
+    others = [{}, {}, {"cache_salt": "a"}, {"lora_key": "a"}, {}]
+    assert [run(harness, text(100, 0), **more)[1] for more in others] == [0, 80, 0, 0, 0]
+
+
+def test_a_snapshot_from_a_step_that_met_nan_is_never_used():
+    """The third request computes the shared pages again, so the fourth would find all that it needs."""
+    harness = hybrid(tokens=512)
+    run(harness, text(200, 0) + text(90, 1))
+    harness.device.spoil = True
+    spoilt = harness.add(text(200, 0) + text(90, 2), 1)
+    harness.finish()
+    harness.device.spoil = False
+    assert harness.outputs[spoilt] == [NOT_A_NUMBER]
+    assert [run(harness, text(200, 0) + text(90, seed))[1] for seed in (3, 4, 5)] == [0, 0, 192]
+
+
+def test_a_snapshot_that_is_taken_again_counts_as_new():
+    """The first prompt's pages are evicted and its snapshot is not, so it is computed again."""
+    harness = hybrid(slots=1, pages=14, states=5)
+    seeds = [0, 1, 2, 0, 3, 0]
+    assert [run(harness, text(100, seed))[1] for seed in seeds] == [0, 0, 0, 0, 0, 80]

@@ -1,0 +1,204 @@
+"""Runs the scheduler, the cache manager, the packing and the loop over a device that is simulated in Python.
+
+The device has one layer for each cache group. A layer stores its input as a token's "KV", and its output is a hash of
+the KV in its window, read back through the page table. So a page that is shared, reused or released wrongly changes the
+tokens, which `alone` computes with a plain loop over one request. A hybrid has one more layer before those, whose
+state and output are a hash of its state before and of its input.
+"""
+
+import itertools
+import zlib
+from collections import deque
+
+import numpy as np
+
+from jaxserve.config.speculative import SpeculativeConfig
+from jaxserve.engine.core import EngineCore
+from jaxserve.engine.runner import packing
+from jaxserve.engine.scheduler.scheduler import Scheduler
+from jaxserve.engine.scheduler.step import LAST_SAMPLED, StepOutput
+from jaxserve.ipc.messages import NOT_A_NUMBER, EngineRequest, SamplingOptions, TokenLogprobs
+from jaxserve.planning.cache_layout import CacheLayout
+from jaxserve.planning.limits import Limits, bucket
+
+VOCAB = 5  # Small, so that prefixes often match and stop ids often come.
+FULL = (None,)
+
+
+def embed(token, position, lora):
+    return zlib.crc32(f"{token} {position} {lora}".encode())
+
+
+def attend(kv, window):
+    return zlib.crc32(np.array(kv[-window:] if window else kv, np.int64).tobytes())
+
+
+def recur(state, x):
+    return attend([state, x], None)
+
+
+def hidden_states(tokens, lora, windows, hybrid):
+    states = [embed(token, position, lora) for position, token in enumerate(tokens)]
+    if hybrid:
+        states = list(itertools.accumulate(states, recur, initial=0))[1:]
+    for window in windows:
+        states = [attend(states[: position + 1], window) for position in range(len(states))]
+    return states
+
+
+def alone(request, windows=FULL, hybrid=False):
+    memory = 0
+    caches = [[] for _ in windows]
+    tokens = request.prompt + request.output
+    for position in range(len(request.prompt) + request.max_tokens - 1):
+        state = embed(tokens[position], position, request.lora_key)
+        if hybrid:
+            state = memory = recur(memory, state)
+        for cache, window in zip(caches, windows, strict=True):
+            cache.append(state)
+            state = attend(cache, window)
+        if position == len(tokens) - 1:
+            tokens.append((state + request.sampling.seed) % VOCAB)
+            if tokens[-1] in request.stop_ids:
+                break
+    return tokens[len(request.prompt) :]
+
+
+class Device:
+    def __init__(self, limits, stages):
+        self.limits = limits
+        self.stages = stages
+        self.computed = 0
+        self.spoil = False
+        self.in_flight = deque()
+        self.pool = np.zeros((limits.num_pages + 1, limits.page_size), np.int64)
+        self.tables = np.zeros((limits.max_num_seqs + 1, limits.cache.num_groups, limits.page_table_width), int)
+        self.last, self.seed, self.lora_slot = np.zeros((3, limits.max_num_seqs + 1), int)
+        self.loras = [""] * 3
+        self.states = [0] + [None] * limits.num_states
+
+    def launch(self, step):
+        assert self.stages == 1 or LAST_SAMPLED not in step.tokens  # Only the last stage knows what it sampled.
+        self.forward(step)
+        self.in_flight.append(self.sample(step))
+        assert len(self.in_flight) <= max(2, self.stages)
+
+    def finish(self, masks):
+        return self.in_flight.popleft()
+
+    def forward(self, step):
+        limits = self.limits
+        for slot, key in step.lora_loads:
+            self.loras[slot] = key
+        for new_request in step.new_requests:
+            slots, words, tables = packing.unpack_new_requests(packing.pack_new_requests([new_request], limits), limits)
+            options = packing.unpack_options(words.copy())
+            self.tables[slots] = tables
+            self.seed[slots] = options["seed"][:, 1]
+            self.lora_slot[slots] = options["lora_slot"]
+        assert len(step.tokens) <= limits.max_num_batched_tokens
+        size = bucket(limits.token_buckets, len(step.tokens))
+        inputs = packing.unpack_forward(packing.pack_forward(step, size, limits), size, limits)
+        for group, slot, column, page in inputs.page_updates:
+            self.tables[slot, group, column] = page
+
+        rows = zip(inputs.slots, inputs.num_tokens, inputs.lengths, strict=True)
+        places = [(slot, position) for slot, count, length in rows for position in range(length - count, length)]
+        self.hidden = []
+        for token, (slot, position) in zip(inputs.tokens, places, strict=False):
+            token = self.last[slot] if token == LAST_SAMPLED else token
+            self.hidden.append(embed(token, position, self.loras[self.lora_slot[slot]]))
+        if limits.num_states:
+            self.run_recurrent_layer(inputs.num_tokens, inputs.segments.tolist())
+        for group, window in enumerate(limits.cache.windows):
+            tables = self.tables[:, group]
+            for state, (slot, position) in zip(self.hidden, places, strict=True):  # All writes precede all reads.
+                self.pool[tables[slot, position // limits.page_size], position % limits.page_size] = state
+            self.hidden = [attend(self.pool[tables[slot]].ravel()[: at + 1], window) for slot, at in places]
+        self.computed += len(self.hidden)
+
+    def run_recurrent_layer(self, row_sizes, segments):
+        """A real device runs rows in any order, so none may touch a state that another writes."""
+        segments = deque(segments)
+        readers = []
+        writers = {}
+        start = 0
+        for row, row_end in enumerate(itertools.accumulate(row_sizes)):
+            destination = None
+            while start < row_end:
+                previous = destination
+                size, source, destination = segments.popleft()
+                assert size > 0 and previous in (None, source) and destination and destination not in writers
+                readers.append((source, row))
+                writers[destination] = row
+                memory = self.states[source]
+                for index in range(start, start + size):
+                    self.hidden[index] = memory = recur(memory, self.hidden[index])
+                self.states[destination] = memory
+                start += size
+            assert start == row_end
+        assert not any(size for size, _, _ in segments)
+        assert all(writers.get(state, row) == row for state, row in readers)
+
+    def sample(self, step):
+        size = bucket(self.limits.sample_buckets, len(step.sample_rows))
+        slots, indices, _, _ = packing.unpack_columns(packing.pack_sample_rows(step.sample_rows, size, self.limits))
+        sampled = np.where(self.spoil, NOT_A_NUMBER, (np.array(self.hidden)[indices] + self.seed[slots]) % VOCAB)
+        self.last[slots] = sampled
+        tokens = sampled[: len(step.sample_rows)].tolist()
+        scores = [TokenLogprobs(self.hidden[row.token_index], row.token, [], []) for row in step.prompt_logprob_rows]
+        return lambda: StepOutput(tokens, [None] * len(tokens), scores, finite=not self.spoil)
+
+
+class Harness:
+    def __init__(
+        self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1, drafts=0, windows=FULL, states=0
+    ):
+        layout = CacheLayout(page_size, windows)
+        longest = layout.longest_request(pages, 4 * pages * page_size, tokens)
+        self.limits = Limits(tokens, slots, pages, longest, layout, max_drafts=drafts, num_states=states)
+        self.device = Device(self.limits, stages)
+        self.scheduler = Scheduler(
+            self.limits,
+            prefix_caching=caching,
+            num_stages=stages,
+            num_lora_slots=2,
+            speculation=SpeculativeConfig(drafts, 1, 3) if drafts else None,
+        )
+        self.engine = EngineCore(self.scheduler, self.device, lambda command: None)
+        self.requests = []
+        self.outputs = []
+        self.cached = {}
+        self.scores = {}
+
+    def add(self, prompt, max_tokens, output=(), stop_ids=(), seed=0, **more):
+        request = EngineRequest(
+            len(self.requests),
+            list(prompt),
+            list(output),
+            max_tokens,
+            frozenset(stop_ids),
+            SamplingOptions(seed=seed),
+            **more,
+        )
+        self.requests.append(request)
+        self.outputs.append(list(output))
+        self.scheduler.add(request)
+        return request.id
+
+    def run_step(self):
+        output = self.engine.step()
+        self.cached |= {request_id: count for request_id, count in output.started.items() if count}
+        for request_id, scores in output.prompt_logprobs.items():
+            self.scores.setdefault(request_id, []).extend((score.logprob, score.rank) for score in scores)
+        for request_id, token in zip(output.ids, output.tokens, strict=True):
+            self.outputs[request_id].append(token)
+        return output
+
+    def finish(self):
+        # Even if each token made needed its whole context computed again, one token a step, this would be enough.
+        for _ in range(10 + sum(request.max_tokens * (self.limits.max_model_len + 2) for request in self.requests)):
+            if self.engine.idle:
+                return
+            self.run_step()
+        raise AssertionError("some request never finished")
