@@ -23,8 +23,8 @@ WARP_SIZE = 32
 
 
 def swizzled(shape: tuple[int, ...], dtype: Any, width: int = 128) -> Any:
-    """Returns shared memory as tensor cores read it: in tiles of 8 rows of `width` bytes. `dtype` has 16 bits."""
-    transforms: list[Any] = [plgpu.TilingTransform((8, width // 2))]  # type: ignore[abstract]
+    """Returns shared memory as tensor cores read it: in tiles of 8 rows of `width` bytes."""
+    transforms: list[Any] = [plgpu.TilingTransform((8, width // jnp.dtype(dtype).itemsize))]  # type: ignore[abstract]
     if width > 16:  # Eight rows of 16 bytes lie in different banks as they are.
         transforms.append(plgpu.SwizzleTransform(width))  # type: ignore[abstract]
     return plgpu.SMEM(shape, dtype, transforms=transforms)

@@ -89,7 +89,7 @@ def programs(folder, dtype, *, devices=1, pages=32, states=2, quantised=XLA_MATM
         layer.local(devices): NativeAttention() if native else xla.FOR_CPU for layer in model.spec.attention_layers()
     }
     grouped = grouped_backends.load("native" if native else "xla", None)
-    recurrent = delta_net_backends.load("native" if native else "xla")
+    recurrent = delta_net_backends.load("native" if native else "xla", None)
     delta_net = {layer.cache(devices): recurrent for layer in model.spec.recurrent_layers()}
     kernels = Kernels(NativeMatmul() if native else matmul.on_cpu, attention, quantised, grouped, delta_net)
     runtime = Runtime(make_mesh(jax.devices()[:devices]), kernels)

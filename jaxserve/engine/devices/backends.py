@@ -72,7 +72,7 @@ class ChosenBackends:
             plain_matmul = matmul.on_gpu
         attention = {shape: attention_backends.load(name, target) for shape, name in self.attention.items()}
         quantised = quantised_backends.load(self.linear, target, dtype)
-        delta_net = {shape: delta_net_backends.load(name) for shape, name in self.delta_net.items()}
+        delta_net = {shape: delta_net_backends.load(name, target) for shape, name in self.delta_net.items()}
         return Kernels(plain_matmul, attention, quantised, grouped_backends.load(self.linear, target), delta_net)
 
 
@@ -107,7 +107,7 @@ def choose_backends(
             "delta-net",
             config.attention_backend,
             why_unsupported=partial(delta_net_backends.unsupported_reason, shape=state, dtype=dtype, target=target),
-            find_fault=partial(_delta_net_fault, shape=state, dtype=dtype),
+            find_fault=partial(_delta_net_fault, shape=state, dtype=dtype, target=target),
         )
     has_fp8_matmul = "float8_e4m3fn" in quantised_backends.eight_bit_types(target, dtype)
     packed_shapes = model.packed_shapes(tp) | model.fp8_row_shapes(tp, has_fp8_matmul=has_fp8_matmul)
@@ -182,8 +182,8 @@ def _attention_fault(backend: str, shapes: AttentionShape, window: int | None, t
     return attention_check.disagreement(candidate, shapes, window)
 
 
-def _delta_net_fault(backend: str, shape: DeltaNetShape, dtype: str) -> str | None:
-    return delta_net_check.disagreement(delta_net_backends.load(backend), shape, dtype)
+def _delta_net_fault(backend: str, shape: DeltaNetShape, dtype: str, target: KernelTarget) -> str | None:
+    return delta_net_check.disagreement(delta_net_backends.load(backend, target), shape, dtype)
 
 
 def _choose_linear(chooser: _Chooser, requested: str, matrices: _Matrices, dtype: str) -> str:

@@ -7,33 +7,34 @@ from jaxserve_kernels.delta_net.xla import XlaDeltaNet
 from jaxserve_kernels.native.calls import NativeDeltaNet
 from jaxserve_kernels.target import KernelTarget, native_unsupported_reason, pallas_unsupported_reason
 
-_VALUE_MULTIPLE = 32
-_MAX_PALLAS_KEY_DIM = 256  # Larger rows of a matrix would not fit in registers.
+_PALLAS_KEY_DIMS = (64, 128)  # A thread block's part of a larger matrix would not fit in shared memory.
 
 
 def unsupported_reason(backend: str, *, shape: DeltaNetShape, dtype: str, target: KernelTarget) -> str | None:
     """Returns why a backend other than XLA's cannot serve this layer, or None."""
     if backend == "native":
         reason = native_unsupported_reason(dtype, target)
-        key_multiple = 16
+        is_suited = shape.key_dim % 16 == 0 and shape.value_dim % 32 == 0
+        needed = "keys whose size is a multiple of 16, and values of a multiple of 32"
     else:
         reason = pallas_unsupported_reason(backend, dtype, target.capability)
-        key_multiple = 32
-        if not reason and shape.key_dim > _MAX_PALLAS_KEY_DIM:
-            reason = f"it needs keys of at most {_MAX_PALLAS_KEY_DIM} dimensions, not {shape.key_dim}"
-    if not reason and (shape.key_dim % key_multiple or shape.value_dim % _VALUE_MULTIPLE):
-        needed = f"multiples of {key_multiple} and {_VALUE_MULTIPLE}"
-        reason = f"it needs keys and values whose sizes are {needed}, not {shape.key_dim} and {shape.value_dim}"
-    return reason
+        is_suited = shape.key_dim in _PALLAS_KEY_DIMS and shape.value_dim % 64 == 0
+        needed = "keys of 64 or 128 dimensions, and values of a multiple of 64"
+    if reason or is_suited:
+        return reason
+    return f"it needs {needed}, not {shape.key_dim} and {shape.value_dim}"
 
 
-def load(backend: str) -> DeltaNetBackend:
+def load(backend: str, target: KernelTarget) -> DeltaNetBackend:
     if backend == "xla":
         return XlaDeltaNet()
     if backend == "native":
         return NativeDeltaNet()
-    # This import is slow, and fails with an old jax.
-    from jaxserve_kernels.delta_net.pallas import PallasSteps
+    # These imports are slow, and fail with an old jax.
+    from jaxserve_kernels.delta_net.pallas.chunks import PallasChunks
+    from jaxserve_kernels.delta_net.pallas.steps import PallasSteps
 
-    # As with attention, the smallest buckets serve decoding, and have no kernels for prompts to launch in vain.
-    return XlaDeltaNet(PallasSteps(interpret=backend == "pallas-interpret"), steps_only_tokens=DECODE_ONLY_TOKENS)
+    interpret = backend == "pallas-interpret"
+    chunks = PallasChunks(hopper=target.capability != 8, interpret=interpret)
+    # As with attention, the smallest buckets serve decoding, and have no kernel for prompts to launch in vain.
+    return XlaDeltaNet(PallasSteps(interpret), chunks, steps_only_tokens=DECODE_ONLY_TOKENS)

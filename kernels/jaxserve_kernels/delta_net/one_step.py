@@ -8,7 +8,7 @@ from jax import lax
 
 from jaxserve_kernels.attention.paged import set_rows, take
 from jaxserve_kernels.delta_net.interface import NO_STATE
-from jaxserve_kernels.delta_net.work import Steps
+from jaxserve_kernels.delta_net.work import StepRow, Steps
 
 
 class RuleInputs(NamedTuple):
@@ -26,11 +26,12 @@ def run_steps(inputs: RuleInputs, matrices: jax.Array, steps: Steps) -> tuple[ja
 
     All rows take their first token at once, then those with a draft take that, and so on.
     """
+    rows = StepRow(*steps.table.T)
     head_shape = inputs.values.shape[1:]
 
     def take_step(index: jax.Array, carry: tuple[jax.Array, jax.Array, jax.Array]) -> tuple[jax.Array, ...]:
         state, outputs, matrices = carry  # The state is [rows, key_heads, group, value_dim, key_dim].
-        tokens = steps.first_tokens + index
+        tokens = rows.first_token + index
         query, key, value, log_decay, beta = (take(array, tokens) for array in inputs)
         query = query[:, :, None, None]
         key = key[:, :, None, None]
@@ -39,15 +40,15 @@ def run_steps(inputs: RuleInputs, matrices: jax.Array, steps: Steps) -> tuple[ja
         correction = beta[..., None] * (value - (state * key).sum(-1))
         state += correction[..., None] * key
 
-        has_token = index < steps.counts
+        has_token = index < rows.size
         outputs = set_rows(outputs, tokens, (state * query).sum(-1), has_token)
         destinations = take(steps.destinations, tokens)
         is_stored = has_token & (destinations != NO_STATE)
         return state, outputs, set_rows(matrices, destinations, state.reshape(-1, *matrices.shape[1:]), is_stored)
 
-    state = jnp.where(steps.sources[:, None, None] != NO_STATE, take(matrices, steps.sources), 0)
+    state = jnp.where(rows.source[:, None, None] != NO_STATE, take(matrices, rows.source), 0)
     state = state.reshape(len(state), *head_shape, -1)
     _, outputs, matrices = lax.fori_loop(
-        0, steps.counts.max(), take_step, (state, jnp.zeros_like(inputs.values), matrices)
+        0, rows.size.max(), take_step, (state, jnp.zeros_like(inputs.values), matrices)
     )
     return outputs, matrices

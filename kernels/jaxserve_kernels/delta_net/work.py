@@ -8,41 +8,49 @@ import jax.numpy as jnp
 from jaxserve_kernels.attention.paged import ceil_div, segment_ids, take
 from jaxserve_kernels.delta_net.interface import NO_STATE, Segments
 
-MAX_CHUNK_SIZE = 64
-MAX_CHUNKS_AT_ONCE = 16
+CHUNK_SIZE = 64
+
+
+class StepRow(NamedTuple):
+    first_token: jax.Array
+    size: jax.Array  # It is 0 for a row that takes the chunked form.
+    source: jax.Array
 
 
 class Steps(NamedTuple):
     """The rows that store a state after every token, which are those of decoding requests and their drafts."""
 
-    first_tokens: jax.Array  # [rows]
-    counts: jax.Array  # [rows], the number of tokens. It is 0 for the other rows.
-    sources: jax.Array  # [rows]
+    table: jax.Array  # [rows, fields of StepRow]
     destinations: jax.Array  # [tokens]. It is NO_STATE where nothing is stored.
 
 
-class Chunks(NamedTuple):
-    """The other rows, in pieces that lie within one segment each. The arrays are [batches, chunks at once]."""
+class Chunk(NamedTuple):
+    """Tokens within one segment. A segment's state may pass from one chunk to the next through its destination."""
 
-    first_tokens: jax.Array
-    counts: jax.Array  # The chunks that are not in use come last, and have no tokens.
-    sources: jax.Array
-    destinations: jax.Array
+    first_token: jax.Array
+    size: jax.Array
+    source: jax.Array
+    destination: jax.Array
+    ends_segment: jax.Array
+
+
+class Chunks(NamedTuple):
+    """The other rows, which are those of prompts."""
+
+    table: jax.Array  # [chunks, fields of Chunk]. The chunks that are not in use come last, and have no tokens.
+    prompt_starts: jax.Array  # [rows + 1]. Prompt p has the chunks prompt_starts[p]:prompt_starts[p + 1].
+    num_prompts: jax.Array  # [1]
 
 
 class DeltaNetPlan(NamedTuple):
     rows: jax.Array  # [tokens], each token's row.
     offsets: jax.Array  # [tokens], each token's place in its row.
     is_real: jax.Array  # [tokens]
+    row_sources: jax.Array  # [rows]
     segment_ends: jax.Array  # [segments], each one's last token.
     segment_destinations: jax.Array  # [segments]
     steps: Steps
     chunks: Chunks | None
-
-
-def chunk_size(num_tokens: int) -> int:
-    """Returns a power of two."""
-    return min(1 << (num_tokens - 1).bit_length(), MAX_CHUNK_SIZE)
 
 
 def make_plan(segments: Segments, num_tokens: int, *, steps_only: bool) -> DeltaNetPlan:
@@ -59,34 +67,37 @@ def make_plan(segments: Segments, num_tokens: int, *, steps_only: bool) -> Delta
     last_segments = take(segment_of_token, row_starts + row_sizes - 1)
     takes_steps = steps_only | (last_segments - first_segments + 1 == row_sizes)
     ends_segment = is_real & (take(segment_ends, segment_of_token) == tokens)
+    row_sources = jnp.where(row_sizes > 0, take(segments.sources, first_segments), NO_STATE)
     steps = Steps(
-        first_tokens=row_starts,
-        counts=jnp.where(takes_steps, row_sizes, 0),
-        sources=jnp.where(row_sizes > 0, take(segments.sources, first_segments), NO_STATE),
+        table=jnp.column_stack(StepRow(row_starts, jnp.where(takes_steps, row_sizes, 0), row_sources)),
         destinations=jnp.where(ends_segment, take(destinations, segment_of_token), NO_STATE),
     )
     chunks = None
     if not steps_only:
         is_chunked = ~take(takes_steps, take(rows, segment_ends))
-        chunks = _cut_into_chunks(segments, is_chunked, num_tokens)
-    return DeltaNetPlan(rows, offsets, is_real, segment_ends, destinations, steps, chunks)
+        chunks_per_segment = jnp.where(is_chunked, ceil_div(segments.sizes, CHUNK_SIZE), 0)
+        chunk_ends = jnp.cumsum(chunks_per_segment)
+        is_prompt = ~takes_steps & (row_sizes > 0)
+        [prompts] = jnp.nonzero(is_prompt, size=len(row_sizes))
+        chunks = Chunks(
+            table=_list_chunks(segments, chunks_per_segment, num_tokens),
+            prompt_starts=jnp.pad(take(chunk_ends, take(last_segments, prompts)), (1, 0)),
+            num_prompts=is_prompt.sum(keepdims=True),
+        )
+    return DeltaNetPlan(rows, offsets, is_real, row_sources, segment_ends, destinations, steps, chunks)
 
 
-def _cut_into_chunks(segments: Segments, is_chunked: jax.Array, num_tokens: int) -> Chunks:
-    """A segment's state passes from one of its chunks to the next through its destination."""
-    size = chunk_size(num_tokens)
-    at_once = min(ceil_div(num_tokens, size), MAX_CHUNKS_AT_ONCE)
-    num_batches = ceil_div(num_tokens // size + len(segments.sizes), at_once)
-    chunks_per_segment = jnp.where(is_chunked, ceil_div(segments.sizes, size), 0)
-    segment, index, is_used = segment_ids(chunks_per_segment, jnp.arange(num_batches * at_once))
-
+def _list_chunks(segments: Segments, chunks_per_segment: jax.Array, num_tokens: int) -> jax.Array:
+    max_chunks = num_tokens // CHUNK_SIZE + len(segments.sizes)
+    segment, index, is_used = segment_ids(chunks_per_segment, jnp.arange(max_chunks))
     segment_starts = jnp.cumsum(segments.sizes) - segments.sizes
-    tokens_left = take(segments.sizes, segment) - index * size
-    destinations = take(segments.destinations, segment)
-    chunks = Chunks(
-        first_tokens=take(segment_starts, segment) + index * size,
-        counts=jnp.where(is_used, jnp.minimum(tokens_left, size), 0),
-        sources=jnp.where(index == 0, take(segments.sources, segment), destinations),
-        destinations=destinations,
+    tokens_left = take(segments.sizes, segment) - index * CHUNK_SIZE
+    destination = take(segments.destinations, segment)
+    chunks = Chunk(
+        first_token=take(segment_starts, segment) + index * CHUNK_SIZE,
+        size=jnp.where(is_used, jnp.minimum(tokens_left, CHUNK_SIZE), 0),
+        source=jnp.where(index == 0, take(segments.sources, segment), destination),
+        destination=destination,
+        ends_segment=tokens_left <= CHUNK_SIZE,
     )
-    return Chunks._make(array.reshape(num_batches, at_once) for array in chunks)
+    return jnp.column_stack(chunks)

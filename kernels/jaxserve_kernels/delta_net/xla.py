@@ -12,14 +12,18 @@ from jaxserve_kernels.delta_net import chunked, one_step, work
 from jaxserve_kernels.delta_net.interface import NO_STATE, UNIT_LENGTH_EPS, DeltaNetInputs, Segments, StatePool
 from jaxserve_kernels.delta_net.one_step import RuleInputs
 from jaxserve_kernels.delta_net.shapes import DeltaNetShape
-from jaxserve_kernels.delta_net.work import DeltaNetPlan, Steps
+from jaxserve_kernels.delta_net.work import Chunks, DeltaNetPlan, Steps
 
 RunSteps = Callable[[RuleInputs, jax.Array, Steps], tuple[jax.Array, jax.Array]]
+RunChunks = Callable[[RuleInputs, jax.Array, jax.Array, Chunks], tuple[jax.Array, jax.Array]]
 
 
 @dataclass(frozen=True)
 class XlaDeltaNet:
-    run_steps: RunSteps = one_step.run_steps  # The Pallas backend has its kernel here.
+    """The Pallas backend is this one, with its kernels for the two forms."""
+
+    run_steps: RunSteps = one_step.run_steps
+    run_chunks: RunChunks = chunked.run_chunks
     steps_only_tokens: int = 0  # A batch of up to this many tokens has no chunked form.
 
     def plan(self, segments: Segments, *, tokens: int) -> DeltaNetPlan:
@@ -34,9 +38,7 @@ class XlaDeltaNet:
 
         outputs, matrices = self.run_steps(rule_inputs, pool.matrices, plan.steps)
         if plan.chunks:
-            # On a GPU the default is TF32, which has more digits than the inputs of a 16-bit model.
-            precision = lax.Precision.HIGHEST if dtype == jnp.float32 else lax.Precision.DEFAULT
-            outputs, matrices = chunked.run_chunks(rule_inputs, outputs, matrices, plan.chunks, precision)
+            outputs, matrices = self.run_chunks(rule_inputs, outputs, matrices, plan.chunks)
 
         gates = inputs.qkvz[..., shape.channels :].reshape(outputs.shape).astype(jnp.float32)
         normed = outputs * lax.rsqrt(jnp.square(outputs).mean(-1, keepdims=True) + eps)
@@ -47,7 +49,7 @@ class XlaDeltaNet:
 def _convolve(x: jax.Array, weights: jax.Array, tails: jax.Array, plan: DeltaNetPlan) -> tuple[jax.Array, jax.Array]:
     """x is [tokens, key_heads, channels]. Returns its causal convolution in float32, and the updated tails."""
     tail_length = weights.shape[2] - 1
-    sources = plan.steps.sources
+    sources = plan.row_sources
     # Without the barrier, XLA reads the pool in the kernel that writes it, and so copies all of it first.
     row_tails = lax.optimization_barrier(jnp.where(sources[:, None] != NO_STATE, take(tails, sources), 0))
     row_tails = row_tails.reshape(-1, *x.shape[1:])

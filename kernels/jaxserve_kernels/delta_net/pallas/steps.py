@@ -18,7 +18,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxserve_kernels import mosaic
 from jaxserve_kernels.delta_net.interface import NO_STATE
 from jaxserve_kernels.delta_net.one_step import RuleInputs
-from jaxserve_kernels.delta_net.work import Steps
+from jaxserve_kernels.delta_net.work import StepRow, Steps
 from jaxserve_kernels.mosaic import Ref, broadcast_column
 
 BLOCK_ROWS = 32
@@ -35,7 +35,7 @@ class PallasSteps:
         kernel = plgpu.kernel(
             _body,
             out_type=jax.ShapeDtypeStruct(inputs.values.shape, jnp.float32),
-            grid=(len(steps.counts) * blocks_per_state,),
+            grid=(len(steps.table) * blocks_per_state,),
             grid_names=("block",),
             interpret=mosaic.interpreter() if self.interpret else None,
         )
@@ -52,7 +52,7 @@ def _body(inputs: Any, matrices: Ref, steps: Steps, outputs: Ref) -> None:
     layout = mosaic.row_per_warp_layout(mosaic.NUM_WARPS, math.gcd(key_dim // mosaic.WARP_SIZE, _MAX_RUN))
 
     blocks_per_state = num_matrix_rows // BLOCK_ROWS
-    row = lax.div(lax.axis_index("block"), blocks_per_state)
+    row = mosaic.read_fields(StepRow, steps.table, lax.div(lax.axis_index("block"), blocks_per_state))
     first_matrix_row = lax.rem(lax.axis_index("block"), blocks_per_state) * BLOCK_ROWS
     matrix_rows = pl.ds(first_matrix_row, BLOCK_ROWS)
     dims = pl.ds(lax.rem(first_matrix_row, value_dim), BLOCK_ROWS)
@@ -77,15 +77,11 @@ def _body(inputs: Any, matrices: Ref, steps: Steps, outputs: Ref) -> None:
         pl.when(destination != NO_STATE)(lambda: mosaic.store_small(matrices.at[destination, matrix_rows], state))
         return state
 
-    count = steps.counts[row]
-
-    @pl.when(count > 0)
+    @pl.when(row.size > 0)
     def _() -> None:
-        source = steps.sources[row]
-        first_token = steps.first_tokens[row]
         state = lax.cond(
-            source == NO_STATE,
+            row.source == NO_STATE,
             lambda: plgpu.layout_cast(jnp.zeros((BLOCK_ROWS, key_dim), jnp.float32), layout),
-            lambda: plgpu.load(matrices.at[source, matrix_rows], layout=layout, optimized=False),
+            lambda: plgpu.load(matrices.at[row.source, matrix_rows], layout=layout, optimized=False),
         )
-        lax.fori_loop(first_token, first_token + count, take_step, state)
+        lax.fori_loop(row.first_token, row.first_token + row.size, take_step, state)
