@@ -33,6 +33,10 @@ GROUPS = [
         CheckStage("family-tokens", "tokens.families", 190, "experts, FP8 blocks and MXFP4 against their references"),
     ],
     [
+        CheckStage("delta-net", "delta_net.check_and_measure", 300, "delta-net against NumPy, and its speed"),
+        CheckStage("hybrid-tokens", "tokens.hybrids", 240, "Qwen3.5 against its references, also from snapshots"),
+    ],
+    [
         CheckStage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),
         CheckStage("sanitizer", "sanitizer.memcheck", 150, "the Pallas kernels under compute-sanitizer"),
         CheckStage("sweep", "attention_speed.sweep", 240, "other tile sizes for the attention kernels"),

@@ -7,9 +7,10 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from check_gpu.device import Device
-from check_gpu.stages import attention, attention_speed, experts, quantised
+from check_gpu.stages import attention, attention_speed, delta_net, experts, quantised
 from jaxserve.engine.devices.aot_topology import absent_gpus
 from jaxserve_kernels.attention import backends, check
+from jaxserve_kernels.delta_net import backends as delta_net_backends
 from jaxserve_kernels.grouped import backends as grouped
 from jaxserve_kernels.quantised import backends as matmuls
 from jaxserve_kernels.quantised.check import random_matrix
@@ -53,6 +54,13 @@ def programs():
     for case, tokens in itertools.product(experts.CASES, experts.TOKEN_COUNTS):
         inputs = jax.eval_shape(partial(experts.make_inputs, kernel, case, tokens, "bfloat16"))
         yield f"{case.name}, {tokens} tokens", partial(experts.multiply, kernel, case.shape), inputs
+    for shape, batch, name in itertools.product(delta_net.SHAPES.values(), delta_net.BATCHES, ("pallas", "xla")):
+        inputs = jax.eval_shape(partial(delta_net.make_inputs, shape, batch, "bfloat16"))
+        yield (
+            f"{name}: {shape}, {batch}",
+            partial(delta_net.run_layers, delta_net_backends.load(name, TARGET), shape),
+            inputs,
+        )
 
 
 def main():

@@ -107,3 +107,14 @@ def test_the_table_needs_no_jax():
     done = subprocess.run(command, capture_output=True, text=True, check=True)
     assert "jaxlib" not in done.stderr
     assert all(words in done.stdout for words in ("14.96 GiB", "working memory", "KV pool", "131,072", "at once"))
+
+
+def test_a_hybrid_has_its_states_counted_and_is_told_how_many_requests_fit(capsys):
+    line = ["plan", str(CHECKPOINTS / "qwen3.5-27b-shape"), "--gpu", "a100-80gb", "-tp", "2"]
+    assert main.run([*line, "--json"]) == 0
+    made = json.loads(capsys.readouterr().out)
+    assert 2 * made["recurrent_state_bytes_per_device"] == 48 * (48 * 128 * 128 + 3 * 10_240) * 4
+    parts = sum(made[f"{part}_bytes_per_device"] for part in ("weights", "working", "kv_cache", "state_pool"))
+    assert 0.999 * made["usable_bytes_per_device"] < parts <= made["usable_bytes_per_device"]
+    assert main.run(line) == 0
+    assert f"{3 * made['recurrent_states'] // 4}   the recurrent states are the limit" in capsys.readouterr().out

@@ -247,9 +247,10 @@ EMULATED_BF16 = pytest.param(
 @pytest.mark.parametrize(
     "flags", ["-march=x86-64", "-march=haswell", "-march=haswell -DLANES=16", "-mno-avx512bf16", EMULATED_BF16]
 )
-def test_every_width_of_vector_passes_the_tests_above(flags):
+def test_every_width_of_vector_passes_the_tests_of_native_code(flags):
     environment = os.environ | {"CXX": f"c++ {flags}"}
-    result = subprocess.run([sys.executable, "-m", "pytest", "-q", __file__], env=environment, capture_output=True)
+    files = __file__, Path(__file__).with_name("test_delta_net.py")
+    result = subprocess.run([sys.executable, "-m", "pytest", "-q", *files], env=environment, capture_output=True)
     assert result.returncode == 0, result.stdout.decode()[-3000:]
 
 

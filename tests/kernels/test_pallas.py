@@ -12,6 +12,9 @@ from hypothesis import strategies as st
 from jaxserve_kernels.attention import backends, paged
 from jaxserve_kernels.attention.paged import AttentionShape
 from jaxserve_kernels.attention.pallas.work import TokenResults, WorkItem
+from jaxserve_kernels.delta_net import check as delta_net_check
+from jaxserve_kernels.delta_net.check import Row
+from jaxserve_kernels.delta_net.shapes import DeltaNetShape
 from jaxserve_kernels.grouped.shapes import StackShape
 from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_kernels.target import KernelTarget
@@ -238,3 +241,34 @@ def test_the_linear_kernel_matches_numpy_without_a_race(in_subprocess, version, 
 @pytest.mark.parametrize("shape", [PackedShape(64, 256, 4, 128, False), packed_stack(64, 128, 4, 128, False)])
 def test_a_linear_kernel_that_waits_too_late_fails_that_test(in_subprocess, shape):
     assert in_subprocess(pallas.multiply, "hopper", shape, "float16", 8, "wait") != (None, False)
+
+
+ONE_HEAD = DeltaNetShape(key_heads=1, group=1, key_dim=64, value_dim=64, conv_size=4)
+# Each is the steps, and the size of their batch.
+DELTA_NET_STEPS = {
+    "mixed": ([[Row(0, [(66, 1), (3, 2)]), Row(0, [(1, 3), (1, 4)])], [Row(1, [(2, 5)]), Row(4, [(1, 4)])]], 72),
+    "five-prompts": ([[Row(0, [(2 + row, row)]) for row in range(1, 6)], [Row(5, [(1, 5)])]], 40),
+    "no-chunks": ([[Row(0, [(3, 1), (2, 2)])], [Row(1, [(1, 3)]), Row(2, [(1, 2)])]], 8),
+    "self-test": (delta_net_check.STEPS, 96),
+}
+
+
+@pytest.mark.parametrize(
+    ("version", "shape", "steps"),
+    [
+        pytest.param("hopper", ONE_HEAD._replace(key_dim=128), "mixed", marks=slow),
+        pytest.param("ampere", ONE_HEAD, "five-prompts", marks=slow),
+        ("hopper", DeltaNetShape(2, 2, 64, 64, 4), "no-chunks"),
+        pytest.param("hopper", DeltaNetShape(2, 2, 64, 128, 4), "self-test", marks=pytest.mark.release),
+        pytest.param("ampere", DeltaNetShape(1, 3, 128, 128, 4), "self-test", marks=pytest.mark.release),
+    ],
+)
+def test_the_delta_net_kernels_match_numpy_without_a_race(in_subprocess, version, shape, steps):
+    difference, raced = in_subprocess(pallas.delta_net, version, shape, *DELTA_NET_STEPS[steps])
+    assert difference < delta_net_check.TOLERANCES["float16"] and not raced
+
+
+@pytest.mark.release
+def test_a_delta_net_kernel_that_stores_past_its_prompt_fails_that_test(in_subprocess):
+    difference, _ = in_subprocess(pallas.delta_net, "hopper", ONE_HEAD, *DELTA_NET_STEPS["five-prompts"], "whole-tile")
+    assert not difference < delta_net_check.TOLERANCES["float16"]

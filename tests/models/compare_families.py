@@ -23,7 +23,7 @@ from tests.support.checkpoints import CHECKPOINTS
 
 sys.path.insert(0, str(CHECKPOINTS))
 from make_checkpoints import greedy, shape
-from make_families import FULL, LOCAL, VISION, randomise, rope
+from make_families import FULL, LINEAR, LOCAL, VISION, delta_net, randomise, rope
 
 TOLERANCE = 1e-3
 REAL_MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B")
@@ -65,6 +65,11 @@ def random_options(family, rng):
         "top_k_experts": 2,
         "moe_intermediate_size": 20,
     }
+    key_heads = pick([1, 2, 3])
+    hybrid = bias | own_head | delta_net(key_heads, key_heads * pick([1, 2, 3]), pick([16, 24]), pick([20, 32]))
+    hybrid |= {"layer_types": rng.sample([FULL] + [LINEAR] * (layers - 1), layers)}
+    hybrid |= {"linear_conv_kernel_dim": pick([2, 4]), "rope_parameters": rope(1e7, partial_rotary_factor=share)}
+    hybrid_moe = hybrid | top_k | {"num_experts": 6, "moe_intermediate_size": 20, "shared_expert_intermediate_size": 36}
     by_family = {
         "granite": granite | {"mlp_bias": pick([True, False])},
         "granitemoe": granite | experts,
@@ -87,6 +92,11 @@ def random_options(family, rng):
             "moe_intermediate_size": 20, "n_shared_experts": pick([1, 2]), "first_k_dense_replace": pick([0, 1]),
             "use_qk_norm": pick([True, False]), "norm_topk_prob": pick([True, False]), "rope_parameters": yarn},
         "gpt_oss": bias | windows | experts | own_head | {"swiglu_limit": pick([2.0, 7.0])},
+        "qwen3_5_text": hybrid,
+        "qwen3_5": hybrid,
+        "qwen3_5_moe_text": hybrid_moe,
+        "qwen3_5_moe": hybrid_moe,
+        "qwen3_next": hybrid_moe | {"decoder_sparse_step": pick([1, 2]), "norm_topk_prob": pick([True, False])},
     }  # fmt: skip
     return list(by_family) if family is None else options | by_family[family]
 
@@ -129,7 +139,7 @@ def compare_random_model(family, seed, folder):
     return error < TOLERANCE
 
 
-def compare_shapes(count=102):
+def compare_shapes(count=132):
     jax.config.update("jax_num_cpu_devices", 5)
     families = random_options(None, random.Random())
     results = []

@@ -97,9 +97,16 @@ def name_granite_as_in_memory(tensors):
     rename("router.layer", "router")(tensors)
 
 
+def add_drafting_head(tensors):
+    for name in ("mtp.fc.weight", "mtp.layers.0.self_attn.q_proj.weight", "mtp.pre_fc_norm_hidden.weight"):
+        tensors[name] = np.ones((2, 2), np.float32)
+
+
 LAYOUTS = {
     "mixtral-fused": ("mixtral-tiny", fuse_experts),
     "glm4-moe-fused": ("glm4-moe-tiny", fuse_experts),
+    "qwen3.5-moe-fused": ("qwen3.5-moe-tiny", fuse_experts),
+    "qwen3.5-with-a-drafting-head": ("qwen3.5-tiny", add_drafting_head),
     "gemma4-moe-one-by-one": ("gemma4-moe-tiny", split_experts),
     "gemma4-moe-as-vllm-names-it": ("gemma4-moe-tiny", rename(r"\.experts\.", ".moe.experts.")),
     "granitemoe-as-in-memory": ("granitemoe-tiny", name_granite_as_in_memory),
@@ -125,6 +132,8 @@ def test_another_layout_on_disk_gives_the_same_model(name, edit, tmp_path, caplo
         ("gemma3-tiny", "Gemma3ForCausalLM"),
         ("gemma4-tiny", "Gemma4ForCausalLM"),
         ("ministral3-tiny", "Ministral3ForCausalLM"),
+        ("qwen3.5-tiny", "Qwen3_5ForCausalLM"),
+        ("qwen3.5-moe-tiny", "Qwen3_5MoeForCausalLM"),
     ],
 )
 def test_a_text_model_serves_without_its_wrapper(name, architecture, tmp_path):
@@ -180,6 +189,9 @@ def test_the_end_token_and_the_template_are_found_where_only_the_text_config_and
         ("granitemoe-tiny", "model.layers.1.block_sparse_moe.output_linear.weight"),
         ("gpt-oss-tiny", "model.layers.1.mlp.experts.gate_up_proj_bias"),
         ("gpt-oss-tiny", "model.layers.0.self_attn.sinks"),
+        ("qwen3.5-tiny", "model.language_model.layers.1.linear_attn.conv1d.weight"),
+        ("qwen3.5-tiny", "model.language_model.layers.2.linear_attn.in_proj_qkv.weight"),
+        ("qwen3-next-tiny", "model.layers.0.linear_attn.A_log"),
     ],
 )
 def test_a_tensor_that_is_missing_or_misshapen_is_named_as_the_checkpoint_names_it(name, tensor, tmp_path):
@@ -220,6 +232,12 @@ def test_a_tensor_that_is_missing_or_misshapen_is_named_as_the_checkpoint_names_
         ("smollm3-tiny", {"no_rope_layers": [1]}, "entries in no_rope_layers"),
         ("qwen3-moe-tiny", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("qwen3-moe-tiny", {"shared_expert_intermediate_size": 64}, "shared_expert_intermediate_size"),
+        ("qwen3.5-tiny", {"hidden_act": "gelu"}, "hidden_act 'gelu'"),
+        ("qwen3.5-tiny", {"output_gate_type": "sigmoid"}, "output_gate_type 'sigmoid'"),
+        ("qwen3.5-tiny", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3.5-tiny", {"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim 1"),
+        ("qwen3.5-moe-tiny", {"linear_num_value_heads": 5}, "5 linear value heads"),
+        ("qwen3-next-tiny", {"layer_types": ["linear_attention"] * 3}, "full_attention in one at least"),
     ],
 )
 def test_an_option_that_is_not_built_or_cannot_be_is_refused_by_name(name, changes, words, tmp_path):

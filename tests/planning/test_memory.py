@@ -69,3 +69,33 @@ def test_a_cpu_takes_what_the_settings_can_use_up_to_a_cap(settings, tokens):
 def test_a_pool_size_that_cannot_work_is_refused(settings, words):
     with pytest.raises(StartupError, match=words):
         plan(70 * GIB, **settings)
+
+
+# Qwen3.5-27B has 48 recurrent layers, each with 48 matrices of 128 x 128 and 3 inputs of 10,240 channels, in float32.
+QWEN_27B = read_model_config(CHECKPOINTS / "qwen3.5-27b-shape")
+STATE = 48 * (48 * 128 * 128 + 3 * 10_240) * 4
+
+
+def plan_hybrid(usable, **settings):
+    config = Config(model="m", **settings)
+    return plan_limits(config, QWEN_27B, "bfloat16", gpu=True, usable=usable, measure=lambda limits: GIB)
+
+
+@pytest.mark.parametrize(
+    ("settings", "share"), [({}, 1 / 2), ({"max_num_seqs": 256}, 3 / 4), ({"enable_prefix_caching": False}, 1 / 2)]
+)
+def test_states_and_pages_share_the_memory_and_the_states_limit_the_running_requests(settings, share):
+    limits, [budget] = plan_hybrid(70 * GIB, **settings)
+    room = 70 * GIB - budget.weights - GIB
+    assert limits.num_states == int(share * room) // STATE
+    kv_bytes = limits.num_pages * 16 * 16 * 2 * 4 * 256 * 2
+    assert 0 <= room - (limits.num_states + 1) * STATE - kv_bytes < 2 * 2**20
+    running_share = 3 / 4 if settings.get("enable_prefix_caching", True) else 1
+    assert limits.max_num_seqs == int(running_share * limits.num_states)
+
+
+def test_states_give_way_to_a_length_that_was_given_and_are_named_when_nothing_fits():
+    limits, _ = plan_hybrid(70 * GIB, max_model_len=262144)
+    assert limits.max_model_len == 262144 and 2 <= limits.num_states < 20
+    with pytest.raises(StartupError, match=r"for recurrent states and 16\.0 GiB for one 262144-token request"):
+        plan_hybrid(67 * GIB, max_model_len=262144)

@@ -10,6 +10,8 @@ import jax
 
 from jaxserve.supervisor.environment import INTERPRETER_ENVIRONMENT
 from jaxserve_kernels.attention import backends, check
+from jaxserve_kernels.delta_net import backends as delta_net_backends
+from jaxserve_kernels.delta_net import check as delta_net_check
 from jaxserve_kernels.grouped import check as grouped_check
 from jaxserve_kernels.grouped.shapes import StackShape
 from jaxserve_kernels.quantised import check as packed_check
@@ -121,3 +123,29 @@ def multiply(version, shape, dtype, rows, fault=None):
             if "RACE DETECTED" not in str(failure):
                 raise
             return None, True
+
+
+def delta_net(version, shape, steps, tokens, fault=None):
+    """The largest difference of the delta-net kernels from NumPy, and whether a race was found."""
+    from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
+
+    from jaxserve_kernels.delta_net.pallas import chunks
+
+    os.environ.update(INTERPRETER_ENVIRONMENT)
+    jax.config.update("jax_platforms", "cpu")
+    jax.clear_caches()
+    backend = delta_net_backends.load("pallas-interpret", KernelTarget(9 if version == "hopper" else 8, 2, None))
+    store_rows = chunks._store_rows
+    with contextlib.ExitStack() as stack:
+        if fault == "whole-tile":  # It stores the rows of other prompts' tokens too.
+            spoilt = mock.Mock(
+                side_effect=lambda to, tile, start, _, shared: store_rows(to, tile, start * 0, 64, shared)
+            )
+            stack.enter_context(mock.patch.object(chunks, "_store_rows", spoilt))
+        try:
+            difference = delta_net_check.largest_error(backend, shape, "float16", steps, tokens)
+        except jax.errors.JaxRuntimeError as failure:
+            if "RACE DETECTED" not in str(failure):
+                raise
+            return float("nan"), True
+    return difference, gpu_callbacks.get_races().races_found

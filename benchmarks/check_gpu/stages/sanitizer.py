@@ -39,10 +39,13 @@ def memcheck(check: Check) -> None:
 
 
 def _run_kernels(device_name: str) -> None:
-    """Only this process opens the device. It runs what a server would for 4-bit Llama-3.1-8B, and for experts."""
+    """Only this process opens the device. It runs what a server would for 4-bit Llama-3.1-8B, experts and delta-net."""
     from check_gpu.device import open_device
     from jaxserve_kernels.attention import backends, check
     from jaxserve_kernels.attention.paged import AttentionShape
+    from jaxserve_kernels.delta_net import backends as delta_net
+    from jaxserve_kernels.delta_net import check as delta_net_check
+    from jaxserve_kernels.delta_net.shapes import DeltaNetShape
     from jaxserve_kernels.grouped import backends as grouped
     from jaxserve_kernels.grouped import check as grouped_check
     from jaxserve_kernels.grouped.shapes import StackShape
@@ -69,6 +72,9 @@ def _run_kernels(device_name: str) -> None:
                 grouped_check.disagreement(grouped_kernel, StackShape(256, 896, packed), device.dtype, (8, 64))
             )
         faults.append(check.disagreement(attention, shapes._replace(kv_heads=1, dim=512, sinks=True), 100))
+    if has_pallas:
+        state = DeltaNetShape(key_heads=2, group=3, key_dim=128, value_dim=128, conv_size=4)
+        faults.append(delta_net_check.disagreement(delta_net.load(backend, target), state, device.dtype))
     if any(faults):
         sys.exit(f"a kernel is wrong: {faults}")
 

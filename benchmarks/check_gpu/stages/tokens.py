@@ -43,6 +43,9 @@ _FAMILIES = [
     ("gemma3-tiny", "float16"),
     ("gemma4-moe-tiny", "float32"),
 ]
+# Only the first has heads that suit the Pallas kernels for delta-net.
+_HYBRIDS = [("qwen3.5-fp8-blocks", "float16"), ("qwen3.5-moe-tiny", "float32")]
+_HYBRID_TOKEN_BUDGET = 64  # A smaller step has no kernel for prompts.
 # Each leaves only the best token, and the last two find it through the sampler's loops.
 _GREEDY = {
     "greedy": SamplingOptions(logprobs=0),
@@ -60,6 +63,7 @@ class _Output:
     tokens: list[int] = field(default_factory=list)
     scores: list[TokenLogprobs] = field(default_factory=list)
     prompt_scores: list[TokenLogprobs] = field(default_factory=list)
+    num_cached: int = 0
 
 
 def plain(check: Check) -> None:
@@ -92,9 +96,26 @@ def families(check: Check) -> None:
             engine, ready = _open(check, checkpoint, dtype, 1)
             case = _cases(checkpoint)[1]
             [output] = _generate(engine, [case], SamplingOptions(), prompt_logprobs=0)
-            errors = np.subtract([score.logprob for score in output.prompt_scores], case["prompt_logprobs"][1:])
+            error = _median_error(output.prompt_scores, case["prompt_logprobs"][1:])
             name = f"{checkpoint} in {dtype}, {ready.attention_backend} attention: median logprob error"
-            check.record_error(name, float(np.median(np.abs(errors))), _MEDIAN_TOLERANCES[dtype])
+            check.record_error(name, error, _MEDIAN_TOLERANCES[dtype])
+
+
+def hybrids(check: Check) -> None:
+    """A prompt is scored, which stores a snapshot. It is then sent again, and its reply starts from that snapshot."""
+    for checkpoint, dtype in _HYBRIDS[-1:] if check.toy else _HYBRIDS:
+        with check.attempt(checkpoint):
+            engine, ready = _open(check, checkpoint, dtype, 1, _HYBRID_TOKEN_BUDGET)
+            name = f"{checkpoint} in {dtype}, {ready.attention_backend} kernels"
+            case = _cases(checkpoint)[-1]
+            [scored] = _generate(engine, [case], SamplingOptions(), prompt_logprobs=0)
+            error = _median_error(scored.prompt_scores, case["prompt_logprobs"][1:])
+            check.record_error(f"{name}: median logprob error of a prompt", error, _MEDIAN_TOLERANCES[dtype])
+
+            [resumed] = _generate(engine, [case], SamplingOptions(logprobs=0))
+            check.record(f"{name}: tokens from the prefix cache", Figure(resumed.num_cached, ok=resumed.num_cached > 0))
+            error = _median_error(resumed.scores, case["logprobs"])
+            check.record_error(f"{name}: median logprob error of a reply", error, _MEDIAN_TOLERANCES[dtype])
 
 
 def _compare_greedy(check: Check, name: str, engine: EngineCore, cases: list[Case], allowed: float) -> None:
@@ -120,13 +141,13 @@ def _check_top_p(check: Check, name: str, engine: EngineCore, cases: list[Case])
     check.record(f"{name}: most probability above a drawn token", figure)
 
 
-def _open(check: Check, checkpoint: str, dtype: str, devices: int) -> tuple[EngineCore, Ready]:
+def _open(check: Check, checkpoint: str, dtype: str, devices: int, token_budget: int = 16) -> tuple[EngineCore, Ready]:
     config = Config(
         device=check.device,
         dtype=dtype,
         tensor_parallel_size=devices,
         max_num_seqs=8,
-        max_num_batched_tokens=16,
+        max_num_batched_tokens=token_budget,
         num_gpu_blocks_override=64,
     )
     return open_engine(CHECKPOINTS / checkpoint, config)
@@ -153,6 +174,8 @@ def _generate(
                 outputs[request_id].scores.append(step.logprobs[row])
         for request_id, scores in step.prompt_logprobs.items():
             outputs[request_id].prompt_scores += scores
+        for request_id, num_cached in step.started.items():
+            outputs[request_id].num_cached = num_cached
     return list(outputs.values())
 
 
@@ -160,3 +183,7 @@ def _largest_error(scores: list[TokenLogprobs], wanted: list[float]) -> float:
     if len(scores) != len(wanted):
         return math.inf
     return float(np.abs(np.subtract([score.logprob for score in scores], wanted)).max(initial=0))
+
+
+def _median_error(scores: list[TokenLogprobs], wanted: list[float]) -> float:
+    return float(np.median(np.abs(np.subtract([score.logprob for score in scores], wanted))))

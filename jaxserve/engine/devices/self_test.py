@@ -21,6 +21,8 @@ from jaxserve.models.registry import build_spec
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends as attention_backends
 from jaxserve_kernels.attention import check as attention_check
+from jaxserve_kernels.delta_net import backends as delta_net_backends
+from jaxserve_kernels.delta_net import check as delta_net_check
 from jaxserve_kernels.target import KernelTarget
 
 _MATMUL_DEADLINE = 120.0
@@ -98,8 +100,15 @@ def _check_kernels(
             fault = attention_check.disagreement(attention_backends.load(backend, target), shapes, shape.window)
             if fault:
                 raise RuntimeError(f"xla attention is wrong: {fault}")
+    for state_shape, backend in chosen.delta_net.items():
+        if backend == "xla":
+            notify(Progress("checking the delta-net kernel", kernel=backend, deadline=KERNEL_DEADLINE))
+            fault = delta_net_check.disagreement(delta_net_backends.load(backend, target), state_shape, dtype)
+            if fault:
+                raise RuntimeError(f"xla delta-net is wrong: {fault}")
 
-    results = {"kernel": "; ".join([f"{chosen.attention_names} attention matches NumPy", *notices])}
+    verdict = "attention and delta-net match NumPy" if chosen.delta_net else "attention matches NumPy"
+    results = {"kernel": "; ".join([f"{chosen.attention_names} {verdict}", *notices])}
     if chosen.linear != "xla":
         results["linear"] = f"the {chosen.linear} linear kernel matches NumPy"
     return results

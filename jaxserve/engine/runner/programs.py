@@ -131,7 +131,7 @@ class Programs:
         packed = packing.pack_forward(Step(), num_tokens, self.limits)
         arguments = [self._weight_shapes, self.state_shapes.buffers, self.state_shapes.slots, packed, hidden_in]
         forward = partial(self._forward, num_tokens)
-        has_loops = bool(self.state_shapes.buffers.states)  # They go over the chunks of prompts.
+        has_loops = bool(self.state_shapes.buffers.states)  # XLA's delta-net loops over chunks and drafts.
         return self._lower(forward, arguments, updated=[1, 2], result=result, has_loops=has_loops)
 
     def lower_sample(self, num_rows: int) -> Lowered:

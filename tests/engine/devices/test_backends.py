@@ -20,6 +20,8 @@ from jaxserve.models.registry import build_spec
 from jaxserve_kernels import matmul
 from jaxserve_kernels.attention import backends, xla
 from jaxserve_kernels.attention.paged import AttentionShape
+from jaxserve_kernels.delta_net import backends as delta_net
+from jaxserve_kernels.delta_net.xla import XlaDeltaNet
 from jaxserve_kernels.grouped import backends as grouped
 from jaxserve_kernels.grouped.xla import XlaGroupedMatmul
 from jaxserve_kernels.native import library
@@ -174,3 +176,34 @@ def test_the_grouped_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, 
         return
     with pytest.raises(StartupError, match="its result for experts is off by"):
         choose()
+
+
+@pytest.mark.parametrize("fault", [None, "keeps-no-tails", "reads-the-destination"])
+def test_the_delta_net_kernel_serves_only_after_it_has_matched_numpy(monkeypatch, fault):
+    class DeltaNet(XlaDeltaNet):
+        def plan(self, segments, *, tokens):
+            if fault == "reads-the-destination":
+                segments = segments._replace(sources=jnp.where(segments.sources > 0, segments.destinations, 0))
+            return super().plan(segments, tokens=tokens)
+
+        def run(self, inputs, pool, plan, **options):
+            outputs, pool = super().run(inputs, pool, plan, **options)
+            return outputs, pool._replace(tails=pool.tails * (fault != "keeps-no-tails"))
+
+    def choose(disabled_kernels):
+        told = []
+        model = read_model_config(CHECKPOINTS / "qwen3.5-0.8b-shape")
+        chosen = choose_backends(
+            Config(), model, "bfloat16", KernelTarget(9, 132, HOPPER), disabled_kernels, told.append
+        )
+        return chosen.attention_names, [message.text for message in told if isinstance(message, Notice)]
+
+    monkeypatch.setattr(backends, "load", lambda *_: Kernel(None))
+    monkeypatch.setattr(delta_net, "load", lambda *_: DeltaNet())
+    if not fault:
+        assert choose({}) == ("pallas", [])
+        return
+    with pytest.raises(StartupError, match="its result is off by") as first_engine:
+        choose({})
+    name, [line] = choose({first_engine.value.kernel: first_engine.value.problem})
+    assert name == "pallas+xla" and "delta-net kernel FAILED ITS CHECK" in line

@@ -59,7 +59,7 @@ def compiled(tmp_path, name, changes, flags):
     return compile_plan(model, flags)
 
 
-def check_fast_path(made, layers, expert_layers, *, loops=False, packed=False):
+def check_fast_path(made, layers, expert_layers, *, packed=False):
     plan = made.plan
     assert plan["fits"] and "slower xla" not in made.log
     assert made.compiled["attention_backend"] == "pallas"
@@ -72,7 +72,7 @@ def check_fast_path(made, layers, expert_layers, *, loops=False, packed=False):
     for text in made.forwards:
         assert len(re.findall(r'custom_call_target="mosaic_gpu.*grouped', text)) == 2 * expert_layers
         assert not re.findall(r" (all-gather|all-to-all|collective-permute|reduce-scatter)[\w-]*\(", text)
-        assert loops or " while(" not in text
+        assert " while(" not in text
     assert made.estimate["working_bytes_per_device"] == pytest.approx(plan["working_bytes_per_device"], rel=0.25)
 
 
@@ -127,7 +127,7 @@ def compiled_hybrid(tmp_path, name, changes, flags, fp8_blocks):
 
 
 def check_states_stay_in_place(made, recurrent_layers):
-    """Only the kernel, a scatter of tails, and the update of one state in a loop may give an array of a pool's size."""
+    """Only the kernels and the scatter of tails may give an array of a pool's size."""
     entries = made.estimate["recurrent_states"] + 1
     for text in made.forwards:
         assert len(re.findall(r'custom_call_target="mosaic_gpu.*delta_net_steps', text)) == recurrent_layers
@@ -136,9 +136,13 @@ def check_states_stay_in_place(made, recurrent_layers):
         makers = set()
         for pool in pools:
             makers |= set(re.findall(rf"= {re.escape(pool)}\S* ([\w-]+)\(", text))
-        assert makers <= {"parameter", "get-tuple-element", "bitcast", "fusion", "scatter", "dynamic-update-slice"}
-    decode = min(made.forwards, key=lambda text: text.count("[8192,"))
-    assert " while(" not in decode and made.compiled["decode_cuda_graphs"] <= 2
+        assert makers <= {"parameter", "get-tuple-element", "bitcast", "fusion", "scatter"}
+    chunk_kernels = {
+        len(re.findall(r'custom_call_target="mosaic_gpu.*delta_net_chunks', text)) for text in made.forwards
+    }
+    assert chunk_kernels == {0, recurrent_layers}
+    if made.plan["gpu"] == "h100":  # On an A100, each all-reduce ends a graph.
+        assert made.compiled["decode_cuda_graphs"] == 2
 
 
 @pytest.mark.parametrize(
@@ -147,7 +151,7 @@ def check_states_stay_in_place(made, recurrent_layers):
 def test_a_delta_net_layer_takes_the_fast_path_and_copies_no_states(tmp_path, flags):
     two_layers = {"num_hidden_layers": 2, "full_attention_interval": 2}
     made = compiled_hybrid(tmp_path, "qwen3.5-27b", two_layers, flags, fp8_blocks=False)
-    check_fast_path(made, 2, 0, loops=True)
+    check_fast_path(made, 2, 0)
     check_states_stay_in_place(made, 1)
     assert made.compiled["temp_bytes"] < made.plan["state_pool_bytes_per_device"] / 2
 
@@ -160,6 +164,6 @@ def test_hybrids_fit_at_full_size_with_no_copy_of_their_states(tmp_path, name, l
     is_fp8 = "h100" in flags
     made = compiled_hybrid(tmp_path, name, {}, flags, is_fp8)
     print(name, flags, made.plan)
-    check_fast_path(made, layers, expert_layers, loops=True, packed=is_fp8)
+    check_fast_path(made, layers, expert_layers, packed=is_fp8)
     check_states_stay_in_place(made, 3 * layers // 4)
     assert made.plan["max_model_len"] == 262144

@@ -243,3 +243,22 @@ def test_whole_experts_on_two_hosts_give_the_reference_tokens_through_a_crash(tm
         os.kill(until(follower.engine_pids)[-1], signal.SIGKILL)
         assert join([first, *stream]).token_ids == case["token_ids"]
         assert leader.metrics()["jaxserve:engine_deaths_total"] == 1
+
+
+@pytest.mark.release
+@pytest.mark.parametrize(("name", "layout"), [("qwen3.5-tiny", "-tp=2 -pp=2"), ("qwen3.5-moe-tiny", "-tp=4")])
+def test_recurrent_layers_on_two_hosts_give_the_reference_tokens_from_snapshots_and_through_a_crash(
+    tmp_path, name, layout
+):
+    case = expected(name)["cases"][-1]
+    with contextlib.closing(Group(tmp_path, *layout.split())) as group:
+        follower = group.host(1, model=name)
+        leader = group.host(0, model=name).ready()
+        for cached in (0, 128):
+            reply = leader.client.generate(case["prompt_token_ids"], temperature=0, max_tokens=24)
+            assert (reply.token_ids, reply.usage.cached_tokens) == (case["token_ids"], cached)
+        stream = leader.client.stream(case["prompt_token_ids"], temperature=0, max_tokens=24)
+        first = next(stream)
+        os.kill(until(follower.engine_pids)[-1], signal.SIGKILL)
+        assert join([first, *stream]).token_ids == case["token_ids"]
+        assert leader.metrics()["jaxserve:engine_deaths_total"] == 1
