@@ -21,8 +21,10 @@ from jaxserve_kernels.grouped import backends as grouped_backends
 from jaxserve_kernels.native import library
 from jaxserve_kernels.native.calls import NativeAttention, NativeMatmul
 from jaxserve_kernels.quantised.backends import QuantisedMatmuls
+from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.mesh import make_mesh
 
+CPU = KernelTarget(None, 1, None)
 GREEDY = SamplingOptions()
 XLA_MATMULS = QuantisedMatmuls()
 _request_ids = itertools.count()
@@ -89,8 +91,10 @@ def programs(folder, dtype, *, devices=1, pages=32, states=2, quantised=XLA_MATM
         layer.local(devices): NativeAttention() if native else xla.FOR_CPU for layer in model.spec.attention_layers()
     }
     grouped = grouped_backends.load("native" if native else "xla", None)
-    recurrent = delta_net_backends.load("native" if native else "xla", None)
-    delta_net = {layer.cache(devices): recurrent for layer in model.spec.recurrent_layers()}
+    delta_net = {}
+    for shape in (layer.cache(devices) for layer in model.spec.recurrent_layers()):
+        is_native = native and not delta_net_backends.unsupported_reason("native", shape=shape, dtype=dtype, target=CPU)
+        delta_net[shape] = delta_net_backends.load("native" if is_native else "xla", CPU)
     kernels = Kernels(NativeMatmul() if native else matmul.on_cpu, attention, quantised, grouped, delta_net)
     runtime = Runtime(make_mesh(jax.devices()[:devices]), kernels)
     stage = model.single_stage(devices)

@@ -9,8 +9,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from jaxserve.engine.kv_cache.page_pool import PagePool
+from jaxserve.engine.kv_cache.page_pool import PageKey, PagePool
 from jaxserve.engine.kv_cache.request_pages import CachedRequest, RequestStates
+from jaxserve.engine.kv_cache.turns import TurnTracker
 from jaxserve.planning.limits import MAX_EXTRA_SEGMENTS, Limits
 
 NO_STATE = 0  # A segment with this source starts from zeros.
@@ -23,6 +24,12 @@ PROMPT_MARGIN = 16
 REPLY_MARGIN = 8
 SNAPSHOT_INTERVAL = 8192  # Within a long prompt.
 MAX_PAGES_RECOMPUTED = 2  # Where a prompt leaves a cached one, no snapshot is spent on saving as little as this.
+
+# In a crowded pool, a snapshot that saves a reply must not push out one that saves a whole conversation. These are the
+# entries for each running request from which its prompt's snapshots are kept while it runs, and its reply gets any.
+_ENTRIES_TO_KEEP_PROMPTS = 3
+_ENTRIES_TO_KEEP_REPLIES = 8
+LONG_REPLY = 1024  # From this many tokens on, a reply is worth its snapshots anyway.
 
 _GROUP = 0  # The pool has only one.
 
@@ -45,6 +52,7 @@ class RecurrentStatePolicy:
         self._hash_at = hash_at
         self._prefix_caching = prefix_caching
         self._pool = PagePool(limits.num_states)
+        self._turns = TurnTracker(self._pool, limits.page_size, self._key_at)
         self._num_running = 0
         self._num_reply_snapshots = 0  # Those of running requests.
         self._promised: Counter[bytes] = Counter()  # The snapshots that running requests have planned, by hash.
@@ -73,15 +81,14 @@ class RecurrentStatePolicy:
 
     def start(self, request: CachedRequest, num_in_pages: int) -> None:
         num_cached = request.num_computed
-        held = {}
-        if num_cached:
-            held[num_cached] = self._snapshot_at(request, num_cached)
-            self._pool.share(held.values())
-        [own] = self._pool.take(1)
-        planned = self._plan_snapshots(request, num_in_pages) if self._prefix_caching else []
-        self._promised.update(self._hash_before(request, position) for position in planned)
-        request.pages.states = RequestStates(own, held, planned, last_published=num_cached)
+        states = request.pages.states = RequestStates(last_published=num_cached)
         self._num_running += 1
+        if num_cached:
+            states.held[num_cached] = self._snapshot_at(request, num_cached)
+            self._pool.share(states.held.values())
+        if self._prefix_caching:
+            self._plan_snapshots(request, num_in_pages)
+        [states.own] = self._pool.take(1)
 
     def room_for_drafts(self) -> int:
         """Returns how many draft tokens the next row may have. Each needs an entry for a moment."""
@@ -143,14 +150,19 @@ class RecurrentStatePolicy:
     def evict(self, changes: StateChanges) -> None:
         self._pool.evict(changes.snapshots)
 
-    def _plan_snapshots(self, request: CachedRequest, num_in_pages: int) -> list[int]:
-        """Returns the positions, in order, at which the tokens that the request starts with get snapshots."""
+    def _plan_snapshots(self, request: CachedRequest, num_in_pages: int) -> None:
+        """Chooses the positions at which the tokens that the request starts with get snapshots."""
+        states = request.pages.states
         num_cached = request.num_computed
-        positions = {request.num_prompt_tokens - PROMPT_MARGIN, *range(0, len(request.tokens), SNAPSHOT_INTERVAL)}
-        if num_in_pages - num_cached > MAX_PAGES_RECOMPUTED * self._page_size:
+        states.prompt_snapshot = self._page_start(request.num_prompt_tokens - PROMPT_MARGIN)
+        is_next_turn = states.prompt_snapshot > num_cached and self._turns.continue_turn(request)
+        self._turns.evict_superseded(self._num_running)
+
+        positions = {states.prompt_snapshot, *map(self._page_start, range(0, len(request.tokens), SNAPSHOT_INTERVAL))}
+        if not is_next_turn and num_in_pages - num_cached > MAX_PAGES_RECOMPUTED * self._page_size:
             positions.add(num_in_pages)  # Two prompts are the same up to here, so more are likely to be.
-        boundaries = {position - position % self._page_size for position in positions}
-        return sorted(position for position in boundaries if position > num_cached)
+        states.planned = sorted(position for position in positions if position > num_cached)
+        self._promised.update(self._hash_before(request, position) for position in states.planned)
 
     def _hold_snapshots(self, request: CachedRequest, row_start: int) -> None:
         """Takes an entry for each snapshot that the row passes. A snapshot for which there is none is left out."""
@@ -160,10 +172,15 @@ class RecurrentStatePolicy:
         if states.planned:
             positions = [position for position in states.planned if position <= end]
             self._prefilled.append(request)
-        boundary = end - end % self._page_size
+        boundary = self._page_start(end)
         is_new_in_reply = boundary > row_start and boundary > request.num_prompt_tokens and boundary not in positions
-        if is_new_in_reply and self._prefix_caching and self._num_spare() > 0:
-            positions.append(boundary)
+        if is_new_in_reply and self._prefix_caching:
+            entries_per_request = self._pool.size / self._num_running
+            if entries_per_request >= _ENTRIES_TO_KEEP_PROMPTS:
+                self._turns.keep_for_next_turn(request)
+            is_long = boundary - request.num_prompt_tokens >= LONG_REPLY
+            if self._num_spare() > 0 and (is_long or entries_per_request >= _ENTRIES_TO_KEEP_REPLIES):
+                positions.append(boundary)
 
         for position in positions:
             if self._pool.num_free and self._num_extra_segments < MAX_EXTRA_SEGMENTS:
@@ -181,11 +198,12 @@ class RecurrentStatePolicy:
             if position % self._page_size or not states.last_published < position <= num_known:
                 continue
             states.last_published = position
-            key = _GROUP, self._hash_before(request, position)
+            key = self._key_at(request, position)
             if key in self._pool.cached:  # That one may be another request's, which has to outlast this reply.
                 self._pool.refresh(self._pool.cached[key])
                 continue
             self._pool.cache(state, key)
+            self._turns.record(request, position, state)
             self._changes.snapshots.append(state)
             if position > request.num_prompt_tokens:
                 states.reply_snapshots.append(position)
@@ -195,7 +213,7 @@ class RecurrentStatePolicy:
         """Its entry is the next to be taken, so a long reply pushes nothing else out of the prefix cache."""
         position = request.pages.states.reply_snapshots.pop(0)
         self._num_reply_snapshots -= 1
-        state = self._pool.cached.get((_GROUP, self._hash_before(request, position)))
+        state = self._pool.cached.get(self._key_at(request, position))
         if state:
             self._pool.evict([state])
 
@@ -216,7 +234,13 @@ class RecurrentStatePolicy:
         return self._pool.num_free - self._num_reply_snapshots - reserved
 
     def _snapshot_at(self, request: CachedRequest, position: int) -> int:
-        return self._pool.cached[_GROUP, self._hash_before(request, position)]
+        return self._pool.cached[self._key_at(request, position)]
+
+    def _key_at(self, request: CachedRequest, position: int) -> PageKey:
+        return _GROUP, self._hash_before(request, position)
+
+    def _page_start(self, position: int) -> int:
+        return position - position % self._page_size
 
     def _hash_before(self, request: CachedRequest, position: int) -> bytes:
         return self._hash_at(request, position // self._page_size - 1)

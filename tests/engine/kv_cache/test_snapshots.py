@@ -130,3 +130,43 @@ def test_a_snapshot_that_is_taken_again_counts_as_new():
     harness = hybrid(slots=1, pages=14, states=5)
     seeds = [0, 1, 2, 0, 3, 0]
     assert [run(harness, text(100, seed))[1] for seed in seeds] == [0, 0, 0, 0, 0, 80]
+
+
+def call_tools(harness, history, num_calls):
+    """Returns the next prompt of an agent whose replies come back whole."""
+    for call in range(num_calls):
+        reply, _ = run(harness, history + THINK, 40)
+        history = history + THINK + reply + text(30, seed=call)
+    return history
+
+
+def test_a_long_run_of_tool_calls_keeps_the_snapshot_of_its_first_turn_and_pushes_out_no_other_prompt():
+    harness = hybrid(pages=400)
+    run(harness, text(100, 1))
+    call_tools(harness, text(200, 0), 30)
+    assert run(harness, text(200, 0) + text(500, 2))[1] == 176  # The template has dropped the run's reasoning.
+    assert run(harness, text(100, 1))[1] == 80
+
+
+def test_the_last_message_of_a_conversation_can_be_edited_again_and_again():
+    harness = hybrid(pages=400)
+    history = call_tools(harness, text(200, 0), 10)
+    for seed in range(12):
+        assert len(history) - 30 - run(harness, history[:-30] + text(60, seed) + THINK, 40)[1] <= 2 * PAGE
+
+
+def test_in_a_crowded_pool_the_prompts_of_running_requests_outlast_newer_snapshots():
+    harness = hybrid(slots=4, states=12, pages=400)
+    slow_requests = [harness.add(text(100, seed), 400) for seed in range(3)]
+    for seed in range(3, 15):
+        harness.add(text(50, seed), 20)
+    harness.finish()
+    assert [run(harness, text(100, seed) + THINK)[1] for seed in slow_requests] == [80] * 3
+
+
+def test_in_a_crowded_pool_only_a_long_reply_gets_snapshots(monkeypatch):
+    monkeypatch.setattr(recurrent, "LONG_REPLY", 100)
+    harness = hybrid(slots=1, states=7)
+    for seed, length, cached in ((0, 90, 16), (1, 120, 144)):
+        reply, _ = run(harness, text(40, seed), length)
+        assert run(harness, text(40, seed) + reply)[1] == cached

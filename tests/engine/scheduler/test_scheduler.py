@@ -26,6 +26,7 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_noth
     random, caching, stages, windows, hybrid
 ):
     margins = {"PROMPT_MARGIN": random.randint(1, 8), "REPLY_MARGIN": random.randint(0, 8)}
+    margins["LONG_REPLY"] = random.choice([0, 8])
     limits = {"SNAPSHOT_INTERVAL": random.randint(3, 40), "MAX_EXTRA_SEGMENTS": random.choice([1, 3, 128])}
     with mock.patch.multiple(recurrent, **margins, **limits):  # As they are, such short requests would not meet them.
         run_random_traffic(random, caching, stages, windows, hybrid)
