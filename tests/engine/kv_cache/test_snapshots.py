@@ -96,6 +96,14 @@ def test_long_replies_in_every_slot_push_no_prompt_out_of_the_cache(drafts, monk
     assert run(harness, text(100, 0))[1] == 80
 
 
+def test_the_state_after_a_rejected_draft_is_never_a_snapshot(monkeypatch):
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, tokens, in_flight, most: [0] * min(most, 3))
+    for seed in range(5):
+        harness = hybrid(drafts=3)
+        reply, _ = run(harness, text(10, seed), 30)
+        assert run(harness, text(10, seed) + reply, 8)[1] == 32
+
+
 def test_a_preempted_request_goes_on_from_the_snapshot_of_its_reply():
     harness = hybrid()
     request = harness.add([1], 200)
@@ -127,9 +135,9 @@ def test_a_snapshot_from_a_step_that_met_nan_is_never_used():
 
 def test_a_snapshot_that_is_taken_again_counts_as_new():
     """The first prompt's pages are evicted and its snapshot is not, so it is computed again."""
-    harness = hybrid(slots=1, pages=14, states=5)
-    seeds = [0, 1, 2, 0, 3, 0]
-    assert [run(harness, text(100, seed))[1] for seed in seeds] == [0, 0, 0, 0, 0, 80]
+    harness = hybrid(slots=1, pages=20, states=6)
+    seeds = [0, 1, 2, 3, 0, 4, 5, 0]
+    assert [run(harness, text(100, seed))[1] for seed in seeds] == [0] * 7 + [80]
 
 
 def call_tools(harness, history, num_calls):
@@ -140,8 +148,9 @@ def call_tools(harness, history, num_calls):
     return history
 
 
-def test_a_long_run_of_tool_calls_keeps_the_snapshot_of_its_first_turn_and_pushes_out_no_other_prompt():
-    harness = hybrid(pages=400)
+@pytest.mark.parametrize("states", [16, 7])  # With 7, replies get no snapshots.
+def test_a_long_run_of_tool_calls_keeps_the_snapshot_of_its_first_turn_and_pushes_out_no_other_prompt(states):
+    harness = hybrid(pages=400, states=states)
     run(harness, text(100, 1))
     call_tools(harness, text(200, 0), 30)
     assert run(harness, text(200, 0) + text(500, 2))[1] == 176  # The template has dropped the run's reasoning.
@@ -153,6 +162,25 @@ def test_the_last_message_of_a_conversation_can_be_edited_again_and_again():
     history = call_tools(harness, text(200, 0), 10)
     for seed in range(12):
         assert len(history) - 30 - run(harness, history[:-30] + text(60, seed) + THINK, 40)[1] <= 2 * PAGE
+
+
+def test_a_point_where_a_conversation_has_forked_outlasts_the_turns_of_another():
+    harness = hybrid(pages=400)
+    history = call_tools(harness, text(200, 0), 3)
+    run(harness, history + text(60, 1))
+    run(harness, history[:-30] + text(60, 2))
+    call_tools(harness, text(200, 5), 10)
+    assert len(history) - 30 - run(harness, history[:-30] + text(60, 3))[1] <= 2 * PAGE
+
+
+def test_another_question_on_the_same_document_is_no_next_turn():
+    harness = hybrid(pages=400)
+    run(harness, text(100, 0))
+    document = text(100, 0) + text(200, 1)
+    run(harness, document + THINK)
+    run(harness, document + text(60, 2))
+    call_tools(harness, text(200, 5), 10)
+    assert run(harness, document + text(60, 3))[1] == 272
 
 
 def test_in_a_crowded_pool_the_prompts_of_running_requests_outlast_newer_snapshots():
