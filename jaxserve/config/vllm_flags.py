@@ -18,6 +18,8 @@ _ALWAYS_CHUNKED = "chunked prefill is always on, and shares each step with the r
 _ALWAYS_ASYNC = "up to two steps, or one for each pipeline stage, are in flight"
 _ONE_FRONT_END = "there is always one front end, in a separate process from the engine"
 _TEXT_ONLY = "of a multimodal checkpoint, only the text model is ever loaded"
+_SNAPSHOTS = "recurrent states are always cached, as snapshots at any page boundary"
+_FLOAT32_STATES = "recurrent states are always float32"
 _NO_ACCESS_LOG = "there is no access log, only a line for each request"
 
 # These two give the reason for which each flag is ignored.
@@ -40,6 +42,8 @@ _IGNORED_SWITCHES = {
     "fully_sharded_loras": "a LoRA adapter is sharded as its base weight is, and needs no collective of its own",
     "enable_auto_tool_choice": "tool_choice may always be auto",
     "language_model_only": _TEXT_ONLY,
+    "skip_mm_profiling": _TEXT_ONLY,
+    "enable_mamba_shared_prefix_checkpoint": _SNAPSHOTS,
     "use_tqdm_on_load": "a terminal always gets progress bars",
 }
 _IGNORED_OPTIONS = {
@@ -67,6 +71,14 @@ _IGNORED_OPTIONS = {
     "max_log_len": "prompts are never logged",
     "guided_decoding_backend": "structured output always goes through llguidance",
     "limit_mm_per_prompt": _TEXT_ONLY,
+    "mm_encoder_tp_mode": _TEXT_ONLY,
+    "mm_processor_cache_gb": _TEXT_ONLY,
+    "mm_processor_cache_type": _TEXT_ONLY,
+    "mamba_cache_mode": _SNAPSHOTS,
+    "mamba_block_size": _SNAPSHOTS,
+    "mamba_cache_dtype": _FLOAT32_STATES,
+    "mamba_ssm_cache_dtype": _FLOAT32_STATES,
+    "gdn_prefill_backend": "--attention-backend chooses the delta-net kernels too",
     "max_cpu_loras": "every loaded LoRA adapter stays in the host's memory",
 }
 
