@@ -21,6 +21,7 @@ import aiohttp
 import llama_cpp_peer
 import matplotlib.pyplot as plt
 import openvino_peer
+import random_hybrid
 from gguf_conversion import MODELS
 from launch import CORES, MODEL, alternating, launched, print_header, print_row, ratios, spread
 
@@ -211,16 +212,18 @@ async def main() -> None:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--model", default=MODEL, help=f"llama.cpp can run {' and '.join(MODELS)}")
+    parser.add_argument("--model", default=MODEL, help=f"llama.cpp can run {', '.join(MODELS)}")
     parser.add_argument("--workloads", type=int, default=len(WORKLOADS), help="run only the first so many")
     parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
     parser.add_argument("--folder", type=Path, default=cache / "jaxserve" / "peer", help="where the peers are kept")
     parser.add_argument("--python", default=sys.executable, help="the interpreter for OpenVINO's environment")
     parser.add_argument("--chart", type=Path, nargs="+", default=[Path("side-by-side.svg")], help=".svg or .png")
     args = parser.parse_args()
+    if "llama.cpp" in args.peers and args.model not in MODELS:
+        parser.error(f"{args.model} cannot be converted for llama.cpp; add --peers OpenVINO")
+    if args.model == random_hybrid.NAME:
+        args.model = str(random_hybrid.write(args.folder / args.model))
     if "llama.cpp" in args.peers:
-        if args.model not in MODELS:
-            parser.error(f"{args.model} cannot be converted for llama.cpp; add --peers OpenVINO")
         llama_cpp_peer.install(args.folder, args.model)
     if "OpenVINO" in args.peers:
         openvino_peer.install(args.folder, args.model, args.python)

@@ -7,10 +7,9 @@ from jaxserve.planning.limits import Limits
 from jaxserve.planning.memory import wanted_slots
 from jaxserve.planning.placement import describe_expert_layout
 from jaxserve.planning.plan import DeploymentPlan
+from jaxserve.planning.state_pool import SHORT_REQUEST
 from jaxserve_sharding.byte_sizes import GIB, format_bytes
 from jaxserve_sharding.gpus import GPUS
-
-SHORT_REQUEST = 2048  # The tokens of a typical chat, for the second figure of concurrency.
 
 
 def format_plan(

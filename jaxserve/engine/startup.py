@@ -91,13 +91,17 @@ def start_engine(
     usable = min(peers.gather(usable_here))
     limits, budgets = advice.plan_limits(config, model, dtype, gpu=is_gpu, usable=usable, measure=measure_working_bytes)
     if limits.max_model_len < (config.max_model_len or model.spec.max_model_len):
+        flag_to_change = "--max-model-len" if limits.num_states else "--kv-cache-memory-bytes"
         text = f"requests are limited to {limits.max_model_len} tokens, all that the KV pool holds"
-        text += f"; the model allows {model.spec.max_model_len} (see --kv-cache-memory-bytes)"
+        text += f"; the model allows {model.spec.max_model_len} (see {flag_to_change})"
         notify(Notice(text, warning=True))
     if limits.max_num_seqs < wanted_slots(config, is_gpu):
         text = f"at most {limits.max_num_seqs} requests run at once, since the memory holds {limits.num_states} "
         text += "recurrent states, snapshots included"
-        notify(Notice(text, warning=bool(config.max_num_seqs)))
+        is_cut_by_length = bool(config.max_model_len) and limits.concurrency(limits.max_model_len) < 1.1
+        if is_cut_by_length:
+            text += "; a shorter --max-model-len leaves room for more"
+        notify(Notice(text, warning=is_cut_by_length or bool(config.max_num_seqs)))
 
     tensors = _open_weights(start, descriptors, dtype)
     loader = WeightLoader(model, tensors, dtype)

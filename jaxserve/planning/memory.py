@@ -105,7 +105,7 @@ def plan_memory(
     failures = []
     for layout in layouts:
         budgets = make_budgets(layout, working)
-        num_states = _count_states(config, layout, budgets, gpu)
+        num_states = _count_states(config, layout, budgets, length, gpu)
         budgets = [replace(budget, num_states=num_states) for budget in budgets]
         try:
             num_pages = _count_pages(config, layout, budgets, length, gpu)
@@ -174,20 +174,28 @@ def _requested_pages(config: Config, layout: CacheLayout, budgets: list[MemoryBu
     return None
 
 
-def _count_states(config: Config, layout: CacheLayout, budgets: list[MemoryBudget], gpu: bool) -> int:
+def _count_states(config: Config, layout: CacheLayout, budgets: list[MemoryBudget], length: int, gpu: bool) -> int:
     """Every stage has the same number of recurrent states, so the one with the least room decides."""
     requested_pages = _requested_pages(config, layout, budgets)
-    min_pages = requested_pages or layout.pages_for_request(config.max_model_len or 1, _token_budget(config, gpu))
-    cpu_cap = CPU_POOL_CAP // config.devices_per_host
+
+    def kv_bytes(budget: MemoryBudget, num_tokens: int) -> int:
+        return layout.pages_for_request(num_tokens, _token_budget(config, gpu)) * budget.page
+
     counts = []
     for budget in budgets:
-        if budget.state:
-            kv_needed = (min_pages + 1) * budget.page
-            kv_cap = budget.for_caches if gpu else cpu_cap
-            if requested_pages:
-                kv_cap = kv_needed
-            slots = wanted_slots(config, gpu)
-            counts.append(state_pool.count_states(config, slots, budget.state, budget.for_caches, kv_needed, kv_cap))
+        if not budget.state:
+            continue
+        required = kv_bytes(budget, config.max_model_len or 1) + budget.page  # One more page takes padding.
+        most = budget.for_caches if gpu else CPU_POOL_CAP // config.devices_per_host
+        if requested_pages:
+            required = most = (requested_pages + 1) * budget.page
+        kv = state_pool.KvBytes(
+            required=required,
+            longest_request=min(kv_bytes(budget, length) + budget.page, most),
+            short_request=kv_bytes(budget, min(length, state_pool.SHORT_REQUEST)),
+            most=most,
+        )
+        counts.append(state_pool.count_states(config, wanted_slots(config, gpu), budget.state, budget.for_caches, kv))
     return min(counts, default=0)
 
 

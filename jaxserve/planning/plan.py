@@ -105,9 +105,15 @@ def _advise_on_length(config: Config, model: ModelConfig, dtype: str, usable: in
     if limits.max_model_len >= (config.max_model_len or full_length):
         return []
     with_full_length = dataclasses.replace(config, max_model_len=full_length)
+    holds_all = f"would hold the model's whole {full_length} tokens"
+    length_flag = ""
+    if limits.num_states:  # Recurrent states give way only to a length that is asked for.
+        length_flag = f" --max-model-len {full_length}"
+        if with_fewer_states := useful_limits(with_full_length, model, dtype, usable):
+            return [f"{length_flag.strip()} {holds_all}, and run {with_fewer_states.max_num_seqs} requests at once"]
     advice = []
     for change in changes_that_fit(with_full_length, model, dtype, usable):
-        text = f"{change.flags} would hold the model's whole {full_length} tokens"
+        text = f"{change.flags}{length_flag} {holds_all}"
         if change.num_devices != config.devices:
             text += f", on {change.num_devices} GPUs"
         advice.append(text)

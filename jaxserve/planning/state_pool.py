@@ -4,13 +4,24 @@ A state is as large as the KV of a few thousand tokens. Each running request nee
 or three for each conversation that it keeps. So an even split suits requests of several thousand tokens.
 """
 
+from typing import NamedTuple
+
 from jaxserve.config.settings import Config
 from jaxserve_sharding.padding import ceil_div
 
-_DEFAULT_SHARE = 1 / 2  # Of the memory that the weights and the working memory leave.
-_LARGEST_SHARE = 3 / 4  # It goes up to this to honour --max-num-seqs.
+SHORT_REQUEST = 2048  # The tokens of a typical chat.
+_SHARE = 1 / 2  # Of the memory that the weights and the working memory leave.
 _MAX_STATES_PER_SLOT = 16
 _SNAPSHOTS_PER_REPLY = 3  # Its latest two, and the one that it is taking.
+
+
+class KvBytes(NamedTuple):
+    """What the KV cache asks of the same memory."""
+
+    required: int
+    longest_request: int
+    short_request: int
+    most: int
 
 
 def states_for_slots(config: Config, num_slots: int) -> int:
@@ -22,21 +33,29 @@ def slots_for_states(config: Config, num_states: int) -> int:
     return 3 * num_states // 4 if _needs_spare_states(config) else num_states
 
 
-def count_states(config: Config, num_slots: int, state_bytes: int, room: int, kv_needed: int, kv_cap: int) -> int:
+def count_states(config: Config, num_slots: int, state_bytes: int, room: int, kv: KvBytes) -> int:
     """Returns the size of the pool, which may be too small for `num_slots` requests, but never for one.
 
-    `room` is for the states and the KV cache together. The KV cache has to get `kv_needed`, and takes `kv_cap` at most.
+    `room` is for the states and the KV cache together.
     """
-    share = _LARGEST_SHARE if config.max_num_seqs else _DEFAULT_SHARE
     wanted = states_for_slots(config, num_slots)
     if _needs_spare_states(config):  # However few the slots are, a reply has room for its snapshots and its drafts.
         wanted += 2 * (_SNAPSHOTS_PER_REPLY + config.max_drafts)
-    num_states = min(wanted, int(share * room) // state_bytes)
-    if config.enable_prefix_caching:
-        like_the_kv_cache = min(int(_DEFAULT_SHARE * room), kv_cap) // state_bytes
-        num_states = max(num_states, min(like_the_kv_cache, _MAX_STATES_PER_SLOT * num_slots))
-    most = (room - kv_needed) // state_bytes - 1  # One more stands for no state.
-    return max(min(num_states, most), states_for_slots(config, 1))
+    allowed = int(_SHARE * room) // state_bytes
+    if config.max_num_seqs:  # It may take more, for as long as that lets more short requests run.
+        states_per_slot = states_for_slots(config, num_slots) / num_slots
+        allowed = max(allowed, int(room / (state_bytes + kv.short_request / states_per_slot)))
+    num_states = min(wanted, allowed)
+
+    if config.enable_prefix_caching:  # Further snapshots get as much as the KV cache, unless that cuts the context.
+        for_snapshots = min(int(_SHARE * room), kv.most, room - kv.longest_request - state_bytes)
+        num_states = max(num_states, min(for_snapshots // state_bytes, _MAX_STATES_PER_SLOT * num_slots))
+
+    fewest = states_for_slots(config, 1)
+    beside_required_kv = (room - kv.required) // state_bytes - 1  # One more stands for no state.
+    if beside_required_kv >= fewest:  # Otherwise nothing fits, and the advice should leave the pool its usual size.
+        num_states = min(num_states, beside_required_kv)
+    return max(num_states, fewest)
 
 
 def _needs_spare_states(config: Config) -> bool:

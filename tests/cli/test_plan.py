@@ -118,3 +118,14 @@ def test_a_hybrid_has_its_states_counted_and_is_told_how_many_requests_fit(capsy
     assert 0.999 * made["usable_bytes_per_device"] < parts <= made["usable_bytes_per_device"]
     assert main.run(line) == 0
     assert f"{3 * made['recurrent_states'] // 4}   the recurrent states are the limit" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("flags", ["--gpu h100", "--gpu a100-40gb -q int8"])
+def test_the_advice_for_a_hybrids_whole_context_works(capsys, flags):
+    def plan(more=""):
+        main.run(["plan", str(CHECKPOINTS / "qwen3.5-27b-shape"), "--json", *flags.split(), *more.split()])
+        return json.loads(capsys.readouterr().out)
+
+    made = plan()
+    assert made["max_model_len"] < 262144 and made["advice"]
+    assert all(plan(advice.partition(" would hold")[0])["max_model_len"] == 262144 for advice in made["advice"])

@@ -81,9 +81,7 @@ def plan_hybrid(usable, **settings):
     return plan_limits(config, QWEN_27B, "bfloat16", gpu=True, usable=usable, measure=lambda limits: GIB)
 
 
-@pytest.mark.parametrize(
-    ("settings", "share"), [({}, 1 / 2), ({"max_num_seqs": 256}, 3 / 4), ({"enable_prefix_caching": False}, 1 / 2)]
-)
+@pytest.mark.parametrize(("settings", "share"), [({}, 1 / 2), ({"enable_prefix_caching": False}, 1 / 2)])
 def test_states_and_pages_share_the_memory_and_the_states_limit_the_running_requests(settings, share):
     limits, [budget] = plan_hybrid(70 * GIB, **settings)
     room = 70 * GIB - budget.weights - GIB
@@ -94,8 +92,18 @@ def test_states_and_pages_share_the_memory_and_the_states_limit_the_running_requ
     assert limits.max_num_seqs == int(running_share * limits.num_states)
 
 
+def test_a_larger_max_num_seqs_never_runs_fewer_short_requests_and_a_small_one_leaves_the_whole_context():
+    plans = [plan_hybrid(70 * GIB, max_num_seqs=slots)[0] for slots in (4, 32, 48, 64, 256)]
+    running = [min(limits.max_num_seqs, int(limits.concurrency(2048))) for limits in plans]
+    assert running == sorted(running) and running[:3] == [4, 32, 48]
+    assert plans[0].max_model_len == 262144
+
+
 def test_states_give_way_to_a_length_that_was_given_and_are_named_when_nothing_fits():
     limits, _ = plan_hybrid(70 * GIB, max_model_len=262144)
     assert limits.max_model_len == 262144 and 2 <= limits.num_states < 20
-    with pytest.raises(StartupError, match=r"for recurrent states and 16\.0 GiB for one 262144-token request"):
+    with pytest.raises(
+        StartupError, match=r"for recurrent states and 16\.0 GiB for one 262144-token request"
+    ) as refusal:
         plan_hybrid(67 * GIB, max_model_len=262144)
+    assert refusal.value.advice[0] == f"--max-model-len {plan_hybrid(67 * GIB)[0].max_model_len}"

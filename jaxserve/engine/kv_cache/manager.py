@@ -65,8 +65,11 @@ class KvCacheManager:
     def lookup(self, request: CachedRequest) -> int:
         """Returns the number of tokens in the longest cached prefix that every kind of layer can use."""
         num_columns = self._columns_in_pages(request, request.max_cached_tokens // self._page_size)
+        request.pages.num_in_pages = num_columns * self._page_size
         while self._states and num_columns:
             with_snapshot = self._states.longest_cached_prefix(request, num_columns)
+            if all(policy.accepts_shorter_prefixes for policy in self._policies):
+                return with_snapshot * self._page_size
             num_columns = self._columns_in_pages(request, with_snapshot)
             if num_columns == with_snapshot:
                 break
@@ -82,12 +85,9 @@ class KvCacheManager:
 
     def should_wait(self, request: CachedRequest, num_cached: int, prefilling: Iterable[CachedRequest]) -> bool:
         """Returns whether a prompt that has begun is about to cache more of the request, or no state is free yet."""
-        num_in_pages = num_cached
-        if self._states:
-            num_in_pages = self._num_in_pages(request)
-            if self._states.should_wait(request, num_cached, num_in_pages):
-                return True
-        column = num_in_pages // self._page_size
+        if self._states and self._states.should_wait(request, num_cached):
+            return True
+        column = request.pages.num_in_pages // self._page_size
         if not self.prefix_caching or column >= request.max_cached_tokens // self._page_size:
             return False
         for other in prefilling:
@@ -120,8 +120,8 @@ class KvCacheManager:
         if num_needed > self._pool.num_free:
             return False
 
-        if is_new and self._states:  # This looks at the prefix cache, so it comes before any page is taken from that.
-            self._states.start(request, self._num_in_pages(request))
+        if is_new and self._states:
+            self._states.start(request)
         self._pool.share(shared)
         num_columns = sys.maxsize
         for table, count in zip(tables, missing, strict=True):
@@ -222,10 +222,6 @@ class KvCacheManager:
                 break
             groups = [(group, policy) for group, policy in groups if not policy.accepts_shorter_prefixes]
         return num_columns
-
-    def _num_in_pages(self, request: CachedRequest) -> int:
-        """Returns the number of tokens that the request could skip if it were not for its recurrent layers."""
-        return self._columns_in_pages(request, request.max_cached_tokens // self._page_size) * self._page_size
 
     def _headroom(self) -> int:
         return self._num_running * len(self._policies)

@@ -30,6 +30,7 @@ MAX_PAGES_RECOMPUTED = 2  # Where a prompt leaves a cached one, no snapshot is s
 _ENTRIES_TO_KEEP_PROMPTS = 3
 _ENTRIES_TO_KEEP_REPLIES = 8
 LONG_REPLY = 1024  # From this many tokens on, a reply is worth its snapshots anyway.
+_ENTRIES_PER_REPLY = 2  # Its latest snapshot, and the one before it.
 
 _GROUP = 0  # The pool has only one.
 
@@ -49,12 +50,13 @@ class RecurrentStatePolicy:
 
     def __init__(self, limits: Limits, hash_at: HashAt, *, prefix_caching: bool) -> None:
         self._page_size = limits.page_size
+        self._has_drafts = limits.max_drafts > 0
         self._hash_at = hash_at
         self._prefix_caching = prefix_caching
         self._pool = PagePool(limits.num_states)
         self._turns = TurnTracker(self._pool, limits.page_size, self._key_at)
         self._num_running = 0
-        self._num_reply_snapshots = 0  # Those of running requests.
+        self._num_kept_replies = 0  # The running requests whose replies get snapshots.
         self._promised: Counter[bytes] = Counter()  # The snapshots that running requests have planned, by hash.
         # The rest belongs to the step that is being built.
         self._changes = StateChanges()
@@ -68,18 +70,15 @@ class RecurrentStatePolicy:
                 return num_columns
         return 0
 
-    def should_wait(self, request: CachedRequest, num_cached: int, num_in_pages: int) -> bool:
-        """Returns whether no state is free just now, or a running request is about to take a better snapshot.
-
-        `num_in_pages` is the length of the prefix that the attention layers have.
-        """
+    def should_wait(self, request: CachedRequest, num_cached: int) -> bool:
+        """Returns whether no state is free just now, or a running request is about to take a better snapshot."""
         snapshot = [self._snapshot_at(request, num_cached)] if num_cached else []
         if self._pool.num_free <= self._pool.count_free(snapshot):
             return True
-        columns = range(num_cached // self._page_size, num_in_pages // self._page_size)
+        columns = range(num_cached // self._page_size, request.pages.num_in_pages // self._page_size)
         return bool(self._promised) and any(self._hash_at(request, column) in self._promised for column in columns)
 
-    def start(self, request: CachedRequest, num_in_pages: int) -> None:
+    def start(self, request: CachedRequest) -> None:
         num_cached = request.num_computed
         states = request.pages.states = RequestStates(last_published=num_cached)
         self._num_running += 1
@@ -87,12 +86,13 @@ class RecurrentStatePolicy:
             states.held[num_cached] = self._snapshot_at(request, num_cached)
             self._pool.share(states.held.values())
         if self._prefix_caching:
-            self._plan_snapshots(request, num_in_pages)
+            self._plan_snapshots(request)
         [states.own] = self._pool.take(1)
 
     def room_for_drafts(self) -> int:
         """Returns how many draft tokens the next row may have. Each needs an entry for a moment."""
-        return max(min(self._num_spare() - 1, MAX_EXTRA_SEGMENTS - self._num_extra_segments), 0)
+        num_spare = self._pool.num_free - _ENTRIES_PER_REPLY * self._num_kept_replies - self._half_of_the_rest()
+        return max(min(num_spare - 1, MAX_EXTRA_SEGMENTS - self._num_extra_segments), 0)
 
     def commit(self, request: CachedRequest, row_start: int, row_end: int) -> None:
         """Cuts a row into segments. Its tokens from `num_computed` on are drafts."""
@@ -143,17 +143,18 @@ class RecurrentStatePolicy:
         states = request.pages.states
         self._end_promises(request, len(request.tokens))
         self._pool.release([*states.held.values(), states.own])
-        self._num_reply_snapshots -= len(states.reply_snapshots)
+        self._num_kept_replies -= states.keeps_reply
         self._num_running -= 1
         request.pages.states = RequestStates()
 
     def evict(self, changes: StateChanges) -> None:
         self._pool.evict(changes.snapshots)
 
-    def _plan_snapshots(self, request: CachedRequest, num_in_pages: int) -> None:
+    def _plan_snapshots(self, request: CachedRequest) -> None:
         """Chooses the positions at which the tokens that the request starts with get snapshots."""
         states = request.pages.states
         num_cached = request.num_computed
+        num_in_pages = request.pages.num_in_pages
         states.prompt_snapshot = self._page_start(request.num_prompt_tokens - PROMPT_MARGIN)
         is_next_turn = states.prompt_snapshot > num_cached and self._turns.continue_turn(request)
         self._turns.evict_superseded(self._num_running)
@@ -175,11 +176,12 @@ class RecurrentStatePolicy:
         boundary = self._page_start(end)
         is_new_in_reply = boundary > row_start and boundary > request.num_prompt_tokens and boundary not in positions
         if is_new_in_reply and self._prefix_caching:
-            entries_per_request = self._pool.size / self._num_running
-            if entries_per_request >= _ENTRIES_TO_KEEP_PROMPTS:
+            if self._pool.size >= _ENTRIES_TO_KEEP_PROMPTS * self._num_running:
                 self._turns.keep_for_next_turn(request)
-            is_long = boundary - request.num_prompt_tokens >= LONG_REPLY
-            if self._num_spare() > 0 and (is_long or entries_per_request >= _ENTRIES_TO_KEEP_REPLIES):
+            if not states.keeps_reply and self._has_room_for_reply(boundary - request.num_prompt_tokens):
+                states.keeps_reply = True
+                self._num_kept_replies += 1
+            if states.keeps_reply:
                 positions.append(boundary)
 
         for position in positions:
@@ -187,6 +189,14 @@ class RecurrentStatePolicy:
                 [states.held[position]] = self._pool.take(1)
                 self._changes.snapshots.append(states.held[position])
                 self._num_extra_segments += 1
+
+    def _has_room_for_reply(self, length: int) -> bool:
+        """Returns whether one more reply may have snapshots, which it then gets until it ends."""
+        allowance = self._half_of_the_rest() // 2 if self._has_drafts else self._half_of_the_rest()
+        if _ENTRIES_PER_REPLY * (self._num_kept_replies + 1) > allowance:
+            return False
+        is_half_empty = len(self._pool.cached) + self._num_running <= self._pool.size // 2
+        return length >= LONG_REPLY or is_half_empty or self._pool.size >= _ENTRIES_TO_KEEP_REPLIES * self._num_running
 
     def _publish(self, request: CachedRequest, num_computed: int) -> None:
         """Puts the request's states at page boundaries into the prefix cache. A key needs all tokens before it."""
@@ -197,6 +207,9 @@ class RecurrentStatePolicy:
         for position, state in states.held.items():
             if position % self._page_size or not states.last_published < position <= num_known:
                 continue
+            is_in_reply = position > request.num_prompt_tokens
+            if is_in_reply and not states.keeps_reply and position not in states.planned:
+                continue  # It is the state after a draft token.
             states.last_published = position
             key = self._key_at(request, position)
             if key in self._pool.cached:  # That one may be another request's, which has to outlast this reply.
@@ -205,14 +218,12 @@ class RecurrentStatePolicy:
             self._pool.cache(state, key)
             self._turns.record(request, position, state)
             self._changes.snapshots.append(state)
-            if position > request.num_prompt_tokens:
+            if is_in_reply:
                 states.reply_snapshots.append(position)
-                self._num_reply_snapshots += 1
 
     def _drop_oldest_reply_snapshot(self, request: CachedRequest) -> None:
         """Its entry is the next to be taken, so a long reply pushes nothing else out of the prefix cache."""
         position = request.pages.states.reply_snapshots.pop(0)
-        self._num_reply_snapshots -= 1
         state = self._pool.cached.get(self._key_at(request, position))
         if state:
             self._pool.evict([state])
@@ -225,13 +236,12 @@ class RecurrentStatePolicy:
             if not self._promised[digest]:
                 del self._promised[digest]
 
-    def _num_spare(self) -> int:
+    def _half_of_the_rest(self) -> int:
         """Drafts and running replies together get half of the entries that are no request's own.
 
         The other half keeps the snapshots of prompts and of finished replies, however many replies are under way.
         """
-        reserved = (self._pool.size - self._num_running) // 2
-        return self._pool.num_free - self._num_reply_snapshots - reserved
+        return (self._pool.size - self._num_running) // 2
 
     def _snapshot_at(self, request: CachedRequest, position: int) -> int:
         return self._pool.cached[self._key_at(request, position)]

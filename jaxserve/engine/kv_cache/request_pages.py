@@ -27,6 +27,7 @@ class RequestStates:
     prompt_snapshot: int = 0  # The position of the one near the end of its prompt.
     run_start: int = 0  # That of the first turn in its run, if it continues an earlier turn. `turns.py` explains.
     last_published: int = 0  # The position of its latest snapshot in the prefix cache.
+    keeps_reply: bool = False  # Its reply gets snapshots.
     reply_snapshots: list[int] = field(default_factory=list)  # The positions of those past its prompt.
 
 
@@ -38,6 +39,7 @@ class RequestPages:
     hashes: list[bytes] = field(default_factory=list)  # Of its first full pages, as far as they have been needed.
     tables: list[PageTable] = field(default_factory=list)  # One for each group while it runs, and otherwise none.
     capacity: int = 0  # It can grow to this many tokens without another page.
+    num_in_pages: int = 0  # At its last lookup, the attention layers had this many of its tokens in the prefix cache.
     num_hit_columns: int = 0  # It found these in the prefix cache.
     num_cached_columns: int = 0  # These are in the prefix cache, or have been offered to it.
     next_commit: int = 0  # Until a row reaches this length, a commit has nothing to do.

@@ -195,6 +195,19 @@ def test_in_a_crowded_pool_the_prompts_of_running_requests_outlast_newer_snapsho
 def test_in_a_crowded_pool_only_a_long_reply_gets_snapshots(monkeypatch):
     monkeypatch.setattr(recurrent, "LONG_REPLY", 100)
     harness = hybrid(slots=1, states=7)
-    for seed, length, cached in ((0, 90, 16), (1, 120, 144)):
+    for seed, length, cached in ((0, 90, 128), (1, 90, 16), (2, 120, 144)):  # The first finds the pool empty.
         reply, _ = run(harness, text(40, seed), length)
         assert run(harness, text(40, seed) + reply)[1] == cached
+
+
+@pytest.mark.parametrize("drafts", [0, 3])
+def test_among_many_long_replies_those_with_snapshots_keep_them_up_to_date_and_leave_room_for_drafts(drafts):
+    harness = hybrid(slots=24, states=60, pages=1000, tokens=256, drafts=drafts)
+    for seed in range(24):
+        harness.add(text(20, seed), 300, seed=seed)
+    while len(harness.outputs[-1]) < 100:
+        harness.run_step()
+    assert not drafts or harness.scheduler._cache._states.room_for_drafts() >= drafts
+    harness.finish()
+    hits = [run(harness, request.prompt + harness.outputs[request.id])[1] for request in harness.requests[:24]]
+    assert set(hits) == {0, 304} and hits.count(304) >= (4 if drafts else 9)

@@ -85,7 +85,7 @@ def run_random_traffic(random, caching, stages, windows, hybrid):
     assert harness.scheduler.stats.used_pages == 0
     if states := harness.scheduler._cache._states:
         assert states._pool.num_free == harness.limits.num_states and not any(states._pool._ref_counts)
-        assert not any([states._promised, states._num_reply_snapshots, states._num_running])
+        assert not any([states._promised, states._num_kept_replies, states._num_running])
 
     # Every page and every slot can still be had.
     whole = harness.add([1] * (harness.limits.max_model_len - 1), 1)
