@@ -62,7 +62,7 @@ def _memory_rows(plan: DeploymentPlan, config: Config, *, is_compiled: bool) -> 
 def _capacity_rows(plan: DeploymentPlan, limits: Limits, config: Config, model: ModelConfig) -> list[str]:
     rows = [_row("  KV pool", _gib(plan.kv_cache_bytes_per_device), f"{plan.kv_cache_tokens:,} tokens across the GPUs")]
     if plan.recurrent_states:
-        note = f"{plan.recurrent_states:,} of {format_bytes(plan.recurrent_state_bytes_per_device)}"
+        note = f"{plan.recurrent_states:,} x {format_bytes(plan.recurrent_state_bytes_per_device)}"
         note += ": one for each running request"
         if config.enable_prefix_caching:
             note += f", and {plan.recurrent_states - plan.max_num_seqs:,} or more snapshots"
@@ -74,7 +74,7 @@ def _capacity_rows(plan: DeploymentPlan, limits: Limits, config: Config, model: 
     for length in sorted({plan.max_model_len, min(SHORT_REQUEST, plan.max_model_len)}, reverse=True):
         num_requests = int(limits.concurrency(length))
         note = ""
-        if num_requests > plan.max_num_seqs and plan.max_num_seqs < wanted_slots(config, gpu=True):
+        if num_requests >= plan.max_num_seqs and plan.max_num_seqs < wanted_slots(config, gpu=True):
             note = "the recurrent states are the limit"
         elif num_requests > plan.max_num_seqs:
             note = f"--max-num-seqs is the limit; the pool holds {num_requests:,}"

@@ -41,7 +41,7 @@ def count_states(config: Config, num_slots: int, state_bytes: int, room: int, kv
     wanted = states_for_slots(config, num_slots)
     if _needs_spare_states(config):  # However few the slots are, a reply has room for its snapshots and its drafts.
         wanted += 2 * (_SNAPSHOTS_PER_REPLY + config.max_drafts)
-    allowed = int(_SHARE * room) // state_bytes
+    allowed = max(int(_SHARE * room), room - kv.most) // state_bytes
     if config.max_num_seqs:  # It may take more, for as long as that lets more short requests run.
         states_per_slot = states_for_slots(config, num_slots) / num_slots
         allowed = max(allowed, int(room / (state_bytes + kv.short_request / states_per_slot)))

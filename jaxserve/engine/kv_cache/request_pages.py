@@ -25,7 +25,7 @@ class RequestStates:
     held: dict[int, int] = field(default_factory=dict)  # By position: its last row's snapshots and drafts, or its hit.
     planned: list[int] = field(default_factory=list)  # The positions of the snapshots that are still to be taken.
     prompt_snapshot: int = 0  # The position of the one near the end of its prompt.
-    run_start: int = 0  # That of the first turn in its run, if it continues an earlier turn. `turns.py` explains.
+    loop_start: int = 0  # That of the first turn in its tool loop, if it continues an earlier turn.
     last_published: int = 0  # The position of its latest snapshot in the prefix cache.
     keeps_reply: bool = False  # Its reply gets snapshots.
     reply_snapshots: list[int] = field(default_factory=list)  # The positions of those past its prompt.

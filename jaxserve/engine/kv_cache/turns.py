@@ -1,8 +1,8 @@
 """Finds the snapshots that a conversation has no more use for, so that they are evicted before other conversations'.
 
-A turn continues an earlier one if its prompt starts with that one's whole prompt, as in an agent's tool calls. The
-earlier turn's snapshots then serve only someone who edits the conversation. But the first turn of such a run keeps its
-snapshot: at the user's next message a chat template drops the reasoning of the whole run, and so returns to it.
+A turn continues an earlier one if its prompt starts with that one's whole prompt, as in an agent's tool loop. The
+earlier turn's snapshots are then superseded: they serve only someone who edits the conversation. But the loop's first
+turn keeps its snapshot. At the user's next message a chat template drops the loop's reasoning, and so returns there.
 """
 
 from collections import OrderedDict
@@ -14,7 +14,7 @@ from jaxserve.engine.kv_cache.request_pages import CachedRequest
 
 KeyAt = Callable[[CachedRequest, int], PageKey]  # Returns the key of the request's snapshot at this position.
 
-_ENTRIES_PER_CONVERSATION = 4  # Its own state, and the snapshots of its run's first turn, its prompt and its reply.
+_ENTRIES_PER_CONVERSATION = 4  # Its own state, and the snapshots of its loop's first turn, its prompt and its reply.
 _SUPERSEDED_SHARE = 1 / 4  # Of the entries that the running conversations leave.
 
 
@@ -23,7 +23,7 @@ class Turn:
     """What is known of the request whose prompt a snapshot ends."""
 
     rest_of_prompt: list[int]  # The tokens after the snapshot.
-    run_start: int  # The position of the snapshot of the first turn in its run.
+    loop_start: int  # The position of the snapshot of the first turn in its tool loop.
     is_continued: bool = False
 
 
@@ -45,7 +45,7 @@ class TurnTracker:
         self._in_replies.discard(state)
         if position == states.prompt_snapshot:
             self._turns[state] = Turn(
-                request.tokens[position : request.num_prompt_tokens], states.run_start or position
+                request.tokens[position : request.num_prompt_tokens], states.loop_start or position
             )
         elif position > request.num_prompt_tokens:
             self._in_replies.add(state)
@@ -65,7 +65,7 @@ class TurnTracker:
     def keep_for_next_turn(self, request: CachedRequest) -> None:
         """Counts the snapshots that the next turn may start from as used just now."""
         states = request.pages.states
-        for position in (states.run_start, states.prompt_snapshot):
+        for position in (states.loop_start, states.prompt_snapshot):
             if position > 0 and (state := self._pool.cached.get(self._key_at(request, position))):
                 self._pool.refresh(state)
 
@@ -80,10 +80,10 @@ class TurnTracker:
     def _continue_from(self, request: CachedRequest, position: int, turn: Turn, replies: list[PageKey]) -> bool:
         if request.tokens[position : position + len(turn.rest_of_prompt)] != turn.rest_of_prompt:
             return False
-        request.pages.states.run_start = turn.run_start
+        request.pages.states.loop_start = turn.loop_start
         self.keep_for_next_turn(request)
 
-        keys = replies if position == turn.run_start else [*replies, self._key_at(request, position)]
+        keys = replies if position == turn.loop_start else [*replies, self._key_at(request, position)]
         if turn.is_continued:  # The conversation forks here, so they are of use after all.
             for key in keys:
                 self._superseded.pop(key, None)
