@@ -8,8 +8,9 @@ from typing import Any
 from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from jaxserve.grammars import schemas
+from jaxserve.grammars import rewrites, schemas, unions
 from jaxserve.grammars.matching import error_of, start_matching
+from jaxserve.grammars.notations.rules import NotationError, argument_rules
 from jaxserve.grammars.spec import CPU_SECONDS, GrammarPart, GrammarRejection, GrammarSpec, Verdict
 
 # What may stand between two tokens of JSON. With no bound, a small model pads until it runs out of tokens.
@@ -21,27 +22,32 @@ _GBNF_RULE = re.compile(r"^\s*[\w-]+\s*::=", re.MULTILINE)
 _ERROR_REWRITES = {
     r" while processing json-schema:.*": "",
     r"Unimplemented keys: (.*)": r"these keywords cannot be enforced: \1; leave them out",
-    r"(Unknown format: .*)": r"\1; leave it out, or give a pattern",
-    r"(oneOf constraints are not supported).*": r"\1 where the alternatives may overlap; use anyOf",
+    r"oneOf constraints are not supported.*": unions.OVERLAP,
+    r"(look-around, .* is not supported)$": r"\1; write the pattern without it",
     r"Resource ('.*') is not present.*": r"the $ref \1 leads outside the schema, and nothing is fetched",
 }
 
 
 def write(spec: GrammarSpec, tokenizer: LLTokenizer) -> Verdict:
     """Returns the grammar in Lark, once llguidance has compiled it, or else a rejection."""
-    first_part = spec.parts[0]
-    if first_part.kind == "grammar":
-        if _GBNF_RULE.search(first_part.text):
-            return _convert_gbnf(first_part, tokenizer)
-        return _check_lark(first_part, tokenizer)
+    if spec.parts and spec.parts[0].kind == "grammar":
+        return _write_users_grammar(spec, tokenizer)
 
-    for part in spec.parts:
-        if part.kind == "json":
-            problem = schemas.find_problem(json.loads(part.text))
-            if problem:
-                return GrammarRejection(part.field, problem)
+    part_rules = []
+    for index, part in enumerate(spec.parts):
+        try:
+            if part.notation is None:
+                part_rules.append(_part_rule(f"part_{index}", part))
+                continue
+            # A notation's rules read only the keywords that llguidance enforces, so it has to accept the schema first.
+            if rejection := _diagnose_part(part, tokenizer):
+                return rejection
+            part_rules += argument_rules(f"part_{index}", part, _prepare_schema(part), _json_rule)
+        except schemas.SchemaError as problem:
+            return GrammarRejection(part.field, str(problem))
+        except NotationError as problem:
+            return GrammarRejection(part.field, f"cannot be enforced in this model's format of tool calls: {problem}")
 
-    part_rules = [_part_rule(f"part_{index}", part) for index, part in enumerate(spec.parts)]
     grammar = "\n".join([spec.rules or "start: part_0", *part_rules])
     error = _compile_error(grammar, tokenizer)
     if not error:
@@ -50,6 +56,18 @@ def write(spec: GrammarSpec, tokenizer: LLTokenizer) -> Verdict:
         if rejection := _diagnose_part(part, tokenizer):
             return rejection
     return GrammarRejection("tools", f"cannot be compiled together: {_reword(error)}")
+
+
+def _write_users_grammar(spec: GrammarSpec, tokenizer: LLTokenizer) -> Verdict:
+    """Checks a grammar that the user wrote, and nests it in the server's rules if there are any."""
+    [part] = spec.parts
+    verdict = _convert_gbnf(part, tokenizer) if _GBNF_RULE.search(part.text) else _check_lark(part, tokenizer)
+    if isinstance(verdict, GrammarRejection) or not spec.rules:
+        return verdict
+    grammar = f"{spec.rules}\npart_0: %lark {{\n{verdict}\n}}"
+    if error := _compile_error(grammar, tokenizer):
+        return GrammarRejection(part.field, f"cannot follow the model's reasoning: {_reword(error)}")
+    return grammar
 
 
 def _check_lark(part: GrammarPart, tokenizer: LLTokenizer) -> Verdict:
@@ -89,20 +107,15 @@ def _part_rule(name: str, part: GrammarPart) -> str:
 
 
 def _prepare_schema(part: GrammarPart) -> schemas.Schema:
-    schema: schemas.Schema = json.loads(part.text)
-    if part.closed == "arguments":
-        schema.setdefault("type", "object")
-    if part.closed:
-        schemas.forbid_additional_properties(schema, throughout=part.closed == "throughout")
-    schemas.forbid_impossible_dates(schema)
-    return schema
+    """Returns a part's schema with only keywords that llguidance enforces, or raises a `SchemaError`."""
+    return rewrites.prepare(part).root
 
 
 def _json_rule(name: str, schema: schemas.Schema, whitespace: str | None) -> str:
     """Returns the Lark rule for a schema. The request's whitespace comes first, then the schema's, then the default."""
     options: Any = schema.get("x-guidance", {})
     if isinstance(options, dict):
-        schema_sets_whitespace = any(option in options for option in schemas.WHITESPACE_OPTIONS)
+        schema_sets_whitespace = any(option in options for option in rewrites.WHITESPACE_OPTIONS)
         if whitespace is None and not schema_sets_whitespace:
             whitespace = DEFAULT_WHITESPACE
         if whitespace is not None:
@@ -129,8 +142,9 @@ def _diagnose_part(part: GrammarPart, tokenizer: LLTokenizer) -> GrammarRejectio
         subschema_error = _compile_error(_json_rule("start", subschema, None), tokenizer)
         return _reword(subschema_error) == error
 
-    pointer = schemas.locate_error(_prepare_schema(part), has_same_error)
-    return GrammarRejection(part.field, f"cannot be used, at {pointer[:400]}: {error}")
+    tree = rewrites.prepare(part)
+    culprit = tree.locate_error(has_same_error)
+    return GrammarRejection(part.field, str(tree.error(culprit, error)))
 
 
 def _compile_error(grammar: str, tokenizer: LLTokenizer) -> str:

@@ -1,7 +1,10 @@
 """Sets up llguidance's matchers, in the same way for the grammar compiler and for the engine."""
 
+import functools
+import json
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 
@@ -11,6 +14,10 @@ from jaxserve.ipc.messages import Vocabulary
 _OPTIONS = '\n%llguidance {"no_forcing": true}\n'
 # A verbose error quotes the reply. The default fuel is too little for the first mask inside an enum of 10,000 strings.
 _LIMITS = LLParserLimits(verbose_errors=False, step_lexer_fuel=1_000_000)
+# A large grammar gets up to this many times the parser's limits. An optional property takes 4 items in a row of the
+# parser and up to 100 for a mask, so the limits as they are would fail an object of 500 in mid-reply.
+_MAX_LIMIT_FACTOR = 4
+_CHARACTERS_PER_FACTOR = 2500
 
 # An error's excerpt of the grammar, or its backtrace, starts with one of these.
 _ERROR_DETAILS = re.compile(r"\n +\d+ \| |\n<non-verbose/>|; following special|\nPanic|\n\s+0: ")
@@ -42,9 +49,31 @@ def start_matching(tokenizer: LLTokenizer, grammar: str) -> LLMatcher:
 
     It raises nothing. The matcher holds any error, including one that only the first mask shows.
     """
-    matcher = LLMatcher(tokenizer, grammar + _OPTIONS, log_level=0, limits=_LIMITS)
+    matcher = LLMatcher(tokenizer, grammar + _OPTIONS, log_level=0, limits=_limits_for(grammar))
     matcher.compute_bitmask()
     return matcher
+
+
+def select_valid(schema: dict[str, Any], values: list[Any]) -> list[Any] | None:
+    """Returns the values that llguidance allows under a schema, or None if it cannot compile the schema."""
+    start = _match_schema(schema)
+    if start.is_error():
+        return None
+
+    def is_valid(value: Any) -> bool:
+        matcher = start.deep_copy()
+        text = json.dumps(value, ensure_ascii=False).encode(errors="replace")
+        return matcher.consume_tokens(list(text)) and matcher.is_accepting()
+
+    return list(filter(is_valid, values))
+
+
+def can_start_with(schema: dict[str, Any], text: str) -> bool | None:
+    """Says whether a value under a schema can start with a text. It returns None if the schema cannot be compiled."""
+    matcher = _match_schema(schema)
+    if matcher.is_error():
+        return None
+    return matcher.consume_tokens(list(text.encode()))
 
 
 def outgrows_grammar(tokenizer: LLTokenizer, grammar: str, tokens: Iterable[int]) -> bool:
@@ -74,3 +103,26 @@ def error_of(matcher: LLMatcher) -> str:
     text = text.replace("NoExtensionBias", "no token can come next")
     one_line = " ".join(text.split())
     return one_line[:400]
+
+
+def _limits_for(grammar: str) -> LLParserLimits:
+    factor = min(1 + len(grammar) // _CHARACTERS_PER_FACTOR, _MAX_LIMIT_FACTOR)
+    if factor == 1:
+        return _LIMITS
+    return LLParserLimits(
+        max_items_in_row=factor * _LIMITS.max_items_in_row,
+        step_max_items=factor * _LIMITS.step_max_items,
+        step_lexer_fuel=_LIMITS.step_lexer_fuel,
+        max_lexer_states=_LIMITS.max_lexer_states,
+        verbose_errors=False,
+    )
+
+
+def _match_schema(schema: dict[str, Any]) -> LLMatcher:
+    return start_matching(_byte_tokenizer(), f"start: %json {json.dumps(schema)}")
+
+
+@functools.cache
+def _byte_tokenizer() -> LLTokenizer:
+    """Returns a tokenizer in which each byte is the token of the same number."""
+    return LLTokenizer("byte")

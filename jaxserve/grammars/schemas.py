@@ -1,105 +1,204 @@
-"""Walks a JSON schema: to tighten it, to refuse what would be enforced wrongly, and to find where an error lies."""
+"""Walks a JSON schema and follows its references, while remembering where the user wrote each part of it."""
 
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from urllib.parse import unquote
 
 Schema = dict[str, Any]
 
-MAX_DEPTH = 120  # Of nested JSON objects and lists. llguidance reads no more than 128.
-WHITESPACE_OPTIONS = ("whitespace_pattern", "whitespace_flexible")  # These are llguidance's, under "x-guidance".
+APPLICATORS = ("$ref", "allOf", "anyOf", "oneOf")  # These apply further schemas to the same value.
 
 _DEFINITION_KEYWORDS = ("$defs", "definitions")
 # The values of these map names to schemas.
 _MAPPING_KEYWORDS = ("properties", "patternProperties", *_DEFINITION_KEYWORDS)
 # The values of these are schemas, or lists of schemas.
-_SUBSCHEMA_KEYWORDS = ("items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-# With any of these, an object may have properties that its "properties" does not list.
-_EXTENDING_KEYWORDS = ("additionalProperties", "patternProperties", "minProperties", "allOf", "anyOf", "oneOf", "$ref")
-
-_MULTIPLE_OF_4 = "(0[48]|[2468][048]|[13579][26])"  # From 04 to 96.
-_LEAP_YEAR = f"([0-9]{{2}}{_MULTIPLE_OF_4}|{_MULTIPLE_OF_4}00)"
-_NONZERO_YEAR = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_NOT_FEBRUARY_29 = "(0[13-9]|1|02-([01]|2[0-8]))"
-_POSSIBLE_DATE = f"^({_NONZERO_YEAR}-{_NOT_FEBRUARY_29}|{_LEAP_YEAR}-02-29)"
+_SUBSCHEMA_KEYWORDS = (
+    *("items", "prefixItems", "additionalItems"),
+    *("additionalProperties", "propertyNames"),
+    *("allOf", "anyOf", "oneOf"),
+)
 
 
-def find_problem(root: Schema) -> str | None:
-    """Returns what is wrong with a schema that llguidance would accept, or fail on, without saying so."""
-    depth = sum(1 for _ in _json_levels(root))
-    if depth > MAX_DEPTH:
-        return f"is nested more than {MAX_DEPTH} levels deep"
-    options = root.get("x-guidance")
-    if isinstance(options, dict) and any(option not in WHITESPACE_OPTIONS for option in options):
-        return f"cannot be used, at #/x-guidance: it may only have {' and '.join(WHITESPACE_OPTIONS)}"
-    for pointer, schema in _walk(root):
-        if _has_huge_integer([schema.get("const"), schema.get("enum")]):
-            return f"cannot be used, at {pointer[:400]}: an integer above 2^53 would be rounded; make it a string"
-    return None
+class SchemaError(Exception):
+    """A schema cannot be enforced. The message says where, why and what to do."""
+
+    def __init__(self, pointer: str, problem: str) -> None:
+        one_line = " ".join(pointer[:400].splitlines())
+        super().__init__(f"cannot be used, at {one_line}: {problem}")
 
 
-def forbid_additional_properties(root: Schema, *, throughout: bool) -> None:
-    """Limits the root object, or with `throughout` every object, to the properties that it lists.
+class SchemaTree:
+    """A schema that is being rewritten in place.
 
-    An object is left alone if anything else may give it properties, as the other members of an allOf do.
+    Subschemas are known by their identity. So a rewrite may move one, and a reference to it or an error in it still
+    leads to the right place.
     """
-    schemas = dict(_walk(root)) if throughout else {"#": root}
-    all_of_pointers = set()  # The members of each allOf, and the schemas that they refer to.
-    for pointer, schema in schemas.items():
-        parent_pointer, _, _ = pointer.rpartition("/")
-        if parent_pointer.endswith("/allOf"):
-            all_of_pointers.add(pointer)
-            all_of_pointers.add(str(schema.get("$ref")))
 
-    for pointer, schema in schemas.items():
-        if pointer in all_of_pointers or any(keyword in schema for keyword in _EXTENDING_KEYWORDS):
-            continue
-        properties = schema.get("properties")
-        required = schema.get("required", [])
-        if isinstance(properties, dict) and isinstance(required, list):
-            requires_unlisted = any(str(name) not in properties for name in required)
-            schema["additionalProperties"] = requires_unlisted
+    def __init__(self, root: Schema) -> None:
+        self.root = root
+        # The keys are ids. Each entry holds its schema too, so that no other object can get the same id.
+        self._pointers: dict[int, tuple[Schema, str]] = {}
+        self._targets: dict[int, tuple[Schema, Schema | bool]] = {}
+        self._narrowed: dict[int, Schema] = {}
+        self._has_unknown_targets = False
+        self._index()
+
+    def walk(self, starts: Iterable[Schema] | None = None) -> list[Schema]:
+        """Returns once each schema that is in use, from the root or from `starts` on."""
+        pending = [self.root] if starts is None else list(starts)
+        found: dict[int, Schema] = {}
+        while pending:
+            schema = pending.pop()
+            if id(schema) in found:
+                continue
+            found[id(schema)] = schema
+            if isinstance(target := self.target(schema), dict):
+                pending.append(target)
+            children = _children(schema, with_definitions=self._has_unknown_targets)
+            pending += reversed([child for _, child in children])
+        return list(found.values())
+
+    def target(self, schema: Schema) -> Schema | bool | None:
+        """Returns what a schema's $ref leads to, or None if it has none that is a JSON pointer from the root."""
+        _, target = self._targets.get(id(schema), (schema, None))
+        return target
+
+    def share(self, value: Any) -> Any:
+        """Returns a new reference to a subschema. Copies of nested subschemas would grow exponentially."""
+        if not isinstance(value, dict):
+            return value
+        reference: Schema = {"$ref": ""}  # `relink` fills it in.
+        self._targets[id(reference)] = (reference, value)
+        return reference
+
+    def relink(self) -> None:
+        """Mends each reference whose target has moved, by giving the target a name in $defs."""
+        free_names = (f"shared_{number}" for number in itertools.count())
+        names: dict[int, str] = {}
+        for schema in self.walk():
+            target = self.target(schema)
+            if target is None or _resolve(self.root, schema["$ref"]) is target:
+                continue
+            definitions = self.root.setdefault("$defs", {})
+            if not isinstance(definitions, dict):
+                raise SchemaError("#/$defs", "it must be an object")
+            if id(target) not in names:
+                names[id(target)] = next(name for name in free_names if name not in definitions)
+                definitions[names[id(target)]] = target
+            schema["$ref"] = f"#/$defs/{names[id(target)]}"
+
+    def mark_narrowed(self, schema: Schema) -> None:
+        """Records that a schema has lost a type, a value or a property that the user's schema allowed."""
+        self._narrowed[id(schema)] = schema
+
+    def is_narrowed(self, schema: Schema) -> bool:
+        return id(schema) in self._narrowed
+
+    def error(self, schema: Schema, problem: str) -> SchemaError:
+        """Returns the error for a problem in one of the user's subschemas."""
+        _, pointer = self._pointers.get(id(schema), (schema, "#"))
+        return SchemaError(pointer, problem)
+
+    def locate_error(self, has_same_error: Callable[[Schema], bool]) -> Schema:
+        """Returns the innermost of the user's subschemas that has the root's error by itself."""
+        definitions = {keyword: self.root[keyword] for keyword in _DEFINITION_KEYWORDS if keyword in self.root}
+        # Subschemas are first tried without the definitions, so that the error itself is found, not a reference to it.
+        contexts: list[Schema] = [{}, definitions] if definitions else [{}]
+
+        def find_failing_child(schema: Schema) -> Schema | None:
+            for context in contexts:
+                for _, child in _children(schema):
+                    if has_same_error(context | child):
+                        return child
+            return None
+
+        innermost = schema = self.root
+        while child := find_failing_child(schema):
+            schema = child
+            if id(child) in self._pointers:
+                innermost = child
+        return innermost
+
+    def _index(self) -> None:
+        """Records each subschema's pointer and each reference's target."""
+        resources = []  # The subschemas with an $id, within which a pointer does not start from the root.
+        pending = [(self.root, "#", False)]
+        while pending:
+            schema, pointer, in_resource = pending.pop()
+            if id(schema) in self._pointers:
+                continue
+            self._pointers[id(schema)] = (schema, pointer)
+            if schema is not self.root and not str(schema.get("$id", "#")).startswith("#"):
+                resources.append(schema)
+                in_resource = True
+            if "$ref" in schema:
+                target = None if in_resource else _resolve(self.root, schema["$ref"])
+                if target is None:
+                    self._has_unknown_targets = True
+                else:
+                    self._targets[id(schema)] = (schema, target)
+                if isinstance(target, dict):
+                    pending.append((target, unquote(schema["$ref"]), False))
+            pending += [(child, pointer + path, in_resource) for path, child in _children(schema)]
+
+        if not self._has_unknown_targets:  # Then nothing needs an $id, and it would mislead the references of `share`.
+            for schema in resources:
+                del schema["$id"]
 
 
-def forbid_impossible_dates(root: Schema) -> None:
-    """Adds a pattern to each date. llguidance allows 29 February in any year, and a year 0, which few parsers do."""
-    for _, schema in list(_walk(root)):
-        all_of = schema.get("allOf", [])
-        if schema.get("format") in ("date", "date-time") and isinstance(all_of, list):
-            schema["allOf"] = [*all_of, {"pattern": _POSSIBLE_DATE}]
+def mapping_of(schema: Schema, keyword: str) -> dict[str, Any]:
+    """Returns a keyword's object. It is empty if the keyword is missing or ill-typed, which llguidance reports."""
+    value = schema.get(keyword)
+    return value if isinstance(value, dict) else {}
 
 
-def locate_error(root: Schema, has_same_error: Callable[[Schema], bool]) -> str:
-    """Returns the JSON pointer of the innermost subschema that has the root's error by itself."""
-    definitions = {keyword: root[keyword] for keyword in _DEFINITION_KEYWORDS if keyword in root}
-    # Subschemas are first tried without the definitions, so that the error itself is found, and not a reference to it.
-    contexts: list[Schema] = [{}, definitions] if definitions else [{}]
+def list_of(schema: Schema, keyword: str) -> list[Any]:
+    """Returns a keyword's list. It is empty if the keyword is missing or ill-typed."""
+    value = schema.get(keyword)
+    return value if isinstance(value, list) else []
 
-    def find_failing_child(schema: Schema) -> tuple[str, Schema] | None:
-        for context in contexts:
-            for path, child in _children(schema):
-                if has_same_error(context | child):
-                    return path, child
+
+def count_of(schema: Schema, keyword: str, default: int) -> int:
+    """Returns the value of a keyword such as minItems, or the default if it is missing or ill-typed."""
+    value = schema.get(keyword)
+    return value if type(value) is int and value >= 0 else default
+
+
+def required_names(schema: Schema) -> list[str]:
+    return [name for name in list_of(schema, "required") if isinstance(name, str)]
+
+
+def add_constraint(schema: Schema, keyword: str, value: Any) -> None:
+    """Adds a keyword to a schema, in an allOf if the schema has that keyword already."""
+    if keyword not in schema:
+        schema[keyword] = value
+    elif isinstance(schema.setdefault("allOf", []), list):
+        schema["allOf"].append({keyword: value})
+
+
+def _resolve(root: Schema, reference: Any) -> Schema | bool | None:
+    """Returns the schema at a reference such as #/$defs/a, or None if there is none."""
+    if not isinstance(reference, str):
         return None
-
-    pointer = "#"
-    schema = root
-    while failing := find_failing_child(schema):
-        path, schema = failing
-        pointer += path
-    return pointer
-
-
-def _walk(schema: Schema, pointer: str = "#") -> Iterator[tuple[str, Schema]]:
-    """Yields a schema and all the schemas within it, each with its JSON pointer."""
-    yield pointer, schema
-    for path, child in _children(schema):
-        yield from _walk(child, pointer + path)
+    start, *steps = unquote(reference).split("/")
+    if start != "#":
+        return None
+    value: Any = root
+    for step in steps:
+        name = step.replace("~1", "/").replace("~0", "~")
+        try:
+            value = value[int(name)] if isinstance(value, list) and name.isdigit() else value[name]
+        except (LookupError, TypeError, ValueError):
+            return None
+    return value if isinstance(value, dict | bool) else None
 
 
-def _children(schema: Schema) -> Iterator[tuple[str, Schema]]:
+def _children(schema: Schema, *, with_definitions: bool = True) -> Iterator[tuple[str, Schema]]:
     """Yields the schemas directly within this one, each with its relative JSON pointer."""
     for keyword, value in schema.items():
+        if keyword in _DEFINITION_KEYWORDS and not with_definitions:
+            continue
         if keyword in _MAPPING_KEYWORDS and isinstance(value, dict):
             children = {f"/{keyword}/{_escape_pointer(name)}": child for name, child in value.items()}
         elif keyword in _SUBSCHEMA_KEYWORDS and isinstance(value, list):
@@ -115,22 +214,3 @@ def _children(schema: Schema) -> Iterator[tuple[str, Schema]]:
 
 def _escape_pointer(name: str) -> str:
     return name.replace("~", "~0").replace("/", "~1")
-
-
-def _has_huge_integer(value: Any) -> bool:
-    items = itertools.chain.from_iterable(_json_levels(value))
-    return any(isinstance(item, int) and abs(item) > 2**53 for item in items)
-
-
-def _json_levels(value: Any) -> Iterator[list[Any]]:
-    """Yields the values in some JSON, level by level. It does not recurse, so any depth is safe."""
-    level = [value]
-    while level:
-        yield level
-        next_level: list[Any] = []
-        for item in level:
-            if isinstance(item, dict):
-                next_level += item.values()
-            elif isinstance(item, list):
-                next_level += item
-        level = next_level

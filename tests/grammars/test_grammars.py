@@ -105,7 +105,7 @@ def test_min_tokens_puts_off_an_end_only_where_the_grammar_can_go_on():
     ("shape", "words"),
     [
         ({"json": record(a=WORD, b={"items": {"type": "strng"}})}, "at #/properties/b/items: Invalid type: strng"),
-        ({"json": record(**{"x/y": {"uniqueItems": True}})}, 'at #/properties/x~1y: these keywords .* \\["uniqueItems'),
+        ({"json": record(**{"x/y": {"contains": {}}})}, 'at #/properties/x~1y: these keywords .* \\["contains'),
         (
             {"json": record(a={"$ref": "#/$defs/a"}) | {"$defs": {"a": WORD | {"pattern": "("}}}},
             r"#/\$defs/a: unclosed",

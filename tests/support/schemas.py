@@ -28,4 +28,5 @@ SCHEMAS = {
 
 
 def validate(text, schema):
-    jsonschema.Draft202012Validator(schema, format_checker=jsonschema.FormatChecker()).validate(json.loads(text))
+    validator = jsonschema.Draft202012Validator
+    validator(schema, format_checker=validator.FORMAT_CHECKER).validate(json.loads(text))
