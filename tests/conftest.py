@@ -8,6 +8,7 @@ import jax
 import pytest
 
 from jaxserve.engine import jax_hooks
+from tests.support import agents
 from tests.support.servers import Server
 
 # Engines that tests start inherit this. It lies outside the clone, so that a second run compiles nothing.
@@ -51,4 +52,11 @@ def server(tmp_path_factory):
     """llama3-tiny on two devices, shared by every test that leaves it as it found it."""
     flags = ["-tp", "2", "--served-model-name", "tiny", "alias"]
     with Server(tmp_path_factory.mktemp("shared") / "server", "llama3-tiny", *flags) as started:
+        yield started.ready()
+
+
+@pytest.fixture(scope="session")
+def agent_server(tmp_path_factory):
+    """A model that recites reasoning and calls, with no flag that names a format."""
+    with agents.start(tmp_path_factory.mktemp("agents")) as started:
         yield started.ready()

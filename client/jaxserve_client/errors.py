@@ -17,9 +17,10 @@ class JaxserveError(Exception):
 class InvalidRequestError(JaxserveError, ValueError):
     """The request is wrong, and sending it again will not help. `param` is the field at fault, if one is."""
 
-    def __init__(self, message: str, param: str | None = None) -> None:
+    def __init__(self, message: str, param: str | None = None, *, context_exceeded: bool = False) -> None:
         super().__init__(message)
         self.param = param
+        self.context_exceeded = context_exceeded  # The server sets this, for the APIs that have a code for it.
 
 
 class AuthenticationError(JaxserveError):

@@ -57,6 +57,8 @@ class SamplingParams:
     spaces_between_special_tokens: bool = _keyword(True, boolean)
     truncate_prompt_tokens: int | None = _keyword(None, integer(-1))
     cache_salt: str | None = _keyword(None, checks.text)
+    thinking_token_budget: int | None = _keyword(None, integer(-1))
+    include_reasoning: bool = _keyword(True, boolean)
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

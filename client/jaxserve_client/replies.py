@@ -15,6 +15,7 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int  # Summed over all choices.
     cached_tokens: int = 0  # The prompt tokens that came from the prefix cache.
+    reasoning_tokens: int = 0  # The completion tokens that were reasoning.
 
     @property
     def total_tokens(self) -> int:
@@ -64,6 +65,7 @@ class Chunk:
     logprobs: list[Logprob] | None = None  # One for each of `token_ids`.
     prompt_logprobs: list[Logprob] | None = None  # One for each prompt token, on a choice's first chunk.
     tool_calls: list[ToolCall] | None = None
+    reasoning: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,11 +81,14 @@ class Reply:
     prompt_logprobs: list[Logprob] | None
     choices: list[Chunk] = field(repr=False)
     tool_calls: list[ToolCall] | None = None
+    reasoning: str = ""
 
     @property
     def message(self) -> dict[str, Any]:
         """The reply as an assistant message, which can be appended to a chat."""
         message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
         if self.tool_calls:
             message["tool_calls"] = [call.as_dict() for call in self.tool_calls]
         return message
@@ -126,6 +131,7 @@ def join(chunks: Sequence[Chunk]) -> Reply:
         prompt_logprobs=first.prompt_logprobs,
         choices=choices,
         tool_calls=first.tool_calls,
+        reasoning=first.reasoning,
     )
 
 
@@ -156,4 +162,5 @@ def _join_choice(chunks: Sequence[Chunk]) -> Chunk:
         logprobs=logprobs or None,
         prompt_logprobs=chunks[0].prompt_logprobs,
         tool_calls=join_calls(call_parts) or None,
+        reasoning="".join(chunk.reasoning for chunk in chunks),
     )

@@ -19,6 +19,7 @@ _STRUCTURED_OUTPUTS_KEYS = {
     "whitespace_pattern",
     "disable_any_whitespace",
     "disable_additional_properties",
+    "strict",
     "disable_fallback",  # vLLM has this. It is accepted, and means nothing here.
 }
 CONSTRAINT_KEYWORDS = [
@@ -41,6 +42,7 @@ class OutputConstraint:
     field: str  # The request field that it came from, which errors name.
     whitespace: str | None = None  # A regex for the whitespace between JSON's tokens. If empty, there is none.
     disable_additional_properties: bool = False  # Objects have only the properties that their schemas list.
+    strict: bool = False  # A schema is refused unless every keyword of it can be enforced.
 
 
 def checked_constraint(keywords: Mapping[str, Any]) -> OutputConstraint | None:
@@ -73,7 +75,12 @@ def checked_constraint(keywords: Mapping[str, Any]) -> OutputConstraint | None:
             raise invalid("structured_outputs", needs_json)
     if disable_any_whitespace:
         whitespace = ""
-    return replace(constraint, whitespace=whitespace, disable_additional_properties=disable_additional_properties)
+    return replace(
+        constraint,
+        whitespace=whitespace,
+        disable_additional_properties=disable_additional_properties,
+        strict=constraint.strict or _flag(structured_outputs, "strict"),
+    )
 
 
 def checked_schema(name: str, value: Any) -> str:
@@ -144,7 +151,8 @@ def _from_response_format(response_format: Any) -> OutputConstraint | None:
         json_schema = response_format.get("json_schema")
         if not isinstance(json_schema, Mapping) or json_schema.get("schema") is None:
             raise invalid(name, 'is missing; give {"type": "json_schema", "json_schema": {"name": ..., "schema": ...}}')
-        return _make_constraint("json", json_schema["schema"], name)
+        strict = checks.boolean("response_format.json_schema.strict", json_schema.get("strict") or False)
+        return replace(_make_constraint("json", json_schema["schema"], name), strict=strict)
     raise wrong_value("response_format", "an object whose type is text, json_object or json_schema", response_format)
 
 

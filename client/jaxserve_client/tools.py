@@ -14,9 +14,11 @@ from jaxserve_client.structured_outputs import checked_schema
 
 MAX_TOOLS = 1024
 NAME_CHARACTER = r"[\w./:-]"
+NAME_PATTERN = re.compile(NAME_CHARACTER + "{1,128}")
 TOOL_CHOICE_KEYWORDS = ["tool_choice", "parallel_tool_calls"]
 
 _MODES = ("none", "auto", "required")
+_NO_ARGUMENTS = '{"type": "object", "properties": {}}'
 _FUNCTION_EXAMPLE = '{"type": "function", "function": {"name": ...}}'
 
 
@@ -25,30 +27,46 @@ class Tool:
     """A function that the model may call."""
 
     name: str
-    description: str
-    parameters: str  # The text of a JSON schema.
-    strict: bool = False  # The schema is enforced even when no call is required.
+    # These three are None if the client left them out, and a chat template then does not get them either.
+    description: str | None = None
+    parameters: str | None = None  # The text of a JSON schema.
+    strict: bool | None = None  # The schema is enforced even when no call is required.
+
+    @property
+    def schema(self) -> str:
+        """The schema of its arguments. A tool with no `parameters` takes none."""
+        return self.parameters or _NO_ARGUMENTS
 
     def as_dict(self) -> dict[str, Any]:
         """Returns the tool in OpenAI's format, which chat templates expect."""
-        function = {"name": self.name, "description": self.description, "parameters": json.loads(self.parameters)}
+        function = {key: value for key, value in vars(self).items() if value is not None}
+        if self.parameters:
+            function["parameters"] = json.loads(self.parameters)
         return {"type": "function", "function": function}
 
 
 @dataclass(frozen=True)
 class ToolChoice:
-    """Says whether the model may or must call a tool, and whether it may make several calls."""
+    """Says whether the model may or must call a tool, which ones, and whether it may make several calls."""
 
     mode: str = "auto"  # One of _MODES.
     name: str = ""  # With "required", the one tool to call.
     parallel: bool = True
+    allowed: Sequence[str] = ()  # The names of the tools that may be called. If it is empty, any may.
+
+    @property
+    def names(self) -> Sequence[str]:
+        """The tools that the choice is limited to, if it is."""
+        return [self.name] if self.name else self.allowed
 
     def check(self, tools: Sequence[Tool]) -> None:
         """Refuses a choice that these tools cannot satisfy."""
         if self.mode == "required" and not tools:
             raise invalid("tool_choice", "asks for a call, but there are no tools")
-        if self.name and all(tool.name != self.name for tool in tools):
-            raise invalid("tool_choice", f"names {self.name}, which is not among the tools")
+        offered_names = {tool.name for tool in tools}
+        for name in self.names:
+            if name not in offered_names:
+                raise invalid("tool_choice", f"names {name}, which is not among the tools")
 
 
 def checked_tools(name: str, value: Any) -> tuple[Tool, ...]:
@@ -66,17 +84,19 @@ def checked_tools(name: str, value: Any) -> tuple[Tool, ...]:
 
 def _checked_tool(name: str, value: Any) -> Tool:
     function = _checked_function(name, value)
-    parameters = function.get("parameters") or {"type": "object", "properties": {}}
-    schema = checked_schema(f"{name}.function.parameters", parameters)
-    schema_type = json.loads(schema).get("type", "object")
-    if schema_type != "object":
-        raise wrong_value(f"{name}.function.parameters.type", "'object'", schema_type)
-    return Tool(
-        name=function["name"],
-        description=checks.text(f"{name}.function.description", function.get("description") or ""),
-        parameters=schema,
-        strict=checks.boolean(f"{name}.function.strict", function.get("strict") or False),
-    )
+    description = function.get("description")
+    if description is not None:
+        description = checks.text(f"{name}.function.description", description)
+    strict = function.get("strict")
+    if strict is not None:
+        strict = checks.boolean(f"{name}.function.strict", strict)
+    parameters = None
+    if function.get("parameters"):
+        parameters = checked_schema(f"{name}.function.parameters", function["parameters"])
+        schema_type = json.loads(parameters).get("type", "object")
+        if schema_type != "object":
+            raise wrong_value(f"{name}.function.parameters.type", "'object'", schema_type)
+    return Tool(function["name"], description, parameters, strict)
 
 
 def checked_tool_choice(keywords: Mapping[str, Any]) -> ToolChoice:
@@ -86,12 +106,28 @@ def checked_tool_choice(keywords: Mapping[str, Any]) -> ToolChoice:
     choice = keywords.get("tool_choice")
     if choice in (None, ""):
         return ToolChoice(mode="auto", parallel=parallel)
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        return _checked_allowed_tools(choice.get("allowed_tools"), parallel=parallel)
     if isinstance(choice, Mapping):
         function = _checked_function("tool_choice", choice)
         return ToolChoice(mode="required", name=function["name"], parallel=parallel)
     if choice not in _MODES:
         raise wrong_value("tool_choice", f"none, auto, required or {_FUNCTION_EXAMPLE}", choice)
     return ToolChoice(mode=choice, parallel=parallel)
+
+
+def _checked_allowed_tools(value: Any, *, parallel: bool) -> ToolChoice:
+    name = "tool_choice.allowed_tools"
+    if not isinstance(value, Mapping):
+        raise wrong_value(name, "an object with mode and tools", value)
+    mode = checks.one_of("auto", "required")(f"{name}.mode", value.get("mode") or "auto")
+    items = checks.as_list(f"{name}.tools", value.get("tools"), "a list of tools")
+    names = [_checked_function(f"{name}.tools[{index}]", item)["name"] for index, item in enumerate(items)]
+    if names:
+        return ToolChoice(mode=mode, parallel=parallel, allowed=names)
+    if mode == "required":
+        raise invalid(f"{name}.tools", "is empty, but the mode asks for a call")
+    return ToolChoice(mode="none")
 
 
 def checked_tool_calls(name: str, value: Any) -> tuple[ToolCall, ...]:
@@ -102,11 +138,11 @@ def checked_tool_calls(name: str, value: Any) -> tuple[ToolCall, ...]:
 def _checked_tool_call(name: str, value: Any, index: int) -> ToolCall:
     function = _checked_function(name, value)
     call_id = checks.text(f"{name}.id", value.get("id") or "")
-    arguments = _checked_arguments(f"{name}.function.arguments", function.get("arguments") or {})
+    arguments = checked_arguments(f"{name}.function.arguments", function.get("arguments") or {})
     return ToolCall(call_id, function["name"], arguments, index)
 
 
-def _checked_arguments(name: str, value: Any) -> str:
+def checked_arguments(name: str, value: Any) -> str:
     """Returns a call's arguments as text.
 
     Text that is not a JSON object is kept as it is, because a reply that reached max_tokens has truncated arguments.
@@ -138,8 +174,12 @@ def _checked_function(name: str, value: Any) -> Mapping[str, Any]:
         raise wrong_value(name, _FUNCTION_EXAMPLE, value)
     if value.get("type") not in (None, "function"):
         raise wrong_value(f"{name}.type", "'function'", value["type"])
-    # The characters are limited because a name appears unescaped in prompts and in replies.
-    function_name = function.get("name")
-    if not isinstance(function_name, str) or not re.fullmatch(NAME_CHARACTER + "{1,128}", function_name):
-        raise wrong_value(f"{name}.function.name", "1 to 128 letters, digits or any of _-./:", function_name)
+    checked_name(f"{name}.function.name", function.get("name"))
     return function
+
+
+def checked_name(name: str, value: Any) -> str:
+    """Accepts a tool's name. Its characters are limited because it appears unescaped in prompts and in replies."""
+    if not isinstance(value, str) or not NAME_PATTERN.fullmatch(value):
+        raise wrong_value(name, "1 to 128 letters, digits or any of _-./:", value)
+    return value

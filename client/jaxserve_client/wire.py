@@ -53,6 +53,7 @@ def encode_request(request: CheckedRequest) -> pb.GenerateRequest:
         tool_choice=None if tool_choice.mode == "auto" else tool_choice.mode,
         tool_name=tool_choice.name,
         parallel_tool_calls=tool_choice.parallel,
+        allowed_tools=tool_choice.allowed,
     )
 
 
@@ -79,6 +80,7 @@ def _encode_constraint(constraint: OutputConstraint | None) -> dict[str, Any] | 
         constraint.kind: value,
         "whitespace_pattern": constraint.whitespace,
         "disable_additional_properties": constraint.disable_additional_properties,
+        "strict": constraint.strict,
     }
 
 
@@ -135,6 +137,9 @@ def _decode_structured_outputs(message: pb.StructuredOutputs) -> dict[str, Any]:
 
 
 def _decode_tool_choice(message: pb.GenerateRequest) -> str | dict[str, Any]:
+    if message.allowed_tools and not message.tool_name:
+        tools = [{"function": {"name": name}} for name in message.allowed_tools]
+        return {"type": "allowed_tools", "allowed_tools": {"mode": message.tool_choice, "tools": tools}}
     if not message.tool_name:
         return message.tool_choice
     if message.tool_choice not in ("", "required"):
@@ -163,10 +168,13 @@ class ChunkEncoder:
 
 def _encode_chunk(chunk: Chunk) -> pb.GenerateResponse:
     message = pb.GenerateResponse(text=chunk.text, token_ids=chunk.token_ids, index=chunk.index)
+    if chunk.reasoning:
+        message.reasoning = chunk.reasoning
     if chunk.logprobs:
         message.logprobs.extend(map(_encode_logprob, chunk.logprobs))
     if chunk.tool_calls:
-        message.tool_calls.extend(pb.ToolCall(**asdict(call)) for call in chunk.tool_calls)
+        for call in chunk.tool_calls:
+            message.tool_calls.add(id=call.id, name=call.name, arguments=call.arguments, index=call.index)
     if chunk.usage:
         message.finish_reason = _FINISH_REASON_NUMBERS[chunk.finish_reason]
         message.usage.CopyFrom(pb.Usage(**asdict(chunk.usage)))
@@ -199,7 +207,7 @@ def decode_chunk(message: pb.GenerateResponse, prompt_logprobs: list[Logprob] | 
     usage = None
     if message.finish_reason:
         counts = message.usage
-        usage = Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens)
+        usage = Usage(counts.prompt_tokens, counts.completion_tokens, counts.cached_tokens, counts.reasoning_tokens)
     stop_field = message.WhichOneof("stop_reason")
     return Chunk(
         text=message.text,
@@ -211,6 +219,7 @@ def decode_chunk(message: pb.GenerateResponse, prompt_logprobs: list[Logprob] | 
         logprobs=list(map(_decode_logprob, message.logprobs)) or None,
         prompt_logprobs=prompt_logprobs,
         tool_calls=list(map(_decode_tool_call, message.tool_calls)) or None,
+        reasoning=message.reasoning,
     )
 
 

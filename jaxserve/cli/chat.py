@@ -3,16 +3,22 @@
 import argparse
 import contextlib
 import importlib
+import os
 import sys
+from typing import Any
 
 from jaxserve.bench.failures import kind_of_sdk_error
 from jaxserve.cli.connection import CONNECTION_FIXES, add_connection_arguments, resolve_api_key
 from jaxserve.errors import StartupError
 from jaxserve_client import AuthenticationError, Client, InvalidRequestError, UnavailableError
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
+from jaxserve_client.keywords import REASONING_EFFORTS
+from jaxserve_client.replies import Chunk, join
 
 # These are the fixes for a flag of `vllm chat`, and under "" for an extra argument.
 _HINTS = {"--url": "--server, with the gRPC port", "": "quotes around the prompt"}
+_DIM = "\x1b[2m"
+_NORMAL = "\x1b[0m"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +39,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--system-prompt", metavar="TEXT", help="the conversation's system message")
     parser.add_argument("--max-tokens", metavar="N", type=int, help="default: until the context is full")
     parser.add_argument("--model", metavar="NAME", help="a LoRA adapter (default: the base model)")
+    parser.add_argument(
+        "--reasoning-effort", choices=REASONING_EFFORTS, help="none switches reasoning off (default: the model's own)"
+    )
     parser.add_argument("--temperature", metavar="T", type=float, help="0 is greedy (default: the model's own)")
 
 
@@ -67,7 +76,7 @@ class _Conversation:
     def __init__(self, client: Client, arguments: argparse.Namespace) -> None:
         self._client = client
         self._arguments = arguments
-        self._history = []
+        self._history: list[dict[str, Any]] = []
         if arguments.system_prompt:
             self._history.append({"role": "system", "content": arguments.system_prompt})
 
@@ -79,20 +88,50 @@ class _Conversation:
             model=self._arguments.model,
             max_tokens=self._arguments.max_tokens,
             temperature=self._arguments.temperature,
+            reasoning_effort=self._arguments.reasoning_effort,
         )
-        answer = ""
+        printer = _Printer()
+        received = []
         try:
             for chunk in chunks:
-                print(chunk.text, end="", flush=True)
-                answer += chunk.text
+                printer.show(chunk)
+                received.append(chunk)
         finally:
             chunks.close()
-            if answer:
-                print(flush=True)
-        if chunk.finish_reason == "length":
+            printer.close()
+        reply = join(received)
+        if reply.finish_reason == "length":
             print("(the answer was cut off at the length limit)", file=sys.stderr)
-        self._history.append(message)
-        self._history.append({"role": "assistant", "content": answer})
+        self._history += [message, reply.message]
+
+
+class _Printer:
+    """Prints one reply. Its reasoning goes to standard error, dimmed in a terminal, so a pipe gets the answer alone."""
+
+    def __init__(self) -> None:
+        self._is_dimmed = sys.stderr.isatty() and not os.environ.get("NO_COLOR")
+        self._in_reasoning = False
+        self._has_answer = False
+
+    def show(self, chunk: Chunk) -> None:
+        if chunk.reasoning:
+            text = f"{_DIM}{chunk.reasoning}{_NORMAL}" if self._is_dimmed else chunk.reasoning
+            print(text, end="", file=sys.stderr, flush=True)
+            self._in_reasoning = True
+        if chunk.text:
+            self._end_reasoning()
+            print(chunk.text, end="", flush=True)
+            self._has_answer = True
+
+    def close(self) -> None:
+        self._end_reasoning()
+        if self._has_answer:
+            print(flush=True)
+
+    def _end_reasoning(self) -> None:
+        if self._in_reasoning:
+            print("\n", file=sys.stderr, flush=True)
+            self._in_reasoning = False
 
 
 def _answer_each_line(conversation: _Conversation) -> None:

@@ -195,6 +195,14 @@ def json_object(value: object) -> dict[str, Any]:
     return value
 
 
+def template_variables(value: object) -> str:
+    """Parses the variables for a chat template, and returns them as JSON."""
+    variables = json_object(value)
+    if variables.keys() & {"messages", "chat_template", "tools"}:
+        raise BadValue("a JSON object without messages, chat_template and tools")
+    return json.dumps(variables, default=str)  # YAML reads a date as one.
+
+
 def _lowercase(value: object) -> str:
     return str(value).strip().lower()
 

@@ -14,7 +14,12 @@ from jaxserve.errors import StartupError
 KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set is the default of --api-key.
 SECRET_VARIABLE = "JAXSERVE_CLUSTER_SECRET"
 
-TOOL_CALL_PARSERS = ("hermes", "llama3_json", "mistral")  # Each names a module in jaxserve/parsers/tools.
+# Each names a module in jaxserve/parsers/tools. If a chat template has several of their formats, the first wins.
+TOOL_CALL_PARSERS = ("openai", "gemma4", "mistral", "qwen3_coder", "glm45", "hermes", "granite", "llama3_json")
+_TOOL_CALL_ALIASES = {"qwen3_xml": "qwen3_coder", "glm47": "glm45", "granite4": "hermes", "llama4_json": "llama3_json"}
+# Each but "none" names a format in jaxserve/parsers/reasoning.py.
+REASONING_PARSERS = ("openai_gptoss", "gemma4", "mistral", "qwen3", "none")
+_REASONING_ALIASES = dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "glm47"), "qwen3")
 
 # A reference to a variable, as shells, Kubernetes, Helm and Windows write one.
 _UNEXPANDED_VARIABLE = re.compile(r"\$\{.+\}|\$\([A-Za-z_]\w*\)|\{\{.+\}\}|^\$[A-Z_][A-Z0-9_]*$|^%[A-Z_][A-Z0-9_]*%$")
@@ -146,8 +151,20 @@ class Config:
     tool_call_parser: str | None = _setting(
         "model",
         default=None,
-        parse=parsers.OneOf(*TOOL_CALL_PARSERS),
+        parse=parsers.OneOf(*TOOL_CALL_PARSERS, **_TOOL_CALL_ALIASES),
         help="format of tool calls (default: detected from the chat template)",
+    )
+    reasoning_parser: str | None = _setting(
+        "model",
+        default=None,
+        parse=parsers.OneOf(*REASONING_PARSERS, **_REASONING_ALIASES),
+        help="format of reasoning (default: detected from the chat template)",
+    )
+    default_chat_template_kwargs: str | None = _setting(
+        "model",
+        default=None,
+        parse=parsers.template_variables,
+        help="JSON object of variables for the chat template, which a request's own override",
     )
     served_model_name: tuple[str, ...] = _setting(
         "model",

@@ -134,7 +134,7 @@ _REFUSED_OPTIONS = {
     "tokenizer_revision": RefusedFlag("download that revision, and give its folder as --tokenizer"),
     "hf_token": RefusedFlag("set HF_TOKEN"),
     "tool_parser_plugin": RefusedFlag(),
-    "reasoning_parser": RefusedFlag(),
+    "reasoning_parser_plugin": RefusedFlag(),
     "logits_processors": RefusedFlag(),
     "kv_transfer_config": RefusedFlag(),
     "otlp_traces_endpoint": RefusedFlag(),

@@ -8,6 +8,7 @@ from jaxserve.engine.runner.pipeline import Pipeline
 from jaxserve.engine.scheduler.grammar_masks import GrammarPool
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.scheduler.step import Step
+from jaxserve.engine.scheduler.thinking_budget import BudgetState
 from jaxserve.ipc.messages import Abort, Command, EngineOutput, EngineRequest, Vocabulary
 
 _GRAMMAR_WAIT_SECONDS = 0.02  # With nothing in flight, the loop waits this long for a thread that works on a grammar.
@@ -22,6 +23,7 @@ class EngineCore:
         self._max_in_flight = max(2, scheduler.num_stages)
         self._in_flight: deque[Step] = deque()
         self._grammars = GrammarPool()
+        self._pieces: list[bytes] = []
         # This tells the front end of new requests before their first step runs, in case they crash the engine.
         self.announce: Callable[[EngineOutput], None] = lambda output: None
 
@@ -32,11 +34,15 @@ class EngineCore:
     def handle(self, command: Command) -> None:
         if isinstance(command, EngineRequest):
             grammar = self._grammars.state_for(command) if command.grammar else None
-            self.scheduler.add(command, grammar)
+            budget = None
+            if command.thinking_budget:
+                budget = BudgetState(command.thinking_budget, len(command.prompt), self._pieces)
+            self.scheduler.add(command, grammar, budget)
         elif isinstance(command, Abort):
             self.scheduler.remove(command.id)
         elif isinstance(command, Vocabulary):
             self._grammars.set_vocabulary(command)
+            self._pieces = command.pieces
         else:
             self._relay(command)
             self.pipeline.update_loras(command)

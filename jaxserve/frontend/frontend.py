@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
@@ -23,7 +24,7 @@ from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
 from jaxserve.ipc.messages import LoraAdapter
-from jaxserve.parsers.tools.grammar import build_grammar_spec
+from jaxserve.parsers.grammar import build_grammar_spec
 from jaxserve.supervisor.supervisor import Supervisor
 from jaxserve.threads import off_loop_if_long
 from jaxserve.tokenizer import detokenizer
@@ -33,6 +34,8 @@ from jaxserve_client.errors import ModelNotFoundError
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.replies import ModelInfo
 from jaxserve_client.requests import CheckedPrompt, CheckedRequest
+
+log = logging.getLogger("jaxserve")
 
 TICK_SECONDS = 2.5  # A stream with no new tokens gets a keep-alive at every second tick.
 
@@ -111,19 +114,25 @@ class Frontend:
         encode = partial(self._processor.encode, request)
         prompts = await run_tokenization(encode, request.prompts, request.options)
 
-        tool_settings = model.tool_call_settings(request, prompts[0])
-        grammar_spec = build_grammar_spec(request.constraint, tool_settings, tokenizer.special)
+        reply_settings = model.reply_settings(request, prompts[0])
+        thinking_budget = model.thinking_budget(reply_settings)
+        grammar_spec = build_grammar_spec(reply_settings, tokenizer.special)
         grammar = ""
         if grammar_spec:
             grammar = await self._grammar_compiler.compile(grammar_spec, model.vocabulary)
 
         requests_by_prompt = self._processor.make_engine_requests(
-            request, prompts, lora_key=lora.key if lora else "", grammar=grammar, api_key=api_key
+            request,
+            prompts,
+            lora_key=lora.key if lora else "",
+            grammar=grammar,
+            api_key=api_key,
+            thinking_budget=thinking_budget,
         )
         choices_by_prompt = []
         for engine_requests in requests_by_prompt:
             choices = [
-                ChoiceStream(engine_request, request.sampling, tokenizer, tool_settings)
+                ChoiceStream(engine_request, request.sampling, tokenizer, reply_settings)
                 for engine_request in engine_requests
             ]
             choices_by_prompt.append(choices)
@@ -140,7 +149,7 @@ class Frontend:
             write_scheduler=write_scheduler,
             model_name=request.model,
             lora=lora,
-            vocabulary=model.vocabulary if grammar else None,
+            vocabulary=model.vocabulary if grammar or thinking_budget else None,
         )
 
     def abort(self, request_id: str) -> None:
@@ -216,6 +225,8 @@ class Frontend:
     async def start(self) -> None:
         """Opens the model and starts the engine. If it raises StartupError, it leaves no process behind."""
         self._model = await self._lifecycle.start()
+        if self._model.chat_prompts:
+            log.info("%s", self._model.chat_prompts.describe())
         self._processor = InputProcessor(
             self._model,
             max_length=self._lifecycle.ready.max_model_len,

@@ -8,9 +8,10 @@ from typing import Any
 from llguidance import LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from jaxserve.grammars import rewrites, schemas, unions
 from jaxserve.grammars.matching import error_of, start_matching
 from jaxserve.grammars.notations.rules import NotationError, argument_rules
+from jaxserve.grammars.schemas import rewrites, unions
+from jaxserve.grammars.schemas.tree import Schema, SchemaError
 from jaxserve.grammars.spec import CPU_SECONDS, GrammarPart, GrammarRejection, GrammarSpec, Verdict
 
 # What may stand between two tokens of JSON. With no bound, a small model pads until it runs out of tokens.
@@ -43,7 +44,7 @@ def write(spec: GrammarSpec, tokenizer: LLTokenizer) -> Verdict:
             if rejection := _diagnose_part(part, tokenizer):
                 return rejection
             part_rules += argument_rules(f"part_{index}", part, _prepare_schema(part), _json_rule)
-        except schemas.SchemaError as problem:
+        except SchemaError as problem:
             return GrammarRejection(part.field, str(problem))
         except NotationError as problem:
             return GrammarRejection(part.field, f"cannot be enforced in this model's format of tool calls: {problem}")
@@ -106,12 +107,12 @@ def _part_rule(name: str, part: GrammarPart) -> str:
     return f"{name}: {terminal}\n{terminal}: {body}"
 
 
-def _prepare_schema(part: GrammarPart) -> schemas.Schema:
+def _prepare_schema(part: GrammarPart) -> Schema:
     """Returns a part's schema with only keywords that llguidance enforces, or raises a `SchemaError`."""
     return rewrites.prepare(part).root
 
 
-def _json_rule(name: str, schema: schemas.Schema, whitespace: str | None) -> str:
+def _json_rule(name: str, schema: Schema, whitespace: str | None) -> str:
     """Returns the Lark rule for a schema. The request's whitespace comes first, then the schema's, then the default."""
     options: Any = schema.get("x-guidance", {})
     if isinstance(options, dict):
@@ -136,7 +137,7 @@ def _diagnose_part(part: GrammarPart, tokenizer: LLTokenizer) -> GrammarRejectio
 
     deadline = time.process_time() + CPU_SECONDS / 4
 
-    def has_same_error(subschema: schemas.Schema) -> bool:
+    def has_same_error(subschema: Schema) -> bool:
         if time.process_time() >= deadline:
             return False
         subschema_error = _compile_error(_json_rule("start", subschema, None), tokenizer)

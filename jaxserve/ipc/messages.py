@@ -40,6 +40,15 @@ class SamplingOptions(msgspec.Struct, frozen=True):
         return bool(has_penalty or self.logit_bias or self.min_tokens)
 
 
+class ThinkingBudget(msgspec.Struct, frozen=True):
+    """A limit on the reasoning with which a reply may start."""
+
+    max_tokens: int
+    start: str  # The tag that opens the reasoning. It is empty if the prompt has done that.
+    end: str
+    closing_ids: list[int]  # These are forced when the budget is spent.
+
+
 class EngineRequest(msgspec.Struct, tag=True):
     """One choice of one prompt."""
 
@@ -56,6 +65,12 @@ class EngineRequest(msgspec.Struct, tag=True):
     grammar: str = ""  # In Lark. It has compiled before, and this engine has been sent the `Vocabulary`.
     # The choices and prompts of one client request have the same group, and share that request's part of the engine.
     group: int | None = None
+    thinking_budget: ThinkingBudget | None = None  # With one, this engine has been sent the `Vocabulary`.
+
+    @property
+    def has_masks(self) -> bool:
+        """Whether the engine may have to mask its tokens."""
+        return bool(self.grammar or self.thinking_budget)
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -63,7 +78,7 @@ class Abort(msgspec.Struct, tag=True):
 
 
 class Vocabulary(msgspec.Struct, tag=True):
-    """What grammars need of the tokenizer."""
+    """What grammars and thinking budgets need of the tokenizer."""
 
     pieces: list[bytes]  # One for each row of the model's embedding.
     special: list[int]

@@ -1,14 +1,65 @@
-"""Knows how a model marks its reasoning. Tool calls that it drafts inside a reasoning block are only text."""
+"""Knows how models mark their reasoning, and tells from a chat template and a prompt what a reply will start with."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Literal
 
-START_TAG = "<think>"
-END_TAG = "</think>"
+from jaxserve_client.requests import Message
 
-_TAIL_TOKENS = 12  # These are enough for the start tag, a byte at a time, and the whitespace after it.
+# What a prompt says of the reply's reasoning: the model may start some, the prompt has opened it, the prompt has closed
+# it, or the reply continues an answer.
+ReasoningState = Literal["possible", "open", "closed", "answering"]
+
+_TAIL_TOKENS = 40  # These are enough for any tag, a byte at a time, and the whitespace after it.
 
 
-def prompt_opens_block(prompt: Sequence[int], pieces: Mapping[int, bytes]) -> bool:
-    """Says whether a prompt ends with the start tag, so that the reply begins inside a reasoning block."""
-    tail = b"".join(pieces.get(token, b"") for token in prompt[-_TAIL_TOKENS:])
-    return tail.rstrip().endswith(START_TAG.encode())
+@dataclass(frozen=True)
+class ReasoningFormat:
+    """The tags around the reasoning with which a reply may start."""
+
+    start: str
+    end: str
+    marker_tokens: tuple[str, ...]  # The parts of those that a tokenizer may have as special tokens.
+
+
+THINK = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
+MISTRAL = ReasoningFormat("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
+GEMMA4 = ReasoningFormat("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
+# A reply in this format is a series of messages, which `tools/openai.py` reads.
+HARMONY = ReasoningFormat(
+    start="<|channel|>analysis<|message|>",
+    end="<|end|>",
+    marker_tokens=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+)
+
+# By the value of --reasoning-parser, in the order in which a template is searched for them.
+FORMATS = {"openai_gptoss": HARMONY, "gemma4": GEMMA4, "mistral": MISTRAL, "qwen3": THINK}
+
+
+def detect_format(template_source: str, reasoning_parser: str | None) -> ReasoningFormat | None:
+    if reasoning_parser is not None:
+        return FORMATS.get(reasoning_parser)
+    for reasoning_format in FORMATS.values():
+        if reasoning_format.start in template_source:
+            return reasoning_format
+    if THINK.end in template_source:  # Some templates only take the reasoning out of earlier replies.
+        return THINK
+    return None
+
+
+def state_after(
+    prompt: Sequence[int], continued: Message | None, reasoning_format: ReasoningFormat, pieces: Mapping[int, bytes]
+) -> ReasoningState:
+    """Returns the state in which a prompt leaves the reply. `continued` is the message that the reply continues."""
+    if continued is not None and continued.content.strip():
+        text = continued.content.lstrip()
+        is_open = text.startswith(reasoning_format.start) and reasoning_format.end not in text
+        return "open" if is_open else "answering"
+    if reasoning_format is HARMONY:
+        return "possible" if continued is None else "answering"
+    tail = b"".join(pieces.get(token, b"") for token in prompt[-_TAIL_TOKENS:]).rstrip()
+    if tail.endswith(reasoning_format.start.encode()):
+        return "open"
+    if tail.endswith(reasoning_format.end.encode()):
+        return "closed"
+    return "possible"

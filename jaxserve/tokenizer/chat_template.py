@@ -1,5 +1,6 @@
 """Renders chat messages with a model's Jinja template, in a sandbox, as transformers does."""
 
+import contextlib
 import json
 import math
 import os
@@ -22,7 +23,7 @@ from jaxserve.errors import StartupError
 from jaxserve.tokenizer.escaping import ESCAPE
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError
-from jaxserve_client.keywords import PromptOptions
+from jaxserve_client.keywords import REASONING_EFFORTS, PromptOptions
 from jaxserve_client.replies import ToolCall
 from jaxserve_client.requests import Message
 from jaxserve_client.tools import parsed_arguments
@@ -31,8 +32,19 @@ from jaxserve_client.tools import parsed_arguments
 class ChatTemplate:
     """A model's compiled chat template."""
 
-    def __init__(self, source: str, named_tokens: Mapping[str, str], tool_use_source: str | None = None) -> None:
-        """`tool_use_source` is a second template that some models have, for requests that offer tools."""
+    def __init__(
+        self,
+        source: str,
+        named_tokens: Mapping[str, str],
+        tool_use_source: str | None = None,
+        default_kwargs: Mapping[str, Any] | None = None,
+    ) -> None:
+        """`tool_use_source` is a second template that some models have, for requests that offer tools.
+
+        `default_kwargs` are variables for the template, which a request's own override.
+        """
+        self._default_kwargs = default_kwargs or {}
+        self._efforts: dict[str, str] = {}  # For each `reasoning_effort` that has come, the one that the template gets.
         self.source_for_tools = tool_use_source or source
         self.all_sources = f"{source}\n{tool_use_source or ''}"
         self.knows_developer_role = re.search(r"""["']developer["']""", self.all_sources) is not None
@@ -50,6 +62,8 @@ class ChatTemplate:
 
     def render(self, messages: Sequence[Message], options: PromptOptions, deadline: float = math.inf) -> str:
         """Renders the messages as they are. Raises TimeoutError once `time.thread_time()` passes the deadline."""
+        if options.reasoning_effort:
+            options = self._with_effort(options, options.reasoning_effort)
         if not options.continue_final_message:
             return self._render(messages, options, deadline, self._reasoning_as_part)
 
@@ -70,7 +84,7 @@ class ChatTemplate:
         pieces = []
         timed_out = False
         try:
-            for piece in template.generate(_template_variables(options), messages=message_dicts):
+            for piece in template.generate(_template_variables(options, self._default_kwargs), messages=message_dicts):
                 pieces.append(piece)
                 timed_out = time.thread_time() > deadline
                 if timed_out:
@@ -81,6 +95,25 @@ class ChatTemplate:
         if timed_out:
             raise TimeoutError
         return "".join(pieces)
+
+    def _with_effort(self, options: PromptOptions, effort: str) -> PromptOptions:
+        """Adds the variables that a `reasoning_effort` stands for, unless the request gives them itself."""
+        if effort not in self._efforts:
+            self._efforts[effort] = self._nearest_accepted_effort(effort)
+        variables = {"reasoning_effort": self._efforts[effort], "enable_thinking": effort != "none"}
+        return replace(options, chat_template_kwargs=variables | dict(options.chat_template_kwargs or {}))
+
+    def _nearest_accepted_effort(self, effort: str) -> str:
+        """Some templates refuse all but a few efforts, and an agent sends its own to every model."""
+        rank = REASONING_EFFORTS.index(effort)
+        levels = sorted(REASONING_EFFORTS[1:], key=lambda level: abs(REASONING_EFFORTS.index(level) - rank))
+        for candidate in (effort, *levels):
+            variables = {"reasoning_effort": candidate, "enable_thinking": effort != "none"}
+            probe = PromptOptions(chat_template_kwargs=variables)
+            with contextlib.suppress(InvalidRequestError):
+                self._render([Message("user", "probe_question")], probe, math.inf, reasoning_as_part=False)
+                return candidate
+        return effort
 
     def _shows_reasoning(self, *, as_part: bool) -> bool:
         """Probes whether the template shows reasoning that is passed in this way, beside an answer or a tool call."""
@@ -132,11 +165,9 @@ def _message_dict(message: Message, *, reasoning_as_part: bool) -> dict[str, Any
     return fields
 
 
-def _template_variables(options: PromptOptions) -> dict[str, Any]:
+def _template_variables(options: PromptOptions, default_kwargs: Mapping[str, Any]) -> dict[str, Any]:
     variables: dict[str, Any] = {"tools": None, "documents": None, "add_generation_prompt": True}
-    if options.reasoning_effort:
-        variables["reasoning_effort"] = options.reasoning_effort
-        variables["enable_thinking"] = options.reasoning_effort != "none"
+    variables |= default_kwargs
     variables |= options.chat_template_kwargs or {}
     if options.tools:
         variables["tools"] = [tool.as_dict() for tool in options.tools]

@@ -61,7 +61,7 @@ def test_calls_that_the_model_chooses_to_make_are_parsed_unless_it_is_told_none(
     assert on_each_api(caller, **saying(TWO_CALLS), parallel_tool_calls=False) == (" Hm.", calls[:1], "tool_calls")
     assert on_each_api(caller, **saying(TWO_CALLS), tool_choice="none") == (f" {TWO_CALLS}", [], "stop")
     text, calls, reason = on_each_api(caller, **saying(TWO_CALLS), max_tokens=30)
-    assert "[TOOL_CALLS]" in text and f" {TWO_CALLS}".startswith(text) and (calls, reason) == ([], "length")
+    assert (text.strip(), calls, reason) == ("Hm.", [], "length")
 
 
 def test_a_forced_call_keeps_to_its_schema_and_is_streamed_in_parts(caller):

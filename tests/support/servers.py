@@ -155,6 +155,17 @@ class Server(ServerProcess):
     def openai(self):
         return openai.OpenAI(base_url=f"http://{self.http_address}/v1", api_key="none", max_retries=0)
 
+    def events(self, route, body, headers=()):
+        """Posts a request for a stream of named events, and yields the data of each as it arrives."""
+        with contextlib.closing(http.client.HTTPConnection(self.http_address)) as connection:
+            connection.request("POST", route, json.dumps(body | {"stream": True}), dict(headers))
+            reply = connection.getresponse()
+            assert (reply.status, reply.headers.get_content_type()) == (200, "text/event-stream"), reply.read()
+            while name_line := reply.readline():
+                event = json.loads(reply.readline().removeprefix(b"data: "))
+                assert (name_line, reply.readline()) == (f"event: {event['type']}\n".encode(), b"\n")
+                yield event
+
     def http(self, method, route, body=None, headers=()):
         """Sends a plain HTTP request, and returns the status, the headers and the body."""
         with contextlib.closing(http.client.HTTPConnection(self.http_address)) as connection:

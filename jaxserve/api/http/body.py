@@ -12,7 +12,7 @@ import msgspec
 from aiohttp import web
 
 from jaxserve.threads import off_loop_if_long
-from jaxserve_client.checks import invalid
+from jaxserve_client.checks import boolean, invalid
 from jaxserve_client.errors import InvalidRequestError
 
 log = logging.getLogger("jaxserve")
@@ -50,6 +50,15 @@ async def read_body(request: web.Request, fields: Collection[str], rules: FieldR
     for name in unknown:  # As in vLLM, these are not errors, because clients send what other servers understand.
         _log_unknown_field(request.path, name[:_MAX_NAME_LENGTH])
     return {name: body[name] for name in fields if body.get(name) is not None}
+
+
+def read_flag(body: JsonObject, name: str) -> bool:
+    """Returns a boolean field, which is false if it is absent."""
+    return boolean(name, body.get(name, False))
+
+
+def json_response(content: JsonObject) -> web.Response:
+    return web.Response(body=msgspec.json.encode(content), content_type="application/json")
 
 
 def _parse(data: bytes) -> JsonObject:

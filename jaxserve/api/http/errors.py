@@ -14,8 +14,8 @@ from jaxserve_client.wire import MAX_MESSAGE_BYTES
 
 log = logging.getLogger("jaxserve")
 
+_MAIN_ROUTES = "the APIs' routes start with one /v1, as in /v1/chat/completions, /v1/responses and /v1/messages"
 _STATUSES: dict[type[Exception], int] = {
-    errors.InvalidRequestError: 400,
     errors.AuthenticationError: 401,
     errors.NotAllowedError: 403,
     errors.ModelNotFoundError: 404,
@@ -31,6 +31,11 @@ class ErrorInfo(NamedTuple):
     status: int
     message: str
     param: str | None = None  # The request field at fault.
+    context_exceeded: bool = False
+
+
+class NotStoredError(errors.InvalidRequestError):
+    """A request names a response that the server does not have."""
 
 
 ErrorFormat = Callable[[ErrorInfo], dict[str, Any]]  # It builds the JSON body of an error, as one API writes it.
@@ -41,7 +46,7 @@ def describe_error(error: Exception) -> ErrorInfo:
     if isinstance(error, web.HTTPRequestEntityTooLarge):
         return ErrorInfo(413, f"the body may have {MAX_MESSAGE_BYTES} bytes")
     if isinstance(error, web.HTTPNotFound):
-        return ErrorInfo(404, "there is no such route; OpenAI's start with /v1, as in /v1/chat/completions")
+        return ErrorInfo(404, f"there is no such route; {_MAIN_ROUTES}")
     if isinstance(error, web.HTTPException):
         return ErrorInfo(error.status, error.reason)
     if isinstance(error, LineTooLong):
@@ -50,8 +55,11 @@ def describe_error(error: Exception) -> ErrorInfo:
         return ErrorInfo(400, "the body cannot be read with its Content-Encoding or Transfer-Encoding")
     if isinstance(error, HttpProcessingError):
         return ErrorInfo(400, "the request is not valid HTTP/1.1; gRPC has a port of its own")
+    if isinstance(error, errors.InvalidRequestError):
+        status = 404 if isinstance(error, NotStoredError) else 400
+        return ErrorInfo(status, str(error), error.param, error.context_exceeded)
     if type(error) in _STATUSES:
-        param = "model" if isinstance(error, errors.ModelNotFoundError) else getattr(error, "param", None)
+        param = "model" if isinstance(error, errors.ModelNotFoundError) else None
         return ErrorInfo(_STATUSES[type(error)], str(error), param)
     log.error("a request met a fault in the server", exc_info=error)
     return ErrorInfo(500, "the server met a fault; its log has the details")

@@ -1,6 +1,7 @@
 """Does what every HTTP request needs, whatever its route: error responses, the API key and the request id."""
 
 import uuid
+from collections.abc import Callable
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
@@ -17,7 +18,8 @@ _PATHS_WITHOUT_KEY = ("/ready", "/health", "/ping", "/live", "/metrics")
 class CommonMiddleware:
     """The middleware and hooks that `open_http` installs around all routes."""
 
-    def __init__(self, frontend: Frontend, error_format: ErrorFormat) -> None:
+    def __init__(self, frontend: Frontend, error_format: Callable[[str], ErrorFormat]) -> None:
+        """`error_format` gives the format of errors for a path."""
         self._frontend = frontend
         self._error_format = error_format
         self._keys = ApiKeys(frontend.config.api_key)
@@ -32,7 +34,7 @@ class CommonMiddleware:
         except Exception as error:
             if isinstance(error, JaxserveError):
                 self._frontend.metrics.on_error(error)
-            response = error_response(error, self._error_format)
+            response = error_response(error, self._error_format(request.path))
             request_id = caller_of(request).request_id
             self._frontend.log_refusal(request_id, f"{request.method} {request.path}", str(response.status), error)
             return response
@@ -40,7 +42,7 @@ class CommonMiddleware:
     def refuse_malformed(self, error: Exception) -> web.Response:
         """Answers a request that is not valid HTTP, and so never reaches the middleware."""
         request_id = uuid.uuid4().hex
-        response = error_response(error, self._error_format)
+        response = error_response(error, self._error_format("/"))
         response.headers["X-Request-Id"] = request_id
         self._frontend.log_refusal(request_id, "malformed HTTP", str(response.status), error)
         return response
@@ -48,11 +50,15 @@ class CommonMiddleware:
     @web.middleware
     async def check_api_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.path.removesuffix("/") not in _PATHS_WITHOUT_KEY:
-            caller_of(request).api_key = self._keys.check(request.headers.get("Authorization"))
+            caller_of(request).api_key = self._keys.check(
+                request.headers.get("Authorization"), request.headers.get("X-Api-Key")
+            )
         return await handler(request)
 
     async def add_headers(self, request: web.Request, response: web.StreamResponse) -> None:
         response.headers["X-Request-Id"] = caller_of(request).request_id
+        if "anthropic-version" in request.headers:  # Anthropic's clients look for the id under this name.
+            response.headers["Request-Id"] = caller_of(request).request_id
         if self._frontend.state == "draining":  # Closing lets the client's next request go to another server.
             response.headers["Connection"] = "close"
             response.force_close()

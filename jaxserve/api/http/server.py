@@ -7,16 +7,19 @@ from functools import partial
 from aiohttp import web
 
 from jaxserve.api.http.admin import AdminRoutes
+from jaxserve.api.http.anthropic.errors import anthropic_error_body
+from jaxserve.api.http.anthropic.routes import MessageRoutes
 from jaxserve.api.http.connections import listening
 from jaxserve.api.http.cors import Cors
-from jaxserve.api.http.errors import error_response
+from jaxserve.api.http.errors import ErrorFormat, error_response
 from jaxserve.api.http.health import health_routes
 from jaxserve.api.http.middleware import CommonMiddleware
 from jaxserve.api.http.openai.chat import ChatHandler
 from jaxserve.api.http.openai.completions import CompletionHandler
-from jaxserve.api.http.openai.errors import openai_error_body
+from jaxserve.api.http.openai.errors import openai_error_body, responses_error_body
 from jaxserve.api.http.openai.fields import OPENAI_FIELD_RULES
 from jaxserve.api.http.openai.models import ModelRoutes
+from jaxserve.api.http.responses.routes import ResponseRoutes
 from jaxserve.api.tls import load_tls
 from jaxserve.follower import Follower
 from jaxserve.frontend.frontend import Frontend
@@ -34,6 +37,27 @@ def _openai_routes(frontend: Frontend) -> list[web.RouteDef]:
     # A model's name may hold slashes, so this pattern deals with the trailing one itself.
     one_model = web.get("/v1/models/{name:.*[^/]}{slash:/?}", models.get_model)
     return [*_with_trailing_slashes(routes), one_model]
+
+
+def _agent_routes(frontend: Frontend) -> list[web.RouteDef]:
+    responses = ResponseRoutes(frontend)
+    messages = MessageRoutes(frontend)
+    routes = [
+        web.post("/v1/responses", responses.create),
+        web.get("/v1/responses/{id}", responses.get),
+        web.delete("/v1/responses/{id}", responses.delete),
+        web.post("/v1/messages", messages.create),
+        web.post("/v1/messages/count_tokens", messages.count_tokens),
+    ]
+    return _with_trailing_slashes(routes)
+
+
+def _error_format(path: str) -> ErrorFormat:
+    if "/v1/messages" in path:
+        return anthropic_error_body
+    if "/v1/responses" in path:
+        return responses_error_body
+    return openai_error_body
 
 
 def _admin_routes(frontend: Frontend) -> list[web.RouteDef]:
@@ -58,7 +82,7 @@ def _with_trailing_slashes(routes: list[web.RouteDef]) -> list[web.RouteDef]:
 @contextlib.asynccontextmanager
 async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[int]:
     """Serves HTTP until the block is left, and yields the port that was bound."""
-    common = CommonMiddleware(frontend, openai_error_body)
+    common = CommonMiddleware(frontend, _error_format)
     cors = Cors(frontend.config)
     # CORS comes before the API key, because a browser sends no key with its preflight.
     middlewares = [common.handle_errors, cors.check_origin, common.check_api_key]
@@ -67,6 +91,7 @@ async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[i
     app.on_response_prepare.append(common.add_headers)
 
     app.add_routes(_openai_routes(frontend))
+    app.add_routes(_agent_routes(frontend))
     app.add_routes(_admin_routes(frontend))
     app.add_routes(_with_trailing_slashes(health_routes(frontend)))
 
@@ -82,8 +107,9 @@ async def open_follower_http(follower: Follower, host: str, port: int) -> AsyncI
     def refuse(error: Exception) -> web.Response:
         return error_response(error, openai_error_body)
 
-    async def point_to_rank_0(_: web.Request) -> web.Response:
-        return refuse(UnavailableError(f"this is rank {follower.config.node_rank}; send requests to rank 0"))
+    async def point_to_rank_0(request: web.Request) -> web.Response:
+        error = UnavailableError(f"this is rank {follower.config.node_rank}; send requests to rank 0")
+        return error_response(error, _error_format(request.path))
 
     app = web.Application()
     app.add_routes(_with_trailing_slashes(health_routes(follower)))

@@ -1,6 +1,7 @@
 """Streams a reply as server-sent events. Every HTTP API uses this loop, and supplies only the events."""
 
-from collections.abc import Iterable
+import time
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Protocol
 
@@ -9,6 +10,7 @@ from aiohttp import web
 
 from jaxserve.api.http.body import JsonObject
 from jaxserve.api.http.errors import ErrorInfo, describe_error
+from jaxserve.frontend.frontend import TICK_SECONDS
 from jaxserve.frontend.metrics import Metrics
 from jaxserve.frontend.outputs.request_stream import KEEP_ALIVE, RequestStream, count_logprobs
 from jaxserve.threads import off_loop_if_long
@@ -20,7 +22,6 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # This stops nginx from buffering the stream.
 }
-_KEEP_ALIVE_COMMENT = b": keep-alive\n\n"
 # Some clients split lines as Python's `splitlines` does, which breaks at these characters too.
 _UNICODE_LINE_BREAKS = "\x85\u2028\u2029"
 
@@ -33,6 +34,9 @@ class EventEncoder(Protocol):
 
     def chunk_events(self, chunk: Chunk) -> bytes:
         """Returns the events of one chunk. For a chunk with many logprobs, it is called on a thread."""
+
+    def keep_alive_events(self) -> bytes:
+        """Returns what shows a client that a stream with nothing to send is alive."""
 
     def closing_events(self) -> bytes:
         """Returns what ends a complete reply."""
@@ -50,18 +54,38 @@ async def stream_events(
     try:
         for event in encoder.opening_events():
             await response.write(event)
+        last_write = time.monotonic()
         async for chunk in stream:
-            if chunk is KEEP_ALIVE:
-                events = _KEEP_ALIVE_COMMENT
-            else:
+            events = b""
+            if chunk is not KEEP_ALIVE:
                 events = await off_loop_if_long(count_logprobs(chunk), partial(encoder.chunk_events, chunk))
-            await response.write(events)
+            # Tokens may go on for long with no event, as hidden reasoning does.
+            if not events and (chunk is KEEP_ALIVE or time.monotonic() - last_write > 2 * TICK_SECONDS):
+                events = encoder.keep_alive_events()
+            if events:
+                await response.write(events)
+                last_write = time.monotonic()
         ending = encoder.closing_events()
     except JaxserveError as error:
         metrics.on_error(error)
         ending = encoder.error_events(describe_error(error))
     await response.write_eof(ending)
     return response
+
+
+def finished_stream(events: Iterable[bytes]) -> web.Response:
+    """Returns a response whose events are all known."""
+    return web.Response(body=b"".join(events), headers=_HEADERS)
+
+
+def disconnector(request: web.Request) -> Callable[[], None] | None:
+    """Returns the function with which the front end drops a client that has stopped reading its stream."""
+    return request.transport.abort if request.transport else None
+
+
+def named_event(content: JsonObject) -> bytes:
+    """Returns an event that is named after the `type` of its data."""
+    return b"event: " + content["type"].encode() + b"\n" + data_event(content)
 
 
 def data_event(content: JsonObject) -> bytes:

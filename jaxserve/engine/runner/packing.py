@@ -86,9 +86,9 @@ def pack_grammar_masks(masks: GrammarMasks, size: int, vocab_size: int) -> np.nd
     """Returns a bit for each token that a row may not sample, 32 to a word."""
     banned = np.zeros((size, ceil_div(vocab_size, 32)), np.int32)
     if masks.rows:
-        allowed = np.frombuffer(b"".join(masks.bits), np.int32).reshape(len(masks.rows), -1)
-        num_words = min(allowed.shape[1], banned.shape[1])  # llguidance and the mesh each pad in their own way.
-        banned[masks.rows, :num_words] = ~allowed[:, :num_words]
+        num_words = min(min(map(len, masks.bits)) // 4, banned.shape[1])  # Masks and the mesh pad in their own ways.
+        allowed = b"".join(bits[: 4 * num_words] for bits in masks.bits)
+        banned[masks.rows, :num_words] = ~np.frombuffer(allowed, np.int32).reshape(-1, num_words)
     return banned
 
 
@@ -126,7 +126,7 @@ def _pack_options(new_request: NewRequest) -> np.ndarray:
         "min_length": min_length,
         "logprobs": 0 if sampling.logprobs is None else sampling.logprobs + 1,
         "lora_slot": new_request.lora_slot,
-        "has_grammar": bool(request.grammar),
+        "has_grammar": request.has_masks,
         "seed": divmod(sampling.seed % 2**64, 2**32),
     }
     names = (*_FLOAT_OPTIONS, *_INT_OPTIONS, "seed")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.engine.scheduler.grammar_masks import GrammarState
 from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
+from jaxserve.engine.scheduler.thinking_budget import BudgetState
 from jaxserve.ipc.messages import EngineRequest
 
 
@@ -46,6 +47,7 @@ class ScheduledRequest:
     pages: RequestPages
     proposer: NgramProposer | None
     grammar: GrammarState | None
+    thinking_budget: BudgetState | None
     num_prompt_logprobs: int  # This many of its prompt's logprobs have been scheduled.
     # The tokens whose KV is in its pages, or will be once the steps in flight have run. Draft tokens do not count.
     num_computed: int = 0

@@ -27,6 +27,7 @@ from jaxserve.engine.scheduler.step import (
     Step,
     StepOutput,
 )
+from jaxserve.engine.scheduler.thinking_budget import BudgetState
 from jaxserve.ipc.messages import NOT_A_NUMBER, EngineOutput, EngineRequest, SchedulerStats
 from jaxserve.planning.limits import Limits
 from jaxserve_sharding.padding import ceil_div
@@ -72,7 +73,9 @@ class Scheduler:
     def has_requests(self) -> bool:
         return bool(self._requests)
 
-    def add(self, params: EngineRequest, grammar: GrammarState | None = None) -> None:
+    def add(
+        self, params: EngineRequest, grammar: GrammarState | None = None, budget: BudgetState | None = None
+    ) -> None:
         """The front end has checked that the request fits in the KV cache when it is alone."""
         request = ScheduledRequest(
             id=params.id,
@@ -83,6 +86,7 @@ class Scheduler:
             pages=RequestPages(root_hash(params.cache_salt, params.lora_key)),
             proposer=NgramProposer(self._speculation) if self._speculation else None,
             grammar=grammar,
+            thinking_budget=budget,
             num_prompt_logprobs=params.num_prompt_logprobs_done,
         )
         self._requests[request.id] = request
@@ -218,7 +222,7 @@ class Scheduler:
         row_end = end
         step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
         if end >= len(request.tokens):
-            if request.grammar:
+            if request.grammar or (request.thinking_budget and request.thinking_budget.may_force(end)):
                 step.grammar_rows.append(len(step.sample_rows))
             logprobs = request.params.sampling.logprobs
             step.sample_rows.append(SampleRow(request.id, request.slot, len(step.tokens) - 1, end, logprobs))
@@ -241,6 +245,8 @@ class Scheduler:
         if max_drafts <= 0:
             return 0
         drafts = proposer.propose(request.tokens, request.num_in_flight, max_drafts)
+        if request.thinking_budget and request.thinking_budget.may_force(length + len(drafts)):
+            return 0
         del drafts[self._cache.allocate_drafts(request, len(drafts)) :]
 
         logprobs = request.params.sampling.logprobs
@@ -265,10 +271,14 @@ class Scheduler:
         masks = GrammarMasks([], [])
         for first_row in step.grammar_rows:
             request = self._requests.get(step.sample_rows[first_row].request_id)
-            if request is None or request.grammar is None:
+            if request is None:
                 continue
-            draft_rows = step.sample_rows[first_row + 1 : first_row + 1 + step.num_drafts.get(request.id, 0)]
-            bits = self._masks_for(request, request.grammar, [row.draft for row in draft_rows], output)
+            bits = []
+            if request.grammar:
+                draft_rows = step.sample_rows[first_row + 1 : first_row + 1 + step.num_drafts.get(request.id, 0)]
+                bits = self._masks_for(request, request.grammar, [row.draft for row in draft_rows], output)
+            if request.thinking_budget and (forced := request.thinking_budget.mask(request.tokens)):
+                bits = [forced]
             masks.rows += range(first_row, first_row + len(bits))
             masks.bits += bits
         return masks

@@ -62,7 +62,7 @@ class Step:
     sample_rows: list[SampleRow] = field(default_factory=list)
     prompt_logprob_rows: list[PromptLogprobRow] = field(default_factory=list)
     num_drafts: dict[int, int] = field(default_factory=dict)  # By request, for those that have some.
-    grammar_rows: list[int] = field(default_factory=list)  # The first sample row of each request with a grammar.
+    grammar_rows: list[int] = field(default_factory=list)  # The first sample row of each request that needs masks.
 
     @property
     def num_rows(self) -> int:

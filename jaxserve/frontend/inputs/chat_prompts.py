@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jaxserve.parsers.reasoning import HARMONY, detect_format
 from jaxserve.parsers.tools.prompts import CALL_LAYOUTS, CallLayout, ToolPrompts, has_calls_or_results
 from jaxserve.tokenizer.chat_template import ChatTemplate
 from jaxserve.tokenizer.escaping import ESCAPE, Escaper
@@ -40,14 +41,30 @@ class _ChatLayout(NamedTuple):
     calls: CallLayout
     system: SystemLayout
     fills_empty_replies: bool
+    fills_tools: bool  # A tool that was sent with no description or no parameters gets empty ones.
 
 
 class ChatPrompts:
     """Renders chats with one model's chat template."""
 
-    def __init__(self, template: ChatTemplate, tool_call_parser: str | None) -> None:
+    def __init__(
+        self, template: ChatTemplate, tool_call_parser: str | None, reasoning_parser: str | None = None
+    ) -> None:
         self._template = template
-        self.tools = ToolPrompts(template, tool_call_parser)
+        self.reasoning = detect_format(template.all_sources, reasoning_parser)
+        # Harmony's calls and its reasoning can only be read together.
+        self.tools = ToolPrompts(template, "openai" if self.reasoning is HARMONY else tool_call_parser)
+
+    @property
+    def stop_tokens(self) -> Sequence[str]:
+        """The special tokens with which the model ends its calls."""
+        return self.tools.format.stop_tokens if self.tools.format else ()
+
+    def describe(self) -> str:
+        """Says, for the log, what was detected."""
+        if self.reasoning is None:
+            return self.tools.describe()
+        return f"{self.tools.describe()}; reasoning starts with {self.reasoning.start}"
 
     def template_text(self) -> str:
         """Returns a text that holds every token that the template writes."""
@@ -65,11 +82,14 @@ class ChatPrompts:
             messages = developer_as_system(messages)
         try:
             layout = self._choose_layout(messages, options, deadline)
-            arranged = self._arrange(messages, options, layout)
-            return self._template.render(arranged, options, deadline)
+            text = self._template.render(*self._arrange(messages, options, layout), deadline)
         except TimeoutError:
             limit = f"more than {RENDER_CPU_SECONDS} s for these {len(messages)}"
             raise invalid("messages", f"are too many: the chat template takes {limit}") from None
+        starts_reply = options.add_generation_prompt is not False and not options.continue_final_message
+        if starts_reply and self.tools.format:
+            return self.tools.format.open_reply(text)
+        return text
 
     def _choose_layout(self, messages: Sequence[Message], options: PromptOptions, deadline: float) -> _ChatLayout:
         """Returns the first layout with which the template shows everything, or raises InvalidRequestError."""
@@ -82,13 +102,13 @@ class ChatPrompts:
         tried = []
         template_errors = []
         fewest_missing: list[str] = []
-        for layout in _candidate_layouts(messages):
+        for layout in _candidate_layouts(messages, options.tools):
             arranged = self._arrange(marked_messages, options, layout)
             if arranged in tried:
                 continue
             tried.append(arranged)
             try:
-                text = self._template.render(arranged, options, deadline)
+                text = self._template.render(*arranged, deadline)
             except InvalidRequestError as error:
                 without_sentinels = _SENTINEL_PATTERN.sub("", str(error))
                 template_errors.append(InvalidRequestError(without_sentinels, error.param))
@@ -114,21 +134,32 @@ class ChatPrompts:
             raise _role_error(field, unusual_roles[field], f"the {template_errors[0]}")
         raise template_errors[0]
 
-    def _arrange(self, messages: Sequence[Message], options: PromptOptions, layout: _ChatLayout) -> list[Message]:
+    def _arrange(
+        self, messages: Sequence[Message], options: PromptOptions, layout: _ChatLayout
+    ) -> tuple[list[Message], PromptOptions]:
         messages = layout.system(messages)
         if layout.fills_empty_replies:
             messages = [_fill_if_empty_reply(message) for message in messages]
-        return self.tools.arrange(messages, options.tools, layout.calls)
+        if layout.fills_tools:
+            options = replace(options, tools=list(map(_filled_tool, options.tools)))
+        return self.tools.arrange(messages, options.tools, layout.calls), options
 
 
-def _candidate_layouts(messages: Sequence[Message]) -> list[_ChatLayout]:
+def _candidate_layouts(messages: Sequence[Message], tools: Sequence[Tool]) -> list[_ChatLayout]:
     """Returns the layouts that could make a difference to this chat, from the least change to the most."""
     call_layouts = CALL_LAYOUTS if has_calls_or_results(messages) else CALL_LAYOUTS[:1]
     fill_options = [False]
     if any(map(_is_empty_reply, messages)):
         fill_options.append(True)
-    combinations = itertools.product(call_layouts, SYSTEM_LAYOUTS, fill_options)
+    tool_options = [False]
+    if any(tool != _filled_tool(tool) for tool in tools):
+        tool_options.append(True)
+    combinations = itertools.product(call_layouts, SYSTEM_LAYOUTS, fill_options, tool_options)
     return [_ChatLayout(*combination) for combination in combinations]
+
+
+def _filled_tool(tool: Tool) -> Tool:
+    return replace(tool, description=tool.description or "", parameters=tool.schema)
 
 
 def _is_empty_reply(message: Message) -> bool:
@@ -153,8 +184,9 @@ def _escape_message(message: Message, escaper: Escaper, *, every_role: bool) -> 
 
 
 def _escape_tool(tool: Tool, escaper: Escaper) -> Tool:
-    parameters = escaper.escape_json(json.loads(tool.parameters))
-    return replace(tool, description=escaper.escape(tool.description), parameters=parameters)
+    description = tool.description and escaper.escape(tool.description)
+    parameters = tool.parameters and escaper.escape_json(json.loads(tool.parameters))
+    return replace(tool, description=description, parameters=parameters)
 
 
 def _add_sentinels(

@@ -9,7 +9,7 @@ import msgspec
 
 from jaxserve.frontend.inputs.prompt_length import PromptLimit, PromptTooLongError
 from jaxserve.frontend.inputs.served_model import ServedModel
-from jaxserve.ipc.messages import EngineRequest, SamplingOptions
+from jaxserve.ipc.messages import EngineRequest, SamplingOptions, ThinkingBudget
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.keywords import SamplingParams
@@ -54,7 +54,13 @@ class InputProcessor:
             raise self._too_long_error(_prompt_field(request), amount) from None
 
     def make_engine_requests(
-        self, request: CheckedRequest, prompts: list[list[int]], lora_key: str = "", grammar: str = "", api_key: int = 0
+        self,
+        request: CheckedRequest,
+        prompts: list[list[int]],
+        lora_key: str = "",
+        grammar: str = "",
+        api_key: int = 0,
+        thinking_budget: ThinkingBudget | None = None,
     ) -> list[list[EngineRequest]]:
         """Returns, for each prompt, an engine request for each of its choices.
 
@@ -91,6 +97,7 @@ class InputProcessor:
                     lora_key=lora_key,
                     grammar=grammar,
                     group=group_id,
+                    thinking_budget=thinking_budget,
                 )
                 for choice in range(choices_per_prompt(params))
             ]
@@ -193,7 +200,7 @@ class InputProcessor:
 
     def _too_long_error(self, field: str, amount: str) -> InvalidRequestError:
         limit = f"this model's maximum context length is {self._max_length} tokens (--max-model-len)"
-        return invalid(field, f"has {amount}, but {limit}")
+        return InvalidRequestError(f"{field} has {amount}, but {limit}", field, context_exceeded=True)
 
 
 def choices_per_prompt(params: SamplingParams) -> int:

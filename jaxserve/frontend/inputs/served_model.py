@@ -1,5 +1,6 @@
 """Opens all that the front end knows of the model: its config, tokenizer, chat template and sampling defaults."""
 
+import json
 import logging
 from dataclasses import dataclass
 from functools import cached_property
@@ -19,11 +20,12 @@ from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.chat_prompts import ChatPrompts
 from jaxserve.frontend.inputs.lora_registry import LoraRegistry
 from jaxserve.frontend.inputs.prompt_length import PromptLimit, encode_text, truncate
-from jaxserve.ipc.messages import Vocabulary
+from jaxserve.ipc.messages import ThinkingBudget, Vocabulary
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.tensor_names import expert_number
 from jaxserve.parsers import reasoning
-from jaxserve.parsers.tools.call_format import ToolCallSettings
+from jaxserve.parsers.settings import ReplySettings
+from jaxserve.parsers.tools.openai import OPENAI
 from jaxserve.planning.placement import stages_of
 from jaxserve.tokenizer.chat_template import ChatTemplate, read_template_source
 from jaxserve.tokenizer.loading import load_tokenizer
@@ -79,12 +81,39 @@ class ServedModel:
         special_ids = sorted(self.tokenizer.special_ids.union(eos_ids))
         return Vocabulary(pieces, special_ids, eos_ids)
 
-    def tool_call_settings(self, request: CheckedRequest, prompt: list[int]) -> ToolCallSettings | None:
-        """Returns which tool calls the reply may or must make, or None if it makes none."""
-        if self.chat_prompts is None or not request.options.tools:
+    def reply_settings(self, request: CheckedRequest, prompt: list[int]) -> ReplySettings:
+        """Returns what the reply may consist of. Only a chat's reply has reasoning and tool calls."""
+        chat = request.prompts[0]
+        budget = request.sampling.thinking_token_budget
+        if budget == -1:
+            budget = None
+        if self.chat_prompts is None or not isinstance(chat, Chat):
+            if budget is not None:
+                raise invalid("thinking_token_budget", "needs chat messages, since only their replies have reasoning")
+            return ReplySettings(request.constraint)
+
+        tools = self.chat_prompts.tools.call_settings(request)
+        reasoning_format = self.chat_prompts.reasoning
+        if tools and tools.format is OPENAI:
+            reasoning_format = reasoning.HARMONY
+        if reasoning_format is None:
+            return ReplySettings(request.constraint, tools)
+        continued = chat.messages[-1] if request.options.continue_final_message else None
+        state = reasoning.state_after(prompt, continued, reasoning_format, self.tokenizer.pieces)
+        if state == "answering":
+            budget = None
+        return ReplySettings(request.constraint, tools, reasoning_format, state, budget)
+
+    def thinking_budget(self, settings: ReplySettings) -> ThinkingBudget | None:
+        """Returns the budget as the engine needs it."""
+        if settings.reasoning is None or settings.thinking_budget is None:
             return None
-        in_reasoning = reasoning.prompt_opens_block(prompt, self.tokenizer.pieces)
-        return self.chat_prompts.tools.call_settings(request, starts_in_reasoning=in_reasoning)
+        return ThinkingBudget(
+            max_tokens=settings.thinking_budget,
+            start="" if settings.reasoning_state == "open" else settings.reasoning.start,
+            end=settings.reasoning.end,
+            closing_ids=self.tokenizer.encode(settings.reasoning.end, False),
+        )
 
     def encode(self, prompt: CheckedPrompt, options: PromptOptions, limit: PromptLimit | None = None) -> list[int]:
         """Returns the token ids of a chat, a text or a list of ids."""
@@ -129,8 +158,9 @@ def _open_source(config: Config, source: hub.CheckpointFolder, *, download_weigh
 
     eos_ids = set(generation_config.eos_ids)
     eos_token = tokenizer_config.named_tokens.get("eos_token", "")
-    if eos_token in tokenizer.special:
-        eos_ids.add(tokenizer.special[eos_token])
+    for token in (eos_token, *(chat_prompts.stop_tokens if chat_prompts else ())):
+        if token in tokenizer.special:
+            eos_ids.add(tokenizer.special[token])
 
     adapters = LoraRegistry(config, model_config)
 
@@ -178,8 +208,9 @@ def _open_chat_prompts(config: Config, tokenizer_config: TokenizerConfig) -> Cha
         sources = {"default": read_template_source(config.chat_template)}
     if not sources.get("default"):
         return None
-    template = ChatTemplate(sources["default"], tokenizer_config.named_tokens, sources.get("tool_use"))
-    return ChatPrompts(template, config.tool_call_parser)
+    default_kwargs = json.loads(config.default_chat_template_kwargs or "{}")
+    template = ChatTemplate(sources["default"], tokenizer_config.named_tokens, sources.get("tool_use"), default_kwargs)
+    return ChatPrompts(template, config.tool_call_parser, config.reasoning_parser)
 
 
 def _open_tokenizer(

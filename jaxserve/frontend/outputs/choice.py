@@ -1,23 +1,37 @@
-"""Turns the tokens of one choice into text and tool calls, and decides where the choice ends."""
+"""Turns the tokens of one choice into reasoning, text and tool calls, and decides where the choice ends."""
 
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import msgspec
 
 from jaxserve.frontend.outputs.stop_strings import StopStrings
 from jaxserve.ipc.messages import EngineRequest, TokenLogprobs
-from jaxserve.parsers.tools.call_format import ToolCallSettings
-from jaxserve.parsers.tools.stream_parser import ToolCallParser
+from jaxserve.parsers.reply_parser import ReplyParser
+from jaxserve.parsers.settings import ReplySettings
 from jaxserve.tokenizer.detokenizer import Detokenizer
 from jaxserve.tokenizer.tokenizer import Tokenizer
 from jaxserve_client.checks import invalid
 from jaxserve_client.keywords import SamplingParams
 from jaxserve_client.replies import FinishReason, ToolCall
 
+_PLAIN_TEXT = ReplySettings()
+
+
+class NewOutput(NamedTuple):
+    """What a choice has gained since it was last read."""
+
+    text: str
+    tokens: list[int]
+    logprobs: list[TokenLogprobs]
+    tool_calls: list[ToolCall] | None = None
+    reasoning: str = ""
+    num_reasoning_tokens: int = 0
+
 
 class ChoiceStream:
-    """The output of one choice. Each token passes the detokenizer, the tool call parser and the stop strings.
+    """The output of one choice. Each token passes the detokenizer, the parser and the stop strings.
 
     The engine never waits for a reader. What a slow reader has not taken is merged, and is at most one reply long.
     """
@@ -27,7 +41,7 @@ class ChoiceStream:
         engine_request: EngineRequest,
         params: SamplingParams,
         tokenizer: Tokenizer,
-        tool_settings: ToolCallSettings | None = None,
+        settings: ReplySettings = _PLAIN_TEXT,
     ) -> None:
         self._engine_request = engine_request
         self._params = params
@@ -38,16 +52,17 @@ class ChoiceStream:
         self.logprobs: list[TokenLogprobs] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
+        self.num_reasoning_tokens = 0
 
-        self._tool_parser = ToolCallParser(tool_settings) if tool_settings else None
+        self._parser = ReplyParser(settings) if settings.needs_parser else None
         self.new_detokenizer = partial(
             Detokenizer,
             tokenizer,
             engine_request.prompt,
             skip_special_tokens=params.skip_special_tokens,
             spaces_between_special_tokens=params.spaces_between_special_tokens and tokenizer.slow,
-            exact=bool(engine_request.grammar or tool_settings),
-            never_skip=self._tool_parser.marker_tokens if self._tool_parser else (),
+            exact=bool(engine_request.grammar or self._parser),
+            never_skip=settings.marker_tokens,
         )
         self._detokenizer = self.new_detokenizer()
         self._stop_strings = StopStrings(params.stop, include_in_output=params.include_stop_str_in_output)
@@ -60,6 +75,7 @@ class ChoiceStream:
 
         self._unread_text: list[str] = []
         self.num_tokens_read = 0
+        self._num_reasoning_tokens_read = 0
 
     def engine_request(self) -> EngineRequest:
         """Returns the request with the output so far, from which any engine can continue the choice."""
@@ -82,39 +98,55 @@ class ChoiceStream:
             text = self._detokenizer.push(token)
         if is_last:
             text += self._detokenizer.flush()
-        if self._tool_parser:  # This comes first, so that a stop string never matches inside a tool call.
-            text = self._tool_parser.push(text, last=is_last)
+        if self._parser:  # This comes first, so that a stop string never matches in reasoning or in a tool call.
+            was_in_reasoning = self._parser.output.in_reasoning
+            self._parser.push(text)
+            if was_in_reasoning and self._parser.output.in_reasoning and not is_stop_token:
+                self.num_reasoning_tokens += 1
+            if is_last:
+                self._parser.end(cut_off=not is_stop_token or token in self._stop_reasons)
+            text = self._parser.output.take_text()
         text, stop_string = self._stop_strings.push(text, may_stop=num_tokens > self._params.min_tokens)
         self._unread_text.append(text)
 
-        if stop_string is not None or (self._tool_parser and self._tool_parser.reached_call_limit):
-            self.finish("stop")
+        if stop_string is not None or (self._parser and self._parser.output.is_full):
             self.stop_reason = stop_string
+            self.finish("stop")
         elif is_last:
-            self.finish("stop" if is_stop_token else "length")
             self.stop_reason = self._stop_reasons.get(token)
+            self.finish("stop" if is_stop_token else "length")
 
     def finish(self, reason: FinishReason) -> None:
         """Ends the choice, and releases the text that was held back."""
         self._unread_text.append(self._stop_strings.flush())
         self.finish_reason = reason
-        if self._tool_parser is None:
+        if self._parser is None:
             return
+        output = self._parser.output
         if reason == "abort":
-            self._unread_text.append(self._tool_parser.push("", last=True))
-        elif reason == "stop" and self._tool_parser.has_complete_calls:
-            self.finish_reason = "tool_calls"
+            self._parser.end(cut_off=True)
+            self._unread_text.append(output.take_text())
+        elif reason == "stop" and output.num_calls:
+            is_interrupted = output.in_call and isinstance(self.stop_reason, int)
+            self.finish_reason = "stop" if is_interrupted else "tool_calls"
 
-    def take(self) -> tuple[str, list[int], list[TokenLogprobs], list[ToolCall] | None]:
-        """Returns the text, tokens, logprobs and tool calls that are new since the last call."""
+    def take(self) -> NewOutput:
         text = "".join(self._unread_text)
         self._unread_text = []
         tokens = self.tokens[self.num_tokens_read :]
         self.num_tokens_read = len(self.tokens)
         # Replayed tokens have no logprobs, so these are counted from the end.
         logprobs = self.logprobs[-len(tokens) :] if tokens else []
-        tool_calls = self._tool_parser.take() if self._tool_parser else None
-        return text, tokens, logprobs, tool_calls or None
+        if self._parser is None:
+            return NewOutput(text, tokens, logprobs)
+
+        tool_calls = self._parser.output.take_calls()
+        reasoning = self._parser.output.take_reasoning()
+        if not self._params.include_reasoning:
+            reasoning = ""
+        num_reasoning_tokens = self.num_reasoning_tokens - self._num_reasoning_tokens_read
+        self._num_reasoning_tokens_read = self.num_reasoning_tokens
+        return NewOutput(text, tokens, logprobs, tool_calls or None, reasoning, num_reasoning_tokens)
 
     def replay(self, tokens: Sequence[int]) -> None:
         """Adds tokens that the client already has. Text that was held back from it then is held back again."""

@@ -47,7 +47,7 @@ class RequestStream:
         self.tokenizer = tokenizer
         self.model_name = model_name
         self.lora = lora
-        self.vocabulary = vocabulary  # Only a request with a grammar has it.
+        self.vocabulary = vocabulary  # Only a request with a grammar or a thinking budget has it.
         self.error: JaxserveError | None = None
         self._params = params
         self._pieces = tokenizer.pieces
@@ -67,6 +67,7 @@ class RequestStream:
         self._num_cached_tokens = 0
         # A resumed request starts with some output.
         self._num_completion_tokens = sum(len(choice.tokens) for choice in self.choices)
+        self._num_reasoning_tokens = sum(choice.num_reasoning_tokens for choice in self.choices)
         self._num_unfinished = len(self.prompts) * params.n  # Choices whose last chunk has not been read.
 
         self._readable: dict[ChoiceStream, int] = {}  # The choices with unread output, and their indexes.
@@ -79,7 +80,9 @@ class RequestStream:
     @property
     def usage(self) -> Usage:
         """The token counts so far. They cover what has been read, and the choices that `best_of` dropped."""
-        return Usage(self._num_prompt_tokens, self._num_completion_tokens, self._num_cached_tokens)
+        return Usage(
+            self._num_prompt_tokens, self._num_completion_tokens, self._num_cached_tokens, self._num_reasoning_tokens
+        )
 
     # The engine client calls these.
 
@@ -128,6 +131,7 @@ class RequestStream:
                 self._readable[choice] = prompt.first_index + rank
             else:
                 self._num_completion_tokens += len(choice.tokens)
+                self._num_reasoning_tokens += choice.num_reasoning_tokens
 
     def fail(self, error: JaxserveError) -> None:
         if self.error is None:
@@ -178,8 +182,9 @@ class RequestStream:
         choice = next(iter(self._readable))
         index = self._readable.pop(choice)
         is_first_chunk = choice.num_tokens_read == 0
-        text, tokens, engine_logprobs, tool_calls = choice.take()
-        self._num_completion_tokens += len(tokens)
+        new = choice.take()
+        self._num_completion_tokens += len(new.tokens)
+        self._num_reasoning_tokens += new.num_reasoning_tokens
 
         # These are read before any await, during which the choice may get more tokens and finish.
         finish_reason = choice.finish_reason
@@ -191,12 +196,21 @@ class RequestStream:
 
         logprobs = None
         if self._params.logprobs is not None:
-            logprobs = await self._convert_logprobs(tokens, engine_logprobs)
+            logprobs = await self._convert_logprobs(new.tokens, new.logprobs)
         prompt_logprobs = None
         if self._params.prompt_logprobs is not None and is_first_chunk:
             prompt_logprobs = await self._prompt_logprobs(choice)
         return Chunk(
-            text, tokens, finish_reason, stop_reason, usage, index, logprobs or None, prompt_logprobs, tool_calls
+            new.text,
+            new.tokens,
+            finish_reason,
+            stop_reason,
+            usage,
+            index,
+            logprobs or None,
+            prompt_logprobs,
+            new.tool_calls,
+            new.reasoning,
         )
 
     async def _prompt_logprobs(self, choice: ChoiceStream) -> list[Logprob]:

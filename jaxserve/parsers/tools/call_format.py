@@ -1,20 +1,20 @@
 """Defines the types that describe a format of tool calls, and the calls that one request allows."""
 
+import json
+import re
 import uuid
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
+from jaxserve.grammars.notations.json_types import ArgumentTypes
+from jaxserve.grammars.spec import Notation
+from jaxserve.parsers.output import ReplyOutput
 from jaxserve.parsers.reader import Parsing, TextReader
+from jaxserve.parsers.symbols import Symbols
 from jaxserve_client.replies import ToolCall
-from jaxserve_client.tools import Tool
+from jaxserve_client.tools import NAME_CHARACTER, NAME_PATTERN, Tool
 
-
-class ParsedCall(NamedTuple):
-    """A tool call that was read from a reply."""
-
-    name: str
-    arguments: str  # JSON, exactly as the model wrote it.
+NAME_RUN = re.compile(NAME_CHARACTER + "*")
 
 
 @dataclass(frozen=True)
@@ -27,29 +27,33 @@ class CallFormat:
 
     family: str  # The value of --tool-call-parser, which is also the name of the family's module.
     template_pattern: str  # A regex that finds this format in a call that a chat template has written.
-    # This reads what follows the marker. It returns the calls there, or None if the text turns out not to be calls.
-    parse: Callable[[TextReader], Parsing[list[ParsedCall] | None]]
-    marker: str  # Calls start with this, and text does not. If it is empty, calls are the whole reply.
+    # This reads from the start of a marker, and always past it. If it starts no call, what it has read is text.
+    # Harmony has none, since its calls are messages beside the text, and not within it.
+    parse: Callable[[TextReader, "CallWriter"], Parsing[None]] | None
+    marker: str  # Calls start with this, and text does not. If it is empty, calls may start the reply.
     before_name: str
     before_arguments: str
     after_arguments: str
     separator: str
     opening: str = ""
     closing: str = ""
-    optional_marker: str = ""  # A special token that a format with no marker may put before its calls.
+    optional_marker: str = ""  # Calls may also start with this.
+    marker_tokens: tuple[str, ...] = ()  # The parts of a call that a tokenizer may have as special tokens.
+    stop_tokens: tuple[str, ...] = ()  # A model ends its calls with one of these, which not every config lists.
+    # These two are for arguments that are not JSON: one writes JSON arguments, and one describes them for a grammar.
+    write_arguments: Callable[[str], str] = str
+    notation: Callable[[Symbols], Notation] | None = None
     parallel_calls: bool = True  # Whether its chat templates accept a message with more than one call.
     convert_id: Callable[[str], str] = str  # This turns any call id into one that its chat templates accept.
+    open_reply: Callable[[str], str] = str  # This mends a prompt in which its chat templates have started no reply.
 
     def write(self, calls: Iterable[ToolCall]) -> str:
         """Returns the calls as a model would write them."""
-        texts = [
-            self.before_name + call.name + self.before_arguments + call.arguments + self.after_arguments
-            for call in calls
-        ]
+        texts = []
+        for call in calls:
+            arguments = self.write_arguments(call.arguments)
+            texts.append(self.before_name + call.name + self.before_arguments + arguments + self.after_arguments)
         return self.opening + self.separator.join(texts) + self.closing
-
-    def new_id(self) -> str:
-        return self.convert_id(f"call_{uuid.uuid4().hex}")
 
 
 @dataclass(frozen=True)
@@ -58,8 +62,6 @@ class FormatFamily:
 
     formats: tuple[CallFormat, ...]  # In the order in which their patterns are tried.
     default: CallFormat  # For a server that names this family, with a template that matches none of its patterns.
-    marker_tokens: tuple[str, ...] = ()  # The parts of a call that a tokenizer may have as special tokens.
-    priority: int = 0  # If a template matches several families, the highest wins.
 
 
 @dataclass(frozen=True)
@@ -67,8 +69,45 @@ class ToolCallSettings:
     """The tool calls that one request's reply may or must make."""
 
     format: CallFormat
-    tools: Mapping[int, Tool]  # By their index in the request.
-    forced: bool  # `tool_choice` is "required" or names a tool.
-    parallel: bool  # The reply may have more than one call.
-    structured_output: bool = False  # The reply is either calls or JSON of the requested shape.
-    starts_in_reasoning: bool = False  # The prompt has opened a reasoning block.
+    tools: Mapping[int, Tool]  # Those that may be called, by their index in the request.
+    forced: bool = False  # `tool_choice` is "required" or names a tool.
+    parallel: bool = True  # The reply may have more than one call.
+    restricted: bool = False  # `tool_choice` has left out some of the request's tools.
+    _argument_types: dict[str, ArgumentTypes] = field(default_factory=dict, init=False, compare=False, repr=False)
+
+    @property
+    def constrained(self) -> bool:
+        """Whether the calls need a grammar."""
+        return self.forced or self.restricted or any(tool.strict for tool in self.tools.values())
+
+    def find(self, name: str) -> Tool | None:
+        return next((tool for tool in self.tools.values() if tool.name == name), None)
+
+    def argument_types(self, name: str) -> ArgumentTypes:
+        """Returns the types of a tool's arguments. Those of a tool that was not offered may have any."""
+        if name not in self._argument_types:
+            tool = self.find(name)
+            self._argument_types[name] = ArgumentTypes(json.loads(tool.schema) if tool else {})
+        return self._argument_types[name]
+
+
+class CallWriter:
+    """Takes the calls that a format's parser finds."""
+
+    def __init__(self, output: ReplyOutput, settings: ToolCallSettings) -> None:
+        self.settings = settings
+        self.started = False
+        self.add_arguments = output.add_arguments  # It takes more of the current call's JSON.
+        self.end = output.end_call
+        self._output = output
+
+    def start(self, name: str) -> bool:
+        """Starts a call, unless no tool could have this name.
+
+        The tool need not have been offered. An agent can answer such a call with an error, but text would end its run.
+        """
+        if not NAME_PATTERN.fullmatch(name):
+            return False
+        self._output.start_call(self.settings.format.convert_id(f"call_{uuid.uuid4().hex}"), name)
+        self.started = True
+        return True

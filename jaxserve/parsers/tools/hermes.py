@@ -1,20 +1,19 @@
-"""Describes and parses the tool calls of Hermes and Qwen: `<tool_call>{"name": ..., "arguments": ...}</tool_call>`."""
+"""Describes and parses the tool calls of Hermes, Qwen3, SmolLM3 and Granite 4: JSON within `<tool_call>` tags."""
 
 from jaxserve.parsers.reader import Parsing, TextReader
-from jaxserve.parsers.tools.call_format import CallFormat, FormatFamily, ParsedCall
+from jaxserve.parsers.tools.call_format import CallFormat, CallWriter, FormatFamily
 from jaxserve.parsers.tools.json_calls import parse_json_call
 
 
-def _parse(reader: TextReader) -> Parsing[list[ParsedCall] | None]:
-    """Reads one call. Its closing tag may be missing at the end of the reply."""
-    call = yield from parse_json_call(reader)
-    if call is None:
-        return None
+def _parse(reader: TextReader, calls: CallWriter) -> Parsing[None]:
+    """Reads one call. Its closing tag may be missing, and may follow a brace too many."""
+    yield from reader.accept("<tool_call>")
+    if not (yield from parse_json_call(reader, calls)):
+        return
+    yield from reader.accept("}")
+    yield from reader.skip_space()
     if (yield from reader.accept("</tool_call>")):
-        return [call]
-    if (yield from reader.at_end()):
-        return [call]
-    return None
+        calls.end()
 
 
 HERMES = CallFormat(
@@ -26,6 +25,7 @@ HERMES = CallFormat(
     before_arguments='", "arguments": ',
     after_arguments="}\n</tool_call>",
     separator="\n",
+    marker_tokens=("<tool_call>", "</tool_call>"),
 )
 
-FAMILY = FormatFamily(formats=(HERMES,), default=HERMES, marker_tokens=("<tool_call>", "</tool_call>"))
+FAMILY = FormatFamily(formats=(HERMES,), default=HERMES)

@@ -1,25 +1,25 @@
-"""Describes and parses the tool calls of Llama 3.1 to 3.3: `{"name": ..., "parameters": ...}` as the whole reply."""
+"""Describes and parses the tool calls of Llama 3.1 to 3.3: `{"name": ..., "parameters": ...}`, with no marker."""
+
+import re
 
 from jaxserve.parsers.reader import Parsing, TextReader
-from jaxserve.parsers.tools.call_format import CallFormat, FormatFamily, ParsedCall
+from jaxserve.parsers.tools.call_format import CallFormat, CallWriter, FormatFamily
 from jaxserve.parsers.tools.json_calls import parse_json_call
 
 _PYTHON_TAG = "<|python_tag|>"
+_SEPARATORS = re.compile(r"[\s;]*")
 
 
-def _parse(reader: TextReader) -> Parsing[list[ParsedCall] | None]:
-    """Reads all the calls. Nothing marks them, so they count only if they are the whole reply and have arguments."""
+def _parse(reader: TextReader, calls: CallWriter) -> Parsing[None]:
+    """Reads all the calls, at the start of the reply or after the tag."""
     yield from reader.skip_space()
     yield from reader.accept(_PYTHON_TAG)
-    calls = []
-    while True:
-        call = yield from parse_json_call(reader, require_arguments=True)
-        if call is None:
-            return None
-        calls.append(call)
-        yield from reader.take_while(r"[\s;]")
-        if (yield from reader.at_end()):
-            return calls
+    while (yield from parse_json_call(reader, calls, unmarked=True)):
+        calls.end()
+        yield from reader.take_while(_SEPARATORS)
+        yield from reader.accept(_PYTHON_TAG)
+        reader.mark()  # What follows is text, unless it is another call.
+        calls.started = False
 
 
 LLAMA3_JSON = CallFormat(
@@ -32,8 +32,8 @@ LLAMA3_JSON = CallFormat(
     before_arguments='", "parameters": ',
     after_arguments="}",
     separator="; ",
+    marker_tokens=(_PYTHON_TAG,),
     parallel_calls=False,
 )
 
-# Its pattern is plain JSON, which other formats may contain too, so it is tried last.
-FAMILY = FormatFamily(formats=(LLAMA3_JSON,), default=LLAMA3_JSON, priority=-1)
+FAMILY = FormatFamily(formats=(LLAMA3_JSON,), default=LLAMA3_JSON)

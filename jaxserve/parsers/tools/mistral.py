@@ -5,41 +5,30 @@ import re
 from dataclasses import replace
 
 from jaxserve.parsers.reader import Parsing, TextReader
-from jaxserve.parsers.tools.call_format import CallFormat, FormatFamily, ParsedCall
-from jaxserve.parsers.tools.json_calls import is_json_object, parse_json_call
-from jaxserve_client.tools import NAME_CHARACTER
+from jaxserve.parsers.tools.call_format import NAME_RUN, CallFormat, CallWriter, FormatFamily
+from jaxserve.parsers.tools.json_calls import parse_json_list
+from jaxserve.parsers.tools.json_text import copy_value
+
+_MARKER_TOKENS = ("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
 
 
-def _parse(reader: TextReader) -> Parsing[list[ParsedCall] | None]:
+def _parse(reader: TextReader, calls: CallWriter) -> Parsing[None]:
     """Reads calls in any of Mistral's formats, whichever of them the chat template uses."""
+    yield from reader.accept("[TOOL_CALLS]")
     yield from reader.skip_space()
-    if (yield from reader.accept("[")):
-        return (yield from _parse_json_list(reader))
-    return (yield from _parse_named_call(reader))
-
-
-def _parse_json_list(reader: TextReader) -> Parsing[list[ParsedCall] | None]:
-    calls = []
-    while True:
-        call = yield from parse_json_call(reader)
-        if call is None:
-            return None
-        calls.append(call)
-        if (yield from reader.accept("]")):
-            return calls
-        if not (yield from reader.accept(",")):
-            return None
-
-
-def _parse_named_call(reader: TextReader) -> Parsing[list[ParsedCall] | None]:
-    name = yield from reader.take_while(NAME_CHARACTER)
+    name = yield from reader.take_while(NAME_RUN)
+    if not name:
+        if (yield from reader.accept("[")):
+            yield from parse_json_list(reader, calls)
+        return
     if (yield from reader.accept("[CALL_ID]")):
-        yield from reader.take_while(r"\w")
-    yield from reader.accept("[ARGS]")
-    arguments = yield from reader.take_json_object()
-    if arguments is None or not is_json_object(arguments):
-        return None
-    return [ParsedCall(name, arguments)]
+        yield from reader.take_while(NAME_RUN)
+    if (yield from reader.accept("[ARGS]")):
+        yield from reader.skip_space()
+    if (yield from reader.peek()) != "{" or not calls.start(name):
+        return
+    if (yield from copy_value(reader, calls.add_arguments)):
+        calls.end()
 
 
 def _convert_id(call_id: str) -> str:
@@ -60,6 +49,7 @@ MISTRAL = CallFormat(
     separator=", ",
     opening="[TOOL_CALLS][",
     closing="]",
+    marker_tokens=_MARKER_TOKENS,
     convert_id=_convert_id,
 )
 MISTRAL_SPACED = replace(MISTRAL, template_pattern=r"\[TOOL_CALLS\] \[", opening="[TOOL_CALLS] [")
@@ -73,14 +63,10 @@ MISTRAL_BY_NAME = CallFormat(
     before_arguments="[ARGS]",
     after_arguments="",
     separator="",
+    marker_tokens=_MARKER_TOKENS,
     convert_id=_convert_id,
 )
 # The id in the reply is a constant. The client gets a new one for each call.
 MISTRAL_WITH_ID = replace(MISTRAL_BY_NAME, template_pattern=r"\[CALL_ID\]", before_arguments="[CALL_ID]a1b2c3d4e[ARGS]")
 
-FAMILY = FormatFamily(
-    formats=(MISTRAL_WITH_ID, MISTRAL_BY_NAME, MISTRAL_SPACED, MISTRAL),
-    default=MISTRAL,
-    marker_tokens=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
-    priority=1,
-)
+FAMILY = FormatFamily(formats=(MISTRAL_WITH_ID, MISTRAL_BY_NAME, MISTRAL_SPACED, MISTRAL), default=MISTRAL)

@@ -1,7 +1,6 @@
 """Probes what a chat template does with tools, and writes into the messages whatever it would leave out."""
 
 import json
-import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -16,8 +15,6 @@ from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.replies import ToolCall
 from jaxserve_client.requests import CheckedRequest, Message
 from jaxserve_client.tools import Tool, parsed_arguments
-
-log = logging.getLogger("jaxserve")
 
 # The probe is a chat with one tool call. Each of its parts has a word that no template writes by itself.
 _PROBE_SCHEMA = '{"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}'
@@ -67,7 +64,7 @@ class ToolPrompts:
         # This is keyed by whether tools are offered, because a model may have a second template for that case.
         self._support: dict[bool, _TemplateSupport] = {}
 
-    def call_settings(self, request: CheckedRequest, *, starts_in_reasoning: bool = False) -> ToolCallSettings | None:
+    def call_settings(self, request: CheckedRequest) -> ToolCallSettings | None:
         """Returns which tool calls the reply may or must make, or None if it makes none."""
         tool_choice = request.tool_choice
         tools = request.options.tools
@@ -82,14 +79,20 @@ class ToolPrompts:
         parallel = tool_choice.parallel and not tool_choice.name
         if forced and not support.shows_calls:
             parallel = False  # A model that was never trained on calls does not know when to stop making them.
+        names = set(tool_choice.names)
+        allowed = {index: tool for index, tool in enumerate(tools) if tool.name in names or not names}
         return ToolCallSettings(
             format=support.format or FALLBACK_FORMAT,
-            tools={index: tool for index, tool in enumerate(tools) if tool_choice.name in ("", tool.name)},
+            tools=allowed,
             forced=forced,
             parallel=parallel,
-            structured_output=bool(request.constraint),
-            starts_in_reasoning=starts_in_reasoning,
+            restricted=len(allowed) < len(tools),
         )
+
+    @property
+    def format(self) -> CallFormat | None:
+        """The format of the model's calls, if it is known."""
+        return self._template_support(with_tools=True).format
 
     def arrange(self, messages: Sequence[Message], tools: Sequence[Tool], layout: CallLayout) -> list[Message]:
         """Returns messages from which the template shows the tools, the calls and their results."""
@@ -122,6 +125,13 @@ class ToolPrompts:
             arranged[0] = replace(arranged[0], content=f"{instructions}\n\n{arranged[0].content}")
         return arranged
 
+    def describe(self) -> str:
+        """Says, for the log, how tools reach the model."""
+        support = self._template_support(with_tools=True)
+        how = "by the chat template" if support.shows_tools else "in the first message, since the template has none"
+        family = support.format.family if support.format else "unknown"
+        return f"tools are offered {how}; the format of calls is {family}"
+
     def sample_prompts(self) -> str:
         """Returns what the template writes for a chat with a call, without tools on offer and with them."""
         without_tools = self._render_probe(_PROBE_CHAT, with_tools=False)
@@ -129,15 +139,13 @@ class ToolPrompts:
 
     def _template_support(self, *, with_tools: bool) -> _TemplateSupport:
         if with_tools not in self._support:
-            support = self._probe(with_tools=with_tools)
-            self._support[with_tools] = support
-            if with_tools:
-                _log_support(support)
+            self._support[with_tools] = self._probe(with_tools=with_tools)
         return self._support[with_tools]
 
     def _probe(self, *, with_tools: bool) -> _TemplateSupport:
         question_text = self._render_probe([_PROBE_QUESTION], with_tools=with_tools)
         chat_text = self._render_probe(_PROBE_CHAT, with_tools=with_tools)
+        shows_tools = _PROBE_TOOL.name in question_text
         shows_calls = _PROBE_ARGUMENT in chat_text
         if shows_calls:
             _, _, after_question = chat_text.partition(_PROBE_QUESTION.content)
@@ -146,10 +154,10 @@ class ToolPrompts:
         else:
             call_format = detect_format(self._template.source_for_tools, self._tool_call_parser) or FALLBACK_FORMAT
         return _TemplateSupport(
-            shows_tools=_PROBE_TOOL.name in question_text,
+            shows_tools=shows_tools,
             shows_calls=shows_calls,
-            # A template that knows no calls may still print a message of any role, which its model has never seen.
-            shows_results=shows_calls and _PROBE_RESULT.content in chat_text,
+            # A template that knows no tools may still print a message of any role, which its model has never seen.
+            shows_results=(shows_calls or shows_tools) and _PROBE_RESULT.content in chat_text,
             format=call_format,
         )
 
@@ -164,12 +172,6 @@ class ToolPrompts:
 
 def has_calls_or_results(messages: Sequence[Message]) -> bool:
     return any(message.tool_calls or message.role == "tool" for message in messages)
-
-
-def _log_support(support: _TemplateSupport) -> None:
-    how = "by the chat template" if support.shows_tools else "in the first message, since the template has none"
-    family = support.format.family if support.format else "unknown"
-    log.info("tools are offered %s; the format of calls is %s", how, family)
 
 
 def _describe_tools(tools: Sequence[Tool], call_format: CallFormat) -> str:

@@ -15,10 +15,6 @@ FAMILIES: dict[str, FormatFamily] = {
 
 FALLBACK_FORMAT = FAMILIES["hermes"].default  # For a chat template that has no known format of its own.
 
-MARKER_TOKENS: list[str] = []  # Those of every family.
-for _family in FAMILIES.values():
-    MARKER_TOKENS += _family.marker_tokens
-
 
 def detect_format(sample: str, family_name: str | None) -> CallFormat | None:
     """Returns the format of `sample`, a call as a chat template writes it, or None if the format is unknown.
@@ -28,7 +24,7 @@ def detect_format(sample: str, family_name: str | None) -> CallFormat | None:
     if family_name is not None:
         family = FAMILIES[family_name]
         return _matching_format(family, sample) or family.default
-    for family in sorted(FAMILIES.values(), key=lambda family: -family.priority):
+    for family in FAMILIES.values():
         if call_format := _matching_format(family, sample):
             return call_format
     return None

@@ -6,7 +6,7 @@ import re
 import pytest
 
 from jaxserve import InvalidRequestError
-from jaxserve.parsers.tools import hermes, llama3_json, mistral
+from jaxserve.parsers.tools import gemma4, glm45, granite, hermes, llama3_json, mistral, openai, qwen3_coder
 from jaxserve_client.requests import checked_options, checked_prompt, checked_request
 from tests.support.checkpoints import copy, edit_json
 from tests.support.grammars import opened
@@ -59,10 +59,33 @@ def test_llamas_templates_get_one_call_per_message_each_before_its_result():
 
 def test_the_format_is_the_templates_unless_the_flag_names_another():
     wanted = [hermes.HERMES, llama3_json.LLAMA3_JSON, mistral.MISTRAL, mistral.MISTRAL_SPACED]
-    wanted += [mistral.MISTRAL_WITH_ID, mistral.MISTRAL_BY_NAME]
+    wanted += [mistral.MISTRAL_WITH_ID, mistral.MISTRAL_BY_NAME, granite.GRANITE, qwen3_coder.QWEN_XML]
+    wanted += [glm45.GLM45, glm45.GLM47, gemma4.GEMMA4, openai.OPENAI]
     assert [format_of(opened("llama3-tiny", chat_template=each)) for each in TEMPLATES.values()] == wanted
-    flagged = [opened("llama3-tiny", chat_template=each, tool_call_parser="mistral") for each in TEMPLATES.values()]
-    assert [*map(format_of, flagged)] == [mistral.MISTRAL] * 3 + wanted[3:]
+    sources = [*TEMPLATES.values()][:6]
+    flagged = [opened("llama3-tiny", chat_template=each, tool_call_parser="mistral") for each in sources]
+    assert [*map(format_of, flagged)] == [mistral.MISTRAL] * 3 + wanted[3:6]
+
+
+@pytest.mark.parametrize(
+    ("name", "form"), [("qwen3_coder", "qwen-xml"), ("glm45", "glm47"), ("gemma4", "gemma4"), ("granite", "granite")]
+)
+def test_a_template_that_drops_calls_gets_them_in_the_format_that_the_flag_names(name, form):
+    chat = [CHAT[0], {"role": "assistant", "tool_calls": [CALL]}]
+    written = rendered(opened("llama3-tiny", chat_template=TEMPLATES[form]), chat, []).split("<assistant>")[1]
+    assert written in rendered(opened("llama3-tiny", tool_call_parser=name), chat, [])
+
+
+def test_a_tool_reaches_the_template_as_it_was_sent_unless_the_template_needs_more():
+    tools = [
+        {"type": "function", "function": {"name": "a"}},
+        {"type": "function", "function": {"name": "b", "strict": True}},
+    ]
+    assert json.dumps(tools) in rendered(opened("llama3-tiny", chat_template=TEMPLATES["hermes"]), CHAT[:1], tools)
+    needy = (
+        "{% for t in tools or [] %}{{ t.function.name + t.function.description }};{% endfor %}" + TEMPLATES["hermes"]
+    )
+    assert rendered(opened("llama3-tiny", chat_template=needy), CHAT[:1], tools).startswith("a;b;")
 
 
 def test_with_a_format_that_is_not_known_a_call_can_only_be_forced():

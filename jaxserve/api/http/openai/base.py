@@ -9,12 +9,12 @@ from typing import ClassVar
 import msgspec
 from aiohttp import web
 
-from jaxserve.api.http.body import JsonObject, body_cost, read_body
+from jaxserve.api.http.body import JsonObject, body_cost, read_body, read_flag
 from jaxserve.api.http.caller import caller_of
 from jaxserve.api.http.errors import ErrorInfo
 from jaxserve.api.http.openai.errors import openai_error_body
 from jaxserve.api.http.openai.fields import OPENAI_FIELD_RULES
-from jaxserve.api.http.sse import data_event, stream_events
+from jaxserve.api.http.sse import data_event, disconnector, stream_events
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.outputs.request_stream import RequestStream, count_logprobs
 from jaxserve.threads import off_loop_if_long
@@ -77,9 +77,7 @@ class OpenAiHandler(ABC):
         self._request = checked_request(prompts, keywords, echo=self._echo)
 
     async def _generate(self, http_request: web.Request, api_key: int) -> web.StreamResponse:
-        disconnect = None
-        if self._is_streaming and http_request.transport:
-            disconnect = http_request.transport.abort
+        disconnect = disconnector(http_request) if self._is_streaming else None
         async with self._frontend.generate(self._request, disconnect, api_key=api_key) as stream:
             self._stream = stream
             await self._on_accepted()
@@ -123,13 +121,16 @@ class OpenAiHandler(ABC):
         body["usage"] = _usage_json(reply.usage)
         return msgspec.json.encode(body)
 
-    # A streamed reply. `stream_events` calls the four public methods.
+    # A streamed reply. `stream_events` calls the five public methods.
 
     def opening_events(self) -> Iterable[bytes]:
         return map(self._event, self._opening_contents())
 
     def chunk_events(self, chunk: Chunk) -> bytes:
         return self._event(self._content(chunk))
+
+    def keep_alive_events(self) -> bytes:
+        return b": keep-alive\n\n"
 
     def closing_events(self) -> bytes:
         if not self._include_usage:
@@ -168,11 +169,6 @@ class OpenAiHandler(ABC):
         return f"token_id:{logprob.token_id}" if self._tokens_as_ids else logprob.text
 
 
-def read_flag(body: JsonObject, name: str) -> bool:
-    """Returns a boolean field, which is false if it is absent."""
-    return checks.boolean(name, body.get(name, False))
-
-
 def _read_stream_option(stream_options: JsonObject, name: str) -> bool:
     if stream_options.get(name) is None:
         return False
@@ -185,6 +181,7 @@ def _usage_json(usage: Usage) -> JsonObject:
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.total_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
 
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from jaxserve.api.http.body import JsonObject
-from jaxserve.api.http.openai.base import OpenAiHandler, encode_prompt_logprobs, read_flag
+from jaxserve.api.http.body import JsonObject, read_flag
+from jaxserve.api.http.openai.base import OpenAiHandler, encode_prompt_logprobs
 from jaxserve_client import checks
 from jaxserve_client.replies import Chunk, Logprob, ToolCall
 from jaxserve_client.requests import CheckedPrompt, checked_chat
@@ -66,10 +66,11 @@ class ChatHandler(OpenAiHandler):
 
     def _message(self, choice: Chunk) -> JsonObject:
         text = self._echoed_text + choice.text
-        if not choice.tool_calls:
-            return {"role": self._role, "content": text}
-        tool_calls = [call.as_dict() for call in choice.tool_calls]
-        return {"role": self._role, "content": text or None, "tool_calls": tool_calls}
+        message: JsonObject = {"role": self._role, "content": text, **_reasoning_fields(choice.reasoning or None)}
+        if choice.tool_calls:
+            message["content"] = text or None
+            message["tool_calls"] = [call.as_dict() for call in choice.tool_calls]
+        return message
 
     def _logprobs_json(self, logprobs: Sequence[Logprob]) -> JsonObject:
         entries = []
@@ -87,10 +88,19 @@ class ChatHandler(OpenAiHandler):
 
 
 def _delta(chunk: Chunk) -> JsonObject:
-    if not chunk.tool_calls:
+    if not (chunk.tool_calls or chunk.reasoning):
         return {"content": chunk.text}
-    tool_calls = [_tool_call_delta(call) for call in chunk.tool_calls]
-    return {"content": chunk.text or None, "tool_calls": tool_calls}
+    delta: JsonObject = {"content": chunk.text or None}
+    if chunk.reasoning:
+        delta |= _reasoning_fields(chunk.reasoning)
+    if chunk.tool_calls:
+        delta["tool_calls"] = [_tool_call_delta(call) for call in chunk.tool_calls]
+    return delta
+
+
+def _reasoning_fields(reasoning: str | None) -> JsonObject:
+    """Some clients read vLLM's name for it, and some SGLang's."""
+    return {"reasoning": reasoning, "reasoning_content": reasoning}
 
 
 def _tool_call_delta(call: ToolCall) -> JsonObject:

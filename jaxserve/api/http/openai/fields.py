@@ -18,7 +18,6 @@ _HARMLESS = (
     "prediction",
     "session_id",
     "guided_decoding_backend",
-    "include_reasoning",
     # Other APIs have these three. They are listed so that they are not taken for misspellings.
     "mode",
     "models",
@@ -41,7 +40,6 @@ _UNSUPPORTED: dict[str, list[Any]] = {
     "logits_processors": [],
     "logprob_token_ids": [],
     "prompt_embeds": [],
-    "thinking_token_budget": [],
     "repetition_detection": [],
     "web_search_options": [],
     "kv_transfer_params": [],

@@ -2,9 +2,17 @@
 
 import itertools
 
-from jaxserve.grammars.alternatives import Conjunction, Flattener, is_annotation
 from jaxserve.grammars.matching import can_start_with, select_valid
-from jaxserve.grammars.schemas import APPLICATORS, Schema, SchemaTree, count_of, list_of, mapping_of, required_names
+from jaxserve.grammars.schemas.alternatives import Conjunction, Flattener, is_annotation
+from jaxserve.grammars.schemas.tree import (
+    APPLICATORS,
+    Schema,
+    SchemaTree,
+    count_of,
+    list_of,
+    mapping_of,
+    required_names,
+)
 
 MAX_OPTIONAL_PROPERTIES = 1000  # That may come next at one place in a reply. The parser has items for each of them.
 

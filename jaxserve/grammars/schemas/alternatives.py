@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from jaxserve.grammars.matching import select_valid
-from jaxserve.grammars.schemas import APPLICATORS, Schema, SchemaTree, list_of
+from jaxserve.grammars.schemas.tree import APPLICATORS, Schema, SchemaTree, list_of
 
 # One alternative of a schema. A value fits it if it fits all of these parts, leaving aside their applicators.
 Conjunction = tuple[Schema, ...]

@@ -4,7 +4,7 @@ llguidance knows ten formats, and allows values that common parsers refuse, such
 99999. So every pattern is written here, and allows only what both the format's standard and pydantic accept.
 """
 
-from jaxserve.grammars.schemas import SchemaTree, add_constraint
+from jaxserve.grammars.schemas.tree import SchemaTree, add_constraint
 
 
 def _either(*alternatives: str) -> str:

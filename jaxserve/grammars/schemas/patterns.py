@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from jaxserve.grammars.schemas import SchemaTree, add_constraint, mapping_of
+from jaxserve.grammars.schemas.tree import SchemaTree, add_constraint, mapping_of
 
 ANY_CHARACTER = r"[\s\S]"
 

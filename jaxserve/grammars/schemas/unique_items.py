@@ -5,8 +5,8 @@ import json
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from jaxserve.grammars.alternatives import Flattener, exact_values, types_of
-from jaxserve.grammars.schemas import Schema, SchemaTree, add_constraint, count_of
+from jaxserve.grammars.schemas.alternatives import Flattener, exact_values, types_of
+from jaxserve.grammars.schemas.tree import Schema, SchemaTree, add_constraint, count_of
 
 _MAX_ORDERED_ARRAYS = 326  # All the arrays of 5 values, in any order.
 _MAX_ARRAYS = 1024  # All the arrays of 10 values, in one order.

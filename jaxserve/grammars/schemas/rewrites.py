@@ -6,8 +6,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from jaxserve.grammars import bounds, formats, objects, patterns, property_names, unions, unique_items
-from jaxserve.grammars.schemas import Schema, SchemaError, SchemaTree
+from jaxserve.grammars.schemas import bounds, formats, objects, patterns, property_names, unions, unique_items
+from jaxserve.grammars.schemas.tree import Schema, SchemaError, SchemaTree
 from jaxserve.grammars.spec import GrammarPart
 
 MAX_DEPTH = 120  # Of nested JSON objects and lists. llguidance reads no more than 128.

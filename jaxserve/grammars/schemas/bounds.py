@@ -2,7 +2,7 @@
 
 import math
 
-from jaxserve.grammars.schemas import Schema, SchemaTree
+from jaxserve.grammars.schemas.tree import Schema, SchemaTree
 
 _EXACT = 2**53  # llguidance reads a bound as a float, which holds every integer up to this one.
 _LARGEST = 9 * 10**18  # It then needs the whole part in an int64.

@@ -3,8 +3,8 @@
 from collections import Counter
 from typing import Any
 
-from jaxserve.grammars import patterns
-from jaxserve.grammars.alternatives import (
+from jaxserve.grammars.schemas import patterns
+from jaxserve.grammars.schemas.alternatives import (
     TYPES,
     UNENFORCEABLE_KEYWORDS,
     Conjunction,
@@ -15,7 +15,7 @@ from jaxserve.grammars.alternatives import (
     type_of,
     types_of,
 )
-from jaxserve.grammars.schemas import Schema, SchemaTree, add_constraint, list_of, mapping_of, required_names
+from jaxserve.grammars.schemas.tree import Schema, SchemaTree, add_constraint, list_of, mapping_of, required_names
 
 OVERLAP = "oneOf constraints are not supported where the alternatives may overlap; use anyOf"
 

@@ -3,8 +3,9 @@
 import math
 import sys
 
-from jaxserve.grammars import patterns
-from jaxserve.grammars.alternatives import (
+from jaxserve.grammars.matching import select_valid
+from jaxserve.grammars.schemas import patterns
+from jaxserve.grammars.schemas.alternatives import (
     UNENFORCEABLE_KEYWORDS,
     Conjunction,
     Flattener,
@@ -13,9 +14,8 @@ from jaxserve.grammars.alternatives import (
     exact_values,
     types_of,
 )
-from jaxserve.grammars.matching import select_valid
-from jaxserve.grammars.objects import MAX_OPTIONAL_PROPERTIES, list_pattern_matches, listed_names
-from jaxserve.grammars.schemas import Schema, SchemaTree, count_of, mapping_of, required_names
+from jaxserve.grammars.schemas.objects import MAX_OPTIONAL_PROPERTIES, list_pattern_matches, listed_names
+from jaxserve.grammars.schemas.tree import Schema, SchemaTree, count_of, mapping_of, required_names
 
 _STRING: Schema = {"type": "string"}
 _UNENFORCEABLE = "propertyNames cannot be enforced; give it an enum, a length or one pattern without look-around"

@@ -1,0 +1,1 @@
+"""Serves OpenAI's Responses API."""

@@ -1,0 +1,115 @@
+"""Serves POST /v1/responses, and GET and DELETE for a response that is stored."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import msgspec
+from aiohttp import web
+
+from jaxserve.api.http.body import JsonObject, body_cost, json_response, read_body, read_flag
+from jaxserve.api.http.caller import caller_of
+from jaxserve.api.http.errors import NotStoredError, describe_error
+from jaxserve.api.http.responses import store
+from jaxserve.api.http.responses.events import ResponseEncoder, response_id_of
+from jaxserve.api.http.responses.items import read_items
+from jaxserve.api.http.responses.request import FIELD_RULES, FIELDS, translate_request
+from jaxserve.api.http.responses.store import ResponseStore, StoredResponse
+from jaxserve.api.http.responses.tools import ResponseTools
+from jaxserve.api.http.sse import disconnector, finished_stream, stream_events
+from jaxserve.api.http.turns import as_object
+from jaxserve.frontend.frontend import Frontend
+from jaxserve.threads import off_loop_if_long
+from jaxserve_client import checks
+from jaxserve_client.errors import InvalidRequestError
+from jaxserve_client.replies import join
+from jaxserve_client.requests import CheckedRequest, Message
+
+
+class ResponseRoutes:
+    """The handlers of those routes. Each API key has a store of its own, so none can read or evict another's."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
+        num_keys = len(frontend.config.api_key)
+        key_numbers = range(1, num_keys + 1) if num_keys else [0]
+        self._stores = {number: ResponseStore(store.MAX_BYTES // len(key_numbers)) for number in key_numbers}
+
+    async def create(self, http_request: web.Request) -> web.StreamResponse:
+        body = await read_body(http_request, FIELDS, FIELD_RULES)
+        caller = caller_of(http_request)
+        responses = self._stores[caller.api_key]
+        is_streaming = read_flag(body, "stream")
+        previous = None
+        if "previous_response_id" in body:
+            previous_id = checks.text("previous_response_id", body["previous_response_id"])
+            previous = _find(responses, previous_id, "previous_response_id")
+
+        cost = body_cost(http_request) + (previous.size // 32 if previous else 0)
+        translate = partial(self._translate, body, previous, responses, caller.request_id)
+        request, encoder = await off_loop_if_long(cost, translate)
+        disconnect = disconnector(http_request) if is_streaming else None
+        try:
+            async with self._frontend.generate(request, disconnect, api_key=caller.api_key) as stream:
+                if is_streaming:
+                    return await stream_events(http_request, stream, encoder, self._frontend.metrics)
+                reply = join([chunk async for chunk in stream])
+                encoder.chunk_events(reply.choices[0])
+                return json_response(encoder.finish())
+        except InvalidRequestError as error:
+            if not (is_streaming and error.context_exceeded):
+                raise
+            # Codex shortens its history only when it gets this error as an event.
+            self._frontend.metrics.on_error(error)
+            self._frontend.log_refusal(caller.request_id, f"POST {http_request.path}", "response.failed", error)
+            return finished_stream([*encoder.opening_events(), encoder.error_events(describe_error(error))])
+
+    async def get(self, http_request: web.Request) -> web.Response:
+        if http_request.query.get("stream") == "true":
+            raise checks.invalid("stream", "is not supported for a stored response")
+        responses = self._stores[caller_of(http_request).api_key]
+        stored = _find(responses, http_request.match_info["id"], None)
+        return web.Response(body=stored.body, content_type="application/json")
+
+    async def delete(self, http_request: web.Request) -> web.Response:
+        responses = self._stores[caller_of(http_request).api_key]
+        response_id = http_request.match_info["id"]
+        _find(responses, response_id, None)
+        responses.remove(response_id)
+        return json_response({"id": response_id, "object": "response", "deleted": True})
+
+    def _translate(
+        self, body: JsonObject, previous: StoredResponse | None, responses: ResponseStore, request_id: str
+    ) -> tuple[CheckedRequest, ResponseEncoder]:
+        find_item = partial(_find_item, responses, {})
+        conversation = previous.conversation() if previous else []
+        conversation += read_items(body.get("input", ()), find_item)
+        tools = ResponseTools(body.get("tools", ()))
+        request = translate_request(body, conversation, tools, request_id)
+        as_object("metadata", body.get("metadata", {}))
+
+        is_stored = checks.boolean("store", body.get("store", True))
+        on_done = partial(_store, responses if is_stored else None, conversation)
+        model = request.model or self._frontend.config.model_names[0]
+        return request, ResponseEncoder(body, model, tools, on_done)
+
+
+def _find(responses: ResponseStore, response_id: str, param: str | None) -> StoredResponse:
+    stored = responses.get(response_id)
+    if stored is None:
+        why = "this server keeps only its own most recent ones, for the API key that made them; send the whole history"
+        raise NotStoredError(f"the response {response_id[:100]!r} is not stored: {why}", param)
+    return stored
+
+
+def _find_item(responses: ResponseStore, found: dict[str, JsonObject], item_id: str) -> Mapping[str, Any] | None:
+    """`found` holds the items of the responses that this request has decoded so far."""
+    if item_id not in found and (stored := responses.peek(response_id_of(item_id))):
+        found.update({item["id"]: item for item in msgspec.json.decode(stored.body)["output"]})
+    return found.get(item_id)
+
+
+def _store(responses: ResponseStore | None, conversation: list[Message], response: JsonObject) -> None:
+    if responses is not None:
+        reply = read_items(response["output"], lambda _: None)
+        responses.add(response["id"], msgspec.json.encode(response), conversation + reply)

@@ -1,0 +1,1 @@
+"""Writes grammars for the formats of tool calls whose arguments are not JSON."""

@@ -1,0 +1,1 @@
+"""Rewrites the JSON schemas that users send into ones that llguidance enforces exactly."""
