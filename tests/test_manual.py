@@ -34,7 +34,8 @@ def calls_in(script):
     return "".join(re.findall(r"^(?:curl|grpcurl) .*\n(?:[ }].*\n)*", script, re.MULTILINE))
 
 
-PYTHON = dict(blocks("python"))
+# The agents need packages and models of their own, so `scripts/check-release agents` runs their page.
+PYTHON = {name: code for name, code in blocks("python") if not name.startswith("agents-")}
 SHELL = {name: calls_in(code) for name, code in blocks("sh") if calls_in(code)}
 
 

@@ -17,7 +17,7 @@ def anthropic_error_body(error: ErrorInfo) -> JsonObject:
     message = error.message
     if error.context_exceeded:  # Anthropic's agent shortens its history when it finds these words.
         message = f"prompt is too long: {message}"
-    return {
-        "type": "error",
-        "error": {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": message},
-    }
+    details: JsonObject = {"type": _ERROR_TYPES.get(error.status, "invalid_request_error"), "message": message}
+    if error.param == "thread":  # With this code, Anthropic's clients go on without a thread.
+        details["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": details}

@@ -28,6 +28,8 @@ FIELDS = frozenset([*SHARED_KEYWORDS, *_OWN_FIELDS])
 _HARMLESS = ("betas", "cache_control", "context_management", "inference_geo", "metadata", "service_tier", "speed")
 # Ignoring one of these would change the reply.
 _REFUSED = {
+    "compaction": "is not supported; ask the model for a summary in a message",
+    "thread": "is not supported; send the whole conversation, which the prefix cache makes cheap",
     "container": "is not supported, since this server runs no code",
     "mcp_servers": "is not supported; call those servers from the client, and send their tools",
     "response_format": "is not a field of this API; did you mean output_config.format?",

@@ -95,6 +95,20 @@ def test_a_coding_agents_growing_conversation_gets_valid_events_and_keeps_its_ca
         )
 
 
+def test_the_tool_runner_is_told_to_send_whole_conversations(agent_server):
+    """By default it asks for a thread on the server, and then sends only each turn's new messages."""
+
+    @anthropic.beta_tool
+    def weather(city: str) -> str:
+        return "@@answer@@"
+
+    messages = [user("@@ask@@")]
+    runner = agent_server.anthropic.beta.messages.tool_runner(model="agent", max_tokens=99, tools=[weather], messages=messages)
+    first, last = runner
+    assert last.content[-1].text == ANSWER
+    assert prompt_tokens(last.usage) > prompt_tokens(first.usage) + len(THOUGHT)
+
+
 def test_blocks_become_the_messages_that_templates_expect():
     picture = {"type": "image", "source": {"type": "base64", "data": ""}}
     document = {"type": "document", "source": {"type": "text", "data": "Paper."}}
