@@ -84,9 +84,15 @@ class Connection(asyncio.Protocol):
         transport.write(_PREFACE + stream_window + connection_window)
 
     async def send(self, prompt: list[int], output_len: int, timing: Timing) -> None:
-        """Makes one call, and records in `timing` when its tokens arrive."""
+        """Asks for this many tokens after a prompt."""
         sampling = {"max_tokens": output_len, "temperature": 0, "ignore_eos": True}
-        body = pb.GenerateRequest(token_ids={"ids": prompt}, sampling=sampling).SerializeToString()
+        await self.call(pb.GenerateRequest(token_ids={"ids": prompt}, sampling=sampling), timing)
+        if timing.output_tokens != output_len:
+            raise RequestFailed(f"the stream ended after {timing.output_tokens} tokens")
+
+    async def call(self, request: pb.GenerateRequest, timing: Timing) -> None:
+        """Makes one call, and records in `timing` when its tokens arrive."""
+        body = request.SerializeToString()
         message = b"\0" + len(body).to_bytes(4) + body
         timing.output_tokens = 0
         call = _Call(timing)
@@ -95,8 +101,6 @@ class Connection(asyncio.Protocol):
         headers = frame(HEADERS, END_HEADERS, stream, _HEADER_BLOCK)
         self._transport.write(headers + frame(DATA, END_STREAM, stream, message))
         await call.ended.wait()
-        if timing.output_tokens != output_len:
-            raise RequestFailed(f"the stream ended after {timing.output_tokens} tokens")
 
     def data_received(self, data: bytes) -> None:
         data = self._unread + data
@@ -123,11 +127,11 @@ class Connection(asyncio.Protocol):
 
 
 @contextlib.asynccontextmanager
-async def connect(address: str) -> AsyncIterator[tuple[None, Send]]:
+async def connect(address: str) -> AsyncIterator[tuple[Connection, Send]]:
     """Connects for the length of the block. Leaving it cancels the calls that are still open."""
     host, port = address.split(":")
     transport, connection = await asyncio.get_running_loop().create_connection(Connection, host, int(port))
     try:
-        yield None, connection.send
+        yield connection, connection.send
     finally:
         transport.abort()

@@ -13,6 +13,7 @@ from huggingface_hub import hf_hub_download
 from launch import MODEL
 
 STEP_VARIABLE = "STAND_IN_STEP_SECONDS"  # If this is set, each step takes that long.
+SCRIPT_VARIABLE = "STAND_IN_SCRIPT"  # If this is set, it is a JSON list of the token to sample at each position.
 
 # A server's engine process finds this through PYTHONPATH.
 _SITECUSTOMIZE = """\
@@ -57,6 +58,9 @@ def install() -> None:
     def sample(self, weights, hidden, slots, penalties, packed, banned):
         slot, _, positions, _ = packing.unpack_columns(packed)
         tokens = 300 + (slot * 977 + positions * 131 + banned[0, 0]) % 20000
+        if SCRIPT_VARIABLE in os.environ:
+            script = jnp.array(json.loads(os.environ[SCRIPT_VARIABLE]))
+            tokens = script[positions + banned[0, 0]]
         logprobs = jnp.zeros((len(slot), 2 + 2 * self.limits.max_logprobs), jnp.int32)
         return slots, penalties, jnp.column_stack([tokens, logprobs])
 

@@ -4,11 +4,17 @@ import json
 import os
 import pty
 import subprocess
+from dataclasses import replace
 
+import grpc
 import openai
 import pytest
 
 from jaxserve import InvalidRequestError
+from jaxserve_client import wire
+from jaxserve_client.replies import join, join_calls
+from jaxserve_client.requests import checked_chat, checked_request
+from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
 from tests.support.agents import ANSWER, ARGUMENTS, CITY, KEY, THOUGHT
 from tests.support.servers import JAXSERVE
 
@@ -55,6 +61,22 @@ def test_a_round_trip_has_its_reasoning_apart_and_gives_it_back_to_the_template(
         assert f"<think>{THOUGHT}</think><tool_call>" in prompt
         last = on_each_api(agent_server, chat, tools=TOOLS)
         assert (last.reasoning, last.text, last.finish_reason) == ("It is dry.", ANSWER, "stop")
+
+
+@pytest.mark.parametrize("num_received", [2, 11])
+def test_a_stream_is_resumed_in_its_reasoning_or_in_a_call(agent_server, num_received):
+    whole = agent_server.client.generate(user("@@ask@@"), tools=TOOLS, thinking_token_budget=3)
+    before = agent_server.client.generate(
+        user("@@ask@@"), tools=TOOLS, thinking_token_budget=3, max_tokens=num_received
+    )
+    request = checked_request([checked_chat(user("@@ask@@"))], {"tools": TOOLS, "thinking_token_budget": 3})
+    with grpc.insecure_channel(agent_server.address) as channel:
+        message = wire.encode_request(replace(request, resume=[before.token_ids]))
+        responses = InferenceServiceStub(channel).Generate(message, metadata=[("authorization", f"Bearer {KEY}")])
+        after = join([wire.decode_chunk(response) for response in responses])
+    [call] = join_calls([*(before.tool_calls or ()), *after.tool_calls])
+    assert (before.reasoning + after.reasoning, call.arguments) == (whole.reasoning, ARGUMENTS)
+    assert after.usage.reasoning_tokens == 3
 
 
 def test_stop_strings_match_only_in_the_answer(agent_server):
