@@ -70,6 +70,9 @@ class CheckedRequest:
     resume: Sequence[Sequence[int]] = ()  # For each choice, the tokens that a gRPC client has already received.
     constraint: OutputConstraint | None = None
     tool_choice: ToolChoice = field(default_factory=ToolChoice)
+    # These two are for the Responses and Messages APIs, whose own servers show the model a JSON schema.
+    shows_schema: bool = False
+    prompt_field: str = ""  # The prompt's name in errors, if that is not `prompt` or `messages`.
 
     def __post_init__(self) -> None:
         self.tool_choice.check(self.options.tools)

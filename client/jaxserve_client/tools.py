@@ -92,11 +92,17 @@ def _checked_tool(name: str, value: Any) -> Tool:
         strict = checks.boolean(f"{name}.function.strict", strict)
     parameters = None
     if function.get("parameters"):
-        parameters = checked_schema(f"{name}.function.parameters", function["parameters"])
-        schema_type = json.loads(parameters).get("type", "object")
-        if schema_type != "object":
-            raise wrong_value(f"{name}.function.parameters.type", "'object'", schema_type)
+        parameters = checked_parameters(f"{name}.function.parameters", function["parameters"])
     return Tool(function["name"], description, parameters, strict)
+
+
+def checked_parameters(name: str, value: Any) -> str:
+    """Returns the text of the schema of a tool's arguments."""
+    schema = checked_schema(name, value)
+    schema_type = json.loads(schema).get("type", "object")
+    if schema_type != "object":
+        raise wrong_value(f"{name}.type", "'object'", schema_type)
+    return schema
 
 
 def checked_tool_choice(keywords: Mapping[str, Any]) -> ToolChoice:

@@ -18,7 +18,7 @@ SECRET_VARIABLE = "JAXSERVE_CLUSTER_SECRET"
 TOOL_CALL_PARSERS = ("openai", "gemma4", "mistral", "qwen3_coder", "glm45", "hermes", "granite", "llama3_json")
 _TOOL_CALL_ALIASES = {"qwen3_xml": "qwen3_coder", "glm47": "glm45", "granite4": "hermes", "llama4_json": "llama3_json"}
 # Each but "none" names a format in jaxserve/parsers/reasoning.py.
-REASONING_PARSERS = ("openai_gptoss", "gemma4", "mistral", "qwen3", "none")
+REASONING_PARSERS = ("openai_gptoss", "gemma4", "mistral", "granite", "qwen3", "none")
 _REASONING_ALIASES = dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "glm47"), "qwen3")
 
 # A reference to a variable, as shells, Kubernetes, Helm and Windows write one.

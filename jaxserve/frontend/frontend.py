@@ -17,6 +17,7 @@ from jaxserve.frontend.inputs.grammar_compiler import GrammarCompiler
 from jaxserve.frontend.inputs.lora_registry import LoraRegistry
 from jaxserve.frontend.inputs.offload import run_tokenization
 from jaxserve.frontend.inputs.processor import InputProcessor, check_token_ids, choices_per_prompt
+from jaxserve.frontend.inputs.schema_prompt import with_schema_in_prompt
 from jaxserve.frontend.inputs.served_model import ServedModel
 from jaxserve.frontend.lifecycle import ACCEPTING, SERVING, Lifecycle, State
 from jaxserve.frontend.metrics import Metrics
@@ -111,6 +112,7 @@ class Frontend:
         """Tokenizes the prompts, compiles any grammar, and makes a stream for each choice."""
         model = self._model
         tokenizer = model.tokenizer
+        request = with_schema_in_prompt(request)
         encode = partial(self._processor.encode, request)
         prompts = await run_tokenization(encode, request.prompts, request.options)
 
@@ -165,6 +167,12 @@ class Frontend:
         with self._admission.admit(OpenRequest(num_choices=1)):
             encode = partial(self._model.encode, prompt, options)
             return await run_tokenization(encode, [prompt], options)
+
+    async def count_tokens(self, request: CheckedRequest) -> int:
+        """Returns the length of the prompt that `generate` would use."""
+        self.check_model(request.model)
+        [prompt] = with_schema_in_prompt(request).prompts
+        return len(await self.tokenize(prompt, request.options))
 
     async def detokenize(self, token_ids: Any, *, skip_special_tokens: bool, name: str = "token_ids") -> str:
         """Checks and decodes a client's token ids. For a long list, both steps run off the event loop."""

@@ -95,7 +95,12 @@ def _text_or_calls(settings: ReplySettings, tools: ToolCallSettings, symbols: Sy
     if call_format.marker:
         if settings.constraint:
             return f"{text} | {marker} calls"
-        return f"ANY | {symbols.text_through(call_format.marker)} calls"
+        alternatives = ["ANY", f"{symbols.text_through(call_format.marker)} calls"]
+        if call_format.optional_marker and call_format.before_name.endswith(call_format.optional_marker):
+            alternatives.append(f"{symbols.text_through(call_format.optional_marker)} named_calls")
+        elif call_format.optional_marker:
+            alternatives.append(f"{symbols.text_through(call_format.optional_marker)} calls")
+        return " | ".join(alternatives)
 
     tag = call_format.optional_marker
     if settings.constraint:
@@ -110,7 +115,7 @@ def _text_or_calls(settings: ReplySettings, tools: ToolCallSettings, symbols: Sy
 
 
 def _call_rules(tools: ToolCallSettings, symbols: Symbols) -> list[str]:
-    """Returns the rules `calls`, for all that follows the marker, and `call`, for one call from its name on."""
+    """Returns the rules for the calls from after the marker, for the same from the first name, and for one call."""
     call_format = tools.format
     literal = symbols.literal
     alternatives = []
@@ -123,6 +128,7 @@ def _call_rules(tools: ToolCallSettings, symbols: Symbols) -> list[str]:
     if tools.parallel and call_format.parallel_calls:
         more_calls = f"({literal(call_format.separator + call_format.before_name)} call)*"
     return [
-        f"calls: {literal(before_first_name)} call {more_calls} {literal(call_format.closing)}",
+        f"calls: {literal(before_first_name)} named_calls",
+        f"named_calls: call {more_calls} {literal(call_format.closing)}",
         "call: " + " | ".join(alternatives),
     ]

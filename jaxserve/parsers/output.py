@@ -50,11 +50,13 @@ class ReplyOutput:
         self._call_parts: list[_CallPart] = []
         self._max_calls = max_calls
         self.in_reasoning = False
+        self.reasoning_length = 0  # In characters, with the line breaks that are dropped.
         self.in_call = False
         self.num_calls = 0
         self.is_full = False  # The reply has all the calls that it may have, and anything more is dropped.
 
     def add_reasoning(self, text: str) -> None:
+        self.reasoning_length += len(text)
         self._reasoning.add(text if self._reasoning.started else text.lstrip("\n"))
 
     def add_text(self, text: str) -> None:
@@ -63,7 +65,8 @@ class ReplyOutput:
 
     def separate_reasoning(self) -> None:
         """Puts a line break between the reasoning so far and any more."""
-        self.add_reasoning("\n")
+        if self._reasoning.started:
+            self._reasoning.add("\n")
 
     def separate_text(self) -> None:
         if self._text.started:

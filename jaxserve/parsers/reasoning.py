@@ -1,7 +1,7 @@
 """Knows how models mark their reasoning, and tells from a chat template and a prompt what a reply will start with."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from jaxserve_client.requests import Message
@@ -20,9 +20,13 @@ class ReasoningFormat:
     start: str
     end: str
     marker_tokens: tuple[str, ...]  # The parts of those that a tokenizer may have as special tokens.
+    answer_tags: tuple[str, str] | None = None  # The answer after the reasoning stands between these.
+    # If its template passes any `reasoning_effort` on, these are the ones that the model knows.
+    efforts: tuple[str, ...] = ()
 
 
 THINK = ReasoningFormat("<think>", "</think>", ("<think>", "</think>"))
+GRANITE = replace(THINK, answer_tags=("<response>", "</response>"))
 MISTRAL = ReasoningFormat("[THINK]", "[/THINK]", ("[THINK]", "[/THINK]"))
 GEMMA4 = ReasoningFormat("<|channel>thought", "<channel|>", ("<|channel>", "<channel|>"))
 # A reply in this format is a series of messages, which `tools/openai.py` reads.
@@ -30,17 +34,18 @@ HARMONY = ReasoningFormat(
     start="<|channel|>analysis<|message|>",
     end="<|end|>",
     marker_tokens=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    efforts=("low", "medium", "high"),
 )
 
 # By the value of --reasoning-parser, in the order in which a template is searched for them.
-FORMATS = {"openai_gptoss": HARMONY, "gemma4": GEMMA4, "mistral": MISTRAL, "qwen3": THINK}
+FORMATS = {"openai_gptoss": HARMONY, "gemma4": GEMMA4, "mistral": MISTRAL, "granite": GRANITE, "qwen3": THINK}
 
 
 def detect_format(template_source: str, reasoning_parser: str | None) -> ReasoningFormat | None:
     if reasoning_parser is not None:
         return FORMATS.get(reasoning_parser)
     for reasoning_format in FORMATS.values():
-        if reasoning_format.start in template_source:
+        if all(tag in template_source for tag in (reasoning_format.start, *(reasoning_format.answer_tags or ()))):
             return reasoning_format
     if THINK.end in template_source:  # Some templates only take the reasoning out of earlier replies.
         return THINK

@@ -1,5 +1,6 @@
 """Splits a streamed reply into its reasoning, its text and its tool calls, for any format."""
 
+import itertools
 import re
 from dataclasses import replace
 from functools import cache
@@ -11,6 +12,7 @@ from jaxserve.parsers.settings import ReplySettings
 from jaxserve.parsers.tools import openai
 from jaxserve.parsers.tools.call_format import CallWriter, ToolCallSettings
 
+_MAX_DRAFTS = 8  # In reasoning that is never closed, so many markers are tried as the start of its calls.
 _LINE_BREAKS = re.compile(r"\n*")
 
 _markers = cache(Markers)  # There are few sets of markers, and each takes a while to compile.
@@ -69,30 +71,37 @@ class ReplyParser:
         tools = self._settings.tools
         if tools and tools.format.marker and not self._settings.needs_grammar:
             yield from reader.seek(_markers(reasoning.end, tools.format.marker), output.add_reasoning)
-            yield from self._parse_calls_in_reasoning(reasoning)
+            yield from self._parse_calls_in_reasoning(reasoning, tools.format.marker)
         else:
             yield from reader.seek(_markers(reasoning.end), output.add_reasoning)
         if (yield from reader.accept(reasoning.end)):
             output.in_reasoning = False
             if not self._settings.has_exact_text:
                 yield from reader.take_while(_LINE_BREAKS)
+            if reasoning.answer_tags and not self._settings.needs_grammar:
+                yield from self._parse_tagged_answer(*reasoning.answer_tags)
 
-    def _parse_calls_in_reasoning(self, reasoning: ReasoningFormat) -> Parsing[None]:
+    def _parse_tagged_answer(self, start: str, end: str) -> Parsing[None]:
+        if (yield from self._reader.accept(start)):
+            yield from self._reader.seek(_markers(end), self.output.add_text)
+            yield from self._reader.accept(end)
+
+    def _parse_calls_in_reasoning(self, reasoning: ReasoningFormat, marker: str) -> Parsing[None]:
         """Reads the rest of the reasoning, from a call in it.
 
         A call there is a draft, and stays reasoning. But some models forget to close their reasoning before they call.
         So calls count if the model ends its reply with them, and until that is known, the text is held back.
         """
-        reader = self._reader
-        reader.mark()
         held: list[str] = []
-        is_closed = yield from reader.seek(_markers(reasoning.end), held.append)
+        is_closed = yield from self._reader.seek(_markers(reasoning.end), held.append)
         text = "".join(held)
-        if not is_closed and not reader.cut_off and self._has_only_calls(text):
-            reader.rewind()
-        else:
-            reader.since_mark()
-            self.output.add_reasoning(text)
+        if not is_closed and not self._reader.cut_off:
+            for match in itertools.islice(_markers(marker).whole.finditer(text), _MAX_DRAFTS):
+                if self._has_only_calls(text[match.start() :]):
+                    self._reader.push(text[match.start() :])  # They are read again, as the answer.
+                    text = text[: match.start()]
+                    break
+        self.output.add_reasoning(text)
 
     def _has_only_calls(self, text: str) -> bool:
         trial = ReplyParser(replace(self._settings, reasoning=None))
@@ -111,9 +120,9 @@ class ReplyParser:
         if not call_format.marker:
             yield from self._parse_calls(tools, "")
 
-        # A grammar does not see a call in an optional marker after text, so neither may the parser then.
+        # In a format with no marker, a grammar sees no call after text, so neither may the parser then.
         literals = [call_format.marker]
-        if not self._settings.needs_grammar:
+        if call_format.marker or not self._settings.needs_grammar:
             literals.append(call_format.optional_marker)
         if not any(literals):
             return

@@ -105,9 +105,7 @@ class ChatTemplate:
 
     def _nearest_accepted_effort(self, effort: str) -> str:
         """Some templates refuse all but a few efforts, and an agent sends its own to every model."""
-        rank = REASONING_EFFORTS.index(effort)
-        levels = sorted(REASONING_EFFORTS[1:], key=lambda level: abs(REASONING_EFFORTS.index(level) - rank))
-        for candidate in (effort, *levels):
+        for candidate in (effort, *by_distance(effort, REASONING_EFFORTS[1:])):
             variables = {"reasoning_effort": candidate, "enable_thinking": effort != "none"}
             probe = PromptOptions(chat_template_kwargs=variables)
             with contextlib.suppress(InvalidRequestError):
@@ -130,6 +128,11 @@ class ChatTemplate:
             if "probe_reasoning" in text and not printed_raw_parts:
                 return True
         return False
+
+
+def by_distance(effort: str, levels: Sequence[str]) -> list[str]:
+    """Sorts levels of `reasoning_effort` by how far they are from this one."""
+    return sorted(levels, key=lambda level: abs(REASONING_EFFORTS.index(level) - REASONING_EFFORTS.index(effort)))
 
 
 def read_template_source(value: str) -> str:

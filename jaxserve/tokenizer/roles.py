@@ -29,10 +29,25 @@ def fold_late_system_messages(messages: Sequence[Message]) -> list[Message]:
 
     They keep their position, so the prompt of the previous turn is still a prefix of this one, for the prefix cache.
     """
-    messages = merge_leading_system_messages(messages)
+    messages = _fold_into_results(merge_leading_system_messages(messages))
     if messages[0].role != "system":
         return fold_into_user_messages(messages, "system", _PARAGRAPH_BREAK)
     return [messages[0], *fold_into_user_messages(messages[1:], "system", _PARAGRAPH_BREAK)]
+
+
+def _fold_into_results(messages: Sequence[Message]) -> list[Message]:
+    """Adds to a tool's result the system messages after it, unless the user speaks next.
+
+    As a user message, one would make most templates drop the reasoning of the task so far.
+    """
+    runs = [list(run) for _, run in itertools.groupby(messages, lambda message: message.role in ("system", "user"))]
+    folded: list[Message] = []
+    for run in runs:
+        if folded and folded[-1].role == "tool" and all(message.role == "system" for message in run):
+            folded[-1] = replace(folded[-1], content=_join_contents([folded[-1], *run], _PARAGRAPH_BREAK))
+        else:
+            folded += run
+    return folded
 
 
 def fold_all_system_messages(messages: Sequence[Message]) -> list[Message]:

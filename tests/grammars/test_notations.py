@@ -112,6 +112,31 @@ def test_what_a_template_writes_for_a_pydantic_model_is_allowed_and_read_back(fo
         assert say(walk, form, usual | wrong) is None
 
 
+@pytest.mark.parametrize(("form", "special"), FORMS)
+def test_a_long_string_and_any_usual_key_are_allowed(form, special):
+    schema = record(a={"type": "string", "maxLength": 4096}) | {"additionalProperties": {"type": "integer"}}
+    arguments = {"a": "hello", "src/$a b.py": 1}
+    assert say(walk_for(form, special, schema), form, arguments) == arguments
+
+
+@pytest.mark.parametrize(
+    ("types", "raw", "value"),
+    [
+        (["string", "null"], "None", None),
+        (["integer", "null"], "None", None),
+        (["integer", "null"], "7", 7),
+        ("boolean", "True", True),
+        (["string", "number"], "1e-07", 1e-7),
+    ],
+)
+def test_a_scalar_may_be_written_as_qwens_templates_do_in_python(types, raw, value):
+    walk = walk_for("qwen-xml", False, record(a={"type": types}))
+    _, [arguments] = walk.say(
+        f"<tool_call>\n<function=edit>\n<parameter=a>\n{raw}\n</parameter>\n</function>\n</tool_call>"
+    )
+    assert json.loads(arguments) == {"a": value}
+
+
 @pytest.mark.parametrize(
     ("schema", "words"),
     [

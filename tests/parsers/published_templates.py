@@ -38,7 +38,7 @@ TEMPLATES = {
 }
 DROPS_REASONING = ("HuggingFaceTB-SmolLM3-3B", "ibm-granite-granite-3.3-2B-Instruct")
 WRITES_ITS_OWN_ID = ("mistralai-Mistral-Nemo-Instruct-2407",)  # A forced call has none.
-USUAL = {"count": 3, "list": [{"a": "b"}], "map": {"k": 1.5}}
+USUAL = {"count": 3, "flag": True, "list": [{"a": "b"}], "map": {"k": 1.5}}
 
 
 def check(name, source):
@@ -58,7 +58,9 @@ def check(name, source):
 
     if name not in WRITES_ITS_OWN_ID:
         prompt = reasoning.start if template.settings.reasoning_state == "open" else "a"
-        walk = Walk(opened(with_markers(), chat_template=source), prompt, tools=round_trips.TOOLS, tool_choice="required")
+        walk = Walk(
+            opened(with_markers(), chat_template=source), prompt, tools=round_trips.TOOLS, tool_choice="required"
+        )
         for arguments in (USUAL, {"text": "  a\n"}):
             reply = template.reply([("edit", arguments)], thought=thought).lstrip("\n")
             said = walk.say(reply)

@@ -84,12 +84,19 @@ def test_with_tools_and_a_schema_a_reply_is_calls_or_keeps_to_the_schema(form):
         ("llama", {}, f" <|python_tag|>{written('llama', BAD)}", False),
         ("llama", {"response_format": {"type": "json_object"}}, written("llama", BAD), True),
         ("mistral", {"response_format": {"type": "json_object"}}, '{"a": "see [TOOL_CALLS]weather{} x"}', True),
-        ("qwen-xml", {}, written("qwen-xml", BAD).removeprefix("<tool_call>"), True),
+        ("llama", {}, f"So <|python_tag|>{written('llama', BAD)}", True),
+        ("qwen-xml", {}, written("qwen-xml", BAD).removeprefix("<tool_call>"), False),
+        ("granite", {}, written("granite", BAD).replace("<|tool_call|>", "<tool_call>"), False),
     ],
 )
 def test_the_parser_finds_no_call_where_the_grammar_held_none_to_its_schema(form, keywords, reply, is_text):
-    model = model_for(TEMPLATES[form], form == "llama" and is_text)
+    model = model_for(TEMPLATES[form], form == "llama" and bool(keywords))
     assert Walk(model, tools=STRICT, **keywords).say(reply) == ((reply, []) if is_text else None)
+
+
+def test_a_strict_call_that_lacks_its_first_tag_is_still_a_call():
+    walk = Walk(model_for(TEMPLATES["qwen-xml"], False), tools=STRICT)
+    assert walk.say("So." + written("qwen-xml", GOOD).removeprefix("<tool_call>")) == ("So.", [json.dumps(GOOD)])
 
 
 # How each format's model writes reasoning before an answer, and how its prompt ends.
@@ -130,6 +137,8 @@ def test_a_structured_output_constrains_only_what_follows_the_reasoning(form, sp
     walk = Walk(model_for(THINKING_TEMPLATES[form], special), prompt, structured_outputs=shape)
     assert walk.say(pattern.format("Any {text}!") + answer) == (answer, [])
     assert walk.output.reasoning == "Any {text}!"
+    if form in ("mistral-by-name", "harmony"):
+        assert walk.output.num_reasoning_tokens == len("Any {text}!")  # Each is a token, and no tag counts.
     assert walk.say(pattern.format("Hm.") + "Sure.") is None
     assert walk.say(pattern.partition("{}")[0] + answer) is None  # It may not end within its reasoning.
     if form == "hermes":

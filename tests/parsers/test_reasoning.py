@@ -85,6 +85,7 @@ def test_the_token_that_ends_a_call_stops_the_reply_though_no_config_lists_it(tm
     assert model.eos_ids == {model.tokenizer.special[token] for token in ("<|im_end|>", "<|call|>")}
 
 
-def test_gemma_gets_a_turn_to_reply_in_where_its_template_has_ended_one():
-    text, _ = prepared(TEMPLATES["gemma4"].replace("<assistant>{% endif %}", "<turn|>{{ '\\n' }}{% endif %}"))
-    assert text.endswith("<turn|>\n<|turn>model\n")
+def test_gpt_oss_gets_only_the_efforts_that_it_knows():
+    source = TEMPLATES["harmony"] + "{{ reasoning_effort }}"
+    texts = [prepared(source, reasoning_effort=effort)[0] for effort in ("none", "medium", "max")]
+    assert [text.rpartition("assistant")[2] for text in texts] == ["low", "medium", "high"]

@@ -158,11 +158,10 @@ def test_the_ways_that_models_vary_are_read_and_numbers_stay_as_written(form, te
 
 
 def test_slips_within_a_json_string_are_mended():
-    text = (
-        '<tool_call>{"name": "edit", "arguments": {"text": "a\n\tb \\d \\u12 \\\' \\u00e9", "flag": True}}</tool_call>'
-    )
+    text = '<tool_call>{"name": "edit", "arguments": {"text": "a\n\tb \\d \\u12 \\\' \\u00e9 '
+    text += '\\ud83e\\udd5d \\udd5d", "flag": True}}</tool_call>'
     [(_, arguments)] = parsed("hermes", text).calls
-    assert json.loads(arguments) == {"text": "a\n\tb \\d \\u12 ' é", "flag": True}
+    assert json.loads(arguments) == {"text": "a\n\tb \\d \\u12 ' é 🥝 \ufffd", "flag": True}
 
 
 def test_arguments_that_cannot_be_mended_reach_the_agent_as_they_are():
@@ -211,6 +210,7 @@ CALL = '<tool_call>{"name": "edit", "arguments": {}}</tool_call>'
         ("hermes", f"<think>Try {CALL}?</think>No.", Parsed(f"Try {CALL}?", "No.", [])),
         ("hermes", f"<think>Try {CALL}?", Parsed(f"Try {CALL}?", "", [])),
         ("hermes", f"<think>I forget to close.\n{CALL}\n", Parsed("I forget to close.", "", [("edit", "{}")])),
+        ("hermes", f"<think>With <tool_call>:\n{CALL}{CALL}", Parsed("With <tool_call>:", "", [("edit", "{}")] * 2)),
         ("qwen-xml", "a\n</think>\n\nb", Parsed("a", "b", [])),
         ("gemma4", "<|channel>thought\n<channel|>b", Parsed("", "b", [])),
         ("harmony", "It has no header.", Parsed("", "It has no header.", [])),
@@ -225,6 +225,17 @@ CALL = '<tool_call>{"name": "edit", "arguments": {}}</tool_call>'
 )
 def test_only_the_start_of_a_reply_is_reasoning_and_a_call_drafted_there_is_no_call(form, text, wanted):
     assert parsed(f"{form}, thinking", text) == wanted
+
+
+def test_granites_answer_loses_its_tags():
+    granite = round_trips.Template(TEMPLATES["granite"] + "{# <think></think><response></response> #}").settings
+    assert parse(granite, "<think>Hm.</think><response>Yes.</response>", [3]) == ("Hm.", "Yes.", [])
+
+
+def test_a_list_of_numbers_is_streamed_too():
+    parser = ReplyParser(template("hermes").settings)
+    parser.push('<tool_call>{"name": "edit", "arguments": {"list": [1, 2, 3')
+    assert parser.output.take_calls()[0].arguments == '{"list": [1, 2, 3'
 
 
 def test_a_draft_at_the_end_of_reasoning_that_was_cut_off_is_no_call():

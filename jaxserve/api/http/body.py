@@ -48,7 +48,7 @@ async def read_body(request: web.Request, fields: Collection[str], rules: FieldR
     body = await off_loop_if_long(body_cost(request), partial(_parse, data))
     unknown = await off_loop_if_long(_NAME_CHECK_COST * len(body), partial(_check_names, body, fields, rules))
     for name in unknown:  # As in vLLM, these are not errors, because clients send what other servers understand.
-        _log_unknown_field(request.path, name[:_MAX_NAME_LENGTH])
+        warn_once(f"requests have a field that {request.path} does not know, and it is ignored", name)
     return {name: body[name] for name in fields if body.get(name) is not None}
 
 
@@ -127,9 +127,10 @@ def _letters(name: str) -> str:
     return re.sub(r"[-_ ]", "", name).lower()
 
 
-def _log_unknown_field(path: str, name: str) -> None:
-    """Logs a name the first time that it is seen."""
+def warn_once(message: str, name: str) -> None:
+    """Logs a name that a client has sent, the first time that it is seen."""
+    name = name[:_MAX_NAME_LENGTH]
     if name in _logged_names or len(_logged_names) >= _MAX_UNKNOWN_FIELDS:
         return
     _logged_names.add(name)
-    log.warning("requests have a field that %s does not know, and it is ignored: %r", path, name)
+    log.warning("%s: %r", message, name)

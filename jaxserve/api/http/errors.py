@@ -34,8 +34,8 @@ class ErrorInfo(NamedTuple):
     context_exceeded: bool = False
 
 
-class NotStoredError(errors.InvalidRequestError):
-    """A request names a response that the server does not have."""
+class NotFoundError(errors.InvalidRequestError):
+    """A request names a stored response or an operation that the server does not have."""
 
 
 ErrorFormat = Callable[[ErrorInfo], dict[str, Any]]  # It builds the JSON body of an error, as one API writes it.
@@ -56,7 +56,7 @@ def describe_error(error: Exception) -> ErrorInfo:
     if isinstance(error, HttpProcessingError):
         return ErrorInfo(400, "the request is not valid HTTP/1.1; gRPC has a port of its own")
     if isinstance(error, errors.InvalidRequestError):
-        status = 404 if isinstance(error, NotStoredError) else 400
+        status = 404 if isinstance(error, NotFoundError) else 400
         return ErrorInfo(status, str(error), error.param, error.context_exceeded)
     if type(error) in _STATUSES:
         param = "model" if isinstance(error, errors.ModelNotFoundError) else None

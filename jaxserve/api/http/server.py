@@ -44,6 +44,9 @@ def _agent_routes(frontend: Frontend) -> list[web.RouteDef]:
     messages = MessageRoutes(frontend)
     routes = [
         web.post("/v1/responses", responses.create),
+        web.post("/v1/responses/input_tokens", responses.count_tokens),
+        web.post("/v1/responses/compact", responses.refuse),
+        web.route("*", "/v1/responses/{id}/{operation}", responses.refuse),
         web.get("/v1/responses/{id}", responses.get),
         web.delete("/v1/responses/{id}", responses.delete),
         web.post("/v1/messages", messages.create),

@@ -1,25 +1,14 @@
-"""Builds a chat from the blocks or items in which the Responses and Messages APIs send one."""
+"""Builds a chat and its tools from the blocks or items in which the Responses and Messages APIs send them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from jaxserve.api.http.body import JsonObject, warn_once
 from jaxserve_client import checks
-from jaxserve_client.keywords import SAMPLING_KEYWORDS
 from jaxserve_client.replies import ToolCall
 from jaxserve_client.requests import Message
-from jaxserve_client.tools import checked_arguments, checked_name
-
-# A reply in these APIs is one choice, with no logprobs.
-_CHAT_ONLY_KEYWORDS = ("n", "best_of", "logprobs", "prompt_logprobs")
-# Both APIs take these as chat completions do. Most of them are vLLM's extensions.
-SHARED_KEYWORDS = (
-    *(name for name in SAMPLING_KEYWORDS if name not in _CHAT_ONLY_KEYWORDS),
-    "model",
-    "chat_template_kwargs",
-    "split_special_tokens",
-    "structured_outputs",
-)
+from jaxserve_client.tools import checked_arguments, checked_name, checked_parameters
 
 # An agent cannot take back what a tool has returned, so refusing it would fail every later turn.
 _MEDIA_NOTE = "[The tool returned an image or a file here, which this model cannot read.]"
@@ -93,6 +82,35 @@ def text_field(name: str, parent: Mapping[str, Any], key: str) -> str:
     """Returns a string field of an object, which is empty if it is absent."""
     value = parent.get(key)
     return "" if value is None else checks.text(f"{name}.{key}", value)
+
+
+def content_of(name: str, message: Mapping[str, Any]) -> Any:
+    """Returns a message's content. It refuses a message that has its text or its calls elsewhere."""
+    if message.get("tool_calls"):
+        raise checks.invalid(
+            name, "has tool_calls, as in chat completions; here a call is a block or an item of its own"
+        )
+    if message.get("content") is None and message.get("role") != "assistant":
+        raise checks.invalid(name, "has no content")
+    return message.get("content")
+
+
+def function_tool(name: str, tool_name: str, tool: Mapping[str, Any], schema_key: str) -> JsonObject:
+    """Returns a tool as chat completions have it. It is checked here, where its fields have the client's names."""
+    function: JsonObject = {"name": tool_name}
+    if tool.get("description") is not None:
+        function["description"] = text_field(name, tool, "description")
+    if tool.get(schema_key):
+        function["parameters"] = checked_parameters(f"{name}.{schema_key}", tool[schema_key])
+    if tool.get("strict") is not None:
+        function["strict"] = checks.boolean(f"{name}.strict", tool["strict"])
+    return {"type": "function", "function": function}
+
+
+def leave_out_tool(name: str, tool: Mapping[str, Any]) -> None:
+    """Passes over a built-in tool, which has no schema. Agents offer some to every server, so this is no error."""
+    tool_type = checks.text(f"{name}.type", tool.get("type"))
+    warn_once("requests offer a built-in tool, which the model is not shown", tool_type)
 
 
 def unreadable_part(name: str, part: Mapping[str, Any], *, in_result: bool) -> str:

@@ -15,8 +15,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxserve.parsers.reasoning import HARMONY, detect_format
+from jaxserve.parsers.tools.plain_schemas import filled_tool
 from jaxserve.parsers.tools.prompts import CALL_LAYOUTS, CallLayout, ToolPrompts, has_calls_or_results
-from jaxserve.tokenizer.chat_template import ChatTemplate
+from jaxserve.tokenizer.chat_template import ChatTemplate, by_distance
 from jaxserve.tokenizer.escaping import ESCAPE, Escaper
 from jaxserve.tokenizer.roles import SYSTEM_LAYOUTS, SystemLayout, developer_as_system
 from jaxserve_client.checks import invalid
@@ -41,7 +42,7 @@ class _ChatLayout(NamedTuple):
     calls: CallLayout
     system: SystemLayout
     fills_empty_replies: bool
-    fills_tools: bool  # A tool that was sent with no description or no parameters gets empty ones.
+    fills_tools: bool  # Tools get what they were sent without, if the template needs it.
 
 
 class ChatPrompts:
@@ -80,15 +81,19 @@ class ChatPrompts:
             options = replace(options, tools=[_escape_tool(tool, escaper) for tool in options.tools])
         if not self._template.knows_developer_role:
             messages = developer_as_system(messages)
+        messages, tools = self.tools.adapt(messages, options.tools)
+        options = replace(options, tools=tools)
+        if self.reasoning and self.reasoning.efforts and options.reasoning_effort:
+            nearest = by_distance(options.reasoning_effort, self.reasoning.efforts)[0]
+            options = replace(options, reasoning_effort=nearest)
         try:
             layout = self._choose_layout(messages, options, deadline)
             text = self._template.render(*self._arrange(messages, options, layout), deadline)
         except TimeoutError:
             limit = f"more than {RENDER_CPU_SECONDS} s for these {len(messages)}"
             raise invalid("messages", f"are too many: the chat template takes {limit}") from None
-        starts_reply = options.add_generation_prompt is not False and not options.continue_final_message
-        if starts_reply and self.tools.format:
-            return self.tools.format.open_reply(text)
+        if self.tools.format and self.tools.format.extra_turn_end:
+            return self.tools.format.extra_turn_end.sub("", text)
         return text
 
     def _choose_layout(self, messages: Sequence[Message], options: PromptOptions, deadline: float) -> _ChatLayout:
@@ -141,7 +146,7 @@ class ChatPrompts:
         if layout.fills_empty_replies:
             messages = [_fill_if_empty_reply(message) for message in messages]
         if layout.fills_tools:
-            options = replace(options, tools=list(map(_filled_tool, options.tools)))
+            options = replace(options, tools=list(map(filled_tool, options.tools)))
         return self.tools.arrange(messages, options.tools, layout.calls), options
 
 
@@ -152,14 +157,10 @@ def _candidate_layouts(messages: Sequence[Message], tools: Sequence[Tool]) -> li
     if any(map(_is_empty_reply, messages)):
         fill_options.append(True)
     tool_options = [False]
-    if any(tool != _filled_tool(tool) for tool in tools):
+    if any(tool != filled_tool(tool) for tool in tools):
         tool_options.append(True)
     combinations = itertools.product(call_layouts, SYSTEM_LAYOUTS, fill_options, tool_options)
     return [_ChatLayout(*combination) for combination in combinations]
-
-
-def _filled_tool(tool: Tool) -> Tool:
-    return replace(tool, description=tool.description or "", parameters=tool.schema)
 
 
 def _is_empty_reply(message: Message) -> bool:

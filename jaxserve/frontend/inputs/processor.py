@@ -236,6 +236,8 @@ def _check_total_size(prompt_field: str, prompts: list[list[int]], params: Sampl
 
 def _prompt_field(request: CheckedRequest) -> str:
     """Returns the name that errors use for the request's prompt."""
+    if request.prompt_field:
+        return request.prompt_field
     return "messages" if isinstance(request.prompts[0], Chat) else "prompt"
 
 

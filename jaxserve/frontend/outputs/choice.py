@@ -53,6 +53,7 @@ class ChoiceStream:
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.num_reasoning_tokens = 0
+        self._num_undecided_tokens = 0
 
         self._parser = ReplyParser(settings) if settings.needs_parser else None
         self.new_detokenizer = partial(
@@ -99,13 +100,7 @@ class ChoiceStream:
         if is_last:
             text += self._detokenizer.flush()
         if self._parser:  # This comes first, so that a stop string never matches in reasoning or in a tool call.
-            was_in_reasoning = self._parser.output.in_reasoning
-            self._parser.push(text)
-            if was_in_reasoning and self._parser.output.in_reasoning and not is_stop_token:
-                self.num_reasoning_tokens += 1
-            if is_last:
-                self._parser.end(cut_off=not is_stop_token or token in self._stop_reasons)
-            text = self._parser.output.take_text()
+            text = self._parse(self._parser, token, text, is_last=is_last)
         text, stop_string = self._stop_strings.push(text, may_stop=num_tokens > self._params.min_tokens)
         self._unread_text.append(text)
 
@@ -115,6 +110,26 @@ class ChoiceStream:
         elif is_last:
             self.stop_reason = self._stop_reasons.get(token)
             self.finish("stop" if is_stop_token else "length")
+
+    def _parse(self, parser: ReplyParser, token: int, text: str, *, is_last: bool) -> str:
+        """Gives a token's text to the parser, and returns what is now known to be text of the answer."""
+        output = parser.output
+        is_stop_token = token in self._engine_request.stop_ids
+        was_in_reasoning = output.in_reasoning
+        length_before = output.reasoning_length
+        parser.push(text)
+        if is_last:
+            parser.end(cut_off=not is_stop_token or token in self._stop_reasons)
+
+        # A token that the parser holds back may be part of the closing tag. It counts once more reasoning follows.
+        has_more_reasoning = output.reasoning_length > length_before
+        if (was_in_reasoning or has_more_reasoning) and not is_stop_token:
+            self._num_undecided_tokens += 1
+        if has_more_reasoning:
+            self.num_reasoning_tokens += self._num_undecided_tokens
+        if has_more_reasoning or not output.in_reasoning:
+            self._num_undecided_tokens = 0
+        return output.take_text()
 
     def finish(self, reason: FinishReason) -> None:
         """Ends the choice, and releases the text that was held back."""

@@ -16,7 +16,7 @@ def written_type(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
 
 
-def _resolve(root: Any, reference: Any) -> Any:
+def resolve(root: Any, reference: Any) -> Any:
     """Returns the schema that a `$ref` points to, or an empty one if it is not within `root`."""
     if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
         return {}
@@ -83,7 +83,7 @@ class ArgumentTypes:
                     self._subschemas.setdefault(name, []).append(subschema)
             if isinstance(schema.get("additionalProperties"), dict):
                 self._other_subschemas.append(schema["additionalProperties"])
-            pending.append(_resolve(self._root, schema.get("$ref")))
+            pending.append(resolve(self._root, schema.get("$ref")))
             for keyword in ("anyOf", "oneOf", "allOf"):
                 pending += _members(schema, keyword)
 
@@ -95,7 +95,7 @@ class ArgumentTypes:
         self._types_by_id[id(schema)] = ALL_TYPES  # A schema that refers to itself finds this.
 
         types = own_types(schema)
-        for member in [_resolve(self._root, schema.get("$ref")), *_members(schema, "allOf")]:
+        for member in [resolve(self._root, schema.get("$ref")), *_members(schema, "allOf")]:
             types &= self._of_schema(member, depth + 1)
         for keyword in ("anyOf", "oneOf"):
             if members := _members(schema, keyword):

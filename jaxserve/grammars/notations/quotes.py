@@ -12,6 +12,7 @@ from jaxserve.grammars.notations.rule_set import RuleSet, delimiter_symbol
 from jaxserve.grammars.notations.typed_schemas import Keywords, Member, TypedSchema, object_members, split_by_type
 from jaxserve.grammars.spec import QuoteNotation
 
+_NOT_IN_KEY = r':,{}\[\]<"'
 _BARE_KEY = re.compile(r"[\w$@.-]+(?: [\w$@.-]+)*")
 
 
@@ -83,7 +84,7 @@ class QuoteRules:
         # The rules are built from the last member back: `first` has no member before it, and `rest` has one.
         first = rest = ""
         if others is not False:
-            key = self._rules.terminal(f'({self._rules.other_key(members)}) ":"')
+            key = self._rules.terminal(f'({self._rules.other_key(members, _NOT_IN_KEY)}) ":"')
             other = f"{key} {self._value(others)}"
             rest = self._rules.rule(f'("," {other})*')
             first = self._rules.rule(f"({other} {rest})?")

@@ -43,15 +43,25 @@ class RuleSet:
     def delimited(self, terminal: str, delimiter: Delimiter) -> str:
         """Returns the symbols for a text and its delimiter.
 
-        A delimiter that is spelt out is part of the terminal, or else the lexer would take its start for more text.
+        A delimiter that is spelt out is part of the lexeme, or else the lexer would take its start for more text.
+        That lexeme is lazy, since proving that a greedy one cannot go on takes too long for a text with a `maxLength`.
         """
-        if delimiter.token is None:
-            return self.terminal(f"({terminal}) {json.dumps(delimiter.text)}")
-        return f"{self.terminal(terminal)} {delimiter_symbol(delimiter)}"
+        if delimiter.token is not None:
+            return f"{self.terminal(terminal)} {delimiter_symbol(delimiter)}"
+        body = f"({terminal}) {delimiter_symbol(delimiter)}"
+        if body not in self._names:
+            self._names[body] = self.new_name()
+            self.define(f"{self._names[body]}[lazy]", body)
+        return self._names[body]
 
-    def other_key(self, members: Iterable[Member]) -> str:
-        """Returns a terminal's body for the name of a property that is not among these members."""
-        return " & ".join([r"/[\w.-]{1,64}/", *(f"~{json.dumps(member.key)}" for member in members)])
+    def other_key(self, members: Iterable[Member], forbidden: str) -> str:
+        """Returns a terminal's body for the name of a property that is not among these members.
+
+        The name has no whitespace at its ends, and none of the characters in `forbidden`, which is part of a class.
+        """
+        edge = rf"[^\s\x00-\x1f{forbidden}]"
+        name = rf"/{edge}([^\x00-\x1f{forbidden}]*{edge})?/"
+        return " & ".join([name, *(f"~{json.dumps(member.key)}" for member in members)])
 
     def json(self, schema: Any, types: Collection[str], whitespace: str | None) -> str:
         """Returns a rule for those values of a subschema that have these types, written as JSON."""

@@ -8,6 +8,7 @@ from jaxserve.grammars.notations.json_types import ArgumentTypes, Types, written
 from jaxserve.grammars.notations.raw_strings import ANY_TEXT, regex, string_terminal, without
 from jaxserve.grammars.notations.rule_set import RuleSet, delimiter_symbol
 from jaxserve.grammars.notations.typed_schemas import (
+    Keywords,
     NotationError,
     TypedSchema,
     allows_anything,
@@ -16,18 +17,16 @@ from jaxserve.grammars.notations.typed_schemas import (
 )
 from jaxserve.grammars.spec import TagNotation
 
-_INTEGER = "-?(0|[1-9][0-9]{0,17})"
-# The values of each type that has no keywords.
-_PLAIN_VALUES = {"null": "null", "boolean": "true|false", "integer": _INTEGER, "number": _INTEGER + r"\.[0-9]{1,18}"}
-# The raw texts that the parser may read as each type, and so not as a string.
-_LOOKALIKES = {
-    "null": "null|None",
-    "boolean": "true|false|True|False",
-    "integer": "-?(0|[1-9][0-9]*)",
-    "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
-    "array": r"\[(?s:.*)",
-    "object": r"\{(?s:.*)",
+_CONSTANTS = {None: "null|None", True: "true|True", False: "false|False"}  # Qwen's templates write Python's names.
+_INTEGER = "-?(0|[1-9][0-9]*)"
+_SCALARS = {
+    "null": _CONSTANTS[None],
+    "boolean": f"{_CONSTANTS[True]}|{_CONSTANTS[False]}",
+    "integer": _INTEGER,
+    "number": _INTEGER + r"(\.[0-9]+)?([eE][+-]?[0-9]+)?",
 }
+# The raw texts that the parser may read as each type, and so not as a string.
+_LOOKALIKES = _SCALARS | {"array": r"\[(?s:.*)", "object": r"\{(?s:.*)"}
 _STARTS_LIKE_NUMBER = "[0-9-](?s:.*)"
 
 
@@ -54,7 +53,7 @@ class TagRules:
                 argument = self._argument(json.dumps(member.key), member.schema, member.key)
                 symbols.append(argument if member.required else f"{argument}?")
             if others is not False:
-                key = self._rules.terminal(self._rules.other_key(members))
+                key = self._rules.terminal(self._rules.other_key(members, "<>"))
                 symbols.append(f"{self._argument(key, others, None)}*")
             bodies.append(" ".join(symbols))
         return " | ".join(bodies)
@@ -78,26 +77,27 @@ class TagRules:
 
         strings = [each.keywords for each in found if each.type == "string" and each.keywords is not None]
         others = [each for each in found if each.type != "string"]
-        if not strings:
-            return self._json_values(schema, {each.type for each in others})
 
         # The lexer cannot back out of a raw text. So a scalar that starts like one has to be in the same terminal.
-        scalars = []
+        terminals = []
         json_types = set()
         for typed in others:
-            if scalar := _scalar_terminal(typed):
-                scalars.append(scalar)
+            if (strings or typed.type in ("null", "boolean")) and (scalar := _scalar_terminal(typed)):
+                terminals.append(scalar)
             else:
                 json_types.add(typed.type)
+        if strings:
+            terminals.append(self._string_terminal(strings, parsed_types, json_types))
+        raw_values = [self._rules.delimited(" | ".join(terminals), delimiter)] if terminals else []
+        return raw_values + self._json_values(schema, json_types)
+
+    def _string_terminal(self, strings: list[Keywords], parsed_types: Types, json_types: set[str]) -> str:
+        """Returns a terminal for those of the strings that neither the parser nor the lexer takes for another type."""
         excluded = [_LOOKALIKES[name] for name in sorted(parsed_types - {"string"})]
         if json_types & {"integer", "number"}:
             excluded.append(_STARTS_LIKE_NUMBER)
-
-        text = self._unambiguous(" | ".join(f"({string_terminal(keywords)})" for keywords in strings))
-        if excluded:
-            text += f" & ~{regex('|'.join(excluded))}"
-        raw_value = self._rules.delimited(" | ".join([text, *scalars]), delimiter)
-        return [raw_value, *self._json_values(schema, json_types)]
+        terminal = self._unambiguous(" | ".join(f"({string_terminal(keywords)})" for keywords in strings))
+        return f"{terminal} & ~{regex('|'.join(excluded))}" if excluded else terminal
 
     def _json_values(self, schema: Any, types: set[str]) -> list[str]:
         if not types:
@@ -111,9 +111,11 @@ class TagRules:
 def _scalar_terminal(typed: TypedSchema) -> str | None:
     """Returns a terminal for an alternative that is a scalar with no bounds."""
     keywords = typed.keywords
-    if keywords is None or typed.type not in _PLAIN_VALUES or keywords.keys() - {"enum"}:
+    if keywords is None or typed.type not in _SCALARS or keywords.keys() - {"enum"}:
         return None
     if "enum" not in keywords:
-        return regex(_PLAIN_VALUES[typed.type])
-    texts = [json.dumps(value) for value in keywords["enum"] if written_type(value) == typed.type]
-    return " | ".join(map(json.dumps, texts))
+        return regex(_SCALARS[typed.type])
+    values = [value for value in keywords["enum"] if written_type(value) == typed.type]
+    if typed.type in ("null", "boolean"):
+        return regex("|".join(_CONSTANTS[value] for value in values))
+    return " | ".join(json.dumps(json.dumps(value)) for value in values)

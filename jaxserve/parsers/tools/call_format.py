@@ -45,7 +45,8 @@ class CallFormat:
     notation: Callable[[Symbols], Notation] | None = None
     parallel_calls: bool = True  # Whether its chat templates accept a message with more than one call.
     convert_id: Callable[[str], str] = str  # This turns any call id into one that its chat templates accept.
-    open_reply: Callable[[str], str] = str  # This mends a prompt in which its chat templates have started no reply.
+    # This finds the end of turn that its templates write between two messages of the assistant, which are one turn.
+    extra_turn_end: re.Pattern[str] | None = None
 
     def write(self, calls: Iterable[ToolCall]) -> str:
         """Returns the calls as a model would write them."""

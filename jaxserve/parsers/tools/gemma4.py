@@ -101,11 +101,6 @@ def _write_value(value: Any) -> str:
     return json.dumps(value)
 
 
-def _open_reply(prompt: str) -> str:
-    """The template puts the text beside a call after its result, ends the turn there, and then starts no other."""
-    return prompt + "<|turn>model\n" if prompt.endswith("<turn|>\n") else prompt
-
-
 GEMMA4 = CallFormat(
     family="gemma4",
     template_pattern=r"<\|tool_call>call:",
@@ -119,7 +114,7 @@ GEMMA4 = CallFormat(
     stop_tokens=("<|tool_response>",),
     write_arguments=_write_arguments,
     notation=lambda symbols: QuoteNotation(symbols.delimiter(_QUOTE)),
-    open_reply=_open_reply,
+    extra_turn_end=re.compile(r"<turn\|>\n(?=<\|tool_call>|<\|channel>)"),
 )
 
 FAMILY = FormatFamily(formats=(GEMMA4,), default=GEMMA4)

@@ -1,6 +1,6 @@
 """Copies JSON from a reply as it arrives, and mends the slips whose meaning is clear.
 
-Those are a raw control character or an unknown escape in a string, single quotes, Python's names for constants, and a
+Those are a raw control character or a faulty escape in a string, single quotes, Python's names for constants, and a
 comma before a closing bracket. All else stays as the model wrote it, and JSON that is cut off is never completed.
 """
 
@@ -14,9 +14,11 @@ PYTHON_CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _QUOTES = ('"', "'")
 _PLAIN_TEXT = re.compile(r"""[^"'\\\x00-\x1f]*""")
 _HEX_DIGITS = re.compile("[0-9a-fA-F]*")
+_HIGH_SURROGATE = re.compile(r"\\u[dD][89abAB]..")
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _SCALAR = re.compile(r"[\w.+-]*")
 _LETTERS = re.compile("[a-zA-Z]*")
-_PUNCTUATION_AND_DIGITS = re.compile(r"""[^"'{}\[\]<a-zA-Z]*""")
+_PUNCTUATION_AND_DIGITS = re.compile(r"""[^"'{}\[\]<,a-zA-Z]*""")
 
 
 def escaped(text: str) -> str:
@@ -48,11 +50,12 @@ def copy_value(reader: TextReader, emit: Emit) -> Parsing[bool]:
                 return True
         elif word := (yield from reader.take_while(_LETTERS)):
             emit(PYTHON_CONSTANTS.get(word, word))
+        elif (yield from reader.accept(",")):
+            space = yield from reader.skip_space()
+            is_last = (yield from reader.peek()) in ("}", "]")
+            emit(space if is_last else f",{space}")
         else:
-            text = yield from reader.take_while(_PUNCTUATION_AND_DIGITS)
-            if text.rstrip().endswith(",") and (yield from reader.peek()) in ("}", "]"):
-                text = text.rstrip().removesuffix(",")
-            emit(text)
+            yield from reader.copy_while(_PUNCTUATION_AND_DIGITS, emit)
     return False
 
 
@@ -79,16 +82,27 @@ def read_string(reader: TextReader) -> Parsing[str | None]:
     pieces: list[str] = []
     if (yield from reader.peek()) not in _QUOTES or not (yield from copy_string(reader, pieces.append)):
         return None
-    # An escape can spell half of a surrogate pair, which is not text.
-    return str(json.loads("".join(pieces))).encode(errors="replace").decode()
+    return str(json.loads("".join(pieces)))
+
+
+def _read_unicode_escape(reader: TextReader) -> Parsing[str]:
+    """Reads from after `\\u`. A surrogate pair is returned whole, and half of one, which is not text, as U+FFFD."""
+    text = "\\u" + (yield from reader.take_while(_HEX_DIGITS))
+    if len(text) < len("\\u0000"):
+        return "\\" + text
+    if _HIGH_SURROGATE.fullmatch(text) and (yield from reader.accept("\\u")):
+        digits = yield from reader.take_while(_HEX_DIGITS)
+        text += f"\\u{digits}" if len(digits) >= 4 else f"\\\\u{digits}"
+    value = json.loads(f'"{text}"')
+    mended = _SURROGATE.sub("\ufffd", value)
+    return text if mended == value else escaped(mended)
 
 
 def _read_escape(reader: TextReader) -> Parsing[str]:
     """Reads what follows a backslash, and returns the escape as JSON."""
     character = yield from reader.take_character()
     if character == "u":
-        digits = yield from reader.take_while(_HEX_DIGITS)
-        return f"\\u{digits}" if len(digits) >= 4 else f"\\\\u{digits}"
+        return (yield from _read_unicode_escape(reader))
     if character in ("", "'"):
         return character
     if character in '"\\/bfnrt':

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxserve.parsers.tools.call_format import CallFormat, ToolCallSettings
+from jaxserve.parsers.tools.plain_schemas import with_plain_schema
 from jaxserve.parsers.tools.registry import FALLBACK_FORMAT, detect_format
 from jaxserve.tokenizer.chat_template import ChatTemplate
 from jaxserve.tokenizer.roles import fold_into_user_messages
@@ -17,13 +18,23 @@ from jaxserve_client.requests import CheckedRequest, Message
 from jaxserve_client.tools import Tool, parsed_arguments
 
 # The probe is a chat with one tool call. Each of its parts has a word that no template writes by itself.
-_PROBE_SCHEMA = '{"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}'
-_PROBE_TOOL = Tool("probe_tool", "Looks a word up.", _PROBE_SCHEMA)
+_PROBE_PROPERTY = "probe_property"
+_PROBE_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "word": {"type": "string", "description": "A word."},
+        "more": {"type": "object", "description": "More.", "$ref": "#/$defs/more"},
+    },
+    "$defs": {"more": {"type": "object", "properties": {_PROBE_PROPERTY: {"type": "string"}}}},
+}
+_PROBE_TOOL = Tool("probe_tool", "Looks a word up.", json.dumps(_PROBE_SCHEMA))
+_PROBE_ASIDE = "probe_aside"
 _PROBE_ARGUMENT = "probe_argument"
 _PROBE_CALL = ToolCall("a1b2c3d4e", _PROBE_TOOL.name, json.dumps({"word": _PROBE_ARGUMENT}))
 _PROBE_QUESTION = Message("user", "probe_question")
 _PROBE_RESULT = Message("tool", "probe_result", tool_call_id=_PROBE_CALL.id)
 _PROBE_CHAT = (_PROBE_QUESTION, Message("assistant", "", tool_calls=[_PROBE_CALL]), _PROBE_RESULT)
+_PROBE_WORDY_CHAT = (_PROBE_QUESTION, replace(_PROBE_CHAT[1], content=_PROBE_ASIDE, reasoning="Hm."), _PROBE_RESULT)
 
 
 class CallLayout(NamedTuple):
@@ -52,6 +63,9 @@ class _TemplateSupport(NamedTuple):
     shows_tools: bool
     shows_calls: bool
     shows_results: bool
+    shows_references: bool  # It shows what a `$ref` in a tool's schema leads to.
+    text_is_reasoning: bool  # It writes the text beside a call as reasoning, and refuses a call that has both.
+    misplaces_text: bool  # It writes the text beside a call after the call's result.
     format: CallFormat | None  # None if the template writes calls in an unknown format.
 
 
@@ -94,6 +108,17 @@ class ToolPrompts:
         """The format of the model's calls, if it is known."""
         return self._template_support(with_tools=True).format
 
+    def adapt(self, messages: Sequence[Message], tools: Sequence[Tool]) -> tuple[list[Message], list[Tool]]:
+        """Makes the changes that the template needs in any layout."""
+        if not tools and not has_calls_or_results(messages):
+            return list(messages), []
+        support = self._template_support(with_tools=bool(tools))
+        if support.text_is_reasoning:
+            messages = list(map(_text_as_reasoning, messages))
+        if support.shows_tools and not support.shows_references:
+            tools = list(map(with_plain_schema, tools))
+        return list(messages), list(tools)
+
     def arrange(self, messages: Sequence[Message], tools: Sequence[Tool], layout: CallLayout) -> list[Message]:
         """Returns messages from which the template shows the tools, the calls and their results."""
         if not tools and not has_calls_or_results(messages):
@@ -102,6 +127,8 @@ class ToolPrompts:
         if layout.as_text:
             support = support._replace(shows_calls=False, shows_results=False)
         call_format = support.format or FALLBACK_FORMAT
+        if support.misplaces_text:
+            layout = layout._replace(separate_text=True)
         allows_parallel_calls = call_format.parallel_calls or layout.as_text
         if layout.one_call_per_message or not allows_parallel_calls:
             messages = list(_split_parallel_calls(messages))
@@ -145,6 +172,7 @@ class ToolPrompts:
     def _probe(self, *, with_tools: bool) -> _TemplateSupport:
         question_text = self._render_probe([_PROBE_QUESTION], with_tools=with_tools)
         chat_text = self._render_probe(_PROBE_CHAT, with_tools=with_tools)
+        wordy_text = self._render_probe(_PROBE_WORDY_CHAT, with_tools=with_tools)
         shows_tools = _PROBE_TOOL.name in question_text
         shows_calls = _PROBE_ARGUMENT in chat_text
         if shows_calls:
@@ -158,6 +186,9 @@ class ToolPrompts:
             shows_calls=shows_calls,
             # A template that knows no tools may still print a message of any role, which its model has never seen.
             shows_results=(shows_calls or shows_tools) and _PROBE_RESULT.content in chat_text,
+            shows_references=_PROBE_PROPERTY in question_text,
+            text_is_reasoning=shows_calls and not wordy_text,
+            misplaces_text=_PROBE_ASIDE in wordy_text.partition(_PROBE_RESULT.content)[2],
             format=call_format,
         )
 
@@ -172,6 +203,12 @@ class ToolPrompts:
 
 def has_calls_or_results(messages: Sequence[Message]) -> bool:
     return any(message.tool_calls or message.role == "tool" for message in messages)
+
+
+def _text_as_reasoning(message: Message) -> Message:
+    if not (message.tool_calls and message.content):
+        return message
+    return replace(message, content="", reasoning=f"{message.reasoning}\n{message.content}".lstrip("\n"))
 
 
 def _describe_tools(tools: Sequence[Tool], call_format: CallFormat) -> str:

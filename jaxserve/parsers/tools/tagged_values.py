@@ -4,16 +4,17 @@ Strings have no quotes there, so the tool's schema says whether `42` is a number
 """
 
 import json
+import re
 from collections.abc import Callable
 
 import msgspec
 
-from jaxserve.grammars.notations.json_types import ArgumentTypes, Types, written_type
+from jaxserve.grammars.notations.json_types import ArgumentTypes, Types
 from jaxserve.parsers.reader import Emit, Markers, Parsing, TextReader
 from jaxserve.parsers.tools.json_text import PYTHON_CONSTANTS, copy_value, escaped
 from jaxserve_client.tools import parsed_arguments
 
-_MAX_SCALAR_LENGTH = 64  # A longer text that may be a string is one.
+_SCALAR_CHARACTERS = re.compile(r"[\w.+-]*")
 _FIRST_CHARACTERS = {"integer": "-0123456789", "number": "-0123456789", "boolean": "tfTF", "null": "nN"}
 _BRACKETS = {"{": "object", "[": "array"}
 
@@ -65,7 +66,6 @@ class _RawValue:
         self._types = types
         self._emit = emit
         self._held: list[str] = []
-        self._held_length = 0
         self._is_string = False
 
     def add(self, text: str) -> None:
@@ -73,7 +73,6 @@ class _RawValue:
             self._emit(escaped(text))
             return
         self._held.append(text)
-        self._held_length += len(text)
         if not self._may_be_other_type():
             self._start_string()
 
@@ -94,7 +93,7 @@ class _RawValue:
         if "string" not in self._types or _BRACKETS.get(first) in self._types:
             return True
         starts_like_scalar = any(first in _FIRST_CHARACTERS.get(name, "") for name in self._types)
-        return starts_like_scalar and self._held_length <= _MAX_SCALAR_LENGTH
+        return starts_like_scalar and _SCALAR_CHARACTERS.fullmatch(self._held[-1]) is not None
 
     def _as_other_type(self, text: str) -> str | None:
         """Returns the JSON of a value that is not a string, if this text is one."""
@@ -104,10 +103,16 @@ class _RawValue:
             return None
         as_json = PYTHON_CONSTANTS.get(stripped, stripped)
         try:
-            value = msgspec.json.decode(as_json)
+            msgspec.json.decode(as_json, type=msgspec.Raw)  # This checks the syntax, and converts no number.
         except (msgspec.DecodeError, RecursionError):
             return None
-        return as_json if written_type(value) in self._types or not allows_string else None
+        return as_json if _type_of_json(as_json) in self._types or not allows_string else None
+
+
+def _type_of_json(text: str) -> str:
+    if text.lstrip("-").isdigit():
+        return "integer"
+    return (_BRACKETS | {"t": "boolean", "f": "boolean", "n": "null"}).get(text[0], "number")
 
 
 def tagged_pairs(arguments: str) -> list[tuple[str, str]]:

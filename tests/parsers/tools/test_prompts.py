@@ -2,7 +2,9 @@
 
 import json
 import re
+from typing import Literal
 
+import pydantic
 import pytest
 
 from jaxserve import InvalidRequestError
@@ -86,6 +88,47 @@ def test_a_tool_reaches_the_template_as_it_was_sent_unless_the_template_needs_mo
         "{% for t in tools or [] %}{{ t.function.name + t.function.description }};{% endfor %}" + TEMPLATES["hermes"]
     )
     assert rendered(opened("llama3-tiny", chat_template=needy), CHAT[:1], tools).startswith("a;b;")
+
+
+WORDY_CHAT = [CHAT[0], {"role": "assistant", "content": "Well.", "reasoning": "Hm.", "tool_calls": [CALL]}, CHAT[2]]
+
+
+def test_a_template_that_takes_the_text_beside_a_call_for_reasoning_gets_both_as_that():
+    """In a message of its own, the text would be a final answer to gpt-oss's template, which drops reasoning then."""
+    check = "{% for m in messages if m.tool_calls and m.content and m.thinking %}{{ raise_exception('') }}{% endfor %}"
+    text = rendered(opened("llama3-tiny", chat_template=check + TEMPLATES["harmony"]), WORDY_CHAT)
+    assert "analysis<|message|>Hm.\nWell.<|end|><|start|>assistant to=" in text
+
+
+def test_gemmas_turn_goes_on_after_a_call_with_text_beside_it():
+    source = (
+        "{% for m in messages if m.role != 'tool' %}{% for call in m.tool_calls %}<|tool_call>call:"
+        "{{ call.function.arguments }}{{ messages[-1].content }}{% endfor %}"
+        "{% if m.content %}{{ m.content + '<turn|>\n' }}{% endif %}"
+        "{% if m.role == 'user' %}<|turn>{% endif %}{% endfor %}"
+    )
+    text = rendered(opened("llama3-tiny", chat_template=source), WORDY_CHAT, [])
+    assert text == "Rain?<turn|>\n<|turn>Well.<|tool_call>call:{'city': 'Å'}none"
+
+
+class Folder(pydantic.BaseModel):
+    name: str | None
+    inner: list["Folder"]
+    depth: Literal[1, 2] = 1
+
+
+def test_a_template_that_reads_only_plain_schemas_gets_references_and_nulls_spelt_out():
+    source = (
+        "{% for t in tools or [] %}{{ t.function.name }}{% for p in t.function.parameters.properties.values() %}"
+        "{{ p | tojson }}{{ 'default ' + p.default if p.enum }}{% endfor %}{% endfor %}{{ messages }}"
+    )
+    tools = [{"function": {"name": "a", "parameters": Folder.model_json_schema()}}]
+    text = rendered(opened("llama3-tiny", chat_template=source), CHAT[:1], tools)
+    assert '{"type": "string", "title": "Name", "nullable": true}{"items": {"type": "object"}' in text
+    assert "default 1" in text
+    assert json.dumps(Folder.model_json_schema()) in rendered(
+        opened("llama3-tiny", chat_template=TEMPLATES["hermes"]), CHAT[:1], tools
+    )
 
 
 def test_with_a_format_that_is_not_known_a_call_can_only_be_forced():

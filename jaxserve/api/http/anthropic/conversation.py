@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from jaxserve.api.http.turns import Turns, as_object, objects_in, text_field, unreadable_part
+from jaxserve.api.http.turns import Turns, as_object, content_of, objects_in, text_field, unreadable_part
 from jaxserve_client import checks
 from jaxserve_client.requests import Message
 
@@ -30,7 +30,7 @@ def read_conversation(system: Any, messages: Any) -> list[Message]:
             # It joins the user's turn, which a tool's result is too. Templates refuse it there, or move it to the
             # front, or drop the reasoning before a new user message, and each of those would lose the cached prefix.
             role = "tool" if turns.last_role == "tool" else "user"
-        blocks = _blocks(f"{message_name}.content", message.get("content"))
+        blocks = _blocks(f"{message_name}.content", content_of(message_name, message))
         # Templates expect results directly after their calls.
         for name, block in sorted(blocks, key=lambda entry: entry[1].get("type") != "tool_result"):
             _add_block(turns, role, name, block)
@@ -67,7 +67,15 @@ def _text_of(name: str, block: Mapping[str, Any], *, in_result: bool = False) ->
         return text_field(name, block, "text")
     if block.get("type") == "tool_reference":  # A search for tools returns these.
         return text_field(name, block, "tool_name")
-    source = block.get("source")
-    if block.get("type") == "document" and isinstance(source, Mapping) and source.get("type") == "text":
-        return text_field(f"{name}.source", source, "data")
-    return unreadable_part(name, block, in_result=in_result)
+
+    source = as_object(f"{name}.source", block.get("source") or {}) if block.get("type") == "document" else {}
+    if block.get("type") == "search_result":
+        texts = [text_field(name, block, "title"), text_field(name, block, "source")]
+        parts = _blocks(f"{name}.content", block.get("content"))
+    elif source.get("type") in ("text", "content"):
+        texts = [text_field(name, block, "title"), text_field(name, block, "context")]
+        parts = _blocks(f"{name}.source", source.get("data") or source.get("content"))
+    else:
+        return unreadable_part(name, block, in_result=in_result)
+    texts += [_text_of(part_name, part, in_result=in_result) for part_name, part in parts]
+    return "\n".join(filter(None, texts))

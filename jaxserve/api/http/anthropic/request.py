@@ -1,11 +1,12 @@
 """Translates the body of a Messages request into the front end's request."""
 
-from collections.abc import Collection
+from dataclasses import replace
 from typing import Any
 
+from jaxserve.api.http.agent_fields import SHARED_KEYWORDS, field_rules
 from jaxserve.api.http.anthropic.conversation import read_conversation
-from jaxserve.api.http.body import FieldRules, JsonObject
-from jaxserve.api.http.turns import SHARED_KEYWORDS, as_object, objects_in
+from jaxserve.api.http.body import JsonObject
+from jaxserve.api.http.turns import as_object, function_tool, leave_out_tool, objects_in
 from jaxserve_client import checks
 from jaxserve_client.keywords import REASONING_EFFORTS
 from jaxserve_client.requests import Chat, CheckedRequest, checked_request
@@ -32,19 +33,18 @@ _REFUSED = {
     "thread": "is not supported; send the whole conversation, which the prefix cache makes cheap",
     "container": "is not supported, since this server runs no code",
     "mcp_servers": "is not supported; call those servers from the client, and send their tools",
-    "response_format": "is not a field of this API; did you mean output_config.format?",
-    "reasoning_effort": "is not a field of this API; did you mean output_config.effort?",
 }
+_OWN_NAMES = {
+    "instructions": "system",
+    "max_completion_tokens": "max_tokens",
+    "max_output_tokens": "max_tokens",
+    "parallel_tool_calls": "tool_choice.disable_parallel_tool_use",
+    "reasoning_effort": "output_config.effort",
+    "response_format": "output_config.format",
+}
+FIELD_RULES = field_rules(_HARMLESS, _REFUSED, _OWN_NAMES)
+
 _TOOL_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
-
-
-def _refuse_unsupported(body: JsonObject, _: Collection[str]) -> None:
-    for name, problem in _REFUSED.items():
-        if body.get(name):
-            raise checks.invalid(name, problem)
-
-
-FIELD_RULES = FieldRules(_refuse_unsupported, frozenset([*_HARMLESS, *_REFUSED]))
 
 
 def translate_request(body: JsonObject, request_id: str) -> CheckedRequest:
@@ -67,23 +67,18 @@ def translate_request(body: JsonObject, request_id: str) -> CheckedRequest:
             messages.pop()
     if not messages:
         raise checks.invalid("messages", "has no content")
-    return checked_request([Chat(messages)], keywords)
+    return replace(checked_request([Chat(messages)], keywords), shows_schema=True)
 
 
 def _functions(tools: Any) -> list[JsonObject]:
-    """Anthropic's own tools, such as web search, have a type and no schema. They are left out."""
     functions = []
     for name, tool in objects_in("tools", tools):
         if tool.get("type") == "function":
             raise checks.invalid(name, "has the form of OpenAI's API; here a tool has name and input_schema")
         if tool.get("type") in (None, "custom") or "input_schema" in tool:
-            function = {
-                "name": checked_name(f"{name}.name", tool.get("name")),
-                "description": tool.get("description"),
-                "parameters": as_object(f"{name}.input_schema", tool.get("input_schema") or {}),
-                "strict": tool.get("strict"),
-            }
-            functions.append({"type": "function", "function": function})
+            functions.append(function_tool(name, checked_name(f"{name}.name", tool.get("name")), tool, "input_schema"))
+        else:
+            leave_out_tool(name, tool)
     return functions
 
 

@@ -35,9 +35,7 @@ class MessageRoutes:
 
     async def count_tokens(self, http_request: web.Request) -> web.Response:
         _, request = await _read_request(http_request)
-        self._frontend.check_model(request.model)
-        tokens = await self._frontend.tokenize(request.prompts[0], request.options)
-        return json_response({"input_tokens": len(tokens)})
+        return json_response({"input_tokens": await self._frontend.count_tokens(request)})
 
 
 async def _read_request(http_request: web.Request) -> tuple[JsonObject, CheckedRequest]:

@@ -54,10 +54,14 @@ _SYSTEM_PROMPT_FIELDS = ("system", "system_prompt", "instructions")
 _FOREIGN_NAMES = {"max_new_tokens": "max_tokens", "max_output_tokens": "max_tokens", "stop_sequences": "stop"}
 
 
-def _refuse_unsupported(body: JsonObject, route_fields: Collection[str]) -> None:
+def refuse_missing_features(body: JsonObject) -> None:
     for name, accepted_values in _UNSUPPORTED.items():
         if body.get(name) and body[name] not in accepted_values:
             raise invalid(name, "is not supported by this server")
+
+
+def _refuse_unsupported(body: JsonObject, route_fields: Collection[str]) -> None:
+    refuse_missing_features(body)
     for name in _SYSTEM_PROMPT_FIELDS:
         if body.get(name):
             raise invalid(name, 'is not a field of this API; send it in a chat, as a message with the role "system"')

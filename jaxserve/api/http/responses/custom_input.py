@@ -1,22 +1,19 @@
 """Takes a custom tool's input out of the JSON arguments in which the model writes it, as those arrive."""
 
 import json
-import re
 
 from jaxserve.parsers.reader import Parsing, TextReader
 from jaxserve.parsers.tools.json_text import copy_string, read_string
-
-_HALF_A_PAIR = re.compile(r"\\u[dD][89abAB][0-9a-fA-F]{2}")  # The first of two escapes that spell one character.
+from jaxserve_client.tools import parsed_arguments
 
 
 class CustomInput:
-    """The input of one call. It is the value of the first argument, or if that is no string, the whole JSON."""
+    """The input of one call. It is the argument `input`, or else the only argument, or else the whole JSON."""
 
     def __init__(self) -> None:
         self._reader = TextReader()
         self._pieces: list[str] = []
         self._num_taken = 0
-        self._held_escape = ""
         self._parsing = self._parse()
 
     @property
@@ -38,22 +35,22 @@ class CustomInput:
         reader.mark()
         yield from reader.accept("{")
         yield from reader.skip_space()
-        yield from read_string(reader)
+        first_key = yield from read_string(reader)
         yield from reader.skip_space()
         yield from reader.accept(":")
         yield from reader.skip_space()
-        if (yield from reader.peek()) == '"':
+        if first_key == "input" and (yield from reader.peek()) == '"':
             yield from copy_string(reader, self._add_json)
             yield from reader.copy_rest(lambda _: None)
-        else:
-            reader.rewind()
-            yield from reader.copy_rest(self._pieces.append)
+            return
+
+        yield from reader.copy_rest(lambda _: None)
+        text = reader.since_mark()
+        arguments = parsed_arguments(text) or {}
+        value = next(iter(arguments.values())) if len(arguments) == 1 else arguments.get("input")
+        self._pieces.append(value if isinstance(value, str) else text)
 
     def _add_json(self, text: str) -> None:
         """Takes a quote, plain text or a whole escape."""
-        if _HALF_A_PAIR.fullmatch(text):
-            self._held_escape = text
-        elif text != '"':
-            value = json.loads(f'"{self._held_escape}{text}"')
-            self._held_escape = ""
-            self._pieces.append(value.encode(errors="replace").decode())
+        if text != '"':
+            self._pieces.append(json.loads(f'"{text}"'))

@@ -5,6 +5,8 @@ import time
 import uuid
 from collections.abc import Callable, Iterable
 
+import msgspec
+
 from jaxserve.api.http.blocks import Block, BlockEncoder
 from jaxserve.api.http.body import JsonObject
 from jaxserve.api.http.errors import ErrorInfo
@@ -53,7 +55,8 @@ class ResponseEncoder(BlockEncoder):
         super().__init__()
         self._key = uuid.uuid4().hex
         self._header = {"id": f"resp_{self._key}", "object": "response", "created_at": int(time.time()), "model": model}
-        self._header |= {name: body.get(name, default) for name, default in _ECHOED_FIELDS.items()}
+        for name, default in _ECHOED_FIELDS.items():  # They may be large, and each keep-alive has them.
+            self._header[name] = msgspec.Raw(msgspec.json.encode(body.get(name, default)))
         self._tools = tools
         self._on_done = on_done
         self._sequence_numbers = itertools.count()

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from jaxserve.api.http.responses.tools import function_name
-from jaxserve.api.http.turns import Turns, objects_in, text_field, unreadable_part
+from jaxserve.api.http.turns import Turns, content_of, objects_in, text_field, unreadable_part
 from jaxserve_client import checks
 from jaxserve_client.requests import Message
 
@@ -20,12 +20,12 @@ def read_items(items: Any, find_item: FindItem) -> list[Message]:
         return [Message("user", checks.text("input", items))]
     turns = Turns()
     for name, item in objects_in("input", items):
-        if item.get("type") == "item_reference" or item.keys() == {"id"}:
-            stored = find_item(text_field(name, item, "id"))
-            if stored is None:
-                raise checks.invalid(name, "refers to an item that is not stored; send the item itself")
-            item = stored
-        _add_item(turns, name, item)
+        is_reference = item.get("type") in ("item_reference", None) and "id" in item and "role" not in item
+        is_empty_reasoning = item.get("type") == "reasoning" and not (item.get("content") or item.get("summary"))
+        stored = find_item(text_field(name, item, "id")) if is_reference or is_empty_reasoning else None
+        if is_reference and stored is None:
+            raise checks.invalid(name, "refers to an item that is not stored; send the item itself")
+        _add_item(turns, name, stored or item)
     return turns.messages()
 
 
@@ -34,7 +34,7 @@ def _add_item(turns: Turns, name: str, item: Mapping[str, Any]) -> None:
     call_id = text_field(name, item, "call_id")
     if item_type == "message":
         role = _check_role(f"{name}.role", item.get("role"))
-        turns.add_text(role, _text_of(f"{name}.content", item.get("content")))
+        turns.add_text(role, _text_of(f"{name}.content", content_of(name, item)))
     elif item_type == "reasoning":
         text = _text_of(f"{name}.content", item.get("content"))
         turns.add_reasoning(text or _text_of(f"{name}.summary", item.get("summary")))

@@ -1,16 +1,19 @@
 """Translates the body of a Responses request into the front end's request."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
-from jaxserve.api.http.body import FieldRules, JsonObject
+from jaxserve.api.http.agent_fields import SHARED_KEYWORDS, field_rules
+from jaxserve.api.http.body import JsonObject
 from jaxserve.api.http.responses.tools import ResponseTools
-from jaxserve.api.http.turns import SHARED_KEYWORDS, as_object
+from jaxserve.api.http.turns import as_object
 from jaxserve_client import checks
 from jaxserve_client.keywords import REASONING_EFFORTS
 from jaxserve_client.requests import Chat, CheckedRequest, Message, checked_request
 
 _OWN_FIELDS = (
+    "include",
     "input",
     "instructions",
     "max_output_tokens",
@@ -30,7 +33,6 @@ FIELDS = frozenset([*SHARED_KEYWORDS, *_OWN_FIELDS])
 _HARMLESS = (
     "client_metadata",
     "context_management",
-    "include",
     "max_tool_calls",  # It limits only hosted tools.
     "prompt_cache_key",
     "prompt_cache_options",
@@ -41,29 +43,21 @@ _HARMLESS = (
     "truncation",
     "user",
 )
-_NO_LOGPROBS = "is not supported here; /v1/chat/completions has logprobs"
-# Ignoring one of these would change the reply.
 _REFUSED = {
     "background": "is not supported; send stream: true, and keep the connection open",
     "conversation": "is not supported; send previous_response_id, or the whole history",
     "prompt": "is not supported, since this server stores no prompts; send instructions and input",
-    "top_logprobs": _NO_LOGPROBS,
-    "messages": "is not a field of this API; did you mean input?",
-    "system": "is not a field of this API; did you mean instructions?",
-    "response_format": "is not a field of this API; did you mean text.format?",
-    "reasoning_effort": "is not a field of this API; did you mean reasoning.effort?",
+    "top_logprobs": "is not supported here; /v1/chat/completions has logprobs",
 }
-
-
-def _refuse_unsupported(body: JsonObject, _: Collection[str]) -> None:
-    for name, problem in _REFUSED.items():
-        if body.get(name):
-            raise checks.invalid(name, problem)
-    if isinstance(body.get("include"), list) and "message.output_text.logprobs" in body["include"]:
-        raise checks.invalid("include", f"asks for message.output_text.logprobs, which {_NO_LOGPROBS}")
-
-
-FIELD_RULES = FieldRules(_refuse_unsupported, frozenset([*_HARMLESS, *_REFUSED]))
+_OWN_NAMES = {
+    "max_completion_tokens": "max_output_tokens",
+    "messages": "input",
+    "reasoning_effort": "reasoning.effort",
+    "response_format": "text.format",
+    "stop_sequences": "stop",
+    "system": "instructions",
+}
+FIELD_RULES = field_rules(_HARMLESS, _REFUSED, _OWN_NAMES)
 
 
 def translate_request(
@@ -75,6 +69,9 @@ def translate_request(
         messages.insert(0, Message("system", instructions))
     if not messages:
         raise checks.invalid("input", "is empty")
+    if "message.output_text.logprobs" in checks.as_list("include", body.get("include", ()), "a list of names"):
+        raise checks.invalid("include", "asks for logprobs, which only /v1/chat/completions has")
+    as_object("metadata", body.get("metadata", {}))
 
     keywords = {name: body[name] for name in (*SHARED_KEYWORDS, "parallel_tool_calls") if name in body}
     keywords["request_id"] = request_id
@@ -86,7 +83,7 @@ def translate_request(
     effort = as_object("reasoning", body.get("reasoning", {})).get("effort")
     if effort is not None:
         keywords["reasoning_effort"] = checks.one_of(*REASONING_EFFORTS)("reasoning.effort", effort)
-    return checked_request([Chat(messages)], keywords)
+    return replace(checked_request([Chat(messages)], keywords), shows_schema=True, prompt_field="input")
 
 
 def _response_format(text: Any) -> JsonObject:
@@ -95,4 +92,5 @@ def _response_format(text: Any) -> JsonObject:
     if format_type != "json_schema":
         return {"type": format_type}
     as_object("text.format.schema", text_format.get("schema"))
+    checks.boolean("text.format.strict", text_format.get("strict") or False)
     return {"type": format_type, "json_schema": text_format}

@@ -1,25 +1,22 @@
-"""Serves POST /v1/responses, and GET and DELETE for a response that is stored."""
+"""Serves POST /v1/responses and its count of tokens, and GET and DELETE for a response that is stored."""
 
-from collections.abc import Mapping
+import asyncio
 from functools import partial
-from typing import Any
 
 import msgspec
 from aiohttp import web
 
-from jaxserve.api.http.body import JsonObject, body_cost, json_response, read_body, read_flag
+from jaxserve.api.http.body import JsonObject, json_response, read_body, read_flag
 from jaxserve.api.http.caller import caller_of
-from jaxserve.api.http.errors import NotStoredError, describe_error
+from jaxserve.api.http.errors import NotFoundError, describe_error
 from jaxserve.api.http.responses import store
-from jaxserve.api.http.responses.events import ResponseEncoder, response_id_of
+from jaxserve.api.http.responses.events import ResponseEncoder
 from jaxserve.api.http.responses.items import read_items
 from jaxserve.api.http.responses.request import FIELD_RULES, FIELDS, translate_request
-from jaxserve.api.http.responses.store import ResponseStore, StoredResponse
+from jaxserve.api.http.responses.store import ItemFinder, ResponseStore, StoredResponse
 from jaxserve.api.http.responses.tools import ResponseTools
 from jaxserve.api.http.sse import disconnector, finished_stream, stream_events
-from jaxserve.api.http.turns import as_object
 from jaxserve.frontend.frontend import Frontend
-from jaxserve.threads import off_loop_if_long
 from jaxserve_client import checks
 from jaxserve_client.errors import InvalidRequestError
 from jaxserve_client.replies import join
@@ -36,18 +33,9 @@ class ResponseRoutes:
         self._stores = {number: ResponseStore(store.MAX_BYTES // len(key_numbers)) for number in key_numbers}
 
     async def create(self, http_request: web.Request) -> web.StreamResponse:
-        body = await read_body(http_request, FIELDS, FIELD_RULES)
+        body, request, encoder = await self._read_request(http_request)
         caller = caller_of(http_request)
-        responses = self._stores[caller.api_key]
         is_streaming = read_flag(body, "stream")
-        previous = None
-        if "previous_response_id" in body:
-            previous_id = checks.text("previous_response_id", body["previous_response_id"])
-            previous = _find(responses, previous_id, "previous_response_id")
-
-        cost = body_cost(http_request) + (previous.size // 32 if previous else 0)
-        translate = partial(self._translate, body, previous, responses, caller.request_id)
-        request, encoder = await off_loop_if_long(cost, translate)
         disconnect = disconnector(http_request) if is_streaming else None
         try:
             async with self._frontend.generate(request, disconnect, api_key=caller.api_key) as stream:
@@ -78,15 +66,34 @@ class ResponseRoutes:
         responses.remove(response_id)
         return json_response({"id": response_id, "object": "response", "deleted": True})
 
+    async def count_tokens(self, http_request: web.Request) -> web.Response:
+        _, request, _ = await self._read_request(http_request)
+        num_tokens = await self._frontend.count_tokens(request)
+        return json_response({"object": "response.input_tokens", "input_tokens": num_tokens})
+
+    async def refuse(self, _: web.Request) -> web.Response:
+        """Answers the API's other routes."""
+        raise NotFoundError("this server does not compact or cancel a response, or list its input items")
+
+    async def _read_request(self, http_request: web.Request) -> tuple[JsonObject, CheckedRequest, ResponseEncoder]:
+        body = await read_body(http_request, FIELDS, FIELD_RULES)
+        caller = caller_of(http_request)
+        responses = self._stores[caller.api_key]
+        previous = None
+        if "previous_response_id" in body:
+            previous_id = checks.text("previous_response_id", body["previous_response_id"])
+            previous = _find(responses, previous_id, "previous_response_id")
+        # Even a small body can refer to much that is stored.
+        request, encoder = await asyncio.to_thread(self._translate, body, previous, responses, caller.request_id)
+        return body, request, encoder
+
     def _translate(
         self, body: JsonObject, previous: StoredResponse | None, responses: ResponseStore, request_id: str
     ) -> tuple[CheckedRequest, ResponseEncoder]:
-        find_item = partial(_find_item, responses, {})
         conversation = previous.conversation() if previous else []
-        conversation += read_items(body.get("input", ()), find_item)
+        conversation += read_items(body.get("input", ()), ItemFinder(responses).find)
         tools = ResponseTools(body.get("tools", ()))
         request = translate_request(body, conversation, tools, request_id)
-        as_object("metadata", body.get("metadata", {}))
 
         is_stored = checks.boolean("store", body.get("store", True))
         on_done = partial(_store, responses if is_stored else None, conversation)
@@ -98,15 +105,8 @@ def _find(responses: ResponseStore, response_id: str, param: str | None) -> Stor
     stored = responses.get(response_id)
     if stored is None:
         why = "this server keeps only its own most recent ones, for the API key that made them; send the whole history"
-        raise NotStoredError(f"the response {response_id[:100]!r} is not stored: {why}", param)
+        raise NotFoundError(f"the response {response_id[:100]!r} is not stored: {why}", param)
     return stored
-
-
-def _find_item(responses: ResponseStore, found: dict[str, JsonObject], item_id: str) -> Mapping[str, Any] | None:
-    """`found` holds the items of the responses that this request has decoded so far."""
-    if item_id not in found and (stored := responses.peek(response_id_of(item_id))):
-        found.update({item["id"]: item for item in msgspec.json.decode(stored.body)["output"]})
-    return found.get(item_id)
 
 
 def _store(responses: ResponseStore | None, conversation: list[Message], response: JsonObject) -> None:

@@ -5,7 +5,11 @@ from typing import NamedTuple
 
 import msgspec
 
+from jaxserve.api.http.body import JsonObject
+from jaxserve.api.http.responses.events import response_id_of
+from jaxserve_client.checks import invalid
 from jaxserve_client.requests import Message
+from jaxserve_client.wire import MAX_MESSAGE_BYTES
 
 MAX_BYTES = 256 * 2**20
 _ENTRY_BYTES = 512  # What Python needs for an entry beside its contents.
@@ -53,3 +57,28 @@ class ResponseStore:
 
     def remove(self, response_id: str) -> None:
         self._num_bytes -= self._responses.pop(response_id).size
+
+
+class ItemFinder:
+    """Finds the stored output items that one request refers to. Together they may be no larger than its body."""
+
+    def __init__(self, responses: ResponseStore) -> None:
+        self._responses = responses
+        self._items_by_response: dict[str, dict[str, JsonObject]] = {}
+        self._bytes_left = MAX_MESSAGE_BYTES
+
+    def find(self, item_id: str) -> JsonObject | None:
+        response_id = response_id_of(item_id)
+        if response_id not in self._items_by_response:
+            stored = self._responses.peek(response_id)
+            items = msgspec.json.decode(stored.body, type=_Output).output if stored else []
+            self._items_by_response[response_id] = {item["id"]: item for item in items}
+        item = self._items_by_response[response_id].get(item_id)
+        self._bytes_left -= len(msgspec.json.encode(item))
+        if self._bytes_left < 0:
+            raise invalid("input", f"refers to items of more than {MAX_MESSAGE_BYTES} bytes in all")
+        return item
+
+
+class _Output(msgspec.Struct):
+    output: list[JsonObject]

@@ -4,11 +4,16 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from jaxserve.api.http.body import JsonObject
-from jaxserve.api.http.turns import as_object, objects_in, text_field
+from jaxserve.api.http.turns import as_object, function_tool, leave_out_tool, objects_in, text_field
 from jaxserve_client import checks
-from jaxserve_client.tools import checked_name
+from jaxserve_client.tools import MAX_TOOLS, checked_name
 
-_CUSTOM_SCHEMA = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
+_CUSTOM_SCHEMA = {
+    "type": "object",
+    "properties": {"input": {"type": "string"}},
+    "required": ["input"],
+    "additionalProperties": False,
+}
 
 
 class ClientTool(NamedTuple):
@@ -20,7 +25,7 @@ class ClientTool(NamedTuple):
 
 
 class ResponseTools:
-    """A request's tools. Hosted ones, such as `web_search`, are left out, since only OpenAI could run them."""
+    """A request's tools. Built-in ones, such as `web_search`, are left out."""
 
     def __init__(self, tools: Any) -> None:
         self.functions: list[JsonObject] = []  # As chat completions have them.
@@ -47,27 +52,33 @@ class ResponseTools:
         if choice.get("type") != "allowed_tools":
             raise checks.wrong_value("tool_choice.type", "function, custom or allowed_tools", choice.get("type"))
 
-        names = []
+        names = set()
+        namespaces = set()
         for name, tool in objects_in("tool_choice.tools", choice.get("tools")):
             if tool.get("type") in ("function", "custom"):
-                names.append(function_name(name, tool))
+                names.add(function_name(name, tool))
             elif tool.get("type") == "namespace":
-                names += [key for key, member in self._by_name.items() if member.namespace == tool.get("name")]
-        allowed_tools = {"mode": choice.get("mode"), "tools": list(map(_function, names))}
+                namespaces.add(checked_name(f"{name}.name", tool.get("name")))
+        names.update(name for name, member in self._by_name.items() if member.namespace in namespaces)
+        allowed_tools = {"mode": choice.get("mode"), "tools": list(map(_function, sorted(names)))}
         return {"type": "allowed_tools", "allowed_tools": allowed_tools}
 
     def _add(self, name: str, tool: Mapping[str, Any], namespace: str) -> None:
         tool_type = tool.get("type", "function")
         if tool_type not in ("function", "custom"):
+            leave_out_tool(name, tool)
             return
+        if len(self.functions) == MAX_TOOLS:
+            raise checks.invalid("tools", f"may hold {MAX_TOOLS} tools, with the members of namespaces")
         if "function" in tool and "name" not in tool:
             raise checks.invalid(name, "has the form of chat completions; here name and parameters stand beside type")
         own_name = checked_name(f"{name}.name", tool.get("name"))
-        function = {key: tool.get(key) for key in ("description", "parameters", "strict")}
+        qualified_name = checked_name(f"{name}.name", _qualified(namespace, own_name))
+        if qualified_name in self._by_name:
+            raise checks.invalid(f"{name}.name", f"is {qualified_name}, as is that of an earlier tool")
         if tool_type == "custom":
-            function = {"description": _custom_description(name, tool), "parameters": _CUSTOM_SCHEMA}
-        qualified_name = _qualified(namespace, own_name)
-        self.functions.append({"type": "function", "function": function | {"name": qualified_name}})
+            tool = {"description": _custom_description(name, tool), "parameters": _CUSTOM_SCHEMA}
+        self.functions.append(function_tool(name, qualified_name, tool, "parameters"))
         self._by_name[qualified_name] = ClientTool(own_name, namespace, is_custom=tool_type == "custom")
 
 

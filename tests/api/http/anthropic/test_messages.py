@@ -103,7 +103,9 @@ def test_the_tool_runner_is_told_to_send_whole_conversations(agent_server):
         return "@@answer@@"
 
     messages = [user("@@ask@@")]
-    runner = agent_server.anthropic.beta.messages.tool_runner(model="agent", max_tokens=99, tools=[weather], messages=messages)
+    runner = agent_server.anthropic.beta.messages.tool_runner(
+        model="agent", max_tokens=99, tools=[weather], messages=messages
+    )
     first, last = runner
     assert last.content[-1].text == ANSWER
     assert prompt_tokens(last.usage) > prompt_tokens(first.usage) + len(THOUGHT)
@@ -112,10 +114,11 @@ def test_the_tool_runner_is_told_to_send_whole_conversations(agent_server):
 def test_blocks_become_the_messages_that_templates_expect():
     picture = {"type": "image", "source": {"type": "base64", "data": ""}}
     document = {"type": "document", "source": {"type": "text", "data": "Paper."}}
+    found = {"type": "search_result", "title": "A", "source": "b", "content": [{"type": "text", "text": "No."}]}
     calls = [{"type": "tool_use", "id": name, "name": "f", "input": {}} for name in "ab"]
     results = [
         {"type": "text", "text": "And?"},
-        {"type": "tool_result", "tool_use_id": "a", "content": "No.", "is_error": True},
+        {"type": "tool_result", "tool_use_id": "a", "content": [found], "is_error": True},
         {"type": "tool_result", "tool_use_id": "b", "content": [picture]},
     ]
     sent = [user("Read."), user([document]), {"role": "assistant", "content": calls}, user(results)]
@@ -126,7 +129,7 @@ def test_blocks_become_the_messages_that_templates_expect():
         ("system", "", "Rules."),
         ("user", "", "Read.\nPaper."),
         ("assistant", "", ""),
-        ("tool", "a", "Error: No."),
+        ("tool", "a", "Error: A\nb\nNo."),
         ("tool", "b", "[The tool returned an imag"),
         ("user", "", "And?\nLate."),
     ]
@@ -171,7 +174,10 @@ def test_an_output_format_is_enforced_and_a_last_assistant_message_is_continued(
     message = create(agent_server, False, messages, output_config=shape)
     [block] = message.content
     assert json.loads(block.text) == [1]
-    assert prompt_tokens(message.usage) == len(agent_server.client.tokenize(messages, continue_final_message=True))
+    count = agent_server.anthropic.messages.count_tokens
+    assert prompt_tokens(message.usage) == count(model="agent", messages=messages, output_config=shape).input_tokens
+    continued = agent_server.client.tokenize(messages, continue_final_message=True)
+    assert count(model="agent", messages=messages).input_tokens == len(continued)
 
 
 def test_the_key_may_come_in_either_header(agent_server):
@@ -202,6 +208,8 @@ def test_the_key_may_come_in_either_header(agent_server):
         ({"tool_choice": {"type": "any"}}, 400, "there are no tools"),
         ({"thinking": {"type": "enabled", "budget_tokens": -5}}, 400, "thinking.budget_tokens must be"),
         ({"stop_sequences": [""]}, 400, "stop_sequences may hold"),
+        ({"instructions": "a"}, 400, "did you mean system?"),
+        ({"tools": [{"name": "a", "input_schema": {"type": "array"}}]}, 400, "tools[0].input_schema.type must be"),
         ({"mcp_servers": [{}]}, 400, "mcp_servers is not supported"),
     ],
 )

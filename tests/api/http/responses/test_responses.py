@@ -7,8 +7,9 @@ import pydantic
 import pytest
 from openai.types.responses import ResponseStreamEvent
 
+from jaxserve import InvalidRequestError
 from jaxserve.api.http.responses.custom_input import CustomInput
-from jaxserve.api.http.responses.store import ResponseStore
+from jaxserve.api.http.responses.store import ItemFinder, ResponseStore
 from jaxserve_client.requests import Message
 from tests.support.agents import ANSWER, ARGUMENTS, AUTHORIZATION, CITY, CONTEXT, OTHER_KEY, THOUGHT
 from tests.support.parsing import split
@@ -131,6 +132,39 @@ def test_a_stored_response_is_private_to_its_key_until_it_is_deleted(agent_serve
     assert responses.create(model="agent", input="More.", previous_response_id=following.id).output_text == ANSWER
 
 
+def test_a_late_developer_message_keeps_the_reasoning_that_a_stored_item_brings(agent_server):
+    responses = agent_server.openai.responses
+    first = responses.create(model="agent", input="@@ask@@", tools=[WEATHER])
+    thought, call = first.output
+    history = [{"role": "user", "content": "@@ask@@"}, thought, call, result_of(first)]
+    before = responses.input_tokens.count(model="agent", input=history).input_tokens
+    history[1] = {"type": "reasoning", "id": thought.id, "summary": []}
+    last = responses.create(model="agent", input=[*history, {"role": "developer", "content": "Note."}])
+    assert last.usage.input_tokens == before + len("\n\nNote.")
+
+
+def test_references_cannot_make_a_request_larger_than_a_body_may_be():
+    store = ResponseStore(max_bytes=2**30)
+    store.add("resp_a", json.dumps({"output": [{"id": "msg_a_0", "text": "a" * 2**20}]}).encode(), [])
+    finder = ItemFinder(store)
+    with pytest.raises(InvalidRequestError, match="refers to items of more than"):
+        for _ in range(17):
+            assert finder.find("msg_a_0")
+
+
+def test_the_model_is_shown_a_text_format_and_in_chats_a_schema_beside_tools(agent_server):
+    schema = {"type": "object", "description": "a" * 200}
+    text = {"format": {"type": "json_schema", "name": "a", "schema": schema}}
+    count = agent_server.openai.responses.input_tokens.count
+    assert count(model="agent", input="a", text=text).input_tokens > count(model="agent", input="a").input_tokens + 200
+
+    chat = [{"role": "user", "content": "a"}]
+    for tools in ([], [{"function": WEATHER}]):
+        reply = agent_server.client.generate(chat, tools=tools, guided_json=schema, max_tokens=1)
+        added = reply.usage.prompt_tokens - len(agent_server.client.tokenize(chat, tools=tools))
+        assert added > 200 if tools else added == 0
+
+
 def test_the_store_drops_what_was_used_longest_ago():
     store = ResponseStore(max_bytes=35_000)
     conversation = [Message("user", "a" * 10_000)]
@@ -146,7 +180,8 @@ def test_the_store_drops_what_was_used_longest_ago():
     ("arguments", "text"),
     [
         (json.dumps({"input": 'a\\"\n🥝é'}), 'a\\"\n🥝é'),
-        ('{ "patch" : "a", "b": 1}', "a"),
+        ('{ "patch" : "a"}', "a"),
+        ('{"path": "b", "input": "a"}', "a"),
         ('{"input": [1]}', '{"input": [1]}'),
     ],
 )
@@ -206,6 +241,10 @@ def test_a_full_context_has_its_code_also_as_the_event_that_codex_waits_for(agen
         ({"max_output_tokens": 0}, "max_output_tokens must be"),
         ({"background": True}, "background is not supported"),
         ({"messages": ["a"]}, "did you mean input?"),
+        ({"n": 3}, "n is not a field"),
+        ({"bad_words": ["a"]}, "bad_words is not supported"),
+        ({"input": [{"role": "user", "text": "a"}]}, "input[0] has no content"),
+        ({"tools": [{"type": "web_search"}, {"name": "a", "description": 1}]}, "tools[1].description must be"),
         ({"instruction": "a"}, "did you mean instructions?"),
     ],
 )
