@@ -78,6 +78,8 @@ class ReplyParser:
             output.in_reasoning = False
             if not self._settings.has_exact_text:
                 yield from reader.take_while(_LINE_BREAKS)
+                while (yield from reader.accept(reasoning.end)):  # Small models often repeat the tag.
+                    yield from reader.take_while(_LINE_BREAKS)
             if reasoning.answer_tags and not self._settings.needs_grammar:
                 yield from self._parse_tagged_answer(*reasoning.answer_tags)
 

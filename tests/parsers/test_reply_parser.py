@@ -205,6 +205,7 @@ CALL = '<tool_call>{"name": "edit", "arguments": {}}</tool_call>'
     [
         ("hermes", "\n<think>\n\n  a\n\nb\n</think>\n\n    c\n", Parsed("  a\n\nb", "    c\n", [])),
         ("hermes", " No <think>a</think>", Parsed("", " No <think>a</think>", [])),
+        ("hermes", "<think>a</think>\n</think>\nb", Parsed("a", "b", [])),
         ("hermes", "<think></think>a</think>", Parsed("", "a</think>", [])),
         ("hermes", "<think>It never ends </thi", Parsed("It never ends </thi", "", [])),
         ("hermes", f"<think>Try {CALL}?</think>No.", Parsed(f"Try {CALL}?", "No.", [])),

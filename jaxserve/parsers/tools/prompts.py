@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from jaxserve.parsers.tools.call_format import CallFormat, ToolCallSettings
+from jaxserve.parsers.tools.hermes import HERMES
 from jaxserve.parsers.tools.plain_schemas import with_plain_schema
 from jaxserve.parsers.tools.registry import FALLBACK_FORMAT, detect_format
 from jaxserve.tokenizer.chat_template import ChatTemplate
@@ -35,6 +36,10 @@ _PROBE_QUESTION = Message("user", "probe_question")
 _PROBE_RESULT = Message("tool", "probe_result", tool_call_id=_PROBE_CALL.id)
 _PROBE_CHAT = (_PROBE_QUESTION, Message("assistant", "", tool_calls=[_PROBE_CALL]), _PROBE_RESULT)
 _PROBE_WORDY_CHAT = (_PROBE_QUESTION, replace(_PROBE_CHAT[1], content=_PROBE_ASIDE, reasoning="Hm."), _PROBE_RESULT)
+
+# These are for a template that does not mark a tool's result as one.
+_PLAIN_RESULT = "Result of the call:\n{}"
+_TAGGED_RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 class CallLayout(NamedTuple):
@@ -139,7 +144,9 @@ class ToolPrompts:
                 content = f"{message.content}\n{call_format.write(message.tool_calls)}".lstrip()
                 arranged.append(replace(message, content=content, tool_calls=()))
             elif message.role == "tool" and not support.shows_results:
-                arranged.append(Message("tool", f"Result of the call:\n{message.content}"))
+                # A model that was trained on tools knows Hermes's tags. Without them, it tends to call again.
+                pattern = _TAGGED_RESULT if support.shows_tools and call_format is HERMES else _PLAIN_RESULT
+                arranged.append(Message("tool", pattern.format(message.content)))
             else:
                 arranged += _adapt_message(message, call_format, layout)
 
@@ -162,7 +169,11 @@ class ToolPrompts:
     def sample_prompts(self) -> str:
         """Returns what the template writes for a chat with a call, without tools on offer and with them."""
         without_tools = self._render_probe(_PROBE_CHAT, with_tools=False)
-        return without_tools + self._render_probe(_PROBE_CHAT, with_tools=True)
+        with_tools = self._render_probe(_PROBE_CHAT, with_tools=True)
+        support = self._template_support(with_tools=True)
+        if support.shows_tools and not support.shows_results:
+            with_tools += _TAGGED_RESULT
+        return without_tools + with_tools
 
     def _template_support(self, *, with_tools: bool) -> _TemplateSupport:
         if with_tools not in self._support:
@@ -181,11 +192,13 @@ class ToolPrompts:
             call_format = detect_format(start_of_call, self._tool_call_parser)
         else:
             call_format = detect_format(self._template.source_for_tools, self._tool_call_parser) or FALLBACK_FORMAT
+        # A template that knows no tools may still print a message of any role, which its model has never seen.
+        as_user = [*_PROBE_CHAT[:-1], Message("user", _PROBE_RESULT.content)]
+        marks_results = shows_calls or (shows_tools and chat_text != self._render_probe(as_user, with_tools=True))
         return _TemplateSupport(
             shows_tools=shows_tools,
             shows_calls=shows_calls,
-            # A template that knows no tools may still print a message of any role, which its model has never seen.
-            shows_results=(shows_calls or shows_tools) and _PROBE_RESULT.content in chat_text,
+            shows_results=marks_results and _PROBE_RESULT.content in chat_text,
             shows_references=_PROBE_PROPERTY in question_text,
             text_is_reasoning=shows_calls and not wordy_text,
             misplaces_text=_PROBE_ASIDE in wordy_text.partition(_PROBE_RESULT.content)[2],

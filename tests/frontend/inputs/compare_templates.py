@@ -101,6 +101,8 @@ def judge(source, prompts, messages, options):
         return "has the reasoning, which the template reads under another name"
     if "tool_calls" in str(messages) and reference(source, *CHATS["call"]) is None:
         return "has its calls as text, since the template refuses ordinary ones"
+    if "kept_aside" in theirs.partition("kept_result1")[2] and "kept_aside" in ours.partition("kept_result1")[0]:
+        return "has the text beside a call before its result, and not after"
     return "DIFFERENT"
 
 

@@ -131,6 +131,18 @@ def test_a_template_that_reads_only_plain_schemas_gets_references_and_nulls_spel
     )
 
 
+@pytest.mark.parametrize(
+    ("role", "ending"),
+    [
+        ("'user' if m.role == 'tool' else m.role", "<user><tool_response>\nnone\n</tool_response>"),
+        ("m.role", "<tool>none"),
+    ],
+)
+def test_a_result_gets_tags_if_a_template_with_tools_would_show_it_as_the_users(role, ending):
+    source = f"{{{{ tools }}}}{{% for m in messages %}}<{{{{ {role} }}}}>{{{{ m.content }}}}{{% endfor %}}"
+    assert rendered(opened("llama3-tiny", chat_template=source), CHAT[:3]).endswith(f"{WRITTEN}{ending}")
+
+
 def test_with_a_format_that_is_not_known_a_call_can_only_be_forced():
     model = opened("llama3-tiny", chat_template=template("<tool_call><function={{ f.name }}>{{ f.arguments }}"))
     with pytest.raises(InvalidRequestError, match="--tool-call-parser"):
