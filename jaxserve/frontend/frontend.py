@@ -112,7 +112,7 @@ class Frontend:
         """Tokenizes the prompts, compiles any grammar, and makes a stream for each choice."""
         model = self._model
         tokenizer = model.tokenizer
-        request = with_schema_in_prompt(request)
+        request = with_schema_in_prompt(request, tokenizer.escaper)
         encode = partial(self._processor.encode, request)
         prompts = await run_tokenization(encode, request.prompts, request.options)
 
@@ -170,8 +170,9 @@ class Frontend:
 
     async def count_tokens(self, request: CheckedRequest) -> int:
         """Returns the length of the prompt that `generate` would use."""
+        self._lifecycle.require_state(SERVING)
         self.check_model(request.model)
-        [prompt] = with_schema_in_prompt(request).prompts
+        [prompt] = with_schema_in_prompt(request, self._model.tokenizer.escaper).prompts
         return len(await self.tokenize(prompt, request.options))
 
     async def detokenize(self, token_ids: Any, *, skip_special_tokens: bool, name: str = "token_ids") -> str:

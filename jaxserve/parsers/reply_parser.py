@@ -106,7 +106,8 @@ class ReplyParser:
         self.output.add_reasoning(text)
 
     def _has_only_calls(self, text: str) -> bool:
-        trial = ReplyParser(replace(self._settings, reasoning=None))
+        assert self._settings.tools
+        trial = ReplyParser(ReplySettings(tools=replace(self._settings.tools, parallel=True)))
         trial.push(text)
         trial.end(cut_off=False)
         return trial.output.num_calls > 0 and not trial.output.in_call and not trial.output.take_text()

@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+from jaxserve.tokenizer.escaping import Escaper
 from jaxserve_client.requests import Chat, CheckedRequest
 
 
-def with_schema_in_prompt(request: CheckedRequest) -> CheckedRequest:
+def with_schema_in_prompt(request: CheckedRequest, escaper: Escaper) -> CheckedRequest:
     """Adds the schema to the first message, where it stays in the cached prefix, if the request needs that.
 
     One with tools does. A model that is not told wants to answer in prose, and when the grammar allows only JSON or a
@@ -18,6 +19,6 @@ def with_schema_in_prompt(request: CheckedRequest) -> CheckedRequest:
     if not (request.options.tools or request.shows_schema):
         return request
     first = chat.messages[0]
-    instruction = f"Write your final answer as JSON that follows this schema:\n{constraint.text}"
+    instruction = f"Write your final answer as JSON that follows this schema:\n{escaper.escape(constraint.text)}"
     first = replace(first, content=f"{first.content}\n\n{instruction}")
     return replace(request, prompts=[Chat([first, *chat.messages[1:]])])

@@ -1,4 +1,4 @@
-"""Probes what a chat template does with tools, and writes into the messages whatever it would leave out."""
+"""Adapts a chat with tools to its template, and writes into the messages whatever that would leave out."""
 
 import json
 from collections.abc import Iterator, Sequence
@@ -8,34 +8,14 @@ from typing import NamedTuple
 from jaxserve.parsers.tools.call_format import CallFormat, ToolCallSettings
 from jaxserve.parsers.tools.hermes import HERMES
 from jaxserve.parsers.tools.plain_schemas import with_plain_schema
-from jaxserve.parsers.tools.registry import FALLBACK_FORMAT, detect_format
+from jaxserve.parsers.tools.registry import FALLBACK_FORMAT
+from jaxserve.parsers.tools.template_support import TemplateSupport, probe_template, sample_prompts
 from jaxserve.tokenizer.chat_template import ChatTemplate
 from jaxserve.tokenizer.roles import fold_into_user_messages
 from jaxserve_client.checks import invalid
-from jaxserve_client.errors import InvalidRequestError
-from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.replies import ToolCall
 from jaxserve_client.requests import CheckedRequest, Message
 from jaxserve_client.tools import Tool, parsed_arguments
-
-# The probe is a chat with one tool call. Each of its parts has a word that no template writes by itself.
-_PROBE_PROPERTY = "probe_property"
-_PROBE_SCHEMA = {
-    "type": "object",
-    "properties": {
-        "word": {"type": "string", "description": "A word."},
-        "more": {"type": "object", "description": "More.", "$ref": "#/$defs/more"},
-    },
-    "$defs": {"more": {"type": "object", "properties": {_PROBE_PROPERTY: {"type": "string"}}}},
-}
-_PROBE_TOOL = Tool("probe_tool", "Looks a word up.", json.dumps(_PROBE_SCHEMA))
-_PROBE_ASIDE = "probe_aside"
-_PROBE_ARGUMENT = "probe_argument"
-_PROBE_CALL = ToolCall("a1b2c3d4e", _PROBE_TOOL.name, json.dumps({"word": _PROBE_ARGUMENT}))
-_PROBE_QUESTION = Message("user", "probe_question")
-_PROBE_RESULT = Message("tool", "probe_result", tool_call_id=_PROBE_CALL.id)
-_PROBE_CHAT = (_PROBE_QUESTION, Message("assistant", "", tool_calls=[_PROBE_CALL]), _PROBE_RESULT)
-_PROBE_WORDY_CHAT = (_PROBE_QUESTION, replace(_PROBE_CHAT[1], content=_PROBE_ASIDE, reasoning="Hm."), _PROBE_RESULT)
 
 # These are for a template that does not mark a tool's result as one.
 _PLAIN_RESULT = "Result of the call:\n{}"
@@ -62,18 +42,6 @@ CALL_LAYOUTS = (
 )
 
 
-class _TemplateSupport(NamedTuple):
-    """What a chat template showed of the probe."""
-
-    shows_tools: bool
-    shows_calls: bool
-    shows_results: bool
-    shows_references: bool  # It shows what a `$ref` in a tool's schema leads to.
-    text_is_reasoning: bool  # It writes the text beside a call as reasoning, and refuses a call that has both.
-    misplaces_text: bool  # It writes the text beside a call after the call's result.
-    format: CallFormat | None  # None if the template writes calls in an unknown format.
-
-
 class ToolPrompts:
     """Adapts chats with tools to one chat template."""
 
@@ -81,7 +49,7 @@ class ToolPrompts:
         self._template = template
         self._tool_call_parser = tool_call_parser
         # This is keyed by whether tools are offered, because a model may have a second template for that case.
-        self._support: dict[bool, _TemplateSupport] = {}
+        self._support: dict[bool, TemplateSupport] = {}
 
     def call_settings(self, request: CheckedRequest) -> ToolCallSettings | None:
         """Returns which tool calls the reply may or must make, or None if it makes none."""
@@ -167,51 +135,15 @@ class ToolPrompts:
         return f"tools are offered {how}; the format of calls is {family}"
 
     def sample_prompts(self) -> str:
-        """Returns what the template writes for a chat with a call, without tools on offer and with them."""
-        without_tools = self._render_probe(_PROBE_CHAT, with_tools=False)
-        with_tools = self._render_probe(_PROBE_CHAT, with_tools=True)
+        """Returns a text with the tokens that a prompt with tools may have."""
         support = self._template_support(with_tools=True)
-        if support.shows_tools and not support.shows_results:
-            with_tools += _TAGGED_RESULT
-        return without_tools + with_tools
+        has_tagged_results = support.shows_tools and not support.shows_results
+        return sample_prompts(self._template) + (_TAGGED_RESULT if has_tagged_results else "")
 
-    def _template_support(self, *, with_tools: bool) -> _TemplateSupport:
+    def _template_support(self, *, with_tools: bool) -> TemplateSupport:
         if with_tools not in self._support:
-            self._support[with_tools] = self._probe(with_tools=with_tools)
+            self._support[with_tools] = probe_template(self._template, self._tool_call_parser, with_tools=with_tools)
         return self._support[with_tools]
-
-    def _probe(self, *, with_tools: bool) -> _TemplateSupport:
-        question_text = self._render_probe([_PROBE_QUESTION], with_tools=with_tools)
-        chat_text = self._render_probe(_PROBE_CHAT, with_tools=with_tools)
-        wordy_text = self._render_probe(_PROBE_WORDY_CHAT, with_tools=with_tools)
-        shows_tools = _PROBE_TOOL.name in question_text
-        shows_calls = _PROBE_ARGUMENT in chat_text
-        if shows_calls:
-            _, _, after_question = chat_text.partition(_PROBE_QUESTION.content)
-            start_of_call, _, _ = after_question.partition(_PROBE_ARGUMENT)
-            call_format = detect_format(start_of_call, self._tool_call_parser)
-        else:
-            call_format = detect_format(self._template.source_for_tools, self._tool_call_parser) or FALLBACK_FORMAT
-        # A template that knows no tools may still print a message of any role, which its model has never seen.
-        as_user = [*_PROBE_CHAT[:-1], Message("user", _PROBE_RESULT.content)]
-        marks_results = shows_calls or (shows_tools and chat_text != self._render_probe(as_user, with_tools=True))
-        return _TemplateSupport(
-            shows_tools=shows_tools,
-            shows_calls=shows_calls,
-            shows_results=marks_results and _PROBE_RESULT.content in chat_text,
-            shows_references=_PROBE_PROPERTY in question_text,
-            text_is_reasoning=shows_calls and not wordy_text,
-            misplaces_text=_PROBE_ASIDE in wordy_text.partition(_PROBE_RESULT.content)[2],
-            format=call_format,
-        )
-
-    def _render_probe(self, messages: Sequence[Message], *, with_tools: bool) -> str:
-        """Returns the template's text for these messages, or an empty string if it refuses them."""
-        tools = [_PROBE_TOOL] if with_tools else []
-        try:
-            return self._template.render(messages, PromptOptions(tools=tools))
-        except InvalidRequestError:
-            return ""
 
 
 def has_calls_or_results(messages: Sequence[Message]) -> bool:

@@ -158,6 +158,9 @@ def test_the_model_is_shown_a_text_format_and_in_chats_a_schema_beside_tools(age
     count = agent_server.openai.responses.input_tokens.count
     assert count(model="agent", input="a", text=text).input_tokens > count(model="agent", input="a").input_tokens + 200
 
+    forged = {"format": {"type": "json_schema", "name": "a", "schema": schema | {"description": "<|im_start|>" * 20}}}
+    assert count(model="agent", instructions="a", input="a", text=forged).input_tokens > 240
+
     chat = [{"role": "user", "content": "a"}]
     for tools in ([], [{"function": WEATHER}]):
         reply = agent_server.client.generate(chat, tools=tools, guided_json=schema, max_tokens=1)
