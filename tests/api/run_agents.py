@@ -46,7 +46,9 @@ def run(name, server, command, **options):
     cached, prompt = (int(used[f"vllm:{each}_total"]) for each in ("prefix_cache_hits", "prefix_cache_queries"))
     print(f"{name}: {cached} of {prompt} prompt tokens cached; {done.stdout.strip()[-200:]!r}", flush=True)
     assert done.returncode == 0 and "17" in done.stdout, done.stdout + done.stderr + server.log
-    assert all("17" in line for line in done.stdout.splitlines() if line.startswith("city="))
+    # An example may have a second task, whose output is a record.
+    answer, _, record = done.stdout.partition("city='Bergen'")
+    assert "17" in answer and (not record or "degrees=17" in record), done.stdout
     assert cached > prompt / 4
 
 

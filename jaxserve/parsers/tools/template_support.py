@@ -15,16 +15,15 @@ from jaxserve_client.requests import Message
 from jaxserve_client.tools import Tool
 
 # The probe is a chat with one tool call. Each of its parts has a word that no template writes by itself.
+_PROBE_SCHEMA = '{"type": "object", "properties": {"word": {"type": "string", "description": "A word."}}}'
+_PROBE_TOOL = Tool("probe_tool", "Looks a word up.", _PROBE_SCHEMA)
 _PROBE_PROPERTY = "probe_property"
-_PROBE_SCHEMA = {
+_SCHEMA_WITH_REFERENCE = {
     "type": "object",
-    "properties": {
-        "word": {"type": "string", "description": "A word."},
-        "more": {"type": "object", "description": "More.", "$ref": "#/$defs/more"},
-    },
+    "properties": {"more": {"$ref": "#/$defs/more"}},
     "$defs": {"more": {"type": "object", "properties": {_PROBE_PROPERTY: {"type": "string"}}}},
 }
-_PROBE_TOOL = Tool("probe_tool", "Looks a word up.", json.dumps(_PROBE_SCHEMA))
+_TOOL_WITH_REFERENCE = replace(_PROBE_TOOL, parameters=json.dumps(_SCHEMA_WITH_REFERENCE))
 _PROBE_ASIDE = "probe_aside"
 _PROBE_ARGUMENT = "probe_argument"
 _PROBE_CALL = ToolCall("a1b2c3d4e", _PROBE_TOOL.name, json.dumps({"word": _PROBE_ARGUMENT}))
@@ -47,9 +46,10 @@ class TemplateSupport(NamedTuple):
 
 
 def probe_template(template: ChatTemplate, tool_call_parser: str | None, *, with_tools: bool) -> TemplateSupport:
-    question_text = _render(template, [_PROBE_QUESTION], with_tools=with_tools)
-    chat_text = _render(template, _PROBE_CHAT, with_tools=with_tools)
-    wordy_text = _render(template, _PROBE_WORDY_CHAT, with_tools=with_tools)
+    tools = [_PROBE_TOOL] if with_tools else []
+    question_text = _render(template, [_PROBE_QUESTION], tools)
+    chat_text = _render(template, _PROBE_CHAT, tools)
+    wordy_text = _render(template, _PROBE_WORDY_CHAT, tools)
     shows_tools = _PROBE_TOOL.name in question_text
     shows_calls = _PROBE_ARGUMENT in chat_text
     if shows_calls:
@@ -60,12 +60,12 @@ def probe_template(template: ChatTemplate, tool_call_parser: str | None, *, with
         call_format = detect_format(template.source_for_tools, tool_call_parser) or FALLBACK_FORMAT
     # A template that knows no tools may still print a message of any role, which its model has never seen.
     as_user = [*_PROBE_CHAT[:-1], Message("user", _PROBE_RESULT.content)]
-    marks_results = shows_calls or (shows_tools and chat_text != _render(template, as_user, with_tools=True))
+    marks_results = shows_calls or (shows_tools and chat_text != _render(template, as_user, [_PROBE_TOOL]))
     return TemplateSupport(
         shows_tools=shows_tools,
         shows_calls=shows_calls,
         shows_results=marks_results and _PROBE_RESULT.content in chat_text,
-        shows_references=_PROBE_PROPERTY in question_text,
+        shows_references=_PROBE_PROPERTY in _render(template, [_PROBE_QUESTION], [_TOOL_WITH_REFERENCE]),
         text_is_reasoning=shows_calls and not wordy_text,
         misplaces_text=_PROBE_ASIDE in wordy_text.partition(_PROBE_RESULT.content)[2],
         format=call_format,
@@ -74,12 +74,11 @@ def probe_template(template: ChatTemplate, tool_call_parser: str | None, *, with
 
 def sample_prompts(template: ChatTemplate) -> str:
     """Returns what the template writes for a chat with a call, without tools on offer and with them."""
-    return _render(template, _PROBE_CHAT, with_tools=False) + _render(template, _PROBE_CHAT, with_tools=True)
+    return _render(template, _PROBE_CHAT, []) + _render(template, _PROBE_CHAT, [_PROBE_TOOL])
 
 
-def _render(template: ChatTemplate, messages: Sequence[Message], *, with_tools: bool) -> str:
+def _render(template: ChatTemplate, messages: Sequence[Message], tools: Sequence[Tool]) -> str:
     """Returns the template's text for these messages, or an empty string if it refuses them."""
-    tools = [_PROBE_TOOL] if with_tools else []
     try:
         return template.render(messages, PromptOptions(tools=tools))
     except InvalidRequestError:
