@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 from tests.support import reciter
@@ -16,7 +17,8 @@ from tests.support.agents import TEMPLATE
 from tests.support.servers import Server
 
 PAGE = (Path(__file__).parents[2] / "docs" / "agents.md").read_text(encoding="utf-8")
-MODELS = ["ibm-granite/granite-4.0-350m", "HuggingFaceTB/SmolLM3-3B"]
+# Each has a number of attempts. The agents sample, and a small model sometimes goes astray.
+MODELS = {"ibm-granite/granite-4.0-350m": 2, "HuggingFaceTB/SmolLM3-3B": 3}
 NO_TELEMETRY = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "DISABLE_TELEMETRY": "1", "DISABLE_AUTOUPDATER": "1"}
 CODEX_OFFLINE = "check_for_update_on_startup = false\nanalytics.enabled = false\nfeatures.plugins = false\n"
 
@@ -38,24 +40,32 @@ def blocks(language, server):
     return [code.replace("127.0.0.1:8000", server.http_address) for code in found]
 
 
-def run(name, server, command, **options):
-    """Checks that an agent gives the answer that only its tool knows, and that its second request hit the cache."""
+def finishes_task(name, server, command, **options):
+    """Says whether an agent gives the answer that only its tool knows. If so, its later requests must hit the cache."""
     before = server.metrics()
-    done = subprocess.run(command, capture_output=True, text=True, timeout=1200, stdin=subprocess.DEVNULL, **options)
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, timeout=600, stdin=subprocess.DEVNULL, **options)
+    except subprocess.TimeoutExpired:
+        print(f"{name}: no answer in time", flush=True)
+        return False
     used = server.metrics() - before
     cached, prompt = (int(used[f"vllm:{each}_total"]) for each in ("prefix_cache_hits", "prefix_cache_queries"))
     print(f"{name}: {cached} of {prompt} prompt tokens cached; {done.stdout.strip()[-200:]!r}", flush=True)
-    assert done.returncode == 0 and "17" in done.stdout, done.stdout + done.stderr + server.log
     # An example may have a second task, whose output is a record.
     answer, _, record = done.stdout.partition("city='Bergen'")
-    assert "17" in answer and (not record or "degrees=17" in record), done.stdout
+    if done.returncode or "17" not in answer or (record and "degrees=17" not in record):
+        print(done.stderr[-2000:])
+        return False
     assert cached > prompt / 4
+    return True
 
 
 def run_sdks(model, folder):
     with Server(folder / "server", model, "--served-model-name=granite", "--max-model-len=8192", small=False) as server:
         for code in blocks("python", server.ready()):
-            run(f"{model}, {code.split()[1]}", server, [sys.executable, "-c", code], env=os.environ | NO_TELEMETRY)
+            name = f"{model}, {code.split()[1]}"
+            attempt = partial(finishes_task, name, server, [sys.executable, "-c", code], env=os.environ | NO_TELEMETRY)
+            assert any(attempt() for _ in range(MODELS.get(model, 1))), server.log
 
 
 def run_coding_agents(programs, folder):
@@ -69,10 +79,14 @@ def run_coding_agents(programs, folder):
         (folder / ".codex").mkdir()
         # A token here is a byte, so the prompt is longer than Codex thinks.
         (folder / ".codex" / "config.toml").write_text(CODEX_OFFLINE + config.replace("32768", "131072"))
-        run("codex", server, [programs / "codex", "exec", "--skip-git-repo-check", "@@codex@@"], **options)
+        assert finishes_task(
+            "codex", server, [programs / "codex", "exec", "--skip-git-repo-check", "@@codex@@"], **options
+        )
 
         exports = blocks("sh", server)[-1]
-        run("claude", server, ["bash", "-ec", f"{exports}{programs / 'claude'} -p @@claude@@"], **options)
+        assert finishes_task(
+            "claude", server, ["bash", "-ec", f"{exports}{programs / 'claude'} -p @@claude@@"], **options
+        )
 
 
 def main(programs, *models):

@@ -1,5 +1,7 @@
 """Describes and parses the tool calls of Hermes, Qwen3, SmolLM3 and Granite 4: JSON within `<tool_call>` tags."""
 
+import json
+
 from jaxserve.parsers.reader import Parsing, TextReader
 from jaxserve.parsers.tools.call_format import CallFormat, CallWriter, FormatFamily
 from jaxserve.parsers.tools.json_calls import parse_json_call
@@ -14,6 +16,12 @@ def _parse(reader: TextReader, calls: CallWriter) -> Parsing[None]:
     yield from reader.skip_space()
     if (yield from reader.accept("</tool_call>")):
         calls.end()
+
+
+def write_result(name: str, content: str) -> str:
+    """Returns a tool's result as these models know one. Given the bare text, SmolLM3 mostly calls the tool again."""
+    result = json.dumps({"name": name, "content": content}, ensure_ascii=False)
+    return f"<tool_response>\n{result}\n</tool_response>"
 
 
 HERMES = CallFormat(

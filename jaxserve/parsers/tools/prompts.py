@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+from jaxserve.parsers.tools import hermes
 from jaxserve.parsers.tools.call_format import CallFormat, ToolCallSettings
-from jaxserve.parsers.tools.hermes import HERMES
 from jaxserve.parsers.tools.plain_schemas import with_plain_schema
 from jaxserve.parsers.tools.registry import FALLBACK_FORMAT
 from jaxserve.parsers.tools.template_support import TemplateSupport, probe_template, sample_prompts
@@ -16,10 +16,6 @@ from jaxserve_client.checks import invalid
 from jaxserve_client.replies import ToolCall
 from jaxserve_client.requests import CheckedRequest, Message
 from jaxserve_client.tools import Tool, parsed_arguments
-
-# These are for a template that does not mark a tool's result as one.
-_PLAIN_RESULT = "Result of the call:\n{}"
-_TAGGED_RESULT = "<tool_response>\n{}\n</tool_response>"
 
 
 class CallLayout(NamedTuple):
@@ -107,14 +103,17 @@ class ToolPrompts:
             messages = list(_split_parallel_calls(messages))
 
         arranged: list[Message] = []
+        tool_names: dict[str, str] = {}  # By call id.
         for message in messages:
+            tool_names.update((call.id, call.name) for call in message.tool_calls)
             if message.tool_calls and not support.shows_calls:
                 content = f"{message.content}\n{call_format.write(message.tool_calls)}".lstrip()
                 arranged.append(replace(message, content=content, tool_calls=()))
             elif message.role == "tool" and not support.shows_results:
-                # A model that was trained on tools knows Hermes's tags. Without them, it tends to call again.
-                pattern = _TAGGED_RESULT if support.shows_tools and call_format is HERMES else _PLAIN_RESULT
-                arranged.append(Message("tool", pattern.format(message.content)))
+                text = f"Result of the call:\n{message.content}"
+                if support.shows_tools and call_format is hermes.HERMES:
+                    text = hermes.write_result(tool_names.get(message.tool_call_id, message.name), message.content)
+                arranged.append(Message("tool", text))
             else:
                 arranged += _adapt_message(message, call_format, layout)
 
@@ -138,7 +137,7 @@ class ToolPrompts:
         """Returns a text with the tokens that a prompt with tools may have."""
         support = self._template_support(with_tools=True)
         has_tagged_results = support.shows_tools and not support.shows_results
-        return sample_prompts(self._template) + (_TAGGED_RESULT if has_tagged_results else "")
+        return sample_prompts(self._template) + (hermes.write_result("", "") if has_tagged_results else "")
 
     def _template_support(self, *, with_tools: bool) -> TemplateSupport:
         if with_tools not in self._support:

@@ -134,7 +134,10 @@ def test_a_template_that_reads_only_plain_schemas_gets_references_and_nulls_spel
 @pytest.mark.parametrize(
     ("role", "ending"),
     [
-        ("'user' if m.role == 'tool' else m.role", "<user><tool_response>\nnone\n</tool_response>"),
+        (
+            "'user' if m.role == 'tool' else m.role",
+            '<user><tool_response>\n{"name": "weather", "content": "none"}\n</tool_response>',
+        ),
         ("m.role", "<tool>none"),
     ],
 )
