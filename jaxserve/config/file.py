@@ -53,7 +53,12 @@ def _without_quotations(error: yaml.YAMLError) -> str:
 
 
 def _raw_value(key: str, node: yaml.Node, path: Path) -> object:
-    """Returns text, None or a list of those. Only `speculative_config` may be a mapping."""
+    """Returns text, None or a list of those. Only two settings may be mappings."""
+    if isinstance(node, yaml.MappingNode) and setting_name(key) == "default_chat_template_kwargs":
+        try:  # These values keep YAML's types, since to a template the text "false" is true.
+            return yaml.constructor.SafeConstructor().construct_document(node)
+        except (yaml.YAMLError, ValueError) as error:
+            raise StartupError(f"{key} in {path} cannot be read: {error}", "a JSON object, in single quotes") from None
     if isinstance(node, yaml.SequenceNode):
         return [_scalar(item, path) for item in node.value]
     if isinstance(node, yaml.MappingNode) and setting_name(key) == "speculative_config":

@@ -200,7 +200,10 @@ def template_variables(value: object) -> str:
     variables = json_object(value)
     if variables.keys() & {"messages", "chat_template", "tools"}:
         raise BadValue("a JSON object without messages, chat_template and tools")
-    return json.dumps(variables, default=str)  # YAML reads a date as one.
+    try:
+        return json.dumps(variables, default=str)  # YAML reads a date as one.
+    except (TypeError, ValueError):
+        raise BadValue("a JSON object") from None
 
 
 def _lowercase(value: object) -> str:

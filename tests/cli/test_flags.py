@@ -196,3 +196,19 @@ def test_switches_have_their_opposites_in_a_file_too(parse):
     assert config == Config(
         model="m", enable_prefix_caching=False, disable_log_requests=True, allowed_origins=("https://a.example",)
     )
+
+
+@pytest.mark.parametrize(
+    "value",
+    [
+        "\n  enable_thinking: no\n  n: [1]",
+        '{"enable_thinking": false, "n": [1]}',
+        """'{"enable_thinking": false, "n": [1]}'""",
+    ],
+)
+def test_a_config_files_template_variables_keep_their_types(value):
+    config = parse(
+        "m --reasoning-parser deepseek_r1 --tool-call-parser qwen3_xml", f"default-chat-template-kwargs: {value}"
+    )
+    assert config.default_chat_template_kwargs == '{"enable_thinking": false, "n": [1]}'
+    assert (config.reasoning_parser, config.tool_call_parser) == ("qwen3", "qwen3_coder")
