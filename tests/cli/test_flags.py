@@ -206,7 +206,7 @@ def test_switches_have_their_opposites_in_a_file_too(parse):
         """'{"enable_thinking": false, "n": [1]}'""",
     ],
 )
-def test_a_config_files_template_variables_keep_their_types(value):
+def test_a_config_files_template_variables_keep_their_types(parse, value):
     config = parse(
         "m --reasoning-parser deepseek_r1 --tool-call-parser qwen3_xml", f"default-chat-template-kwargs: {value}"
     )
