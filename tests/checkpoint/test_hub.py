@@ -71,6 +71,7 @@ def assert_fell_back(result, hub):
     assert result["log"].count(f"using the cached commit {hub.first}") == 1
 
 
+@pytest.mark.slow
 def test_a_mirror_that_names_the_wrong_commit_serves_only_what_is_read_and_then_serves_offline(hub, serve):
     hub.is_mirror = True
     for env in (hub.env, hub.env | OFFLINE):
@@ -105,6 +106,7 @@ def test_a_new_commit_replaces_the_cached_one_and_a_pinned_one_needs_no_hub(hub)
     assert opened(hub, revision=hub.first)["commit"] == hub.first and hub.requests == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("request_line", "answer", "words"),
     [
@@ -171,6 +173,7 @@ def test_a_cache_that_hf_download_filled_serves_offline(hub):
     assert_fell_back(opened(hub, OFFLINE), hub)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("request_line", "answer", "after"),
     [
@@ -195,6 +198,7 @@ def test_with_an_empty_cache_a_silent_hub_is_an_error(hub, request_line):
     assert "team/tiny could not be downloaded (the Hub sent nothing" in opened(hub, patience=1)["error"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lost", ["snapshots/*/generation_config.json", "snapshots/*/tokenizer_config.json", "trees"])
 def test_a_cache_that_lacks_a_file_or_its_listing_is_an_error_until_the_hub_is_back(hub, lost):
     opened(hub)

@@ -98,6 +98,7 @@ DECODE = AttentionShape(1, 4, 64, 16, "float16"), [(1, 40)], None, 8
 PREFILL = AttentionShape(3, 4, 64, 16, "float16"), [(12, 40)], None, 33
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "batch"),
     [("mask", PREFILL), ("page", DECODE), ("tail", PREFILL), ("wait", DECODE), ("store-wait", PREFILL)],
@@ -107,6 +108,7 @@ def test_a_kernel_that_is_broken_on_purpose_fails_that_test(in_subprocess, fault
     assert not difference < TOLERANCES["float16"] and raced == ("wait" in fault)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("span", [(1, 60), (12, 60)], ids=["decode", "prefill"])
 def test_nan_in_released_pages_reaches_the_result_unless_the_values_before_the_window_are_zeroed(in_subprocess, span):
     batch = AttentionShape(1, 4, 64, 16, "float16"), [span], 20, 8 if span[0] == 1 else 40
@@ -152,6 +154,7 @@ _plan = jax.jit(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", ["h100", "h20", "a100-80gb"])
 @pytest.mark.parametrize(("kv_heads", "neighbours", "bucket"), [(1, 0, 8), (1, 0, 256), (8, 40, 256)])
 def test_one_long_stream_fills_the_gpu_evenly_also_with_one_kv_head_or_in_a_large_batch(

@@ -48,6 +48,7 @@ def test_a_device_count_that_divides_nothing_gives_the_reference(devices, tmp_pa
     check(*variant("odd-shapes-and-biases", tmp_path), "float32", devices)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(("name", "devices"), [(name, 1 + index % 3) for index, name in enumerate(PLAIN)])
 def test_sixteen_bits_stay_within_the_stated_tolerance(name, devices, dtype):

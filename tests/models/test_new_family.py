@@ -77,6 +77,7 @@ def test_the_family_is_one_short_file():
     assert len((FAMILIES / "patchwork.py").read_text().splitlines()) < 60
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("devices", [pytest.param(1, marks=pytest.mark.slow), 3])
 def test_a_server_serves_it_with_the_reference_tokens(serve, tmp_path, devices):
     folder, case = variant("window-by-layer-types", tmp_path)

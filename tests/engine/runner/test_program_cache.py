@@ -41,6 +41,7 @@ def programs(folder):
     return made
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [{}, {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}], ids=["1", "2x2"])
 def test_a_warm_start_traces_no_program_and_gives_the_reference_tokens(folder, monkeypatch, layout):
     settings = {"max_num_batched_tokens": 16, **layout}
