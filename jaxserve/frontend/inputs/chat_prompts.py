@@ -157,7 +157,7 @@ def _candidate_layouts(messages: Sequence[Message], tools: Sequence[Tool]) -> li
     if any(map(_is_empty_reply, messages)):
         fill_options.append(True)
     tool_options = [False]
-    if any(tool != filled_tool(tool) for tool in tools):
+    if tools:
         tool_options.append(True)
     combinations = itertools.product(call_layouts, SYSTEM_LAYOUTS, fill_options, tool_options)
     return [_ChatLayout(*combination) for combination in combinations]

@@ -1,7 +1,8 @@
 """Finds which of JSON's types a schema allows. A format that writes strings with no quotes is read by these."""
 
 from typing import Any
-from urllib.parse import unquote
+
+from jaxserve.grammars.schemas.tree import list_of, resolve
 
 Types = frozenset[str]
 
@@ -14,20 +15,6 @@ _MAX_DEPTH = 64  # Of references and unions. Past it, a value may have any type.
 
 def written_type(value: Any) -> str:
     return _TYPE_NAMES.get(type(value), "null")
-
-
-def resolve(root: Any, reference: Any) -> Any:
-    """Returns the schema that a `$ref` points to, or an empty one if it is not within `root`."""
-    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
-        return {}
-    target = root
-    for step in unquote(reference).split("/")[1:]:
-        key = step.replace("~1", "/").replace("~0", "~")
-        try:
-            target = target[int(key)] if isinstance(target, list) else target[key]
-        except (LookupError, TypeError, ValueError):
-            return {}
-    return target
 
 
 def own_types(schema: dict[str, Any]) -> Types:
@@ -85,7 +72,7 @@ class ArgumentTypes:
                 self._other_subschemas.append(schema["additionalProperties"])
             pending.append(resolve(self._root, schema.get("$ref")))
             for keyword in ("anyOf", "oneOf", "allOf"):
-                pending += _members(schema, keyword)
+                pending += list_of(schema, keyword)
 
     def _of_schema(self, schema: Any, depth: int = 0) -> Types:
         if not isinstance(schema, dict) or not schema or depth > _MAX_DEPTH:
@@ -95,15 +82,10 @@ class ArgumentTypes:
         self._types_by_id[id(schema)] = ALL_TYPES  # A schema that refers to itself finds this.
 
         types = own_types(schema)
-        for member in [resolve(self._root, schema.get("$ref")), *_members(schema, "allOf")]:
+        for member in [resolve(self._root, schema.get("$ref")), *list_of(schema, "allOf")]:
             types &= self._of_schema(member, depth + 1)
         for keyword in ("anyOf", "oneOf"):
-            if members := _members(schema, keyword):
+            if members := list_of(schema, keyword):
                 types &= frozenset().union(*(self._of_schema(member, depth + 1) for member in members))
         self._types_by_id[id(schema)] = types
         return types
-
-
-def _members(schema: dict[str, Any], keyword: str) -> list[Any]:
-    members = schema.get(keyword)
-    return members if isinstance(members, list) else []

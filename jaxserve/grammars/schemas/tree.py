@@ -78,7 +78,7 @@ class SchemaTree:
         names: dict[int, str] = {}
         for schema in self.walk():
             target = self.target(schema)
-            if target is None or _resolve(self.root, schema["$ref"]) is target:
+            if target is None or resolve(self.root, schema["$ref"]) is target:
                 continue
             definitions = self.root.setdefault("$defs", {})
             if not isinstance(definitions, dict):
@@ -133,7 +133,7 @@ class SchemaTree:
                 resources.append(schema)
                 in_resource = True
             if "$ref" in schema:
-                target = None if in_resource else _resolve(self.root, schema["$ref"])
+                target = None if in_resource else resolve(self.root, schema["$ref"])
                 if target is None:
                     self._has_unknown_targets = True
                 else:
@@ -177,7 +177,7 @@ def add_constraint(schema: Schema, keyword: str, value: Any) -> None:
         schema["allOf"].append({keyword: value})
 
 
-def _resolve(root: Schema, reference: Any) -> Schema | bool | None:
+def resolve(root: Schema, reference: Any) -> Schema | bool | None:
     """Returns the schema at a reference such as #/$defs/a, or None if there is none."""
     if not isinstance(reference, str):
         return None

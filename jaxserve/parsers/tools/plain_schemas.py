@@ -7,7 +7,7 @@ import json
 from dataclasses import replace
 from typing import Any
 
-from jaxserve.grammars.notations.json_types import resolve
+from jaxserve.grammars.schemas.tree import resolve
 from jaxserve_client.tools import Tool
 
 _MAX_DEPTH = 16
