@@ -15,6 +15,7 @@ class KernelTarget(NamedTuple):
     tuning: AttentionTuning
     no_native: str | None = None  # Why this CPU cannot have the native kernels.
     matrix_unit: bool = False  # This CPU has matrix instructions for bfloat16.
+    max_drafts: int = 0  # A decode row has at most this many draft tokens after its own.
 
 
 def native_unsupported_reason(dtype: str, target: KernelTarget) -> str | None:

@@ -59,6 +59,8 @@ BATCHES = {
     "heads-of-512": (AttentionShape(1, 8, 512, 16, "float16"), [(1, 150), (5, 50)], 100, 40),
     "fp8-heads-of-512": (AttentionShape(1, 2, 512, 32, "float16", fp8=True), [(1, 40), (5, 50)], None, 40),
     "last-token-of-a-full-step": (AttentionShape(2, 1, 64, 16, "float16"), [(1, 20), (7, 9)], None, 8),
+    "drafts": (AttentionShape(2, 4, 64, 16, "float16"), [(4, 322), (1, 70), (3, 3)], None, 8),
+    "drafts-beside-a-prompt": (AttentionShape(1, 7, 64, 16, "float16"), [(6, 130), (7, 40), (1, 9)], 100, 40),
 }
 
 
@@ -75,6 +77,8 @@ def in_subprocess():
         *(("hopper", name, {}) for name in ("mixed", "page-edges", "split", "window-small-pages")),
         ("hopper", "group-across-tiles", {}),
         ("ampere", "mixed", {}),
+        ("hopper", "drafts", {"max_drafts": 3}),
+        pytest.param("hopper", "drafts-beside-a-prompt", {"max_drafts": 5}, marks=slow),
         *(("hopper", name, {}) for name in ("chunk-on-a-prefix", "fp8", "last-token-of-a-full-step")),
         pytest.param("ampere-with-tma", "fp8-window", {}, marks=slow),
         pytest.param("hopper", "splits-in-a-window", {"prefill_block": 64, "prefill_stages": 3}, marks=slow),
@@ -136,9 +140,9 @@ def test_unusual_shapes_have_layouts_on_both_generations(in_subprocess, gpu, sha
 LLAMA = AttentionShape(8, 4, 128, 16, "bfloat16")
 
 
-def planned(gpu, spans, shapes, window=None, tokens=8, rows=8):
+def planned(gpu, spans, shapes, window=None, tokens=8, rows=8, max_drafts=0):
     gpu = GPUS[gpu]
-    attention = backends.load("pallas", KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning))
+    attention = backends.load("pallas", KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning, max_drafts=max_drafts))
     counts, lengths = np.pad(np.array(spans), ((0, rows - len(spans)), (0, 0))).T
     batch = paged.RaggedBatch(np.cumsum([0, *counts]), lengths, np.arange(rows), jnp.zeros((rows, 2048), jnp.int32))
     return _plan(attention, batch, tokens, shapes, window)
@@ -181,6 +185,13 @@ def test_a_short_chunk_on_a_long_cached_prefix_is_split_across_the_sms(gpu, chun
     blocks = work_items(planned(gpu, spans, LLAMA, tokens=768, rows=8).prefill).num_blocks
     even_share = blocks.sum() * LLAMA.kv_heads / GPUS[gpu].cores
     assert blocks.max() <= 0.8 * even_share
+
+
+def test_rows_with_drafts_take_the_decode_kernel_which_splits_their_context_and_reads_it_once():
+    plan = planned("h100", [(4, 32000), (4, 64), (1, 64), (5, 5)], LLAMA, tokens=48, max_drafts=3)
+    blocks = work_items(plan.decode).num_blocks
+    assert blocks.sum() == (32000 + 64 + 64) // 64 and np.count_nonzero(blocks) * LLAMA.kv_heads >= GPUS["h100"].cores
+    assert plan.prefill.num_items == 1
 
 
 def test_a_new_prompt_is_not_split():

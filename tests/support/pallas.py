@@ -66,7 +66,7 @@ def _patches(version, fault):
         yield plgpu, "commit_smem", lambda: wait(late.pop())
 
 
-def interpret(version, shapes, spans, window, tokens, rows=8, fault=None, **tiles):
+def interpret(version, shapes, spans, window, tokens, rows=8, fault=None, max_drafts=0, **tiles):
     """The largest difference from dense attention, and whether a race or a copy left in flight was found."""
     from jax._src.pallas.mosaic_gpu.interpret import gpu_callbacks
 
@@ -75,6 +75,7 @@ def interpret(version, shapes, spans, window, tokens, rows=8, fault=None, **tile
     jax.clear_caches()
     hopper = version == "hopper"
     target = KernelTarget(9 if hopper else 8, 2, (gpus.HOPPER if hopper else gpus.AMPERE)._replace(**tiles))
+    target = target._replace(max_drafts=max_drafts)
     with contextlib.ExitStack() as stack:
         for patch in _patches(version, fault):
             stack.enter_context(mock.patch.object(*patch))

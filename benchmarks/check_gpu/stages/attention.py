@@ -23,10 +23,12 @@ class Batch(NamedTuple):
     tokens: int
     window: int | None = None
     rows: int = 8
+    max_drafts: int = 0
 
 
 _EDGES = [(1, length) for length in (1, 15, 16, 17, 64, 65, 129, 5000)]
 _MIXED = [(1, 3000), (700, 700), (1, 1), (333, 2500), (2, 130), (1, 257)]
+_DRAFTED = [(4, 5000), (1, 64), (4, 66), (2, 17), (3, 3), (4, 1025)]
 _LLAMA = AttentionShape(kv_heads=8, group=4, dim=128, page_size=16, dtype="bfloat16")
 
 LLAMA_BATCHES = [
@@ -35,6 +37,8 @@ LLAMA_BATCHES = [
     Batch("162 streams and a prompt", _LLAMA, [*_EDGES[:-1] * 23, (1, 20000), (50, 50)], 256, rows=256),
     Batch("short chunks on long prefixes", _LLAMA, [(30, 9000), (1, 700), (90, 4000)], 128),
     Batch("an fp8 KV cache", _LLAMA._replace(fp8=True), _MIXED, 1100),
+    Batch("rows with 3 drafts", _LLAMA, _DRAFTED, 32, max_drafts=3),
+    Batch("rows with 9 drafts, and a prompt", _LLAMA, [*_DRAFTED, (10, 900), (50, 200)], 96, max_drafts=9),
 ]
 OTHER_BATCHES = [
     Batch("float16", AttentionShape(2, 4, 128, 16, "float16"), _EDGES, 8),
@@ -89,7 +93,7 @@ def _compare(check: Check, device: Device, batch: Batch) -> None:
             check.record(name, Figure(f"not run: {unsupported_reason}"))
             continue
         with check.attempt(name):
-            attention = backends.load(backend, device.target)
+            attention = backends.load(backend, device.target._replace(max_drafts=batch.max_drafts))
             errors = []
             for _ in range(1 if check.toy else _RUNS):
                 result = np.asarray(reference.run_layer(attention, arrays, batch.window)[0], np.float32)

@@ -29,6 +29,7 @@ def load(backend: str, target: KernelTarget) -> AttentionBackend:
         cores=target.cores,
         tuning=target.tuning,
         interpret=backend == "pallas-interpret",
+        max_drafts=target.max_drafts,
     )
 
 

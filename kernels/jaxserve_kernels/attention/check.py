@@ -193,6 +193,7 @@ def disagreement(candidate: AttentionBackend, shape: AttentionShape, window: int
     # Decode rows end on both sides of a page's edge, and the last has more splits than the merge takes at once.
     decode_spans = [(1, 1), (1, page_size), (1, page_size + 1), (1, (window or 0) + 1300)]
     # One prefill row is a whole prompt, and the others are later chunks, of which the first is split.
+    # The last is as short as a token with its drafts.
     prefill_spans = [(35, 35), (21, 2 * page_size + 900), (3, 130)]
     spans = decode_spans + prefill_spans
     inputs = random_batch(shape, spans, tokens=64, rows=8, shared=ceil_div(64, page_size), window=window)

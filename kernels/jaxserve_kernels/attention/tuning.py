@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-# A step of up to this many tokens has no prefill kernel. The decode kernel takes each of its tokens alone.
+# A step of up to this many tokens has no prefill kernel. The decode kernel takes all of its rows.
 DECODE_ONLY_TOKENS = 32
 
 # A block of keys has at most this many numbers, so that two stages of keys and of values fit in shared memory.

@@ -26,6 +26,7 @@ class WorkSizes(NamedTuple):
     tile_size: int  # The number of queries in a tile.
     block_size: int  # The number of context tokens in a block.
     target_items: int  # With fewer items than about this many, contexts are split.
+    alignment: int = 1  # A tile starts at a multiple of this many queries.
 
 
 class WorkItem(NamedTuple):
@@ -119,22 +120,26 @@ def plan_decode(
     return Work(jnp.stack(items, axis=1), num_splits.sum(), jnp.stack(results, axis=1))
 
 
-def plan_prefill(batch: RaggedBatch, num_tokens: int, group: int, window: int | None, sizes: WorkSizes) -> Work:
-    """Cuts the rows of several tokens into tiles. No tile reads a block that the mask would hide completely.
+def plan_tiles(
+    batch: RaggedBatch, num_tokens: int, group: int, window: int | None, sizes: WorkSizes, row_sizes: range
+) -> Work:
+    """Cuts the rows whose number of tokens is in `row_sizes` into tiles. No tile reads a block that the mask hides.
 
     For each KV head, the matrix of queries is [tokens * group, dim].
     """
-    tile_size, block_size, target_items = sizes
+    tile_size, block_size, target_items, alignment = sizes
     begin = batch.offsets[:-1] * group  # Each row's queries are begin:end.
     end = batch.offsets[1:] * group
-    aligned_begin = begin // ALIGNMENT * ALIGNMENT
-    num_tiles = jnp.where(batch.query_lengths > 1, ceil_div(end - aligned_begin, tile_size), 0)
-    num_splits = _count_prefill_splits(batch, num_tiles, window, sizes)
+    aligned_begin = begin // alignment * alignment
+    is_taken = (batch.query_lengths >= row_sizes.start) & (batch.query_lengths < row_sizes.stop)
+    num_tiles = jnp.where(is_taken, ceil_div(end - aligned_begin, tile_size), 0)
+    num_splits = _count_tile_splits(batch, num_tiles, window, sizes)
     items_per_row = num_tiles * num_splits
     first_item = jnp.cumsum(items_per_row) - items_per_row
 
-    max_rows = min(len(num_tiles), num_tokens // 2)
-    max_tiles = (num_tokens * group + max_rows * (ALIGNMENT + tile_size - 2)) // tile_size
+    max_rows = min(len(num_tiles), num_tokens // row_sizes.start)
+    max_tokens = min(num_tokens, max_rows * (row_sizes.stop - 1))
+    max_tiles = (max_tokens * group + max_rows * (alignment + tile_size - 2)) // tile_size
     row, item_in_row, is_real = segment_ids(items_per_row, jnp.arange(max_tiles + target_items))
     # A row's last tile comes first, so that the short items fill the gaps at the end.
     tile = num_tiles[row] - 1 - item_in_row // num_splits[row]
@@ -170,7 +175,7 @@ def plan_prefill(batch: RaggedBatch, num_tokens: int, group: int, window: int | 
     return Work(jnp.stack(items, axis=1), items_per_row.sum(), jnp.stack(results, axis=1))
 
 
-def _count_prefill_splits(batch: RaggedBatch, num_tiles: jax.Array, window: int | None, sizes: WorkSizes) -> jax.Array:
+def _count_tile_splits(batch: RaggedBatch, num_tiles: jax.Array, window: int | None, sizes: WorkSizes) -> jax.Array:
     """Returns how many splits each of a row's tiles gets. The rows that are split have at most `target_items` items.
 
     Only the context that a row's first token sees is counted, so a new prompt is not split, and no split is empty.
