@@ -8,12 +8,15 @@ import msgspec
 from jaxserve.checkpoint.files import read_json
 from jaxserve.checkpoint.quantization.detect import asks_for_fp8_kv_cache, with_quantization
 from jaxserve.config.settings import Config
+from jaxserve.config.speculative import DRAFT_EXAMPLE
 from jaxserve.errors import StartupError
+from jaxserve.models.draft_kinds import EAGLE3, head_kind
 from jaxserve.models.hf_config import ConfigJson, Count, Positive, Size
 from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.multimodal import text_config
 from jaxserve.models.registry import build_spec
+from jaxserve.models.spec import ModelSpec
 from jaxserve.models.weight_format import WeightFormat
 
 Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
@@ -52,13 +55,27 @@ def read_generation(folder: Path) -> GenerationConfig:
     return generation
 
 
-def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig:
-    """Returns the model, with the quantisation, the LoRA slots and the type of KV cache that `config` asks for."""
-    config = config or Config()
+def read_config_json(folder: Path, max_model_len: int | None = None) -> ConfigJson:
     path = folder / "config.json"
     if not path.exists():
         raise StartupError(f"{folder} has no config.json", "a model in the Hugging Face layout")
-    spec = build_spec(ConfigJson(path, read_json(path, dict[str, Any]), config.max_model_len))
+    return ConfigJson(path, read_json(path, dict[str, Any]), max_model_len)
+
+
+def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig:
+    """Returns the model, with the quantisation, the LoRA slots and the type of KV cache that `config` asks for."""
+    config = config or Config()
+    config_json = read_config_json(folder, config.max_model_len)
+    if kind := head_kind(config_json):
+        fix = "the model that it was trained for"
+        if kind == EAGLE3:
+            fix += f", with this head as the DRAFT of --speculative-config {DRAFT_EXAMPLE}"
+        raise StartupError(f"{folder} has a draft head of the kind {kind}, which cannot be served by itself", fix)
+    return with_formats(build_spec(config_json), folder, config)
+
+
+def with_formats(spec: ModelSpec, folder: Path, config: Config) -> ModelConfig:
+    """Joins a spec to the formats of its weights and of its KV cache."""
     max_lora_rank = config.max_lora_rank if config.enable_lora else 0
     weight_format = WeightFormat(
         lora_slots=config.lora_slots, max_lora_rank=max_lora_rank, expert_parallel=config.enable_expert_parallel

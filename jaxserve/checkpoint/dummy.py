@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import ml_dtypes  # noqa: F401  Importing it teaches NumPy bfloat16 and fp8.
 import numpy as np
 
+from jaxserve.models.eagle3 import TARGET_OFFSETS
 from jaxserve.models.tensor_names import for_all_experts
 
 _SMALL_EXPONENT = 120  # As a scale of MXFP4, this is 1/128.
@@ -20,6 +21,8 @@ class DummyTensors:
 
     def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         shape = np.broadcast_to(0, self._shapes[for_all_experts(name)])[index].shape
+        if name == TARGET_OFFSETS:
+            return np.zeros(shape, np.int32)
         is_norm = len(shape) == 1 and not name.endswith(".bias")
         return np.ones(shape, self._noise.dtype) if is_norm else np.resize(self._noise, shape)
 

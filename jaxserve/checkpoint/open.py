@@ -49,6 +49,12 @@ def open_for_planning(folder: Path, model: ModelConfig) -> ModelConfig:
 def open_checked_tensors(folder: Path, model: ModelConfig) -> tuple[CheckpointReader, ModelConfig]:
     """Checks the tensors against the model, and returns the model as they show it to be."""
     checkpoint = open_tensors(folder)
+    return checkpoint, check_tensors(checkpoint, model)
+
+
+def check_tensors(checkpoint: CheckpointReader, model: ModelConfig) -> ModelConfig:
+    """Does the same for a checkpoint that is open."""
+    folder = checkpoint.files.folder
     model = with_stored_tensors(model, checkpoint.headers)
     tensors = RenamedCheckpoint(checkpoint, model)
     model = untie_stored_head(model, tensors, folder)
@@ -62,12 +68,15 @@ def open_checked_tensors(folder: Path, model: ModelConfig) -> tuple[CheckpointRe
     if unused:
         example = tensors.stored_name(unused[0])
         log.warning("config.json has no use for %d of the checkpoint's tensors, such as %s", len(unused), example)
-    return checkpoint, model
+    return model
 
 
 def _expected_tensors(model: ModelConfig, tensors: RenamedCheckpoint) -> dict[str, ExpectedTensor]:
     """Lists every tensor that loading the model reads, by the spec's names."""
     expected = {name: ExpectedTensor(shape) for name, shape in model.checkpoint_shapes().items()}
+    eagle = model.spec.eagle
+    if eagle and eagle.target_offsets:
+        expected[eagle.target_offsets] = expected[eagle.target_offsets]._replace(dtypes=("I64", "I32"))
     shapes = model.linear_shapes()
     for module, scheme in model.weight_format.schemes.items():
         quant_format = format_of(model, scheme)

@@ -176,6 +176,13 @@ class FileStamp(msgspec.Struct, frozen=True, array_like=True):
     modified_ns: int
 
 
+class Checksums(msgspec.Struct, frozen=True):
+    """The checksums of all that an engine has read of the weights."""
+
+    target: int | None = None
+    draft: int | None = None
+
+
 class Start(msgspec.Struct, tag=True):
     """Tells the engine to load the model and serve it."""
 
@@ -187,7 +194,9 @@ class Start(msgspec.Struct, tag=True):
     group: HostGroup | None = None
     # Their descriptors come with this message, in this order. With none, the engine opens the folder itself.
     files: list[FileStamp] = []
-    checksum: int | None = None  # That of the weights, as this host's first engine reported it.
+    checksum: Checksums | None = None  # As this host's first engine reported it.
+    draft_folder: str = ""  # These two are the same for `model_config.draft`. Its descriptors follow the model's.
+    draft_files: list[FileStamp] = []
 
 
 class SelfTest(msgspec.Struct, tag=True):
@@ -255,7 +264,7 @@ class Ready(msgspec.Struct, tag=True):
     kv_bytes: int
     num_states: int = 0  # These two are for recurrent layers.
     state_bytes: int = 0
-    checksum: int | None = None  # That of all that it read of the weights.
+    checksum: Checksums | None = None  # It is None with dummy weights.
 
 
 class SelfTestResult(msgspec.Struct, tag=True):

@@ -32,6 +32,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
     kv_format: KvFormat = KvFormat()
     # The tensors that the checkpoint has under other names, or within others, by the spec's names.
     stored_tensors: dict[str, StoredTensor] = {}
+    # The draft model or EAGLE-3 head. It is whole in the last pipeline stage, and no method here includes it.
+    draft: "ModelConfig | None" = None
 
     def single_stage(self, tp: int) -> Stage:
         return Stage(range(len(self.spec.layers)), range(tp))
@@ -41,8 +43,11 @@ class ModelConfig(msgspec.Struct, frozen=True):
         spec = self.spec
         tp = len(stage.devices)
         weights: WeightSpecs = {}
-        if stage.first:
+        has_embedding = spec.eagle is None or spec.eagle.has_embedding
+        if stage.first and has_embedding:
             weights |= self._vocabulary_weights("embedding", self._embedding_as_linear(), tp)
+        if spec.eagle:
+            weights |= under("eagle", spec.eagle.weights(tp, self.weight_format, spec.head.out_features))
         if per_layer := spec.per_layer_embedding:
             weights |= self._vocabulary_weights("per_layer.table", per_layer.table, tp)
             weights |= whole_linear_weights("per_layer.projection", per_layer.projection, tp, self.weight_format)
@@ -137,8 +142,10 @@ class ModelConfig(msgspec.Struct, frozen=True):
         values = msgspec.structs.asdict(self.spec)
         values["layers"] = len(self.spec.layers)
         values["norm_eps"] = values.pop("final_norm").eps
-        for key in ("head", "aliases"):
+        for key in ("head", "aliases", "eagle"):
             del values[key]
+        if self.spec.eagle:
+            values["digest of the EAGLE-3 settings"] = _digest(self.spec.eagle)
         values["RoPE"] = list(dict.fromkeys(attention.rope for attention in attention_layers))
         values["sliding windows"] = list(dict.fromkeys(attention.window for attention in attention_layers))
         values["quantization"] = self.weight_format.quantization

@@ -7,6 +7,7 @@ import msgspec
 
 from jaxserve.models.attention import AttentionSpec
 from jaxserve.models.delta_net import DeltaNetSpec
+from jaxserve.models.eagle3 import Eagle3Spec
 from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.linear import LinearSpec
 from jaxserve.models.mlp import MlpSpec
@@ -57,6 +58,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     overflows_float16: bool = False  # Its activations grow beyond what float16 holds.
     aliases: tuple[Alias, ...] = ()  # The other names that checkpoints and adapters give its tensors.
     ignored_tensors: tuple[str, ...] = ()  # Glob patterns for tensors that a checkpoint may hold to no effect.
+    eagle: Eagle3Spec | None = None  # With this, it is an EAGLE-3 head, whose `head` may have fewer rows than tokens.
 
     @property
     def head_module(self) -> str:

@@ -10,7 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from jaxserve.checkpoint.held_files import HeldFiles, WeightsChangedError
-from jaxserve.ipc.messages import EngineOutput, Notice, Progress, Ready, Start, StartupFailure, StartupReply
+from jaxserve.ipc.messages import Checksums, EngineOutput, Notice, Progress, Ready, Start, StartupFailure, StartupReply
 from jaxserve.supervisor.children import SPAWN_ERRORS, SPAWN_SECONDS, spawn_with_backoff
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.process import EngineProcess
@@ -34,7 +34,7 @@ class LocalEngines:
         self.environment = environment
         self.current: EngineProcess | None = None
         self.files: HeldFiles | None = None  # It stays None with dummy weights.
-        self._checksum: int | None = None  # The checksum of the weights that this host's first engine loaded.
+        self._checksum: Checksums | None = None  # That of the weights that this host's first engine loaded.
         self._standby: EngineProcess | None = None
 
     async def spawn_standby(self) -> None:

@@ -1,0 +1,52 @@
+"""Opens the weights that an engine loads, of the model and of its draft, from the files that its supervisor holds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from jaxserve.checkpoint.dummy import DummyTensors
+from jaxserve.checkpoint.held_files import HeldFiles
+from jaxserve.checkpoint.open import open_tensors
+from jaxserve.checkpoint.tensors import TensorSource
+from jaxserve.checkpoint.verified import VerifiedTensors
+from jaxserve.ipc.messages import Checksums, FileStamp, Start
+
+
+@dataclass(frozen=True)
+class OpenWeights:
+    """A source of tensors for each `WeightLoader`."""
+
+    target: TensorSource
+    draft: TensorSource | None
+    verified_target: VerifiedTensors | None = None  # These two are None with dummy weights.
+    verified_draft: VerifiedTensors | None = None
+
+    def verify(self) -> Checksums | None:
+        """Returns the checksums for later engines to expect, or raises WeightsChangedError. Call it after all reads."""
+        if not self.verified_target:
+            return None
+        target_checksum = self.verified_target.verify()
+        draft_checksum = self.verified_draft.verify() if self.verified_draft else None
+        return Checksums(target_checksum, draft_checksum)
+
+
+def open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> OpenWeights:
+    """`descriptors` are those of `start.files`, and then those of `start.draft_files`."""
+    model = start.model_config
+    if start.config.load_format == "dummy":
+        dummy_draft = DummyTensors(model.draft.checkpoint_shapes(), dtype) if model.draft else None
+        return OpenWeights(DummyTensors(model.checkpoint_shapes(), dtype), dummy_draft)
+
+    expected = start.checksum or Checksums()
+    num_files = len(start.files)
+    target = VerifiedTensors(_hold(start.folder, start.files, descriptors[:num_files]), expected.target)
+    if not model.draft:
+        return OpenWeights(target, None, target)
+    draft = VerifiedTensors(_hold(start.draft_folder, start.draft_files, descriptors[num_files:]), expected.draft)
+    return OpenWeights(target, draft, target, draft)
+
+
+def _hold(folder: str, stamps: Sequence[FileStamp], descriptors: Sequence[int]) -> HeldFiles:
+    if not stamps:
+        return open_tensors(Path(folder)).files
+    return HeldFiles(Path(folder), stamps, descriptors)
