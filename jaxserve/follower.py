@@ -83,7 +83,7 @@ class Follower:
     async def _open_checkpoint(self) -> None:
         try:
             model = await on_daemon_thread(partial(open_model, self.config))
-            self._engines.files = model.tensors.files if model.tensors else None
+            self._engines.keep_files(model.tensors, model.draft_tensors)
             self._checkpoint = await on_daemon_thread(model.fingerprint)
         except StartupError as error:
             await self._tell_leader_of(error)
@@ -213,7 +213,7 @@ class Follower:
 
         self._state = "ready"
         self.cause = None
-        log_summary(result, start.config, engine.pid, progress.phase_seconds)
+        log_summary(result, start.config, start.model_config, engine.pid, progress.phase_seconds)
         crash = await self._engines.watch(lambda output: None, self.config.step_timeout)
         self._state = "recovering"
         return crash

@@ -46,32 +46,46 @@ class CheckpointFolder:
 
 
 def locate(
-    name: str, revision: str | None, cache: str | None, files: Sequence[str], weight_files: WeightFiles = lambda _: []
+    name: str,
+    revision: str | None,
+    cache: str | None,
+    files: Sequence[str],
+    weight_files: WeightFiles = lambda _: [],
+    revision_flag: str = "--revision",
 ) -> CheckpointFolder:
-    """Downloads those of `files` that the repository has, and leaves the weights until the caller asks for them."""
+    """Downloads those of `files` that the repository has, and leaves the weights until the caller asks for them.
+
+    `revision_flag` is how errors name the setting that gave the revision.
+    """
     path = Path(os.path.expanduser(name))
     if path.is_dir():
         if revision:
-            raise StartupError(f"--revision is for a Hugging Face id, but {name} is a folder", "leave it out")
+            raise StartupError(f"{revision_flag} is for a Hugging Face id, but {name} is a folder", "leave it out")
         return CheckpointFolder(path.absolute())
     if path.exists():
         raise StartupError(f"{name} is a file", "the folder that holds config.json and the .safetensors files")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise StartupError(f"there is no folder {name}", "check the path, or give a Hugging Face id: owner/name")
-    return _HubDownload(name, revision or "main", cache, files, weight_files).start()
+    return _HubDownload(name, revision or "main", cache, files, weight_files, revision_flag).start()
 
 
 class _HubDownload:
     """Downloads the newest commit of a repository, or else falls back to a cached one."""
 
     def __init__(
-        self, name: str, revision: str, cache: str | None, files: Sequence[str], weight_files: WeightFiles
+        self,
+        name: str,
+        revision: str,
+        cache: str | None,
+        files: Sequence[str],
+        weight_files: WeightFiles,
+        revision_flag: str,
     ) -> None:
         cache = _choose_cache(cache)
         # This import is late because huggingface_hub reads HF_HOME as it is imported, and takes a quarter of a second.
         from jaxserve.checkpoint.hub_repository import HubRepository
 
-        self._repository = HubRepository(name, revision, cache)
+        self._repository = HubRepository(name, revision, cache, revision_flag)
         self._files = files
         self._weight_files = weight_files
         complete_commits = filter(self._is_complete, self._repository.known_commits())

@@ -36,9 +36,10 @@ _DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EACCES, errno.EPE
 class HubRepository:
     """One revision of a repository. A `silence` argument is how many seconds the Hub may send nothing."""
 
-    def __init__(self, name: str, revision: str, cache: str | None) -> None:
+    def __init__(self, name: str, revision: str, cache: str | None, revision_flag: str) -> None:
         self._name = name
         self._revision = revision
+        self._revision_flag = revision_flag
         self._cache = Path(os.path.expanduser(cache or constants.HF_HUB_CACHE)).resolve()
         self._root = self._cache / f"models--{name.replace('/', '--')}"
         # Any program that shares the cache moves the ref, and to a commit of which it may fetch only one file. So the
@@ -116,7 +117,7 @@ class HubRepository:
                 raise errors.FileMetadataError(f"{constants.ENDPOINT} does not answer as a Hugging Face Hub does")
             return str(metadata.commit_hash)
         problem = f"{self._name} is neither a folder nor a model on Hugging Face that has {files[0]}"
-        raise StartupError(problem, "check the spelling, and --revision")
+        raise StartupError(problem, f"check the spelling, and {self._revision_flag}")
 
     def _download(self, commit: str, files: Sequence[str], *, show_progress: bool) -> None:
         if self._cached_listing(commit) is None:
@@ -183,7 +184,7 @@ class HubRepository:
             fix = f"ask for access at https://huggingface.co/{name}, then set HF_TOKEN"
             return StartupError(f"{name} is gated, and this machine has no access to it", fix)
         if isinstance(error, errors.RevisionNotFoundError):
-            return StartupError(f"{name} has no revision {self._revision}", "check --revision")
+            return StartupError(f"{name} has no revision {self._revision}", f"check {self._revision_flag}")
         if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
             fix = "check the spelling; for a private model, set HF_TOKEN"
             return StartupError(f"{name} is neither a folder nor a model on Hugging Face", fix)

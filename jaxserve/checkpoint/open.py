@@ -3,17 +3,19 @@
 import logging
 from pathlib import Path
 
-from jaxserve.checkpoint.held_files import HeldFiles
+from jaxserve.checkpoint.held_files import HeldFiles, hold
 from jaxserve.checkpoint.kv_scales import is_attention_calibration, with_kv_scales
 from jaxserve.checkpoint.orbax.reader import OCDBT_MANIFEST, ConvertedReader, OrbaxArrays, is_converted
 from jaxserve.checkpoint.quantization.detect import format_of, is_unused_tensor
 from jaxserve.checkpoint.quantization.format import expected_group_index
 from jaxserve.checkpoint.quantization.reconcile import reconcile_schemes
 from jaxserve.checkpoint.renamed import RenamedCheckpoint, with_stored_tensors
-from jaxserve.checkpoint.safetensors_reader import SafetensorsReader, hold_safetensors
+from jaxserve.checkpoint.safetensors_reader import SafetensorsReader, hold_safetensors, weight_files
 from jaxserve.checkpoint.tensors import DTYPES, CheckpointReader, ExpectedTensor, TensorSource, check_headers
 from jaxserve.checkpoint.tied_head import untie_stored_head
+from jaxserve.checkpoint.torch_reader import TORCH_FILE, TorchReader
 from jaxserve.errors import StartupError
+from jaxserve.models.eagle3 import TARGET_OFFSETS
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.tensor_names import ALL_EXPERTS, for_expert
 
@@ -26,10 +28,23 @@ def open_tensors(folder: Path) -> CheckpointReader:
     return SafetensorsReader(hold_safetensors(folder))
 
 
+def open_head_tensors(folder: Path) -> CheckpointReader:
+    """Only an EAGLE-3 head may be in PyTorch's own format, and that is read only if there are no safetensors."""
+    if not has_safetensors(folder) and (folder / TORCH_FILE).exists():
+        return TorchReader(hold(folder, [TORCH_FILE]))
+    return open_tensors(folder)
+
+
+def has_safetensors(folder: Path) -> bool:
+    return any((folder / name).exists() for name in weight_files(folder))
+
+
 def reopen_tensors(files: HeldFiles) -> TensorSource:
     """Takes the files that `open_tensors` opened, perhaps in another process, and does not look at their folder."""
     if OCDBT_MANIFEST in files.descriptors:
         return OrbaxArrays(files)
+    if TORCH_FILE in files.descriptors:
+        return TorchReader(files)
     return SafetensorsReader(files)
 
 
@@ -77,10 +92,12 @@ def _expected_tensors(model: ModelConfig, tensors: RenamedCheckpoint) -> dict[st
     eagle = model.spec.eagle
     if eagle and eagle.target_offsets:
         expected[eagle.target_offsets] = expected[eagle.target_offsets]._replace(dtypes=("I64", "I32"))
+    if eagle and eagle.borrows_head:
+        del expected[f"{model.spec.head_module}.weight"]
     shapes = model.linear_shapes()
     for module, scheme in model.weight_format.schemes.items():
         quant_format = format_of(model, scheme)
-        del expected[f"{module}.weight"]
+        expected.pop(f"{module}.weight", None)
         quantised = quant_format.expected_tensors(for_expert(module, 0), scheme, shapes[module], tensors.headers)
         expected |= {f"{module}.{name}": tensor for name, tensor in quantised.items()}
         if scheme.act_order_id:
@@ -96,6 +113,8 @@ def _expected_tensors(model: ModelConfig, tensors: RenamedCheckpoint) -> dict[st
 
 def _is_ignored(name: str, model: ModelConfig) -> bool:
     if name == f"{model.spec.head_module}.weight":  # A checkpoint with a tied head often stores the embedding twice.
+        return True
+    if model.spec.eagle and name == TARGET_OFFSETS:  # A head with the whole vocabulary may store offsets of zero.
         return True
     return is_unused_tensor(name) or is_attention_calibration(name)
 

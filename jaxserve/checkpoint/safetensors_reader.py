@@ -1,7 +1,6 @@
 """Finds a checkpoint's safetensors files, and reads slices of their tensors."""
 
 import contextlib
-import hashlib
 import math
 import os
 from collections.abc import Iterator, Mapping
@@ -14,16 +13,12 @@ from safetensors import SafetensorError, safe_open
 
 from jaxserve.checkpoint.files import damaged, read_json
 from jaxserve.checkpoint.held_files import HeldFiles, hold
-from jaxserve.checkpoint.tensors import DTYPES, TensorHeader
+from jaxserve.checkpoint.tensors import DTYPES, TensorHeader, sample_digest
 from jaxserve.errors import StartupError
 from jaxserve.models.hf_config import ConfigJson
 from jaxserve.models.registry import build_spec
 
 _INDEX_FILE = "model.safetensors.index.json"
-
-# Converted checkpoints store digests, so these two sizes are part of checkpoint format 1.
-_MAX_NUMBERS_HASHED_WHOLE = 2**17
-_NUMBERS_PER_SAMPLE = 2**14
 
 
 class _SafetensorsIndex(msgspec.Struct):
@@ -105,15 +100,7 @@ class SafetensorsReader:
                 self._offsets |= self._read_offsets(file_name)
 
     def digest(self, name: str) -> str:
-        """Hashes all of a small tensor, or the first, middle and last rows of a large one."""
-        shape = self.headers[name].shape
-        indices: list[tuple[slice, ...]] = [()]
-        if math.prod(shape) > _MAX_NUMBERS_HASHED_WHOLE:
-            num_rows = max(_NUMBERS_PER_SAMPLE // math.prod(shape[1:]), 1)
-            last_start = shape[0] - num_rows
-            indices = [(slice(start, start + num_rows),) for start in sorted({0, last_start // 2, last_start})]
-        sample = b"".join(self.read(name, index).tobytes() for index in indices)
-        return hashlib.sha256(sample).hexdigest()[:12]
+        return sample_digest(self, name)
 
     def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         """The safetensors library has checked the file. It is not used to read, because it holds the GIL and copies."""

@@ -1,5 +1,6 @@
 """Defines how a checkpoint's tensors are read, a slice at a time, and checks their names, types and shapes."""
 
+import hashlib
 import math
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -23,6 +24,10 @@ DTYPES = {
     "I64": "int64",
 }
 FLOATS = ("BF16", "F16", "F32")
+
+# Converted checkpoints store digests, so these two sizes are part of checkpoint format 1.
+_MAX_NUMBERS_HASHED_WHOLE = 2**17
+_NUMBERS_PER_SAMPLE = 2**14
 
 
 class TensorHeader(NamedTuple):
@@ -59,6 +64,18 @@ class CheckpointReader(TensorSource, Protocol):
 
     def digest(self, name: str) -> str:
         """Returns a short hash of a tensor, which is enough to tell two models apart."""
+
+
+def sample_digest(checkpoint: CheckpointReader, name: str) -> str:
+    """Hashes all of a small tensor, or the first, middle and last rows of a large one."""
+    shape = checkpoint.headers[name].shape
+    indices: list[tuple[slice, ...]] = [()]
+    if math.prod(shape) > _MAX_NUMBERS_HASHED_WHOLE:
+        num_rows = max(_NUMBERS_PER_SAMPLE // math.prod(shape[1:]), 1)
+        last_start = shape[0] - num_rows
+        indices = [(slice(start, start + num_rows),) for start in sorted({0, last_start // 2, last_start})]
+    sample = b"".join(checkpoint.read(name, index).tobytes() for index in indices)
+    return hashlib.sha256(sample).hexdigest()[:12]
 
 
 def check_headers(

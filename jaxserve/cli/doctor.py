@@ -121,6 +121,9 @@ def _check_checkpoint(config: Config) -> tuple[Finding, ModelConfig | None]:
     except StartupError as error:
         return Finding.from_error("checkpoint", error), None
     weights = "every tensor is there" if model.tensors else "the weights are not on this machine, and were not checked"
+    if model.model_config.draft:
+        draft_weights = "has every tensor" if model.draft_tensors else "its weights were not checked"
+        weights += f"; the draft matches the model, and {draft_weights}"
     return Finding("checkpoint", "ok", f"the config and tokenizer load; {weights}"), model.model_config
 
 

@@ -11,6 +11,7 @@ import msgspec
 
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.configs import check_length, read_model_config
+from jaxserve.checkpoint.draft import open_draft_for_planning, with_resolved_method
 from jaxserve.checkpoint.open import open_for_planning
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.cli.plan_table import format_plan
@@ -42,6 +43,7 @@ def run(arguments: argparse.Namespace) -> int:
     if config.device == "cpu":
         raise StartupError("plan is for GPUs, but --device is cpu", "--device cuda")
     model = _read_model(config)
+    config = with_resolved_method(config, model)
     if arguments.driver_version and not arguments.compile:
         raise StartupError("--driver-version matters only to the compiler", "add --compile")
 
@@ -77,7 +79,7 @@ def _read_model(config: Config) -> ModelConfig:
     with contextlib.suppress(StartupError):  # The weights need not be here.
         model = open_for_planning(folder, model)
     check_length(model, config.max_model_len)
-    return model
+    return open_draft_for_planning(config, folder, model)
 
 
 def _cuda_version(driver: str) -> tuple[int, int]:

@@ -52,15 +52,22 @@ def _memory_rows(plan: DeploymentPlan, config: Config, *, is_compiled: bool) -> 
     share = f"{config.gpu_memory_utilization:g} of {GPUS[plan.gpu].memory / GIB:.1f} GiB"
     weights_note = "in the stage with most" if len(plan.stages) > 1 else ""
     working_note = "by the compiler" if is_compiled else "an estimate"
-    return [
+    rows = [
         _row("usable, on each GPU", _gib(plan.usable_bytes_per_device), share),
         _row("  weights", _gib(plan.weights_bytes_per_device), weights_note),
-        _row("  working memory", _gib(plan.working_bytes_per_device), working_note),
     ]
+    if plan.draft_weights_bytes_per_device:
+        draft_note = f"{config.draft_name}, in the last stage" if len(plan.stages) > 1 else f"{config.draft_name}"
+        rows.append(_row("    of which the draft", _gib(plan.draft_weights_bytes_per_device), draft_note))
+    rows.append(_row("  working memory", _gib(plan.working_bytes_per_device), working_note))
+    return rows
 
 
 def _capacity_rows(plan: DeploymentPlan, limits: Limits, config: Config, model: ModelConfig) -> list[str]:
-    rows = [_row("  KV pool", _gib(plan.kv_cache_bytes_per_device), f"{plan.kv_cache_tokens:,} tokens across the GPUs")]
+    pool_note = f"{plan.kv_cache_tokens:,} tokens across the GPUs"
+    if model.draft:
+        pool_note += ", with the draft's KV"
+    rows = [_row("  KV pool", _gib(plan.kv_cache_bytes_per_device), pool_note)]
     if plan.recurrent_states:
         note = f"{plan.recurrent_states:,} x {format_bytes(plan.recurrent_state_bytes_per_device)}"
         note += ": one for each running request"

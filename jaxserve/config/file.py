@@ -62,10 +62,17 @@ def _raw_value(key: str, node: yaml.Node, path: Path) -> object:
     if isinstance(node, yaml.SequenceNode):
         return [_scalar(item, path) for item in node.value]
     if isinstance(node, yaml.MappingNode) and setting_name(key) == "speculative_config":
-        mapping = {_scalar(inner_key, path): _scalar(inner_value, path) for inner_key, inner_value in node.value}
+        mapping = {_scalar(inner_key, path): _nested_lists(inner, path) for inner_key, inner in node.value}
         if len(mapping) < len(node.value):
             raise StartupError(f"{key} in {path} has a key twice", "keep one")
         return mapping
+    return _scalar(node, path)
+
+
+def _nested_lists(node: yaml.Node, path: Path, depth: int = 2) -> object:
+    """Returns text, or lists of it up to this depth."""
+    if isinstance(node, yaml.SequenceNode) and depth:
+        return [_nested_lists(item, path, depth - 1) for item in node.value]
     return _scalar(node, path)
 
 

@@ -329,7 +329,8 @@ class Config:
         "scheduling",
         default=None,
         parse=speculative.parse,
-        help=f"speculative decoding by n-gram prompt lookup: {speculative.EXAMPLE}",
+        help=f"speculative decoding with a draft model or an EAGLE-3 head, {speculative.DRAFT_EXAMPLE}, "
+        f"or by n-gram prompt lookup, {speculative.EXAMPLE}",
         short="-sc",
     )
 
@@ -460,6 +461,11 @@ class Config:
     def max_drafts(self) -> int:
         """The most draft tokens that a request has in one step. It is 0 without speculative decoding."""
         return self.speculative_config.num_speculative_tokens if self.speculative_config else 0
+
+    @property
+    def draft_name(self) -> str | None:
+        """The folder or Hugging Face id of the draft model or EAGLE-3 head, if there is one."""
+        return self.speculative_config.model if self.speculative_config else None
 
     @property
     def uses_interpreter(self) -> bool:

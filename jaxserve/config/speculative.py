@@ -39,7 +39,7 @@ _IGNORED_KEYS = {
     "use_local_argmax_reduction": "it is about vLLM's own collectives",
 }
 # These are accepted with vLLM's default, and refused with any other value.
-_DEFAULT_VALUES = {"parallel_drafting": False, "rejection_sample_method": "standard"}
+_DEFAULT_VALUES = {"parallel_drafting": "false", "rejection_sample_method": "standard"}
 # What to use in the place of other keys.
 _INSTEAD = {
     "quantization": "the draft's own quantisation is detected",
@@ -54,8 +54,7 @@ _INSTEAD = {
 class SpeculativeConfig:
     """The settings of speculative decoding, under vLLM's names."""
 
-    # "ngram", "draft_model" or "eagle3". With "auto", the draft's config.json says which of the last two it is.
-    # Once the draft is open, `ModelConfig.draft` tells them apart.
+    # "ngram", "draft_model" or "eagle3". If the user left it out, it is "auto" until the draft has been opened.
     method: str
     num_speculative_tokens: int  # The most tokens that are drafted for a request in one step.
     model: str | None = None  # The draft's folder or Hugging Face id. It is None for prompt lookup.
@@ -141,7 +140,7 @@ def _check_key(key: str, value: object) -> None:
     if key in _IGNORED_KEYS:
         log.info("%s in the speculative config is ignored: %s", key, _IGNORED_KEYS[key])
     elif key in _DEFAULT_VALUES:
-        if value != _DEFAULT_VALUES[key]:
+        if str(value).lower() != _DEFAULT_VALUES[key]:  # From a YAML file, every value is text.
             raise BadValue(f"no {key!r}, of which only vLLM's default is supported")
     else:
         instead = _INSTEAD.get(key, f"the keys are {', '.join(_KEYS)}")

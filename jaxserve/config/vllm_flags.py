@@ -90,7 +90,8 @@ class RefusedFlag(NamedTuple):
     harmless_values: tuple[str, ...] = ()  # These ask for what jaxserve does anyway, and are ignored.
 
 
-_USE_SPECULATIVE_CONFIG = f"--speculative-config {speculative.EXAMPLE}"
+_USE_PROMPT_LOOKUP = f"--speculative-config {speculative.EXAMPLE}"
+_USE_DRAFT = f"--speculative-config {speculative.DRAFT_EXAMPLE}"
 _NO_CLIENT_CERTIFICATES = "--api-key, or check clients' certificates in a proxy"
 _USE_PROXY = "do that in a reverse proxy"
 _EDIT_CONFIG = "make the change in a copy of config.json"
@@ -120,10 +121,13 @@ _REFUSED_OPTIONS = {
     "ssl_ciphers": RefusedFlag(_USE_PROXY),
     "root_path": RefusedFlag(_USE_PROXY),
     "middleware": RefusedFlag(_USE_PROXY),
-    "speculative_model": RefusedFlag(_USE_SPECULATIVE_CONFIG),
-    "num_speculative_tokens": RefusedFlag(_USE_SPECULATIVE_CONFIG),
-    "ngram_prompt_lookup_max": RefusedFlag(_USE_SPECULATIVE_CONFIG),
-    "ngram_prompt_lookup_min": RefusedFlag(_USE_SPECULATIVE_CONFIG),
+    "speculative_model": RefusedFlag(_USE_DRAFT),
+    "num_speculative_tokens": RefusedFlag(_USE_DRAFT),
+    "spec_method": RefusedFlag(_USE_DRAFT),
+    "spec_model": RefusedFlag(_USE_DRAFT),
+    "spec_tokens": RefusedFlag(_USE_DRAFT),
+    "ngram_prompt_lookup_max": RefusedFlag(_USE_PROMPT_LOOKUP),
+    "ngram_prompt_lookup_min": RefusedFlag(_USE_PROMPT_LOOKUP),
     "rope_scaling": RefusedFlag(_EDIT_CONFIG),
     "rope_theta": RefusedFlag(_EDIT_CONFIG),
     "hf_overrides": RefusedFlag(_EDIT_CONFIG),

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from jaxserve.checkpoint.dummy import DummyTensors
+from jaxserve.checkpoint.eagle3_head import HeadWithTargetRows
 from jaxserve.checkpoint.held_files import HeldFiles
-from jaxserve.checkpoint.open import open_tensors
+from jaxserve.checkpoint.open import open_head_tensors, open_tensors
 from jaxserve.checkpoint.tensors import TensorSource
 from jaxserve.checkpoint.verified import VerifiedTensors
 from jaxserve.ipc.messages import Checksums, FileStamp, Start
+from jaxserve.models.model_config import ModelConfig
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,21 @@ def open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> OpenWe
 
     expected = start.checksum or Checksums()
     num_files = len(start.files)
-    target = VerifiedTensors(_hold(start.folder, start.files, descriptors[:num_files]), expected.target)
+    target_files = _hold(model, Path(start.folder), start.files, descriptors[:num_files])
+    target = VerifiedTensors(target_files, expected.target)
     if not model.draft:
         return OpenWeights(target, None, target)
-    draft = VerifiedTensors(_hold(start.draft_folder, start.draft_files, descriptors[num_files:]), expected.draft)
+
+    draft_files = _hold(model.draft, Path(start.draft_folder), start.draft_files, descriptors[num_files:])
+    draft = VerifiedTensors(draft_files, expected.draft)
+    eagle = model.draft.spec.eagle
+    if eagle and eagle.borrows_head:
+        return OpenWeights(target, HeadWithTargetRows(draft, target, model), target, draft)
     return OpenWeights(target, draft, target, draft)
 
 
-def _hold(folder: str, stamps: Sequence[FileStamp], descriptors: Sequence[int]) -> HeldFiles:
-    if not stamps:
-        return open_tensors(Path(folder)).files
-    return HeldFiles(Path(folder), stamps, descriptors)
+def _hold(model: ModelConfig, folder: Path, stamps: Sequence[FileStamp], descriptors: Sequence[int]) -> HeldFiles:
+    if stamps:
+        return HeldFiles(folder, stamps, descriptors)
+    checkpoint = open_head_tensors(folder) if model.spec.eagle else open_tensors(folder)
+    return checkpoint.files

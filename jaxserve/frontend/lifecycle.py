@@ -76,7 +76,7 @@ class Lifecycle:
             fingerprint = {}
             if self._config.nnodes > 1:
                 fingerprint = await on_daemon_thread(model.fingerprint)
-            ready = await supervisor.start(model.model_config, model.tensors, fingerprint)
+            ready = await supervisor.start(model.model_config, model.tensors, model.draft_tensors, fingerprint)
         except BaseException as error:
             await supervisor.stop(error if isinstance(error, StartupError) else None)
             await self.close()

@@ -84,6 +84,11 @@ class Metrics:
         self._drafts = counter("vllm:spec_decode_num_drafts", "Drafts, each of one request in one step.")
         self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Draft tokens proposed.")
         self._accepted_tokens = counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
+        by_position = family(
+            "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by position.", "position"
+        )
+        positions = range(self._config.max_drafts)
+        self._accepted_by_position = [by_position.labels(self._model_name, str(position)) for position in positions]
         self._steps = counter("jaxserve:engine_turns", "Iterations of the engine's loop.")
         self._finished = family("vllm:request_success", "Requests finished.", "finished_reason")
         self._errors = family("jaxserve:request_errors", "Requests refused or failed.", "error")
@@ -204,6 +209,8 @@ class Metrics:
         self._drafts.inc()
         self._draft_tokens.inc(num_drafted)
         self._accepted_tokens.inc(num_accepted)
+        for counter in self._accepted_by_position[:num_accepted]:
+            counter.inc()
 
     def on_first_step(self, times: ChoiceTimes, now: float, num_prompt_tokens: int, num_cached: int) -> None:
         times.first_step = now

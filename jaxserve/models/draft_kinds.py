@@ -3,6 +3,7 @@
 from jaxserve.models.hf_config import ConfigJson
 
 EAGLE3 = "EAGLE-3"
+EARLIER_EAGLE = "EAGLE-1 or EAGLE-2"
 
 # Words in the architectures of other heads, and the name of each kind.
 _OTHER_HEADS = {
@@ -36,9 +37,9 @@ def head_kind(config_json: ConfigJson) -> str | None:
     if "eagle3" in name:
         return EAGLE3
     if is_speculators_layout(config_json):
-        return "EAGLE-1 or EAGLE-2" if name == "eagle" else name
+        return EARLIER_EAGLE if name == "eagle" else name
     if "draft_vocab_size" in values:
         return EAGLE3
     if "eagle" in name and "forcausallm" in name:
-        return "EAGLE-1 or EAGLE-2"
+        return EARLIER_EAGLE
     return None

@@ -28,6 +28,12 @@ class Eagle3Spec(msgspec.Struct, frozen=True):
     # With a reduced vocabulary, row `i` of the head is the target's token `i + offsets[i]`. This names that tensor.
     target_offsets: str | None
     has_embedding: bool  # Without one, it uses the target's.
+    borrows_head: bool = False  # Its checkpoint has no `lm_head`, so that array is loaded from the target's.
+
+    @property
+    def feature_size(self) -> int:
+        """The target's hidden size. The head's own may be smaller."""
+        return self.fc.in_features // len(self.target_layers)
 
     def weights(self, tp: int, weight_format: WeightFormat, draft_vocab_size: int) -> WeightSpecs:
         """All of these are whole on every device."""

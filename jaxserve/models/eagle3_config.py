@@ -27,6 +27,7 @@ _ALIASES = (
     Alias("layers.", "model.layers.", is_prefix=True),
     Alias("embed_tokens.", "model.embed_tokens.", is_prefix=True),
     Alias("norm.", "model.norm.", is_prefix=True),
+    Alias("hidden_norm.", "model.layers.0.hidden_norm.", is_prefix=True),
 )
 # These serve only in training.
 _IGNORED_TENSORS = ("*inv_freq", "t2d", "verifier_lm_head.*", "verifier_norm.*")
@@ -53,6 +54,7 @@ class _HeadOptions(msgspec.Struct):
     norm_before_fc: bool = False
     fc_norm: bool = False
     norm_output: bool = False
+    embed_requires_grad: bool = False
 
 
 class _NestedOptions(msgspec.Struct):
@@ -78,8 +80,10 @@ def build_head_spec(config_json: ConfigJson, target: ModelSpec) -> ModelSpec:
     _check_sizes(config_json, config, options, target)
 
     target_layers = _target_layers(config_json, options, nested, len(target.layers))
-    features_size = len(target_layers) * config.hidden_size
-    feature_norms = [standard.norm(config, f"fc_norm.{index}") for index in range(len(target_layers))]
+    features_size = len(target_layers) * target.hidden_size
+    feature_norms = [
+        standard.norm(config, f"fc_norm.{index}", target.hidden_size) for index in range(len(target_layers))
+    ]
     has_input_norm = options.norm_before_fc or nested.norm_before_fc
     norm_before_residual = options.norm_before_residual
     if norm_before_residual is None:  # The default differs between the layouts, as in vLLM.
@@ -94,7 +98,8 @@ def build_head_spec(config_json: ConfigJson, target: ModelSpec) -> ModelSpec:
         norm_before_residual=norm_before_residual,
         norm_output=options.norm_output,
         target_offsets=TARGET_OFFSETS if draft_vocab_size != config.vocab_size else None,
-        has_embedding=False,  # Only the tensors can show that it has one which differs from the target's.
+        # The tensors have the last word on this.
+        has_embedding=options.embed_requires_grad or config.hidden_size != target.hidden_size,
     )
     return replace(
         standard.model(config, _build_layers(layer_json, config, has_qk_norm=has_qk_norm), target.max_model_len),
@@ -133,9 +138,6 @@ def _check_sizes(config_json: ConfigJson, config: LlamaConfig, options: _HeadOpt
     if trained_size != target.hidden_size:
         problem = f"{head} is for a hidden size of {trained_size}, but the model's is {target.hidden_size}"
         raise StartupError(problem, ANOTHER_HEAD)
-    if config.hidden_size != trained_size:
-        what = f"a hidden size of {config.hidden_size} beside a target_hidden_size of {trained_size}"
-        raise config_json.unsupported(what, "the hidden size of its target")
     if config.vocab_size != target.vocab_size:
         problem = f"{head} is for a vocabulary of {config.vocab_size} tokens, but the model has {target.vocab_size}"
         raise StartupError(problem, ANOTHER_HEAD)

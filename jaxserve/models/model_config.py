@@ -9,7 +9,7 @@ from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.linear import LinearSpec, ModuleRows, ShardPart
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.tensor_names import StoredTensor, for_expert
-from jaxserve.models.weight_format import WeightFormat
+from jaxserve.models.weight_format import QuantScheme, WeightFormat
 from jaxserve.models.weights import (
     WeightSpecs,
     linear_weights,
@@ -32,7 +32,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     kv_format: KvFormat = KvFormat()
     # The tensors that the checkpoint has under other names, or within others, by the spec's names.
     stored_tensors: dict[str, StoredTensor] = {}
-    # The draft model or EAGLE-3 head. It is whole in the last pipeline stage, and no method here includes it.
+    # The draft model or EAGLE-3 head. It is whole in the last pipeline stage, and `weights` leaves it out.
     draft: "ModelConfig | None" = None
 
     def single_stage(self, tp: int) -> Stage:
@@ -44,8 +44,8 @@ class ModelConfig(msgspec.Struct, frozen=True):
         tp = len(stage.devices)
         weights: WeightSpecs = {}
         has_embedding = spec.eagle is None or spec.eagle.has_embedding
-        if stage.first and has_embedding:
-            weights |= self._vocabulary_weights("embedding", self._embedding_as_linear(), tp)
+        if (stage.first and has_embedding) or (stage.last and self.lends_embedding):
+            weights |= self.embedding_weights(tp)
         if spec.eagle:
             weights |= under("eagle", spec.eagle.weights(tp, self.weight_format, spec.head.out_features))
         if per_layer := spec.per_layer_embedding:
@@ -64,6 +64,24 @@ class ModelConfig(msgspec.Struct, frozen=True):
                 head = self._embedding_as_linear() if spec.tie_word_embeddings else spec.head
                 weights |= self._vocabulary_weights("head", head, tp)
         return weights
+
+    def embedding_weights(self, tp: int) -> WeightSpecs:
+        return self._vocabulary_weights("embedding", self._embedding_as_linear(), tp)
+
+    @property
+    def lends_embedding(self) -> bool:
+        """Whether its EAGLE head has no embedding of its own."""
+        return bool(self.draft and self.draft.spec.eagle and not self.draft.spec.eagle.has_embedding)
+
+    @property
+    def feature_layers(self) -> tuple[int, ...]:
+        """The layers whose inputs its EAGLE head reads, if it has one."""
+        return self.draft.spec.eagle.target_layers if self.draft and self.draft.spec.eagle else ()
+
+    def schemes_with_draft(self) -> set[QuantScheme]:
+        """Returns the kinds of quantisation that it and its draft have between them."""
+        draft_schemes = self.draft.schemes_with_draft() if self.draft else set()
+        return set(self.weight_format.schemes.values()) | draft_schemes
 
     def head_name(self, stage: Stage) -> str:
         """Returns the prefix of the head's weights. A stage with the embedding holds no second copy of a tied one."""

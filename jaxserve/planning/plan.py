@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from jaxserve.config.settings import Config
 from jaxserve.models.model_config import ModelConfig
+from jaxserve.models.weights import bytes_per_device
 from jaxserve.planning.advice import NoRoom, changes_that_fit, plan_limits, useful_limits
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.parallel_layouts import ParallelLayout, advise_layout, list_layouts
@@ -31,10 +32,11 @@ class DeploymentPlan:
     dtype: str
     usable_bytes_per_device: int
     weights_bytes_per_device: int
+    draft_weights_bytes_per_device: int  # The draft's part of the last stage's weights. It is 0 without a draft.
     working_bytes_per_device: int
     advice: list[str]
     problem: str | None
-    kv_cache_bytes_per_device: int
+    kv_cache_bytes_per_device: int  # It includes the draft's KV for the same tokens.
     kv_cache_tokens: int
     state_pool_bytes_per_device: int  # This and the next two are 0 unless the model has recurrent layers.
     recurrent_states: int  # One for each running request. The others are snapshots for the prefix cache.
@@ -81,6 +83,7 @@ def make_plan(
         dtype=dtype,
         usable_bytes_per_device=usable,
         weights_bytes_per_device=max(stage.weights_bytes_per_device for stage in stages),
+        draft_weights_bytes_per_device=_draft_weight_bytes(config, model, dtype),
         working_bytes_per_device=budgets[0].working,
         advice=advice,
         problem=problem,
@@ -97,6 +100,13 @@ def make_plan(
         layouts=layouts,
     )
     return plan, limits
+
+
+def _draft_weight_bytes(config: Config, model: ModelConfig, dtype: str) -> int:
+    if not model.draft:
+        return 0
+    stage = model.draft.single_stage(config.tensor_parallel_size)
+    return bytes_per_device(model.draft.weights(stage), dtype)
 
 
 def _advise_on_length(config: Config, model: ModelConfig, dtype: str, usable: int, limits: Limits) -> list[str]:

@@ -10,6 +10,7 @@ from functools import partial
 from msgspec.structs import replace
 
 from jaxserve.checkpoint.held_files import HeldFiles, WeightsChangedError
+from jaxserve.checkpoint.tensors import CheckpointReader
 from jaxserve.ipc.messages import Checksums, EngineOutput, Notice, Progress, Ready, Start, StartupFailure, StartupReply
 from jaxserve.supervisor.children import SPAWN_ERRORS, SPAWN_SECONDS, spawn_with_backoff
 from jaxserve.supervisor.crash.report import EngineCrash
@@ -33,9 +34,20 @@ class LocalEngines:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = environment
         self.current: EngineProcess | None = None
-        self.files: HeldFiles | None = None  # It stays None with dummy weights.
+        self._files: HeldFiles | None = None  # These two stay None with dummy weights.
+        self._draft_files: HeldFiles | None = None
         self._checksum: Checksums | None = None  # That of the weights that this host's first engine loaded.
         self._standby: EngineProcess | None = None
+
+    @property
+    def _all_files(self) -> list[HeldFiles]:
+        """The model's files and then the draft's, which is the order of their descriptors."""
+        return [files for files in (self._files, self._draft_files) if files]
+
+    def keep_files(self, tensors: CheckpointReader | None, draft_tensors: CheckpointReader | None) -> None:
+        """Takes the open files of the model and of its draft, for every engine to read."""
+        self._files = tensors.files if tensors else None
+        self._draft_files = draft_tensors.files if draft_tensors else None
 
     async def spawn_standby(self) -> None:
         """Starts a standby engine early, so that it imports JAX while the checkpoint and the other hosts are found."""
@@ -61,9 +73,12 @@ class LocalEngines:
     async def load(self, start: Start, show: Callable[[Progress | Notice], None]) -> StartupReply | EngineCrash:
         """Has the current engine load the model from this host's files, and returns its reply or its crash."""
         assert self.current
-        if self.files:
-            start = replace(start, folder=str(self.files.folder), files=self.files.stamps, checksum=self._checksum)
-            self.current.send_with_descriptors(start, list(self.files.descriptors.values()))
+        if self._draft_files:
+            start = replace(start, draft_folder=str(self._draft_files.folder), draft_files=self._draft_files.stamps)
+        if self._files:
+            start = replace(start, folder=str(self._files.folder), files=self._files.stamps, checksum=self._checksum)
+            descriptors = [descriptor for files in self._all_files for descriptor in files.descriptors.values()]
+            self.current.send_with_descriptors(start, descriptors)
         else:
             self.current.send(start)
         result = await self.current.wait_for_startup(show)
@@ -73,11 +88,11 @@ class LocalEngines:
         # A file that is truncated under its reader kills that reader with SIGBUS. In a recovery the next engine
         # says why, so only the first engine's crash is explained here.
         is_first_engine = self._checksum is None
-        if isinstance(result, EngineCrash) and is_first_engine and self.files:
-            modified_file = self.files.first_modified()
-            if modified_file:
-                error = WeightsChangedError(modified_file)
-                return StartupFailure(error.problem, error.fix, final=True)
+        if isinstance(result, EngineCrash) and is_first_engine:
+            for files in self._all_files:
+                if modified_file := files.first_modified():
+                    error = WeightsChangedError(modified_file)
+                    return StartupFailure(error.problem, error.fix, final=True)
         return result
 
     async def watch(self, on_output: Callable[[EngineOutput], None], step_timeout: float) -> EngineCrash:
@@ -91,9 +106,10 @@ class LocalEngines:
 
     async def stop(self) -> None:
         """Closes the weight files, and ends both engines."""
-        if self.files:
-            self.files.close()
-            self.files = None
+        for files in self._all_files:
+            files.close()
+        self._files = None
+        self._draft_files = None
         stops = [engine.stop() for engine in (self.current, self._standby) if engine]
         await asyncio.gather(*stops)
 

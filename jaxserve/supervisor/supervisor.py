@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from jaxserve.checkpoint.draft import with_resolved_method
 from jaxserve.checkpoint.tensors import CheckpointReader
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
@@ -73,14 +74,19 @@ class Supervisor:
         return await self._leader.dismiss_leavers()
 
     async def start(
-        self, model_config: ModelConfig, tensors: CheckpointReader | None, checkpoint: Fingerprint
+        self,
+        model_config: ModelConfig,
+        tensors: CheckpointReader | None,
+        draft_tensors: CheckpointReader | None,
+        checkpoint: Fingerprint,
     ) -> Ready:
         """Brings the first engine to ready, or raises `StartupError`.
 
-        Every engine reads the files that `tensors` has open. They stay open until `stop`.
+        Every engine reads the files that `tensors` and `draft_tensors` have open. They stay open until `stop`.
         """
+        self.config = with_resolved_method(self.config, model_config)
         self._start = Start(self.config, model_config, folder="", disabled_kernels={})
-        self._engines.files = tensors.files if tensors else None
+        self._engines.keep_files(tensors, draft_tensors)
         self._checkpoint = checkpoint
         while True:
             result = await self._launch()
@@ -204,7 +210,7 @@ class Supervisor:
         if isinstance(result, Ready):
             self.phase_seconds = progress.phase_seconds
             self._ready_time = time.monotonic()
-            log_summary(result, config, engine.pid, progress.phase_seconds)
+            log_summary(result, config, start.model_config, engine.pid, progress.phase_seconds)
         return result
 
     def _choose_mode(self) -> Config:

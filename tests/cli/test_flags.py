@@ -49,20 +49,59 @@ def test_adapters_and_quantisation_take_vllms_spellings(parse):
     assert parse("m", "enable-lora: yes\nlora-modules: [a=/x]\nquantization: awq_marlin").lora_modules == ("a=/x",)
 
 
+def ngram(shortest, longest):
+    return SpeculativeConfig(
+        method="ngram", num_speculative_tokens=3, prompt_lookup_min=shortest, prompt_lookup_max=longest
+    )
+
+
 def test_speculation_takes_vllms_json_and_its_defaults(parse):
     given = '{"method":"ngram","num_speculative_tokens":3%s}'
-    assert parse(f"m --speculative-config {given % ''}").speculative_config == SpeculativeConfig(3, 5, 5)
-    assert parse("m -sc " + given % ',"prompt_lookup_max":4').speculative_config == SpeculativeConfig(3, 4, 4)
+    assert parse(f"m --speculative-config {given % ''}").speculative_config == ngram(5, 5)
+    assert parse("m -sc " + given % ',"prompt_lookup_max":4').speculative_config == ngram(4, 4)
     nested = "speculative_config:\n  model: ngram\n  num_speculative_tokens: 3\n  prompt_lookup_min: 2"
-    assert parse("m", nested).speculative_config == SpeculativeConfig(3, 2, 2)
+    assert parse("m", nested).speculative_config == ngram(2, 2)
     assert parse("m", f"speculative-config: {given % ''}") == parse("m", f"speculative-config: '{given % ''}'")
+
+
+def test_a_draft_is_named_as_in_vllm_and_keys_that_change_nothing_are_accepted(parse):
+    given = '{"method":"eagle3","model":"a/B","revision":"v2","num_speculative_tokens":2%s}'
+    wanted = SpeculativeConfig(method="eagle3", model="a/B", revision="v2", num_speculative_tokens=2)
+    harmless = ',"draft_tensor_parallel_size":1,"max_model_len":2048,"parallel_drafting":false,"quantization":null'
+    assert parse("m -sc " + given % "").speculative_config == wanted
+    assert parse("m -sc " + given % harmless).speculative_config == wanted
+    assert parse('m -sc {"model":"a/B","num_speculative_tokens":2}').speculative_config.method == "auto"
+
+
+def test_drafts_by_batch_size_carry_over_gaps_and_never_exceed_the_maximum(parse):
+    given = 'm -sc {"model":"a/b","num_speculative_tokens":3%s}'
+    schedule = ',"num_speculative_tokens_per_batch_size":[[32,64,0],[1,2,5],[8,16,1]]'
+    speculation = parse(given % schedule).speculative_config
+    assert [speculation.fixed_drafts(size) for size in (1, 2, 7, 8, 31, 32, 500)] == [3, 3, 3, 1, 1, 0, 0]
+    assert parse(given % "").speculative_config.fixed_drafts(1) is None
+    in_yaml = "speculative-config:\n  model: a/b\n  parallel_drafting: false\n  num_speculative_tokens: 3\n"
+    in_yaml += "  num_speculative_tokens_per_batch_size: [[1, 2, 5], [8, 16, 1], [32, 64, 0]]"
+    assert parse("m", in_yaml).speculative_config == speculation
 
 
 @pytest.mark.parametrize(
     ("given", "words"),
     [
         ("ngram", "a JSON object, such as"),
-        ('{"method":"eagle","num_speculative_tokens":3}', "the one method"),
+        ('{"method":"eagle","num_speculative_tokens":3}', "the method 'eagle' is not supported"),
+        ('{"method":"deepseek_mtp","num_speculative_tokens":3}', '"eagle3" with an EAGLE-3 head'),
+        ('{"method":"suffix","num_speculative_tokens":3}', '"ngram", which'),
+        ('{"method":"eagle3","num_speculative_tokens":3}', '"model" in it'),
+        ('{"num_speculative_tokens":3}', "a draft model or an EAGLE-3 head"),
+        ('{"model":"a/b"}', '"num_speculative_tokens": 3'),
+        ('{"model":"a/b","num_speculative_tokens":3,"quantization":"fp8"}', "quantisation is detected"),
+        ('{"model":"a/b","num_speculative_tokens":3,"parallel_drafting":true}', "no 'parallel_drafting'"),
+        ('{"model":"a/b","num_speculative_tokens":3,"num_speculative_tokens_per_batch_size":[1,4,3]}', "a list of ["),
+        ('{"model":"a/b","num_speculative_tokens":3,"num_speculative_tokens_per_batch_size":[[2,4,3]]}', "starts at 1"),
+        (
+            '{"model":"b","num_speculative_tokens":3,"num_speculative_tokens_per_batch_size":[[1,4,3],[4,5,1]]}',
+            "4 to 5",
+        ),
         ('{"method":"ngram","model":"a/b","num_speculative_tokens":3}', "no draft model"),
         ('{"method":"ngram"}', '"num_speculative_tokens": 5'),
         ('{"method":"ngram","num_speculative_tokens":0}', "from 1 to 63 as num_speculative_tokens"),

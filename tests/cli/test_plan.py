@@ -129,3 +129,19 @@ def test_the_advice_for_a_hybrids_whole_context_works(capsys, flags):
     made = plan()
     assert made["max_model_len"] < 262144 and made["advice"]
     assert all(plan(advice.partition(" would hold")[0])["max_model_len"] == 262144 for advice in made["advice"])
+
+
+def test_a_draft_adds_its_weights_and_its_kv(plan, tmp_path):
+    """The head has one of Llama's layers, whose Q, K and V have twice the inputs, and 32,000 of its tokens."""
+    config = json.loads((CHECKPOINTS / "llama-3.1-8b-shape" / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | {"num_hidden_layers": 1, "draft_vocab_size": 32000}))
+    speculation = json.dumps({"model": str(tmp_path), "num_speculative_tokens": 3}, separators=(",", ":"))
+    plain = plan("--gpu h100")
+    made = plan(f"--gpu h100 -sc {speculation}")
+    num_parameters = 4096 * (3 * 4096 + 2 * 6144 + 4096 + 3 * 14336 + 32000 + 4)
+    assert made["draft_weights_bytes_per_device"] == 2 * num_parameters + 4 * 32000
+    assert (
+        made["weights_bytes_per_device"] == plain["weights_bytes_per_device"] + made["draft_weights_bytes_per_device"]
+    )
+    assert made["kv_cache_bytes_per_device"] == made["kv_cache_tokens"] * (128 + 4) * 1024
+    assert plain["draft_weights_bytes_per_device"] == 0

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.configs import GenerationConfig, check_length, read_generation, read_model_config
+from jaxserve.checkpoint.draft import with_draft
 from jaxserve.checkpoint.open import needed_tensors, open_checked_tensors
 from jaxserve.checkpoint.orbax.reader import is_converted, read_manifest
 from jaxserve.checkpoint.safetensors_reader import weight_files
@@ -20,6 +21,7 @@ from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.chat_prompts import ChatPrompts
 from jaxserve.frontend.inputs.lora_registry import LoraRegistry
 from jaxserve.frontend.inputs.prompt_length import PromptLimit, encode_text, truncate
+from jaxserve.frontend.inputs.served_draft import open_served_draft
 from jaxserve.ipc.messages import ThinkingBudget, Vocabulary
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.tensor_names import expert_number
@@ -53,6 +55,7 @@ class ServedModel:
     chat_prompts: ChatPrompts | None  # None if the model has no chat template.
     eos_ids: frozenset[int]
     adapters: LoraRegistry
+    draft_tensors: CheckpointReader | None = None  # Like `tensors`, for `model_config.draft`.
 
     @property
     def vocab_size(self) -> int:
@@ -60,14 +63,14 @@ class ServedModel:
 
     def fingerprint(self) -> dict[str, str]:
         """Returns what must be the same on every host, keyed by a description for error messages."""
-        fingerprint = {f"the model's {name}": value for name, value in self.model_config.describe().items()}
-        if self.tensors:
-            # There can be tens of thousands of experts' tensors, so only some are read.
-            num_experts = max((experts.num_experts for experts in self.model_config.spec.expert_layers()), default=1)
-            stride = ceil_div(num_experts, _EXPERTS_COMPARED)
-            for name in needed_tensors(self.model_config, self.tensors):
-                if (expert_number(name) or 0) % stride == 0:
-                    fingerprint[f"the digest of the checkpoint's {name}"] = self.tensors.digest(name)
+        model = self.model_config
+        fingerprint = {f"the model's {name}": value for name, value in model.describe().items()}
+        for name, digest in _digests(model, self.tensors).items():
+            fingerprint[f"the digest of the checkpoint's {name}"] = digest
+        if model.draft:
+            fingerprint |= {f"the draft's {name}": value for name, value in model.draft.describe().items()}
+            for name, digest in _digests(model.draft, self.draft_tensors).items():
+                fingerprint[f"the digest of the draft's {name}"] = digest
         return fingerprint
 
     @cached_property
@@ -163,6 +166,8 @@ def _open_source(config: Config, source: hub.CheckpointFolder, *, download_weigh
             eos_ids.add(tokenizer.special[token])
 
     adapters = LoraRegistry(config, model_config)
+    # The draft is the smaller download, so its tensors are checked before the model's are fetched.
+    draft, draft_tensors = open_served_draft(config, model_config, tokenizer, download_weights=download_weights)
 
     tensors = None
     if config.load_format == "dummy":
@@ -173,6 +178,10 @@ def _open_source(config: Config, source: hub.CheckpointFolder, *, download_weigh
             # The download fell back to an older cached commit, whose config and tokenizer may differ too.
             return _open_source(config, hub.CheckpointFolder(weights_folder), download_weights=download_weights)
         tensors, model_config = open_checked_tensors(source.folder, model_config)
+    if draft and draft_tensors and tensors:
+        model_config = with_draft(model_config, tensors, draft, draft_tensors)
+    else:
+        model_config = replace(model_config, draft=draft)
 
     return ServedModel(
         folder=source.folder,
@@ -184,7 +193,18 @@ def _open_source(config: Config, source: hub.CheckpointFolder, *, download_weigh
         chat_prompts=chat_prompts,
         eos_ids=frozenset(eos_ids),
         adapters=adapters,
+        draft_tensors=draft_tensors,
     )
+
+
+def _digests(model: ModelConfig, tensors: CheckpointReader | None) -> dict[str, str]:
+    """There can be tens of thousands of experts' tensors, so only some of those are read."""
+    if not tensors:
+        return {}
+    num_experts = max((experts.num_experts for experts in model.spec.expert_layers()), default=1)
+    stride = ceil_div(num_experts, _EXPERTS_COMPARED)
+    names = [name for name in needed_tensors(model, tensors) if (expert_number(name) or 0) % stride == 0]
+    return {name: tensors.digest(name) for name in names}
 
 
 def _uses_models_tokenizer(config: Config) -> bool:

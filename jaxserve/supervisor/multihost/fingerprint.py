@@ -1,9 +1,11 @@
 """Describes what must be equal on every host of a group, and names the first difference."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from jaxserve import installation
 from jaxserve.config.settings import SETTINGS, Config, flag
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.errors import StartupError
 from jaxserve_client import __version__
 
@@ -30,8 +32,7 @@ def host_fingerprint(config: Config, gpus: Sequence[str]) -> Fingerprint:
         fingerprint[f"the version of {package}"] = version
     for name in SETTINGS:
         if _is_shared(name):
-            value = getattr(config, name)
-            fingerprint[flag(name)] = "not given" if value is None else str(value)
+            fingerprint[flag(name)] = _describe_setting(getattr(config, name))
     gpu_kinds = " and ".join(sorted(set(gpus)))
     fingerprint["the kind of device"] = gpu_kinds or config.device
     return fingerprint
@@ -49,6 +50,14 @@ def find_mismatch(leader: Fingerprint, follower: Fingerprint, follower_name: str
     if len(differences) > 1:
         problem += f", with {len(differences) - 1} more differences"
     return StartupError(problem, "the same jaxserve, GPUs, checkpoint and command on every host, but for --node-rank")
+
+
+def _describe_setting(value: object) -> str:
+    """Like the model, the draft may be in another folder on each host. Its checkpoint is compared instead."""
+    if isinstance(value, SpeculativeConfig):
+        fields = dataclasses.asdict(value)
+        return " ".join(str(item) for key, item in fields.items() if key not in ("model", "revision"))
+    return "not given" if value is None else str(value)
 
 
 def _is_shared(name: str) -> bool:
