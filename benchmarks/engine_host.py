@@ -24,6 +24,8 @@ from jaxserve.supervisor.environment import engine_environment
 STEPS = 256  # The steps in a round, and the length of each reply in a case with turnover.
 UNSHARED_TOKENS = 1024  # Long prompts share all but this many tokens, or 256 of them would fit no pool.
 
+_PROMPT_LOOKUP = SpeculativeConfig(method="ngram", num_speculative_tokens=5, prompt_lookup_min=2, prompt_lookup_max=4)
+
 
 class Case(NamedTuple):
     streams: int
@@ -70,7 +72,7 @@ def prepare(case: Case, folder: Path, rounds: int) -> Callable[[], list[float]]:
         max_num_batched_tokens=8192,
         max_model_len=case.context + max_output,
         num_gpu_blocks_override=pool_tokens // 16,
-        speculative_config=SpeculativeConfig(5, 2, 4) if case.drafts else None,
+        speculative_config=_PROMPT_LOOKUP if case.drafts else None,
     )
     start = Start(config, read_model_config(folder, config), str(folder), {})
     engine, _ = start_engine(start, lambda message: None)

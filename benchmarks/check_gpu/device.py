@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 from check_gpu.check import Check
 from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.checkpoint.draft import open_draft, with_resolved_method
 from jaxserve.checkpoint.open import open_checked_tensors
 from jaxserve.config.settings import Config
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.devices.open import open_mesh
 from jaxserve.engine.devices.self_test import default_model
@@ -44,7 +46,17 @@ def open_engine(folder: Path, config: Config) -> tuple[EngineCore, Ready]:
     model = read_model_config(folder, config)
     if config.load_format != "dummy":
         _, model = open_checked_tensors(folder, model)
-    return start_engine(Start(config, model, str(folder), {}, _WORKING_BYTES), _log)
+    model, draft = open_draft(config, folder, model)
+    config = with_resolved_method(config, model)
+    start = Start(config, model, str(folder), {}, _WORKING_BYTES, draft_folder=str(draft.folder) if draft else "")
+    return start_engine(start, _log)
+
+
+def always_drafting(folder: Path, num_drafts: int) -> SpeculativeConfig:
+    """Left to itself, the engine would stop drafting with made-up weights, or with a tiny model."""
+    return SpeculativeConfig(
+        method="auto", model=str(folder), num_speculative_tokens=num_drafts, drafts_by_batch_size=((1, 1, num_drafts),)
+    )
 
 
 def _log(message: FromEngine) -> None:

@@ -12,7 +12,7 @@ CHECKPOINTS = ROOT / "tests" / "checkpoints"
 _TOY_SIZES = {
     "hidden_size": 64,
     "intermediate_size": 128,
-    "num_hidden_layers": 2,
+    "num_hidden_layers": 3,
     "num_attention_heads": 4,
     "num_key_value_heads": 2,
     "vocab_size": 256,
@@ -22,12 +22,24 @@ _BYTES_PER_ELEMENT = 2
 
 def model_folder(check: Check) -> Path:
     """Returns a folder with only Llama-3.1-8B's config.json, which is shrunk at toy size."""
-    folder = CHECKPOINTS / "llama-3.1-8b-shape"
+    return _shape_folder(check, "llama-3.1-8b-shape", _TOY_SIZES)
+
+
+def head_folder(check: Check) -> Path:
+    """Does the same for an EAGLE-3 head of the size of those that are published for it."""
+    return _shape_folder(
+        check, "eagle3-llama-3.1-8b-shape", _TOY_SIZES | {"num_hidden_layers": 1, "draft_vocab_size": 64}
+    )
+
+
+def _shape_folder(check: Check, name: str, toy_sizes: dict[str, int]) -> Path:
     if not check.toy:
-        return folder
-    config = json.loads((folder / "config.json").read_text())
-    (check.scratch / "config.json").write_text(json.dumps(config | _TOY_SIZES))
-    return check.scratch
+        return CHECKPOINTS / name
+    config = json.loads((CHECKPOINTS / name / "config.json").read_text())
+    folder = check.scratch / name
+    folder.mkdir(exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config | toy_sizes))
+    return folder
 
 
 def least_seconds(model: ModelConfig, gpu: Gpu, *, streams: int, context: float, new_tokens: int = 1) -> float:

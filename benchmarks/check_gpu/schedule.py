@@ -37,6 +37,10 @@ GROUPS = [
         CheckStage("hybrid-tokens", "tokens.hybrids", 240, "Qwen3.5 against its references, also from snapshots"),
     ],
     [
+        CheckStage("draft-tokens", "tokens.drafted", 240, "a draft model and an EAGLE-3 head against their references"),
+        CheckStage("draft-step", "step.measure_with_drafts", 330, "Llama-3.1-8B's step with 3 drafts from EAGLE-3"),
+    ],
+    [
         CheckStage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),
         CheckStage("sanitizer", "sanitizer.memcheck", 150, "the Pallas kernels under compute-sanitizer"),
         CheckStage("sweep", "attention_speed.sweep", 240, "other tile sizes for the attention kernels"),

@@ -2,23 +2,20 @@
 
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 
 import jax
 
-from jaxserve.checkpoint.dummy import DummyTensors
-from jaxserve.checkpoint.held_files import HeldFiles
 from jaxserve.checkpoint.loader import WeightLoader
-from jaxserve.checkpoint.open import open_tensors
 from jaxserve.checkpoint.parallel_load import place_all
-from jaxserve.checkpoint.verified import VerifiedTensors
 from jaxserve.config.settings import Config, flag
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.devices import collectives
-from jaxserve.engine.devices.backends import choose_backends
+from jaxserve.engine.devices.backends import choose_backends, choose_draft_backends
 from jaxserve.engine.devices.open import Notify, OpenDevices, open_mesh, usable_bytes
 from jaxserve.engine.multihost import jax_distributed
 from jaxserve.engine.multihost.peers import Peers
+from jaxserve.engine.open_weights import OpenWeights, open_weights
+from jaxserve.engine.runner.draft_runner import DraftRunner
 from jaxserve.engine.runner.executables import ExecutableLoader, measure_temp_bytes
 from jaxserve.engine.runner.model_runner import ModelRunner
 from jaxserve.engine.runner.pipeline import Pipeline
@@ -28,6 +25,7 @@ from jaxserve.engine.runner.stage_transfer import StageTransfer
 from jaxserve.engine.runner.state import allocate_state
 from jaxserve.engine.runner.xla_options import compiler_options, matmul_options
 from jaxserve.engine.scheduler.scheduler import Scheduler
+from jaxserve.engine.step_costs import measure_step_costs
 from jaxserve.engine.warm_up import warm_up
 from jaxserve.ipc.messages import Notice, Progress, Ready, Start
 from jaxserve.layers.runtime import Runtime
@@ -55,7 +53,7 @@ def start_engine(
     options = compiler_options(config)
     if target.capability is not None:
         tuning = gpus.tuning_for(mesh.local_devices[0].device_kind, target.capability)
-        options |= matmul_options(tuning, model.weight_format)
+        options |= matmul_options(tuning, model)
 
     meshes = [stage_mesh(mesh, stage) for stage in stages]
     for devices in meshes:
@@ -67,7 +65,12 @@ def start_engine(
     chosen = choose_backends(config, model, dtype, target, start.disabled_kernels, notify)
     kernels = chosen.load(target, dtype)
     runtimes = [Runtime(devices, kernels) for devices in meshes]
-    cache = ProgramCache(config, kernels=(chosen.attention, chosen.delta_net, chosen.linear, target))
+    draft_chosen = choose_draft_backends(config, model, dtype, target, start.disabled_kernels, notify)
+    draft_runtime = Runtime(meshes[-1], draft_chosen.load(target, dtype)) if draft_chosen else None
+    all_chosen = [chosen, draft_chosen] if draft_chosen else [chosen]
+    cache = ProgramCache(
+        config, kernels=([(each.attention, each.delta_net, each.linear) for each in all_chosen], target)
+    )
     if not is_gpu:
         _mention_gpu_flags(config, notify)
     if text := describe_expert_layout(model, config.tensor_parallel_size):
@@ -75,7 +78,7 @@ def start_engine(
 
     def make_programs(limits: Limits) -> list[Programs]:
         return [
-            Programs(model, stage, runtime, limits, dtype, options)
+            Programs(model, stage, runtime, limits, dtype, options, draft_runtime)
             for stage, runtime in zip(stages, runtimes, strict=True)
         ]
 
@@ -103,23 +106,16 @@ def start_engine(
             text += "; a shorter --max-model-len leaves room for more"
         notify(Notice(text, warning=is_cut_by_length or bool(config.max_num_seqs)))
 
-    tensors = _open_weights(start, descriptors, dtype)
-    loader = WeightLoader(model, tensors, dtype)
-    pipeline = _make_pipeline(make_programs(limits), loader, cache, notify)
-    checksum = tensors.verify() if isinstance(tensors, VerifiedTensors) else None
+    weights = open_weights(start, descriptors, dtype)
+    pipeline = _make_pipeline(make_programs(limits), weights, cache, notify)
+    checksum = weights.verify()
 
     peers.wait_for_all()
     notify(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
     warm_up(pipeline, limits, has_lora=model.weight_format.lora_slots > 0)
+    scheduler = _make_scheduler(config, model, limits, pipeline)
     peers.wait_for_all()
 
-    scheduler = Scheduler(
-        limits,
-        prefix_caching=config.enable_prefix_caching,
-        num_stages=len(stages),
-        num_lora_slots=model.weight_format.lora_slots,
-        speculation=config.speculative_config,
-    )
     ready = Ready(
         device=mesh.local_devices[0].device_kind,
         devices=mesh.size,
@@ -127,7 +123,7 @@ def start_engine(
         attention_backend=chosen.attention_names,
         quantization=_describe_quantization(model.weight_format, chosen.linear, kernels.quantised.eight_bit),
         kv_quantization=_describe_kv_quantization(model),
-        disabled_kernels=chosen.disabled,
+        disabled_kernels=list(dict.fromkeys(kernel for each in all_chosen for kernel in each.disabled)),
         max_model_len=limits.max_model_len,
         max_num_seqs=limits.max_num_seqs,
         kv_pages=limits.num_pages,
@@ -163,16 +159,24 @@ def _is_local(programs: Programs) -> bool:
     return bool(programs.runtime.mesh.local_devices)
 
 
-def _open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> DummyTensors | VerifiedTensors:
-    if start.config.load_format == "dummy":
-        return DummyTensors(start.model_config.checkpoint_shapes(), dtype)
-    folder = Path(start.folder)
-    files = HeldFiles(folder, start.files, descriptors) if start.files else open_tensors(folder).files
-    return VerifiedTensors(files, start.checksum)
+def _make_scheduler(config: Config, model: ModelConfig, limits: Limits, pipeline: Pipeline) -> Scheduler:
+    speculation = config.speculative_config
+    step_costs = None
+    if speculation and model.draft and not speculation.drafts_by_batch_size:
+        step_costs = measure_step_costs(pipeline, limits)
+    return Scheduler(
+        limits,
+        prefix_caching=config.enable_prefix_caching,
+        num_stages=config.pipeline_parallel_size,
+        num_lora_slots=model.weight_format.lora_slots,
+        speculation=speculation,
+        step_costs=step_costs,
+    )
 
 
-def _make_pipeline(stages: list[Programs], loader: WeightLoader, cache: ProgramCache, notify: Notify) -> Pipeline:
+def _make_pipeline(stages: list[Programs], tensors: OpenWeights, cache: ProgramCache, notify: Notify) -> Pipeline:
     local_stages = [programs for programs in stages if _is_local(programs)]
+    loader = WeightLoader(stages[0].model, tensors.target, stages[0].dtype)
     limits = stages[0].limits
 
     def show_compiling(programs: Programs, num_done: int, total: int) -> None:
@@ -181,6 +185,7 @@ def _make_pipeline(stages: list[Programs], loader: WeightLoader, cache: ProgramC
 
     executable_loaders = [ExecutableLoader(programs, cache) for programs in local_stages]
     weights = _load_weights(local_stages, loader, notify)
+    draft_weights = _load_draft_weights(local_stages[-1], weights[-1], tensors, notify)
     executables = []
     for programs, executable_loader in zip(local_stages, executable_loaders, strict=True):
         show_compiling(programs, 0, 0)
@@ -190,7 +195,9 @@ def _make_pipeline(stages: list[Programs], loader: WeightLoader, cache: ProgramC
 
     runners = []
     for index, programs in enumerate(local_stages):
-        runners.append(ModelRunner(programs, executables[index], weights[index], states[index], loader.feature_order))
+        state = states[index]
+        drafter = DraftRunner(limits, executables[index], draft_weights, state.draft) if state.draft else None
+        runners.append(ModelRunner(programs, executables[index], weights[index], state, loader.feature_order, drafter))
     first = local_stages[0]
     last = local_stages[-1]
     receiver = StageTransfer(stages[stages.index(first) - 1], first) if first.stage.receives_across else None
@@ -212,6 +219,21 @@ def _load_weights(stages: list[Programs], loader: WeightLoader, notify: Notify) 
             notify(Progress("loading weights", num_loaded, total))
         weights_by_stage.append(arrays)
     return weights_by_stage
+
+
+def _load_draft_weights(
+    stage: Programs, stage_weights: list[jax.Array], tensors: OpenWeights, notify: Notify
+) -> list[jax.Array]:
+    """Returns nothing for a stage that has no drafter."""
+    if not stage.draft or not tensors.draft:
+        return []
+    loader = WeightLoader(stage.draft.model, tensors.draft, stage.dtype)
+    arrays = []
+    for array in place_all(loader, stage.draft.own_weights.values(), stage.runtime.mesh):
+        arrays.append(array)
+        notify(Progress("loading the draft's weights", len(arrays), len(stage.draft.own_weights)))
+    by_name = dict(zip(stage.weights, stage_weights, strict=True))
+    return arrays + [by_name[name] for name in stage.draft.borrowed_weights]
 
 
 def _describe_quantization(weight_format: WeightFormat, linear_backend: str, eight_bit: frozenset[str]) -> str | None:

@@ -6,23 +6,27 @@ so while no request depends on it. Every host of a group makes the same calls.
 """
 
 import dataclasses
+import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from jaxserve.engine.runner.pipeline import Pipeline
 from jaxserve.engine.scheduler.scheduler import Scheduler
-from jaxserve.engine.scheduler.step import Step
+from jaxserve.engine.scheduler.step import DrafterRow, Step
 from jaxserve.ipc.messages import EngineOutput, EngineRequest, LoraAdapter, SamplingOptions, UnloadLora
 from jaxserve.planning.limits import Limits
 
 RUNS_TO_CAPTURE = 2
 
+_NUM_TOKEN_IDS = 100  # The made-up prompts use no higher ones.
+_GREEDY = SamplingOptions()
 _EMPTY_LORA = LoraAdapter("warm-up", {})
 _EVERY_OPTION = SamplingOptions(temperature=1.0, top_k=2, top_p=0.5, min_p=0.01, repetition_penalty=1.1, logprobs=1)
 # Between them, these requests take every branch of the sampler.
 _REQUEST_KINDS: list[dict[str, Any]] = [
-    {"sampling": SamplingOptions()},
+    {},
     {"sampling": SamplingOptions(temperature=1.0)},
-    {"sampling": SamplingOptions(), "grammar": "any"},
+    {"grammar": "any"},
     {"sampling": _EVERY_OPTION, "prompt_logprobs": 1},
 ]
 
@@ -32,37 +36,64 @@ def warm_up(pipeline: Pipeline, limits: Limits, *, has_lora: bool) -> None:
     token_buckets = limits.token_buckets
     smallest = token_buckets[0]
     if not limits.gpu:  # A CPU has no graphs to capture, and its large steps only take long.
-        _run(pipeline, _make_step(limits, smallest, sampling=SamplingOptions()), smallest)
+        run_step(pipeline, _prompt_and_decode(limits, smallest), smallest)
         return
 
     lora = _EMPTY_LORA.key if has_lora else ""
     pipeline.update_loras(_EMPTY_LORA)
     for _ in range(RUNS_TO_CAPTURE):
         for size in token_buckets:
-            _run(pipeline, _make_step(limits, size, sampling=SamplingOptions(), lora_key=lora), size)
-        for num_rows in limits.sample_buckets:
-            for kind in _REQUEST_KINDS:
-                step = _make_step(limits, smallest, **kind)
+            run_step(pipeline, _prompt_and_decode(limits, size, lora_key=lora), size)
+        for size in limits.fill_buckets:
+            run_step(pipeline, add_fill_row(make_step(limits, [1]), limits, size), smallest)
+        for kind in _REQUEST_KINDS:
+            for num_rows in limits.sample_buckets:
+                step = _prompt_and_decode(limits, smallest, **kind)
                 step.sample_rows = step.sample_rows[:1] * num_rows
-                _run(pipeline, step, smallest)
+                run_step(pipeline, step, smallest)
+            for num_rows in limits.draft_buckets:
+                run_step(pipeline, add_draft_rows(make_step(limits, [1], **kind), limits, num_rows), smallest)
     pipeline.update_loras(UnloadLora(_EMPTY_LORA.key))
 
 
-def _make_step(limits: Limits, num_tokens: int, **request_fields: Any) -> Step:
-    """Returns a step with a prompt and, if there is room, a row of one token. Attention has a kernel for each."""
-    budget = min(num_tokens, limits.max_num_batched_tokens)
+def make_step(
+    limits: Limits, prompt_lengths: Sequence[int], sampling: SamplingOptions = _GREEDY, **request_fields: Any
+) -> Step:
+    """Returns a step with as many of these prompts as the limits allow. Their tokens vary, as experts must see."""
+    budget = min(sum(prompt_lengths), limits.max_num_batched_tokens)
     scheduler = Scheduler(
         dataclasses.replace(limits, max_num_batched_tokens=budget), prefix_caching=False, num_lora_slots=1
     )
-    prompt_length = max(min(num_tokens, limits.max_model_len) - 1, 1)
-    for request_id, length in enumerate((prompt_length, 1)):
-        scheduler.add(EngineRequest(request_id, [0] * length, [], 1, frozenset(), group=0, **request_fields))
+    tokens = itertools.cycle(range(_NUM_TOKEN_IDS))
+    for request_id, length in enumerate(prompt_lengths):
+        prompt = list(itertools.islice(tokens, max(min(length, limits.max_model_len - 1), 1)))
+        scheduler.add(EngineRequest(request_id, prompt, [], 1, frozenset(), sampling, group=0, **request_fields))
     step = scheduler.schedule(EngineOutput())
     assert step
     return step
 
 
-def _run(pipeline: Pipeline, step: Step, size: int) -> None:
+def add_fill_row(step: Step, limits: Limits, num_tokens: int) -> Step:
+    """Gives the drafter a prompt in the step's first slot. Past that slot's pages, its KV is dropped."""
+    num_tokens = min(num_tokens, limits.fill_buckets[-1], max(limits.max_model_len - 1, 1))
+    step.fill_rows = [DrafterRow(0, step.rows[0], [0] * num_tokens, end=num_tokens + 1)]
+    return step
+
+
+def add_draft_rows(step: Step, limits: Limits, num_rows: int) -> Step:
+    """Has the drafter draft for the last slots, which begin with that of the step's own request."""
+    for slot in itertools.islice(itertools.cycle(reversed(range(limits.max_num_seqs))), num_rows):
+        step.draft_rows.append(DrafterRow(0, slot, [0], end=2, num_drafts=limits.max_drafts))
+    return step
+
+
+def run_step(pipeline: Pipeline, step: Step, size: int | None = None) -> None:
     pipeline.launch(step, size)
     wait_for_step = pipeline.finish()
     wait_for_step()
+
+
+def _prompt_and_decode(limits: Limits, num_tokens: int, **request_fields: Any) -> Step:
+    """Returns a step with a prompt and, if there is room, a row of one token. Attention has a kernel for each."""
+    lengths = [num_tokens - 1, 1] if num_tokens > 1 else [1]
+    return make_step(limits, lengths, **request_fields)

@@ -1,6 +1,6 @@
 """A decoder-only transformer, built from a `ModelSpec`, over the tokens of all requests end to end."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from flax import nnx
 
 from jaxserve.layers.attention import Attention, AttentionPlanner, AttentionState
 from jaxserve.layers.delta_net import DeltaNet
+from jaxserve.layers.eagle3 import Eagle3Block
 from jaxserve.layers.experts import Experts
 from jaxserve.layers.linear import Linear
 from jaxserve.layers.mlp import Mlp
@@ -19,12 +20,19 @@ from jaxserve.models.delta_net import DeltaNetSpec
 from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.per_layer_inputs import PerLayerInputSpec
-from jaxserve.models.spec import Body, Residual
+from jaxserve.models.spec import Body, Residual, block_prefix
 from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve_kernels.attention.paged import RaggedBatch
 from jaxserve_kernels.delta_net.interface import Segments, StatePool
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.stages import Stage
+
+
+class DecoderOutput(NamedTuple):
+    hidden: jax.Array  # [tokens, hidden]
+    kv_cache: list[jax.Array]
+    states: dict[str, StatePool]  # By the prefix of each recurrent block.
+    features: dict[int, jax.Array]  # The inputs of those of the model's `feature_layers` that are in this stage.
 
 
 def _make_body(spec: Body, parameters: Parameters, runtime: Runtime, layout: CacheLayout) -> Any:
@@ -74,9 +82,12 @@ class Decoder(nnx.Module):
         self.embedding = nnx.Param(parameters.get("embedding.weight")) if stage.first else None
         per_layer = model.spec.per_layer_embedding
         self.per_layer = PerLayerEmbedding(per_layer, parameters.under("per_layer"), runtime) if per_layer else None
-        blocks = []
+        blocks: list[ResidualBlock | Eagle3Block] = []
         for prefix, block in model.spec.blocks(stage.layers):
-            blocks.append(ResidualBlock(block, parameters.under(prefix), runtime, layout))
+            if model.spec.eagle and not blocks:
+                blocks.append(Eagle3Block(block, model.spec.eagle, parameters, prefix, runtime, layout.page_size))
+            else:
+                blocks.append(ResidualBlock(block, parameters.under(prefix), runtime, layout))
         self.blocks = nnx.List(blocks)
 
     def __call__(
@@ -87,11 +98,12 @@ class Decoder(nnx.Module):
         rows: RaggedBatch,
         segments: Segments,
         lora_slots: jax.Array | None = None,
-    ) -> tuple[jax.Array, list[jax.Array], dict[str, StatePool]]:
-        """Returns the hidden states, [tokens, hidden], the updated KV cache, and each recurrent block's updated states.
+        previous_hidden: jax.Array | None = None,
+    ) -> DecoderOutput:
+        """x is the token ids in the first stage, and the hidden states in the others.
 
-        x is the token ids in the first stage, and the hidden states in the others. `lora_slots` gives each token's LoRA
-        slot, counted from 1.
+        `lora_slots` gives each token's LoRA slot, counted from 1. An EAGLE head needs `previous_hidden`: for each
+        token, the hidden state of the one before it.
         """
         lora_mask = None
         if lora_slots is not None:
@@ -102,6 +114,8 @@ class Decoder(nnx.Module):
             x = self._embed(self.embedding[...], token_ids, num_real)
             if self.per_layer is not None:
                 layer_inputs = self.per_layer(token_ids, x, lora_mask)
+        if previous_hidden is not None:
+            x = jnp.concatenate([x, previous_hidden], axis=1)
 
         planner = AttentionPlanner(rows, len(x), x.dtype.name, self.model.kv_format, self.layout, self.runtime)
         backends = self.runtime.kernels.delta_net
@@ -109,7 +123,11 @@ class Decoder(nnx.Module):
         kv_cache = list(kv_cache)
         states = dict(states)
         new_kv: dict[str, jax.Array | None] = {}
+        layer_of_feature = {block_prefix(layer, 0): layer for layer in self.model.feature_layers}
+        features = {}
         for (prefix, spec), block in zip(self.model.spec.blocks(self.stage.layers), self.blocks, strict=True):
+            if prefix in layer_of_feature:
+                features[layer_of_feature[prefix]] = x
             if isinstance(spec.body, AttentionSpec):
                 owner = spec.body.kv_from or prefix
                 array = self.layout.places[owner].array
@@ -125,7 +143,9 @@ class Decoder(nnx.Module):
                 x, _ = block(x, None, layer_inputs[:, spec.body.layer], lora_mask)
             else:
                 x, _ = block(x, None, None, lora_mask)
-        return x, kv_cache, states
+        if self.stage.last and self.stage.layers.stop in self.model.feature_layers:
+            features[self.stage.layers.stop] = x
+        return DecoderOutput(x, kv_cache, states, features)
 
     def _embed(self, table: jax.Array, token_ids: jax.Array, num_real: jax.Array) -> jax.Array:
         """Padding tokens get zeros, which stay zeros through every layer. The native matmul skips such rows."""
@@ -141,7 +161,7 @@ class LmHead(nnx.Module):
     def __init__(self, model: ModelConfig, stage: Stage, parameters: Parameters, runtime: Runtime) -> None:
         self.norm = RmsNorm(model.spec.final_norm, parameters, "final_norm", runtime)
         self.linear = Linear(parameters.under(model.head_name(stage)), runtime)
-        self.vocab_size = model.spec.vocab_size
+        self.vocab_size = model.spec.head.out_features
         self.logit_scale = model.spec.logit_scale
         self.logit_cap = model.spec.logit_cap
         self.split_by_vocab = sharding(runtime.mesh, None, "vocab")

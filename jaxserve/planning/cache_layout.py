@@ -14,6 +14,9 @@ Where layers differ in their bytes for a token, several small ones share an arra
 any free page can serve any group.
 
 Recurrent layers have no pages. Each has arrays of its own, and a state is the same index into those of all layers.
+
+A drafter has arrays of its own too. It reads the page table of a group that keeps all of its pages, so each of those
+pages also holds the drafter's KV for the same tokens, and is allocated, shared and evicted as one.
 """
 
 import math
@@ -23,6 +26,7 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple, TypeVar
 
 from jaxserve.models.attention import PagedKv
+from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.weight_format import ITEM_SIZES
 from jaxserve_kernels.delta_net.shapes import DeltaNetShape
@@ -56,6 +60,7 @@ class CacheLayout:
     head_dim: int = 1  # The last axis of the arrays.
     padding_ratio: tuple[int, int] = (1, 1)  # The width of all arrays together, and that of all layers together.
     states: Mapping[Stage, Mapping[str, DeltaNetShape]] = field(default_factory=dict)  # By the prefix of each block.
+    draft: "CacheLayout | None" = None  # That of the drafter, which is one stage on the devices of the last.
 
     @property
     def num_groups(self) -> int:
@@ -121,7 +126,9 @@ class CacheLayout:
         return (num_pages * self.page_size - extra_for_chunk) / decoding
 
 
-def candidate_layouts(spec: ModelSpec, stages: Sequence[Stage], page_size: int) -> list[CacheLayout]:
+def candidate_layouts(
+    spec: ModelSpec, stages: Sequence[Stage], page_size: int, draft: ModelConfig | None = None
+) -> list[CacheLayout]:
     """Returns the layout that keeps every page, and if the model has sliding windows, the one that releases pages.
 
     The second nearly always holds more. It loses if no request outgrows a window, or if groups need much padding.
@@ -134,7 +141,33 @@ def candidate_layouts(spec: ModelSpec, stages: Sequence[Stage], page_size: int) 
     layouts = [_make_layout(without_windows, page_size)]
     if caches != without_windows:
         layouts.append(_make_layout(caches, page_size))
-    return [replace(layout, states=states) for layout in layouts]
+    layouts = [replace(layout, states=states) for layout in layouts]
+    if draft is None:
+        return layouts
+    draft_stage = draft.single_stage(len(stages[-1].devices))
+    suitable = [layout for layout in layouts if None in layout.windows]
+    return [replace(layout, draft=_draft_layout(draft.spec, draft_stage, layout)) for layout in suitable]
+
+
+def _draft_layout(spec: ModelSpec, stage: Stage, target: CacheLayout) -> CacheLayout:
+    """Puts all of a drafter's layers into one of the target's groups, whatever their shapes and windows."""
+    caches = _caches_of(spec, stage, PagedKv)
+    group = target.windows.index(None)
+    array_width = math.lcm(*map(_width, caches.values()))
+    places = {}
+    num_arrays = 0
+    for width in dict.fromkeys(map(_width, caches.values())):
+        prefixes = [prefix for prefix, cache in caches.items() if _width(cache) == width]
+        num_parts = array_width // width
+        for index, prefix in enumerate(prefixes):
+            array, part = divmod(index, num_parts)
+            places[prefix] = CachePlace(group, num_arrays + array, part, num_parts)
+        num_arrays += ceil_div(len(prefixes), num_parts)
+    head_dim = max(cache.head_dim for cache in caches.values())
+    states = {stage: _caches_of(spec, stage, DeltaNetShape)}
+    return CacheLayout(
+        target.page_size, target.windows, places, {stage: num_arrays}, array_width, head_dim, states=states
+    )
 
 
 def _caches_of(spec: ModelSpec, stage: Stage, kind: type[Cache]) -> dict[str, Cache]:

@@ -12,6 +12,8 @@ from jaxserve_sharding.padding import ceil_div
 # Beyond this many sampled rows, checking a draft token costs about as much as generating the token would.
 _MAX_SAMPLE_ROWS_WITH_DRAFTS = 64
 
+_SMALLEST_FILL_BUCKET = 64
+
 # Snapshots and drafts cut the rows of a step into at most this many more segments than there are rows.
 MAX_EXTRA_SEGMENTS = 128
 
@@ -54,6 +56,21 @@ class Limits:
         return min(self.max_num_batched_tokens, max(self.max_num_seqs, with_drafts))
 
     @property
+    def num_recent_tokens(self) -> int:
+        """How many of a request's latest tokens the device keeps: a row, the token after it, and the next drafts."""
+        return 2 * self.max_drafts + 2 if self.max_drafts else 1
+
+    @property
+    def max_draft_rows(self) -> int:
+        """The most requests that a drafter drafts for at once. With more, no step could check a draft for each."""
+        return min(self.max_num_seqs, self.max_sample_rows // 2)
+
+    @property
+    def num_draft_states(self) -> int:
+        """A drafter with recurrent layers has a state for each slot, and one to draft with for each of those rows."""
+        return self.max_num_seqs + self.max_draft_rows
+
+    @property
     def prompt_logprob_rows(self) -> int:
         """The number of prompt tokens whose logits exist at once."""
         return min(256 if self.gpu else 64, self.token_buckets[-1])
@@ -66,6 +83,19 @@ class Limits:
     def sample_buckets(self) -> list[int]:
         return self._buckets(self.max_sample_rows)
 
+    @cached_property
+    def draft_buckets(self) -> list[int]:
+        """The numbers of requests that the drafter's loop is compiled for."""
+        return self._buckets(self.max_draft_rows) if self.cache.draft else []
+
+    @cached_property
+    def fill_buckets(self) -> list[int]:
+        """The numbers of tokens whose KV the drafter computes at once. It is small, so its padding costs little."""
+        if not self.cache.draft:
+            return []
+        *smaller, largest = self.token_buckets
+        return [*(size for size in smaller if size >= _SMALLEST_FILL_BUCKET and size.bit_count() == 1), largest]
+
     def concurrency(self, length: int) -> float:
         """Returns how many requests of this length the KV cache holds, and the pool of recurrent states too."""
         in_pages = self.cache.concurrency(self.num_pages, length, self.max_num_batched_tokens)
@@ -77,7 +107,8 @@ class Limits:
 
     def max_page_updates(self, num_tokens: int) -> int:
         """Returns the most pages that a step of this many tokens can add to the page tables of running requests."""
-        return self.cache.num_groups * (self.max_rows(num_tokens) + num_tokens // self.page_size)
+        pages_per_row = 2 if self.cache.draft else 1  # A drafter writes past the row's end.
+        return self.cache.num_groups * (pages_per_row * self.max_rows(num_tokens) + num_tokens // self.page_size)
 
     def max_segments(self, num_tokens: int) -> int:
         """Returns the most recurrent states that a step of this many tokens can store."""
@@ -86,12 +117,13 @@ class Limits:
     def token_bucket(self, num_tokens: int, num_rows: int) -> int:
         """Returns the size that a step is padded to.
 
-        On a GPU, the smallest buckets have no prefill kernel, and read a row's context once for each of its tokens. So
-        a step with more than a few tokens of prompts or drafts takes a larger one. That costs little, because the
-        matmuls of so few rows are bound by memory.
+        On a GPU, the smallest buckets have no prefill kernel, and read a prompt's context many times. So a step with
+        more than a few tokens of prompts takes a larger one. That costs little, because the matmuls of so few rows are
+        bound by memory.
         """
         buckets = self.token_buckets
-        if self.gpu and num_rows < num_tokens and num_tokens > buckets[0]:
+        has_prompt = num_tokens > num_rows * (1 + self.max_drafts)
+        if self.gpu and has_prompt and num_tokens > buckets[0]:
             num_tokens = min(max(num_tokens, DECODE_ONLY_TOKENS + 1), buckets[-1])
         return bucket(buckets, num_tokens)
 

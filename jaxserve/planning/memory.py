@@ -13,9 +13,10 @@ from jaxserve.planning import state_pool
 from jaxserve.planning.cache_layout import CacheLayout, candidate_layouts
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.placement import stages_of
-from jaxserve.planning.working_memory import estimate_working_bytes
+from jaxserve.planning.working_memory import draft_state_bytes, estimate_working_bytes
 from jaxserve_sharding.byte_sizes import GIB, format_bytes
 from jaxserve_sharding.padding import ceil_div
+from jaxserve_sharding.stages import Stage
 
 CPU_POOL_CAP = 2 * GIB  # Across all devices of a host. A CPU shares its memory with everything else on the machine.
 
@@ -27,7 +28,7 @@ class MemoryBudget:
     """The bytes on each device of one pipeline stage."""
 
     usable: int
-    weights: int
+    weights: int  # This and `page` include the drafter's.
     working: int
     page: int
     state: int = 0  # One recurrent state.
@@ -79,22 +80,21 @@ def plan_memory(
     is an estimate. Raises DoesNotFit.
     """
     _check_kv_cache_dtype(config, dtype)
-    kv_dtype = model.kv_format.dtype(dtype)
     stages = stages_of(config, model)
-    layouts = candidate_layouts(model.spec, stages, config.block_size)
-    weight_bytes = [bytes_per_device(model.weights(stage), dtype) for stage in stages]
+    layouts = candidate_layouts(model.spec, stages, config.block_size, model.draft)
+    weight_bytes = [_weight_bytes(model, stage, dtype) for stage in stages]
     length = config.max_model_len or model.spec.max_model_len
 
     def make_budgets(layout: CacheLayout, working: int) -> list[MemoryBudget]:
         return [
-            MemoryBudget(usable, weights, working, layout.page_bytes(stage, kv_dtype), layout.state_bytes(stage))
+            MemoryBudget(usable, weights, working, _page_bytes(model, layout, stage, dtype), layout.state_bytes(stage))
             for stage, weights in zip(stages, weight_bytes, strict=True)
         ]
 
-    working = 0
+    # What a step needs does not depend on the pool's size. A pool of one page leaves the compiler room to work.
+    trial_limits = smallest_limits(config, model, layouts[-1], gpu=gpu)
+    working = draft_state_bytes(trial_limits)
     if gpu:
-        # What a step needs does not depend on the pool's size. A pool of one page leaves the compiler room to work.
-        trial_limits = smallest_limits(config, model, layouts[-1])
         weights_fit = all(budget.max_pages for budget in make_budgets(layouts[-1], 0))
         if measure and weights_fit:
             working = measure(trial_limits)
@@ -120,15 +120,29 @@ def plan_memory(
     return max(plans, key=_capacity)
 
 
-def smallest_limits(config: Config, model: ModelConfig, layout: CacheLayout) -> Limits:
-    """Returns the limits on a GPU with one page and one state, whose steps are as large as the settings allow."""
-    limits = _make_limits(config, model, layout, 1, 0, config.max_model_len or model.spec.max_model_len, gpu=True)
+def smallest_limits(config: Config, model: ModelConfig, layout: CacheLayout, *, gpu: bool = True) -> Limits:
+    """Returns the limits with one page and one state, whose steps are as large as the settings allow."""
+    limits = _make_limits(config, model, layout, 1, 0, config.max_model_len or model.spec.max_model_len, gpu)
     return replace(limits, num_states=1 if model.spec.recurrent_layers() else 0)
 
 
 def wanted_slots(config: Config, gpu: bool) -> int:
     """Returns --max-num-seqs or its default. A model with recurrent layers gets fewer if their states do not fit."""
     return config.max_num_seqs or (256 if gpu else 32)
+
+
+def _weight_bytes(model: ModelConfig, stage: Stage, dtype: str) -> int:
+    total = bytes_per_device(model.weights(stage), dtype)
+    if model.draft and stage.last:
+        total += _weight_bytes(model.draft, model.draft.single_stage(len(stage.devices)), dtype)
+    return total
+
+
+def _page_bytes(model: ModelConfig, layout: CacheLayout, stage: Stage, dtype: str) -> int:
+    total = layout.page_bytes(stage, model.kv_format.dtype(dtype))
+    if model.draft and layout.draft and stage.last:
+        total += _page_bytes(model.draft, layout.draft, model.draft.single_stage(len(stage.devices)), dtype)
+    return total
 
 
 def _make_limits(

@@ -20,7 +20,15 @@ def uncounted_bytes(config: Config, model: ModelConfig, dtype: str, limits: Limi
         num_tokens += (pp + 1) * limits.max_num_batched_tokens
     if pp > 1 and config.nnodes > 1:  # The receiving side of a transfer keeps a blank array for each bucket.
         num_tokens += sum(limits.token_buckets) // config.tensor_parallel_size
-    return GPU_HEADROOM + num_tokens * model.spec.hidden_size * ITEM_SIZES[dtype]
+    return GPU_HEADROOM + num_tokens * _hidden_width(model) * ITEM_SIZES[dtype]
+
+
+def draft_state_bytes(limits: Limits) -> int:
+    """Returns the size of the drafter's recurrent states, if it has such layers."""
+    layout = limits.cache.draft
+    if layout is None:
+        return 0
+    return (limits.num_draft_states + 1) * sum(map(layout.state_bytes, layout.states))
 
 
 def estimate_working_bytes(config: Config, model: ModelConfig, dtype: str, limits: Limits) -> int:
@@ -30,18 +38,30 @@ def estimate_working_bytes(config: Config, model: ModelConfig, dtype: str, limit
     num_tokens = limits.max_num_batched_tokens
     local_vocab = model.padded_vocab_size(tp) // tp
 
-    hidden_states = num_tokens * model.spec.hidden_size * item_size
+    hidden_states = num_tokens * _hidden_width(model) * item_size
     if model.spec.per_layer_embedding:
         hidden_states += num_tokens * model.spec.per_layer_embedding.projection.out_features * item_size
     page_tables = limits.cache.num_groups * limits.page_table_width
     slot_state = 4 * (limits.max_num_seqs + 1) * (2 * local_vocab + page_tables)
-    activations = max(
+    activations = _activation_bytes(model, tp, num_tokens, item_size)
+    logits = 4 * local_vocab * (4 * limits.max_sample_rows + limits.prompt_logprob_rows)
+    counted = hidden_states + slot_state + activations + logits
+    if model.draft:
+        counted += _activation_bytes(model.draft, tp, num_tokens, item_size) + draft_state_bytes(limits)
+        counted += 4 * local_vocab * 2 * limits.max_draft_rows
+    return counted + uncounted_bytes(config, model, dtype, limits)
+
+
+def _activation_bytes(model: ModelConfig, tp: int, num_tokens: int, item_size: int) -> int:
+    largest_block = max(
         block.body.activation_bytes(tp, num_tokens, item_size, model.weight_format) for _, block in model.spec.blocks()
     )
-    unpacked_matrix = _largest_matrix(model.packed_shapes(tp)) * item_size
-    logits = 4 * local_vocab * (4 * limits.max_sample_rows + limits.prompt_logprob_rows)
-    counted = hidden_states + slot_state + activations + unpacked_matrix + logits
-    return counted + uncounted_bytes(config, model, dtype, limits)
+    return largest_block + _largest_matrix(model.packed_shapes(tp)) * item_size
+
+
+def _hidden_width(model: ModelConfig) -> int:
+    """Returns the numbers that a forward pass leaves for each token: its hidden state, and an EAGLE head's features."""
+    return model.spec.hidden_size * (1 + len(model.feature_layers))
 
 
 def _largest_matrix(shapes: Iterable[PackedShape]) -> int:

@@ -4,7 +4,6 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, RECURRENT, expected
@@ -31,7 +30,7 @@ def draft_from(cases, monkeypatch):
 
     monkeypatch.setattr(NgramProposer, "propose", propose)
     accepted = set()
-    monkeypatch.setattr(NgramProposer, "record_acceptance", lambda _, drafted, right: accepted.add(right))
+    monkeypatch.setattr(NgramProposer, "record_acceptance", lambda _, drafted, right, **__: accepted.add(right))
     return accepted
 
 
@@ -65,7 +64,7 @@ def test_chunks_batches_snapshots_preemption_and_drafts_give_the_reference(
         block_size=PAGE,
         num_gpu_blocks_override=56,
         attention_backend=backend,
-        speculative_config=SpeculativeConfig(3, 1, 1),
+        speculative_config=engines.prompt_lookup(3, 1, 1),
     )
     cases = expected(name)["cases"]
     monkeypatch.setattr(NgramProposer, "propose", lambda *_: [])

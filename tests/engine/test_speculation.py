@@ -5,67 +5,41 @@ import threading
 
 import pytest
 
-from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.scheduler import grammar_masks
 from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
-from jaxserve.ipc.messages import Abort, EngineOutput, EngineRequest, SamplingOptions
+from jaxserve.ipc.messages import Abort, EngineRequest, SamplingOptions
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, expected
 from tests.support.grammars import opened
+from tests.support.speculation import PATTERN, SAMPLINGS, replies
 
 CASES = expected("llama3-tiny")["cases"]
-PENALISED = {"repetition_penalty": 1.3, "frequency_penalty": 0.4, "presence_penalty": 0.2, "logprobs": 2}
-PATTERN = "[a-z]{3} [0-9]{2};"
-SAMPLINGS = [
-    SamplingOptions(temperature=1.0, top_p=0.9, seed=5),
-    SamplingOptions(**PENALISED),
-    SamplingOptions(
-        temperature=0.7, seed=9, min_tokens=9, min_tokens_banned_ids=frozenset(CASES[0]["token_ids"]), **PENALISED
-    ),
-]
 
 
 def test_a_draft_goes_on_from_the_longest_match_once_that_has_predicted_some_tokens():
-    proposer = NgramProposer(SpeculativeConfig(4, 1, 3))
+    proposer = NgramProposer(engines.prompt_lookup(4, 1, 3))
     tokens = [*range(10, 30), 7, 12, 8, 10, 11, 12]
     drafts = []
     for token in (13, 14, 15, 16):
         drafts.append(proposer.propose(tokens, 0, 9))
         tokens.append(token)
     assert drafts == [[], [], [], [16, 17, 18]]
-    proposer.record_acceptance(3, 3)
+    proposer.record_acceptance(3, 3, more_in_flight=False)
     assert proposer.propose(tokens, 1, 9) == [18, 19, 20, 21] and proposer.propose(tokens, 0, 2) == [17, 18]
     assert proposer.propose([*tokens, 99], 0, 9) == []
     assert proposer.propose([*tokens, 99, 5, 6, 5], 0, 9) == [6, 5, 6, 5]
 
 
 def test_drafts_that_miss_become_rare():
-    proposer = NgramProposer(SpeculativeConfig(5, 1, 2))
+    proposer = NgramProposer(engines.prompt_lookup(5, 1, 2))
     tokens = []
     missed = 0
     for token in [each for end in range(100, 300) for each in (1, 2, 3, 4, 5, end)]:
         if draft := proposer.propose(tokens, 0, 5):
             missed += draft[0] != token
-            proposer.record_acceptance(len(draft), draft[0] == token)
+            proposer.record_acceptance(len(draft), draft[0] == token, more_in_flight=False)
         tokens.append(token)
     assert 0 < missed < 20
-
-
-def replies(engine, requests):
-    tokens = {request.id: [] for request in requests}
-    logprobs = {request.id: [] for request in requests}
-    drafts = []
-    for request in requests:
-        engine.handle(request)
-    while not engine.idle:
-        output: EngineOutput = engine.step()
-        drafts += output.drafts
-        for index, (request_id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
-            tokens[request_id].append(token)
-            if index in output.logprobs:
-                logprobs[request_id].append(output.logprobs[index].logprob)
-    assert engine.scheduler.stats.used_pages == 0
-    return [*tokens.values()], [each for own in logprobs.values() for each in own], drafts
 
 
 @pytest.mark.parametrize(
@@ -74,7 +48,7 @@ def replies(engine, requests):
 def test_right_and_wrong_drafts_change_no_token_and_no_logprob(monkeypatch, layout):
     """A tiny model copies nothing, so drafts are taken from the known reply, with every fifth token of it spoilt."""
     settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, **layout}
-    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=SpeculativeConfig(3, 1, 1), **settings)
+    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=engines.prompt_lookup(3, 1, 1), **settings)
     engine.handle(vocabulary := opened("llama3-tiny").vocabulary)
     for sampling, pattern in [*((each, "") for each in (SamplingOptions(), *SAMPLINGS)), (SAMPLINGS[2], PATTERN)]:
         more = {"stop_ids": frozenset(), "sampling": sampling, "grammar": pattern and f"start: /({pattern}){{99}}/"}
@@ -101,7 +75,7 @@ def test_right_and_wrong_drafts_change_no_token_and_no_logprob(monkeypatch, layo
 @pytest.mark.slow
 def test_a_grammar_that_compiles_slowly_holds_up_nobody_and_holds_under_preemption(monkeypatch):
     settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, "tensor_parallel_size": 2}
-    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=SpeculativeConfig(3, 1, 1), **settings)
+    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=engines.prompt_lookup(3, 1, 1), **settings)
     engine.handle(opened("llama3-tiny").vocabulary)
     go = threading.Event()
     real = grammar_masks.start_matching

@@ -6,8 +6,10 @@ import jax
 import numpy as np
 
 from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.checkpoint.draft import open_draft, with_resolved_method
 from jaxserve.checkpoint.open import open_checked_tensors
 from jaxserve.config.settings import Config
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.runner.programs import Programs
 from jaxserve.engine.startup import start_engine
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start
@@ -40,8 +42,26 @@ def start(folder, **settings):
     """Starts an engine on CPU devices, in float32 unless `settings` say otherwise."""
     config = Config(**{"model": str(folder), "device": "cpu", "dtype": "float32", "max_num_seqs": 8} | settings)
     _, model = opened(folder, config)
-    engine, _ = start_engine(Start(config, model, str(folder), {}), lambda message: None)
+    model, draft = open_draft(config, folder, model)
+    start = Start(
+        with_resolved_method(config, model), model, str(folder), {}, draft_folder=str(draft.folder) if draft else ""
+    )
+    engine, _ = start_engine(start, lambda message: None)
     return engine
+
+
+def prompt_lookup(num_drafts, shortest, longest):
+    return SpeculativeConfig(
+        method="ngram", num_speculative_tokens=num_drafts, prompt_lookup_min=shortest, prompt_lookup_max=longest
+    )
+
+
+def drafter(folder, num_drafts, by_batch_size=None):
+    """Its number of drafts is fixed, since it would not pay for a tiny model."""
+    fixed = by_batch_size or ((1, 1, num_drafts),)
+    return SpeculativeConfig(
+        method="auto", model=str(folder), num_speculative_tokens=num_drafts, drafts_by_batch_size=fixed
+    )
 
 
 def make_request(case, sampling=GREEDY, num_generated=0, lora_key=""):

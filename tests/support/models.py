@@ -37,9 +37,9 @@ def logprobs(folder, ids, dtype="float32", devices=1, adapter=None, **settings):
         tables = jnp.arange(1, 1 + 32 * layout.num_groups).reshape(layout.num_groups, -1)
         rows = RaggedBatch(jnp.array([0, len(ids)]), jnp.array([len(ids)]), jnp.array([0]), tables)
         segments = Segments(rows.offsets, rows.lengths, jnp.array([0]), jnp.array([1]))
-        kv_cache, states, _ = jax.tree.map(jnp.zeros_like, programs.state_shapes.buffers)
+        kv_cache, states, *_ = jax.tree.map(jnp.zeros_like, programs.state_shapes.buffers)
         lora_slots = jnp.ones(len(ids), jnp.int32) if adapter else None
-        hidden, _, _ = decoder(jnp.asarray(ids), kv_cache, states, rows, segments, lora_slots)
+        hidden = decoder(jnp.asarray(ids), kv_cache, states, rows, segments, lora_slots).hidden
         return jax.nn.log_softmax(head(hidden))
 
     return np.asarray(run(arrays))[:, : model.spec.vocab_size]

@@ -4,6 +4,8 @@ The device has one layer for each cache group. A layer stores its input as a tok
 the KV in its window, read back through the page table. So a page that is shared, reused or released wrongly changes the
 tokens, which `alone` computes with a plain loop over one request. A hybrid has one more layer before those, whose
 state and output are a hash of its state before and of its input.
+
+A drafter stores what it reads in the same pages, and before it drafts, it checks that they hold the request's tokens.
 """
 
 import itertools
@@ -16,7 +18,7 @@ from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.runner import packing
 from jaxserve.engine.scheduler.scheduler import Scheduler
-from jaxserve.engine.scheduler.step import LAST_SAMPLED, StepOutput
+from jaxserve.engine.scheduler.step import NO_DRAFT, ON_DEVICE, REJECTED, StepOutput
 from jaxserve.ipc.messages import NOT_A_NUMBER, EngineRequest, SamplingOptions, TokenLogprobs
 from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve.planning.limits import Limits, bucket
@@ -65,20 +67,24 @@ def alone(request, windows=FULL, hybrid=False):
 
 
 class Device:
-    def __init__(self, limits, stages):
+    def __init__(self, limits, stages, method=None):
         self.limits = limits
         self.stages = stages
+        self.windows = limits.cache.windows
         self.computed = 0
         self.spoil = False
         self.in_flight = deque()
         self.pool = np.zeros((limits.num_pages + 1, limits.page_size), np.int64)
         self.tables = np.zeros((limits.max_num_seqs + 1, limits.cache.num_groups, limits.page_table_width), int)
-        self.last, self.seed, self.lora_slot = np.zeros((3, limits.max_num_seqs + 1), int)
+        self.seed, self.lora_slot, self.accepted, self.shift = np.zeros((4, limits.max_num_seqs + 1), int)
+        self.recent = np.zeros((limits.max_num_seqs + 1, limits.num_recent_tokens), int)
+        self.drafter = Drafter(self, method == "eagle3") if limits.cache.draft else None
+        self.sequences = {}  # By slot: the true tokens, which only checks and the drafter's guesses use.
         self.loras = [""] * 3
         self.states = [0] + [None] * limits.num_states
 
     def launch(self, step):
-        assert self.stages == 1 or LAST_SAMPLED not in step.tokens  # Only the last stage knows what it sampled.
+        assert self.stages == 1 or ON_DEVICE not in step.tokens  # Only the last stage knows what it sampled.
         self.forward(step)
         self.in_flight.append(self.sample(step))
         assert len(self.in_flight) <= max(2, self.stages)
@@ -96,17 +102,21 @@ class Device:
             self.tables[slots] = tables
             self.seed[slots] = options["seed"][:, 1]
             self.lora_slot[slots] = options["lora_slot"]
+            self.sequences[new_request.slot] = new_request.request.prompt + new_request.output
         assert len(step.tokens) <= limits.max_num_batched_tokens
         size = bucket(limits.token_buckets, len(step.tokens))
         inputs = packing.unpack_forward(packing.pack_forward(step, size, limits), size, limits)
         for group, slot, column, page in inputs.page_updates:
             self.tables[slot, group, column] = page
 
-        rows = zip(inputs.slots, inputs.num_tokens, inputs.lengths, strict=True)
-        places = [(slot, position) for slot, count, length in rows for position in range(length - count, length)]
+        places = []
+        for slot, count, length in zip(inputs.slots, inputs.num_tokens, inputs.lengths, strict=True):
+            self.shift[slot] = self.accepted[slot] if count and inputs.tokens[len(places)] == ON_DEVICE else 0
+            self.accepted[slot] = 0
+            places += [(slot, position + self.shift[slot]) for position in range(length - count, length)]
         self.hidden = []
         for token, (slot, position) in zip(inputs.tokens, places, strict=False):
-            token = self.last[slot] if token == LAST_SAMPLED else token
+            token = self.resolve(token, slot, position)
             self.hidden.append(embed(token, position, self.loras[self.lora_slot[slot]]))
         if limits.num_states:
             self.run_recurrent_layer(inputs.num_tokens, inputs.segments.tolist())
@@ -116,6 +126,12 @@ class Device:
                 self.pool[tables[slot, position // limits.page_size], position % limits.page_size] = state
             self.hidden = [attend(self.pool[tables[slot]].ravel()[: at + 1], window) for slot, at in places]
         self.computed += len(self.hidden)
+
+    def resolve(self, token, slot, position):
+        return max(self.recent[slot, position % self.limits.num_recent_tokens], 0) if token == ON_DEVICE else token
+
+    def remember(self, token, slot, position):
+        self.recent[slot, position % self.limits.num_recent_tokens] = token
 
     def run_recurrent_layer(self, row_sizes, segments):
         """A real device runs rows in any order, so none may touch a state that another writes."""
@@ -142,28 +158,109 @@ class Device:
 
     def sample(self, step):
         size = bucket(self.limits.sample_buckets, len(step.sample_rows))
-        slots, indices, _, _ = packing.unpack_columns(packing.pack_sample_rows(step.sample_rows, size, self.limits))
-        sampled = np.where(self.spoil, NOT_A_NUMBER, (np.array(self.hidden)[indices] + self.seed[slots]) % VOCAB)
-        self.last[slots] = sampled
-        tokens = sampled[: len(step.sample_rows)].tolist()
+        packed = packing.pack_sample_rows(step.sample_rows, size, self.limits)
+        tokens = []
+        for slot, index, position, draft in packed[: len(step.sample_rows)].tolist():
+            position += self.shift[slot]
+            token = NOT_A_NUMBER if self.spoil else int(self.hidden[index] + self.seed[slot]) % VOCAB
+            if draft != NO_DRAFT and self.resolve(draft, slot, position - 1) != tokens[-1]:
+                token = REJECTED
+            tokens.append(token)
+        for row, token in zip(step.sample_rows, tokens, strict=True):
+            self.remember(token, row.slot, row.position + self.shift[row.slot])
+            if token != REJECTED:
+                self.accepted[row.slot] += row.draft != NO_DRAFT
+                self.sequences[row.slot].append(token)
+        drafts = self.drafter.run(step) if self.drafter else []
         scores = [TokenLogprobs(self.hidden[row.token_index], row.token, [], []) for row in step.prompt_logprob_rows]
-        return lambda: StepOutput(tokens, [None] * len(tokens), scores, finite=not self.spoil)
+        return lambda: StepOutput(tokens, [None] * len(tokens), scores, finite=not self.spoil, drafts=drafts)
+
+
+class Drafter:
+    """Its drafts are right, but at every `wrong_every`-th position. As an EAGLE head, it stores the hidden states."""
+
+    def __init__(self, device, is_eagle):
+        self.device = device
+        self.is_eagle = is_eagle
+        self.pool = np.full_like(device.pool, -1)
+        self.tables = device.tables[:, device.limits.cache.windows.index(None)]
+        self.wrong_every = 4
+        self.num_read = 0
+
+    def run(self, step):
+        limits = self.device.limits
+        assert len(step.draft_rows) <= limits.max_draft_rows
+        assert sum(len(self.read(row)) for row in step.fill_rows) <= limits.fill_buckets[-1]
+        assert sum(len(self.read(row)) for row in step.draft_rows) <= limits.max_sample_rows
+        return [self.draft(row) for row in step.draft_rows]
+
+    def read(self, row):
+        device = self.device
+        tokens = row.tokens + [ON_DEVICE] * device.accepted[row.slot]
+        start = row.end + device.shift[row.slot] - len(row.tokens)
+        for offset, token in enumerate(tokens):
+            token = device.resolve(token, row.slot, start + offset)
+            assert token == device.sequences[row.slot][start + offset]
+            self.store(device.hidden[row.token_index + offset] if self.is_eagle else token, row.slot, start + offset)
+        self.num_read += len(tokens)
+        return tokens
+
+    def store(self, value, slot, position):
+        column, offset = divmod(position - self.is_eagle, self.device.limits.page_size)
+        self.pool[self.tables[slot, column], offset] = value
+
+    def draft(self, row):
+        device = self.device
+        sequence = list(device.sequences[row.slot])
+        model = device.loras[device.lora_slot[row.slot]], device.windows, bool(device.limits.num_states)
+        wanted = hidden_states(sequence, *model)[:-1] if self.is_eagle else sequence
+        assert self.pool[self.tables[row.slot]].ravel()[: len(wanted)].tolist() == wanted
+        for index in range(row.num_drafts):
+            if index:
+                self.store(-1 if self.is_eagle else sequence[-1], row.slot, len(sequence) - 1)
+            error = len(sequence) % self.wrong_every == 0
+            token = int(hidden_states(sequence, *model)[-1] + device.seed[row.slot] + error) % VOCAB
+            device.remember(token, row.slot, len(sequence))
+            sequence.append(token)
+        return sequence[-row.num_drafts :]
 
 
 class Harness:
     def __init__(
-        self, tokens=64, slots=4, pages=16, page_size=4, caching=True, stages=1, drafts=0, windows=FULL, states=0
+        self,
+        tokens=64,
+        slots=4,
+        pages=16,
+        page_size=4,
+        caching=True,
+        stages=1,
+        drafts=0,
+        windows=FULL,
+        states=0,
+        method="ngram",
+        costs=None,
+        by_batch_size=None,
     ):
-        layout = CacheLayout(page_size, windows)
+        """A drafter drafts all that it may, unless it has `costs` to go by or `by_batch_size` says otherwise."""
+        layout = CacheLayout(page_size, windows, draft=None if method == "ngram" else CacheLayout(page_size, windows))
+        fixed = () if costs else by_batch_size or ((1, slots, drafts),)
+        speculation = SpeculativeConfig(
+            method=method,
+            num_speculative_tokens=drafts,
+            prompt_lookup_min=1,
+            prompt_lookup_max=3,
+            drafts_by_batch_size=fixed,
+        )
         longest = layout.longest_request(pages, 4 * pages * page_size, tokens)
         self.limits = Limits(tokens, slots, pages, longest, layout, max_drafts=drafts, num_states=states)
-        self.device = Device(self.limits, stages)
+        self.device = Device(self.limits, stages, method)
         self.scheduler = Scheduler(
             self.limits,
             prefix_caching=caching,
             num_stages=stages,
             num_lora_slots=2,
-            speculation=SpeculativeConfig(drafts, 1, 3) if drafts else None,
+            speculation=speculation if drafts else None,
+            step_costs=costs,
         )
         self.engine = EngineCore(self.scheduler, self.device, lambda command: None)
         self.requests = []

@@ -14,8 +14,8 @@ import jax
 import numpy as np
 
 from check_gpu.check import Check
-from check_gpu.device import open_engine
-from check_gpu.llama import least_seconds, model_folder
+from check_gpu.device import always_drafting, open_engine
+from check_gpu.llama import head_folder, least_seconds, model_folder
 from check_gpu.report import Figure
 from jaxserve.checkpoint.configs import read_model_config
 from jaxserve.config.settings import Config
@@ -27,6 +27,7 @@ _SAMPLINGS = {
     "greedy": SamplingOptions(),
     "top-p": SamplingOptions(temperature=0.6, top_p=0.9),  # Llama 3.1's own defaults.
 }
+_NUM_DRAFTS = 3
 _KERNELS_SHOWN = 10
 _KERNELS_LOGGED = 300
 _SPARE_TOKENS = 192  # For each stream: more than it makes while the others' prompts run and the steps are timed.
@@ -43,13 +44,13 @@ _FULL = _Sizes(streams=(1, 32, 256), context=1024, prompt=8192, steps=50)
 _TOY = _Sizes(streams=(1, 2), context=8, prompt=128, steps=4)
 
 
-def measure(check: Check) -> None:
+def measure(check: Check, num_drafts: int = 0) -> None:
     """Times decode steps and a long prompt, and then profiles them.
 
     The profiles come last, because a profiler is likelier to fail, and XLA uses no CUDA graph under one.
     """
     sizes = _TOY if check.toy else _FULL
-    bench = _Bench(check, sizes)
+    bench = _Bench(check, sizes, num_drafts)
     fitting = [count for count in sizes.streams if count * (sizes.context + _SPARE_TOKENS) <= bench.ready.kv_tokens]
     for count in sizes.streams:
         if count not in fitting:
@@ -63,6 +64,14 @@ def measure(check: Check) -> None:
         _profile(check, f"{_name(count, sizes)}, top-p", bench.step, repeats=min(sizes.steps, 10))
         bench.end_streams()
     _profile(check, f"a prompt of {sizes.prompt:,}", bench.run_prompt, repeats=1)
+
+
+def measure_with_drafts(check: Check) -> None:
+    """Does the same with an EAGLE-3 head. A step takes as long whether or not its drafts are accepted.
+
+    The largest batch has no room for drafts, and shows what the head costs when it only keeps up.
+    """
+    measure(check, _NUM_DRAFTS)
 
 
 def measure_other_matmuls(check: Check) -> None:
@@ -82,8 +91,9 @@ def _name(count: int, sizes: _Sizes) -> str:
 
 
 class _Bench:
-    def __init__(self, check: Check, sizes: _Sizes) -> None:
+    def __init__(self, check: Check, sizes: _Sizes, num_drafts: int) -> None:
         self._check = check
+        self._num_drafts = num_drafts
         self._sizes = sizes
         folder = model_folder(check)
         config = Config(
@@ -92,9 +102,10 @@ class _Bench:
             max_model_len=2 * sizes.prompt,
             max_num_seqs=max(*sizes.streams, 8),
             max_num_batched_tokens=sizes.prompt,
+            speculative_config=always_drafting(head_folder(check), num_drafts) if num_drafts else None,
         )
         # Only the buckets that will be timed are compiled.
-        buckets = sorted({max(count, 8) for count in sizes.streams})
+        buckets = sorted({max(min(count * (1 + num_drafts), max(sizes.streams)), 8) for count in sizes.streams})
         began = time.perf_counter()
         with mock.patch.object(Limits, "_buckets", lambda _, most: [*(size for size in buckets if size < most), most]):
             self._engine, self.ready = open_engine(folder, config)
@@ -112,7 +123,7 @@ class _Bench:
         made = sum(self.step() for _ in range(self._sizes.steps))
         seconds = (time.perf_counter() - began) / self._sizes.steps
         self.end_streams()
-        if made != count * self._sizes.steps:
+        if made < count * self._sizes.steps:
             raise RuntimeError(f"{count} streams made {made} tokens in {self._sizes.steps} steps")
         self._record(f"{_name(count, self._sizes)}, {kind}", seconds, count, float(context), 1)
 
@@ -168,7 +179,8 @@ class _Bench:
             step.limit = least * 1e3
             rate.limit = streams * new_tokens / least
         self._check.record(f"{name}: a step", step)
-        self._check.record(f"{name}: rate", rate)
+        if not self._num_drafts:  # With drafts, the rate depends on how many a trained head gets accepted.
+            self._check.record(f"{name}: rate", rate)
 
 
 def _profile(check: Check, name: str, run_step: Callable[[], object], *, repeats: int) -> None:

@@ -10,10 +10,11 @@ import jax
 import numpy as np
 
 from check_gpu.check import Check
-from check_gpu.device import open_engine
+from check_gpu.device import always_drafting, open_engine
 from check_gpu.llama import CHECKPOINTS
 from check_gpu.report import Figure
 from jaxserve.config.settings import Config
+from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.core import EngineCore
 from jaxserve.ipc.messages import EngineRequest, Ready, SamplingOptions, TokenLogprobs
 
@@ -45,6 +46,14 @@ _FAMILIES = [
 ]
 # Only the first has heads that suit the Pallas kernels for delta-net.
 _HYBRIDS = [("qwen3.5-fp8-blocks", "float16"), ("qwen3.5-moe-tiny", "float32")]
+# A model, its drafter and a type. A model that drafts for itself is always right.
+_DRAFTED = [
+    ("llama3-tiny", "eagle3-tiny", "float32"),
+    ("qwen3-tiny", "qwen3-tiny", "float16"),
+    ("qwen3.5-fp8-blocks", "qwen3.5-fp8-blocks", "float16"),
+]
+_NUM_DRAFTS = 4
+_LEAST_SELF_ACCEPTANCE = 0.8  # In 16 bits, the two passes may disagree on a close pair of tokens.
 _HYBRID_TOKEN_BUDGET = 64  # A smaller step has no kernel for prompts.
 # Each leaves only the best token, and the last two find it through the sampler's loops.
 _GREEDY = {
@@ -118,6 +127,42 @@ def hybrids(check: Check) -> None:
             check.record_error(f"{name}: median logprob error of a reply", error, _MEDIAN_TOLERANCES[dtype])
 
 
+def drafted(check: Check) -> None:
+    """Wrong drafts are only rejected, so this looks at the drafts as well as at the replies."""
+    for checkpoint, drafter, dtype in _DRAFTED[:1] if check.toy else _DRAFTED:
+        name = f"{checkpoint} in {dtype}, with drafts from {drafter}"
+        with check.attempt(name):
+            speculation = always_drafting(CHECKPOINTS / drafter, _NUM_DRAFTS)
+            engine, _ = _open(check, checkpoint, dtype, 1, _HYBRID_TOKEN_BUDGET, speculation)
+            cases = [case for case in _cases(checkpoint) if dtype == "float32" or min(case["margins"]) > _SAFE_MARGIN]
+            if cases:
+                _compare_greedy(check, name, engine, cases, _LOGPROB_TOLERANCES[dtype])
+            if drafter == checkpoint:
+                _check_acceptance(check, name, engine, _cases(checkpoint))
+            else:
+                _compare_drafts(check, name, engine, drafter)
+
+
+def _check_acceptance(check: Check, name: str, engine: EngineCore, cases: list[Case]) -> None:
+    counts: list[tuple[int, int]] = []
+    _generate(engine, cases, SamplingOptions(temperature=1.0, top_p=0.9, seed=1), draft_counts=counts)
+    num_drafted, num_accepted = np.sum(counts, axis=0)
+    share = float(num_accepted / num_drafted)
+    check.record(f"{name}: share of sampled drafts accepted", Figure(share, ok=share > _LEAST_SELF_ACCEPTANCE))
+
+
+def _compare_drafts(check: Check, name: str, engine: EngineCore, head: str) -> None:
+    case = json.loads((CHECKPOINTS / head / "expected.json").read_text())
+    request_id = next(_request_ids)
+    engine.handle(EngineRequest(request_id, case["prompt_token_ids"], [], 9, frozenset(), SamplingOptions()))
+    request = engine.scheduler._requests[request_id]
+    while not request.drafts and not engine.idle:
+        engine.step()
+    is_equal = request.drafts == case["draft_token_ids"]
+    verdict = "equal to the speculators package's" if is_equal else f"{request.drafts} for {case['draft_token_ids']}"
+    check.record(f"{name}: drafts", Figure(verdict, ok=is_equal))
+
+
 def _compare_greedy(check: Check, name: str, engine: EngineCore, cases: list[Case], allowed: float) -> None:
     wrong = []
     errors = []
@@ -141,7 +186,14 @@ def _check_top_p(check: Check, name: str, engine: EngineCore, cases: list[Case])
     check.record(f"{name}: most probability above a drawn token", figure)
 
 
-def _open(check: Check, checkpoint: str, dtype: str, devices: int, token_budget: int = 16) -> tuple[EngineCore, Ready]:
+def _open(
+    check: Check,
+    checkpoint: str,
+    dtype: str,
+    devices: int,
+    token_budget: int = 16,
+    speculation: SpeculativeConfig | None = None,
+) -> tuple[EngineCore, Ready]:
     config = Config(
         device=check.device,
         dtype=dtype,
@@ -149,6 +201,7 @@ def _open(check: Check, checkpoint: str, dtype: str, devices: int, token_budget:
         max_num_seqs=8,
         max_num_batched_tokens=token_budget,
         num_gpu_blocks_override=64,
+        speculative_config=speculation,
     )
     return open_engine(CHECKPOINTS / checkpoint, config)
 
@@ -158,7 +211,11 @@ def _cases(checkpoint: str) -> list[Case]:
 
 
 def _generate(
-    engine: EngineCore, cases: list[Case], sampling: SamplingOptions, prompt_logprobs: int | None = None
+    engine: EngineCore,
+    cases: list[Case],
+    sampling: SamplingOptions,
+    prompt_logprobs: int | None = None,
+    draft_counts: list[tuple[int, int]] | None = None,
 ) -> list[_Output]:
     outputs = {next(_request_ids): _Output() for _ in cases}
     for request_id, case in zip(outputs, cases, strict=True):
@@ -168,6 +225,8 @@ def _generate(
         )
     while not engine.idle:
         step = engine.step()
+        if draft_counts is not None:
+            draft_counts += step.drafts
         for row, (request_id, token) in enumerate(zip(step.ids, step.tokens, strict=True)):
             outputs[request_id].tokens.append(token)
             if row in step.logprobs:

@@ -12,9 +12,10 @@ from jax.stages import Compiled
 
 from jaxserve.config.settings import Config
 from jaxserve.engine.devices.aot_topology import absent_gpus
-from jaxserve.engine.devices.backends import choose_backends
+from jaxserve.engine.devices.backends import choose_backends, choose_draft_backends
 from jaxserve.engine.devices.launches import launches_per_layer
 from jaxserve.engine.devices.open import Notify
+from jaxserve.engine.runner.lowering import ProgramName
 from jaxserve.engine.runner.programs import Programs, temp_bytes
 from jaxserve.engine.runner.stage_transfer import lower_stage_transfer
 from jaxserve.engine.runner.xla_options import compiler_options, matmul_options
@@ -40,12 +41,14 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
     gpu = GPUS[request.gpu]
     config = dataclasses.replace(request.config, nnodes=hosts_of(request.config))
     dtype = gpu_dtype(config.dtype, model.spec, gpu.capability[0])
-    target = KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning)
+    target = KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning, max_drafts=config.max_drafts)
     chosen = choose_backends(config, model, dtype, target, {}, notify, self_test=False)
+    draft_chosen = choose_draft_backends(config, model, dtype, target, {}, notify, self_test=False)
     limits = _estimate_limits(config, model, dtype, gpu)
-    options = compiler_options(config) | matmul_options(gpu.tuning, model.weight_format)
+    options = compiler_options(config) | matmul_options(gpu.tuning, model)
     num_streams = min(DECODE_STREAMS, limits.max_rows(limits.max_num_batched_tokens))
-    num_tokens = bucket(limits.token_buckets, num_streams)
+    num_sampled = min(num_streams * (1 + limits.max_drafts), limits.max_sample_rows)
+    num_tokens = bucket(limits.token_buckets, num_sampled)
 
     notify(Progress("compiling"))
     with (
@@ -57,10 +60,14 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
         stages = []
         for stage in stages_of(config, model):
             runtime = Runtime(stage_mesh(mesh, stage), kernels)
-            stages.append(Programs(model, stage, runtime, limits, dtype, options))
+            draft_runtime = Runtime(runtime.mesh, draft_chosen.load(target, dtype)) if draft_chosen else None
+            stages.append(Programs(model, stage, runtime, limits, dtype, options, draft_runtime))
 
         decode_programs = [programs.lower_forward(num_tokens) for programs in stages]
-        decode_programs.append(stages[-1].lower_sample(bucket(limits.sample_buckets, num_streams)))
+        decode_programs.append(stages[-1].lower_sample(bucket(limits.sample_buckets, num_sampled)))
+        if model.draft:
+            num_draft_rows = bucket(limits.draft_buckets, min(num_streams, limits.max_draft_rows))
+            decode_programs.append(stages[-1].lower(ProgramName("draft", num_draft_rows)))
         for source, destination in itertools.pairwise(stages):
             if source.stage.sends_across:
                 decode_programs.append(lower_stage_transfer(source, destination, num_tokens))
@@ -99,7 +106,7 @@ def _estimate_limits(config: Config, model: ModelConfig, dtype: str, gpu: Gpu) -
     try:
         return plan_memory(config, model, dtype, gpu=True, usable=gpu.share(config.gpu_memory_utilization)).limits
     except DoesNotFit:  # That is by the estimate. The compiler may know better.
-        layout = candidate_layouts(model.spec, stages_of(config, model), config.block_size)[-1]
+        layout = candidate_layouts(model.spec, stages_of(config, model), config.block_size, model.draft)[-1]
         return smallest_limits(config, model, layout)
 
 

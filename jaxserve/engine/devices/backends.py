@@ -116,6 +116,26 @@ def choose_backends(
     return chosen
 
 
+def choose_draft_backends(
+    config: Config,
+    model: ModelConfig,
+    dtype: str,
+    target: KernelTarget,
+    disabled_kernels: Mapping[str, str],
+    notify: Notify,
+    *,
+    self_test: bool = True,
+) -> ChosenBackends | None:
+    """Does the same for the model's drafter, if it has one. Its shapes are its own."""
+    if model.draft is None:
+        return None
+
+    def name_the_drafter(message: Notice | Progress) -> None:
+        notify(Notice(f"for the draft, {message.text}", message.warning) if isinstance(message, Notice) else message)
+
+    return choose_backends(config, model.draft, dtype, target, disabled_kernels, name_the_drafter, self_test=self_test)
+
+
 class _Chooser:
     """The rules that all kinds of kernel share. XLA takes the place of a backend only if the user named none."""
 

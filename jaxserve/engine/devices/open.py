@@ -48,7 +48,7 @@ def leave_cores_to_kernels(start: Start, notify: Notify) -> None:
     if start.disabled_kernels or not {config.attention_backend, config.linear_backend} <= {"auto", "native"}:
         return
     dtype = model.spec.dtype if config.dtype == "auto" else config.dtype
-    if dtype == "float16" or any(scheme.packed or scheme.floating for scheme in model.weight_format.schemes.values()):
+    if dtype == "float16" or any(scheme.packed or scheme.floating for scheme in model.schemes_with_draft()):
         return
     if not _why_no_native_kernels(config, notify):
         os.environ.setdefault("PJRT_NPROC", "1")
@@ -73,6 +73,7 @@ def open_mesh(config: Config, spec: ModelSpec, notify: Notify) -> OpenDevices:
         target = KernelTarget(None, os.cpu_count() or 1, gpus.HOPPER, no_native, has_matrix_instructions())
     else:
         target = KernelTarget(major, _count_sms(device, notify), gpus.tuning_for(device.device_kind, major))
+    target = target._replace(max_drafts=config.max_drafts)
     has_native_matmul = not target.no_native and config.linear_backend in ("auto", "native")
     dtype = choose_dtype(config.dtype, spec, major, notify, native=has_native_matmul)
     return OpenDevices(mesh, target, dtype)

@@ -53,6 +53,9 @@ class KvCacheManager:
         self._states = None
         if limits.num_states:
             self._states = RecurrentStatePolicy(limits, self._hash, prefix_caching=prefix_caching)
+        self._draft_group = None  # Requests share a drafter's KV in these pages, unless it needs a state as well.
+        if limits.cache.draft and not any(limits.cache.draft.states.values()):
+            self._draft_group = limits.cache.windows.index(None)
         self._num_running = 0
         self._changes = PageChanges()
         self._behind_windows: list[int] = []  # The current step still reads these.
@@ -132,19 +135,41 @@ class KvCacheManager:
             self._start(request, tables)
         return True
 
-    def allocate_drafts(self, request: CachedRequest, num_drafts: int) -> int:
-        """Makes room for as many draft tokens after the request's next token as can be spared, and returns how many."""
+    def reserve(self, request: CachedRequest, up_to: int) -> int:
+        """Allocates for speculation, if the pages can be spared. Returns how many tokens the request has room for."""
+        self.allocate(request, up_to, keep_headroom=True)
+        return request.pages.capacity
+
+    def allocate_drafts(self, request: CachedRequest, length: int, num_drafts: int) -> int:
+        """Makes room for as many draft tokens after the first `length` as can be spared, and returns how many."""
         if self._states:
             num_drafts = min(num_drafts, self._states.room_for_drafts())
-        length = request.num_computed + 1
-        self.allocate(request, length + num_drafts, keep_headroom=True)
-        return min(num_drafts, request.pages.capacity - length)
+        return min(num_drafts, self.reserve(request, length + num_drafts) - length)
 
-    def commit(self, request: CachedRequest, row_start: int, row_end: int) -> None:
+    def mark_draft_kv(self, request: CachedRequest, num_tokens: int) -> None:
+        """Records that a draft model has computed its KV for the request's first tokens."""
+        pages = request.pages
+        if self._draft_group is not None:
+            num_columns = num_tokens // self._page_size
+            table = pages.tables[self._draft_group]
+            self._pool.with_draft_kv.update(table.pages[pages.num_draft_columns : num_columns])
+            pages.num_draft_columns = num_columns
+
+    def count_draft_kv(self, request: CachedRequest) -> int:
+        """Returns how many of the request's first tokens lie in full pages that have a draft model's KV."""
+        pages = request.pages
+        if self._draft_group is not None:
+            table = pages.tables[self._draft_group]
+            while table.pages[pages.num_draft_columns] in self._pool.with_draft_kv:
+                pages.num_draft_columns += 1
+        return pages.num_draft_columns * self._page_size
+
+    def commit(self, request: CachedRequest, row_start: int, row_end: int, reach: int) -> None:
         """Records that the step computes the request from `row_start` to `num_computed`, and drafts up to `row_end`.
 
-        Full pages are cached at once, because a layer writes all of a step's KV before it reads any. The call may be
-        skipped while `row_end` is below `next_commit`.
+        With the drafts that are still in flight, and those that a drafter makes, it may write KV up to `reach`. Full
+        pages are cached at once, because a layer writes all of a step's KV before it reads any. The call may be skipped
+        while `reach` is below `next_commit`.
         """
         pages = request.pages
         page_size = self._page_size
@@ -154,7 +179,7 @@ class KvCacheManager:
             next_commit = (pages.num_cached_columns + 1) * page_size
 
         for group, table in enumerate(pages.tables):
-            while table.num_on_device * page_size < row_end:
+            while table.num_on_device * page_size < reach:
                 column = table.num_on_device
                 self._changes.table_updates += group, request.slot, column, table.pages[column]
                 table.num_on_device += 1
@@ -250,6 +275,7 @@ class KvCacheManager:
         pages.tables = tables
         pages.num_hit_columns = request.num_computed // self._page_size
         pages.num_cached_columns = pages.num_hit_columns
+        pages.num_draft_columns = 0
         pages.next_commit = 0
         self._num_running += 1
 

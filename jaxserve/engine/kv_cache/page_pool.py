@@ -27,6 +27,7 @@ class PagePool:
     def __init__(self, size: int) -> None:
         self.size = size
         self.cached: dict[PageKey, int] = {}  # The prefix cache.
+        self.with_draft_kv: set[int] = set()  # The full pages for which a draft model has computed its part.
         self._keys: dict[int, PageKey] = {}
         self._ref_counts = [0] * (size + 1)
         self._free = OrderedDict.fromkeys(range(1, size + 1))  # The next to be taken comes first.
@@ -52,6 +53,7 @@ class PagePool:
             self._ref_counts[page] = 1
             pages.append(page)
         self.evict(pages)
+        self.with_draft_kv.difference_update(pages)
         return pages
 
     def release(self, pages: Iterable[int]) -> None:

@@ -42,6 +42,7 @@ class RequestPages:
     num_in_pages: int = 0  # At its last lookup, the attention layers had this many of its tokens in the prefix cache.
     num_hit_columns: int = 0  # It found these in the prefix cache.
     num_cached_columns: int = 0  # These are in the prefix cache, or have been offered to it.
+    num_draft_columns: int = 0  # These are known to hold a draft model's KV too.
     next_commit: int = 0  # Until a row reaches this length, a commit has nothing to do.
     states: RequestStates = field(default_factory=RequestStates)  # Only recurrent layers use this.
 

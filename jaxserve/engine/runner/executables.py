@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from jax.stages import Compiled
 
+from jaxserve.engine.runner.lowering import ProgramName
 from jaxserve.engine.runner.program_cache import ProgramCache
-from jaxserve.engine.runner.programs import ProgramName, Programs, temp_bytes
+from jaxserve.engine.runner.programs import Programs, temp_bytes
 
 _MAX_THREADS = 8  # Each compile takes host memory.
 
@@ -18,6 +19,8 @@ class Executables(NamedTuple):
 
     forward: dict[int, Compiled]  # By bucket.
     sample: dict[int, Compiled]
+    fill: dict[int, Compiled]  # These two are a drafter's.
+    draft: dict[int, Compiled]
     unbucketed: dict[str, Compiled]
 
 
@@ -37,14 +40,12 @@ class ExecutableLoader:
             if load.result() is None:
                 jobs[name] = self._threads.submit(self._cache.compile, self._programs, name, self._programs.lower(name))
 
-        executables = Executables({}, {}, {})
+        executables = Executables({}, {}, {}, {}, {})
         for num_done, (name, job) in enumerate(jobs.items(), 1):
             executable = job.result()
             assert executable
-            if name.kind == "forward":
-                executables.forward[name.bucket] = executable
-            elif name.kind == "sample":
-                executables.sample[name.bucket] = executable
+            if name.bucket:
+                getattr(executables, name.kind)[name.bucket] = executable
             else:
                 executables.unbucketed[name.kind] = executable
             progress(num_done, len(jobs))

@@ -7,6 +7,7 @@ import numpy as np
 
 from jaxserve.checkpoint.lora.shard import place_factor
 from jaxserve.engine.runner import packing
+from jaxserve.engine.runner.draft_runner import DraftRunner
 from jaxserve.engine.runner.executables import Executables
 from jaxserve.engine.runner.programs import Programs
 from jaxserve.engine.runner.state import StageState
@@ -25,6 +26,7 @@ class ModelRunner:
         weights: list[jax.Array],
         state: StageState,
         feature_order: Callable[[ShardedLinear | None], np.ndarray | None],
+        drafter: DraftRunner | None = None,
     ) -> None:
         """`feature_order` says how the loader reordered a layer's split axis. LoRA weights must follow it."""
         self._executables = executables
@@ -33,7 +35,8 @@ class ModelRunner:
         self._limits = programs.limits
         self._weights = weights
         self._head_weights = programs.head_weights(weights)
-        self._buffers, self._slots, self._penalties = state
+        self._buffers, self._slots, self._penalties, _ = state
+        self._drafter = drafter
         self._feature_order = feature_order
         self._no_grammar = {}  # These masks stay on the device, so a step with no grammar sends none.
         if programs.stage.last:
@@ -61,11 +64,18 @@ class ModelRunner:
         chunk_size = self._limits.prompt_logprob_rows
         for start in range(0, len(step.prompt_logprob_rows), chunk_size):
             prompt_chunks.append(self._run_prompt_logprobs(step.prompt_logprob_rows[start : start + chunk_size]))
+        drafts = None
+        if self._drafter and step.fill_rows:
+            self._drafter.fill(step, self._slots, self._buffers.features)
+        if self._drafter and step.draft_rows:
+            self._slots, drafts = self._drafter.draft(step, self._slots, self._buffers.features)
 
         def wait() -> StepOutput:
             sampled_on_host = None if sampled is None else np.asarray(sampled)
             chunks_on_host = [np.asarray(chunk) for chunk in prompt_chunks]
-            return packing.unpack_step_output(step, sampled_on_host, chunks_on_host, finite=bool(np.asarray(is_finite)))
+            finite = bool(np.asarray(is_finite))
+            output = packing.unpack_step_output(step, sampled_on_host, chunks_on_host, finite=finite)
+            return output if drafts is None else output._replace(drafts=packing.unpack_drafts(step, np.asarray(drafts)))
 
         return wait
 

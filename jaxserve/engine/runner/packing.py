@@ -10,7 +10,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jaxserve.engine.scheduler.step import GrammarMasks, NewRequest, PromptLogprobRow, SampleRow, Step, StepOutput
+from jaxserve.engine.scheduler.step import (
+    DrafterRow,
+    GrammarMasks,
+    NewRequest,
+    PromptLogprobRow,
+    SampleRow,
+    Step,
+    StepOutput,
+)
 from jaxserve.ipc.messages import TokenLogprobs
 from jaxserve.planning.limits import Limits
 from jaxserve_sharding.padding import ceil_div
@@ -43,6 +51,17 @@ class ForwardInputs(NamedTuple):
     segments: Any  # [segments, 3]: a size, a source and a destination, for the recurrent layers
 
 
+class DrafterInputs(NamedTuple):
+    """`tokens` is [tokens], and the others are [rows]."""
+
+    tokens: Any
+    slots: Any
+    sizes: Any
+    ends: Any
+    token_indices: Any
+    num_drafts: Any
+
+
 def pack_forward(step: Step, num_tokens: int, limits: Limits) -> np.ndarray:
     tokens = np.zeros(num_tokens, np.int32)
     tokens[: len(step.tokens)] = array("i", step.tokens)
@@ -61,6 +80,21 @@ def unpack_forward(packed: Any, num_tokens: int, limits: Limits) -> ForwardInput
     page_updates = packed[end_of_rows:end_of_updates].reshape(-1, 4)
     segments = packed[end_of_updates:].reshape(limits.max_segments(num_tokens), 3)
     return ForwardInputs(packed[:num_tokens], slots, row_tokens, lengths, page_updates, segments)
+
+
+def pack_drafter_rows(rows: Sequence[DrafterRow], num_tokens: int, num_rows: int, limits: Limits) -> np.ndarray:
+    tokens: list[int] = []
+    words: list[int] = []
+    for row in rows:
+        tokens += row.tokens
+        words += row.slot, len(row.tokens), row.end, row.token_index, row.num_drafts
+    padded_tokens = np.zeros(num_tokens, np.int32)
+    padded_tokens[: len(tokens)] = array("i", tokens)
+    return np.concatenate([padded_tokens, _padded_table(words, (num_rows, 5), limits).ravel()])
+
+
+def unpack_drafter_rows(packed: Any, num_tokens: int) -> DrafterInputs:
+    return DrafterInputs(packed[:num_tokens], *packed[num_tokens:].reshape(-1, 5).T)
 
 
 def pack_sample_rows(rows: Sequence[SampleRow], size: int, limits: Limits) -> np.ndarray:
@@ -171,6 +205,10 @@ def unpack_step_output(
         for index, row in enumerate(step.sample_rows)
     ]
     return StepOutput(tokens, logprobs, prompt_logprobs, finite)
+
+
+def unpack_drafts(step: Step, drafts: np.ndarray) -> list[list[int]]:
+    return [line[: row.num_drafts] for row, line in zip(step.draft_rows, drafts.tolist(), strict=False)]
 
 
 def _unpack_logprobs(line: np.ndarray, num_top: int) -> TokenLogprobs:

@@ -10,37 +10,27 @@ The layers are imported only to trace a program. They need Flax, which a warm st
 import math
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.sharding import Sharding
 from jax.stages import Compiled, Lowered
 
-from jaxserve.engine.runner import packing, sampler
+from jaxserve.engine.runner import lowering, packing, sampler
+from jaxserve.engine.runner.draft_programs import DraftPrograms
+from jaxserve.engine.runner.lowering import ProgramName
 from jaxserve.engine.runner.state import DeviceBuffers, PenaltyState, SlotState, StageState
-from jaxserve.engine.runner.xla_options import with_loops
-from jaxserve.engine.scheduler.step import LAST_SAMPLED, GrammarMasks, Step
-from jaxserve.layers.runtime import CACHE_AXES, Parameters, Runtime
+from jaxserve.engine.scheduler.step import NO_DRAFT, ON_DEVICE, REJECTED, GrammarMasks, Step
+from jaxserve.layers.runtime import Parameters, Runtime
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import LORA_SLOT_AXES
 from jaxserve.planning.limits import Limits
-from jaxserve_kernels.attention import fp8
-from jaxserve_kernels.attention.paged import RaggedBatch, segment_ids, set_rows
-from jaxserve_kernels.delta_net.interface import Segments, StatePool
-from jaxserve_kernels.delta_net.shapes import DeltaNetShape
+from jaxserve_kernels.attention.paged import RaggedBatch, segment_ids, set_rows, take
+from jaxserve_kernels.delta_net.interface import Segments
 from jaxserve_sharding.mesh import sharding
 from jaxserve_sharding.stages import Stage
-
-
-class ProgramName(NamedTuple):
-    kind: str
-    bucket: int = 0  # Only `forward` and `sample` have one.
-
-    def __str__(self) -> str:
-        return f"{self.kind}-{self.bucket}" if self.bucket else self.kind
 
 
 class Programs:
@@ -52,7 +42,9 @@ class Programs:
         limits: Limits,
         dtype: str,
         compiler_options: Mapping[str, Any],
+        draft_runtime: Runtime | None = None,
     ) -> None:
+        """`draft_runtime` has the kernels of the model's drafter, which the last stage runs."""
         self.model = model
         self.stage = stage
         self.runtime = runtime
@@ -61,15 +53,17 @@ class Programs:
         self.vocab_size = model.padded_vocab_size(runtime.mesh.size)
         self.compiler_options = compiler_options
         self._replicated = sharding(runtime.mesh)
+        self._shaped = partial(lowering.shaped, runtime.mesh)
+        self._lower = partial(lowering.lower, mesh=runtime.mesh, compiler_options=compiler_options)
+        self.draft = None
+        if draft_runtime and stage.last:
+            self.draft = DraftPrograms(model, draft_runtime, limits, dtype, compiler_options)
 
-        # Programs take the weights as a flat list, in this order. A call that walks a module's graph, or even a dict,
-        # costs milliseconds.
         self.weights = model.weights(stage)
-        self._weight_shapes = []
+        self._weight_shapes = lowering.describe_weights(self.weights, runtime.mesh, dtype)
         self.lora_indices = []
         self._head_indices = {}
         for index, (name, weight) in enumerate(self.weights.items()):
-            self._weight_shapes.append(self._shaped(weight.shape, weight.dtype or dtype, *weight.axes))
             if weight.is_lora:
                 self.lora_indices.append(index)
             if stage.last and name.partition(".")[0] in ("final_norm", model.head_name(stage)):
@@ -79,22 +73,25 @@ class Programs:
     def head_weights(self, weights: list[Any]) -> list[Any]:
         return [weights[index] for index in self._head_indices.values()]
 
-    def hidden_between_stages(self, num_tokens: int, *, across_hosts: bool) -> Any:
-        """Across hosts the hidden states are split among the devices, so that the network carries them only once."""
-        hidden_size = self.model.spec.hidden_size
-        is_split = across_hosts and hidden_size % self.runtime.mesh.size == 0
-        return self._shaped((num_tokens, hidden_size), self.dtype, None, "hidden_in_transit" if is_split else None)
+    def passed_on(self, num_tokens: int) -> Any:
+        """Describes what this stage gives the next: each token's hidden state, and then its features so far."""
+        return self._between_stages(num_tokens, self.stage.layers.stop, across_hosts=self.stage.sends_across)
+
+    def received(self, num_tokens: int) -> Any:
+        return self._between_stages(num_tokens, self.stage.layers.start, across_hosts=self.stage.receives_across)
 
     @property
     def state_bytes(self) -> int:
-        """What each device holds between steps, besides the weights, the KV cache and the recurrent states."""
-        buffers, slots, penalties = self.state_shapes
-        arrays = jax.tree.leaves((buffers.hidden, slots, penalties))
+        """What each device holds between steps, besides the weights, the KV cache and the model's recurrent states."""
+        buffers, slots, penalties, draft = self.state_shapes
+        arrays = jax.tree.leaves((buffers.hidden, buffers.features, slots, penalties, draft and draft.states))
         return sum(math.prod(array.sharding.shard_shape(array.shape)) * array.dtype.itemsize for array in arrays)
 
     def names(self) -> list[ProgramName]:
         """Lists all of this stage's programs, those that take longest to compile first."""
         names = [ProgramName("forward", size) for size in reversed(self.limits.token_buckets)]
+        if self.draft:
+            names += self.draft.names()
         if self.stage.last:
             names += [ProgramName("sample", size) for size in self.limits.sample_buckets]
             names += [ProgramName("prompt_logprobs"), ProgramName("set_penalties")]
@@ -107,6 +104,9 @@ class Programs:
         names = [ProgramName("forward", self.limits.token_buckets[-1])]
         if self.stage.last:
             names += [ProgramName("sample", self.limits.sample_buckets[-1]), ProgramName("prompt_logprobs")]
+        if self.draft:
+            names += [ProgramName("fill", self.limits.fill_buckets[-1])]
+            names += [ProgramName("draft", self.limits.draft_buckets[-1])]
         return names
 
     def lower(self, name: ProgramName) -> Lowered:
@@ -118,16 +118,15 @@ class Programs:
             "load_lora": self.lower_load_lora,
             "add_requests": self.lower_add_requests,
         }
+        if self.draft:
+            inputs = self.state_shapes.slots, self.state_shapes.buffers.features, name.bucket
+            lowerings["fill"] = partial(self.draft.lower_fill, *inputs)
+            lowerings["draft"] = partial(self.draft.lower_draft, *inputs)
         return lowerings[name.kind]()
 
     def lower_forward(self, num_tokens: int) -> Lowered:
-        stage = self.stage
-        hidden_in = None
-        if not stage.first:
-            hidden_in = self.hidden_between_stages(num_tokens, across_hosts=stage.receives_across)
-        result = self._replicated
-        if not stage.last:
-            result = self.hidden_between_stages(num_tokens, across_hosts=stage.sends_across).sharding
+        hidden_in = None if self.stage.first else self.received(num_tokens)
+        result = self._replicated if self.stage.last else self.passed_on(num_tokens).sharding
         packed = packing.pack_forward(Step(), num_tokens, self.limits)
         arguments = [self._weight_shapes, self.state_shapes.buffers, self.state_shapes.slots, packed, hidden_in]
         forward = partial(self._forward, num_tokens)
@@ -135,7 +134,7 @@ class Programs:
         return self._lower(forward, arguments, updated=[1, 2], result=result, has_loops=has_loops)
 
     def lower_sample(self, num_rows: int) -> Lowered:
-        buffers, slots, penalties = self.state_shapes
+        buffers, slots, penalties, _ = self.state_shapes
         rows = packing.pack_sample_rows([], num_rows, self.limits)
         banned = packing.pack_grammar_masks(GrammarMasks([], []), num_rows, self.vocab_size)
         arguments = [self.head_weights(self._weight_shapes), buffers.hidden, slots, penalties, rows, banned]
@@ -176,7 +175,7 @@ class Programs:
         packed: jax.Array,
         hidden_in: jax.Array | None,
     ) -> tuple[DeviceBuffers, SlotState, jax.Array]:
-        """The last result is the hidden states for the next stage, or in the last stage whether they are all finite."""
+        """The last result is what the next stage gets, or in the last stage whether all hidden states are finite."""
         from jaxserve.layers.decoder import Decoder
 
         inputs = packing.unpack_forward(packed, num_tokens, self.limits)
@@ -184,16 +183,23 @@ class Programs:
         page_table = slots.page_table.at[self._table_lines(group, slot), column].set(page)
         slots = slots._replace(page_table=page_table)
         offsets = jnp.pad(jnp.cumsum(inputs.num_tokens), (1, 0))
-        rows = RaggedBatch(offsets, inputs.lengths, inputs.slots, page_table)
+        lengths = inputs.lengths
+        if self.limits.max_drafts:
+            slots = _shift_rows(slots, inputs, offsets)
+            lengths += slots.shift[inputs.slots]
+        rows = RaggedBatch(offsets, lengths, inputs.slots, page_table)
 
-        row_of_token, _, is_real = segment_ids(inputs.num_tokens, jnp.arange(num_tokens))
+        row_of_token, offset_in_row, is_real = segment_ids(inputs.num_tokens, jnp.arange(num_tokens))
         slot_of_token = inputs.slots[row_of_token]
+        features = {}
         if hidden_in is None:
-            # A request may run for one step after it sampled NOT_A_NUMBER, before the host hears of that.
-            last_sampled = jnp.maximum(slots.last_token[slot_of_token], 0)
-            x = jnp.where(inputs.tokens == LAST_SAMPLED, last_sampled, inputs.tokens)
+            positions = (lengths - inputs.num_tokens)[row_of_token] + offset_in_row
+            x = jnp.where(inputs.tokens == ON_DEVICE, slots.token_at(slot_of_token, positions), inputs.tokens)
         else:
-            x = lax.with_sharding_constraint(hidden_in, self._replicated)
+            earlier_layers = self._feature_layers_before(self.stage.layers.start)
+            hidden_in = lax.with_sharding_constraint(hidden_in, self._replicated)
+            x, *earlier_features = jnp.split(hidden_in, 1 + len(earlier_layers), axis=1)
+            features = dict(zip(earlier_layers, earlier_features, strict=True))
         lora_slots = None
         if self.lora_indices:
             lora_slots = packing.unpack_options(slots.options)["lora_slot"][slot_of_token]
@@ -201,12 +207,21 @@ class Programs:
         parameters = Parameters(self.weights, dict(zip(self.weights, weights, strict=True)))
         decoder = Decoder(self.model, self.stage, parameters, self.runtime, self.limits.cache)
         segments = Segments(offsets, *inputs.segments.T)
-        hidden, kv_cache, states = decoder(x, buffers.kv_cache, buffers.states, rows, segments, lora_slots)
+        hidden, kv_cache, states, own_features = decoder(
+            x, buffers.kv_cache, buffers.states, rows, segments, lora_slots
+        )
+        features |= own_features
+        buffers = buffers._replace(kv_cache=kv_cache, states=states)
         if buffers.hidden is None:
-            return DeviceBuffers(kv_cache, states, None), slots, hidden
-        # This is a scatter, because XLA would turn the update of a slice into a copy outside the CUDA graph.
-        stored_hidden = set_rows(buffers.hidden, jnp.arange(num_tokens), hidden, is_real)
-        return DeviceBuffers(kv_cache, states, stored_hidden), slots, jnp.isfinite(hidden).all()
+            return buffers, slots, jnp.concatenate([hidden, *features.values()], axis=1)
+
+        # These are scatters, because XLA would turn the update of a slice into a copy outside the CUDA graph.
+        store = partial(set_rows, indices=jnp.arange(num_tokens), wanted=is_real)
+        buffers = buffers._replace(hidden=store(buffers.hidden, rows=hidden))
+        if buffers.features is not None:
+            in_order = [features[layer] for layer in self.model.feature_layers]
+            buffers = buffers._replace(features=store(buffers.features, rows=jnp.concatenate(in_order, axis=1)))
+        return buffers, slots, jnp.isfinite(hidden).all()
 
     def _sample(
         self,
@@ -219,6 +234,9 @@ class Programs:
     ) -> tuple[SlotState, PenaltyState, jax.Array]:
         """The last result has a line for each row: its token, and then its logprobs."""
         slot, token_indices, positions, drafts = packing.unpack_columns(packed)
+        if self.limits.max_drafts:
+            positions += slots.shift[slot]
+            drafts = jnp.where(drafts == ON_DEVICE, slots.token_at(slot, positions - 1), drafts)
         options = sampler.RowOptions(**packing.unpack_options(slots.options[slot]))
         is_real = slot[:, None] < self.limits.max_num_seqs
         logits = self._head(weights)(jnp.where(is_real, hidden[token_indices], 0))
@@ -242,7 +260,7 @@ class Programs:
             branches = [lambda: logits, lambda: with_grammar(logits), lambda: with_grammar(with_penalties())]
             branch = jnp.where(options.adjusts_logits.any(), 2, options.has_grammar.any())
             adjusted = split_by_vocab(lax.switch(branch, branches))
-            search = sampler.ThresholdSearch(3 if self.limits.gpu else 1, self.runtime.mesh.size)
+            search = sampler.ThresholdSearch.on(self.limits.gpu, self.runtime.mesh.size)
             return sampler.sample(adjusted, options, positions, search)
 
         is_plain_greedy = (options.temperature == 0) & (options.adjusts_logits == 0) & (options.has_grammar == 0)
@@ -254,10 +272,13 @@ class Programs:
             lambda: sampler.compute_logprobs(logits, tokens, options.logprobs.max() - 1, max_top),
             lambda: jnp.zeros((len(tokens), 2 + 2 * max_top), jnp.int32),
         )
-        # After drafts, the next token comes from the host. So it does not matter which of a slot's rows is kept here.
-        slots = slots._replace(last_token=slots.last_token.at[slot].set(tokens))
-        counts = sampler.accepted_rows(tokens, slot, drafts) if self.limits.max_drafts else 1
+        slots = slots.with_tokens(slot, positions, tokens)
+        counts = is_real[:, 0]
+        if self.limits.max_drafts:
+            counts &= sampler.accepted_rows(tokens, slot, drafts)
+            slots = slots._replace(num_accepted=slots.num_accepted.at[slot].add(counts & (drafts != NO_DRAFT)))
         history = penalties.history.at[slot, tokens].add(counts * packing.ONCE_IN_OUTPUT)
+        tokens = jnp.where(counts, tokens, REJECTED)
         return slots, penalties._replace(history=history), jnp.column_stack([tokens, logprobs])
 
     def _prompt_logprobs(self, weights: list[jax.Array], hidden: jax.Array, packed: jax.Array) -> tuple[jax.Array]:
@@ -281,64 +302,50 @@ class Programs:
         parameters = Parameters(self.weights, dict(zip(self._head_indices, weights, strict=True)))
         return LmHead(self.model, self.stage, parameters, self.runtime)
 
+    def _feature_layers_before(self, end: int) -> list[int]:
+        return sorted({layer for layer in self.model.feature_layers if layer < end})
+
+    def _between_stages(self, num_tokens: int, next_layer: int, *, across_hosts: bool) -> Any:
+        """Across hosts the array is split among the devices, so that the network carries it only once."""
+        width = self.model.spec.hidden_size * (1 + len(self._feature_layers_before(next_layer)))
+        is_split = across_hosts and width % self.runtime.mesh.size == 0
+        return self._shaped((num_tokens, width), self.dtype, None, "hidden_in_transit" if is_split else None)
+
     def _describe_state(self) -> StageState:
         limits = self.limits
-        kv_cache = [self._describe_cache_array()] * limits.cache.num_arrays[self.stage]
-        states = {prefix: self._describe_states(shape) for prefix, shape in limits.cache.states[self.stage].items()}
+        buffers = lowering.describe_caches(
+            self.model, self.stage, self.runtime, self.dtype, limits.cache, limits.num_pages, limits.num_states
+        )
         num_slots = limits.max_num_seqs + 1
         slots = SlotState(
             page_table=self._shaped((limits.cache.num_groups * num_slots, limits.page_table_width), "int32"),
-            last_token=self._shaped((num_slots,), "int32"),
+            recent_tokens=self._shaped((num_slots, limits.num_recent_tokens), "int32"),
             options=self._shaped((num_slots, packing.OPTION_WORDS), "int32"),
+            num_accepted=self._shaped((num_slots,), "int32"),
+            shift=self._shaped((num_slots,), "int32"),
         )
         if not self.stage.last:
-            return StageState(DeviceBuffers(kv_cache, states, None), slots, None)
-        hidden = self._shaped((limits.token_buckets[-1], self.model.spec.hidden_size), self.dtype)
+            return StageState(buffers, slots)
+
+        largest_step = limits.token_buckets[-1]
+        hidden_size = self.model.spec.hidden_size
+        buffers = buffers._replace(hidden=self._shaped((largest_step, hidden_size), self.dtype))
+        if num_features := len(self.model.feature_layers):
+            buffers = buffers._replace(features=self._shaped((largest_step, num_features * hidden_size), self.dtype))
         penalties = PenaltyState(
             history=self._shaped((num_slots, self.vocab_size), "int32", None, "vocab"),
             bias=self._shaped((num_slots, self.vocab_size), "float32", None, "vocab"),
         )
-        return StageState(DeviceBuffers(kv_cache, states, hidden), slots, penalties)
+        return StageState(buffers, slots, penalties, self.draft.buffer_shapes if self.draft else None)
 
-    def _describe_cache_array(self) -> Any:
-        num_pages, num_vectors, head_dim = self.limits.cache.array_shape(self.limits.num_pages, self.runtime.mesh.size)
-        if self.model.kv_format.fp8:
-            return self._shaped((num_pages, num_vectors, head_dim // fp8.CODES_PER_WORD), fp8.POOL_DTYPE, *CACHE_AXES)
-        dtype = self.runtime.kernels.cache_dtype(self.dtype)
-        return self._shaped((num_pages, num_vectors, head_dim), dtype, *CACHE_AXES)
 
-    def _describe_states(self, shape: DeltaNetShape) -> StatePool:
-        num_entries = self.limits.num_states + 1  # The first stands for no state.
-        tp = self.runtime.mesh.size
-        num_rows, num_columns = shape.matrix_shape
-        return StatePool(
-            matrices=self._shaped((num_entries, tp * num_rows, num_columns), "float32", *CACHE_AXES),
-            tails=self._shaped((num_entries, tp * shape.tail_size), "float32", *CACHE_AXES),
-        )
-
-    def _shaped(self, shape: tuple[int, ...], dtype: str, *axes: str | None) -> Any:
-        return jax.ShapeDtypeStruct(shape, jnp.dtype(dtype), sharding=sharding(self.runtime.mesh, *axes))
-
-    def _lower(
-        self,
-        program: Callable[..., Any],
-        arguments: list[Any],
-        *,
-        updated: list[int],
-        result: Sharding | None = None,
-        has_loops: bool = False,
-    ) -> Lowered:
-        """A program returns the arguments that it has `updated` in place, and then perhaps one more array."""
-        out_shardings = [jax.tree.map(lambda array: array.sharding, arguments[index]) for index in updated]
-        if result:
-            out_shardings.append(result)
-        options = with_loops(self.compiler_options) if has_loops else dict(self.compiler_options)
-        jitted = jax.jit(program, donate_argnums=updated, out_shardings=tuple(out_shardings), compiler_options=options)
-        shapes = []
-        for argument in arguments:
-            is_from_host = isinstance(argument, np.ndarray)
-            shapes.append(self._shaped(argument.shape, "int32") if is_from_host else argument)
-        return jitted.lower(*shapes)
+def _shift_rows(slots: SlotState, inputs: packing.ForwardInputs, offsets: jax.Array) -> SlotState:
+    """If a row's first token has not reached the host, then neither has the number of drafts accepted before it."""
+    is_unknown = (inputs.num_tokens > 0) & (take(inputs.tokens, offsets[:-1]) == ON_DEVICE)
+    shifts = jnp.where(is_unknown, slots.num_accepted[inputs.slots], 0)
+    return slots._replace(
+        shift=slots.shift.at[inputs.slots].set(shifts), num_accepted=slots.num_accepted.at[inputs.slots].set(0)
+    )
 
 
 def _set_penalties(penalties: PenaltyState, slot: jax.Array, lines: tuple[jax.Array, jax.Array]) -> tuple[PenaltyState]:

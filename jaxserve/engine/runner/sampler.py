@@ -18,12 +18,24 @@ _PROB_BITS = 30  # Floats from 0 to 1 have the same order as these low bits of t
 
 
 class ThresholdSearch(NamedTuple):
-    """How top-k and top-p search for their threshold. It changes their speed, and not their result."""
+    """How top-k and top-p search for their threshold. Only `num_bits` changes their result."""
 
     # A pass takes a sum for each value of these bits. With 3, a GPU takes all seven sums in one read of the vocabulary.
     # A CPU would read it seven times, and so is fastest with 1.
     bits_per_pass: int
     num_shards: int  # The number of devices that the vocabulary is split across.
+    num_bits: int = _PROB_BITS  # With fewer, the threshold is rounded down, and a few more tokens are kept.
+
+    @classmethod
+    def on(cls, gpu: bool, num_shards: int) -> "ThresholdSearch":
+        return cls(3 if gpu else 1, num_shards)
+
+
+class ReducedVocabulary(NamedTuple):
+    """Says which of the target's tokens an EAGLE head has logits for."""
+
+    token_ids: jax.Array
+    full_size: int
 
 
 class RowOptions(NamedTuple):
@@ -80,7 +92,13 @@ def _same_request_so_far(slots: jax.Array) -> jax.Array:
     return jnp.tril(slots[:, None] == slots)
 
 
-def sample(logits: jax.Array, options: RowOptions, positions: jax.Array, search: ThresholdSearch) -> jax.Array:
+def sample(
+    logits: jax.Array,
+    options: RowOptions,
+    positions: jax.Array,
+    search: ThresholdSearch,
+    reduced: ReducedVocabulary | None = None,
+) -> jax.Array:
     """`logits` is [rows, vocabulary]. A row whose logits hold NaN or +inf gives NOT_A_NUMBER."""
     is_random = options.temperature > 0
 
@@ -89,7 +107,11 @@ def sample(logits: jax.Array, options: RowOptions, positions: jax.Array, search:
         temperature = jnp.where(is_random, options.temperature, 1)[:, None]
         scaled = (logits - logits.max(1, keepdims=True)) / temperature
         is_kept = kept_tokens(jnp.exp(scaled), options, search)
-        noisy = jnp.where(is_kept, scaled + _gumbel_noise(options, positions, logits.shape[1]), -jnp.inf)
+        if reduced is None:
+            noise = _gumbel_noise(options, positions, logits.shape[1])
+        else:
+            noise = _gumbel_noise(options, positions, reduced.full_size)[:, reduced.token_ids]
+        noisy = jnp.where(is_kept, scaled + noise, -jnp.inf)
         return argmax_or_nan(jnp.where(is_random[:, None] & jnp.isfinite(logits), noisy, logits))
 
     return lax.cond(is_random.any(), sample_with_noise, lambda: argmax_or_nan(logits))
@@ -125,7 +147,7 @@ def _keep_top(
         reaches_target = applies & (totals >= target) & (totals > 0)
         return jnp.where(reaches_target, jnp.stack(candidates), threshold).max(0)
 
-    num_passes = jnp.where(applies.any(), _PROB_BITS // search.bits_per_pass, 0)
+    num_passes = jnp.where(applies.any(), search.num_bits // search.bits_per_pass, 0)
     threshold = lax.fori_loop(0, num_passes, find_next_bits, jnp.zeros(len(probs), jnp.int32))
     return jnp.where(probs.view(jnp.int32) >= threshold[:, None], probs, 0)
 

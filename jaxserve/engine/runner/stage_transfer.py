@@ -19,7 +19,7 @@ def lower_stage_transfer(source: Programs, target: Programs, num_tokens: int) ->
     """Both sides run this program. Its one array is the hidden states of the two sides, end to end."""
     devices = np.stack([source.runtime.mesh.devices, target.runtime.mesh.devices])
     mesh = Mesh(devices, (_SIDE, TENSOR), axis_types=(AxisType.Auto, AxisType.Auto))
-    one_side = source.hidden_between_stages(num_tokens, across_hosts=True)
+    one_side = source.passed_on(num_tokens)
     spec = PartitionSpec(_SIDE, one_side.sharding.spec[1])
     shape = 2 * num_tokens, one_side.shape[1]
     both_sides = jax.ShapeDtypeStruct(shape, one_side.dtype, sharding=NamedSharding(mesh, spec))
@@ -36,7 +36,7 @@ class StageTransfer:
         self._blanks = {}  # The receiver's input to the collective.
         for size in source.limits.token_buckets:
             self._executables[size] = lower_stage_transfer(source, target, size).compile()
-            received = target.hidden_between_stages(size, across_hosts=True)
+            received = target.received(size)
             self._received_shapes[size] = received
             blank = np.zeros(received.sharding.shard_shape(received.shape), received.dtype)
             self._blanks[size] = [jax.device_put(blank, device) for device in target.runtime.mesh.local_devices]

@@ -14,8 +14,18 @@ class SlotState(NamedTuple):
     """What the device knows of each running request. There is one extra slot, which takes the writes of padding."""
 
     page_table: jax.Array  # [cache groups * (slots + 1), columns]: the tables of all groups, one below the other.
-    last_token: jax.Array  # [slots + 1]
+    recent_tokens: jax.Array  # [slots + 1, ring]: the latest sampled tokens and drafts, by position modulo the ring.
     options: jax.Array  # [slots + 1, words]
+    num_accepted: jax.Array  # [slots + 1]: the drafts that were accepted in each slot's latest row.
+    shift: jax.Array  # [slots + 1]: how much later that row starts than the host assumed.
+
+    def token_at(self, slots: jax.Array, positions: jax.Array) -> jax.Array:
+        """A request may run for one step after it sampled NOT_A_NUMBER, before the host hears of that. It reads a 0."""
+        return jnp.maximum(self.recent_tokens[slots, positions % self.recent_tokens.shape[1]], 0)
+
+    def with_tokens(self, slots: jax.Array, positions: jax.Array, tokens: jax.Array) -> "SlotState":
+        columns = positions % self.recent_tokens.shape[1]
+        return self._replace(recent_tokens=self.recent_tokens.at[slots, columns].set(tokens))
 
 
 class PenaltyState(NamedTuple):
@@ -30,20 +40,26 @@ class DeviceBuffers(NamedTuple):
 
     kv_cache: list[jax.Array]  # The stage's arrays, as `CacheLayout` describes them.
     states: dict[str, StatePool]  # By the prefix of each recurrent block.
-    hidden: jax.Array | None  # [largest step, hidden], for the sampler. Only the last stage has it.
+    hidden: jax.Array | None = None  # [largest step, hidden], for the sampler. Only the last stage has it.
+    features: jax.Array | None = None  # [largest step, layers * hidden], the same for an EAGLE head.
 
 
 class StageState(NamedTuple):
     buffers: DeviceBuffers
     slots: SlotState
-    penalties: PenaltyState | None  # Only the last stage has them.
+    penalties: PenaltyState | None = None  # Only the last stage has them.
+    draft: DeviceBuffers | None = None  # The drafter's caches, if the last stage has one.
 
 
 def allocate_state(shapes: StageState, *, gpu: bool) -> StageState:
-    allocate_cache = _zeros if gpu else _uninitialised
-    kv_cache, states = jax.tree.map(allocate_cache, (shapes.buffers.kv_cache, shapes.buffers.states))
-    hidden, slots, penalties = jax.tree.map(_zeros, (shapes.buffers.hidden, shapes.slots, shapes.penalties))
-    return StageState(DeviceBuffers(kv_cache, states, hidden), slots, penalties)
+    def allocate_buffers(buffers: DeviceBuffers) -> DeviceBuffers:
+        kv_cache, states = jax.tree.map(_zeros if gpu else _uninitialised, (buffers.kv_cache, buffers.states))
+        hidden, features = jax.tree.map(_zeros, (buffers.hidden, buffers.features))
+        return DeviceBuffers(kv_cache, states, hidden, features)
+
+    slots, penalties = jax.tree.map(_zeros, (shapes.slots, shapes.penalties))
+    draft = allocate_buffers(shapes.draft) if shapes.draft else None
+    return StageState(allocate_buffers(shapes.buffers), slots, penalties, draft)
 
 
 @functools.partial(jax.jit, static_argnums=0)

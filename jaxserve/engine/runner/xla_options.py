@@ -6,7 +6,7 @@ from typing import Any
 import jax
 
 from jaxserve.config.settings import Config
-from jaxserve.models.weight_format import WeightFormat
+from jaxserve.models.model_config import ModelConfig
 from jaxserve_sharding.gpus import GpuTuning
 
 _CUDA_GRAPH_KINDS = "xla_gpu_enable_command_buffer"  # XLA's name for a CUDA graph is a command buffer.
@@ -27,12 +27,12 @@ def compiler_options(config: Config) -> dict[str, Any]:
     return options
 
 
-def matmul_options(tuning: GpuTuning, weight_format: WeightFormat) -> dict[str, Any]:
+def matmul_options(tuning: GpuTuning, model: ModelConfig) -> dict[str, Any]:
     """Returns the options that choose between Triton's matmuls and cuBLASLt's on a GPU.
 
     Only Triton can widen 8-bit weights as it reads them. Without it, XLA would write a 16-bit copy in every step.
     """
-    has_eight_bit_weights = any(not scheme.packed for scheme in weight_format.schemes.values())
+    has_eight_bit_weights = any(not scheme.packed for scheme in model.schemes_with_draft())
     return {"xla_gpu_enable_triton_gemm": tuning.triton_matmuls or has_eight_bit_weights}
 
 

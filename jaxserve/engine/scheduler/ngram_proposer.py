@@ -3,6 +3,8 @@
 import sys
 
 from jaxserve.config.speculative import SpeculativeConfig
+from jaxserve.engine.scheduler.proposer import ScheduledRow
+from jaxserve.engine.scheduler.step import Step
 
 _FIRST_REQUIRED_STREAK = 3
 _MAX_REQUIRED_STREAK = 15
@@ -21,9 +23,9 @@ class NgramProposer:
         self._source = 0  # The next token is expected to repeat the one at this position. 0 is no match.
         self._streak = 0
         self._required_streak = _FIRST_REQUIRED_STREAK
+        self._follows_miss = False  # The drafts in flight continue some that were rejected, so they say nothing new.
 
     def propose(self, tokens: list[int], num_in_flight: int, max_drafts: int) -> list[int]:
-        """Returns what may follow `tokens` and those that are still on the device."""
         new_tokens = tokens[len(self._text) :]
         if new_tokens:
             self._text += "".join([chr(token % sys.maxunicode) for token in new_tokens])
@@ -42,7 +44,15 @@ class NgramProposer:
         period = len(tokens) - self._source  # A copy that catches up with itself repeats.
         return [tokens[self._source + offset % period] for offset in range(num_in_flight, num_in_flight + count)]
 
-    def record_acceptance(self, num_drafted: int, num_accepted: int) -> None:
+    def schedule(self, step: Step, row: ScheduledRow) -> int:
+        """Prompt lookup has no work for the device."""
+        return 0
+
+    def record_acceptance(self, num_drafted: int, num_accepted: int, *, more_in_flight: bool) -> None:
+        follows_miss = self._follows_miss
+        self._follows_miss = more_in_flight and num_accepted < num_drafted
+        if follows_miss:
+            return
         if num_accepted == 0:
             self._required_streak = min(2 * self._required_streak + 1, _MAX_REQUIRED_STREAK)
         elif num_accepted == num_drafted:

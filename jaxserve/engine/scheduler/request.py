@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.engine.scheduler.grammar_masks import GrammarState
-from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
+from jaxserve.engine.scheduler.proposer import Proposer
 from jaxserve.engine.scheduler.thinking_budget import BudgetState
 from jaxserve.ipc.messages import EngineRequest
 
@@ -45,15 +45,17 @@ class ScheduledRequest:
     tokens: list[int]  # The prompt, and the output that has reached the host.
     max_length: int  # The most that `tokens` may come to.
     pages: RequestPages
-    proposer: NgramProposer | None
     grammar: GrammarState | None
     thinking_budget: BudgetState | None
     num_prompt_logprobs: int  # This many of its prompt's logprobs have been scheduled.
     # The tokens whose KV is in its pages, or will be once the steps in flight have run. Draft tokens do not count.
     num_computed: int = 0
     num_in_flight: int = 0  # Steps in flight will add this many tokens, apart from accepted drafts.
-    num_to_discard: int = 0  # This many of those were sampled without their grammar's mask.
+    num_drafts_in_flight: int = 0
+    num_to_discard: int = 0  # This many of the tokens in flight were sampled without their grammar's mask.
     running: bool = False
+    proposer: Proposer | None = None  # With speculation, it has one while it runs.
+    drafts: list[int] = field(default_factory=list)  # The latest that came from the device.
     slot: int = -1  # It is -1 until the request first runs.
     arrival: int = 0  # That of its group, when it was last admitted.
 

@@ -12,14 +12,16 @@ from jaxserve.engine.kv_cache.page_pool import root_hash
 from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.engine.scheduler import fairness
 from jaxserve.engine.scheduler.admission import AdmissionPolicy
+from jaxserve.engine.scheduler.draft_policy import StepCosts
 from jaxserve.engine.scheduler.fair_queue import FairQueue
 from jaxserve.engine.scheduler.grammar_masks import GrammarError, GrammarState
 from jaxserve.engine.scheduler.lora_slots import LoraSlots
-from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
 from jaxserve.engine.scheduler.request import ScheduledRequest
+from jaxserve.engine.scheduler.speculation import Speculation
 from jaxserve.engine.scheduler.step import (
-    LAST_SAMPLED,
     NO_DRAFT,
+    ON_DEVICE,
+    REJECTED,
     GrammarMasks,
     NewRequest,
     PromptLogprobRow,
@@ -44,11 +46,12 @@ class Scheduler:
         num_stages: int = 1,
         num_lora_slots: int = 0,
         speculation: SpeculativeConfig | None = None,
+        step_costs: StepCosts | None = None,
     ) -> None:
         self._limits = limits
         self.num_stages = num_stages
-        self._speculation = speculation
         self._cache = KvCacheManager(limits, prefix_caching=prefix_caching)
+        self._speculation = Speculation(speculation, limits, self._cache, step_costs) if speculation else None
         self._lora_slots = LoraSlots(num_lora_slots)
         self._free_slots = list(range(limits.max_num_seqs))
         self._queue = FairQueue(lambda request: len(request.tokens) - self._cache.lookup(request))
@@ -60,8 +63,8 @@ class Scheduler:
             self._queue, self._cache, self._lora_slots, self._running, self._prefilling, limits.max_num_seqs
         )
         self._num_preemptions = 0
-        # While drafts are in flight, the lengths of their requests are unknown. With one pipeline stage, nothing is
-        # scheduled meanwhile. Leaving out only those requests would halve each batch, and make no step cheaper.
+        # With recurrent layers, the host must know which draft's state a row starts from. With one pipeline stage,
+        # nothing is scheduled until it does. Leaving out only those requests would halve each batch.
         self.awaits_drafts = False
 
     @property
@@ -84,7 +87,6 @@ class Scheduler:
             tokens=params.prompt + params.output,
             max_length=len(params.prompt) + params.max_tokens,
             pages=RequestPages(root_hash(params.cache_salt, params.lora_key)),
-            proposer=NgramProposer(self._speculation) if self._speculation else None,
             grammar=grammar,
             thinking_budget=budget,
             num_prompt_logprobs=params.num_prompt_logprobs_done,
@@ -109,6 +111,8 @@ class Scheduler:
         step = Step()
         self._queue.current_step += 1
         self._make_room()
+        if self._speculation:
+            self._speculation.begin_step(len(self._requests))
         self._schedule_decodes(step, self._limits.max_num_batched_tokens)
         num_prompt_tokens = self._admission.estimate_prompt_tokens(self._limits.max_num_batched_tokens)
         budget = self._limits.step_budget(len(step.tokens), num_prompt_tokens)
@@ -116,7 +120,9 @@ class Scheduler:
         if not step.tokens:
             return None
         step.page_changes = self._cache.finish_step()
-        self.awaits_drafts = bool(step.num_drafts) and self.num_stages == 1
+        if self._speculation:
+            self._speculation.finish_step(step)
+        self.awaits_drafts = bool(step.num_drafts and self._limits.num_states) and self.num_stages == 1
         return step
 
     def _make_room(self) -> None:
@@ -146,9 +152,16 @@ class Scheduler:
                 continue
             if len(request.tokens) + request.num_in_flight >= request.max_length:
                 continue
+            if request.num_drafts_in_flight and not self._has_room_after_drafts(request):
+                continue
             if request.grammar and not request.grammar.prepare(request.tokens, request.num_in_flight):
                 continue
             self._add_row(step, request, 1, budget)
+
+    def _has_room_after_drafts(self, request: ScheduledRequest) -> bool:
+        """Returns whether the request could take one more token if all of its drafts in flight were accepted."""
+        length = request.num_computed + request.num_drafts_in_flight + 1
+        return length < request.max_length and self._cache.reserve(request, length) >= length
 
     def _schedule_prefills(
         self, step: Step, budget: int, begun: Iterator[ScheduledRequest], output: EngineOutput
@@ -189,6 +202,8 @@ class Scheduler:
             output.started[request.id] = num_cached
         request.slot = self._free_slots.pop()
         request.running = True
+        if self._speculation:
+            request.proposer = self._speculation.make_proposer(request)
         self._running[request.id] = request
         self._prefilling[request.id] = request
         self._queue.start(request)
@@ -213,49 +228,31 @@ class Scheduler:
         self._free_slots.append(request.slot)
         self._lora_slots.release(request.params.lora_key)
         request.running = False
+        request.proposer = None
         request.num_computed = 0
 
     def _add_row(self, step: Step, request: ScheduledRequest, num_tokens: int, budget: int) -> None:
         """This runs for every stream in every step, so it calls nothing that a plain decode does not need."""
         start = request.num_computed
         end = start + num_tokens
-        row_end = end
-        step.tokens += request.tokens[start:end] or (LAST_SAMPLED,)
+        token_index = len(step.tokens)
+        step.tokens += request.tokens[start:end] or (ON_DEVICE,)
         if end >= len(request.tokens):
-            if request.grammar or (request.thinking_budget and request.thinking_budget.may_force(end)):
+            thinking_budget = request.thinking_budget
+            if request.grammar or (thinking_budget and thinking_budget.may_force(end + request.num_drafts_in_flight)):
                 step.grammar_rows.append(len(step.sample_rows))
             logprobs = request.params.sampling.logprobs
             step.sample_rows.append(SampleRow(request.id, request.slot, len(step.tokens) - 1, end, logprobs))
-            if request.proposer and num_tokens == 1:
-                row_end += self._add_drafts(step, request, request.proposer, budget)
             request.num_in_flight += 1
-        step.rows += request.slot, row_end - start, row_end
         request.num_computed = end
-        if row_end >= request.pages.next_commit:
-            self._cache.commit(request, start, row_end)
 
-    def _add_drafts(self, step: Step, request: ScheduledRequest, proposer: NgramProposer, budget: int) -> int:
-        """Extends a decode row with draft tokens, and returns their number. They take only what no request may need."""
-        if request.grammar and request.grammar.slow:
-            return 0
-        length = request.num_computed + 1
-        rows_for_requests = min(len(self._requests), self._limits.max_num_seqs)
-        spare_rows = min(self._limits.max_sample_rows, budget) - rows_for_requests - sum(step.num_drafts.values())
-        max_drafts = min(spare_rows, budget - len(step.tokens), request.max_length - length - 1)
-        if max_drafts <= 0:
-            return 0
-        drafts = proposer.propose(request.tokens, request.num_in_flight, max_drafts)
-        if request.thinking_budget and request.thinking_budget.may_force(length + len(drafts)):
-            return 0
-        del drafts[self._cache.allocate_drafts(request, len(drafts)) :]
-
-        logprobs = request.params.sampling.logprobs
-        for position, draft in enumerate(drafts, length + 1):
-            step.sample_rows.append(SampleRow(request.id, request.slot, len(step.tokens), position, logprobs, draft))
-            step.tokens.append(draft)
-        if drafts:
-            step.num_drafts[request.id] = len(drafts)
-        return len(drafts)
+        row_end = reach = end
+        if self._speculation:
+            num_drafts, reach = self._speculation.extend_row(step, request, start, token_index, budget)
+            row_end += num_drafts
+        step.rows += request.slot, row_end - start, row_end
+        if reach >= request.pages.next_commit:
+            self._cache.commit(request, start, row_end, reach)
 
     def _add_prompt_logprob_rows(self, step: Step, request: ScheduledRequest, chunk: int) -> None:
         prompt = request.params.prompt
@@ -276,7 +273,10 @@ class Scheduler:
             bits = []
             if request.grammar:
                 draft_rows = step.sample_rows[first_row + 1 : first_row + 1 + step.num_drafts.get(request.id, 0)]
-                bits = self._masks_for(request, request.grammar, [row.draft for row in draft_rows], output)
+                drafts = [row.draft for row in draft_rows]
+                if ON_DEVICE in drafts:  # They have come with the output of the step before.
+                    drafts = request.drafts[: len(drafts)]
+                bits = self._masks_for(request, request.grammar, drafts, output)
             if request.thinking_budget and (forced := request.thinking_budget.mask(request.tokens)):
                 bits = [forced]
             masks.rows += range(first_row, first_row + len(bits))
@@ -310,20 +310,18 @@ class Scheduler:
             if prompt_row.request_id in self._requests:
                 output.prompt_logprobs.setdefault(prompt_row.request_id, []).append(prompt_logprobs)
 
-        num_accepted = dict.fromkeys(step.num_drafts, 0)
-        previous_token = None  # That of the row before, if it counted.
+        num_accepted = {request_id: 0 for request_id in step.num_drafts if request_id in self._requests}
+        discarded = None  # The request whose rows are being dropped.
         for row, token, logprobs in zip(step.sample_rows, step_output.tokens, step_output.logprobs, strict=True):
             request = self._requests.get(row.request_id)
-            is_draft = row.draft != NO_DRAFT
-            if request is None or (is_draft and row.draft != previous_token):
-                previous_token = None
+            if request is None or token == REJECTED or request is discarded:
                 continue
             if request.num_to_discard:
                 request.num_to_discard -= 1
                 request.num_in_flight -= 1
-                previous_token = None
+                discarded = request
                 continue
-            if is_draft:
+            if row.draft != NO_DRAFT:
                 num_accepted[request.id] += 1
                 if request.running:
                     request.num_computed += 1
@@ -335,12 +333,13 @@ class Scheduler:
             output.ids.append(request.id)
             output.tokens.append(token)
             request.tokens.append(token)
-            previous_token = token
             if token == NOT_A_NUMBER or token in request.params.stop_ids or len(request.tokens) == request.max_length:
                 self._finish(request)
 
-        if step.num_drafts:
-            self._record_drafts(step.num_drafts, num_accepted, output)
+        if self._speculation:
+            self._speculation.update_from_output(step, step_output, self._requests, num_accepted, output)
+            if step.num_drafts:
+                self.awaits_drafts = False
 
     def _finish(self, request: ScheduledRequest) -> None:
         if request.tokens[-1] == NOT_A_NUMBER:
@@ -348,11 +347,3 @@ class Scheduler:
         else:
             self._cache.cache_output(request)
         self.remove(request.id)
-
-    def _record_drafts(self, num_drafts: dict[int, int], num_accepted: dict[int, int], output: EngineOutput) -> None:
-        self.awaits_drafts = False
-        for request_id, num_drafted in num_drafts.items():
-            output.drafts.append((num_drafted, num_accepted[request_id]))
-            request = self._running.get(request_id)
-            if request and request.proposer:
-                request.proposer.record_acceptance(num_drafted, num_accepted[request_id])

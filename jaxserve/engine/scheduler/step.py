@@ -1,5 +1,10 @@
-"""A step as the scheduler hands it to the devices, and what they make of it."""
+"""A step as the scheduler hands it to the devices, and what they make of it.
 
+A step is built while the one before it may still be checking drafts. Its lengths and positions assume that all of those
+are rejected, and the device adds the number that it accepted.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -8,8 +13,9 @@ import msgspec
 from jaxserve.engine.kv_cache.manager import PageChanges
 from jaxserve.ipc.messages import EngineRequest, TokenLogprobs
 
-LAST_SAMPLED = -1  # Stands for a token that has not reached the host yet: the one that the row's slot sampled last.
-NO_DRAFT = -1
+ON_DEVICE = -1  # Stands for a token that the device has sampled or drafted, and that has not reached the host yet.
+NO_DRAFT = -2
+REJECTED = -2  # This is the token of a sample row that follows a wrong draft.
 
 
 class NewRequest(NamedTuple):
@@ -43,6 +49,17 @@ class PromptLogprobRow(NamedTuple):
     logprobs: int
 
 
+class DrafterRow(msgspec.Struct, array_like=True, gc=False):
+    """Tokens of one request that the drafter reads after the step. The device adds the drafts that the step accepts."""
+
+    request_id: int
+    slot: int
+    tokens: list[int]
+    end: int  # The position after the last of them.
+    token_index: int = 0  # For an EAGLE head: among the step's tokens, that of the one before the first of them.
+    num_drafts: int = 0  # The number to draft after them.
+
+
 class GrammarMasks(msgspec.Struct, array_like=True):
     """For the sample rows that follow a grammar: a bit for each token that they may sample."""
 
@@ -63,6 +80,10 @@ class Step:
     prompt_logprob_rows: list[PromptLogprobRow] = field(default_factory=list)
     num_drafts: dict[int, int] = field(default_factory=dict)  # By request, for those that have some.
     grammar_rows: list[int] = field(default_factory=list)  # The first sample row of each request that needs masks.
+    fill_rows: list[DrafterRow] = field(default_factory=list)  # The drafter only computes their KV.
+    draft_rows: list[DrafterRow] = field(
+        default_factory=list
+    )  # It then drafts for these, those with most drafts first.
 
     @property
     def num_rows(self) -> int:
@@ -74,3 +95,4 @@ class StepOutput(NamedTuple):
     logprobs: list[TokenLogprobs | None]  # One for each sample row.
     prompt_logprobs: list[TokenLogprobs]  # One for each prompt logprob row.
     finite: bool = True  # If it is false, some of the KV that the step wrote may be NaN.
+    drafts: Sequence[list[int]] = ()  # For each of the step's `draft_rows`.

@@ -34,14 +34,22 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_noth
 
 def run_random_traffic(random, caching, stages, windows, hybrid):
     slots = random.randint(1, 6)
+    page_size = random.randint(1, 5)
+    drafts = random.choice([0, random.randint(0, 7)])
+    method = "ngram"
+    if None in windows and page_size > 1 and random.random() < 0.4:
+        method = random.choice(["draft_model", "eagle3"])
+        drafts = random.randint(1, page_size - 1)
     harness = Harness(
-        tokens=random.randint(1, 20),
+        tokens=random.randint(1 if method == "ngram" else drafts + 1, 20),
         slots=slots,
         pages=random.randint(4, 14) * len(windows),
-        page_size=random.randint(1, 5),
+        page_size=page_size,
         caching=caching,
         stages=stages,
-        drafts=random.choice([0, random.randint(0, 7)]),
+        drafts=drafts,
+        method=method,
+        by_batch_size=tuple((size, size, random.choice([0, 1, 7, 7])) for size in range(1, slots + 1)),
         windows=windows,
         states=hybrid * (slots + caching + random.choice([0, 1, 3, 8, 40])),
     )
