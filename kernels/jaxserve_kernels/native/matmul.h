@@ -1,6 +1,8 @@
 // The matmul y[rows, out] = x[rows, in] times w[out, in]. It reads the weights without repacking, and sums in float32.
 #pragma once
 
+#include <array>
+
 #include "packed_matmul.h"
 #include "paired_matmul.h"
 #include "threads.h"
@@ -8,12 +10,12 @@
 namespace matmul {
 
 // A tile of sums stays in registers; a wider one spills with GCC. Each sum is a vector along `in`, whose lanes are
-// added up at the end.
-constexpr int kRows = 4;
-constexpr int kOuts = LANES == 16 ? 4 : 2;
+// added up at the end. AVX-512 has the registers for a token and seven drafts, whose weights are then loaded only once.
+constexpr int kMaxRows = LANES == 16 ? 8 : 4;
+constexpr int outs_in_tile(int rows) { return LANES < 16 ? 2 : rows <= 6 ? 4 : 3; }
 constexpr Index kMaxOutsPerTask = 48;
-// One pass takes this many vectors of each row of x, so that a tile's rows stay in the L1 cache.
-constexpr Index kVectorsPerPass = 4096 / sizeof(Floats);
+// One pass takes this many vectors of a tile's rows of x, so that they stay in the L1 cache.
+constexpr Index kVectorsPerPass = 16384 / sizeof(Floats);
 
 using Float4 = float __attribute__((vector_size(16)));
 
@@ -68,21 +70,23 @@ struct Prefetcher {
   uintptr_t at;
   uintptr_t stride;
 
+  template <int Outs>
   INLINE void fetch() {
-    UNROLL for (size_t line = 0; line < kOuts * sizeof(Floats); line += 64) {
+    UNROLL for (size_t line = 0; line < Outs * sizeof(Floats); line += 64) {
       __builtin_prefetch(reinterpret_cast<const void*>(at + (stride > line ? line : 0)), 0, 2);
     }
     at += stride;
   }
 };
 
-// x is [chunks, parts, kRows]. For each of the tile's outputs, this adds the four rows' sums to `sums`.
+// x is [chunks, parts, Rows]. This adds the tile's sums to `sums`, which is [Outs, Rows], with Rows rounded up to four.
 template <class Unpacker, int Rows, int Outs, class W>
 INLINE void tile(const Floats* x, const W* w, Index stride, Index chunks, Float4* sums, Prefetcher& prefetcher) {
-  Floats sum[Outs][kRows] = {};
+  constexpr int kFours = (Rows + 3) / 4;
+  Floats sum[Outs][4 * kFours] = {};
   for (const W* end = w + chunks * Unpacker::kChunk; w != end; w += Unpacker::kChunk) {
-    prefetcher.fetch();
-    UNROLL for (int part = 0; part < Unpacker::kParts; ++part, x += kRows) {
+    prefetcher.fetch<outs_in_tile(Rows)>();
+    UNROLL for (int part = 0; part < Unpacker::kParts; ++part, x += Rows) {
       Floats weights[Outs];
       UNROLL for (int out = 0; out < Outs; ++out) {
         weights[out] = Unpacker::part(load<Words>(w + out * stride), part);
@@ -98,9 +102,11 @@ INLINE void tile(const Floats* x, const W* w, Index stride, Index chunks, Float4
     }
   }
   UNROLL for (int out = 0; out < Outs; ++out) {
-    const Floats* row_sums = sum[out];
-    sums[out] += add_pairs(add_pairs(sum_to_four(row_sums[0]), sum_to_four(row_sums[1])),
-                           add_pairs(sum_to_four(row_sums[2]), sum_to_four(row_sums[3])));
+    UNROLL for (int four = 0; four < kFours; ++four) {
+      const Floats* row_sums = sum[out] + 4 * four;
+      sums[out * kFours + four] += add_pairs(add_pairs(sum_to_four(row_sums[0]), sum_to_four(row_sums[1])),
+                                             add_pairs(sum_to_four(row_sums[2]), sum_to_four(row_sums[3])));
+    }
   }
 }
 
@@ -108,29 +114,37 @@ INLINE void tile(const Floats* x, const W* w, Index stride, Index chunks, Float4
 template <class Unpacker, int Rows, class W, class Y>
 __attribute__((noinline)) Prefetcher multiply_rows(const Floats* x, const W* w, Y* y, Index in, Index outs,
                                                    Index out_features, Prefetcher prefetcher) {
-  Float4 sums[kMaxOutsPerTask] = {};
+  constexpr int kOuts = outs_in_tile(Rows);
+  constexpr int kFours = (Rows + 3) / 4;
+  Float4 sums[kMaxOutsPerTask * kFours] = {};
   Index whole_chunks = in / Unpacker::kChunk;
-  Index passes = std::max<Index>(1, ceil_div(whole_chunks * Unpacker::kParts, kVectorsPerPass));
+  Index passes = std::max<Index>(1, ceil_div(whole_chunks * Unpacker::kParts * 4 * kFours, kVectorsPerPass));
   for (Index first = 0, chunks_per_pass = ceil_div(whole_chunks, passes); first < whole_chunks;
        first += chunks_per_pass) {
     Index chunks = std::min(chunks_per_pass, whole_chunks - first);
     Index out = 0;
-    const Floats* xs = x + first * Unpacker::kParts * kRows;
+    const Floats* xs = x + first * Unpacker::kParts * Rows;
     const W* ws = w + first * Unpacker::kChunk;
     for (; out + kOuts <= outs; out += kOuts) {
-      tile<Unpacker, Rows, kOuts>(xs, ws + out * in, in, chunks, sums + out, prefetcher);
+      tile<Unpacker, Rows, kOuts>(xs, ws + out * in, in, chunks, sums + out * kFours, prefetcher);
     }
     for (; out < outs; ++out) {
-      tile<Unpacker, Rows, 1>(xs, ws + out * in, in, chunks, sums + out, prefetcher);
+      tile<Unpacker, Rows, 1>(xs, ws + out * in, in, chunks, sums + out * kFours, prefetcher);
     }
   }
   for (Index out = 0; in % Unpacker::kChunk && out < outs; ++out) {
     W last[Unpacker::kChunk] = {};
     std::copy(w + out * in + whole_chunks * Unpacker::kChunk, w + (out + 1) * in, last);
-    tile<Unpacker, Rows, 1>(x + whole_chunks * Unpacker::kParts * kRows, last, 0, 1, sums + out, prefetcher);
+    tile<Unpacker, Rows, 1>(x + whole_chunks * Unpacker::kParts * Rows, last, 0, 1, sums + out * kFours, prefetcher);
   }
-  store_transposed<kRows>(y, out_features, Rows, outs, reinterpret_cast<const float*>(sums));
+  store_transposed<4 * kFours>(y, out_features, Rows, outs, reinterpret_cast<const float*>(sums));
   return prefetcher;
+}
+
+// Lists the versions of `multiply_rows`, for one row, two rows and so on.
+template <class Unpacker, class W, class Y, int... Height>
+constexpr auto by_height(std::integer_sequence<int, Height...>) {
+  return std::array{multiply_rows<Unpacker, Height + 1, W, Y>...};
 }
 
 // Returns the number of rows without the rows of zeros at the end, which are a step's padding.
@@ -168,20 +182,21 @@ void few_rows(ThreadPool& threads, const RowGroup<X, W, Y>* groups, Index num_gr
     max_rows = std::max(max_rows, groups[group].rows);
     all_rows += groups[group].rows;
   }
-  const Index tiles_per_group = ceil_div(max_rows, kRows);
-  const Index vectors_per_tile = ceil_div(in, Unpacker::kChunk) * Unpacker::kParts * kRows;
+  const Index tiles_per_group = ceil_div(max_rows, kMaxRows);
+  const Index vectors_per_tile = ceil_div(in, Unpacker::kChunk) * Unpacker::kParts * kMaxRows;
   static thread_local std::vector<Floats> scratch;
   Floats* permuted = scratch_buffer(scratch, num_groups * tiles_per_group * vectors_per_tile);
   threads.run(num_groups * tiles_per_group, all_rows * in * 8, [&](Index index, Index) {
     const X* x = groups[index / tiles_per_group].x;
     const Index rows = groups[index / tiles_per_group].rows;
-    const Index first_row = index % tiles_per_group * kRows;
-    for (Index row = first_row; row < std::min(rows, first_row + kRows); ++row) {
+    const Index first_row = index % tiles_per_group * kMaxRows;
+    const Index height = std::min<Index>(kMaxRows, rows - first_row);
+    for (Index row = first_row; row < first_row + height; ++row) {
       X last[Unpacker::kChunk] = {};
       std::copy(x + row * in + in / Unpacker::kChunk * Unpacker::kChunk, x + (row + 1) * in, last);
-      Floats* to = permuted + index * vectors_per_tile + row % kRows;
+      Floats* to = permuted + index * vectors_per_tile + row % kMaxRows;
       for (Index at = 0; at < in; at += Unpacker::kChunk) {
-        UNROLL for (int part = 0; part < Unpacker::kParts; ++part, to += kRows) {
+        UNROLL for (int part = 0; part < Unpacker::kParts; ++part, to += height) {
           *to = Unpacker::permuted(at + Unpacker::kChunk <= in ? x + row * in + at : last, part);
         }
       }
@@ -189,20 +204,20 @@ void few_rows(ThreadPool& threads, const RowGroup<X, W, Y>* groups, Index num_gr
   });
 
   // Claiming a task costs as much as a few KiB of weights, and the next task's have to stay in the cache.
-  const Index outs = max_rows > kRows ? 24 : in * sizeof(W) <= 4096 ? 48 : 12;
+  const Index outs = max_rows > 4 ? 24 : in * sizeof(W) <= 4096 ? 48 : 12;
   const Index tasks_per_group = ceil_div(out_features, outs);
   threads.run(num_groups * tasks_per_group, all_rows * in * out_features, [&](Index task, Index next) {
-    constexpr decltype(&multiply_rows<Unpacker, 1, W, Y>) versions[kRows] = {
-        multiply_rows<Unpacker, 1>, multiply_rows<Unpacker, 2>, multiply_rows<Unpacker, 3>, multiply_rows<Unpacker, 4>};
+    constexpr auto versions = by_height<Unpacker, W, Y>(std::make_integer_sequence<int, kMaxRows>());
     const Index group_index = task / tasks_per_group;
     const RowGroup<X, W, Y>& group = groups[group_index];
     const Index out = task % tasks_per_group * outs;
     const W* next_matrix = groups[std::min(next / tasks_per_group, num_groups - 1)].w;
-    const Index stride = ceil_div(kOuts * sizeof(Floats), ceil_div(group.rows, kRows));
+    const Index bytes_per_fetch = outs_in_tile(std::min<Index>(group.rows, kMaxRows)) * sizeof(Floats);
+    const Index stride = ceil_div(bytes_per_fetch, ceil_div(group.rows, kMaxRows));
     Prefetcher prefetcher{uintptr_t(next_matrix + next % tasks_per_group * outs * in), uintptr_t(stride)};
-    for (Index row = 0; row < group.rows; row += kRows) {
-      auto version = versions[std::min<Index>(kRows, group.rows - row) - 1];
-      const Floats* xs = permuted + (group_index * tiles_per_group + row / kRows) * vectors_per_tile;
+    for (Index row = 0; row < group.rows; row += kMaxRows) {
+      auto version = versions[std::min<Index>(kMaxRows, group.rows - row) - 1];
+      const Floats* xs = permuted + (group_index * tiles_per_group + row / kMaxRows) * vectors_per_tile;
       prefetcher = version(xs, group.w + out * in, group.y + row * out_features + out, in,
                            std::min(outs, out_features - out), out_features, prefetcher);
     }
