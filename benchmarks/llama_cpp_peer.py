@@ -16,6 +16,7 @@ from launch import CORES
 
 VERSION = "0.3.36"  # Of llama-cpp-python. Ready-made builds use few vector instructions, and would flatter us.
 SLOTS = 16
+DRAFT_SETTINGS = "--spec-draft-n-max 4"
 _DISABLED_OPTIONS = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
 _FLAGS = f"--parallel {SLOTS} --ctx-size 32768 --threads {CORES} --threads-http 32 --cache-ram 0 --no-ui --offline"
 
@@ -34,7 +35,7 @@ def install(folder: Path, model: str) -> None:
     options += [f"-DLLAMA_{name}=OFF" for name in _DISABLED_OPTIONS]
     _run("cmake", "-S", source / "vendor" / "llama.cpp", "-B", build, *options)
     _run("cmake", "--build", build, "--target", "llama-server", "--parallel", CORES)
-    gguf_conversion.convert(model, _gguf_path(folder, model))
+    gguf_conversion.convert(model, gguf_path(folder, model))
 
 
 def _run(*command: object) -> None:
@@ -44,7 +45,7 @@ def _run(*command: object) -> None:
         raise SystemExit(f"llama.cpp could not be built, which takes CMake and a C++ compiler: {error}") from None
 
 
-def _gguf_path(folder: Path, model: str) -> Path:
+def gguf_path(folder: Path, model: str) -> Path:
     return folder / f"{Path(model).name}.gguf"
 
 
@@ -57,7 +58,7 @@ async def started(folder: Path, model: str, settings: str) -> AsyncIterator[str]
     with (folder / "server.log").open("w") as log:
         program = folder / "build" / "bin" / "llama-server"
         process = await asyncio.create_subprocess_exec(
-            program, "-m", _gguf_path(folder, model), "--slot-save-path", folder, *flags, stdout=log, stderr=log
+            program, "-m", gguf_path(folder, model), "--slot-save-path", folder, *flags, stdout=log, stderr=log
         )
     url = f"http://127.0.0.1:{port}"
     try:

@@ -27,7 +27,7 @@ from jaxserve.engine.runner.xla_options import compiler_options, matmul_options
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.step_costs import measure_step_costs
 from jaxserve.engine.warm_up import warm_up
-from jaxserve.ipc.messages import Notice, Progress, Ready, Start
+from jaxserve.ipc.messages import Notice, Progress, Ready, Start, StepCosts
 from jaxserve.layers.runtime import Runtime
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import QuantScheme, WeightFormat
@@ -113,9 +113,17 @@ def start_engine(
     peers.wait_for_all()
     notify(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
     warm_up(pipeline, limits, has_lora=model.weight_format.lora_slots > 0)
-    scheduler = _make_scheduler(config, model, limits, pipeline)
+    step_costs = _find_step_costs(start, pipeline, limits, peers)
     peers.wait_for_all()
 
+    scheduler = Scheduler(
+        limits,
+        prefix_caching=config.enable_prefix_caching,
+        num_stages=len(stages),
+        num_lora_slots=model.weight_format.lora_slots,
+        speculation=config.speculative_config,
+        step_costs=step_costs,
+    )
     ready = Ready(
         device=mesh.local_devices[0].device_kind,
         devices=mesh.size,
@@ -134,6 +142,7 @@ def start_engine(
         num_states=limits.num_states,
         state_bytes=max(budget.states for budget in budgets),
         checksum=checksum,
+        step_costs=step_costs,
     )
     return EngineCore(scheduler, pipeline, peers.relay), ready
 
@@ -159,19 +168,14 @@ def _is_local(programs: Programs) -> bool:
     return bool(programs.runtime.mesh.local_devices)
 
 
-def _make_scheduler(config: Config, model: ModelConfig, limits: Limits, pipeline: Pipeline) -> Scheduler:
-    speculation = config.speculative_config
-    step_costs = None
-    if speculation and model.draft and not speculation.drafts_by_batch_size:
-        step_costs = measure_step_costs(pipeline, limits)
-    return Scheduler(
-        limits,
-        prefix_caching=config.enable_prefix_caching,
-        num_stages=config.pipeline_parallel_size,
-        num_lora_slots=model.weight_format.lora_slots,
-        speculation=speculation,
-        step_costs=step_costs,
-    )
+def _find_step_costs(start: Start, pipeline: Pipeline, limits: Limits, peers: Peers) -> StepCosts | None:
+    """Returns None unless the engine has to choose a drafter's number of drafts."""
+    speculation = start.config.speculative_config
+    if not speculation or not start.model_config.draft or speculation.drafts_by_batch_size:
+        return None
+    if all(peers.gather(start.step_costs is not None)):
+        return start.step_costs
+    return measure_step_costs(pipeline, limits)
 
 
 def _make_pipeline(stages: list[Programs], tensors: OpenWeights, cache: ProgramCache, notify: Notify) -> Pipeline:

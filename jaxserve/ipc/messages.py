@@ -183,6 +183,13 @@ class Checksums(msgspec.Struct, frozen=True):
     draft: int | None = None
 
 
+class StepCosts(msgspec.Struct, frozen=True):
+    """The seconds that were measured at some sizes, from which the engine decides how many tokens to draft."""
+
+    target: dict[int, float]  # A step of the model, by its number of tokens.
+    draft: dict[int, float]  # One draft token for each request, by the number of requests.
+
+
 class Start(msgspec.Struct, tag=True):
     """Tells the engine to load the model and serve it."""
 
@@ -197,6 +204,7 @@ class Start(msgspec.Struct, tag=True):
     checksum: Checksums | None = None  # As this host's first engine reported it.
     draft_folder: str = ""  # These two are the same for `model_config.draft`. Its descriptors follow the model's.
     draft_files: list[FileStamp] = []
+    step_costs: StepCosts | None = None  # As the first engine measured them, so that a recovery need not.
 
 
 class SelfTest(msgspec.Struct, tag=True):
@@ -265,6 +273,7 @@ class Ready(msgspec.Struct, tag=True):
     num_states: int = 0  # These two are for recurrent layers.
     state_bytes: int = 0
     checksum: Checksums | None = None  # It is None with dummy weights.
+    step_costs: StepCosts | None = None
 
 
 class SelfTestResult(msgspec.Struct, tag=True):

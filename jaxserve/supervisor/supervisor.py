@@ -100,6 +100,7 @@ class Supervisor:
         # Accepted requests rely on these choices, so no later engine may make others.
         self._start.config = dataclasses.replace(self.config, dtype=result.dtype, max_model_len=result.max_model_len)
         self._start.working_bytes = result.working_bytes
+        self._start.step_costs = result.step_costs
         return result
 
     def send(self, message: Command) -> None:

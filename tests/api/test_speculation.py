@@ -1,11 +1,12 @@
-"""A whole server with --speculative-config, on a machine with no C++ compiler."""
+"""Whole servers with --speculative-config. That for prompt lookup is on a machine with no C++ compiler."""
 
+import json
 import os
 import signal
 
 import pytest
 
-from tests.support.checkpoints import expected
+from tests.support.checkpoints import CHECKPOINTS, expected
 from tests.support.servers import SLOW_STEPS, Server
 
 pytestmark = pytest.mark.slow
@@ -52,3 +53,28 @@ def test_a_reply_is_that_of_a_server_without_drafts_through_a_crash_and_up_to_a_
             each.client.generate("Once", stop=wanted.text[start : start + 30], **ASKED) for each in (server, drafting)
         ]
         assert len({(each.text, each.usage.completion_tokens, each.finish_reason) for each in stopped}) == 1
+
+
+def test_with_a_draft_model_a_reply_is_the_same_through_a_crash_and_up_to_a_stop(server, tmp_path):
+    settings = {"model": str(CHECKPOINTS / "llama3-tiny-w4a16"), "num_speculative_tokens": 3}
+    settings["num_speculative_tokens_per_batch_size"] = [[1, 8, 3]]
+    asked = {"max_tokens": 120, "seed": 3, "temperature": 0.8, "presence_penalty": 0.1, "ignore_eos": True}
+    wanted = server.client.generate("Once", **asked)
+    flags = "--speculative-config", json.dumps(settings)
+    with Server(tmp_path / "server", "llama3-tiny", *flags, engine_code=SLOW_STEPS) as started:
+        drafting = started.ready()
+        tokens = []
+        for number, chunk in enumerate(drafting.client.stream("Once", **asked)):
+            tokens += chunk.token_ids
+            if number == 5:
+                os.kill(drafting.engine_pid, signal.SIGKILL)
+        assert tokens == wanted.token_ids
+        for start in range(40, 46):
+            stop = wanted.text[start : start + 30]
+            stopped = [each.client.generate("Once", stop=stop, **asked) for each in (server, drafting)]
+            assert len({(each.text, each.usage.completion_tokens, each.finish_reason) for each in stopped}) == 1
+
+        counted = drafting.metrics()
+        by_position = [each.value for each in drafting.samples() if each.name.endswith("tokens_per_pos_total")]
+        assert counted["jaxserve:engine_deaths_total"] == 1
+        assert counted["vllm:spec_decode_num_drafts_total"] > by_position[0] > by_position[1] > by_position[2] > 0

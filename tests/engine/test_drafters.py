@@ -208,5 +208,5 @@ def test_by_default_the_engine_times_its_steps_and_that_leaves_no_trace(draft):
     settings = dataclasses.replace(engines.drafter(CHECKPOINTS / draft, 4), drafts_by_batch_size=())
     engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=settings)
     costs = engine.scheduler._speculation._policy._costs
-    assert costs.target.sizes == [1, 4, 8, 16] and costs.draft.sizes == [1, 4, 8] and min(costs.target.seconds) > 0
+    assert [*costs.target] == [1, 8, 32] and [*costs.draft] == [1, 8] and min(costs.target.values()) > 0
     assert engines.largest_logprob_error(engine, expected("llama3-tiny")["cases"]) < 1e-3

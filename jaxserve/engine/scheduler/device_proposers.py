@@ -112,3 +112,4 @@ class DraftModelProposer(DeviceProposer):
             end = self._num_read + min(num_unread, room)
             step.fill_rows.append(self._row(self._num_read, end))
             self._num_read = end
+            self._cache.mark_draft_kv(request, end)

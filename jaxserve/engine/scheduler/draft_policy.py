@@ -1,9 +1,9 @@
 """Chooses how many tokens a drafter drafts: the number with which the requests get the most tokens a second."""
 
 from bisect import bisect_left
-from typing import NamedTuple
 
 from jaxserve.config.speculative import SpeculativeConfig
+from jaxserve.ipc.messages import StepCosts
 from jaxserve.planning.limits import Limits, bucket
 
 # The estimate of acceptance starts here, as if from this many drafts. Real drafts count for less with every step, so
@@ -13,27 +13,6 @@ _ASSUMED_DRAFTS = 4
 _DECAY = 0.99
 
 _MIN_GAIN = 1.1  # Drafting must promise this much, since the costs were measured on short contexts.
-
-
-class CostCurve(NamedTuple):
-    """Seconds that were measured at some sizes, in rising order."""
-
-    sizes: list[int]
-    seconds: list[float]
-
-    def at(self, size: int) -> float:
-        """Interpolates, and goes on past the last size in a straight line."""
-        if size <= self.sizes[0] or len(self.sizes) == 1:
-            return self.seconds[0]
-        upper = min(bisect_left(self.sizes, size), len(self.sizes) - 1)
-        slope = (self.seconds[upper] - self.seconds[upper - 1]) / (self.sizes[upper] - self.sizes[upper - 1])
-        return self.seconds[upper] + max(slope, 0) * (size - self.sizes[upper])
-
-
-class StepCosts(NamedTuple):
-    target: CostCurve  # A step of the model, by its number of tokens.
-    draft: CostCurve  # One draft token for each request, by the number of requests.
-    fill: float  # The seconds for each token of a prompt that the drafter reads.
 
 
 class DraftPolicy:
@@ -83,7 +62,10 @@ class DraftPolicy:
 
     def is_worth_catching_up(self, num_unread: int, num_to_generate: int) -> bool:
         """Returns whether drafts for the rest of a reply would repay the drafter's reading of what came before."""
-        return self._costs is None or num_unread * self._costs.fill < num_to_generate * self._seconds_saved
+        if self._costs is None:
+            return True
+        largest_size, seconds = max(self._costs.draft.items())
+        return num_unread * seconds / largest_size < num_to_generate * self._seconds_saved
 
     def _most_drafts(self, batch_size: int) -> int:
         if batch_size > self._limits.max_draft_rows:
@@ -94,4 +76,15 @@ class DraftPolicy:
         num_tokens = batch_size * (1 + num_drafts)
         if self._limits.gpu:  # A CPU's matmul skips the padding.
             num_tokens = bucket(self._limits.token_buckets, num_tokens)
-        return costs.target.at(num_tokens) + num_drafts * costs.draft.at(batch_size)
+        return _interpolate(costs.target, num_tokens) + num_drafts * _interpolate(costs.draft, batch_size)
+
+
+def _interpolate(seconds: dict[int, float], size: int) -> float:
+    """Past the largest size that was measured, the time goes on rising in a straight line."""
+    sizes = sorted(seconds)
+    if size <= sizes[0] or len(sizes) == 1:
+        return seconds[sizes[0]]
+    index = min(bisect_left(sizes, size), len(sizes) - 1)
+    lower, upper = sizes[index - 1 : index + 1]
+    slope = max(seconds[upper] - seconds[lower], 0) / (upper - lower)
+    return seconds[lower] + slope * (size - lower)

@@ -12,7 +12,6 @@ from jaxserve.engine.kv_cache.page_pool import root_hash
 from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.engine.scheduler import fairness
 from jaxserve.engine.scheduler.admission import AdmissionPolicy
-from jaxserve.engine.scheduler.draft_policy import StepCosts
 from jaxserve.engine.scheduler.fair_queue import FairQueue
 from jaxserve.engine.scheduler.grammar_masks import GrammarError, GrammarState
 from jaxserve.engine.scheduler.lora_slots import LoraSlots
@@ -30,7 +29,7 @@ from jaxserve.engine.scheduler.step import (
     StepOutput,
 )
 from jaxserve.engine.scheduler.thinking_budget import BudgetState
-from jaxserve.ipc.messages import NOT_A_NUMBER, EngineOutput, EngineRequest, SchedulerStats
+from jaxserve.ipc.messages import NOT_A_NUMBER, EngineOutput, EngineRequest, SchedulerStats, StepCosts
 from jaxserve.planning.limits import Limits
 from jaxserve_sharding.padding import ceil_div
 

@@ -5,12 +5,12 @@ from collections.abc import Mapping
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.kv_cache.manager import KvCacheManager
 from jaxserve.engine.scheduler.device_proposers import DraftModelProposer, Eagle3Proposer
-from jaxserve.engine.scheduler.draft_policy import DraftPolicy, StepCosts
+from jaxserve.engine.scheduler.draft_policy import DraftPolicy
 from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
 from jaxserve.engine.scheduler.proposer import Proposer, ScheduledRow
 from jaxserve.engine.scheduler.request import ScheduledRequest
 from jaxserve.engine.scheduler.step import SampleRow, Step, StepOutput
-from jaxserve.ipc.messages import EngineOutput
+from jaxserve.ipc.messages import EngineOutput, StepCosts
 from jaxserve.planning.limits import Limits
 
 
