@@ -56,7 +56,7 @@ class EngineCore:
         self._grammars.collect(wait=0 if self._in_flight else _GRAMMAR_WAIT_SECONDS)
 
         has_room = len(self._in_flight) < self._max_in_flight
-        can_launch_more = step is not None and has_room and not self.scheduler.awaits_drafts
+        can_launch_more = step is not None and has_room
         if self._in_flight and not can_launch_more:
             self._finish_oldest(output)
         output.stats = self.scheduler.stats

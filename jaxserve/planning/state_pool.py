@@ -13,6 +13,7 @@ SHORT_REQUEST = 2048  # The tokens of a typical chat.
 _SHARE = 1 / 2  # Of the memory that the weights and the working memory leave.
 _MAX_STATES_PER_SLOT = 16
 _SNAPSHOTS_PER_REPLY = 3  # Its latest two, and the one that it is taking.
+_ROWS_IN_FLIGHT = 2  # Of one request.
 
 
 class KvBytes(NamedTuple):
@@ -40,7 +41,7 @@ def count_states(config: Config, num_slots: int, state_bytes: int, room: int, kv
     """
     wanted = states_for_slots(config, num_slots)
     if _needs_spare_states(config):  # However few the slots are, a reply has room for its snapshots and its drafts.
-        wanted += 2 * (_SNAPSHOTS_PER_REPLY + config.max_drafts)
+        wanted += 2 * (_SNAPSHOTS_PER_REPLY + _ROWS_IN_FLIGHT * config.max_drafts)
     allowed = max(int(_SHARE * room), room - kv.most) // state_bytes
     if config.max_num_seqs:  # It may take more, for as long as that lets more short requests run.
         states_per_slot = states_for_slots(config, num_slots) / num_slots

@@ -16,6 +16,7 @@ import numpy as np
 
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.core import EngineCore
+from jaxserve.engine.kv_cache.recurrent import LAST_ACCEPTED
 from jaxserve.engine.runner import packing
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.scheduler.step import NO_DRAFT, ON_DEVICE, REJECTED, StepOutput
@@ -80,6 +81,7 @@ class Device:
         self.recent = np.zeros((limits.max_num_seqs + 1, limits.num_recent_tokens), int)
         self.drafter = Drafter(self, method == "eagle3") if limits.cache.draft else None
         self.sequences = {}  # By slot: the true tokens, which only checks and the drafter's guesses use.
+        self.row_states = {}
         self.loras = [""] * 3
         self.states = [0] + [None] * limits.num_states
 
@@ -119,7 +121,7 @@ class Device:
             token = self.resolve(token, slot, position)
             self.hidden.append(embed(token, position, self.loras[self.lora_slot[slot]]))
         if limits.num_states:
-            self.run_recurrent_layer(inputs.num_tokens, inputs.segments.tolist())
+            self.run_recurrent_layer(inputs.slots, inputs.num_tokens, inputs.segments.tolist())
         for group, window in enumerate(limits.cache.windows):
             tables = self.tables[:, group]
             for state, (slot, position) in zip(self.hidden, places, strict=True):  # All writes precede all reads.
@@ -133,7 +135,7 @@ class Device:
     def remember(self, token, slot, position):
         self.recent[slot, position % self.limits.num_recent_tokens] = token
 
-    def run_recurrent_layer(self, row_sizes, segments):
+    def run_recurrent_layer(self, slots, row_sizes, segments):
         """A real device runs rows in any order, so none may touch a state that another writes."""
         segments = deque(segments)
         readers = []
@@ -141,9 +143,13 @@ class Device:
         start = 0
         for row, row_end in enumerate(itertools.accumulate(row_sizes)):
             destination = None
+            earlier_states = self.row_states.pop(slots[row], None)
             while start < row_end:
                 previous = destination
                 size, source, destination = segments.popleft()
+                if source == LAST_ACCEPTED:
+                    source = earlier_states[self.shift[slots[row]]]
+                self.row_states.setdefault(slots[row], []).append(destination)
                 assert size > 0 and previous in (None, source) and destination and destination not in writers
                 readers.append((source, row))
                 writers[destination] = row

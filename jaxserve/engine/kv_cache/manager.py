@@ -146,6 +146,11 @@ class KvCacheManager:
             num_drafts = min(num_drafts, self._states.room_for_drafts())
         return min(num_drafts, self.reserve(request, length + num_drafts) - length)
 
+    def accept_drafts(self, request: CachedRequest, num_accepted: int) -> None:
+        """Follows the output of a running request's row with drafts, once `num_computed` counts the accepted ones."""
+        if self._states:
+            self._states.accept_drafts(request, num_accepted)
+
     def mark_draft_kv(self, request: CachedRequest, num_tokens: int) -> None:
         """Records that a draft model has computed its KV for the request's first tokens."""
         pages = request.pages

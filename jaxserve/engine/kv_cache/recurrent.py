@@ -3,6 +3,9 @@
 A state cannot be cut to a prefix, so a prefix can be reused only where a snapshot was taken. Live states, snapshots and
 the states after draft tokens are entries of one pool. A row is cut into segments, each of which reads one entry and
 writes one. So nothing is ever copied, and a rejected draft is just an entry that nobody reads.
+
+A row may be scheduled while the drafts before it are still being checked. The device then picks the row's source, and
+the positions of the row's entries are corrected once the number of accepted drafts is known.
 """
 
 from collections import Counter
@@ -15,6 +18,7 @@ from jaxserve.engine.kv_cache.turns import TurnTracker
 from jaxserve.planning.limits import MAX_EXTRA_SEGMENTS, Limits
 
 NO_STATE = 0  # A segment with this source starts from zeros.
+LAST_ACCEPTED = -1  # With this one, it starts after the last accepted token of its request's row before.
 
 # A prompt's snapshot lies at least this many tokens before its end. A chat template's generation prompt is shorter, and
 # may be gone from the next turn, as Qwen3.5's "<think>\n" is.
@@ -97,19 +101,24 @@ class RecurrentStatePolicy:
     def commit(self, request: CachedRequest, row_start: int, row_end: int) -> None:
         """Cuts a row into segments. Its tokens from `num_computed` on are drafts."""
         states = request.pages.states
+        end = request.num_computed
+        num_unchecked = request.num_drafts_in_flight - (row_end - end)  # The row may start this much later.
         source = states.own if row_start else NO_STATE
-        if states.held:
+        if num_unchecked:
+            source = LAST_ACCEPTED
+            states.unchecked = states.held
+            states.held = {}
+        elif states.held:
             source = states.held.get(row_start, source)
-            self._publish(request, row_start)
+            self._publish(request, states.held, row_start)
             self._still_read += states.held.values()
             states.held.clear()
         if len(states.reply_snapshots) > 1 and row_start >= states.reply_snapshots[1] + REPLY_MARGIN:
             self._drop_oldest_reply_snapshot(request)
 
-        end = request.num_computed
         drafts = self._pool.take(row_end - end) if row_end > end else []
         self._num_extra_segments += len(drafts)
-        self._hold_snapshots(request, row_start)
+        self._hold_snapshots(request, row_start, num_unchecked)
         stops = list(states.held.items())
         if end not in states.held:
             stops.append((end, states.own))
@@ -123,10 +132,19 @@ class RecurrentStatePolicy:
             start = position
             source = destination
 
+    def accept_drafts(self, request: CachedRequest, num_accepted: int) -> None:
+        """Follows the output of a row with drafts. If the next row has been scheduled, its place is now known."""
+        states = request.pages.states
+        if states.unchecked:
+            self._publish(request, states.unchecked, request.num_computed - 1)
+            self._pool.release(states.unchecked.values())  # The step that reads one of them runs before any later one.
+            states.unchecked = {}
+            states.held = {position + num_accepted: state for position, state in states.held.items()}
+
     def finish_step(self) -> StateChanges:
         """Only now may another request start from the step's snapshots, or write to the entries that it reads."""
         for request in self._prefilled:
-            self._publish(request, request.num_computed)
+            self._publish(request, request.pages.states.held, request.num_computed)
             self._end_promises(request, request.num_computed)
         self._pool.release(self._still_read)
         changes = self._changes
@@ -137,12 +155,16 @@ class RecurrentStatePolicy:
         return changes
 
     def cache_output(self, request: CachedRequest) -> None:
-        self._publish(request, request.num_computed)
+        states = request.pages.states
+        if states.unchecked:  # Its next row is in flight, and counts in `num_computed`.
+            self._publish(request, states.unchecked, request.num_computed - 1)
+        else:
+            self._publish(request, states.held, request.num_computed)
 
     def free(self, request: CachedRequest) -> None:
         states = request.pages.states
         self._end_promises(request, len(request.tokens))
-        self._pool.release([*states.held.values(), states.own])
+        self._pool.release([*states.unchecked.values(), *states.held.values(), states.own])
         self._num_kept_replies -= states.keeps_reply
         self._num_running -= 1
         request.pages.states = RequestStates()
@@ -165,15 +187,18 @@ class RecurrentStatePolicy:
         states.planned = sorted(position for position in positions if position > num_cached)
         self._promised.update(self._hash_before(request, position) for position in states.planned)
 
-    def _hold_snapshots(self, request: CachedRequest, row_start: int) -> None:
-        """Takes an entry for each snapshot that the row passes. A snapshot for which there is none is left out."""
+    def _hold_snapshots(self, request: CachedRequest, row_start: int, num_unchecked: int) -> None:
+        """Takes an entry for each snapshot that the row passes. A snapshot for which there is none is left out.
+
+        The state after a draft token has an entry already, which becomes the snapshot if the draft is accepted.
+        """
         states = request.pages.states
         end = request.num_computed
         positions = []
         if states.planned:
             positions = [position for position in states.planned if position <= end]
             self._prefilled.append(request)
-        boundary = self._page_start(end)
+        boundary = self._page_start(end + request.num_drafts_in_flight)
         is_new_in_reply = boundary > row_start and boundary > request.num_prompt_tokens and boundary not in positions
         if is_new_in_reply and self._prefix_caching:
             if self._pool.size >= _ENTRIES_TO_KEEP_PROMPTS * self._num_running:
@@ -181,8 +206,8 @@ class RecurrentStatePolicy:
             if not states.keeps_reply and self._has_room_for_reply(boundary - request.num_prompt_tokens):
                 states.keeps_reply = True
                 self._num_kept_replies += 1
-            if states.keeps_reply:
-                positions.append(boundary)
+            if states.keeps_reply and boundary <= end + num_unchecked:
+                positions.append(min(boundary, end))
 
         for position in positions:
             if self._pool.num_free and self._num_extra_segments < MAX_EXTRA_SEGMENTS:
@@ -198,13 +223,13 @@ class RecurrentStatePolicy:
         is_half_empty = len(self._pool.cached) + self._num_running <= self._pool.size // 2
         return length >= LONG_REPLY or is_half_empty or self._pool.size >= _ENTRIES_TO_KEEP_REPLIES * self._num_running
 
-    def _publish(self, request: CachedRequest, num_computed: int) -> None:
-        """Puts the request's states at page boundaries into the prefix cache. A key needs all tokens before it."""
+    def _publish(self, request: CachedRequest, entries: dict[int, int], num_computed: int) -> None:
+        """Puts the entries that lie at page boundaries in the prefix cache. A key needs all tokens before it."""
         if not self._prefix_caching:
             return
         states = request.pages.states
         num_known = min(num_computed, len(request.tokens))
-        for position, state in states.held.items():
+        for position, state in entries.items():
             if position % self._page_size or not states.last_published < position <= num_known:
                 continue
             is_in_reply = position > request.num_prompt_tokens

@@ -23,6 +23,7 @@ class RequestStates:
 
     own: int = 0  # Its rows end here, unless they end at a snapshot.
     held: dict[int, int] = field(default_factory=dict)  # By position: its last row's snapshots and drafts, or its hit.
+    unchecked: dict[int, int] = field(default_factory=dict)  # Those of the row before, while its drafts are in flight.
     planned: list[int] = field(default_factory=list)  # The positions of the snapshots that are still to be taken.
     prompt_snapshot: int = 0  # The position of the one near the end of its prompt.
     loop_start: int = 0  # That of the first turn in its tool loop, if it continues an earlier turn.
@@ -65,6 +66,7 @@ class CachedRequest(Protocol):
 
     tokens: list[int]
     num_computed: int
+    num_drafts_in_flight: int
     slot: int
     pages: RequestPages
 

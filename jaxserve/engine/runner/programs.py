@@ -18,6 +18,7 @@ import numpy as np
 from jax import lax
 from jax.stages import Compiled, Lowered
 
+from jaxserve.engine.kv_cache.recurrent import LAST_ACCEPTED
 from jaxserve.engine.runner import lowering, packing, sampler
 from jaxserve.engine.runner.draft_programs import DraftPrograms
 from jaxserve.engine.runner.lowering import ProgramName
@@ -207,6 +208,8 @@ class Programs:
         parameters = Parameters(self.weights, dict(zip(self.weights, weights, strict=True)))
         decoder = Decoder(self.model, self.stage, parameters, self.runtime, self.limits.cache)
         segments = Segments(offsets, *inputs.segments.T)
+        if self.limits.max_drafts and self.limits.num_states:
+            slots, segments = _follow_accepted_states(slots, segments, slot_of_token, offset_in_row)
         hidden, kv_cache, states, own_features = decoder(
             x, buffers.kv_cache, buffers.states, rows, segments, lora_slots
         )
@@ -323,6 +326,7 @@ class Programs:
             options=self._shaped((num_slots, packing.OPTION_WORDS), "int32"),
             num_accepted=self._shaped((num_slots,), "int32"),
             shift=self._shaped((num_slots,), "int32"),
+            row_states=self._shaped((num_slots, 1 + limits.max_drafts), "int32"),
         )
         if not self.stage.last:
             return StageState(buffers, slots)
@@ -346,6 +350,20 @@ def _shift_rows(slots: SlotState, inputs: packing.ForwardInputs, offsets: jax.Ar
     return slots._replace(
         shift=slots.shift.at[inputs.slots].set(shifts), num_accepted=slots.num_accepted.at[inputs.slots].set(0)
     )
+
+
+def _follow_accepted_states(
+    slots: SlotState, segments: Segments, slot_of_token: jax.Array, offset_in_row: jax.Array
+) -> tuple[SlotState, Segments]:
+    """Fills in the sources that the host could not know, and notes this step's destinations for the next."""
+    last_tokens = jnp.cumsum(segments.sizes) - 1
+    padding_slot = len(slots.shift) - 1
+    segment_slots = jnp.where(segments.sizes > 0, take(slot_of_token, last_tokens), padding_slot)
+    last_accepted = slots.row_states[segment_slots, slots.shift[segment_slots]]
+    sources = jnp.where(segments.sources == LAST_ACCEPTED, last_accepted, segments.sources)
+    columns = take(offset_in_row, last_tokens)
+    row_states = slots.row_states.at[segment_slots, columns].set(segments.destinations, mode="drop")
+    return slots._replace(row_states=row_states), segments._replace(sources=sources)
 
 
 def _set_penalties(penalties: PenaltyState, slot: jax.Array, lines: tuple[jax.Array, jax.Array]) -> tuple[PenaltyState]:

@@ -18,6 +18,7 @@ class SlotState(NamedTuple):
     options: jax.Array  # [slots + 1, words]
     num_accepted: jax.Array  # [slots + 1]: the drafts that were accepted in each slot's latest row.
     shift: jax.Array  # [slots + 1]: how much later that row starts than the host assumed.
+    row_states: jax.Array  # [slots + 1, 1 + drafts]: the recurrent state after each token of that row.
 
     def token_at(self, slots: jax.Array, positions: jax.Array) -> jax.Array:
         """A request may run for one step after it sampled NOT_A_NUMBER, before the host hears of that. It reads a 0."""

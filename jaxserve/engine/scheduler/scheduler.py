@@ -62,9 +62,6 @@ class Scheduler:
             self._queue, self._cache, self._lora_slots, self._running, self._prefilling, limits.max_num_seqs
         )
         self._num_preemptions = 0
-        # With recurrent layers, the host must know which draft's state a row starts from. With one pipeline stage,
-        # nothing is scheduled until it does. Leaving out only those requests would halve each batch.
-        self.awaits_drafts = False
 
     @property
     def stats(self) -> SchedulerStats:
@@ -105,8 +102,6 @@ class Scheduler:
 
     def schedule(self, output: EngineOutput) -> Step | None:
         """Returns the next step, or None if there is nothing to compute now."""
-        if self.awaits_drafts:
-            return None
         step = Step()
         self._queue.current_step += 1
         self._make_room()
@@ -121,7 +116,6 @@ class Scheduler:
         step.page_changes = self._cache.finish_step()
         if self._speculation:
             self._speculation.finish_step(step)
-        self.awaits_drafts = bool(step.num_drafts and self._limits.num_states) and self.num_stages == 1
         return step
 
     def _make_room(self) -> None:
@@ -337,8 +331,6 @@ class Scheduler:
 
         if self._speculation:
             self._speculation.update_from_output(step, step_output, self._requests, num_accepted, output)
-            if step.num_drafts:
-                self.awaits_drafts = False
 
     def _finish(self, request: ScheduledRequest) -> None:
         if request.tokens[-1] == NOT_A_NUMBER:

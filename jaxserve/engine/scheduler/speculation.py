@@ -71,6 +71,7 @@ class Speculation:
             if request := requests.get(request_id):
                 request.num_drafts_in_flight -= num_drafted
                 if request.proposer:
+                    self._cache.accept_drafts(request, count)
                     more_in_flight = request.num_drafts_in_flight > 0
                     request.proposer.record_acceptance(num_drafted, count, more_in_flight=more_in_flight)
         for row, drafts in zip(step.draft_rows, step_output.drafts, strict=True):

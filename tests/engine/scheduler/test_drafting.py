@@ -25,9 +25,10 @@ def run(harness, num_steps):
     return [sum(drafted for drafted, _ in output.drafts) / max(len(output.drafts), 1) for output in outputs]
 
 
+@pytest.mark.parametrize("states", [0, 40], ids=["attention", "recurrent"])
 @pytest.mark.parametrize("method", [*METHODS, "ngram"])
-def test_a_step_with_drafts_is_launched_before_the_host_has_heard_of_those_before_it(method, monkeypatch):
-    harness = Harness(method=method, drafts=3, pages=40)
+def test_a_step_with_drafts_is_launched_before_the_host_has_heard_of_those_before_it(method, states, monkeypatch):
+    harness = Harness(method=method, drafts=3, pages=40, states=states)
     if method == "ngram":
         monkeypatch.setattr("jaxserve.engine.scheduler.ngram_proposer.NgramProposer.propose", lambda *_: [1, 2])
     launched = []
@@ -35,9 +36,22 @@ def test_a_step_with_drafts_is_launched_before_the_host_has_heard_of_those_befor
     harness.device.launch = lambda step: launched.append((step, len(harness.device.in_flight))) or real(step)
     harness.add([1, 2, 3], 60)
     harness.finish()
-    assert harness.outputs == [alone(harness.requests[0])]
+    assert harness.outputs == [alone(harness.requests[0], hybrid=states > 0)]
     with_drafts = [(step.tokens[0], num_in_flight) for step, num_in_flight in launched if step.num_drafts]
     assert len(with_drafts) > 10 and set(with_drafts[:-1]) == {(ON_DEVICE, 1)}
+
+
+@pytest.mark.parametrize("wrong_every", [1, 3, 7, NEVER])
+def test_the_next_turn_of_a_recurrent_model_starts_from_a_snapshot_near_the_end_of_a_drafted_reply(wrong_every):
+    for length in range(40, 56):
+        harness = drafting("eagle3", wrong_every, states=120, slots=2, costs=None)
+        harness.add([1, 2, 3] * 9, length)
+        harness.finish()
+        next_turn = harness.requests[0].prompt + harness.outputs[0]
+        harness.add([*next_turn, 4], 9)
+        harness.finish()
+        assert harness.outputs[1] == alone(harness.requests[1], hybrid=True)
+        assert harness.cached[1] == (len(next_turn) - 1) // 8 * 8
 
 
 @pytest.mark.parametrize("method", METHODS)
