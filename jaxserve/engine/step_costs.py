@@ -32,8 +32,8 @@ def measure_step_costs(pipeline: Pipeline, limits: Limits) -> StepCosts:
     seconds = _least_seconds(pipeline, [*target_steps, *draft_steps])
     target = {len(step.tokens): each for step, each in zip(target_steps, seconds, strict=False)}
     draft = {}
-    for count, each in zip(row_counts, seconds[len(target_steps) :], strict=True):
-        draft[count] = max(each - seconds[0], 0) / limits.max_drafts
+    for step, each in zip(draft_steps, seconds[len(target_steps) :], strict=True):
+        draft[len(step.draft_rows)] = max(each - seconds[0], 0) / limits.max_drafts
     return StepCosts(target, draft)
 
 

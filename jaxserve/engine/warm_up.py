@@ -82,7 +82,8 @@ def add_fill_row(step: Step, limits: Limits, num_tokens: int) -> Step:
 
 def add_draft_rows(step: Step, limits: Limits, num_rows: int) -> Step:
     """Has the drafter draft for the last slots, which begin with that of the step's own request."""
-    for slot in itertools.islice(itertools.cycle(reversed(range(limits.max_num_seqs))), num_rows):
+    for index in range(min(num_rows, limits.max_draft_rows)):
+        slot = limits.max_num_seqs - 1 - index
         step.draft_rows.append(DrafterRow(0, slot, [0], end=2, num_drafts=limits.max_drafts))
     return step
 

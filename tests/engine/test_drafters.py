@@ -16,7 +16,7 @@ from jaxserve.engine.runner.draft_programs import DraftPrograms
 from jaxserve.engine.scheduler.draft_policy import DraftPolicy
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions, ThinkingBudget
 from tests.support import drafts, engines
-from tests.support.checkpoints import CHECKPOINTS, expected
+from tests.support.checkpoints import CHECKPOINTS, copy, edit_tensors, expected
 from tests.support.grammars import opened
 from tests.support.speculation import PATTERN, SAMPLINGS, replies
 
@@ -203,10 +203,26 @@ def test_with_an_adapter_the_base_model_drafts_and_the_reply_is_the_adapters():
     assert 0 < sum(num_accepted for _, num_accepted in counts) < sum(num_drafted for num_drafted, _ in counts)
 
 
-@pytest.mark.parametrize("draft", ["eagle3-tiny", pytest.param("qwen3.5-tiny", marks=slow)])
-def test_by_default_the_engine_times_its_steps_and_that_leaves_no_trace(draft):
+@slow
+def test_nan_from_a_wrong_draft_does_not_end_its_request(tmp_path):
+    case = expected("eagle3-tiny")
+    drafted = case["draft_token_ids"][0]
+    folder = copy("llama3-tiny", tmp_path)
+    for path in folder.glob("*.safetensors"):
+        edit_tensors(path, lambda tensors: tensors.get("model.embed_tokens.weight", {}).__setitem__(drafted, np.nan))
+    engine = engines.start(folder, speculative_config=engines.drafter(CHECKPOINTS / "eagle3-tiny", 3))
+    [tokens], _, counts = replies(engine, [greedy(case["prompt_token_ids"], 8)])
+    assert counts and tokens[0] == case["next_token_id"] and len(tokens) == 8 and min(tokens) >= 0
+    assert replies(engine, [greedy(case["prompt_token_ids"] + tokens[:-1], 1)])[0] == [tokens[-1:]]
+
+
+@pytest.mark.parametrize(
+    ("draft", "slots", "sizes"),
+    [("eagle3-tiny", 8, ([1, 8, 32], [1, 8])), pytest.param("qwen3.5-tiny", 1, ([1, 5], [1]), marks=slow)],
+)
+def test_by_default_the_engine_times_its_steps_and_that_leaves_no_trace(draft, slots, sizes):
     settings = dataclasses.replace(engines.drafter(CHECKPOINTS / draft, 4), drafts_by_batch_size=())
-    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=settings)
+    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=settings, max_num_seqs=slots)
     costs = engine.scheduler._speculation._policy._costs
-    assert [*costs.target] == [1, 8, 32] and [*costs.draft] == [1, 8] and min(costs.target.values()) > 0
+    assert ([*costs.target], [*costs.draft]) == sizes and min(costs.target.values()) > 0
     assert engines.largest_logprob_error(engine, expected("llama3-tiny")["cases"]) < 1e-3

@@ -176,7 +176,7 @@ class Device:
             self.remember(token, row.slot, row.position + self.shift[row.slot])
             if token != REJECTED:
                 self.accepted[row.slot] += row.draft != NO_DRAFT
-                self.sequences[row.slot].append(token)
+                self.sequences[row.slot].append(max(token, 0))
         drafts = self.drafter.run(step) if self.drafter else []
         scores = [TokenLogprobs(self.hidden[row.token_index], row.token, [], []) for row in step.prompt_logprob_rows]
         return lambda: StepOutput(tokens, [None] * len(tokens), scores, finite=not self.spoil, drafts=drafts)
@@ -244,6 +244,7 @@ class Harness:
         windows=FULL,
         states=0,
         method="ngram",
+        gpu=False,
         costs=None,
         by_batch_size=None,
     ):
@@ -258,7 +259,7 @@ class Harness:
             drafts_by_batch_size=fixed,
         )
         longest = layout.longest_request(pages, 4 * pages * page_size, tokens)
-        self.limits = Limits(tokens, slots, pages, longest, layout, max_drafts=drafts, num_states=states)
+        self.limits = Limits(tokens, slots, pages, longest, layout, gpu, max_drafts=drafts, num_states=states)
         self.device = Device(self.limits, stages, method)
         self.scheduler = Scheduler(
             self.limits,

@@ -165,7 +165,9 @@ class KvCacheManager:
         pages = request.pages
         if self._draft_group is not None:
             table = pages.tables[self._draft_group]
-            while table.pages[pages.num_draft_columns] in self._pool.with_draft_kv:
+            for page in table.pages[pages.num_draft_columns :]:
+                if page not in self._pool.with_draft_kv:
+                    break
                 pages.num_draft_columns += 1
         return pages.num_draft_columns * self._page_size
 

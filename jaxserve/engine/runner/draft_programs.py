@@ -112,9 +112,10 @@ class DraftPrograms:
         inputs = packing.unpack_drafter_rows(packed, num_rows)
         options = sampler.RowOptions(**packing.unpack_options(slots.options[inputs.slots]))
         tokens_per_row = 2 if self._keeps_kv_of_drafts else 1 + limits.max_drafts
-        num_tokens = max(min(num_rows * tokens_per_row, limits.max_sample_rows), num_rows)
+        num_tokens = min(num_rows * tokens_per_row, limits.sample_buckets[-1])
         first_batch = self._first_batch(parameters, slots, features, inputs, num_tokens)
-        # A recurrent state cannot be rolled back, so a request's own takes in no draft.
+        # A recurrent state cannot be rolled back. So only the first pass, which reads no draft, writes a request's
+        # own. The second goes from there to a spare state, and the later ones stay in that.
         own_states = 1 + inputs.slots
         spare_states = 1 + limits.max_num_seqs + jnp.arange(num_rows)
 
@@ -161,13 +162,16 @@ class DraftPrograms:
         is_row = inputs.sizes > 0
         num_accepted = jnp.where(is_row, slots.num_accepted[inputs.slots], 0)
         ends = jnp.where(is_row, inputs.ends + slots.shift[inputs.slots] + num_accepted, 0)
-        sizes = inputs.sizes + (jnp.minimum(num_accepted, 1) if self._keeps_kv_of_drafts else num_accepted)
+        num_unread = jnp.minimum(num_accepted, 1) if self._keeps_kv_of_drafts else num_accepted
+        sizes = inputs.sizes + num_unread
         row, offset, is_real = segment_ids(sizes, jnp.arange(num_tokens))
 
         # A row that grows has only one token from the host, which is ON_DEVICE.
-        host_index = jnp.cumsum(inputs.sizes)[row] - jnp.maximum(inputs.sizes[row] - offset, 1)
-        host_tokens = take(inputs.tokens, host_index)
-        device_tokens = slots.token_at(inputs.slots[row], (ends - sizes)[row] + offset)
+        host_starts = jnp.cumsum(inputs.sizes) - inputs.sizes
+        host_offset = jnp.minimum(offset, inputs.sizes[row] - 1)
+        host_tokens = take(inputs.tokens, host_starts[row] + host_offset)
+        positions = (ends - sizes)[row] + offset
+        device_tokens = slots.token_at(inputs.slots[row], positions)
         tokens = jnp.where(host_tokens == ON_DEVICE, device_tokens, host_tokens)
         if not self._eagle:
             return _Batch(sizes, ends, tokens, None)

@@ -29,13 +29,15 @@ class DeviceProposer:
     def record_acceptance(self, num_drafted: int, num_accepted: int, *, more_in_flight: bool) -> None:
         self._policy.record(num_drafted, num_accepted)
 
-    def _reserve_drafts(self, row: ScheduledRow) -> int:
-        """Returns how many tokens may be drafted after the one that this row samples, and gets their pages."""
+    def _reserve_drafts(self) -> int:
+        """Returns how many tokens may be drafted after the one that the new row samples, and gets their pages."""
         request = self._request
-        wanted = min(self._policy.num_drafts, request.max_length - row.reach - 2)
-        if wanted <= 0 or request.num_uncomputed > 0 or (request.grammar and request.grammar.slow):
+        length = request.most_computed
+        room = request.max_length - length - 2  # This row and the next each sample a token of their own.
+        wanted = min(self._policy.num_drafts, room)
+        if wanted <= 0 or request.num_uncomputed > 0 or not request.may_have_drafts:
             return 0
-        return min(wanted, self._cache.reserve(request, row.reach + wanted) - row.reach)
+        return min(wanted, self._cache.reserve(request, length + wanted) - length)
 
     def _row(self, start: int, end: int, token_index: int = 0) -> DrafterRow:
         """Returns a row of the request's tokens from position `start` to `end`."""
@@ -59,7 +61,7 @@ class Eagle3Proposer(DeviceProposer):
     """
 
     def schedule(self, step: Step, row: ScheduledRow) -> int:
-        self._num_drafts = self._reserve_drafts(row)
+        self._num_drafts = self._reserve_drafts()
         num_filled = self._request.num_computed - row.start
         if self._num_drafts:
             num_filled -= 1
@@ -82,11 +84,10 @@ class DraftModelProposer(DeviceProposer):
     def schedule(self, step: Step, row: ScheduledRow) -> int:
         request = self._request
         is_decoding = row.start >= request.num_prompt_tokens  # The first token does not wait for the draft model.
-        self._num_drafts = self._reserve_drafts(row) if is_decoding else 0
-        if self._num_drafts and self._num_read < request.num_computed:
-            self._catch_up(step, row)
-        if self._num_read < request.num_computed:
-            self._num_drafts = 0
+        num_drafts = self._reserve_drafts() if is_decoding else 0
+        if num_drafts and not self._is_caught_up:
+            self._catch_up(step)
+        self._num_drafts = num_drafts if self._is_caught_up else 0
         if self._num_drafts:
             self._draft(step)
             self._num_read += 1
@@ -100,10 +101,14 @@ class DraftModelProposer(DeviceProposer):
         if self._reads_accepted.popleft():
             self._num_read += num_accepted
 
-    def _catch_up(self, step: Step, row: ScheduledRow) -> None:
+    @property
+    def _is_caught_up(self) -> bool:
+        return self._num_read >= self._request.num_computed
+
+    def _catch_up(self, step: Step) -> None:
         """Has the draft model read the tokens that it has missed, as far as the step has room."""
         request = self._request
-        if row.reach > request.num_computed:  # With drafts in flight, the host does not know how many there are.
+        if request.num_drafts_in_flight:  # Then the host does not know how many there are.
             return
         self._num_read = max(self._num_read, self._cache.count_draft_kv(request))
         num_unread = request.num_computed - self._num_read

@@ -43,7 +43,7 @@ class DraftPolicy:
         self._num_accepted *= _DECAY
         self._num_checked *= _DECAY
         most = self._most_drafts(batch_size)
-        if self._costs is None:
+        if self._costs is None or not most:
             self.num_drafts = min(self._settings.fixed_drafts(batch_size) or 0, most)
             return
 

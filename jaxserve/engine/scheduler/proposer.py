@@ -10,7 +10,6 @@ class ScheduledRow(NamedTuple):
 
     start: int  # The position of its first token.
     token_index: int  # That token's index among the step's tokens.
-    reach: int  # The request's length at the row's end, if all drafts so far are accepted.
 
 
 class Proposer(Protocol):

@@ -55,6 +55,7 @@ class ScheduledRequest:
     num_to_discard: int = 0  # This many of the tokens in flight were sampled without their grammar's mask.
     running: bool = False
     proposer: Proposer | None = None  # With speculation, it has one while it runs.
+    takes_drafts: bool = True  # This ends once a row with drafts has given NaN.
     drafts: list[int] = field(default_factory=list)  # The latest that came from the device.
     slot: int = -1  # It is -1 until the request first runs.
     arrival: int = 0  # That of its group, when it was last admitted.
@@ -62,6 +63,15 @@ class ScheduledRequest:
     @property
     def num_uncomputed(self) -> int:
         return len(self.tokens) - self.num_computed
+
+    @property
+    def most_computed(self) -> int:
+        """What `num_computed` comes to if all drafts in flight are accepted."""
+        return self.num_computed + self.num_drafts_in_flight
+
+    @property
+    def may_have_drafts(self) -> bool:
+        return self.takes_drafts and not (self.grammar and self.grammar.slow)
 
     @property
     def num_prompt_tokens(self) -> int:

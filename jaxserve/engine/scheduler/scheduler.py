@@ -153,7 +153,7 @@ class Scheduler:
 
     def _has_room_after_drafts(self, request: ScheduledRequest) -> bool:
         """Returns whether the request could take one more token if all of its drafts in flight were accepted."""
-        length = request.num_computed + request.num_drafts_in_flight + 1
+        length = request.most_computed + 1
         return length < request.max_length and self._cache.reserve(request, length) >= length
 
     def _schedule_prefills(
@@ -241,8 +241,9 @@ class Scheduler:
 
         row_end = reach = end
         if self._speculation:
-            num_drafts, reach = self._speculation.extend_row(step, request, start, token_index, budget)
-            row_end += num_drafts
+            extension = self._speculation.extend_row(step, request, start, token_index, budget)
+            row_end += extension.num_drafts
+            reach = extension.reach
         step.rows += request.slot, row_end - start, row_end
         if reach >= request.pages.next_commit:
             self._cache.commit(request, start, row_end, reach)
@@ -320,6 +321,9 @@ class Scheduler:
                     request.num_computed += 1
             else:
                 request.num_in_flight -= 1
+            if token == NOT_A_NUMBER and request.id in step.num_drafts:
+                self._retry_without_drafts(request)
+                continue
 
             if logprobs:
                 output.logprobs[len(output.ids)] = logprobs
@@ -331,6 +335,14 @@ class Scheduler:
 
         if self._speculation:
             self._speculation.update_from_output(step, step_output, self._requests, num_accepted, output)
+
+    def _retry_without_drafts(self, request: ScheduledRequest) -> None:
+        """A NaN in a wrong draft's values can spread to the rest of its row, so the request may not be at fault."""
+        request.takes_drafts = False
+        request.num_to_discard = request.num_in_flight
+        if request.running:
+            self._cache.evict_request(request)
+            self._preempt(request)
 
     def _finish(self, request: ScheduledRequest) -> None:
         if request.tokens[-1] == NOT_A_NUMBER:

@@ -1,6 +1,7 @@
 """Speculative decoding: extends decode rows with draft tokens, and takes in how many of them were accepted."""
 
 from collections.abc import Mapping
+from typing import NamedTuple
 
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.kv_cache.manager import KvCacheManager
@@ -12,6 +13,11 @@ from jaxserve.engine.scheduler.request import ScheduledRequest
 from jaxserve.engine.scheduler.step import SampleRow, Step, StepOutput
 from jaxserve.ipc.messages import EngineOutput, StepCosts
 from jaxserve.planning.limits import Limits
+
+
+class RowExtension(NamedTuple):
+    num_drafts: int
+    reach: int  # The step may write the request's KV, or the drafter's, up to this length.
 
 
 class Speculation:
@@ -40,18 +46,15 @@ class Speculation:
 
     def extend_row(
         self, step: Step, request: ScheduledRequest, start: int, token_index: int, budget: int
-    ) -> tuple[int, int]:
-        """Adds drafts to the request's new row, which is the step's last, and then the drafter's work after it.
-
-        Returns the number of drafts, and the length up to which the step may write the request's KV.
-        """
+    ) -> RowExtension:
+        """Adds drafts to the request's new row, which is the step's last, and then the drafter's work after it."""
         assert request.proposer
-        reach = request.num_computed + request.num_drafts_in_flight
         num_drafts = 0
-        if request.num_computed == start + 1 and request.num_uncomputed <= 0:
-            num_drafts = self._add_drafts(step, request, request.proposer, reach, budget)
-        row = ScheduledRow(start, token_index, reach + num_drafts)
-        return num_drafts, row.reach + request.proposer.schedule(step, row)
+        is_decode = request.num_computed == start + 1 and request.num_uncomputed <= 0
+        if is_decode and request.may_have_drafts:
+            num_drafts = self._add_drafts(step, request, request.proposer, budget)
+        num_ahead = request.proposer.schedule(step, ScheduledRow(start, token_index))
+        return RowExtension(num_drafts, request.most_computed + num_ahead)
 
     def finish_step(self, step: Step) -> None:
         step.draft_rows.sort(key=lambda row: -row.num_drafts)
@@ -78,14 +81,15 @@ class Speculation:
             if request := requests.get(row.request_id):
                 request.drafts = drafts
 
-    def _add_drafts(self, step: Step, request: ScheduledRequest, proposer: Proposer, reach: int, budget: int) -> int:
-        max_drafts = min(self._spare_rows, budget - len(step.tokens), request.max_length - reach - 1)
-        if max_drafts <= 0 or (request.grammar and request.grammar.slow):
+    def _add_drafts(self, step: Step, request: ScheduledRequest, proposer: Proposer, budget: int) -> int:
+        length = request.most_computed
+        max_drafts = min(self._spare_rows, budget - len(step.tokens), request.max_length - length - 1)
+        if max_drafts <= 0:
             return 0
-        drafts = proposer.propose(request.tokens, reach - len(request.tokens), max_drafts)
-        if not drafts or (request.thinking_budget and request.thinking_budget.may_force(reach + len(drafts))):
+        drafts = proposer.propose(request.tokens, length - len(request.tokens), max_drafts)
+        if not drafts or (request.thinking_budget and request.thinking_budget.may_force(length + len(drafts))):
             return 0
-        del drafts[self._cache.allocate_drafts(request, reach, len(drafts)) :]
+        del drafts[self._cache.allocate_drafts(request, length, len(drafts)) :]
 
         logprobs = request.params.sampling.logprobs
         for position, draft in enumerate(drafts, request.num_computed + 1):

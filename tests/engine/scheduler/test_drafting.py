@@ -3,7 +3,7 @@
 import pytest
 
 from jaxserve.engine.scheduler.step import ON_DEVICE
-from jaxserve.ipc.messages import StepCosts
+from jaxserve.ipc.messages import NOT_A_NUMBER, StepCosts
 from tests.support.simulated_device import VOCAB, Harness, alone
 
 METHODS = ["draft_model", "eagle3"]
@@ -122,3 +122,22 @@ def test_the_users_number_for_a_batch_size_is_taken_whatever_is_accepted(method)
     assert run(harness, 50)[-1] == 5
     harness.add([2], 200)
     assert run(harness, 10)[-1] == 2
+
+
+def test_more_requests_than_a_gpus_largest_step_has_tokens_all_finish():
+    harness = drafting("eagle3", tokens=8, gpu=True)
+    for seed in range(12):
+        harness.add([seed % VOCAB], 9, seed=seed)
+    harness.finish()
+    assert harness.outputs == [alone(request) for request in harness.requests]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_request_whose_own_logits_are_nan_still_fails(method):
+    harness = drafting(method)
+    harness.add([1, 2, 3], 100)
+    assert run(harness, 5)[-1] > 0
+    harness.device.spoil = True
+    harness.finish()
+    *tokens, last = harness.outputs[0]
+    assert last == NOT_A_NUMBER and tokens == alone(harness.requests[0])[: len(tokens)]
