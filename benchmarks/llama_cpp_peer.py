@@ -16,7 +16,7 @@ from launch import CORES
 
 VERSION = "0.3.36"  # Of llama-cpp-python. Ready-made builds use few vector instructions, and would flatter us.
 SLOTS = 16
-DRAFT_SETTINGS = "--spec-type draft-simple --spec-draft-n-max 4"
+DRAFT_SETTINGS = "--spec-type draft-simple --spec-draft-n-max 7 --spec-draft-p-min 0.5"  # The best of five tried.
 _DISABLED_OPTIONS = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
 _FLAGS = f"--parallel {SLOTS} --ctx-size 32768 --threads {CORES} --threads-http 32 --cache-ram 0 --no-ui --offline"
 

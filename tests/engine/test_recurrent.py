@@ -30,6 +30,7 @@ def draft_from(cases, monkeypatch):
 
     monkeypatch.setattr(NgramProposer, "propose", propose)
     accepted = set()
+    monkeypatch.setattr(NgramProposer, "wants_result", False)
     monkeypatch.setattr(NgramProposer, "record_acceptance", lambda _, drafted, right, **__: accepted.add(right))
     return accepted
 

@@ -30,6 +30,20 @@ def test_a_draft_goes_on_from_the_longest_match_once_that_has_predicted_some_tok
     assert proposer.propose([*tokens, 99, 5, 6, 5], 0, 9) == [6, 5, 6, 5]
 
 
+def test_after_a_miss_the_drafts_in_flight_are_given_up_and_the_next_ones_are_in_place_again():
+    proposer = NgramProposer(engines.prompt_lookup(3, 1, 1))
+    tokens = [*range(10, 40), 10]
+    for token in (11, 12, 13, 14):
+        proposer.propose(tokens, 0, 9)
+        tokens.append(token)
+    proposer.record_acceptance(3, 3, more_in_flight=False)
+    assert proposer.propose(tokens, 4, 9) == [19, 20, 21]
+    proposer.record_acceptance(3, 2, more_in_flight=True)
+    assert proposer.propose([*tokens, 15, 16, 30], 4, 9) == [32, 33, 34]
+    proposer.record_acceptance(3, 0, more_in_flight=True)
+    assert proposer.propose([*tokens, 15, 16, 30, 31], 4, 9) == [36, 37, 38]
+
+
 def test_drafts_that_miss_become_rare():
     proposer = NgramProposer(engines.prompt_lookup(5, 1, 2))
     tokens = []
@@ -49,6 +63,7 @@ def test_right_and_wrong_drafts_change_no_token_and_no_logprob(monkeypatch, layo
     """A tiny model copies nothing, so drafts are taken from the known reply, with every fifth token of it spoilt."""
     settings = {"max_num_batched_tokens": 16, "block_size": 4, "num_gpu_blocks_override": 53, **layout}
     engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=engines.prompt_lookup(3, 1, 1), **settings)
+    monkeypatch.setattr(NgramProposer, "wants_result", False)
     engine.handle(vocabulary := opened("llama3-tiny").vocabulary)
     for sampling, pattern in [*((each, "") for each in (SamplingOptions(), *SAMPLINGS)), (SAMPLINGS[2], PATTERN)]:
         more = {"stop_ids": frozenset(), "sampling": sampling, "grammar": pattern and f"start: /({pattern}){{99}}/"}

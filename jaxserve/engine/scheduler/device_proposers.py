@@ -16,6 +16,8 @@ from jaxserve.engine.scheduler.step import ON_DEVICE, DrafterRow, Step
 class DeviceProposer:
     """What a draft model and an EAGLE-3 head have in common."""
 
+    wants_result = False  # The device knows it before it drafts again.
+
     def __init__(self, request: ScheduledRequest, policy: DraftPolicy, cache: KvCacheManager) -> None:
         self._request = request
         self._policy = policy

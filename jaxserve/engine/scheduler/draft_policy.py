@@ -80,11 +80,13 @@ class DraftPolicy:
 
 
 def _interpolate(seconds: dict[int, float], size: int) -> float:
-    """Past the largest size that was measured, the time goes on rising in a straight line."""
+    """Past the largest size that was measured, arithmetic is taken to be all that counts."""
     sizes = sorted(seconds)
-    if size <= sizes[0] or len(sizes) == 1:
+    if size <= sizes[0]:
         return seconds[sizes[0]]
-    index = min(bisect_left(sizes, size), len(sizes) - 1)
+    if size >= sizes[-1]:
+        return seconds[sizes[-1]] * size / sizes[-1]
+    index = bisect_left(sizes, size)
     lower, upper = sizes[index - 1 : index + 1]
-    slope = max(seconds[upper] - seconds[lower], 0) / (upper - lower)
+    slope = (seconds[upper] - seconds[lower]) / (upper - lower)
     return seconds[lower] + slope * (size - lower)

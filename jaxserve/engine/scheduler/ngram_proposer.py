@@ -8,6 +8,7 @@ from jaxserve.engine.scheduler.step import Step
 
 _FIRST_REQUIRED_STREAK = 3
 _MAX_REQUIRED_STREAK = 15
+_SURE_STREAK = 48  # A copy that has gone on for this long seldom ends within the next drafts.
 
 
 class NgramProposer:
@@ -23,7 +24,12 @@ class NgramProposer:
         self._source = 0  # The next token is expected to repeat the one at this position. 0 is no match.
         self._streak = 0
         self._required_streak = _FIRST_REQUIRED_STREAK
-        self._follows_miss = False  # The drafts in flight continue some that were rejected, so they say nothing new.
+        self._follows_miss = False  # The drafts in flight were made for another place, and will be rejected.
+
+    @property
+    def wants_result(self) -> bool:
+        """Without it, the next drafts assume that all were accepted, and a miss then costs a step."""
+        return self._streak < _SURE_STREAK
 
     def propose(self, tokens: list[int], num_in_flight: int, max_drafts: int) -> list[int]:
         new_tokens = tokens[len(self._text) :]
@@ -41,6 +47,8 @@ class NgramProposer:
         count = min(max_drafts, self._settings.num_speculative_tokens)
         if self._required_streak:
             count = min(count, self._streak)
+        if self._follows_miss:
+            num_in_flight = min(num_in_flight, 1)
         period = len(tokens) - self._source  # A copy that catches up with itself repeats.
         return [tokens[self._source + offset % period] for offset in range(num_in_flight, num_in_flight + count)]
 
@@ -50,7 +58,8 @@ class NgramProposer:
 
     def record_acceptance(self, num_drafted: int, num_accepted: int, *, more_in_flight: bool) -> None:
         follows_miss = self._follows_miss
-        self._follows_miss = more_in_flight and num_accepted < num_drafted
+        num_assumed = 0 if follows_miss else num_drafted
+        self._follows_miss = more_in_flight and num_accepted != num_assumed
         if follows_miss:
             return
         if num_accepted == 0:

@@ -13,8 +13,12 @@ class ScheduledRow(NamedTuple):
 
 
 class Proposer(Protocol):
+    @property
+    def wants_result(self) -> bool:
+        """Whether its next drafts would be much better if it knew the result of its latest."""
+
     def propose(self, tokens: list[int], num_in_flight: int, max_drafts: int) -> list[int]:
-        """Returns what may follow `tokens` and those in flight, if all the drafts among those are accepted."""
+        """Returns what may follow `tokens` and those in flight. `num_in_flight` counts the drafts among those too."""
 
     def schedule(self, step: Step, row: ScheduledRow) -> int:
         """Adds the drafter's work after this row to the step. Returns how many tokens past the row it writes KV for."""

@@ -102,6 +102,8 @@ class Scheduler:
 
     def schedule(self, output: EngineOutput) -> Step | None:
         """Returns the next step, or None if there is nothing to compute now."""
+        if self._speculation and self._speculation.awaited_step and self.num_stages == 1:
+            return None
         step = Step()
         self._queue.current_step += 1
         self._make_room()

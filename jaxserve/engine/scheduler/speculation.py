@@ -14,6 +14,10 @@ from jaxserve.engine.scheduler.step import SampleRow, Step, StepOutput
 from jaxserve.ipc.messages import EngineOutput, StepCosts
 from jaxserve.planning.limits import Limits
 
+# Waiting for a step's result costs every request the host's time, which is about a tenth of a step. It saves a step
+# for those whose drafts then miss. So it pays if at least one request in this many wants it.
+_REQUESTS_PER_WAIT = 4
+
 
 class RowExtension(NamedTuple):
     num_drafts: int
@@ -29,6 +33,8 @@ class Speculation:
         self._cache = cache
         self._policy = DraftPolicy(settings, limits, costs)
         self._spare_rows = 0  # Of the step that is being built. Drafts take only what no request may need.
+        self._num_wanting_result = 0  # Among its rows.
+        self.awaited_step: Step | None = None  # Nothing should be scheduled until its output has come.
 
     def make_proposer(self, request: ScheduledRequest) -> Proposer:
         if self._settings.method == "eagle3":
@@ -40,6 +46,7 @@ class Speculation:
     def begin_step(self, num_requests: int) -> None:
         """`num_requests` counts those that wait too."""
         batch_size = min(num_requests, self._limits.max_num_seqs)
+        self._num_wanting_result = 0
         self._spare_rows = self._limits.max_sample_rows - batch_size
         if batch_size and self._limits.cache.draft:
             self._policy.choose(batch_size)
@@ -58,6 +65,8 @@ class Speculation:
 
     def finish_step(self, step: Step) -> None:
         step.draft_rows.sort(key=lambda row: -row.num_drafts)
+        if self._num_wanting_result * _REQUESTS_PER_WAIT >= step.num_rows:
+            self.awaited_step = step
 
     def update_from_output(
         self,
@@ -68,6 +77,8 @@ class Speculation:
         output: EngineOutput,
     ) -> None:
         """`num_accepted` has the requests with drafts in this step that had not ended before it."""
+        if step is self.awaited_step:
+            self.awaited_step = None
         for request_id, count in num_accepted.items():
             num_drafted = step.num_drafts[request_id]
             output.drafts.append((num_drafted, count))
@@ -99,4 +110,5 @@ class Speculation:
             step.num_drafts[request.id] = len(drafts)
             request.num_drafts_in_flight += len(drafts)
             self._spare_rows -= len(drafts)
+            self._num_wanting_result += proposer.wants_result
         return len(drafts)

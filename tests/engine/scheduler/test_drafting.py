@@ -2,6 +2,7 @@
 
 import pytest
 
+from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
 from jaxserve.engine.scheduler.step import ON_DEVICE
 from jaxserve.ipc.messages import NOT_A_NUMBER, StepCosts
 from tests.support.simulated_device import VOCAB, Harness, alone
@@ -30,7 +31,8 @@ def run(harness, num_steps):
 def test_a_step_with_drafts_is_launched_before_the_host_has_heard_of_those_before_it(method, states, monkeypatch):
     harness = Harness(method=method, drafts=3, pages=40, states=states)
     if method == "ngram":
-        monkeypatch.setattr("jaxserve.engine.scheduler.ngram_proposer.NgramProposer.propose", lambda *_: [1, 2])
+        monkeypatch.setattr(NgramProposer, "propose", lambda *_: [1, 2])
+        monkeypatch.setattr(NgramProposer, "wants_result", False)
     launched = []
     real = harness.device.launch
     harness.device.launch = lambda step: launched.append((step, len(harness.device.in_flight))) or real(step)
@@ -39,6 +41,20 @@ def test_a_step_with_drafts_is_launched_before_the_host_has_heard_of_those_befor
     assert harness.outputs == [alone(harness.requests[0], hybrid=states > 0)]
     with_drafts = [(step.tokens[0], num_in_flight) for step, num_in_flight in launched if step.num_drafts]
     assert len(with_drafts) > 10 and set(with_drafts[:-1]) == {(ON_DEVICE, 1)}
+
+
+@pytest.mark.parametrize(("num_others", "waits"), [(0, True), (3, True), (4, False)])
+def test_prompt_lookup_waits_for_the_result_of_unsure_drafts_unless_that_holds_up_many(num_others, waits, monkeypatch):
+    monkeypatch.setattr(NgramProposer, "propose", lambda _, tokens, *__: [1, 2] if tokens[0] else [])
+    harness = Harness(drafts=3, slots=8, pages=200)
+    for first_token in [1] + [0] * num_others:
+        harness.add([first_token], 60)
+    run(harness, 10)
+    launched = []
+    real = harness.device.launch
+    harness.device.launch = lambda step: launched.append(step) or real(step)
+    run(harness, 10)
+    assert {step.tokens[0] != ON_DEVICE for step in launched} == {waits}
 
 
 @pytest.mark.parametrize("wrong_every", [1, 3, 7, NEVER])
@@ -83,6 +99,13 @@ def test_it_drafts_less_as_the_batch_grows_down_to_nothing(method):
             harness.add([seed % VOCAB], 200, seed=seed)
         settled.append(run(harness, 20)[-1])
     assert settled[0] > settled[1] > settled[2] > settled[3] == 0
+
+
+def test_a_step_that_is_larger_than_any_that_was_timed_is_not_taken_to_be_cheap():
+    harness = drafting("draft_model", NEVER, costs=StepCosts(target={1: 1.0, 32: 1.1}, draft={1: 0.1, 16: 0.1}))
+    for seed in range(32):
+        harness.add([seed % VOCAB], 30, seed=seed)
+    assert not any(run(harness, 20))
 
 
 def test_a_draft_model_reads_nothing_in_a_full_batch_and_catches_up_for_the_requests_that_remain():

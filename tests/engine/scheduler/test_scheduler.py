@@ -7,6 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from jaxserve.engine.kv_cache import recurrent
+from jaxserve.engine.scheduler import ngram_proposer
 from jaxserve.ipc.messages import NOT_A_NUMBER
 from tests.support.simulated_device import FULL, VOCAB, Harness, alone, hidden_states
 
@@ -28,7 +29,9 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_noth
     margins = {"PROMPT_MARGIN": random.randint(1, 8), "REPLY_MARGIN": random.randint(0, 8)}
     margins["LONG_REPLY"] = random.choice([0, 8])
     limits = {"SNAPSHOT_INTERVAL": random.randint(3, 40), "MAX_EXTRA_SEGMENTS": random.choice([1, 3, 128])}
-    with mock.patch.multiple(recurrent, **margins, **limits):  # As they are, such short requests would not meet them.
+    # As they are, such short requests would not meet them.
+    streak = mock.patch.object(ngram_proposer, "_SURE_STREAK", random.choice([0, 0, 48]))
+    with mock.patch.multiple(recurrent, **margins, **limits), streak:
         run_random_traffic(random, caching, stages, windows, hybrid)
 
 
