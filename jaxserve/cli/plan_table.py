@@ -108,7 +108,7 @@ def _compiled_rows(compiled: AotCompileResult, model: ModelConfig) -> list[str]:
     elif model.weight_format.has_packed_weights:
         rows.append(_row("packed matmuls, as compiled", compiled.linear_backend))
     outside = (
-        f"and {compiled.decode_launches_outside_graphs} launches outside them, for {compiled.decode_tokens} streams"
+        f"and {compiled.decode_launches_outside_graphs} launches outside them, for {compiled.decode_tokens} tokens"
     )
     rows.append(_row("all-reduces in a step", str(compiled.all_reduces)))
     rows.append(_row("CUDA graphs in a decode step", str(compiled.decode_cuda_graphs), outside))

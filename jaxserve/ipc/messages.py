@@ -291,7 +291,7 @@ class AotCompileResult(msgspec.Struct, tag=True):
     working_bytes: int
     all_reduces: int  # In one forward pass.
     largest_launches_per_layer: int  # In the largest step.
-    decode_tokens: int  # The remaining fields describe the forward pass and the sampling of a step of this size.
+    decode_tokens: int  # The remaining fields describe a step of this size: forward pass, sampling and drafting.
     decode_launches_per_layer: int
     decode_cuda_graphs: int
     decode_launches_outside_graphs: int

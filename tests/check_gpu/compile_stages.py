@@ -28,7 +28,7 @@ def programs():
         inputs = check.layer_arrays(*inputs, batch.shapes)
         for backend in ("pallas", "xla"):
             assert not backends.unsupported_reason(backend, batch.shapes, TARGET)
-            loaded = backends.load(backend, TARGET)
+            loaded = backends.load(backend, TARGET._replace(max_drafts=batch.max_drafts))
             yield (
                 f"{backend}: {batch.name}",
                 lambda given, a=loaded, w=batch.window: check.run_layer(a, given, w),
