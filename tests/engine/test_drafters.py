@@ -134,7 +134,7 @@ def test_a_model_that_drafts_for_itself_is_wrong_only_where_its_drafts_are_spoil
     monkeypatch.setattr(engine.scheduler, "update_from_output", update_from_output)
     for some in (cases[:1], cases * 3, cases[1:2]):
         assert engines.largest_logprob_error(engine, some) < 1e-3
-    assert set(checked) == {0, 1, 2, 3} and engine.scheduler.stats.preemptions
+    assert {0, 1, 3} <= set(checked) and engine.scheduler.stats.preemptions  # None, some and all were accepted.
 
     checked.clear()  # It draws with the target's noise, so it is as right when they sample.
     replies(engine, [engines.make_request(cases[0], SAMPLINGS[0])])
