@@ -72,3 +72,11 @@ def test_the_smallest_limits_have_room_for_the_warm_up(calls):
     settings = {"max_num_batched_tokens": 1, "max_num_seqs": 1, "max_model_len": 2, "num_gpu_blocks_override": 1}
     engines.start(CHECKPOINTS / "qwen2-tiny", **settings)
     assert len(calls[True, "forward", 2]) >= 2 <= len(calls[True, "sample", 2])
+
+
+@pytest.mark.slow
+def test_a_drafters_programs_run_twice_too_and_leave_no_trace(calls):
+    settings = dataclasses.replace(engines.drafter(CHECKPOINTS / "eagle3-tiny", 3), drafts_by_batch_size=())
+    engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=settings, max_num_batched_tokens=8)
+    assert len(calls[True, "fill", 8]) >= 2 and len(calls[True, "draft", 4]) >= 2
+    assert engines.largest_logprob_error(engine, expected("llama3-tiny")["cases"]) < 1e-3
