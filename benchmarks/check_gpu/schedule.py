@@ -38,7 +38,7 @@ GROUPS = [
     ],
     [
         CheckStage("draft-tokens", "tokens.drafted", 240, "a draft model and an EAGLE-3 head against their references"),
-        CheckStage("draft-step", "step.measure_with_drafts", 330, "Llama-3.1-8B's step with 3 drafts from EAGLE-3"),
+        CheckStage("draft-step", "step.measure_with_drafts", 310, "Llama-3.1-8B's step with 3 drafts from EAGLE-3"),
     ],
     [
         CheckStage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),

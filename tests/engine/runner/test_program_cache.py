@@ -51,7 +51,7 @@ def test_a_warm_start_traces_no_program_and_gives_the_reference_tokens(folder, m
     jax.clear_caches()
     engines.start(CHECKPOINTS / "llama3-tiny", **settings)
 
-    monkeypatch.delattr(Programs, "_lower")
+    monkeypatch.delattr(Programs, "lower")
     engine = engines.start(CHECKPOINTS / "llama3-tiny", **settings)
     cases = expected("llama3-tiny")["cases"]
     outputs, _ = engines.run(engine, [engines.make_request(case) for case in cases])

@@ -48,7 +48,7 @@ def probabilities(logits, temperature=1.0, top_p=1.0, min_p=0.0, top_k=0):
     top_p=st.sampled_from([1e-9, 1.0]) | st.floats(0.05, 0.99),
     min_p=st.sampled_from([0.0, 0.001, 0.3, 1.0]),
     ties=st.booleans(),
-    search=st.builds(sampler.ThresholdSearch, st.sampled_from([1, 3]), st.sampled_from([1, 4])),
+    search=st.sampled_from([sampler.ThresholdSearch(bits, shards) for bits in (1, 3) for shards in (1, 4)]),
 )
 def test_the_filters_keep_the_same_tokens_as_a_sort(seed, top_k, top_p, min_p, ties, search):
     logits = np.random.default_rng(seed).normal(0, 2, 100).astype(np.float32)
@@ -57,6 +57,15 @@ def test_the_filters_keep_the_same_tokens_as_a_sort(seed, top_k, top_p, min_p, t
     assume(top_p == 1 or (near[0] == near[2]).all())  # On the very edge, float32 may round either way.
     ours = kept(np.exp(logits - logits.max())[None], options(1, top_p=top_p, min_p=min_p, top_k=top_k), search)
     assert np.asarray(ours[0]).tolist() == near[1].tolist()
+
+
+@pytest.mark.parametrize("bits_per_pass", [1, 3])
+def test_a_drafters_rough_search_also_keeps_the_tokens_up_to_a_fifth_below_the_threshold(bits_per_pass):
+    probs = np.geomspace(1, 0.01, 100, dtype=np.float32)
+    search = sampler.ThresholdSearch(bits_per_pass, 1, num_bits=9)
+    for top_k in (2, 10, 33, 70):
+        is_kept = np.asarray(kept(probs[None], options(1, top_k=top_k), search)[0])
+        assert is_kept[:top_k].all() and probs[is_kept].min() >= 0.8 * probs[top_k - 1]
 
 
 @pytest.mark.parametrize("vary", ["seed", "choice", "position"])
