@@ -96,5 +96,4 @@ def run_step(pipeline: Pipeline, step: Step, size: int | None = None) -> None:
 
 def _prompt_and_decode(limits: Limits, num_tokens: int, **request_fields: Any) -> Step:
     """Returns a step with a prompt and, if there is room, a row of one token. Attention has a kernel for each."""
-    lengths = [num_tokens - 1, 1] if num_tokens > 1 else [1]
-    return make_step(limits, lengths, **request_fields)
+    return make_step(limits, [num_tokens - 1, 1], **request_fields)

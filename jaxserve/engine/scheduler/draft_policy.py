@@ -1,6 +1,6 @@
 """Chooses how many tokens a drafter drafts: the number with which the requests get the most tokens a second."""
 
-from bisect import bisect_left
+import numpy as np
 
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.ipc.messages import StepCosts
@@ -82,11 +82,5 @@ class DraftPolicy:
 def _interpolate(seconds: dict[int, float], size: int) -> float:
     """Past the largest size that was measured, arithmetic is taken to be all that counts."""
     sizes = sorted(seconds)
-    if size <= sizes[0]:
-        return seconds[sizes[0]]
-    if size >= sizes[-1]:
-        return seconds[sizes[-1]] * size / sizes[-1]
-    index = bisect_left(sizes, size)
-    lower, upper = sizes[index - 1 : index + 1]
-    slope = (seconds[upper] - seconds[lower]) / (upper - lower)
-    return seconds[lower] + slope * (size - lower)
+    times = [seconds[each] for each in sizes]
+    return float(np.interp(size, sizes, times)) * max(size / sizes[-1], 1)

@@ -230,16 +230,16 @@ class Scheduler:
         """This runs for every stream in every step, so it calls nothing that a plain decode does not need."""
         start = request.num_computed
         end = start + num_tokens
+        request.num_computed = end
         token_index = len(step.tokens)
         step.tokens += request.tokens[start:end] or (ON_DEVICE,)
         if end >= len(request.tokens):
             thinking_budget = request.thinking_budget
-            if request.grammar or (thinking_budget and thinking_budget.may_force(end + request.num_drafts_in_flight)):
+            if request.grammar or (thinking_budget and thinking_budget.may_force(request.most_computed)):
                 step.grammar_rows.append(len(step.sample_rows))
             logprobs = request.params.sampling.logprobs
             step.sample_rows.append(SampleRow(request.id, request.slot, len(step.tokens) - 1, end, logprobs))
             request.num_in_flight += 1
-        request.num_computed = end
 
         row_end = reach = end
         if self._speculation:
