@@ -24,6 +24,7 @@ from jaxserve.supervisor.multihost.channel import Channel, LinkLost, WrongSecret
 from jaxserve.supervisor.multihost.fingerprint import Fingerprint, host_fingerprint
 from jaxserve.supervisor.multihost.leader import REMINDER_SECONDS
 from jaxserve.supervisor.progress import StartupProgress
+from jaxserve.supervisor.shared_memory import SharedMemory
 from jaxserve.supervisor.standby import LocalEngines
 from jaxserve.supervisor.summary import log_summary
 from jaxserve.threads import on_daemon_thread
@@ -41,7 +42,7 @@ class Follower:
         self.cause: str | None = None  # Why this host is recovering, for the health routes.
         self._state: State = "starting"
         self._secret = cluster_secret(config)
-        self._engines = LocalEngines(engine_environment(self.config))
+        self._engines = LocalEngines(engine_environment(self.config), SharedMemory(self.config))
         self._channel: Channel | None = None
         self._engine_task: asyncio.Task[None] | None = None
         self._checkpoint: Fingerprint = {}  # It is empty until the checkpoint is open.

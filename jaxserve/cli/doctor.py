@@ -17,7 +17,8 @@ from jaxserve.doctor.self_test import check_devices
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.models.model_config import ModelConfig
-from jaxserve.planning import advice, memory, placement
+from jaxserve.planning import advice, placement
+from jaxserve.planning.host_memory import cpu_device_bytes
 from jaxserve.supervisor.environment import resolve_device
 from jaxserve.supervisor.multihost.channel import cluster_secret
 from jaxserve.supervisor.multihost.ports import listen_for_followers
@@ -136,7 +137,7 @@ def _check_fit(config: Config, model: ModelConfig, machine: MachineInfo | None) 
             usable_bytes = int(smallest_gpu.total_bytes * config.gpu_memory_utilization)
         else:
             dtype = _cpu_dtype(config.dtype, model.spec.dtype)
-            usable_bytes = memory.host_bytes() // config.devices_per_host
+            usable_bytes = cpu_device_bytes(config)
         limits, budgets = advice.plan_limits(config, model, dtype, gpu=bool(machine), usable=usable_bytes)
     except StartupError as error:
         return Finding.from_error("fit", error)

@@ -240,3 +240,19 @@ def _parse_float(value: object, low: float, high: float, expected: str) -> float
     if not low <= number <= high:  # This refuses NaN too.
         raise BadValue(expected)
     return number
+
+
+def gibibytes(value: object) -> float:
+    """Parses a number of GiB. It may also have a unit, as `size` takes them."""
+    error = BadValue("a number of GiB, such as 64 or 0.5")
+    try:
+        number = float(str(value))
+    except ValueError:
+        try:
+            has_unit = str(value).strip().lower().endswith(tuple(_BYTE_UNITS))
+            number = size(value) / 2**30 if has_unit else math.nan
+        except BadValue:
+            raise error from None
+    if not 0 <= number < 2**30:
+        raise error
+    return number

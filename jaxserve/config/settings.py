@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import math
 import os
 import re
 from collections.abc import Callable, Mapping
@@ -236,6 +237,13 @@ class Config:
         help="number of pipeline stages",
         short="-pp",
     )
+    data_parallel_size: int = _setting(
+        "placement",
+        default=1,
+        parse=parsers.count,
+        help="number of replicas, each with devices of its own, behind one port",
+        short="-dp",
+    )
     enable_expert_parallel: bool = _setting(
         "placement",
         default=False,
@@ -287,6 +295,12 @@ class Config:
         default="auto",
         parse=parsers.OneOf("auto", "fp8", "bfloat16", "float16", "float32", fp8_e4m3="fp8"),
         help="fp8 holds twice the tokens; auto is the model's own type, or fp8 if the checkpoint was calibrated for it",
+    )
+    kv_offloading_size: float = _setting(
+        "memory",
+        default=0.0,
+        parse=parsers.gibibytes,
+        help="GiB of host memory, over all hosts, for a KV cache that outlives the engine; 0 is none",
     )
     block_size: int = _setting(
         "memory",
@@ -427,6 +441,9 @@ class Config:
         if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
             problem = "--kv-cache-memory-bytes and --num-gpu-blocks-override both size the KV cache"
             raise StartupError(problem, "give one")
+        if self.kv_offloading_size and not self.enable_prefix_caching:
+            problem = "--kv-offloading-size extends the prefix cache, which --no-enable-prefix-caching turns off"
+            raise StartupError(problem, "leave one out")
         for name in ("lora_modules", "lora_folder"):
             if getattr(self, name) and not self.enable_lora:
                 raise StartupError(f"{flag(name)} is given without --enable-lora", "add --enable-lora")
@@ -447,6 +464,11 @@ class Config:
     def devices_per_host(self) -> int:
         """The number of devices on each host."""
         return self.devices // self.nnodes
+
+    @property
+    def host_cache_bytes(self) -> int:
+        """The size of the host cache on each host. Its replicas share it."""
+        return math.ceil(self.kv_offloading_size * 2**30 / self.nnodes)
 
     @property
     def lora_slots(self) -> int:

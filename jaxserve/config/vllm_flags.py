@@ -11,7 +11,7 @@ from jaxserve.errors import StartupError
 
 log = logging.getLogger("jaxserve")
 
-_NO_SWAP = "a preempted request is recomputed, and nothing is swapped to the host"
+_NO_SWAP = "a preempted request is recomputed, or copied back from the host cache of --kv-offloading-size"
 _NO_WORKERS = "one engine process drives all of a host's devices"
 _AUTOMATIC_GRAPHS = "XLA captures CUDA graphs for every bucket by itself"
 _ALWAYS_CHUNKED = "chunked prefill is always on, and shares each step with the running requests"
@@ -106,7 +106,7 @@ _REFUSED_SWITCHES = {
     "enable_sleep_mode": RefusedFlag(),
 }
 _REFUSED_OPTIONS = {
-    "data_parallel_size": RefusedFlag("one server for each replica, behind a load balancer", ("1",)),
+    "kv_offloading_backend": RefusedFlag("leave it out: --kv-offloading-size needs no other", ("native",)),
     "lora_dtype": RefusedFlag(harmless_values=("auto",)),
     "cpu_offload_gb": RefusedFlag("more GPUs, or a quantised checkpoint", ("0", "0.0")),
     "scheduling_policy": RefusedFlag(harmless_values=("fcfs",)),
@@ -152,7 +152,7 @@ ALL = [*IGNORED, *REFUSED]
 # These three tell argparse how to read each flag.
 SWITCHES = {*_IGNORED_SWITCHES, *_REFUSED_SWITCHES, "enable_log_requests"}
 LISTS = {"cudagraph_capture_sizes", "logits_processors"}
-SHORT_FLAGS = {"data_parallel_size": "-dp", "compilation_config": "-O"}
+SHORT_FLAGS = {"compilation_config": "-O"}
 
 
 def ignore_or_refuse(name: str, value: object, display_name: str) -> None:

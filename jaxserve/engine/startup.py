@@ -90,7 +90,7 @@ def start_engine(
         return max(peers.gather(on_this_host)) + uncounted_bytes(config, model, dtype, limits)
 
     notify(Progress("sizing the KV pool"))
-    usable_here = min(usable_bytes(device, config.devices_per_host) for device in mesh.local_devices)
+    usable_here = min(usable_bytes(device, config) for device in mesh.local_devices)
     usable = min(peers.gather(usable_here))
     limits, budgets = advice.plan_limits(config, model, dtype, gpu=is_gpu, usable=usable, measure=measure_working_bytes)
     if limits.max_model_len < (config.max_model_len or model.spec.max_model_len):

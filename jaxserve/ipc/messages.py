@@ -205,6 +205,9 @@ class Start(msgspec.Struct, tag=True):
     draft_folder: str = ""  # These two are the same for `model_config.draft`. Its descriptors follow the model's.
     draft_files: list[FileStamp] = []
     step_costs: StepCosts | None = None  # As the first engine measured them, so that a recovery need not.
+    replica: int = 0  # Its index under --data-parallel-size.
+    # With a host cache, the last descriptor is its memory. This says to drop what the replica's earlier engines stored.
+    distrust_host_cache: bool = False
 
 
 class SelfTest(msgspec.Struct, tag=True):

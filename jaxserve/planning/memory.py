@@ -1,6 +1,5 @@
 """Divides a device's memory among the weights, a step's working memory and the caches, and so sets the limits."""
 
-import os
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -59,10 +58,6 @@ class DoesNotFit(Exception):
         super().__init__(problem)
         self.longest = longest  # The length of the longest request that would fit, which may be 0.
         self.budgets = budgets
-
-
-def host_bytes() -> int:
-    return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
 
 
 def plan_memory(

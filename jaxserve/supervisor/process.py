@@ -125,7 +125,7 @@ class EngineProcess:
                 socket.send_fds(self._socket, [data[:1]], batch)
                 data = data[1:]
         except OSError as error:
-            log.warning("the engine could not be given the checkpoint's files: %s", error)
+            log.warning("the engine could not be given its files: %s", error)
             self.kill()
             return
         self._writer.write(data)

@@ -66,6 +66,11 @@ class RestartPolicy:
         return BACKOFF_SECONDS[self.crashes_in_a_row - 1]
 
     @property
+    def distrusts_cache(self) -> bool:
+        """Whether to drop what the earlier engines stored in the host cache, since it may be what kills engines."""
+        return self.crashes_in_a_row > 1
+
+    @property
     def safe_mode(self) -> bool:
         """Whether the next engine should run in safe mode, which only GPUs have."""
         if not self._gpu:

@@ -15,6 +15,7 @@ from jaxserve.ipc.messages import Checksums, EngineOutput, Notice, Progress, Rea
 from jaxserve.supervisor.children import SPAWN_ERRORS, SPAWN_SECONDS, spawn_with_backoff
 from jaxserve.supervisor.crash.report import EngineCrash
 from jaxserve.supervisor.process import EngineProcess
+from jaxserve.supervisor.shared_memory import SharedMemory
 
 log = logging.getLogger("jaxserve")
 
@@ -31,8 +32,9 @@ class LocalEngines:
     A standby engine has imported JAX and has not touched a device. It saves the import time in a recovery.
     """
 
-    def __init__(self, environment: Mapping[str, str]) -> None:
+    def __init__(self, environment: Mapping[str, str], shared_memory: SharedMemory) -> None:
         self.environment = environment
+        self._shared_memory = shared_memory
         self.current: EngineProcess | None = None
         self._files: HeldFiles | None = None  # These two stay None with dummy weights.
         self._draft_files: HeldFiles | None = None
@@ -77,10 +79,10 @@ class LocalEngines:
             start = replace(start, draft_folder=str(self._draft_files.folder), draft_files=self._draft_files.stamps)
         if self._files:
             start = replace(start, folder=str(self._files.folder), files=self._files.stamps, checksum=self._checksum)
-            descriptors = [descriptor for files in self._all_files for descriptor in files.descriptors.values()]
-            self.current.send_with_descriptors(start, descriptors)
-        else:
-            self.current.send(start)
+        descriptors = [descriptor for files in self._all_files for descriptor in files.descriptors.values()]
+        if self._shared_memory.descriptor is not None:
+            descriptors.append(self._shared_memory.descriptor)
+        self.current.send_with_descriptors(start, descriptors)
         result = await self.current.wait_for_startup(show)
         if isinstance(result, Ready):
             self._checksum = result.checksum

@@ -26,6 +26,7 @@ from jaxserve.supervisor.multihost.leader import Leader
 from jaxserve.supervisor.process import EngineProcess
 from jaxserve.supervisor.progress import StartupProgress
 from jaxserve.supervisor.restart_policy import RestartPolicy, in_safe_mode
+from jaxserve.supervisor.shared_memory import SharedMemory
 from jaxserve.supervisor.standby import LocalEngines
 from jaxserve.supervisor.summary import log_summary
 
@@ -42,7 +43,8 @@ class Supervisor:
         self.phase_seconds: dict[str, float] = {}  # How long each phase of the last start-up took.
         self.safe_mode = False
         self.on_crash: Callable[[EngineCrash], None] = lambda crash: None
-        self._engines = LocalEngines(engine_environment(self.config))
+        self._shared_memory = SharedMemory(self.config)
+        self._engines = LocalEngines(engine_environment(self.config), self._shared_memory)
         self._policy = RestartPolicy(gpu=self.config.device == "cuda")
         self._leader: Leader | None = None  # It stays None on a single host.
         self._checkpoint: Fingerprint = {}
@@ -147,6 +149,7 @@ class Supervisor:
         if self._leader:
             await self._leader.close(error)
         await self._engines.stop()
+        self._shared_memory.close()
 
     def _should_retry_first_start(self, crash: EngineCrash) -> bool:
         """A stopped engine or a lost host is replaced. A GPU engine that crashes gets one more try, in safe mode."""
@@ -202,7 +205,7 @@ class Supervisor:
             await self._engines.spawn_standby()
             await self._leader.wait_for_hosts(self._checkpoint, recovering=bool(self._ready_time))
         engine = await self._engines.replace_current()
-        start = msgspec.structs.replace(self._start, config=config)
+        start = msgspec.structs.replace(self._start, config=config, distrust_host_cache=self._policy.distrusts_cache)
         if self._leader:
             start = self._leader.start_followers(start)
         with StartupProgress(engine.progress.phase) as progress:

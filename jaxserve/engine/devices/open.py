@@ -14,7 +14,7 @@ from jaxserve.engine import jax_hooks
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import Notice, Progress, Start
 from jaxserve.models.spec import ModelSpec
-from jaxserve.planning.memory import host_bytes
+from jaxserve.planning.host_memory import cpu_device_bytes
 from jaxserve.planning.placement import gpu_dtype, too_few_gpus
 from jaxserve_kernels import matmul
 from jaxserve_kernels.native import library
@@ -121,10 +121,10 @@ def capability(device: Any) -> int | None:
     return int(str(device.compute_capability).split(".")[0])
 
 
-def usable_bytes(device: Any, num_local_devices: int) -> int:
+def usable_bytes(device: Any, config: Config) -> int:
     """Returns what one device may hold. On a GPU that is JAX's arena, which --gpu-memory-utilization has sized."""
     if device.platform == "cpu":
-        return host_bytes() // num_local_devices
+        return cpu_device_bytes(config)
     limit = (device.memory_stats() or {}).get("bytes_limit")
     if not limit:
         raise StartupError("JAX's allocator does not say how much memory it has", "unset XLA_PYTHON_CLIENT_ALLOCATOR")
