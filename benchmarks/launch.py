@@ -47,6 +47,9 @@ class BenchmarkServer(ServerProcess):
         await self.wait_until(lambda: len(self.engine_pids()) >= count)
         return self.engine_pids()[count - 1]
 
+    async def busiest_engine_pid(self) -> int:
+        return self.engine_pids()[-1]
+
 
 @contextlib.asynccontextmanager
 async def launched(

@@ -22,6 +22,7 @@ class EngineCore:
         self._relay = relay
         self._max_in_flight = max(2, scheduler.num_stages)
         self._in_flight: deque[Step] = deque()
+        self._host_cache = scheduler.host_cache
         self._grammars = GrammarPool()
         self._pieces: list[bytes] = []
         # This tells the front end of new requests before their first step runs, in case they crash the engine.
@@ -29,7 +30,8 @@ class EngineCore:
 
     @property
     def idle(self) -> bool:
-        return not self._in_flight and not self.scheduler.has_requests
+        is_copying = self._host_cache is not None and self._host_cache.busy
+        return not (self._in_flight or self.scheduler.has_requests or is_copying)
 
     def handle(self, command: Command) -> None:
         if isinstance(command, EngineRequest):
@@ -54,11 +56,15 @@ class EngineCore:
         if step:
             self._launch(step, output)
         self._grammars.collect(wait=0 if self._in_flight else _GRAMMAR_WAIT_SECONDS)
+        self._launch_copies()
 
         has_room = len(self._in_flight) < self._max_in_flight
         can_launch_more = step is not None and has_room
         if self._in_flight and not can_launch_more:
             self._finish_oldest(output)
+            self._launch_copies()
+        elif not self._in_flight and self._host_cache and self._host_cache.busy:
+            self._host_cache.wait()
         output.stats = self.scheduler.stats
         return output
 
@@ -68,6 +74,12 @@ class EngineCore:
         self._relay(LaunchStep(step))
         self.pipeline.launch(step)
         self._in_flight.append(step)
+        if self._host_cache:
+            self._host_cache.launch_step()
+
+    def _launch_copies(self) -> None:
+        if self._host_cache:
+            self._host_cache.launch_copies()
 
     def _finish_oldest(self, output: EngineOutput) -> None:
         step = self._in_flight.popleft()
@@ -76,4 +88,7 @@ class EngineCore:
             masks = self.scheduler.grammar_masks(step, output)
         self._relay(FinishStep(masks))
         wait_for_output = self.pipeline.finish(masks)
-        self.scheduler.update_from_output(step, wait_for_output(), output)
+        step_output = wait_for_output()
+        self.scheduler.update_from_output(step, step_output, output)
+        if self._host_cache:
+            self._host_cache.finish_step(finite=step_output.finite)

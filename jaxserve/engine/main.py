@@ -8,8 +8,9 @@ from jaxserve.engine import jax_hooks
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.devices.open import leave_cores_to_kernels
 from jaxserve.engine.devices.self_test import run_self_test
-from jaxserve.engine.multihost.peers import FinishStep, LaunchStep, Peers
-from jaxserve.engine.runner.pipeline import Pipeline
+from jaxserve.engine.kv_cache.host.commands import CopyCommands
+from jaxserve.engine.kv_cache.host.copier import POLL_SECONDS, Copier
+from jaxserve.engine.multihost.peers import FinishStep, LaunchStep, PeerMessage, Peers
 from jaxserve.engine.startup import start_engine
 from jaxserve.errors import StartupError
 from jaxserve.ipc.framing import Link
@@ -51,7 +52,7 @@ def serve(link: Link[ToEngine]) -> None:
     link.send(ready)
     heartbeat_seconds = min(start.config.step_timeout / 4, 1)
     if start.group and start.group.rank > 0:
-        _run_as_follower(engine.pipeline, peers, link, heartbeat_seconds)
+        _run_as_follower(engine, peers, link, heartbeat_seconds)
     else:
         _run_busy_loop(engine, link, heartbeat_seconds)
 
@@ -72,15 +73,21 @@ def _run_busy_loop(engine: EngineCore, link: Link[ToEngine], heartbeat_seconds: 
             engine.handle(command)
         if was_idle and not commands:
             link.send(Heartbeat())
+            if engine.scheduler.host_cache:
+                engine.scheduler.host_cache.copier.trust_all()
         else:
             link.send(engine.step())
 
 
-def _run_as_follower(pipeline: Pipeline, peers: Peers, link: Link[ToEngine], heartbeat_seconds: float) -> None:
+def _run_as_follower(engine: EngineCore, peers: Peers, link: Link[ToEngine], heartbeat_seconds: float) -> None:
     """A follower has no use for the tokens. It still waits for each step, because that is how a fault shows."""
+    pipeline = engine.pipeline
+    copier = engine.scheduler.host_cache.copier if engine.scheduler.host_cache else None
     last_heartbeat = 0.0
     while True:
-        for command in peers.receive_commands(wait=heartbeat_seconds):
+        is_copying = copier is not None and copier.busy
+        commands = peers.receive_commands(wait=POLL_SECONDS if is_copying else heartbeat_seconds)
+        for command in commands:
             if isinstance(command, LaunchStep):
                 pipeline.launch(command.step)
             elif isinstance(command, FinishStep):
@@ -88,6 +95,21 @@ def _run_as_follower(pipeline: Pipeline, peers: Peers, link: Link[ToEngine], hea
                 wait_for_step()
             elif isinstance(command, LoraAdapter | UnloadLora):
                 pipeline.update_loras(command)
+            if copier:
+                _follow_copies(command, copier, peers)
+        if copier and not commands:
+            _follow_copies(None, copier, peers)
+            if not is_copying:
+                copier.trust_all()
         if time.monotonic() - last_heartbeat > heartbeat_seconds / 8:
             last_heartbeat = time.monotonic()
             link.send(Heartbeat())
+
+
+def _follow_copies(command: PeerMessage | None, copier: Copier, peers: Peers) -> None:
+    if isinstance(command, FinishStep):
+        copier.finish_step()
+    for answer in copier.collect():
+        peers.answer(answer)
+    if isinstance(command, CopyCommands):
+        copier.run(command)

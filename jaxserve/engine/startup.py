@@ -12,8 +12,10 @@ from jaxserve.engine.core import EngineCore
 from jaxserve.engine.devices import collectives
 from jaxserve.engine.devices.backends import choose_backends, choose_draft_backends
 from jaxserve.engine.devices.open import Notify, OpenDevices, open_mesh, usable_bytes
+from jaxserve.engine.kv_cache.host.host_cache import Copiers
 from jaxserve.engine.multihost import jax_distributed
 from jaxserve.engine.multihost.peers import Peers
+from jaxserve.engine.open_host_cache import open_host_cache
 from jaxserve.engine.open_weights import OpenWeights, open_weights
 from jaxserve.engine.runner.draft_runner import DraftRunner
 from jaxserve.engine.runner.executables import ExecutableLoader, measure_temp_bytes
@@ -43,7 +45,7 @@ from jaxserve_sharding.mesh import stage_mesh
 def start_engine(
     start: Start, notify: Notify, peers: Peers | None = None, descriptors: Sequence[int] = ()
 ) -> tuple[EngineCore, Ready]:
-    """Whatever hosts could find out differently, they settle together. `descriptors` are those of `start.files`."""
+    """Whatever hosts could find out differently, they settle together. `descriptors` came with `start`."""
     config = start.config
     model = start.model_config
     peers = peers or Peers(None, notify)
@@ -106,13 +108,18 @@ def start_engine(
             text += "; a shorter --max-model-len leaves room for more"
         notify(Notice(text, warning=is_cut_by_length or bool(config.max_num_seqs)))
 
-    weights = open_weights(start, descriptors, dtype)
+    file_descriptors = descriptors[:-1] if config.kv_offloading_size else descriptors
+    weights = open_weights(start, file_descriptors, dtype)
     pipeline = _make_pipeline(make_programs(limits), weights, cache, notify)
     checksum = weights.verify()
 
     peers.wait_for_all()
     notify(Progress("running the first steps", deadline=max(config.step_timeout, 300)))
     warm_up(pipeline, limits, has_lora=model.weight_format.lora_slots > 0)
+    copiers = None
+    if config.kv_offloading_size:
+        copier = open_host_cache(start, descriptors[-1], pipeline, limits, dtype, checksum, notify)
+        copiers = Copiers(copier, peers)
     step_costs = _find_step_costs(start, pipeline, limits, peers)
     peers.wait_for_all()
 
@@ -123,6 +130,7 @@ def start_engine(
         num_lora_slots=model.weight_format.lora_slots,
         speculation=config.speculative_config,
         step_costs=step_costs,
+        copiers=copiers,
     )
     ready = Ready(
         device=mesh.local_devices[0].device_kind,

@@ -124,11 +124,21 @@ class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
     top_logprobs: list[float]
 
 
+class HostCacheStats(msgspec.Struct):
+    """The counts since the engine started. Bytes are those of rank 0's host."""
+
+    stored_bytes: int = 0
+    loaded_bytes: int = 0
+    dropped: int = 0  # Pages and snapshots that left the device before they could be stored.
+    failed_loads: int = 0  # Those that met an entry which was damaged, or gone from some host.
+
+
 class SchedulerStats(msgspec.Struct):
     running: int = 0
     waiting: int = 0
     used_pages: int = 0
     preemptions: int = 0  # Since the engine started.
+    host_cache: HostCacheStats | None = None
 
 
 class EngineOutput(msgspec.Struct, tag=True):
@@ -139,6 +149,7 @@ class EngineOutput(msgspec.Struct, tag=True):
     logprobs: dict[int, TokenLogprobs] = {}  # By index in `tokens`, for the requests that asked.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # By request: the next ones, from its second token on.
     started: dict[int, int] = {}  # Requests that ran for the first time, with their number of cached tokens.
+    loaded: dict[int, int] = {}  # For those that had any: how many of these tokens came from the host cache.
     drafts: list[tuple[int, int]] = []  # For each request that had drafts: how many, and how many were accepted.
     grammar_errors: dict[int, str] = {}  # Requests that have ended because their grammar could not go on, and why.
     stats: SchedulerStats = msgspec.field(default_factory=SchedulerStats)

@@ -17,6 +17,9 @@ _SMALLEST_FILL_BUCKET = 64
 # Snapshots and drafts cut the rows of a step into at most this many more segments than there are rows.
 MAX_EXTRA_SEGMENTS = 128
 
+# At most this many copies of pages are on their way to the host cache, and as many on their way back.
+PAGE_COPIES_IN_FLIGHT = 8
+
 # On a GPU, a step of up to about this many tokens takes no longer than reading the weights does.
 _FREE_TOKENS = 256
 # Padding below this share of a step is cheaper than making a prompt wait one more step for its first token.
@@ -36,6 +39,7 @@ class Limits:
     max_logprobs: int = 20
     max_drafts: int = 0  # For one request in one step.
     num_states: int = 0  # The size of the pool of recurrent states, if the model has such layers.
+    pages_per_copy: int = 0  # To or from the host cache, if there is one.
 
     @property
     def page_size(self) -> int:

@@ -19,6 +19,10 @@ from jaxserve_sharding.stages import Stage
 
 CPU_POOL_CAP = 2 * GIB  # Across all devices of a host. A CPU shares its memory with everything else on the machine.
 
+# One copy to or from the host cache has at most this many pages, and about this many bytes on each device.
+_MAX_PAGES_PER_COPY = 16
+_BYTES_PER_COPY = 16 * 2**20
+
 MeasureWorkingBytes = Callable[[Limits], int]
 
 
@@ -162,7 +166,14 @@ def _make_limits(
         max_logprobs=min(config.max_logprobs, model.spec.vocab_size),
         max_drafts=config.max_drafts,
         num_states=num_states,
+        pages_per_copy=_pages_per_copy(model, layout) if config.kv_offloading_size else 0,
     )
+
+
+def _pages_per_copy(model: ModelConfig, layout: CacheLayout) -> int:
+    """It goes by pages of 16-bit numbers, so that it is known before the type is."""
+    page_bytes = max(_page_bytes(model, layout, stage, "bfloat16") for stage in layout.num_arrays)
+    return min(max(_BYTES_PER_COPY // page_bytes, 1), _MAX_PAGES_PER_COPY)
 
 
 def _check_kv_cache_dtype(config: Config, dtype: str) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from jaxserve.config.settings import Config
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import ITEM_SIZES
-from jaxserve.planning.limits import Limits
+from jaxserve.planning.limits import PAGE_COPIES_IN_FLIGHT, Limits
 from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_sharding.byte_sizes import GIB
 
@@ -13,14 +13,24 @@ GPU_HEADROOM = GIB // 2  # For the gaps between allocations, and for the scratch
 
 
 def uncounted_bytes(config: Config, model: ModelConfig, dtype: str, limits: Limits) -> int:
-    """Returns what the compiler's count leaves out: headroom, and the hidden states between pipeline stages."""
+    """Returns what the compiler's count leaves out: headroom, hidden states between stages, and copies in flight."""
     pp = config.pipeline_parallel_size
     num_tokens = 0
     if pp > 1:
         num_tokens += (pp + 1) * limits.max_num_batched_tokens
     if pp > 1 and config.nnodes > 1:  # The receiving side of a transfer keeps a blank array for each bucket.
         num_tokens += sum(limits.token_buckets) // config.tensor_parallel_size
-    return GPU_HEADROOM + num_tokens * _hidden_width(model) * ITEM_SIZES[dtype]
+    return GPU_HEADROOM + num_tokens * _hidden_width(model) * ITEM_SIZES[dtype] + _copy_bytes(model, dtype, limits)
+
+
+def _copy_bytes(model: ModelConfig, dtype: str, limits: Limits) -> int:
+    """Returns what the copies to and from the host cache hold. A snapshot goes alone."""
+    if not limits.pages_per_copy:
+        return 0
+    layout = limits.cache
+    page_bytes = max(layout.page_bytes(stage, model.kv_format.dtype(dtype)) for stage in layout.num_arrays)
+    state_bytes = max(map(layout.state_bytes, layout.states))
+    return 2 * (PAGE_COPIES_IN_FLIGHT * limits.pages_per_copy * page_bytes + state_bytes)
 
 
 def draft_state_bytes(limits: Limits) -> int:

@@ -10,10 +10,15 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxserve.engine.kv_cache.full import FullAttentionPolicy
-from jaxserve.engine.kv_cache.page_pool import PagePool, page_hash
-from jaxserve.engine.kv_cache.policy import CachePolicy, IsCached
+from jaxserve.engine.kv_cache.host.commands import Kind
+from jaxserve.engine.kv_cache.host.host_cache import Copiers, HostCache
+from jaxserve.engine.kv_cache.host.prefetch import Prefetcher
+from jaxserve.engine.kv_cache.host.stores import StoreQueue
+from jaxserve.engine.kv_cache.page_pool import PagePool
+from jaxserve.engine.kv_cache.policy import CachePolicy
+from jaxserve.engine.kv_cache.prefixes import PrefixFinder
 from jaxserve.engine.kv_cache.recurrent import RecurrentStatePolicy, StateChanges
-from jaxserve.engine.kv_cache.request_pages import CachedRequest, PageTable
+from jaxserve.engine.kv_cache.request_pages import CachedRequest, HostLookups, PageTable
 from jaxserve.engine.kv_cache.sliding_window import SlidingWindowPolicy
 from jaxserve.planning.limits import Limits
 
@@ -44,15 +49,34 @@ class PageChanges:
 
 
 class KvCacheManager:
-    def __init__(self, limits: Limits, *, prefix_caching: bool) -> None:
+    def __init__(self, limits: Limits, *, prefix_caching: bool, copiers: Copiers | None = None) -> None:
+        """With `copiers`, the prefix cache has the host cache behind it."""
         self.prefix_caching = prefix_caching
         self._page_size = limits.page_size
         self._total_tokens = limits.kv_cache_tokens
         self._pool = PagePool(limits.num_pages)
+        self._state_pool = PagePool(limits.num_states)
         self._policies = [_make_policy(window, limits) for window in limits.cache.windows]
+        self._finder = PrefixFinder(limits.page_size, self._policies, has_states=limits.num_states > 0)
+        self._hash = self._finder.hash_at
+
+        self.host = None
+        self._prefetcher = None
+        stores: dict[Kind, StoreQueue] = {}
+        if copiers:
+            pools = {Kind.PAGE: self._pool}
+            if limits.num_states:
+                pools[Kind.SNAPSHOT] = self._state_pool
+            self.host = HostCache(copiers, pools, limits.pages_per_copy)
+            self._prefetcher = Prefetcher(self.host, self._finder, self._policies, limits)
+            stores = self.host.stores
+        self._stores = stores.get(Kind.PAGE)
+
         self._states = None
         if limits.num_states:
-            self._states = RecurrentStatePolicy(limits, self._hash, prefix_caching=prefix_caching)
+            self._states = RecurrentStatePolicy(
+                limits, self._state_pool, self._hash, stores.get(Kind.SNAPSHOT), prefix_caching=prefix_caching
+            )
         self._draft_group = None  # Requests share a drafter's KV in these pages, unless it needs a state as well.
         if limits.cache.draft and not any(limits.cache.draft.states.values()):
             self._draft_group = limits.cache.windows.index(None)
@@ -67,16 +91,24 @@ class KvCacheManager:
 
     def lookup(self, request: CachedRequest) -> int:
         """Returns the number of tokens in the longest cached prefix that every kind of layer can use."""
-        num_columns = self._columns_in_pages(request, request.max_cached_tokens // self._page_size)
-        request.pages.num_in_pages = num_columns * self._page_size
-        while self._states and num_columns:
-            with_snapshot = self._states.longest_cached_prefix(request, num_columns)
-            if all(policy.accepts_shorter_prefixes for policy in self._policies):
-                return with_snapshot * self._page_size
-            num_columns = self._columns_in_pages(request, with_snapshot)
-            if num_columns == with_snapshot:
-                break
-        return num_columns * self._page_size
+        if not self.prefix_caching:
+            return 0
+        prefix = self._finder.find(request, self._pool.cached.__contains__, self._state_pool.cached.__contains__)
+        request.pages.num_in_pages = prefix.num_in_pages * self._page_size
+        return prefix.num_columns * self._page_size
+
+    def estimate_uncached(self, request: CachedRequest) -> int:
+        """Returns how many tokens a waiting request is likely to compute, with what the host cache has for it."""
+        num_on_host = self._prefetcher.estimate(request) if self._prefetcher else 0
+        return len(request.tokens) - max(self.lookup(request), num_on_host)
+
+    def prefetch(self, request: CachedRequest, num_cached: int) -> bool:
+        """Returns whether a request that has room to start should wait for more of its prefix from the host cache."""
+        return self._prefetcher is not None and self._prefetcher.prefetch(request, num_cached, self._headroom())
+
+    def cancel_prefetch(self, request: CachedRequest) -> None:
+        if self.host and request.pages.is_loading:
+            self.host.cancel_load(request.pages)
 
     def demand(self, request: CachedRequest, num_cached: int) -> PageDemand:
         """Says what a waiting request needs in order to start after the prefix that `lookup` found."""
@@ -126,6 +158,8 @@ class KvCacheManager:
         if is_new and self._states:
             self._states.start(request)
         self._pool.share(shared)
+        if self._stores and shared:
+            self._stores.offer_hits(shared)
         num_columns = sys.maxsize
         for table, count in zip(tables, missing, strict=True):
             table.pages += self._pool.take(count)
@@ -221,6 +255,7 @@ class KvCacheManager:
             self._states.free(request)
         pages.tables = []
         pages.capacity = 0
+        pages.host = HostLookups()
         self._num_running -= 1
 
     def cache_output(self, request: CachedRequest) -> None:
@@ -239,21 +274,9 @@ class KvCacheManager:
     def evict_request(self, request: CachedRequest) -> None:
         """Does the same with all pages of a request. A NaN in a state would have shown in the step that wrote it."""
         for table in request.pages.tables:
+            if self.host:
+                self.host.forget(Kind.PAGE, self._pool.keys_of(table.held))
             self._pool.evict(table.held)
-
-    def _columns_in_pages(self, request: CachedRequest, num_columns: int) -> int:
-        """Returns the longest cached prefix that every group of pages can use, up to this many columns."""
-        if not self.prefix_caching:
-            return 0
-        groups = sorted(enumerate(self._policies), key=lambda item: not item[1].accepts_shorter_prefixes)
-        while groups:
-            before = num_columns
-            for group, policy in groups:
-                num_columns = policy.longest_cached_prefix(self._is_cached(request, group), num_columns)
-            if num_columns == before:
-                break
-            groups = [(group, policy) for group, policy in groups if not policy.accepts_shorter_prefixes]
-        return num_columns
 
     def _headroom(self) -> int:
         return self._num_running * len(self._policies)
@@ -298,21 +321,10 @@ class KvCacheManager:
                 if column >= table.first_held:
                     self._pool.cache(table.pages[column], (group, digest))
                     newly_cached.append(table.pages[column])
+                    if self._stores:
+                        self._stores.offer((group, digest))
             pages.num_cached_columns += 1
         return newly_cached
-
-    def _is_cached(self, request: CachedRequest, group: int) -> IsCached:
-        cached = self._pool.cached
-        return lambda column: (group, self._hash(request, column)) in cached
-
-    def _hash(self, request: CachedRequest, column: int) -> bytes:
-        """Returns the hash of one of the request's full pages. Each is computed once, and only when it is needed."""
-        hashes = request.pages.hashes
-        while len(hashes) <= column:
-            previous = hashes[-1] if hashes else request.pages.root_hash
-            start = len(hashes) * self._page_size
-            hashes.append(page_hash(previous, request.tokens[start : start + self._page_size]))
-        return hashes[column]
 
 
 def _make_policy(window: int | None, limits: Limits) -> CachePolicy:

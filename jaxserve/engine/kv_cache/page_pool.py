@@ -39,6 +39,10 @@ class PagePool:
     def count_free(self, pages: Iterable[int]) -> int:
         return sum(page in self._free for page in pages)
 
+    def keys_of(self, pages: Iterable[int]) -> list[PageKey]:
+        """Returns the keys of those of the pages that are in the prefix cache."""
+        return [self._keys[page] for page in pages if page in self._keys]
+
     def share(self, pages: Iterable[int]) -> None:
         """Adds a user to pages that were found in the prefix cache."""
         for page in pages:

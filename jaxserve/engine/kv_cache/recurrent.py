@@ -12,7 +12,9 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from jaxserve.engine.kv_cache.host.stores import StoreQueue
 from jaxserve.engine.kv_cache.page_pool import PageKey, PagePool
+from jaxserve.engine.kv_cache.prefixes import SNAPSHOT_GROUP
 from jaxserve.engine.kv_cache.request_pages import CachedRequest, RequestStates
 from jaxserve.engine.kv_cache.turns import TurnTracker
 from jaxserve.planning.limits import MAX_EXTRA_SEGMENTS, Limits
@@ -36,7 +38,8 @@ _ENTRIES_TO_KEEP_REPLIES = 8
 LONG_REPLY = 1024  # From this many tokens on, a reply is worth its snapshots anyway.
 _ENTRIES_PER_REPLY = 2  # Its latest snapshot, and the one before it.
 
-_GROUP = 0  # The pool has only one.
+# A snapshot is large. So of those in a reply, the host cache gets the last, and one in this many for a recovery.
+_REPLY_SNAPSHOTS_PER_STORE = 16
 
 HashAt = Callable[[CachedRequest, int], bytes]  # Returns the hash of the request's page in this column.
 
@@ -52,12 +55,16 @@ class StateChanges:
 class RecurrentStatePolicy:
     """A position is a number of tokens, and the state at a position has taken in that many."""
 
-    def __init__(self, limits: Limits, hash_at: HashAt, *, prefix_caching: bool) -> None:
+    def __init__(
+        self, limits: Limits, pool: PagePool, hash_at: HashAt, stores: StoreQueue | None, *, prefix_caching: bool
+    ) -> None:
+        """`stores` takes the snapshots that should go to the host cache, if there is one."""
         self._page_size = limits.page_size
         self._has_drafts = limits.max_drafts > 0
         self._hash_at = hash_at
         self._prefix_caching = prefix_caching
-        self._pool = PagePool(limits.num_states)
+        self._pool = pool
+        self._stores = stores
         self._turns = TurnTracker(self._pool, limits.page_size, self._key_at)
         self._num_running = 0
         self._num_kept_replies = 0  # The running requests whose replies get snapshots.
@@ -67,12 +74,6 @@ class RecurrentStatePolicy:
         self._num_extra_segments = 0
         self._still_read: list[int] = []
         self._prefilled: list[CachedRequest] = []
-
-    def longest_cached_prefix(self, request: CachedRequest, max_columns: int) -> int:
-        for num_columns in range(max_columns, 0, -1):
-            if (_GROUP, self._hash_at(request, num_columns - 1)) in self._pool.cached:
-                return num_columns
-        return 0
 
     def should_wait(self, request: CachedRequest, num_cached: int) -> bool:
         """Returns whether no state is free just now, or a running request is about to take a better snapshot."""
@@ -89,6 +90,8 @@ class RecurrentStatePolicy:
         if num_cached:
             states.held[num_cached] = self._snapshot_at(request, num_cached)
             self._pool.share(states.held.values())
+            if self._stores:
+                self._stores.offer_hits(states.held.values())
         if self._prefix_caching:
             self._plan_snapshots(request)
         [states.own] = self._pool.take(1)
@@ -164,6 +167,9 @@ class RecurrentStatePolicy:
     def free(self, request: CachedRequest) -> None:
         states = request.pages.states
         self._end_promises(request, len(request.tokens))
+        if self._stores:
+            for position in states.reply_snapshots:
+                self._stores.offer(self._key_at(request, position))
         self._pool.release([*states.unchecked.values(), *states.held.values(), states.own])
         self._num_kept_replies -= states.keeps_reply
         self._num_running -= 1
@@ -245,6 +251,10 @@ class RecurrentStatePolicy:
             self._changes.snapshots.append(state)
             if is_in_reply:
                 states.reply_snapshots.append(position)
+            if self._stores:
+                self._stores.withdraw(key)
+                if not is_in_reply or position % (_REPLY_SNAPSHOTS_PER_STORE * self._page_size) == 0:
+                    self._stores.offer(key)
 
     def _drop_oldest_reply_snapshot(self, request: CachedRequest) -> None:
         """Its entry is the next to be taken, so a long reply pushes nothing else out of the prefix cache."""
@@ -272,7 +282,7 @@ class RecurrentStatePolicy:
         return self._pool.cached[self._key_at(request, position)]
 
     def _key_at(self, request: CachedRequest, position: int) -> PageKey:
-        return _GROUP, self._hash_before(request, position)
+        return SNAPSHOT_GROUP, self._hash_before(request, position)
 
     def _page_start(self, position: int) -> int:
         return position - position % self._page_size

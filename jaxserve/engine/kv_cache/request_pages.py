@@ -33,6 +33,16 @@ class RequestStates:
 
 
 @dataclass(slots=True)
+class HostLookups:
+    """What the host cache has done for a request since it began to wait. All but `num_loads` count tokens."""
+
+    estimate: int | None = None  # What it had when the request was queued, until a load is tried.
+    tried_from: int | None = None  # What the prefix cache had when a load was last tried.
+    loaded_from: int = 0  # The same for the first load that began.
+    num_loads: int = 0
+
+
+@dataclass(slots=True)
 class RequestPages:
     """Only the manager changes this. The scheduler reads `capacity`, `next_commit` and the counts of pages."""
 
@@ -46,6 +56,8 @@ class RequestPages:
     num_draft_columns: int = 0  # These are known to hold a draft model's KV too.
     next_commit: int = 0  # Until a row reaches this length, a commit has nothing to do.
     states: RequestStates = field(default_factory=RequestStates)  # Only recurrent layers use this.
+    host: HostLookups = field(default_factory=HostLookups)
+    is_loading: bool = False  # Its prefix is on its way from the host cache.
 
     @property
     def num_held(self) -> int:

@@ -22,6 +22,7 @@ _SUPERSEDED_SHARE = 1 / 4  # Of the entries that the running conversations leave
 class Turn:
     """What is known of the request whose prompt a snapshot ends."""
 
+    key: PageKey
     rest_of_prompt: list[int]  # The tokens after the snapshot.
     loop_start: int  # The position of the snapshot of the first turn in its tool loop.
     is_continued: bool = False
@@ -32,33 +33,33 @@ class TurnTracker:
         self._pool = pool
         self._page_size = page_size
         self._key_at = key_at
-        # These two go by entry, and are of use while the entry is in the prefix cache.
+        # These two go by entry. They are of use while the entry is in the prefix cache under the key that they name.
         self._turns: dict[int, Turn] = {}
-        self._in_replies: set[int] = set()
+        self._in_replies: dict[int, PageKey] = {}
         self._superseded: OrderedDict[PageKey, None] = OrderedDict()  # The oldest comes first.
 
     def record(self, request: CachedRequest, position: int, state: int) -> None:
         """Follows a snapshot's entry into the prefix cache."""
         states = request.pages.states
-        self._superseded.pop(self._key_at(request, position), None)
+        key = self._key_at(request, position)
+        self._superseded.pop(key, None)
         self._turns.pop(state, None)
-        self._in_replies.discard(state)
+        self._in_replies.pop(state, None)
         if position == states.prompt_snapshot:
-            self._turns[state] = Turn(
-                request.tokens[position : request.num_prompt_tokens], states.loop_start or position
-            )
+            rest_of_prompt = request.tokens[position : request.num_prompt_tokens]
+            self._turns[state] = Turn(key, rest_of_prompt, states.loop_start or position)
         elif position > request.num_prompt_tokens:
-            self._in_replies.add(state)
+            self._in_replies[state] = key
 
     def continue_turn(self, request: CachedRequest) -> bool:
         """Returns whether a new request is the first to continue an earlier turn, and so supersedes its snapshots."""
         replies = []
         for position in range(request.num_computed, 0, -self._page_size):
             key = self._key_at(request, position)
-            state = self._pool.cached.get(key)
-            if state in self._in_replies:
+            state = self._pool.cached.get(key, 0)
+            if self._in_replies.get(state) == key:
                 replies.append(key)
-            elif state in self._turns:
+            elif state in self._turns and self._turns[state].key == key:
                 return self._continue_from(request, position, self._turns[state], replies)
         return False
 

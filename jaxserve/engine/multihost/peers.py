@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import msgspec
 
+from jaxserve.engine.kv_cache.host.commands import CopyCommands, ReadDone
 from jaxserve.engine.scheduler.step import GrammarMasks, Step
 from jaxserve.ipc.framing import Link, PeerLost
 from jaxserve.ipc.messages import HostGroup, LoraAdapter, Progress, UnloadLora
@@ -35,8 +36,8 @@ class _Gathered(msgspec.Struct, tag=True):
     values: list[Any]
 
 
-RelayedCommand = LaunchStep | FinishStep | LoraAdapter | UnloadLora
-PeerMessage = RelayedCommand | _Gathered
+RelayedCommand = LaunchStep | FinishStep | CopyCommands | LoraAdapter | UnloadLora
+PeerMessage = RelayedCommand | ReadDone | _Gathered
 _decode = msgspec.msgpack.Decoder(PeerMessage).decode
 
 
@@ -55,6 +56,11 @@ class Peers:
             connection.settimeout(None)
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             self._links.append(Link(connection, _decode, partial(PeerLost, rank)))
+
+    @property
+    def num_hosts(self) -> int:
+        """Only rank 0 knows this."""
+        return 1 + len(self._links)
 
     def gather(self, value: T) -> list[T]:
         """Returns each host's value, by rank. No host returns before all have called this."""
@@ -79,6 +85,14 @@ class Peers:
     def receive_commands(self, wait: float) -> list[PeerMessage]:
         [leader] = self._links
         return leader.receive(wait=wait)
+
+    def answer(self, message: ReadDone) -> None:
+        [leader] = self._links
+        leader.send(message)
+
+    def receive_answers(self) -> list[ReadDone]:
+        messages = [message for link in self._links for message in link.receive(wait=0)]
+        return [message for message in messages if isinstance(message, ReadDone)]
 
     def _receive_values(self, link: Link[PeerMessage]) -> list[Any]:
         """Waits for as long as it takes. A host that hangs is noticed by its own supervisor."""

@@ -16,20 +16,20 @@ class DraftRunner:
         self._limits = limits
         self._executables = executables
         self._weights = weights
-        self._buffers = buffers
+        self.buffers = buffers
 
     def fill(self, step: Step, slots: SlotState, features: jax.Array | None) -> None:
         num_tokens = sum(len(row.tokens) + step.num_drafts.get(row.request_id, 0) for row in step.fill_rows)
         size = bucket(self._limits.fill_buckets, num_tokens)
         packed = packing.pack_drafter_rows(step.fill_rows, size, self._limits.max_rows(size), self._limits)
-        [self._buffers] = self._executables.fill[size](self._weights, self._buffers, slots, features, packed)
+        [self.buffers] = self._executables.fill[size](self._weights, self.buffers, slots, features, packed)
 
     def draft(self, step: Step, slots: SlotState, features: jax.Array | None) -> tuple[SlotState, jax.Array]:
         """Returns the slots with their new drafts, and a copy of those that is on its way to the host."""
         size = bucket(self._limits.draft_buckets, len(step.draft_rows))
         packed = packing.pack_drafter_rows(step.draft_rows, size, size, self._limits)
-        self._buffers, slots, drafts = self._executables.draft[size](
-            self._weights, self._buffers, slots, features, packed
+        self.buffers, slots, drafts = self._executables.draft[size](
+            self._weights, self.buffers, slots, features, packed
         )
         drafts.copy_to_host_async()
         return slots, drafts

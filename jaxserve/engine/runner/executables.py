@@ -22,6 +22,7 @@ class Executables(NamedTuple):
     fill: dict[int, Compiled]  # These two are a drafter's.
     draft: dict[int, Compiled]
     unbucketed: dict[str, Compiled]
+    copies: dict[ProgramName, Compiled]  # To and from the host cache.
 
 
 class ExecutableLoader:
@@ -40,11 +41,13 @@ class ExecutableLoader:
             if load.result() is None:
                 jobs[name] = self._threads.submit(self._cache.compile, self._programs, name, self._programs.lower(name))
 
-        executables = Executables({}, {}, {}, {}, {})
+        executables = Executables({}, {}, {}, {}, {}, {})
         for num_done, (name, job) in enumerate(jobs.items(), 1):
             executable = job.result()
             assert executable
-            if name.bucket:
+            if self._programs.copies and name in self._programs.copies.lowerings:
+                executables.copies[name] = executable
+            elif name.bucket:
                 getattr(executables, name.kind)[name.bucket] = executable
             else:
                 executables.unbucketed[name.kind] = executable

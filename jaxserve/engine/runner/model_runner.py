@@ -6,7 +6,9 @@ import jax
 import numpy as np
 
 from jaxserve.checkpoint.lora.shard import place_factor
+from jaxserve.engine.kv_cache.host.commands import Kind
 from jaxserve.engine.runner import packing
+from jaxserve.engine.runner.copy_programs import Pools, pools_of
 from jaxserve.engine.runner.draft_runner import DraftRunner
 from jaxserve.engine.runner.executables import Executables
 from jaxserve.engine.runner.programs import Programs
@@ -29,9 +31,9 @@ class ModelRunner:
         drafter: DraftRunner | None = None,
     ) -> None:
         """`feature_order` says how the loader reordered a layer's split axis. LoRA weights must follow it."""
-        self._executables = executables
+        self.executables = executables
         self.mesh = programs.runtime.mesh
-        self._programs = programs
+        self.programs = programs
         self._limits = programs.limits
         self._weights = weights
         self._head_weights = programs.head_weights(weights)
@@ -49,9 +51,9 @@ class ModelRunner:
         if step.new_requests:
             self._add_requests(step.new_requests)
         packed = packing.pack_forward(step, size, self._limits)
-        run = self._executables.forward[size]
+        run = self.executables.forward[size]
         self._buffers, self._slots, result = run(self._weights, self._buffers, self._slots, packed, hidden)
-        if self._programs.stage.last:
+        if self.programs.stage.last:
             self._is_finite = result
             result.copy_to_host_async()
         return result
@@ -80,7 +82,7 @@ class ModelRunner:
         return wait
 
     def load_lora(self, slot: int, adapter: LoraAdapter) -> None:
-        programs = self._programs
+        programs = self.programs
         weights = list(programs.weights.values())
         rank = programs.model.weight_format.max_lora_rank
         factors = []
@@ -88,26 +90,41 @@ class ModelRunner:
             order = self._feature_order(weights[index].linear)
             factors.append(place_factor(adapter, weights[index], rank, order, self.mesh, programs.dtype))
         stacks = [self._weights[index] for index in programs.lora_indices]
-        [stacks] = self._executables.unbucketed["load_lora"](stacks, np.int32(slot), factors)
+        [stacks] = self.executables.unbucketed["load_lora"](stacks, np.int32(slot), factors)
         for index, stack in zip(programs.lora_indices, stacks, strict=True):
             self._weights[index] = stack
 
+    def pools(self, kind: Kind) -> Pools:
+        """Returns the arrays that hold pages or snapshots, as the steps that have been launched leave them."""
+        eagle = self._drafter.buffers if self._drafter and self.programs.has_eagle_head else None
+        return pools_of(kind, self._buffers, eagle)
+
+    def replace_pools(self, kind: Kind, pools: Pools) -> None:
+        if kind is Kind.SNAPSHOT:
+            [arrays] = pools
+            states = jax.tree.unflatten(jax.tree.structure(self._buffers.states), arrays)
+            self._buffers = self._buffers._replace(states=states)
+            return
+        self._buffers = self._buffers._replace(kv_cache=pools[0])
+        if self._drafter and self.programs.has_eagle_head:
+            self._drafter.buffers = self._drafter.buffers._replace(kv_cache=pools[1])
+
     def _add_requests(self, new_requests: list[NewRequest]) -> None:
-        executables = self._executables.unbucketed
+        executables = self.executables.unbucketed
         for start in range(0, len(new_requests), packing.NEW_REQUESTS_PER_CALL):
             some = new_requests[start : start + packing.NEW_REQUESTS_PER_CALL]
             [self._slots] = executables["add_requests"](self._slots, packing.pack_new_requests(some, self._limits))
         for new_request in new_requests:
             if self._penalties and new_request.request.sampling.adjusts_logits:
-                lines = packing.pack_penalty_state(new_request, self._programs.vocab_size)
+                lines = packing.pack_penalty_state(new_request, self.programs.vocab_size)
                 placed = tuple(_place(line, sharding(self.mesh, "vocab")) for line in lines)
                 [self._penalties] = executables["set_penalties"](self._penalties, np.int32(new_request.slot), placed)
 
     def _run_sample(self, step: Step, masks: GrammarMasks | None) -> jax.Array:
         size = bucket(self._limits.sample_buckets, len(step.sample_rows))
         rows = packing.pack_sample_rows(step.sample_rows, size, self._limits)
-        banned = packing.pack_grammar_masks(masks, size, self._programs.vocab_size) if masks else self._no_grammar[size]
-        self._slots, self._penalties, sampled = self._executables.sample[size](
+        banned = packing.pack_grammar_masks(masks, size, self.programs.vocab_size) if masks else self._no_grammar[size]
+        self._slots, self._penalties, sampled = self.executables.sample[size](
             self._head_weights, self._buffers.hidden, self._slots, self._penalties, rows, banned
         )
         sampled.copy_to_host_async()
@@ -115,7 +132,7 @@ class ModelRunner:
 
     def _run_prompt_logprobs(self, rows: list[PromptLogprobRow]) -> jax.Array:
         packed = packing.pack_prompt_logprob_rows(rows, self._limits)
-        [lines] = self._executables.unbucketed["prompt_logprobs"](self._head_weights, self._buffers.hidden, packed)
+        [lines] = self.executables.unbucketed["prompt_logprobs"](self._head_weights, self._buffers.hidden, packed)
         return lines
 
 

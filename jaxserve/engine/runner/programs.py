@@ -20,6 +20,7 @@ from jax.stages import Compiled, Lowered
 
 from jaxserve.engine.kv_cache.recurrent import LAST_ACCEPTED
 from jaxserve.engine.runner import lowering, packing, sampler
+from jaxserve.engine.runner.copy_programs import CopyPrograms
 from jaxserve.engine.runner.draft_programs import DraftPrograms
 from jaxserve.engine.runner.lowering import ProgramName
 from jaxserve.engine.runner.state import DeviceBuffers, PenaltyState, SlotState, StageState
@@ -70,6 +71,11 @@ class Programs:
             if stage.last and name.partition(".")[0] in ("final_norm", model.head_name(stage)):
                 self._head_indices[name] = index
         self.state_shapes = self._describe_state()
+        self.has_eagle_head = bool(self.draft and self.draft.model.spec.eagle)
+        self.copies = None
+        if limits.pages_per_copy:
+            eagle = self.state_shapes.draft if self.has_eagle_head else None
+            self.copies = CopyPrograms(self.state_shapes.buffers, eagle, runtime.mesh, limits, compiler_options)
 
     def head_weights(self, weights: list[Any]) -> list[Any]:
         return [weights[index] for index in self._head_indices.values()]
@@ -98,6 +104,8 @@ class Programs:
             names += [ProgramName("prompt_logprobs"), ProgramName("set_penalties")]
         if self.lora_indices:
             names.append(ProgramName("load_lora"))
+        if self.copies:
+            names += self.copies.lowerings
         return [*names, ProgramName("add_requests")]
 
     def largest_names(self) -> list[ProgramName]:
@@ -111,6 +119,8 @@ class Programs:
         return names
 
     def lower(self, name: ProgramName) -> Lowered:
+        if self.copies and name in self.copies.lowerings:
+            return self.copies.lowerings[name]()
         lowerings: dict[str, Callable[[], Lowered]] = {
             "forward": partial(self.lower_forward, name.bucket),
             "sample": partial(self.lower_sample, name.bucket),

@@ -28,7 +28,7 @@ class _Reservations:
 
 
 class AdmissionPolicy:
-    """Picks the next waiting request to start. Of the scheduler's state, it changes only the order of the queue."""
+    """Picks the next waiting request to start. It also reorders the queue, and begins loads from the host cache."""
 
     def __init__(
         self,
@@ -81,7 +81,8 @@ class AdmissionPolicy:
                 break
             else:
                 reserved.num_slots += 1
-                reserved.lanes[lane] = group
+                if not request.pages.is_loading:  # Those behind it may begin their loads too.
+                    reserved.lanes[lane] = group
             if reserved.num_slots == num_free_slots:
                 break
             is_overdue = self._queue.steps_waited(group) >= fairness.LORA_PATIENCE
@@ -118,7 +119,7 @@ class AdmissionPolicy:
 
     def _is_ready(self, request: ScheduledRequest) -> bool:
         """A group computes one prompt at a time, so its first choice is through a prompt before another has a token."""
-        if any(other.group is request.group for other in self._prefilling.values()):
+        if request.pages.is_loading or any(other.group is request.group for other in self._prefilling.values()):
             return False
         return not request.grammar or request.grammar.prepare(request.tokens, request.num_in_flight)
 
@@ -137,6 +138,8 @@ class AdmissionPolicy:
             may_start = False
         if demand.shortfall > 0:
             self._wait_for_pages(request.group, demand, reserved, may_start=may_start)
+            return None
+        if self._cache.prefetch(request, num_cached):
             return None
         return Admissible(request, num_cached) if may_start else None
 

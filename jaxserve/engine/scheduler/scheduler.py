@@ -1,12 +1,14 @@
 """Continuous batching with chunked prefill: decides which tokens of which requests each step computes.
 
 Each step has one budget of tokens. Decoding requests get one token each, and prompts get the rest, in chunks. When the
-KV cache is full, a request is preempted, and recomputed later. `admission.py` picks the next waiting request.
+KV cache is full, a request is preempted, and later recomputed or loaded from the host cache. `admission.py` picks the
+next waiting request.
 """
 
 from collections.abc import Iterator
 
 from jaxserve.config.speculative import SpeculativeConfig
+from jaxserve.engine.kv_cache.host.host_cache import Copiers
 from jaxserve.engine.kv_cache.manager import KvCacheManager
 from jaxserve.engine.kv_cache.page_pool import root_hash
 from jaxserve.engine.kv_cache.request_pages import RequestPages
@@ -46,14 +48,16 @@ class Scheduler:
         num_lora_slots: int = 0,
         speculation: SpeculativeConfig | None = None,
         step_costs: StepCosts | None = None,
+        copiers: Copiers | None = None,
     ) -> None:
         self._limits = limits
         self.num_stages = num_stages
-        self._cache = KvCacheManager(limits, prefix_caching=prefix_caching)
+        self._cache = KvCacheManager(limits, prefix_caching=prefix_caching, copiers=copiers)
+        self.host_cache = self._cache.host
         self._speculation = Speculation(speculation, limits, self._cache, step_costs) if speculation else None
         self._lora_slots = LoraSlots(num_lora_slots)
         self._free_slots = list(range(limits.max_num_seqs))
-        self._queue = FairQueue(lambda request: len(request.tokens) - self._cache.lookup(request))
+        self._queue = FairQueue(self._cache.estimate_uncached)
         self._requests: dict[int, ScheduledRequest] = {}  # Waiting or running.
         self._running: dict[int, ScheduledRequest] = {}  # Oldest first. Each is also in one of the next two.
         self._prefilling: dict[int, ScheduledRequest] = {}
@@ -66,7 +70,10 @@ class Scheduler:
     @property
     def stats(self) -> SchedulerStats:
         num_waiting = len(self._requests) - len(self._running)
-        return SchedulerStats(len(self._running), num_waiting, self._cache.usage.used, self._num_preemptions)
+        host_stats = self.host_cache.stats if self.host_cache else None
+        return SchedulerStats(
+            len(self._running), num_waiting, self._cache.usage.used, self._num_preemptions, host_stats
+        )
 
     @property
     def has_requests(self) -> bool:
@@ -96,6 +103,7 @@ class Scheduler:
             return
         if request.running:
             self._stop_running(request)
+        self._cache.cancel_prefetch(request)
         self._queue.remove(request)
         if request.grammar:
             request.grammar.close()
@@ -195,6 +203,8 @@ class Scheduler:
         assert allocated
         if request.slot < 0:
             output.started[request.id] = num_cached
+            if request.pages.host.num_loads:
+                output.loaded[request.id] = max(num_cached - request.pages.host.loaded_from, 0)
         request.slot = self._free_slots.pop()
         request.running = True
         if self._speculation:
