@@ -6,7 +6,7 @@ import msgspec
 
 from jaxserve.engine.devices.open import Notify
 from jaxserve.engine.kv_cache.host.commands import Kind
-from jaxserve.engine.kv_cache.host.copier import GPU_STEPS_TO_TRUST, Copier
+from jaxserve.engine.kv_cache.host.copier import Copier
 from jaxserve.engine.kv_cache.host.table import BlockTable
 from jaxserve.engine.runner.copy_runner import CopyRunner
 from jaxserve.engine.runner.pipeline import Pipeline
@@ -43,10 +43,9 @@ def open_host_cache(
     if start.distrust_host_cache:
         table.forget_own()
     notify(Notice(_describe(start, table.num_blocks, limits)))
-    if not limits.gpu:
-        return Copier(table, device)
-    device.warm_up(RUNS_TO_CAPTURE)
-    return Copier(table, device, steps_to_trust=GPU_STEPS_TO_TRUST)
+    if limits.gpu:
+        device.warm_up(RUNS_TO_CAPTURE)
+    return Copier(table, device, limits)
 
 
 def _describe(start: Start, num_pages: int, limits: Limits) -> str:

@@ -17,9 +17,6 @@ _SMALLEST_FILL_BUCKET = 64
 # Snapshots and drafts cut the rows of a step into at most this many more segments than there are rows.
 MAX_EXTRA_SEGMENTS = 128
 
-# At most this many copies of pages are on their way to the host cache, and as many on their way back.
-PAGE_COPIES_IN_FLIGHT = 8
-
 # On a GPU, a step of up to about this many tokens takes no longer than reading the weights does.
 _FREE_TOKENS = 256
 # Padding below this share of a step is cheaper than making a prompt wait one more step for its first token.
@@ -73,6 +70,11 @@ class Limits:
     def num_draft_states(self) -> int:
         """A drafter with recurrent layers has a state for each slot, and one to draft with for each of those rows."""
         return self.max_num_seqs + self.max_draft_rows
+
+    @property
+    def page_copies_in_flight(self) -> int:
+        """The most on their way to the host cache, and the most on their way back. Each holds a device's memory."""
+        return 8 if self.gpu else 32
 
     @property
     def prompt_logprob_rows(self) -> int:

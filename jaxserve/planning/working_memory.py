@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from jaxserve.config.settings import Config
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weight_format import ITEM_SIZES
-from jaxserve.planning.limits import PAGE_COPIES_IN_FLIGHT, Limits
+from jaxserve.planning.limits import Limits
 from jaxserve_kernels.quantised.weight_layout import PackedShape
 from jaxserve_sharding.byte_sizes import GIB
 
@@ -30,7 +30,7 @@ def _copy_bytes(model: ModelConfig, dtype: str, limits: Limits) -> int:
     layout = limits.cache
     page_bytes = max(layout.page_bytes(stage, model.kv_format.dtype(dtype)) for stage in layout.num_arrays)
     state_bytes = max(map(layout.state_bytes, layout.states))
-    return 2 * (PAGE_COPIES_IN_FLIGHT * limits.pages_per_copy * page_bytes + state_bytes)
+    return 2 * (limits.page_copies_in_flight * limits.pages_per_copy * page_bytes + state_bytes)
 
 
 def draft_state_bytes(limits: Limits) -> int:

@@ -1,11 +1,17 @@
 """Holds the memory of the host cache, so that it outlives every engine."""
 
+import logging
 import os
 import sys
+import threading
 
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.planning.host_memory import check_host_cache_fits
+
+log = logging.getLogger("jaxserve")
+
+_ALLOCATION_BYTES = 16 * 2**20  # The engines' writes wait for each of these.
 
 
 class SharedMemory:
@@ -24,8 +30,23 @@ class SharedMemory:
         check_host_cache_fits(config)
         self.descriptor = os.memfd_create("jaxserve-host-cache")
         os.ftruncate(self.descriptor, config.host_cache_bytes)
+        arguments = os.dup(self.descriptor), config.host_cache_bytes
+        threading.Thread(target=self._allocate, args=arguments, name="host-cache-allocate", daemon=True).start()
 
     def close(self) -> None:
         if self.descriptor is not None:
             os.close(self.descriptor)
             self.descriptor = None
+
+    def _allocate(self, descriptor: int, num_bytes: int) -> None:
+        """Takes the memory while the engine starts. A write to memory that Linux has yet to find is far slower."""
+        try:
+            for offset in range(0, num_bytes, _ALLOCATION_BYTES):
+                if self.descriptor is None:
+                    return
+                os.posix_fallocate(descriptor, offset, min(_ALLOCATION_BYTES, num_bytes - offset))
+            log.info("the host cache's memory is allocated")
+        except OSError as error:
+            log.warning("the host cache's memory could not all be allocated, so it may hold less: %s", error)
+        finally:
+            os.close(descriptor)

@@ -1,6 +1,7 @@
 """Runs the real engine inside the tests' own process."""
 
 import itertools
+import os
 
 import jax
 import numpy as np
@@ -38,15 +39,20 @@ def opened(folder, config):
     return open_checked_tensors(folder, model)
 
 
-def start(folder, **settings):
-    """Starts an engine on CPU devices, in float32 unless `settings` say otherwise."""
+def start(folder, host_memory=None, **settings):
+    """Starts an engine on CPU devices, in float32 unless `settings` say otherwise.
+
+    `host_memory` is the descriptor of a host cache.
+    """
+    if host_memory is not None:
+        settings["kv_offloading_size"] = os.fstat(host_memory).st_size / 2**30
     config = Config(**{"model": str(folder), "device": "cpu", "dtype": "float32", "max_num_seqs": 8} | settings)
     _, model = opened(folder, config)
     model, draft = open_draft(config, folder, model)
     start = Start(
         with_resolved_method(config, model), model, str(folder), {}, draft_folder=str(draft.folder) if draft else ""
     )
-    engine, _ = start_engine(start, lambda message: None)
+    engine, _ = start_engine(start, lambda message: None, descriptors=[] if host_memory is None else [host_memory])
     return engine
 
 

@@ -13,9 +13,11 @@ import zlib
 from collections import deque
 
 import numpy as np
+from msgspec.structs import replace
 
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.core import EngineCore
+from jaxserve.engine.kv_cache.host.commands import Kind
 from jaxserve.engine.kv_cache.recurrent import LAST_ACCEPTED
 from jaxserve.engine.runner import packing
 from jaxserve.engine.scheduler.scheduler import Scheduler
@@ -67,6 +69,14 @@ def alone(request, windows=FULL, hybrid=False):
     return tokens[len(request.prompt) :]
 
 
+class Use:
+    """The pages and the states that one step touches."""
+
+    def __init__(self):
+        self.read = {kind: set() for kind in Kind}
+        self.written = {kind: set() for kind in Kind}
+
+
 class Device:
     def __init__(self, limits, stages, method=None):
         self.limits = limits
@@ -75,6 +85,7 @@ class Device:
         self.computed = 0
         self.spoil = False
         self.in_flight = deque()
+        self.uses_in_flight = deque()
         self.pool = np.zeros((limits.num_pages + 1, limits.page_size), np.int64)
         self.tables = np.zeros((limits.max_num_seqs + 1, limits.cache.num_groups, limits.page_table_width), int)
         self.seed, self.lora_slot, self.accepted, self.shift = np.zeros((4, limits.max_num_seqs + 1), int)
@@ -87,11 +98,13 @@ class Device:
 
     def launch(self, step):
         assert self.stages == 1 or ON_DEVICE not in step.tokens  # Only the last stage knows what it sampled.
+        self.uses_in_flight.append(Use())
         self.forward(step)
         self.in_flight.append(self.sample(step))
         assert len(self.in_flight) <= max(2, self.stages)
 
     def finish(self, masks):
+        self.uses_in_flight.popleft()
         return self.in_flight.popleft()
 
     def forward(self, step):
@@ -126,6 +139,10 @@ class Device:
             tables = self.tables[:, group]
             for state, (slot, position) in zip(self.hidden, places, strict=True):  # All writes precede all reads.
                 self.pool[tables[slot, position // limits.page_size], position % limits.page_size] = state
+                use = self.uses_in_flight[-1]
+                use.written[Kind.PAGE].add(tables[slot, position // limits.page_size])
+                first = max(position - window + 1, 0) // limits.page_size if window else 0
+                use.read[Kind.PAGE].update(tables[slot, first : position // limits.page_size].tolist())
             self.hidden = [attend(self.pool[tables[slot]].ravel()[: at + 1], window) for slot, at in places]
         self.computed += len(self.hidden)
 
@@ -153,6 +170,8 @@ class Device:
                 assert size > 0 and previous in (None, source) and destination and destination not in writers
                 readers.append((source, row))
                 writers[destination] = row
+                self.uses_in_flight[-1].read[Kind.SNAPSHOT].add(source)
+                self.uses_in_flight[-1].written[Kind.SNAPSHOT].add(destination)
                 memory = self.states[source]
                 for index in range(start, start + size):
                     self.hidden[index] = memory = recur(memory, self.hidden[index])
@@ -247,8 +266,13 @@ class Harness:
         gpu=False,
         costs=None,
         by_batch_size=None,
+        hosts=None,
+        pages_per_copy=3,
     ):
-        """A drafter drafts all that it may, unless it has `costs` to go by or `by_batch_size` says otherwise."""
+        """A drafter drafts all that it may, unless it has `costs` to go by or `by_batch_size` says otherwise.
+
+        `hosts` is a `SimulatedHosts`, for a host cache.
+        """
         layout = CacheLayout(page_size, windows, draft=None if method == "ngram" else CacheLayout(page_size, windows))
         fixed = () if costs else by_batch_size or ((1, slots, drafts),)
         speculation = SpeculativeConfig(
@@ -259,21 +283,47 @@ class Harness:
             drafts_by_batch_size=fixed,
         )
         longest = layout.longest_request(pages, 4 * pages * page_size, tokens)
-        self.limits = Limits(tokens, slots, pages, longest, layout, gpu, max_drafts=drafts, num_states=states)
-        self.device = Device(self.limits, stages, method)
-        self.scheduler = Scheduler(
-            self.limits,
-            prefix_caching=caching,
-            num_stages=stages,
-            num_lora_slots=2,
-            speculation=speculation if drafts else None,
-            step_costs=costs,
+        self.limits = Limits(
+            tokens,
+            slots,
+            pages,
+            longest,
+            layout,
+            gpu,
+            max_drafts=drafts,
+            num_states=states,
+            pages_per_copy=pages_per_copy if hosts else 0,
         )
-        self.engine = EngineCore(self.scheduler, self.device, lambda command: None)
+        self.hosts = hosts
+        self._method = method
+        self._settings = {
+            "prefix_caching": caching,
+            "num_stages": stages,
+            "num_lora_slots": 2,
+            "speculation": speculation if drafts else None,
+            "step_costs": costs,
+        }
         self.requests = []
         self.outputs = []
         self.cached = {}
+        self.loaded = {}
         self.scores = {}
+        self._start_engine()
+
+    def _start_engine(self):
+        self.device = Device(self.limits, self._settings["num_stages"], self._method)
+        copiers = self.hosts.attach(self.device) if self.hosts else None
+        self.scheduler = Scheduler(self.limits, **self._settings, copiers=copiers)
+        self.engine = EngineCore(self.scheduler, self.device, lambda command: None)
+
+    def crash(self):
+        """Replaces the engine and its device, and sends the open requests again, as the front end does."""
+        open_ids = list(self.scheduler._requests)
+        self._start_engine()
+        for request_id in open_ids:
+            output = list(self.outputs[request_id])
+            num_scores = len(self.scores.get(request_id, []))
+            self.scheduler.add(replace(self.requests[request_id], output=output, num_prompt_logprobs_done=num_scores))
 
     def add(self, prompt, max_tokens, output=(), stop_ids=(), seed=0, **more):
         request = EngineRequest(
@@ -291,7 +341,10 @@ class Harness:
         return request.id
 
     def run_step(self):
+        if self.hosts:
+            self.hosts.run_threads()
         output = self.engine.step()
+        self.loaded |= output.loaded
         self.cached |= {request_id: count for request_id, count in output.started.items() if count}
         for request_id, scores in output.prompt_logprobs.items():
             self.scores.setdefault(request_id, []).extend((score.logprob, score.rank) for score in scores)
@@ -301,7 +354,7 @@ class Harness:
 
     def finish(self):
         # Even if each token made needed its whole context computed again, one token a step, this would be enough.
-        for _ in range(10 + sum(request.max_tokens * (self.limits.max_model_len + 2) for request in self.requests)):
+        for _ in range(1000 + sum(request.max_tokens * (self.limits.max_model_len + 2) for request in self.requests)):
             if self.engine.idle:
                 return
             self.run_step()

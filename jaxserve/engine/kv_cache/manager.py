@@ -67,7 +67,7 @@ class KvCacheManager:
             pools = {Kind.PAGE: self._pool}
             if limits.num_states:
                 pools[Kind.SNAPSHOT] = self._state_pool
-            self.host = HostCache(copiers, pools, limits.pages_per_copy)
+            self.host = HostCache(copiers, pools)
             self._prefetcher = Prefetcher(self.host, self._finder, self._policies, limits)
             stores = self.host.stores
         self._stores = stores.get(Kind.PAGE)

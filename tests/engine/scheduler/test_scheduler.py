@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from jaxserve.engine.kv_cache import recurrent
 from jaxserve.engine.scheduler import ngram_proposer
 from jaxserve.ipc.messages import NOT_A_NUMBER
+from tests.support.simulated_copies import SimulatedHosts
 from tests.support.simulated_device import FULL, VOCAB, Harness, alone, hidden_states
 
 windows = st.lists(st.none() | st.integers(1, 12), min_size=1, max_size=3).map(tuple)
@@ -21,10 +22,11 @@ windows = st.lists(st.none() | st.integers(1, 12), min_size=1, max_size=3).map(t
     stages=st.sampled_from([1, 1, 2, 3, 4]),
     windows=st.just(FULL) | windows,
     hybrid=st.booleans(),
+    host_cache=st.booleans(),
 )
 @pytest.mark.slow
-def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_nothing(
-    random, caching, stages, windows, hybrid
+def test_any_arrivals_aborts_preemptions_and_crashes_give_the_right_tokens_and_leak_nothing(
+    random, caching, stages, windows, hybrid, host_cache
 ):
     margins = {"PROMPT_MARGIN": random.randint(1, 8), "REPLY_MARGIN": random.randint(0, 8)}
     margins["LONG_REPLY"] = random.choice([0, 8])
@@ -32,10 +34,14 @@ def test_any_arrivals_aborts_and_preemptions_give_the_right_tokens_and_leak_noth
     # As they are, such short requests would not meet them.
     streak = mock.patch.object(ngram_proposer, "_SURE_STREAK", random.choice([0, 0, 48]))
     with mock.patch.multiple(recurrent, **margins, **limits), streak:
-        run_random_traffic(random, caching, stages, windows, hybrid)
+        run_random_traffic(random, caching or host_cache, stages, windows, hybrid, host_cache)
 
 
-def run_random_traffic(random, caching, stages, windows, hybrid):
+def run_random_traffic(random, caching, stages, windows, hybrid, host_cache):
+    hosts = None
+    if host_cache:
+        num_bytes = 4096 + random.choice([2, 8, 64]) * 1024
+        hosts = SimulatedHosts(num_bytes, random.choice([1, 1, 2]), random.choice([0.2, 0.7, 1]), random.random())
     slots = random.randint(1, 6)
     page_size = random.randint(1, 5)
     drafts = random.choice([0, random.randint(0, 7)])
@@ -55,6 +61,8 @@ def run_random_traffic(random, caching, stages, windows, hybrid):
         by_batch_size=tuple((size, size, random.choice([0, 1, 7, 7])) for size in range(1, slots + 1)),
         windows=windows,
         states=hybrid * (slots + caching + random.choice([0, 1, 3, 8, 40])),
+        hosts=hosts,
+        pages_per_copy=random.randint(1, 4),
     )
     longest, aborted = min(harness.limits.max_model_len, 120), {}
     for _ in range(random.randint(1, 120)):
@@ -84,6 +92,10 @@ def run_random_traffic(random, caching, stages, windows, hybrid):
             victim = random.randrange(len(harness.requests))
             harness.scheduler.remove(victim)
             aborted.setdefault(victim, len(harness.outputs[victim]))
+        elif action < 0.35 and hosts:
+            harness.crash()
+        elif action < 0.36 and hosts:
+            hosts.damage(40)
         else:
             harness.run_step()
     harness.finish()

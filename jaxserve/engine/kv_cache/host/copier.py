@@ -12,13 +12,13 @@ import numpy as np
 
 from jaxserve.engine.kv_cache.host.commands import CopyCommands, Kind, Read, ReadDone, Store
 from jaxserve.engine.kv_cache.host.table import BlockTable, WrittenBlock
-from jaxserve.planning.limits import PAGE_COPIES_IN_FLIGHT
+from jaxserve.planning.limits import Limits
 
-MAX_IN_FLIGHT = {Kind.PAGE: PAGE_COPIES_IN_FLIGHT, Kind.SNAPSHOT: 1}  # In each direction.
 # A failing GPU may write nonsense before it dies. So its copies count only once it has finished this many more steps,
 # or has been idle for a while.
 GPU_STEPS_TO_TRUST = 3
 POLL_SECONDS = 0.001
+_MAX_THREADS = 8  # In each direction.
 
 Rows = list[np.ndarray]  # For each shard, [entries, bytes] of uint8. An entry is its row of each, end to end.
 
@@ -54,14 +54,16 @@ class _Uploaded(NamedTuple):
 
 
 class Copier:
-    def __init__(self, table: BlockTable, device: CopyDevice, *, steps_to_trust: int = 0) -> None:
+    def __init__(self, table: BlockTable, device: CopyDevice, limits: Limits) -> None:
         self._table = table
         self._device = device
-        self._steps_to_trust = steps_to_trust
+        self._steps_to_trust = GPU_STEPS_TO_TRUST if limits.gpu else 0
+        self.per_copy = {Kind.PAGE: limits.pages_per_copy, Kind.SNAPSHOT: 1}
+        self.max_in_flight = {Kind.PAGE: limits.page_copies_in_flight, Kind.SNAPSHOT: 1}  # In each direction.
         self.entry_bytes = [device.entry_bytes(kind) for kind in Kind]
         num_cores = os.cpu_count() or 1
-        self._readers = ThreadPoolExecutor(min(num_cores, PAGE_COPIES_IN_FLIGHT), "host-cache-read")
-        self._writers = ThreadPoolExecutor(min(max(num_cores // 4, 1), PAGE_COPIES_IN_FLIGHT), "host-cache-write")
+        self._readers = ThreadPoolExecutor(min(num_cores, _MAX_THREADS), "host-cache-read")
+        self._writers = ThreadPoolExecutor(min(max(num_cores // 4, 1), _MAX_THREADS), "host-cache-write")
         self._num_steps = 0
         self._storing: list[_Storing] = []  # Until they are published.
         self._num_unwritten = dict.fromkeys(Kind, 0)  # As of the last `collect`.
@@ -76,7 +78,7 @@ class Copier:
         return self._table.has(key, self.entry_bytes[key[0]])
 
     def room_for_stores(self, kind: Kind) -> int:
-        return MAX_IN_FLIGHT[kind] - self._num_unwritten[kind]
+        return self.max_in_flight[kind] - self._num_unwritten[kind]
 
     def run(self, commands: CopyCommands) -> None:
         for key in commands.forget:

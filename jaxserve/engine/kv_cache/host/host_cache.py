@@ -33,15 +33,12 @@ class Copiers(NamedTuple):
 
 
 class HostCache:
-    def __init__(self, copiers: Copiers, pools: Mapping[Kind, PagePool], pages_per_copy: int) -> None:
+    def __init__(self, copiers: Copiers, pools: Mapping[Kind, PagePool]) -> None:
         self.copier, self._followers = copiers
         self.pools = pools
         self.stats = HostCacheStats()
-        per_copy = {Kind.PAGE: pages_per_copy, Kind.SNAPSHOT: 1}
-        self.stores = {
-            kind: StoreQueue(kind, pool, self.copier, per_copy[kind], self.stats) for kind, pool in pools.items()
-        }
-        self._loads = LoadQueue(pools, per_copy, self.copier.entry_bytes, self._followers.num_hosts, self.stats)
+        self.stores = {kind: StoreQueue(kind, pool, self.copier, self.stats) for kind, pool in pools.items()}
+        self._loads = LoadQueue(pools, self.copier, self._followers.num_hosts, self.stats)
         self._to_forget: list[bytes] = []
         self._num_launched = 0
         self._num_finished = 0

@@ -1,13 +1,13 @@
 """Brings prefixes back from the host cache into the prefix cache, for requests that wait to start."""
 
 import itertools
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxserve.engine.kv_cache.host.commands import CopyCommands, Kind, Place, Read, ReadDone, entry_key
-from jaxserve.engine.kv_cache.host.copier import MAX_IN_FLIGHT
+from jaxserve.engine.kv_cache.host.copier import Copier
 from jaxserve.engine.kv_cache.page_pool import PageKey, PagePool
 from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.ipc.messages import HostCacheStats
@@ -46,17 +46,9 @@ class _Reading:
 class LoadQueue:
     """A load holds its pages until it ends. It then leaves them in the prefix cache, where its request finds them."""
 
-    def __init__(
-        self,
-        pools: Mapping[Kind, PagePool],
-        per_copy: Mapping[Kind, int],
-        entry_bytes: list[int],
-        num_hosts: int,
-        stats: HostCacheStats,
-    ) -> None:
+    def __init__(self, pools: Mapping[Kind, PagePool], copier: Copier, num_hosts: int, stats: HostCacheStats) -> None:
         self._pools = pools
-        self._per_copy = per_copy
-        self._entry_bytes = entry_bytes
+        self._copier = copier
         self._num_hosts = num_hosts
         self._stats = stats
         self._loads: dict[int, _Load] = {}  # By the id of the owner, oldest first.
@@ -81,7 +73,7 @@ class LoadQueue:
             taken = pool.take(len(missing))
             load.held[kind] = present + taken + pool.take(num_fresh)
             load.missing.update(entry_key(kind, key) for key in missing)
-            size = self._per_copy[kind]
+            size = self._copier.per_copy[kind]
             for start in range(0, len(missing), size):
                 load.unread.append(_Copy(kind, missing[start : start + size], taken[start : start + size]))
         load.num_copies_left = len(load.unread)
@@ -109,13 +101,15 @@ class LoadQueue:
                 del self._readings[read_id]
                 commands.places.append(Place(read_id, self._place(reading, commands)))
 
-        in_flight = Counter(reading.copy.kind for reading in self._readings.values())
+        room = dict(self._copier.max_in_flight)
+        for reading in self._readings.values():
+            room[reading.copy.kind] -= 1
         for load in self._loads.values():
-            while load.unread and in_flight[load.unread[0].kind] < MAX_IN_FLIGHT[load.unread[0].kind]:
+            while load.unread and room[load.unread[0].kind]:
                 copy = load.unread.popleft()
                 read = Read(next(self._read_ids), copy.kind, [entry_key(copy.kind, key) for key in copy.keys])
                 self._readings[read.id] = _Reading(load, copy)
-                in_flight[copy.kind] += 1
+                room[copy.kind] -= 1
                 commands.reads.append(read)
 
     def _place(self, reading: _Reading, commands: CopyCommands) -> list[int]:
@@ -128,7 +122,7 @@ class LoadQueue:
         for key, index in zip(keys[:num_whole], indices, strict=False):
             self._pools[kind].cache(index, key)
             load.missing.remove(entry_key(kind, key))
-        self._stats.loaded_bytes += num_whole * self._entry_bytes[kind]
+        self._stats.loaded_bytes += num_whole * self._copier.entry_bytes[kind]
 
         load.num_copies_left -= 1
         if num_whole < len(keys):

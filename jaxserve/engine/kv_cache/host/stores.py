@@ -21,11 +21,11 @@ class StoreQueue:
     case that key still waits here for an earlier entry.
     """
 
-    def __init__(self, kind: Kind, pool: PagePool, copier: Copier, per_copy: int, stats: HostCacheStats) -> None:
+    def __init__(self, kind: Kind, pool: PagePool, copier: Copier, stats: HostCacheStats) -> None:
         self._kind = kind
         self._pool = pool
         self._copier = copier
-        self._per_copy = per_copy
+        self._per_copy = copier.per_copy[kind]
         self._stats = stats
         self._num_finished = 0
         self._offered: list[PageKey] = []  # Since the last `add_commands`.
