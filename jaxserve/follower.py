@@ -18,15 +18,17 @@ from jaxserve.frontend.lifecycle import State
 from jaxserve.ipc.messages import Ready, Start, StartupFailure
 from jaxserve.supervisor.children import SpawnError
 from jaxserve.supervisor.crash.report import EngineCrash
-from jaxserve.supervisor.environment import engine_environment, resolve_device
+from jaxserve.supervisor.environment import resolve_device
 from jaxserve.supervisor.multihost import protocol
 from jaxserve.supervisor.multihost.channel import Channel, LinkLost, WrongSecret, cluster_secret
 from jaxserve.supervisor.multihost.fingerprint import Fingerprint, host_fingerprint
 from jaxserve.supervisor.multihost.leader import REMINDER_SECONDS
+from jaxserve.supervisor.process import EngineListener
 from jaxserve.supervisor.progress import StartupProgress
 from jaxserve.supervisor.shared_memory import SharedMemory
 from jaxserve.supervisor.standby import LocalEngines
 from jaxserve.supervisor.summary import log_summary
+from jaxserve.supervisor.weight_files import WeightFiles
 from jaxserve.threads import on_daemon_thread
 
 log = logging.getLogger("jaxserve")
@@ -42,7 +44,8 @@ class Follower:
         self.cause: str | None = None  # Why this host is recovering, for the health routes.
         self._state: State = "starting"
         self._secret = cluster_secret(config)
-        self._engines = LocalEngines(engine_environment(self.config), SharedMemory(self.config))
+        self._files = WeightFiles()
+        self._engines = LocalEngines(self.config, 0, self._files, SharedMemory(self.config))
         self._channel: Channel | None = None
         self._engine_task: asyncio.Task[None] | None = None
         self._checkpoint: Fingerprint = {}  # It is empty until the checkpoint is open.
@@ -71,6 +74,7 @@ class Follower:
             if self._engine_task:
                 self._engine_task.cancel()
             await self._engines.stop()
+            self._files.close()
 
     def leave(self) -> bool:
         """Asks the leader to dismiss this host. Returns False if there is no leader to ask, or it was asked before."""
@@ -84,7 +88,7 @@ class Follower:
     async def _open_checkpoint(self) -> None:
         try:
             model = await on_daemon_thread(partial(open_model, self.config))
-            self._engines.keep_files(model.tensors, model.draft_tensors)
+            self._files.keep(model.tensors, model.draft_tensors)
             self._checkpoint = await on_daemon_thread(model.fingerprint)
         except StartupError as error:
             await self._tell_leader_of(error)
@@ -215,7 +219,7 @@ class Follower:
         self._state = "ready"
         self.cause = None
         log_summary(result, start.config, start.model_config, engine.pid, progress.phase_seconds)
-        crash = await self._engines.watch(lambda output: None, self.config.step_timeout)
+        crash = await self._engines.watch(EngineListener())
         self._state = "recovering"
         return crash
 

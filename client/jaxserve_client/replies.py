@@ -105,11 +105,12 @@ class ModelInfo:
     device: str
     tensor_parallel_size: int
     attention_backend: str
-    kv_cache_tokens: int
+    kv_cache_tokens: int  # Over all replicas.
     version: str
     pipeline_parallel_size: int = 1
     nnodes: int = 1
     adapters: list[str] = field(default_factory=list)  # The entries of `names` that are LoRA adapters.
+    data_parallel_size: int = 1
 
 
 def join(chunks: Sequence[Chunk]) -> Reply:

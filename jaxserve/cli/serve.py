@@ -8,7 +8,7 @@ from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.open_files import allow_many_open_files
 from jaxserve.supervisor.crash.report import write_termination_log
-from jaxserve.supervisor.supervisor import Supervisor
+from jaxserve.supervisor.replica_set import ReplicaSet
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,14 +33,14 @@ def run(arguments: argparse.Namespace) -> int:
 async def _serve(config: Config) -> None:
     """Starts the engine before it imports the front end, so that the two processes import their libraries at once."""
     config.require_model()
-    supervisor = Supervisor(config)
+    replicas = ReplicaSet(config)
     try:
-        await supervisor.spawn()
+        await replicas.spawn()
         from jaxserve.cli import server_loop
 
-        await server_loop.serve(config, supervisor)
+        await server_loop.serve(config, replicas)
     finally:
-        await supervisor.stop()
+        await replicas.stop()
 
 
 async def _follow(config: Config) -> None:

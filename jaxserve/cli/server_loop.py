@@ -12,14 +12,14 @@ from jaxserve.config.settings import Config
 from jaxserve.follower import Follower
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.lifecycle import SERVING, State
-from jaxserve.supervisor.supervisor import Supervisor
+from jaxserve.supervisor.replica_set import ReplicaSet
 
 log = logging.getLogger("jaxserve")
 
 
-async def serve(config: Config, supervisor: Supervisor) -> None:
+async def serve(config: Config, replicas: ReplicaSet) -> None:
     """Runs rank 0. SIGTERM drains a server that is serving. SIGINT, or any other SIGTERM, stops it at once."""
-    frontend = Frontend(config, supervisor)
+    frontend = Frontend(config, replicas)
     drain = asyncio.Event()
     stop = asyncio.Event()
 

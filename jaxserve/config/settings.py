@@ -457,13 +457,18 @@ class Config:
 
     @property
     def devices(self) -> int:
-        """The number of devices on all hosts together."""
+        """The number of devices of one replica, on all hosts together."""
         return self.tensor_parallel_size * self.pipeline_parallel_size
 
     @property
     def devices_per_host(self) -> int:
-        """The number of devices on each host."""
+        """The number of devices of one replica on each host."""
         return self.devices // self.nnodes
+
+    @property
+    def devices_of_all_replicas(self) -> int:
+        """The number of devices that the server uses on each host."""
+        return self.devices_per_host * self.data_parallel_size
 
     @property
     def host_cache_bytes(self) -> int:
@@ -519,6 +524,10 @@ class Config:
         if self.node_rank >= nnodes:
             fix = f"a rank from 0 to {nnodes - 1}" if nnodes > 1 else "--nnodes with the number of hosts"
             raise StartupError(f"--node-rank is {self.node_rank}, but --nnodes is {nnodes}", fix)
+        if self.data_parallel_size > 1 and nnodes > 1:
+            dp = self.data_parallel_size
+            problem = f"--data-parallel-size {dp} keeps all replicas on one host, but --nnodes is {nnodes}"
+            raise StartupError(problem, "a server on each host, or on each group of hosts, behind a load balancer")
         if self.devices % nnodes:
             problem = f"--nnodes is {nnodes}, which does not divide the {self.devices} of -tp {tp} times -pp {pp}"
             raise StartupError(problem, "a --tensor-parallel-size that counts the devices of all hosts in a stage")

@@ -30,7 +30,7 @@ class CrashIsolation:
     """Tracks the suspects from crash to crash, and says which of them to run next."""
 
     def __init__(self, num_tokens_of: Callable[[int], int | None]) -> None:
-        """`num_tokens_of` returns the number of a request's output tokens, or None once it has finished."""
+        """`num_tokens_of` returns the number of a request's output tokens, or None once it has finished or moved."""
         self._num_tokens_of = num_tokens_of
         self._suspects: list[Suspect] = []
         self._queue: deque[Suspect] = deque()  # The suspects that wait to run in isolation.
@@ -41,8 +41,20 @@ class CrashIsolation:
         """Whether suspects are being run one at a time."""
         return bool(self._queue or self._isolated)
 
-    def on_crash(self, running_ids: Iterable[int], *, from_outside: bool = False) -> Suspect | None:
-        """Takes the requests that may have been in a step. Returns the one to blame, if it is now known."""
+    @property
+    def has_suspects(self) -> bool:
+        """Whether any request that may have caused the last crash has yet to be cleared."""
+        while self._suspects and self._is_cleared(self._suspects[-1]):
+            self._suspects.pop()
+        return bool(self._suspects)
+
+    def on_crash(
+        self, running_ids: Iterable[int], *, from_outside: bool = False, isolate_at_once: bool = False
+    ) -> Suspect | None:
+        """Takes the requests that may have been in a step. Returns the one to blame, if it is now known.
+
+        With `isolate_at_once`, the next engine does not first try all suspects together.
+        """
         uncleared = {suspect.id: suspect for suspect in self._suspects if not self._is_cleared(suspect)}
 
         culprit = None
@@ -63,7 +75,7 @@ class CrashIsolation:
             suspect.num_crashes += 1
 
         self._queue.clear()
-        if uncleared:
+        if uncleared or isolate_at_once:
             # A suspect with strikes goes first, so that it has the next engine to itself.
             self._queue += sorted(self._suspects, key=lambda suspect: (-suspect.strikes, -suspect.num_crashes))
         return culprit

@@ -1,4 +1,4 @@
-"""Sends requests to the engine, routes its outputs to their streams, and replays them on a new engine after a crash."""
+"""Sends choices to one replica's engine, gives its outputs to their streams, and replays them on its next engine."""
 
 import itertools
 import logging
@@ -7,10 +7,13 @@ import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
-from jaxserve.frontend.crash_isolation import TOKENS_TO_CLEAR, CrashIsolation
-from jaxserve.frontend.metrics import ChoiceTimes, Metrics
-from jaxserve.frontend.outputs.choice import ChoiceStream
+import msgspec
+
+from jaxserve.frontend.crash_isolation import TOKENS_TO_CLEAR, CrashIsolation, Suspect
+from jaxserve.frontend.live import LiveChoice, LivePrompt
+from jaxserve.frontend.metrics import EngineMetrics
 from jaxserve.frontend.outputs.request_stream import RequestStream
+from jaxserve.frontend.quarantine import Quarantine
 from jaxserve.ipc.messages import (
     NOT_A_NUMBER,
     Abort,
@@ -34,46 +37,91 @@ CANARY_ID = -1
 _LOGITS_NOT_FINITE = "the model's logits were not finite; in float16, try --dtype bfloat16 or float32"
 
 
-class LiveChoice(NamedTuple):
-    """A choice that has not finished. To the engine, each choice is a request of its own."""
+class Backlogged(NamedTuple):
+    """A prompt that the engine has been sent, and has not started."""
 
-    choice: ChoiceStream
-    request: RequestStream
-    times: ChoiceTimes
+    since_step: int
+    num_uncached: int  # An estimate.
 
 
 class EngineClient:
-    """The front end's side of the connection to the engine. It outlives each engine process."""
+    """The front end's side of the connection to one replica. It outlives each engine process."""
 
-    def __init__(self, send: Callable[[Command], None], metrics: Metrics) -> None:
+    def __init__(
+        self,
+        replica: int,
+        send: Callable[[Command], None],
+        metrics: EngineMetrics,
+        finish: Callable[[LiveChoice], None],
+        fail: Callable[[RequestStream, JaxserveError], None],
+    ) -> None:
+        """`finish` and `fail` are the dispatcher's. They call `remove` for each choice that has ended."""
+        self.replica = replica
         self._send = send
         self._metrics = metrics
-        self.live: dict[int, LiveChoice] = {}  # By engine request id, oldest first.
+        self._finish = finish
+        self._fail = fail
+        self._engine_ids = itertools.count()
+        self.prompts: dict[LivePrompt, None] = {}  # Those that are placed on this replica, oldest first.
+        self.choices: dict[int, LiveChoice] = {}  # Theirs, by id.
+        self.quarantine = Quarantine(replica)
         self._isolation = CrashIsolation(self._num_output_tokens)
-        # The choices that wait to be sent, while there is no engine or it runs suspects one at a time.
-        # It is None in normal operation, when every choice is sent at once.
-        self._held_ids: set[int] | None = set()
+        self.is_holding = True  # Choices are not sent at once: there is no engine, or it runs suspects one at a time.
+        self.is_silent = True  # There is no engine, or it has stalled.
+        self._running_when_silent: list[LiveChoice] = []
 
         # The rest describes the current engine.
-        self._launched_ids: set[int] = set()  # The live choices that it has put in a step.
+        self.num_slots = 0
+        self._kv_tokens = 0
+        self._sent: dict[int, LiveChoice] = {}  # By their ids in the engine, oldest first.
+        self._launched_ids: set[int] = set()  # Those of them that it has put in a step.
+        self.backlog: dict[LivePrompt, Backlogged] = {}  # Oldest first.
+        self._backlog_tokens = 0
         self._sent_lora_keys: set[str] = set()
         self._sent_vocabulary = False
         self._canary_running = False
         self.made_tokens = False
+        self.num_steps = 0
 
-    def add(self, request: RequestStream, arrival_time: float) -> None:
-        for choice in request.choices:
-            if choice.finish_reason:  # The client resumed this choice from its last token.
-                request.on_update(choice)
-                continue
-            self.live[choice.id] = LiveChoice(choice, request, ChoiceTimes(arrival_time))
-            if self._held_ids is None:
-                self._send_choice(request, choice)
-            else:
-                self._held_ids.add(choice.id)
+    @property
+    def free_kv_tokens(self) -> float:
+        """About how many tokens the KV cache will have room for once the backlog has started."""
+        return self._kv_tokens * (1 - self._metrics.kv_usage) - self._backlog_tokens
 
-    def _send_choice(self, request: RequestStream, choice: ChoiceStream) -> None:
+    @property
+    def num_held(self) -> int:
+        """The number of choices that wait here to be sent."""
+        return len(self.choices) - len(self._sent)
+
+    def add(self, prompt: LivePrompt, num_uncached: int) -> None:
+        self.prompts[prompt] = None
+        self.choices |= prompt.choices
+        if self.is_holding:
+            return
+        self.backlog[prompt] = Backlogged(self.num_steps, num_uncached)
+        self._backlog_tokens += num_uncached
+        for choice in prompt.choices.values():
+            self._send_choice(choice)
+
+    def remove(self, choice: LiveChoice) -> None:
+        """Takes a choice that has ended, or that moves, off this replica."""
+        del self.choices[choice.stream.id]
+        if choice.engine_id is not None:
+            del self._sent[choice.engine_id]
+            self._launched_ids.discard(choice.engine_id)
+            # The engine cannot see stop strings. It ignores an abort for a choice that it has finished itself.
+            self._send(Abort(choice.engine_id))
+            choice.engine_id = None
+
+    def remove_prompt(self, prompt: LivePrompt) -> None:
+        for choice in prompt.choices.values():
+            self.remove(choice)
+        del self.prompts[prompt]
+        self._leave_backlog(prompt)
+
+    def _send_choice(self, choice: LiveChoice) -> None:
         """Sends a choice, after the LoRA adapter and the vocabulary that it needs, if this engine lacks them."""
+        request = choice.prompt.request.stream
         lora = request.lora
         if lora and lora.key not in self._sent_lora_keys:
             self._sent_lora_keys.add(lora.key)
@@ -81,147 +129,150 @@ class EngineClient:
         if request.vocabulary and not self._sent_vocabulary:
             self._sent_vocabulary = True
             self._send(request.vocabulary)
-        self._send(request.engine_request(choice))
+        choice.engine_id = next(self._engine_ids)
+        choice.num_tokens_when_sent = len(choice.stream.tokens)
+        self._sent[choice.engine_id] = choice
+        self._send(msgspec.structs.replace(request.engine_request(choice.stream), id=choice.engine_id))
+
+    def _leave_backlog(self, prompt: LivePrompt) -> None:
+        if waiting := self.backlog.pop(prompt, None):
+            self._backlog_tokens -= waiting.num_uncached
 
     def on_output(self, output: EngineOutput) -> None:
-        """Handles the output of one engine step. Ids that are no longer live are ignored."""
+        """Handles the output of one engine step. Choices that have ended or moved are ignored."""
         if output.launching:  # This message comes before a step, and holds nothing else.
-            self._launched_ids.update(filter(self.live.__contains__, output.launching))
+            for engine_id in filter(self._sent.__contains__, output.launching):
+                self._launched_ids.add(engine_id)
+                self._leave_backlog(self._sent[engine_id].prompt)
             return
 
         now = time.monotonic()
-        num_tokens = sum(map(self.live.__contains__, output.ids))
+        num_tokens = sum(map(self._sent.__contains__, output.ids))
         self.made_tokens |= num_tokens > 0
+        self.num_steps += 1
         self._metrics.on_step(output.stats, num_tokens)
         for num_drafted, num_accepted in output.drafts:
             self._metrics.on_draft(num_drafted, num_accepted)
 
-        for choice_id, num_cached in output.started.items():
-            self._on_first_step(choice_id, num_cached, now)
-        for choice_id, logprobs in output.prompt_logprobs.items():
-            self._on_prompt_logprobs(choice_id, logprobs)
-        for choice_id, reason in output.grammar_errors.items():
-            self._on_grammar_error(choice_id, reason)
+        for engine_id, num_cached in output.started.items():
+            self._on_first_step(engine_id, num_cached, now)
+        for engine_id, logprobs in output.prompt_logprobs.items():
+            self._on_prompt_logprobs(engine_id, logprobs)
+        for engine_id, reason in output.grammar_errors.items():
+            self._on_grammar_error(engine_id, reason)
+        self._on_tokens(output, now)
 
-        for row, (choice_id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
-            live = self.live.get(choice_id)
-            if live is None:
-                continue
-            if token == NOT_A_NUMBER:
-                self.fail(live.request, InternalError(_LOGITS_NOT_FINITE))
-                continue
-            live.choice.push(token, output.logprobs.get(row))
-            live.request.on_update(live.choice)
-            self._metrics.on_token(live.times, now)
-            if live.choice.finish_reason:
-                self._finish(live)
-
-        if self._held_ids is not None:
+        if self.is_holding:
             if CANARY_ID in output.ids and output.stats.running == 0:
                 self._canary_running = False
             if not self._canary_running:
                 self._send_held()
+        self._end_quarantine_if_cleared()
 
-    def _on_first_step(self, choice_id: int, num_cached: int, now: float) -> None:
-        live = self.live.get(choice_id)
-        if live is None or live.times.first_step:  # A replayed choice is not counted again.
+    def _on_tokens(self, output: EngineOutput, now: float) -> None:
+        """This loop runs for every token of every replica, so the metrics take a whole step's tokens at once."""
+        sent = self._sent
+        logprobs = output.logprobs
+        times = []
+        finished = []
+        for row, (engine_id, token) in enumerate(zip(output.ids, output.tokens, strict=True)):
+            choice = sent.get(engine_id)
+            if choice is None or choice.stream.finish_reason:
+                continue
+            request = choice.prompt.request.stream
+            if token == NOT_A_NUMBER:
+                self._fail(request, InternalError(_LOGITS_NOT_FINITE))
+                continue
+            stream = choice.stream
+            stream.push(token, logprobs.get(row))
+            request.on_update(stream)
+            times.append(choice.times)
+            if stream.finish_reason:
+                finished.append(choice)
+        self._metrics.on_tokens(times, now)
+        for choice in finished:
+            if choice.engine_id is not None:  # Its request has not failed since.
+                self._finish(choice)
+
+    def _on_first_step(self, engine_id: int, num_cached: int, now: float) -> None:
+        choice = self._sent.get(engine_id)
+        if choice is None or choice.times.first_step:  # A replayed choice is not counted again.
             return
-        num_prompt_tokens = len(live.choice.prompt)
+        num_prompt_tokens = len(choice.stream.prompt)
         num_cached = min(num_cached, num_prompt_tokens)  # A resumed choice's output may be cached too.
-        self._metrics.on_first_step(live.times, now, num_prompt_tokens, num_cached)
-        live.request.on_first_step(live.choice, num_cached)
+        self._metrics.on_first_step(choice.times, now, num_prompt_tokens, num_cached)
+        choice.prompt.request.stream.on_first_step(choice.stream, num_cached)
 
-    def _on_prompt_logprobs(self, choice_id: int, logprobs: list[TokenLogprobs]) -> None:
-        live = self.live.get(choice_id)
-        if live is None:
+    def _on_prompt_logprobs(self, engine_id: int, logprobs: list[TokenLogprobs]) -> None:
+        choice = self._sent.get(engine_id)
+        if choice is None:
             return
-        live.request.on_prompt_logprobs(live.choice, logprobs)
+        request = choice.prompt.request.stream
+        request.on_prompt_logprobs(choice.stream, logprobs)
         if any(math.isnan(entry.logprob) for entry in logprobs):
-            self.fail(live.request, InternalError(_LOGITS_NOT_FINITE))
+            self._fail(request, InternalError(_LOGITS_NOT_FINITE))
 
-    def _on_grammar_error(self, choice_id: int, reason: str) -> None:
-        live = self.live.get(choice_id)
-        if live is None:
+    def _on_grammar_error(self, engine_id: int, reason: str) -> None:
+        choice = self._sent.get(engine_id)
+        if choice is None:
             return
-        problem = f"the schema or grammar could not be followed after {len(live.choice.tokens)} tokens"
-        self.fail(live.request, InvalidRequestError(f"{problem}: {reason}"))
-
-    def _finish(self, live: LiveChoice) -> None:
-        choice = live.choice
-        del self.live[choice.id]
-        self._launched_ids.discard(choice.id)
-        # The engine cannot see stop strings. It ignores an abort for a choice that it has finished itself.
-        self._send(Abort(choice.id))
-        self._metrics.on_finish(live.times, str(choice.finish_reason), len(choice.prompt), len(choice.tokens))
-
-    def abort(self, request: RequestStream) -> None:
-        """Ends the request's unfinished choices, with the finish reason "abort"."""
-        for choice in request.choices:
-            if live := self.live.get(choice.id):
-                choice.finish("abort")
-                request.on_update(choice)
-                self._finish(live)
-
-    def fail(self, request: RequestStream, error: JaxserveError) -> None:
-        """Takes the request's choices out of the engine, and gives its reader this error."""
-        request.fail(error)
-        for choice in request.choices:
-            if choice.id in self.live:
-                del self.live[choice.id]
-                self._launched_ids.discard(choice.id)
-                self._send(Abort(choice.id))
-
-    def live_requests(self) -> set[RequestStream]:
-        return {live.request for live in self.live.values()}
-
-    def loras_in_use(self) -> tuple[set[str], set[str]]:
-        """Returns the names of the LoRA adapters of running requests, and those of waiting requests."""
-        running: set[str] = set()
-        waiting: set[str] = set()
-        for live in self.live.values():
-            if live.request.lora:
-                names = running if live.times.first_step else waiting
-                names.add(str(live.request.model_name))
-        return running, waiting
+        problem = f"the schema or grammar could not be followed after {len(choice.stream.tokens)} tokens"
+        self._fail(choice.prompt.request.stream, InvalidRequestError(f"{problem}: {reason}"))
 
     def unload_unused_loras(self, keep: Collection[str]) -> None:
-        """Unloads from the engine each LoRA adapter whose key is not in `keep`, unless a live request uses it."""
+        """Unloads from the engine each LoRA adapter whose key is not in `keep`, unless a prompt here uses it."""
         unregistered = self._sent_lora_keys.difference(keep)
         if not unregistered:
             return
-        in_use = {request.lora.key for request in self.live_requests() if request.lora}
+        in_use = {prompt.params.lora_key for prompt in self.prompts}
         for key in unregistered - in_use:
             self._sent_lora_keys.remove(key)
             self._send(UnloadLora(key))
 
     # Crash recovery.
 
-    def on_crash(self, crash: EngineCrash, num_slots: int) -> int:
-        """Holds every live choice for the next engine.
+    def on_silent(self) -> None:
+        """Notes what the engine may have been running. The dispatcher then moves what is not in quarantine."""
+        if self.is_silent:
+            return
+        self.is_silent = True
+        self._running_when_silent = self._possibly_running()
+        self.quarantine.on_silent(self._running_when_silent)
 
-        If a request is now known to cause the crashes, it is failed. Returns how many crashes it caused, or else 0.
-        """
-        suspect_ids = self._possibly_running_ids(num_slots)
-        self._held_ids = set(self.live)
+    def on_resumed(self) -> None:
+        self.is_silent = False
+        self._running_when_silent = []
+        self.quarantine.on_diagnosis(request_may_be_cause=False)
+
+    def on_crash(self, crash: EngineCrash, *, others_serve: bool) -> Suspect | None:
+        """Holds every choice that is still here for the next engine. Returns the one to blame, if it is now known."""
+        self.on_silent()
+        self.quarantine.on_diagnosis(request_may_be_cause=crash.request_may_be_cause)
+        suspect_ids = [choice.stream.id for choice in self._running_when_silent if choice.stream.id in self.choices]
+        self._running_when_silent = []
+
+        self.is_holding = True
+        for choice in self._sent.values():
+            choice.engine_id = None
+        self._sent = {}
         self._launched_ids = set()
+        self.backlog = {}
+        self._backlog_tokens = 0
         self._sent_lora_keys = set()
         self._sent_vocabulary = False
-
-        culprit = self._isolation.on_crash(suspect_ids, from_outside=crash.from_outside)
-        if culprit is None:
-            return 0
-        request = self.live[culprit.id].request
-        num_crashes = culprit.num_crashes
-        log.error("request %s has killed %d engines, and is failed so that others can go on", request.id, num_crashes)
-        self._metrics.on_killer_request()
-        problem = f"this request killed {num_crashes} engines in a row; last, {crash.cause}"
-        self.fail(request, InternalError(problem))
-        return num_crashes
+        # While other replicas serve, only suspects wait here, so running them one at a time holds up no one else.
+        return self._isolation.on_crash(
+            suspect_ids, from_outside=not crash.request_may_be_cause, isolate_at_once=others_serve
+        )
 
     def on_new_engine(self, ready: Ready) -> None:
         """Replays the held choices, or starts with the canary if suspects have to be run one at a time."""
+        self.num_slots = ready.max_num_seqs
+        self._kv_tokens = ready.kv_tokens
+        self.is_silent = False
         self.made_tokens = False
-        self._canary_running = self._isolation.is_active
+        self._end_quarantine_if_cleared()
+        self._canary_running = self._isolation.is_active and self._isolation.has_suspects
         if not self._canary_running:
             self._send_held()
             return
@@ -238,29 +289,30 @@ class EngineClient:
 
     def _send_held(self) -> None:
         """Sends the next suspect, if it is due. Once no suspect is left, sends every held choice."""
-        assert self._held_ids is not None
         suspect_id = self._isolation.next_suspect()
-        if not self._isolation.is_active:
-            ids_to_send = [choice_id for choice_id in self.live if choice_id in self._held_ids]
-            self._held_ids = None
-        elif suspect_id is not None:
-            ids_to_send = [suspect_id]
-            self._held_ids.discard(suspect_id)
-        else:
+        if suspect_id is not None:
+            self._send_choice(self.choices[suspect_id])
+        if self._isolation.is_active:
             return
-        for choice_id in ids_to_send:
-            live = self.live[choice_id]
-            self._send_choice(live.request, live.choice)
+        self.is_holding = False
+        for choice in self.choices.values():
+            if choice.engine_id is None:
+                self._send_choice(choice)
 
-    def _possibly_running_ids(self, num_slots: int) -> list[int]:
+    def _end_quarantine_if_cleared(self) -> None:
+        if self.quarantine.prompts and not self._isolation.has_suspects:
+            self.quarantine.prompts.clear()
+
+    def _possibly_running(self) -> list[LiveChoice]:
         """Returns the choices that were in a step, and the oldest of the others for the free slots.
 
         The others count because a request may crash the engine before its first step.
         """
-        other_ids = (choice_id for choice_id in self.live if choice_id not in self._launched_ids)
-        num_free_slots = max(num_slots - len(self._launched_ids), 0)
-        return [*sorted(self._launched_ids), *itertools.islice(other_ids, num_free_slots)]
+        other_ids = (engine_id for engine_id in self._sent if engine_id not in self._launched_ids)
+        num_free_slots = max(self.num_slots - len(self._launched_ids), 0)
+        engine_ids = [*sorted(self._launched_ids), *itertools.islice(other_ids, num_free_slots)]
+        return [self._sent[engine_id] for engine_id in engine_ids]
 
     def _num_output_tokens(self, choice_id: int) -> int | None:
-        live = self.live.get(choice_id)
-        return len(live.choice.tokens) if live else None
+        choice = self.choices.get(choice_id)
+        return len(choice.stream.tokens) if choice else None

@@ -26,7 +26,7 @@ from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
 from jaxserve.ipc.messages import LoraAdapter
 from jaxserve.parsers.grammar import build_grammar_spec
-from jaxserve.supervisor.supervisor import Supervisor
+from jaxserve.supervisor.replica_set import ReplicaSet
 from jaxserve.threads import off_loop_if_long
 from jaxserve.tokenizer import detokenizer
 from jaxserve_client import __version__, checks
@@ -44,8 +44,8 @@ TICK_SECONDS = 2.5  # A stream with no new tokens gets a keep-alive at every sec
 class Frontend:
     """The object that the gRPC API, the HTTP API and `LLM` all call. It must be used from one event loop."""
 
-    def __init__(self, config: Config, supervisor: Supervisor | None = None) -> None:
-        """A caller that has started the engine process early passes its `supervisor`."""
+    def __init__(self, config: Config, replicas: ReplicaSet | None = None) -> None:
+        """A caller that has started the engine process early passes its `replicas`."""
         config.require_model()
         if config.node_rank:
             problem = f"only rank 0 takes requests, not rank {config.node_rank}"
@@ -54,10 +54,11 @@ class Frontend:
         self.metrics = Metrics(config)
         self._admission = Admission(config.max_num_queued_reqs)
         self._grammar_compiler = GrammarCompiler()
-        supervisor = supervisor or Supervisor(config)
-        self._lifecycle = Lifecycle(config, supervisor, self.metrics, self._admission, self._grammar_compiler)
-        self._engine_client = self._lifecycle.engine_client
-        self.metrics.loras_in_use = self._engine_client.loras_in_use
+        replicas = replicas or ReplicaSet(config)
+        self._lifecycle = Lifecycle(config, replicas, self.metrics, self._admission, self._grammar_compiler)
+        self._dispatcher = self._lifecycle.dispatcher
+        self.metrics.loras_in_use = self._dispatcher.loras_in_use
+        self.metrics.count_unsent = self._dispatcher.count_unsent
         self._write_scheduler = WriteScheduler()
         self._refusal_log = logs.RefusalLog()
         self._tasks: list[asyncio.Task[None]] = []
@@ -86,14 +87,15 @@ class Frontend:
             stream = await self._prepare(request, lora, write_scheduler or self._write_scheduler, api_key)
             open_request.stream = stream
             self._lifecycle.require_state(SERVING)
-            self._engine_client.add(stream, arrival_time)
+            live_request = self._dispatcher.add(stream, arrival_time)
             try:
                 if open_request.aborted:  # The abort came while the request was being prepared.
-                    self._engine_client.abort(stream)
+                    self._dispatcher.abort(stream)
                 yield stream
-                self.metrics.on_request_done(max(len(choice.tokens) for choice in stream.choices))
+                longest_choice_tokens = max(len(choice.tokens) for choice in stream.choices)
+                self.metrics.engines[live_request.last_replica].on_request_done(longest_choice_tokens)
             finally:
-                self._engine_client.abort(stream)
+                self._dispatcher.abort(stream)
                 if not self.config.disable_log_requests:
                     logs.log_request(stream, time.monotonic() - arrival_time)
 
@@ -160,7 +162,7 @@ class Frontend:
             if request.request_id == request_id:
                 request.aborted = True
                 if request.stream:
-                    self._engine_client.abort(request.stream)
+                    self._dispatcher.abort(request.stream)
 
     async def tokenize(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
         self._lifecycle.require_state(SERVING)
@@ -218,10 +220,11 @@ class Frontend:
             device=ready.device,
             tensor_parallel_size=self.config.tensor_parallel_size,
             attention_backend=ready.attention_backend,
-            kv_cache_tokens=ready.kv_tokens,
+            kv_cache_tokens=ready.kv_tokens * self.config.data_parallel_size,
             version=__version__,
             pipeline_parallel_size=self.config.pipeline_parallel_size,
             nnodes=self.config.nnodes,
+            data_parallel_size=self.config.data_parallel_size,
             adapters=list(self.adapters.by_name),
         )
 
@@ -251,7 +254,7 @@ class Frontend:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._admission.tick()
-            self._engine_client.unload_unused_loras(keep=self._model.adapters.adapter_keys())
+            self._dispatcher.unload_unused_loras(keep=self._model.adapters.adapter_keys())
 
     async def drain(self, seconds: float) -> None:
         await self._lifecycle.drain(seconds)

@@ -11,12 +11,15 @@ from jaxserve.config.settings import Config
 from jaxserve.doctor import preflight
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.frontend.admission import Admission
-from jaxserve.frontend.engine_client import EngineClient
+from jaxserve.frontend.dispatcher import Dispatcher
 from jaxserve.frontend.inputs.grammar_compiler import GrammarCompiler
 from jaxserve.frontend.inputs.served_model import ServedModel, open_model
 from jaxserve.frontend.metrics import Metrics
 from jaxserve.ipc.messages import Ready
 from jaxserve.supervisor.crash.report import EngineCrash
+from jaxserve.supervisor.process import EngineListener
+from jaxserve.supervisor.replica_log import logging_as_replica
+from jaxserve.supervisor.replica_set import ReplicaSet
 from jaxserve.supervisor.supervisor import Supervisor
 from jaxserve.threads import on_daemon_thread
 from jaxserve_client.errors import UnavailableError
@@ -30,12 +33,12 @@ SERVING: tuple[State, ...] = (*ACCEPTING, "draining")  # In these, accepted requ
 
 
 class Lifecycle:
-    """Holds the server's state, and connects the engine client to whichever engine is running."""
+    """Holds the server's state, and connects the dispatcher to whichever engine each replica is running."""
 
     def __init__(
         self,
         config: Config,
-        supervisor: Supervisor,
+        replicas: ReplicaSet,
         metrics: Metrics,
         admission: Admission,
         grammar_compiler: GrammarCompiler,
@@ -44,13 +47,16 @@ class Lifecycle:
         self._metrics = metrics
         self._admission = admission
         self._grammar_compiler = grammar_compiler
-        self._supervisor = supervisor
-        supervisor.on_crash = self._on_crash
-        self.engine_client = EngineClient(self._supervisor.send, metrics)
+        self._replicas = replicas
+        for supervisor in replicas.supervisors:
+            supervisor.on_crash = partial(self._on_crash, supervisor.replica)
+        self.dispatcher = Dispatcher(config, [supervisor.send for supervisor in replicas.supervisors], metrics)
+        self._ready_replicas: set[int] = set()
+        self._left_out_replicas: set[int] = set()
 
         self.state: State = "starting"
         self.stopping = False  # This server was told to stop. It also drains when only another host was.
-        # The cause of the last crash, until a new engine is ready. It is shown without an API key.
+        # The cause of the last crash, while no engine is ready. It is shown without an API key.
         self.cause: str | None = None
         self.failure: EngineCrashError | None = None  # Why the state is "failed".
         self.ready: Ready  # What the newest engine reported when it had started.
@@ -65,24 +71,29 @@ class Lifecycle:
             raise self._unavailable(f"the server is {self.state}")
 
     async def start(self) -> ServedModel:
-        """Opens the model and starts the first engine. If it raises StartupError, it leaves no process behind."""
-        supervisor = self._supervisor
+        """Opens the model and starts the replicas. If it raises StartupError, it leaves no process behind."""
+        replicas = self._replicas
         try:
-            await supervisor.spawn()
-            gpus = await preflight.check_gpus(supervisor.config)
-            await supervisor.admit_hosts(gpus, self._host_leaving.set)
+            await replicas.spawn()
+            gpus = await preflight.check_gpus(replicas.config)
+            await replicas.first.admit_hosts(gpus, self._host_leaving.set)
             self._tasks.append(asyncio.create_task(self._handle_leaving_hosts()))
             model = await on_daemon_thread(partial(open_model, self._config))
             fingerprint = {}
             if self._config.nnodes > 1:
                 fingerprint = await on_daemon_thread(model.fingerprint)
-            ready = await supervisor.start(model.model_config, model.tensors, model.draft_tensors, fingerprint)
+            results = await replicas.start(model.model_config, model.tensors, model.draft_tensors, fingerprint)
         except BaseException as error:
-            await supervisor.stop(error if isinstance(error, StartupError) else None)
+            await replicas.stop(error if isinstance(error, StartupError) else None)
             await self.close()
             raise
-        self._tasks.append(asyncio.create_task(self._run_engines()))
-        self._on_engine_ready(ready)
+        for supervisor, result in zip(replicas.supervisors, results, strict=True):
+            with logging_as_replica(self._config, supervisor.replica):
+                if isinstance(result, Ready):
+                    self._on_engine_ready(supervisor, result)
+                else:
+                    self._leave_out(supervisor.replica, result)
+        self._tasks.append(asyncio.create_task(self._run_replicas()))
         return model
 
     async def drain(self, seconds: float) -> None:
@@ -91,21 +102,17 @@ class Lifecycle:
         await self._drain(seconds, self.sending_checks)
 
     async def close(self) -> None:
-        for task in self._tasks:
-            task.cancel()
         await self._shut_down()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _run_engines(self) -> None:
-        """Passes the engine's outputs to the engine client, and has the engine replaced after each crash."""
-        supervisor = self._supervisor
-        client = self.engine_client
+    async def _run_replicas(self) -> None:
+        """Keeps every replica running, and shuts the server down once none is left."""
+        tasks = []
+        for supervisor in self._replicas.supervisors:
+            with logging_as_replica(self._config, supervisor.replica):
+                tasks.append(asyncio.create_task(self._run_replica(supervisor)))
         try:
-            while True:
-                crash = await supervisor.watch(client.on_output)
-                num_explained = client.on_crash(crash, self.ready.max_num_seqs)
-                ready = await supervisor.recover(crash, made_tokens=client.made_tokens, explained=num_explained)
-                self._on_engine_ready(ready)
+            await asyncio.gather(*tasks)
         except EngineCrashError as error:
             self.failure = error
         except Exception as error:  # With nothing to pass outputs on, every stream would wait for ever.
@@ -113,22 +120,66 @@ class Lifecycle:
             self.cause = "the front end met a fault"
             self.failure = EngineCrashError(f"{self.cause}: {error!r}", "read the traceback above")
         finally:  # This also runs when the event loop ends under an AsyncLLM that was never closed.
+            for task in tasks:
+                task.cancel()
             await self._shut_down()
 
-    def _on_engine_ready(self, ready: Ready) -> None:
+    async def _run_replica(self, supervisor: Supervisor) -> None:
+        """Leaves the replica out whenever its supervisor gives up, and raises that error if it was the last."""
+        while True:
+            if supervisor.replica in self._left_out_replicas:
+                self._on_engine_ready(supervisor, await supervisor.rejoin())
+            try:
+                await self._run_engines(supervisor)
+            except EngineCrashError as error:
+                if len(self._left_out_replicas) + 1 == len(self._replicas.supervisors):
+                    raise
+                self._leave_out(supervisor.replica, error)
+
+    async def _run_engines(self, supervisor: Supervisor) -> None:
+        """Passes the outputs of a replica's engine to the dispatcher, and has it replaced after each crash."""
+        dispatcher = self.dispatcher
+        client = dispatcher.clients[supervisor.replica]
+        listener = EngineListener(
+            on_output=partial(dispatcher.on_output, client),
+            on_silent=partial(dispatcher.on_silent, client),
+            on_resumed=partial(dispatcher.on_resumed, client),
+        )
+        while True:
+            crash = await supervisor.watch(listener)
+            blame = dispatcher.on_crash(client, crash)
+            for other_replica in blame.other_replicas:
+                self._replicas.supervisors[other_replica].excuse_crash()
+            ready = await supervisor.recover(crash, made_tokens=client.made_tokens, explained=blame.num_crashes)
+            self._on_engine_ready(supervisor, ready)
+
+    def _on_engine_ready(self, supervisor: Supervisor, ready: Ready) -> None:
+        replica = supervisor.replica
         self.ready = ready
         self.cause = None
-        phase_seconds = self._supervisor.phase_seconds
-        self._metrics.on_engine_ready(ready, phase_seconds, safe_mode=self._supervisor.safe_mode)
-        self.engine_client.on_new_engine(ready)
+        self._ready_replicas.add(replica)
+        self._left_out_replicas.discard(replica)
+        self._metrics.engines[replica].on_ready(ready, supervisor.phase_seconds, safe_mode=supervisor.safe_mode)
+        self.dispatcher.on_new_engine(self.dispatcher.clients[replica], ready)
         if self.state != "draining":
             self._set_state("ready")
 
-    def _on_crash(self, crash: EngineCrash) -> None:
+    def _on_crash(self, replica: int, crash: EngineCrash) -> None:
+        self._ready_replicas.discard(replica)
+        self._metrics.engines[replica].on_crash()
+        if self._ready_replicas:
+            return
         self.cause = crash.cause
-        self._metrics.on_crash()
         if self.state == "ready":
             self._set_state("recovering")
+
+    def _leave_out(self, replica: int, error: StartupError) -> None:
+        self._left_out_replicas.add(replica)
+        num_replicas = len(self._replicas.supervisors)
+        num_left = num_replicas - len(self._left_out_replicas)
+        log.error("LEFT OUT, so %d of %d replicas remain: %s", num_left, num_replicas, error)
+        self._metrics.engines[replica].on_left_out()
+        self.dispatcher.on_left_out(self.dispatcher.clients[replica])
 
     async def _handle_leaving_hosts(self) -> None:
         """Drains the server before it lets another host stop, because the engine cannot run without that host.
@@ -141,7 +192,7 @@ class Lifecycle:
             self._host_leaving.clear()
             if self.stopping:
                 continue
-            host_left = await self._supervisor.dismiss_leavers()
+            host_left = await self._replicas.first.dismiss_leavers()
             if self.state == "draining" and not self.stopping:
                 self._set_state("recovering" if host_left or self.cause else "ready")
 
@@ -160,11 +211,14 @@ class Lifecycle:
 
     async def _shut_down(self) -> None:
         """Fails the unfinished requests, and ends every child process."""
-        for request in self.engine_client.live_requests():
+        for task in self._tasks:
+            if task is not asyncio.current_task():
+                task.cancel()
+        for request in self.dispatcher.live_requests():
             error = self._unavailable("the server shut down before the reply was complete")
-            self.engine_client.fail(request, error)
+            self.dispatcher.fail(request, error)
         self._set_state("failed" if self.failure else "closed")
-        await self._supervisor.stop(self.failure)
+        await self._replicas.stop(self.failure)
         await self._grammar_compiler.close()
 
     def _set_state(self, state: State) -> None:

@@ -1,14 +1,21 @@
 """Keeps the Prometheus metrics: vLLM's, with its names and buckets, and jaxserve's own."""
 
+import collections
+import itertools
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, TypeVar
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
-from prometheus_client.core import GaugeMetricFamily
+from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from jaxserve.config.settings import Config
 from jaxserve.ipc.messages import Ready, SchedulerStats
+
+Family = TypeVar("Family", Counter, Gauge, Histogram)
 
 # fmt: off
 _FIRST_TOKEN_BUCKETS = [
@@ -43,39 +50,153 @@ class Metrics:
         self._config = config
         self._model_name = config.model_names[0]
         self.ready = False
-        self.stats = SchedulerStats()
-        self.prompt_tokens = 0
-        self.generated_tokens = 0
         # This returns the names of the LoRA adapters of running requests, and those of waiting requests.
         self.loras_in_use: Callable[[], tuple[set[str], set[str]]] = lambda: (set(), set())
-        self._num_pages = 1
-        self._engine_gauges: list[Gauge] = []  # These describe the current engine, and are replaced with it.
+        # This returns how many of the choices that wait in the front end are counted for a replica.
+        self.count_unsent: Callable[[int], int] = lambda replica: 0
 
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
+        families = _Families(self.registry)
+        self.engines = [
+            EngineMetrics(config, replica, families, lambda replica: self.count_unsent(replica))
+            for replica in range(config.data_parallel_size)
+        ]
         self.registry.register(self)
+
+        ready = families.get(Gauge, "jaxserve:ready", "1 while an engine takes requests.", ["model_name"])
+        ready.labels(self._model_name).set_function(lambda: self.ready)
+        self._errors = families.get(
+            Counter, "jaxserve:request_errors", "Requests refused or failed.", ["model_name", "error"]
+        )
+        refusals = families.get(
+            Counter, "jaxserve:killer_requests_refused", "Repeats of requests that crashed engines.", ["model_name"]
+        )
+        self._killers_refused = refusals.labels(self._model_name)
+
+    @property
+    def stats(self) -> SchedulerStats:
+        """The sums over all replicas."""
+        return SchedulerStats(
+            running=sum(engine.stats.running for engine in self.engines),
+            waiting=sum(engine.num_waiting for engine in self.engines),
+            used_pages=sum(engine.stats.used_pages for engine in self.engines),
+            preemptions=sum(engine.stats.preemptions for engine in self.engines),
+        )
+
+    @property
+    def kv_usage(self) -> float:
+        return sum(engine.kv_usage for engine in self.engines) / len(self.engines)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(engine.prompt_tokens for engine in self.engines)
+
+    @property
+    def generated_tokens(self) -> int:
+        return sum(engine.generated_tokens for engine in self.engines)
+
+    def collect(self) -> Iterator[Metric]:
+        """Yields the metrics that are put together for each scrape. The registry calls this."""
+        running, waiting = self.loras_in_use()
+        labels = {
+            "model_name": self._model_name,
+            "max_lora": str(self._config.lora_slots),
+            "running_lora_adapters": ",".join(sorted(running)),
+            "waiting_lora_adapters": ",".join(sorted(waiting)),
+        }
+        description = "LoRA adapters in use; the value is a time stamp."
+        loras = GaugeMetricFamily("vllm:lora_requests_info", description, labels=list(labels))
+        loras.add_metric(list(labels.values()), time.time())
+        yield loras
+
+        gaps = HistogramMetricFamily("vllm:inter_token_latency_seconds", "From one token to the next.")
+        for engine in self.engines:
+            engine.inter_token_latency.add_samples(gaps, engine.labels)
+        yield gaps
+
+    def on_killer_refused(self) -> None:
+        self._killers_refused.inc()
+
+    def on_error(self, error: Exception) -> None:
+        self._errors.labels(self._model_name, type(error).__name__).inc()
+
+
+class _Families:
+    """Makes each family of series once, for all replicas to share."""
+
+    def __init__(self, registry: CollectorRegistry) -> None:
+        self._registry = registry
+        self._by_name: dict[str, Any] = {}
+
+    def get(self, kind: type[Family], name: str, description: str, labels: Iterable[str], **options: Any) -> Family:
+        if name not in self._by_name:
+            self._by_name[name] = kind(name, description, list(labels), registry=self._registry, **options)
+        family: Family = self._by_name[name]
+        return family
+
+
+class _BulkHistogram:
+    """A histogram that takes many equal values in one call, which Prometheus's own cannot."""
+
+    def __init__(self, buckets: Sequence[float]) -> None:
+        self._bounds = [*buckets, math.inf]
+        self._counts = [0] * len(self._bounds)
+        self._sum = 0.0
+        self._created = time.time()
+
+    def observe(self, value: float, count: int) -> None:
+        self._counts[bisect_left(self._bounds, value)] += count
+        self._sum += value * count
+
+    def add_samples(self, family: Metric, labels: dict[str, str]) -> None:
+        for bound, count in zip(self._bounds, itertools.accumulate(self._counts), strict=True):
+            limit = "+Inf" if bound == math.inf else str(float(bound))
+            family.add_sample(f"{family.name}_bucket", labels | {"le": limit}, count)
+        family.add_sample(f"{family.name}_count", labels, sum(self._counts))
+        family.add_sample(f"{family.name}_sum", labels, self._sum)
+        family.add_sample(f"{family.name}_created", labels, self._created)
+
+
+class EngineMetrics:
+    """The series of one replica, which have its index as the label `engine`. They outlive each engine process."""
+
+    def __init__(self, config: Config, replica: int, families: _Families, count_unsent: Callable[[int], int]) -> None:
+        self._config = config
+        self._replica = replica
+        self._families = families
+        self._count_unsent = count_unsent
+        self.labels = {"model_name": config.model_names[0], "engine": str(replica)}
+        self.stats = SchedulerStats()
+        self.prompt_tokens = 0
+        self.generated_tokens = 0
+        self._num_pages = 1
+        # These series describe the current engine, and are replaced with it. Each is a family and its labels' values.
+        self._engine_series: list[tuple[Gauge, list[str]]] = []
         self._add_gauges()
         self._add_counters()
         self._add_histograms()
 
     def _add_gauges(self) -> None:
-        def gauge(name: str, description: str, read: Callable[[], float]) -> None:
-            family = Gauge(name, description, ["model_name"], registry=self.registry)
-            family.labels(self._model_name).set_function(read)
+        def gauge(name: str, description: str) -> Gauge:
+            return self._families.get(Gauge, name, description, self.labels).labels(**self.labels)
 
-        gauge("vllm:num_requests_running", "Requests in the engine's batch.", lambda: self.stats.running)
-        gauge("vllm:num_requests_waiting", "Requests waiting for the engine.", lambda: self.stats.waiting)
-        gauge("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: self.kv_usage)
-        gauge("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", lambda: self.kv_usage)
-        gauge("jaxserve:ready", "1 while an engine takes requests.", lambda: self.ready)
+        def computed(name: str, description: str, read: Callable[[], float]) -> None:
+            gauge(name, description).set_function(read)
+
+        computed("vllm:num_requests_running", "Requests in the engine's batch.", lambda: self.stats.running)
+        computed("vllm:num_requests_waiting", "Requests waiting for the engine.", lambda: self.num_waiting)
+        computed("vllm:kv_cache_usage_perc", "Share of the KV cache in use, from 0 to 1.", lambda: self.kv_usage)
+        computed("vllm:gpu_cache_usage_perc", "The older name of kv_cache_usage_perc.", lambda: self.kv_usage)
+        self._is_ready = gauge("jaxserve:replica_ready", "1 while this replica has an engine that is ready.")
+        self._is_left_out = gauge("jaxserve:replica_left_out", "1 while this replica is left out, as it keeps failing.")
+
+    def _counter(self, name: str, description: str, **more_labels: str) -> Counter:
+        labels = self.labels | more_labels
+        return self._families.get(Counter, name, description, labels).labels(**labels)
 
     def _add_counters(self) -> None:
-        def family(name: str, description: str, *labels: str) -> Counter:
-            return Counter(name, description, ["model_name", *labels], registry=self.registry)
-
-        def counter(name: str, description: str) -> Counter:
-            return family(name, description).labels(self._model_name)
-
+        counter = self._counter
         self._prompt_total = counter("vllm:prompt_tokens", "Prompt tokens, including cached ones.")
         self._generated_total = counter("vllm:generation_tokens", "Tokens generated.")
         self._preemptions = counter("vllm:num_preemptions", "Requests preempted for lack of KV pages.")
@@ -84,30 +205,29 @@ class Metrics:
         self._drafts = counter("vllm:spec_decode_num_drafts", "Drafts, each of one request in one step.")
         self._draft_tokens = counter("vllm:spec_decode_num_draft_tokens", "Draft tokens proposed.")
         self._accepted_tokens = counter("vllm:spec_decode_num_accepted_tokens", "Draft tokens accepted.")
-        by_position = family(
-            "vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by position.", "position"
-        )
-        positions = range(self._config.max_drafts)
-        self._accepted_by_position = [by_position.labels(self._model_name, str(position)) for position in positions]
+        self._accepted_by_position = [
+            counter("vllm:spec_decode_num_accepted_tokens_per_pos", "Draft tokens accepted, by position.", position=at)
+            for at in map(str, range(self._config.max_drafts))
+        ]
         self._steps = counter("jaxserve:engine_turns", "Iterations of the engine's loop.")
-        self._finished = family("vllm:request_success", "Requests finished.", "finished_reason")
-        self._errors = family("jaxserve:request_errors", "Requests refused or failed.", "error")
         self._crashes = counter("jaxserve:engine_deaths", "Engines that crashed or hung.")
         self._killer_requests = counter("jaxserve:killer_requests", "Requests failed for crashing engines.")
+        self._moved = counter("jaxserve:requests_moved", "Requests that left this replica when it crashed or stalled.")
         for reason in ("stop", "length", "abort"):  # These series exist from the start, at 0.
-            self._finished.labels(self._model_name, reason)
+            self._finished(reason)
+
+    def _finished(self, reason: str) -> Counter:
+        return self._counter("vllm:request_success", "Requests finished.", finished_reason=reason)
 
     def _add_histograms(self) -> None:
         def histogram(name: str, description: str, buckets: Sequence[float]) -> Histogram:
-            family = Histogram(name, description, ["model_name"], registry=self.registry, buckets=buckets)
-            return family.labels(self._model_name)
+            family = self._families.get(Histogram, name, description, self.labels, buckets=buckets)
+            return family.labels(**self.labels)
 
         self._time_to_first_token = histogram(
             "vllm:time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN_BUCKETS
         )
-        self._inter_token_latency = histogram(
-            "vllm:inter_token_latency_seconds", "From one token to the next.", _INTER_TOKEN_BUCKETS
-        )
+        self.inter_token_latency = _BulkHistogram(_INTER_TOKEN_BUCKETS)
         self._e2e_latency = histogram(
             "vllm:e2e_request_latency_seconds", "From arrival to the last token.", _LATENCY_BUCKETS
         )
@@ -137,36 +257,26 @@ class Metrics:
     def kv_usage(self) -> float:
         return self.stats.used_pages / self._num_pages
 
-    def collect(self) -> Iterator[GaugeMetricFamily]:
-        """Yields the one metric whose labels change from scrape to scrape. The registry calls this."""
-        running, waiting = self.loras_in_use()
-        labels = {
-            "model_name": self._model_name,
-            "max_lora": str(self._config.lora_slots),
-            "running_lora_adapters": ",".join(sorted(running)),
-            "waiting_lora_adapters": ",".join(sorted(waiting)),
-        }
-        description = "LoRA adapters in use; the value is a time stamp."
-        family = GaugeMetricFamily("vllm:lora_requests_info", description, labels=list(labels))
-        family.add_metric(list(labels.values()), time.time())
-        yield family
+    @property
+    def num_waiting(self) -> int:
+        return self.stats.waiting + self._count_unsent(self._replica)
 
-    def on_engine_ready(self, ready: Ready, phase_seconds: dict[str, float], *, safe_mode: bool) -> None:
+    def on_ready(self, ready: Ready, phase_seconds: dict[str, float], *, safe_mode: bool) -> None:
         """Replaces the gauges that describe the engine."""
         config = self._config
         self._num_pages = ready.kv_pages
         self.stats = SchedulerStats()
-        while self._engine_gauges:
-            self.registry.unregister(self._engine_gauges.pop())
+        self._is_ready.set(1)
+        self._is_left_out.set(0)
+        while self._engine_series:
+            family, label_values = self._engine_series.pop()
+            family.remove(*label_values)
 
-        def family(name: str, description: str, *labels: str) -> Gauge:
-            gauge = Gauge(name, description, ["model_name", *labels], registry=self.registry)
-            self._engine_gauges.append(gauge)
-            return gauge
-
-        def constant(name: str, description: str, value: float = 1, **labels: object) -> None:
-            gauge = family(name, description, *labels)
-            gauge.labels(self._model_name, *labels.values()).set(value)
+        def constant(name: str, description: str, value: float = 1, **more_labels: object) -> None:
+            labels = self.labels | {label: str(text) for label, text in more_labels.items()}
+            family = self._families.get(Gauge, name, description, labels)
+            family.labels(**labels).set(value)
+            self._engine_series.append((family, list(labels.values())))
 
         constant(
             "vllm:cache_config_info",
@@ -187,13 +297,19 @@ class Metrics:
         num_disabled = len(ready.disabled_kernels)
         constant("jaxserve:kernels_set_aside", "Kernels disabled by their self-test at start-up.", num_disabled)
         constant("jaxserve:safe_mode", "1 while the engine runs in the slower safe mode, after crashes.", safe_mode)
-        startup = family("jaxserve:startup_seconds", "Time in each phase of the engine's start-up.", "stage")
         for phase, seconds in phase_seconds.items():
-            startup.labels(self._model_name, phase).set(seconds)
+            constant("jaxserve:startup_seconds", "Time in each phase of the engine's start-up.", seconds, stage=phase)
 
     def on_crash(self) -> None:
         self._crashes.inc()
-        self.stats = SchedulerStats(waiting=self.stats.running + self.stats.waiting)
+        self._is_ready.set(0)
+        self.stats = SchedulerStats()
+
+    def on_left_out(self) -> None:
+        self._is_left_out.set(1)
+
+    def on_moved(self, num_choices: int) -> None:
+        self._moved.inc(num_choices)
 
     def on_killer_request(self) -> None:
         self._killer_requests.inc()
@@ -220,17 +336,22 @@ class Metrics:
             self._prefix_queries.inc(num_prompt_tokens)
             self._prefix_hits.inc(num_cached)
 
-    def on_token(self, times: ChoiceTimes, now: float) -> None:
-        if times.first_token:
-            self._inter_token_latency.observe(now - times.last_token)
-        else:
-            self._time_to_first_token.observe(now - times.arrival)
-            times.first_token = now
-        times.last_token = now
+    def on_tokens(self, choices: Sequence[ChoiceTimes], now: float) -> None:
+        """Records one token for each entry. Most of a step's choices got their last token at the same time."""
+        last_token_times = []
+        for times in choices:
+            if times.first_token:
+                last_token_times.append(times.last_token)
+            else:
+                self._time_to_first_token.observe(now - times.arrival)
+                times.first_token = now
+            times.last_token = now
+        for last_token, count in collections.Counter(last_token_times).items():
+            self.inter_token_latency.observe(now - last_token, count)
 
     def on_finish(self, times: ChoiceTimes, reason: str, num_prompt_tokens: int, num_output_tokens: int) -> None:
         """Records the end of one choice."""
-        self._finished.labels(self._model_name, reason).inc()
+        self._finished(reason).inc()
         if reason == "abort":
             return
         self._e2e_latency.observe(times.last_token - times.arrival)
@@ -244,6 +365,3 @@ class Metrics:
     def on_request_done(self, longest_choice_tokens: int) -> None:
         """Records the end of a client's request, with all of its choices."""
         self._longest_choice.observe(longest_choice_tokens)
-
-    def on_error(self, error: Exception) -> None:
-        self._errors.labels(self._model_name, type(error).__name__).inc()

@@ -10,6 +10,7 @@ from jaxserve.config.settings import Config
 from jaxserve.models.model_config import ModelConfig
 
 NOT_A_NUMBER = -1  # Stands for a token when the logits were not finite. It ends the request.
+OPENING_DEVICES = "opening the devices"  # The phase of start-up in which a dead GPU shows.
 
 
 # Requests, and the other commands for a running engine.

@@ -11,6 +11,7 @@ from pathlib import Path
 from jaxserve.config.settings import KEY_VARIABLES, SECRET_VARIABLE, Config
 from jaxserve.errors import StartupError
 from jaxserve.supervisor.compile_cache import compile_cache_variables
+from jaxserve.supervisor.cores import thread_variables
 
 log = logging.getLogger("jaxserve")
 
@@ -60,7 +61,7 @@ def has_nvidia_gpu(root: Path = Path("/")) -> bool:
     return False
 
 
-def engine_environment(config: Config) -> dict[str, str]:
+def engine_environment(config: Config, replica: int = 0) -> dict[str, str]:
     """Returns an engine's variables: defaults, then this process's own, then those that nothing may override."""
     inherited = _inherited_variables(config)
     fixed = {
@@ -73,10 +74,10 @@ def engine_environment(config: Config) -> dict[str, str]:
     }
     defaults = compile_cache_variables()
     if config.device == "cpu":
-        defaults |= _CPU_DEFAULTS
+        defaults |= _CPU_DEFAULTS | thread_variables(config, replica)
         fixed |= _cpu_variables(config)
     else:
-        fixed |= _gpu_variables(config)
+        fixed |= _gpu_variables(config, replica)
     if config.nnodes > 1:
         # XLA would split a program's autotuning among the hosts, and wait for one that has it cached or never runs it.
         user_flags = inherited.get("XLA_FLAGS", "")
@@ -86,7 +87,7 @@ def engine_environment(config: Config) -> dict[str, str]:
     environment = defaults | inherited | fixed
     if config.device == "cuda":
         user_fraction = environment.pop("XLA_PYTHON_CLIENT_MEM_FRACTION", "")
-        if user_fraction:
+        if user_fraction and replica == 0:
             log.warning("--gpu-memory-utilization takes the place of XLA_PYTHON_CLIENT_MEM_FRACTION")
     return environment
 
@@ -126,15 +127,15 @@ def _cpu_variables(config: Config) -> dict[str, str]:
     return variables
 
 
-def _gpu_variables(config: Config) -> dict[str, str]:
+def _gpu_variables(config: Config, replica: int) -> dict[str, str]:
     # JAX takes its share of memory from every GPU that it sees, so it may see only those of the mesh.
-    num_gpus = config.devices_per_host
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    gpus = [str(index) for index in range(num_gpus)]
+    gpus = [str(index) for index in range(config.devices_of_all_replicas)]
     if visible is not None:
-        gpus = visible.split(",")[:num_gpus]
+        gpus = visible.split(",")
+    first = replica * config.devices_per_host
     return {
-        "CUDA_VISIBLE_DEVICES": ",".join(gpus),
+        "CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + config.devices_per_host]),
         "XLA_CLIENT_MEM_FRACTION": str(config.gpu_memory_utilization),
         "XLA_PYTHON_CLIENT_PREALLOCATE": "true",  # An arena that grows piece by piece cannot be filled.
     }

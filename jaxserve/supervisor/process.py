@@ -11,7 +11,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Coroutine, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from jaxserve.ipc.framing import MAX_DESCRIPTORS_PER_SEND, frame, read_frame
 from jaxserve.ipc.messages import (
@@ -37,12 +37,24 @@ T = TypeVar("T")
 _TICK_SECONDS = 0.1
 # After this long a silence during start-up, an engine that a signal has stopped counts as crashed.
 _STOPPED_SECONDS = 2
+# An engine that has been silent for this share of --step-timeout counts as stalled, and other replicas take over.
+_STALL_SHARE = 1 / 12
+_MIN_STALL_SECONDS = 2  # An idle engine sends a heartbeat every second.
 _HARMLESS_LINES = re.compile(
     r"^Extension modules: "  # Python lists them all after a fatal signal.
     r"|^\[Gloo\] Rank|connected peer ranks"  # Each of Gloo's devices says that it has connected.
     # XLA's scheduler assumes that 80% of a GPU is usable, and logs an error for each program that uses more.
     r"|The byte size of input/output arguments \(\d+\) exceeds the base limit"
 )
+
+
+class EngineListener(NamedTuple):
+    """What to call while an engine serves."""
+
+    on_output: Callable[[EngineOutput], None] = lambda output: None
+    # The engine has closed its socket or has stalled. Finding out why, and whether it is lost, takes longer.
+    on_silent: Callable[[], None] = lambda: None
+    on_resumed: Callable[[], None] = lambda: None  # An engine that had stalled has sent a message after all.
 
 
 class EngineProcess:
@@ -67,6 +79,9 @@ class EngineProcess:
         self._oom_kills_at_start = count_oom_kills()
         self._silent_seconds = 0.0
         self._serving = False
+        self._listener = EngineListener()
+        self._stall_seconds = math.inf
+        self._stalled = False
         self._lost_peer = False
         self.progress = Progress("starting the engine", deadline=300)
         self.last_message_time = time.monotonic()
@@ -134,18 +149,28 @@ class EngineProcess:
         """Passes the engine's progress to `show`, until the engine answers its first message or crashes."""
         return await self._listen_until_crash(self._read_startup(show), _STOPPED_SECONDS)
 
-    async def watch(self, on_output: Callable[[EngineOutput], None], step_timeout: float) -> EngineCrash:
-        """Passes each step's output to `on_output`, until the engine crashes or hangs."""
+    async def watch(self, listener: EngineListener, step_timeout: float, *, has_peers: bool) -> EngineCrash:
+        """Passes each step's output to the listener, until the engine crashes or hangs.
+
+        With `has_peers`, other replicas can take its streams, so it is not waited for if it is stopped or stalls.
+        """
 
         async def read_outputs() -> None:
             while message := await self._receive():
+                if self._stalled:
+                    self._end_stall()
                 if isinstance(message, EngineOutput):
-                    on_output(message)
+                    listener.on_output(message)
+            listener.on_silent()
 
         self._serving = True
+        self._listener = listener
         self.progress = Progress("serving", deadline=step_timeout)
-        # The deadline of a step is short enough to find a stopped engine too.
-        return await self._listen_until_crash(read_outputs(), stopped_after=math.inf)
+        stopped_after = math.inf  # The deadline of a step finds a stopped engine too.
+        if has_peers:
+            stopped_after = 0
+            self._stall_seconds = max(step_timeout * _STALL_SHARE, _MIN_STALL_SECONDS)
+        return await self._listen_until_crash(read_outputs(), stopped_after)
 
     def kill(self) -> None:
         """Sends SIGKILL at once, since the engine holds nothing worth saving."""
@@ -198,6 +223,8 @@ class EngineProcess:
                 await asyncio.wait([listener], timeout=_TICK_SECONDS)
                 if self._silent_seconds > stopped_after and self.stopped:
                     return EngineCrash(self.progress.phase, "made no progress", signatures.STOPPED, self._last_lines())
+                if self._silent_seconds > self._stall_seconds and not self._stalled:
+                    self._begin_stall()
             hung = not listener.done()
         finally:
             listener.cancel()
@@ -205,6 +232,18 @@ class EngineProcess:
         if result is None:
             return await self._diagnose_crash(hung=hung)
         return result
+
+    def _begin_stall(self) -> None:
+        log.warning("the engine has finished no step in %g s, so other replicas take over", self._stall_seconds)
+        self._stalled = True
+        self._listener.on_silent()
+
+    def _end_stall(self) -> None:
+        """Doubles the limit, so that an engine whose steps are only slow does not keep losing its streams."""
+        self._stall_seconds *= 2
+        log.info("the engine has answered, and takes requests again")
+        self._stalled = False
+        self._listener.on_resumed()
 
     async def _diagnose_crash(self, *, hung: bool) -> EngineCrash:
         if hung:

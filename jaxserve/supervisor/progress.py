@@ -17,12 +17,13 @@ _LOG_INTERVAL_SECONDS = 10
 class StartupProgress:
     """Draws a progress bar on a terminal. Elsewhere it logs a line for each phase, and then one every ten seconds."""
 
-    def __init__(self, first_phase: str) -> None:
+    def __init__(self, first_phase: str, *, bar: bool = True) -> None:
+        """A terminal can show one bar at a time, so an engine that may start beside others gets none."""
         self.phase_seconds: dict[str, float] = {}
         self._phase = first_phase
         self._phase_start = time.monotonic()
         self._last_log_time = self._phase_start
-        self._on_terminal = sys.stderr.isatty()
+        self._on_terminal = bar and sys.stderr.isatty()
         self._bar = rich.progress.Progress(
             "{task.description}",
             rich.progress.BarColumn(),

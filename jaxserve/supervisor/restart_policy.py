@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from jaxserve.config.settings import Config
 
-# The seconds before the next engine starts, for each crash in a row. One more crash ends the server.
+# The seconds before the next engine starts, for each crash in a row. One more, and the replica is given up.
 # Isolating a request that crashes engines takes four crashes, so there must be room for those.
 BACKOFF_SECONDS = (0.0, 0.0, 1.0, 2.0, 4.0)
 # An idle engine that lives this long resets the count of crashes in a row. A busy one does so with its first token.
@@ -16,6 +16,9 @@ SAFE_MODE_WINDOW_SECONDS = 600
 # How many requests may be blamed with no token generated between them. If every request crashes
 # engines, the requests are not at fault.
 MAX_BLAMED_REQUESTS = 3
+# A replica that is left out is tried again after the first of these, and then at intervals that double up to the last.
+FIRST_RETRY_SECONDS = 60.0
+MAX_RETRY_SECONDS = 900.0
 
 
 class _PastCrash(NamedTuple):
@@ -26,8 +29,10 @@ class _PastCrash(NamedTuple):
 class RestartPolicy:
     """Counts crashes. `engine_at_fault` is false for those that safe mode could not prevent, such as a SIGKILL."""
 
-    def __init__(self, *, gpu: bool) -> None:
+    def __init__(self, *, gpu: bool, has_peers: bool = False) -> None:
+        """With `has_peers`, other replicas take the traffic while this one runs suspects, so it may get no token."""
         self._gpu = gpu
+        self._has_peers = has_peers
         self._needs_safe_mode = False
         self._serving_crashes: list[_PastCrash] = []
         self._num_blamed_requests = 0
@@ -54,9 +59,13 @@ class RestartPolicy:
     def on_request_blamed(self, num_crashes: int) -> None:
         """Forgets the last `num_crashes` crashes: one request caused them, and it has been failed."""
         self._num_blamed_requests += 1
-        if self._num_blamed_requests <= MAX_BLAMED_REQUESTS:
+        if self._has_peers or self._num_blamed_requests <= MAX_BLAMED_REQUESTS:
             del self._serving_crashes[-num_crashes:]
             self.crashes_in_a_row = 1
+
+    def on_request_blamed_elsewhere(self) -> None:
+        """Forgets one crash: a request that moved on from it has been found to crash another replica too."""
+        del self._serving_crashes[-1:]
 
     @property
     def backoff(self) -> float | None:

@@ -1,21 +1,21 @@
-"""Keeps one host's engine process, and a standby engine that is ready to take its place."""
+"""Keeps a replica's engine process on this host, and a standby engine that is ready to take its place."""
 
 import asyncio
 import contextlib
 import logging
+import os
 import time
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable
 
-from msgspec.structs import replace
-
-from jaxserve.checkpoint.held_files import HeldFiles, WeightsChangedError
-from jaxserve.checkpoint.tensors import CheckpointReader
-from jaxserve.ipc.messages import Checksums, EngineOutput, Notice, Progress, Ready, Start, StartupFailure, StartupReply
+from jaxserve.config.settings import Config
+from jaxserve.ipc.messages import Notice, Progress, Ready, Start, StartupReply
 from jaxserve.supervisor.children import SPAWN_ERRORS, SPAWN_SECONDS, spawn_with_backoff
+from jaxserve.supervisor.cores import cores_of_replica
 from jaxserve.supervisor.crash.report import EngineCrash
-from jaxserve.supervisor.process import EngineProcess
+from jaxserve.supervisor.environment import engine_environment
+from jaxserve.supervisor.process import EngineListener, EngineProcess
 from jaxserve.supervisor.shared_memory import SharedMemory
+from jaxserve.supervisor.weight_files import WeightFiles
 
 log = logging.getLogger("jaxserve")
 
@@ -27,29 +27,20 @@ _TEARDOWN_SECONDS = 30  # A crashed engine holds its GPUs' memory until the driv
 
 
 class LocalEngines:
-    """The current engine and the standby engine of this host, and the weight files that every engine is given.
+    """The current engine and the standby engine of one replica on this host.
 
     A standby engine has imported JAX and has not touched a device. It saves the import time in a recovery.
     """
 
-    def __init__(self, environment: Mapping[str, str], shared_memory: SharedMemory) -> None:
-        self.environment = environment
+    def __init__(self, config: Config, replica: int, files: WeightFiles, shared_memory: SharedMemory) -> None:
+        """The caller closes `files` and `shared_memory`, which other replicas may share."""
+        self._config = config
+        self._environment = engine_environment(config, replica)
+        self._cores = cores_of_replica(config, replica)
+        self._files = files
         self._shared_memory = shared_memory
         self.current: EngineProcess | None = None
-        self._files: HeldFiles | None = None  # These two stay None with dummy weights.
-        self._draft_files: HeldFiles | None = None
-        self._checksum: Checksums | None = None  # That of the weights that this host's first engine loaded.
         self._standby: EngineProcess | None = None
-
-    @property
-    def _all_files(self) -> list[HeldFiles]:
-        """The model's files and then the draft's, which is the order of their descriptors."""
-        return [files for files in (self._files, self._draft_files) if files]
-
-    def keep_files(self, tensors: CheckpointReader | None, draft_tensors: CheckpointReader | None) -> None:
-        """Takes the open files of the model and of its draft, for every engine to read."""
-        self._files = tensors.files if tensors else None
-        self._draft_files = draft_tensors.files if draft_tensors else None
 
     async def spawn_standby(self) -> None:
         """Starts a standby engine early, so that it imports JAX while the checkpoint and the other hosts are found."""
@@ -66,8 +57,7 @@ class LocalEngines:
         await self._discard_lost_standby()
         if not self._standby:
             timeout = _RECOVERY_SPAWN_SECONDS if self.current else SPAWN_SECONDS
-            spawn = partial(EngineProcess.spawn, self.environment)
-            self._standby = await spawn_with_backoff("an engine", spawn, timeout)
+            self._standby = await spawn_with_backoff("an engine", self._spawn, timeout)
         self.current = self._standby
         self._standby = None
         return self.current
@@ -75,49 +65,46 @@ class LocalEngines:
     async def load(self, start: Start, show: Callable[[Progress | Notice], None]) -> StartupReply | EngineCrash:
         """Has the current engine load the model from this host's files, and returns its reply or its crash."""
         assert self.current
-        if self._draft_files:
-            start = replace(start, draft_folder=str(self._draft_files.folder), draft_files=self._draft_files.stamps)
-        if self._files:
-            start = replace(start, folder=str(self._files.folder), files=self._files.stamps, checksum=self._checksum)
-        descriptors = [descriptor for files in self._all_files for descriptor in files.descriptors.values()]
+        descriptors = self._files.descriptors
         if self._shared_memory.descriptor is not None:
             descriptors.append(self._shared_memory.descriptor)
-        self.current.send_with_descriptors(start, descriptors)
+        self.current.send_with_descriptors(self._files.add_to(start), descriptors)
         result = await self.current.wait_for_startup(show)
         if isinstance(result, Ready):
-            self._checksum = result.checksum
+            self._files.checksum = result.checksum
 
         # A file that is truncated under its reader kills that reader with SIGBUS. In a recovery the next engine
         # says why, so only the first engine's crash is explained here.
-        is_first_engine = self._checksum is None
+        is_first_engine = self._files.checksum is None
         if isinstance(result, EngineCrash) and is_first_engine:
-            for files in self._all_files:
-                if modified_file := files.first_modified():
-                    error = WeightsChangedError(modified_file)
-                    return StartupFailure(error.problem, error.fix, final=True)
+            return self._files.find_change() or result
         return result
 
-    async def watch(self, on_output: Callable[[EngineOutput], None], step_timeout: float) -> EngineCrash:
+    async def watch(self, listener: EngineListener) -> EngineCrash:
         """Passes on the current engine's outputs and keeps a standby engine, until the current one is lost."""
         assert self.current
         keeper = asyncio.create_task(self._keep_standby())
+        has_peers = self._config.data_parallel_size > 1
         try:
-            return await self.current.watch(on_output, step_timeout)
+            return await self.current.watch(listener, self._config.step_timeout, has_peers=has_peers)
         finally:
             keeper.cancel()
 
     async def stop(self) -> None:
-        """Closes the weight files, and ends both engines."""
-        for files in self._all_files:
-            files.close()
-        self._files = None
-        self._draft_files = None
+        """Ends both engines."""
         stops = [engine.stop() for engine in (self.current, self._standby) if engine]
         await asyncio.gather(*stops)
 
+    async def _spawn(self) -> EngineProcess:
+        engine = await EngineProcess.spawn(self._environment)
+        if self._cores:  # The process has no other threads yet, and those that it starts inherit this.
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(engine.pid, self._cores)
+        return engine
+
     async def _ensure_standby(self) -> None:
         if not self._standby:
-            self._standby = await EngineProcess.spawn(self.environment)
+            self._standby = await self._spawn()
 
     async def _keep_standby(self) -> None:
         """Starts a standby engine, and replaces it whenever it is lost, with exponential backoff."""

@@ -1,4 +1,4 @@
-"""Keeps an engine running: starts one, passes on its outputs, and replaces it when it crashes or hangs.
+"""Keeps a replica's engine running: starts one, passes on its outputs, and replaces it when it crashes or hangs.
 
 With several hosts this runs on rank 0, and the engines of all hosts are started and replaced together.
 """
@@ -12,23 +12,21 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from jaxserve.checkpoint.draft import with_resolved_method
-from jaxserve.checkpoint.tensors import CheckpointReader
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.ipc.messages import Command, EngineOutput, Ready, Start, StartupFailure
-from jaxserve.models.model_config import ModelConfig
+from jaxserve.ipc.messages import OPENING_DEVICES, Command, Ready, Start, StartupFailure
+from jaxserve.supervisor import restart_policy
 from jaxserve.supervisor.crash import signatures
 from jaxserve.supervisor.crash.report import EngineCrash
-from jaxserve.supervisor.environment import engine_environment, resolve_device
 from jaxserve.supervisor.multihost.fingerprint import Fingerprint, host_fingerprint
 from jaxserve.supervisor.multihost.leader import Leader
-from jaxserve.supervisor.process import EngineProcess
+from jaxserve.supervisor.process import EngineListener, EngineProcess
 from jaxserve.supervisor.progress import StartupProgress
 from jaxserve.supervisor.restart_policy import RestartPolicy, in_safe_mode
 from jaxserve.supervisor.shared_memory import SharedMemory
 from jaxserve.supervisor.standby import LocalEngines
 from jaxserve.supervisor.summary import log_summary
+from jaxserve.supervisor.weight_files import WeightFiles
 
 log = logging.getLogger("jaxserve")
 
@@ -36,16 +34,18 @@ T = TypeVar("T")
 
 
 class Supervisor:
-    """The front end calls `spawn`, `admit_hosts` and `start` once, and then `watch` and `recover` in turn."""
+    """Looks after one replica. `ReplicaSet` starts it, and the front end then calls `watch` and `recover` in turn."""
 
-    def __init__(self, config: Config) -> None:
-        self.config = dataclasses.replace(resolve_device(config), api_key=())
+    def __init__(self, config: Config, replica: int, files: WeightFiles, shared_memory: SharedMemory) -> None:
+        """`config` has its device resolved."""
+        self.config = config
+        self.replica = replica
         self.phase_seconds: dict[str, float] = {}  # How long each phase of the last start-up took.
         self.safe_mode = False
         self.on_crash: Callable[[EngineCrash], None] = lambda crash: None
-        self._shared_memory = SharedMemory(self.config)
-        self._engines = LocalEngines(engine_environment(self.config), self._shared_memory)
-        self._policy = RestartPolicy(gpu=self.config.device == "cuda")
+        self._has_peers = config.data_parallel_size > 1
+        self._engines = LocalEngines(config, replica, files, shared_memory)
+        self._policy = RestartPolicy(gpu=config.device == "cuda", has_peers=self._has_peers)
         self._leader: Leader | None = None  # It stays None on a single host.
         self._checkpoint: Fingerprint = {}
         self._start: Start  # The first message of every engine.
@@ -56,8 +56,14 @@ class Supervisor:
         assert self._engines.current
         return self._engines.current
 
+    @property
+    def failed_to_open_devices(self) -> bool:
+        """After a failed start, whether the engine got no further than its devices."""
+        engine = self._engines.current
+        return engine is not None and engine.progress.phase == OPENING_DEVICES
+
     async def spawn(self) -> None:
-        """Starts the first engine process, unless it runs already. It imports JAX while the checkpoint is found."""
+        """Starts the first engine process, unless it runs already, so that it imports JAX early."""
         await self._engines.spawn_standby()
 
     async def admit_hosts(self, gpus: Sequence[str], on_leaving: Callable[[], None]) -> None:
@@ -75,42 +81,39 @@ class Supervisor:
             return False
         return await self._leader.dismiss_leavers()
 
-    async def start(
-        self,
-        model_config: ModelConfig,
-        tensors: CheckpointReader | None,
-        draft_tensors: CheckpointReader | None,
-        checkpoint: Fingerprint,
-    ) -> Ready:
-        """Brings the first engine to ready, or raises `StartupError`.
+    def configure(self, start: Start) -> None:
+        """Sets the first message of this replica's engines.
 
-        Every engine reads the files that `tensors` and `draft_tensors` have open. They stay open until `stop`.
+        All replicas share its `disabled_kernels`, so a kernel that has failed on one is not tried on the others.
         """
-        self.config = with_resolved_method(self.config, model_config)
-        self._start = Start(self.config, model_config, folder="", disabled_kernels={})
-        self._engines.keep_files(tensors, draft_tensors)
+        self._start = msgspec.structs.replace(start, replica=self.replica)
+
+    def adopt_choices(self, start: Start, ready: Ready) -> None:
+        """Makes every later engine take the choices that the server's first engine has made."""
+        self.configure(start)
+        self._start.config = dataclasses.replace(start.config, dtype=ready.dtype, max_model_len=ready.max_model_len)
+        self._start.working_bytes = ready.working_bytes
+        self._start.step_costs = ready.step_costs
+
+    async def start(self, checkpoint: Fingerprint, *, progress_bar: bool) -> Ready:
+        """Brings the replica's first engine to ready, or raises `StartupError`."""
         self._checkpoint = checkpoint
         while True:
-            result = await self._launch()
+            result = await self._launch(progress_bar=progress_bar)
             if isinstance(result, Ready):
-                break
+                return result
             if isinstance(result, StartupFailure):
                 raise StartupError(result.problem, result.fix)
             if not self._should_retry_first_start(result):
+                await self._engines.stop_current()
                 raise EngineCrashError(result.summary, result.signature.fix, result.last_lines)
-
-        # Accepted requests rely on these choices, so no later engine may make others.
-        self._start.config = dataclasses.replace(self.config, dtype=result.dtype, max_model_len=result.max_model_len)
-        self._start.working_bytes = result.working_bytes
-        self._start.step_costs = result.step_costs
-        return result
 
     def send(self, message: Command) -> None:
         self._engine.send(message)
 
-    async def watch(self, on_output: Callable[[EngineOutput], None]) -> EngineCrash:
-        """Passes each step's output to `on_output`, and returns when the engine of any host is lost."""
-        crash = await self._unless_a_host_fails(self._engines.watch(on_output, self.config.step_timeout))
+    async def watch(self, listener: EngineListener) -> EngineCrash:
+        """Passes each step's output to the listener, and returns when the engine of any host is lost."""
+        crash = await self._unless_a_host_fails(self._engines.watch(listener))
         assert isinstance(crash, EngineCrash)
         self._report(crash)
         return crash
@@ -135,7 +138,8 @@ class Supervisor:
 
         while (backoff := self._policy.backoff) is not None:
             delay = f" in {backoff:g} s" if backoff else ""
-            log.warning("starting another engine%s; open requests wait for it", delay)
+            waiting = "" if self._has_peers else "; open requests wait for it"
+            log.warning("starting another engine%s%s", delay, waiting)
             await asyncio.sleep(backoff)
             result = await self._relaunch()
             if isinstance(result, Ready):
@@ -144,12 +148,31 @@ class Supervisor:
         problem = f"gave up after {self._policy.crashes_in_a_row} engines in a row crashed: {crash.summary}"
         raise EngineCrashError(problem, crash.signature.fix, crash.last_lines)
 
+    async def rejoin(self) -> Ready:
+        """Tries a replica that was given up again, at long intervals, until one of its engines is ready."""
+        interval = restart_policy.FIRST_RETRY_SECONDS
+        while True:
+            await self._engines.stop_current()
+            log.warning("this replica is tried again in %g s", interval)
+            await asyncio.sleep(interval)
+            interval = min(2 * interval, restart_policy.MAX_RETRY_SECONDS)
+            try:
+                result = await self._relaunch()
+            except EngineCrashError as error:
+                log.error("%s", error)
+                continue
+            if isinstance(result, Ready):
+                return result
+
+    def excuse_crash(self) -> None:
+        """Keeps a crash from counting towards safe mode: the request that caused it was blamed on another replica."""
+        self._policy.on_request_blamed_elsewhere()
+
     async def stop(self, error: StartupError | None = None) -> None:
-        """Ends this host's engines. The other hosts exit too, with `error` if there is one."""
+        """Ends the replica's engines on this host. The other hosts exit too, with `error` if there is one."""
         if self._leader:
             await self._leader.close(error)
         await self._engines.stop()
-        self._shared_memory.close()
 
     def _should_retry_first_start(self, crash: EngineCrash) -> bool:
         """A stopped engine or a lost host is replaced. A GPU engine that crashes gets one more try, in safe mode."""
@@ -163,7 +186,7 @@ class Supervisor:
     async def _relaunch(self) -> Ready | EngineCrash:
         """Launches an engine in a recovery. The settings have worked before, so a failure counts as a crash."""
         try:
-            result = await self._launch()
+            result = await self._launch(progress_bar=not self._has_peers)
         except StartupError as error:  # A host stayed away, or no process could be spawned.
             raise EngineCrashError(error.problem, error.fix) from None
         if not isinstance(result, StartupFailure):
@@ -180,11 +203,11 @@ class Supervisor:
         self._report(crash)
         return crash
 
-    async def _launch(self) -> Ready | StartupFailure | EngineCrash:
+    async def _launch(self, *, progress_bar: bool) -> Ready | StartupFailure | EngineCrash:
         """Launches an engine. If a kernel fails its self-test, it launches another with that kernel disabled."""
         config = self._choose_mode()
         while True:
-            result = await self._launch_once(config)
+            result = await self._launch_once(config, progress_bar=progress_bar)
             if isinstance(result, Ready):
                 return result
             if isinstance(result, StartupFailure):
@@ -198,7 +221,7 @@ class Supervisor:
                 return result
             self._start.disabled_kernels[result.kernel] = f"the engine {result.how} while running it"
 
-    async def _launch_once(self, config: Config) -> Ready | StartupFailure | EngineCrash:
+    async def _launch_once(self, config: Config, *, progress_bar: bool) -> Ready | StartupFailure | EngineCrash:
         if self._leader:
             # The next engine imports JAX while the other hosts are waited for.
             await self._engines.stop_current()
@@ -208,7 +231,7 @@ class Supervisor:
         start = msgspec.structs.replace(self._start, config=config, distrust_host_cache=self._policy.distrusts_cache)
         if self._leader:
             start = self._leader.start_followers(start)
-        with StartupProgress(engine.progress.phase) as progress:
+        with StartupProgress(engine.progress.phase, bar=progress_bar) as progress:
             result = await self._unless_a_host_fails(self._engines.load(start, progress.show))
         assert isinstance(result, Ready | StartupFailure | EngineCrash)
         if isinstance(result, Ready):

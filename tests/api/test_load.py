@@ -63,17 +63,18 @@ def test_a_client_that_leaves_has_its_pages_freed_within_two_steps(in_process, h
     async def test(frontend, client):
         async with AsyncClient(client.address) as leaver:
             task = asyncio.create_task(leaver.generate("a", ignore_eos=True, timeout=1 if how == "deadline" else None))
-            await until(lambda: frontend._engine_client.live and frontend.metrics.stats.used_pages)
-            [(stream, _, _)] = frontend._engine_client.live.values()
+            await until(lambda: frontend._dispatcher.live and frontend.metrics.stats.used_pages)
+            [choice] = frontend._dispatcher.live.values()
             if how == "cancel":
                 task.cancel()
             elif how == "disconnect":
                 await leaver.close()
-            await until(lambda: not frontend._engine_client.live)
-            loads = {id(frontend.metrics.stats): frontend.metrics.stats}
-            await until(lambda: not loads.setdefault(id(frontend.metrics.stats), frontend.metrics.stats).used_pages)
+            await until(lambda: not frontend._dispatcher.live)
+            [engine] = frontend.metrics.engines
+            loads = {id(engine.stats): engine.stats}
+            await until(lambda: not loads.setdefault(id(engine.stats), engine.stats).used_pages)
             assert len(loads) - 1 <= 2
-            assert len(stream.engine_request().output) < 400  # It was stopped, and did not just finish.
+            assert len(choice.stream.tokens) < 400  # It was stopped, and did not just finish.
             [outcome] = await asyncio.gather(task, return_exceptions=True)
             assert isinstance(
                 outcome,
@@ -109,7 +110,7 @@ def test_a_client_that_stops_reading_holds_up_nobody_and_loses_nothing(in_proces
 def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(in_process):
     async def test(frontend, client):
         crowd = [asyncio.create_task(client.generate("a", ignore_eos=True)) for _ in range(QUEUE)]
-        await until(lambda: len(frontend._engine_client.live) == QUEUE)
+        await until(lambda: len(frontend._dispatcher.live) == QUEUE)
         with pytest.raises(OverloadedError, match="--max-num-queued-reqs") as refusal:
             await client.generate("a")
         assert refusal.value.retry_after > 0 and not any(task.done() for task in crowd)
@@ -121,7 +122,7 @@ def test_a_full_queue_refuses_at_once_with_a_hint_and_then_recovers(in_process):
         assert (busy.value.status_code, busy.value.response.headers["Retry-After"]) == (503, "1")
         for task in crowd:
             task.cancel()
-        await until(lambda: not frontend._engine_client.live)
+        await until(lambda: not frontend._dispatcher.live)
         assert await answers_rightly(client)
 
     in_process(test)
@@ -134,7 +135,7 @@ def test_one_request_fills_neither_the_queue_nor_the_next_free_slot(in_process, 
         async with openai.AsyncOpenAI(base_url=url, api_key="x", max_retries=0) as http:
             asked = {"model": "", "max_tokens": 60, "extra_body": {"ignore_eos": True}, **heavy}
             crowd = asyncio.create_task(http.completions.create(**asked))
-            await until(lambda: len(frontend._engine_client.live) == QUEUE)
+            await until(lambda: len(frontend._dispatcher.live) == QUEUE)
             with pytest.raises(openai.APIStatusError, match="--max-num-queued-reqs"):
                 await http.completions.create(**asked)
             assert await answers_rightly(client)

@@ -291,7 +291,7 @@ class GetModelInfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class GetModelInfoResponse(_message.Message):
-    __slots__ = ("names", "max_model_len", "vocab_size", "dtype", "device", "tensor_parallel_size", "attention_backend", "kv_cache_tokens", "version", "pipeline_parallel_size", "nnodes", "adapters")
+    __slots__ = ("names", "max_model_len", "vocab_size", "dtype", "device", "tensor_parallel_size", "attention_backend", "kv_cache_tokens", "version", "pipeline_parallel_size", "nnodes", "adapters", "data_parallel_size")
     NAMES_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
@@ -304,6 +304,7 @@ class GetModelInfoResponse(_message.Message):
     PIPELINE_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     NNODES_FIELD_NUMBER: _ClassVar[int]
     ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    DATA_PARALLEL_SIZE_FIELD_NUMBER: _ClassVar[int]
     names: _containers.RepeatedScalarFieldContainer[str]
     max_model_len: int
     vocab_size: int
@@ -316,7 +317,8 @@ class GetModelInfoResponse(_message.Message):
     pipeline_parallel_size: int
     nnodes: int
     adapters: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., attention_backend: _Optional[str] = ..., kv_cache_tokens: _Optional[int] = ..., version: _Optional[str] = ..., pipeline_parallel_size: _Optional[int] = ..., nnodes: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ...) -> None: ...
+    data_parallel_size: int
+    def __init__(self, names: _Optional[_Iterable[str]] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., dtype: _Optional[str] = ..., device: _Optional[str] = ..., tensor_parallel_size: _Optional[int] = ..., attention_backend: _Optional[str] = ..., kv_cache_tokens: _Optional[int] = ..., version: _Optional[str] = ..., pipeline_parallel_size: _Optional[int] = ..., nnodes: _Optional[int] = ..., adapters: _Optional[_Iterable[str]] = ..., data_parallel_size: _Optional[int] = ...) -> None: ...
 
 class LoadAdapterRequest(_message.Message):
     __slots__ = ("lora_name", "lora_path", "load_inplace")

@@ -12,7 +12,7 @@ from jax.sharding import Mesh
 from jaxserve.config.settings import Config
 from jaxserve.engine import jax_hooks
 from jaxserve.errors import StartupError
-from jaxserve.ipc.messages import Notice, Progress, Start
+from jaxserve.ipc.messages import OPENING_DEVICES, Notice, Progress, Start
 from jaxserve.models.spec import ModelSpec
 from jaxserve.planning.host_memory import cpu_device_bytes
 from jaxserve.planning.placement import gpu_dtype, too_few_gpus
@@ -57,7 +57,7 @@ def leave_cores_to_kernels(start: Start, notify: Notify) -> None:
 def open_mesh(config: Config, spec: ModelSpec, notify: Notify) -> OpenDevices:
     if config.uses_interpreter and config.devices > 1:
         raise StartupError("Mosaic's interpreter runs on one device only", "-tp 1 -pp 1")
-    notify(Progress("opening the devices", deadline=300))
+    notify(Progress(OPENING_DEVICES, deadline=300))
     devices = open_devices(config.device)
     if len(devices) < config.devices:
         num_local = sum(device.process_index == jax.process_index() for device in devices)

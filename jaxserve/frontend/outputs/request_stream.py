@@ -49,9 +49,11 @@ class RequestStream:
         self.lora = lora
         self.vocabulary = vocabulary  # Only a request with a grammar or a thinking budget has it.
         self.error: JaxserveError | None = None
+        self.num_prompt_logprobs = params.prompt_logprobs  # How many top tokens each has, if they are asked for.
         self._params = params
         self._pieces = tokenizer.pieces
 
+        self.choices_by_prompt = choices_by_prompt
         self.prompts: list[list[int]] = []
         self.choices: list[ChoiceStream] = []
         # For each choice: its prompt, and its position among that prompt's choices.
@@ -84,7 +86,7 @@ class RequestStream:
             self._num_prompt_tokens, self._num_completion_tokens, self._num_cached_tokens, self._num_reasoning_tokens
         )
 
-    # The engine client calls these.
+    # The dispatcher and the engine clients call these.
 
     def engine_request(self, choice: ChoiceStream) -> EngineRequest:
         """Returns what to send to the engine for one choice.

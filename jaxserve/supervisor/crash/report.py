@@ -38,6 +38,11 @@ class EngineCrash(msgspec.Struct, frozen=True, tag=True):
         return self.signature in (signatures.KILLED, signatures.STOPPED, signatures.HOST_LOST)
 
     @property
+    def request_may_be_cause(self) -> bool:
+        """Whether a request may have caused the crash, and could then crash another engine too."""
+        return not self.from_outside and self.signature != signatures.HARDWARE
+
+    @property
     def engine_at_fault(self) -> bool:
         """Whether the engine caused the crash itself. Only then could safe mode or another kernel help."""
         if self.from_outside:

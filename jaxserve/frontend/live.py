@@ -1,0 +1,46 @@
+"""The front end's records of the requests, prompts and choices that have not finished."""
+
+from dataclasses import dataclass, field
+
+from jaxserve.frontend.metrics import ChoiceTimes
+from jaxserve.frontend.outputs.choice import ChoiceStream
+from jaxserve.frontend.outputs.request_stream import RequestStream
+from jaxserve.ipc.messages import EngineRequest
+
+
+@dataclass(eq=False, slots=True)
+class LiveRequest:
+    """A client's request. Its prompts may run on different replicas."""
+
+    stream: RequestStream
+    num_placed: int = 0  # How many of its choices are on a replica.
+    last_replica: int = 0  # The metrics of the whole request get this one's label.
+
+
+@dataclass(eq=False, slots=True)
+class LivePrompt:
+    """One prompt, with its unfinished choices. They share its KV, so they are placed and moved together."""
+
+    request: LiveRequest
+    params: EngineRequest  # Those of its first choice.
+    choices: dict[int, "LiveChoice"] = field(default_factory=dict)  # By their ids.
+    replica: int | None = None  # It is None in the queue.
+    arrival: int = 0  # Its request's place in the queue when it last left it.
+    chunk_hashes: list[int] | None = None  # For the prefix map, once that has needed them.
+    times_passed: int = 0  # How many prompts have overtaken it in the queue.
+    times_rerouted: int = 0  # How often it was taken out of an engine's backlog.
+    # The replicas that crashed while it may have been running, unless no request can have been the cause.
+    crashed_replicas: list[int] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class LiveChoice:
+    """A choice. To the engine, each choice is a request of its own."""
+
+    stream: ChoiceStream
+    prompt: LivePrompt
+    times: ChoiceTimes
+    # Its id in the engine that has it now, if one does. Each sending gets a new id, so that the outputs which an engine
+    # had on their way when the choice left it are never taken for new ones.
+    engine_id: int | None = None
+    num_tokens_when_sent: int = 0

@@ -1,0 +1,1 @@
+"""Decides which waiting prompt goes to which replica."""
