@@ -63,7 +63,7 @@ def _print_finding(finding: Finding) -> None:
 async def _run_checks(config: Config) -> list[Finding]:
     machine = None
     if config.device == "cuda":
-        machine = await describe_machine(config.devices_per_host)
+        machine = await describe_machine(config)
         findings = check_machine(machine, config)
     else:
         findings = [Finding("device", "ok", "the CPU, so the checks of GPUs are left out; --device cuda runs them")]

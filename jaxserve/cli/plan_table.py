@@ -5,7 +5,7 @@ from jaxserve.ipc.messages import AotCompileResult
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.memory import wanted_slots
-from jaxserve.planning.placement import describe_expert_layout
+from jaxserve.planning.placement import describe_expert_layout, describe_experts_of_replicas
 from jaxserve.planning.plan import DeploymentPlan
 from jaxserve.planning.state_pool import SHORT_REQUEST
 from jaxserve_sharding.byte_sizes import GIB, format_bytes
@@ -18,6 +18,8 @@ def format_plan(
     lines = [_verdict(plan, config, model)]
     if text := describe_expert_layout(model, config.tensor_parallel_size):
         lines.append(f"{text[0].upper()}{text[1:]}.")
+    if text := describe_experts_of_replicas(config, model):
+        lines.append(f"{text[0].upper()}{text[1:]}.")
     lines.append("")
     lines += _memory_rows(plan, config, is_compiled=compiled is not None)
     if limits:
@@ -27,7 +29,10 @@ def format_plan(
     if compiled:
         lines += _compiled_rows(compiled, model)
     if len(plan.layouts) > 1 and any(layout.kv_cache_tokens for layout in plan.layouts):
-        lines += ["", "KV tokens in each layout of these GPUs, by the estimate:", *_layout_rows(plan)]
+        whose = "a replica's" if plan.replicas > 1 else "these"
+        lines += ["", f"KV tokens in each layout of {whose} GPUs, by the estimate:", *_layout_rows(plan)]
+    if len(plan.replica_layouts) > 1 and any(layout.kv_cache_tokens for layout in plan.replica_layouts):
+        lines += ["", "KV tokens in all with each number of replicas, by the estimate:", *_replica_rows(plan)]
     if plan.problem:
         lines += ["", f"{plan.problem[0].upper()}{plan.problem[1:]}. Any one of these would make it fit:"]
     elif plan.advice:
@@ -38,6 +43,8 @@ def format_plan(
 
 def _verdict(plan: DeploymentPlan, config: Config, model: ModelConfig) -> str:
     text = f"{config.model} {'fits' if plan.fits else 'does not fit'} on {plan.devices} x {plan.gpu}"
+    if plan.replicas > 1:
+        text += f" as {plan.replicas} replicas"
     if plan.hosts > 1:
         text += f" in {plan.hosts} hosts (--nnodes {plan.hosts})"
     text += f", in {plan.dtype}"
@@ -65,6 +72,8 @@ def _memory_rows(plan: DeploymentPlan, config: Config, *, is_compiled: bool) -> 
 
 def _capacity_rows(plan: DeploymentPlan, limits: Limits, config: Config, model: ModelConfig) -> list[str]:
     pool_note = f"{plan.kv_cache_tokens:,} tokens across the GPUs"
+    if plan.replicas > 1:
+        pool_note = f"{plan.kv_cache_tokens:,} tokens in each replica, {plan.total_kv_cache_tokens:,} in all"
     if model.draft:
         pool_note += ", with the draft's KV"
     rows = [_row("  KV pool", _gib(plan.kv_cache_bytes_per_device), pool_note)]
@@ -85,6 +94,8 @@ def _capacity_rows(plan: DeploymentPlan, limits: Limits, config: Config, model: 
             note = "the recurrent states are the limit"
         elif num_requests > plan.max_num_seqs:
             note = f"--max-num-seqs is the limit; the pool holds {num_requests:,}"
+        if plan.replicas > 1:
+            note = f"in each replica; {note}" if note else "in each replica"
         rows.append(_row(f"requests of {length:,} at once", f"{min(num_requests, plan.max_num_seqs):,}", note))
     return rows
 
@@ -123,6 +134,18 @@ def _layout_rows(plan: DeploymentPlan) -> list[str]:
     for layout in plan.layouts:
         name = f"  -tp {layout.tensor_parallel_size} -pp {layout.pipeline_parallel_size}"
         rows.append(_row(name, f"{layout.kv_cache_tokens:,}" if layout.kv_cache_tokens else "no fit"))
+    return rows
+
+
+def _replica_rows(plan: DeploymentPlan) -> list[str]:
+    rows = []
+    for layout in plan.replica_layouts:
+        name = f"  -dp {layout.data_parallel_size} -tp {layout.tensor_parallel_size}"
+        if layout.kv_cache_tokens:
+            note = f"requests of {layout.max_model_len:,}; {layout.cost_of_a_death}"
+            rows.append(_row(name, f"{layout.kv_cache_tokens:,}", note))
+        else:
+            rows.append(_row(name, "no fit"))
     return rows
 
 

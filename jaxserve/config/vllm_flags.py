@@ -17,6 +17,7 @@ _AUTOMATIC_GRAPHS = "XLA captures CUDA graphs for every bucket by itself"
 _ALWAYS_CHUNKED = "chunked prefill is always on, and shares each step with the running requests"
 _ALWAYS_ASYNC = "up to two steps, or one for each pipeline stage, are in flight"
 _ONE_FRONT_END = "there is always one front end, in a separate process from the engine"
+_LOCAL_REPLICAS = "all replicas are child processes of one front end, which reaches them without a port"
 _TEXT_ONLY = "of a multimodal checkpoint, only the text model is ever loaded"
 _SNAPSHOTS = "recurrent states are always cached, as snapshots at any page boundary"
 _FLOAT32_STATES = "recurrent states are always float32"
@@ -79,6 +80,9 @@ _IGNORED_OPTIONS = {
     "mamba_cache_dtype": _FLOAT32_STATES,
     "mamba_ssm_cache_dtype": _FLOAT32_STATES,
     "gdn_prefill_backend": "--attention-backend chooses the delta-net kernels too",
+    "data_parallel_address": _LOCAL_REPLICAS,
+    "data_parallel_rpc_port": _LOCAL_REPLICAS,
+    "data_parallel_coordinator_startup_timeout_seconds": _LOCAL_REPLICAS,
     "max_cpu_loras": "every loaded LoRA adapter stays in the host's memory",
 }
 
@@ -94,6 +98,7 @@ _USE_PROMPT_LOOKUP = f"--speculative-config {speculative.EXAMPLE}"
 _USE_DRAFT = f"--speculative-config {speculative.DRAFT_EXAMPLE}"
 _NO_CLIENT_CERTIFICATES = "--api-key, or check clients' certificates in a proxy"
 _USE_PROXY = "do that in a reverse proxy"
+_SERVER_A_HOST = "a server on each host, with that host's replicas as --data-parallel-size, behind a load balancer"
 _EDIT_CONFIG = "make the change in a copy of config.json"
 
 _REFUSED_SWITCHES = {
@@ -104,9 +109,16 @@ _REFUSED_SWITCHES = {
     "return_tokens_as_token_ids": RefusedFlag("set return_tokens_as_token_ids in each request"),
     "enable_force_include_usage": RefusedFlag("set stream_options.include_usage in each request"),
     "enable_sleep_mode": RefusedFlag(),
+    "data_parallel_hybrid_lb": RefusedFlag(_SERVER_A_HOST),
+    "data_parallel_external_lb": RefusedFlag(_SERVER_A_HOST),
+    "data_parallel_multi_port_external_lb": RefusedFlag(_SERVER_A_HOST),
 }
 _REFUSED_OPTIONS = {
     "kv_offloading_backend": RefusedFlag("leave it out: --kv-offloading-size needs no other", ("native",)),
+    "data_parallel_size_local": RefusedFlag(_SERVER_A_HOST),
+    "data_parallel_rank": RefusedFlag(_SERVER_A_HOST),
+    "data_parallel_start_rank": RefusedFlag(_SERVER_A_HOST),
+    "data_parallel_backend": RefusedFlag(harmless_values=("mp",)),
     "lora_dtype": RefusedFlag(harmless_values=("auto",)),
     "cpu_offload_gb": RefusedFlag("more GPUs, or a quantised checkpoint", ("0", "0.0")),
     "scheduling_policy": RefusedFlag(harmless_values=("fcfs",)),
@@ -152,7 +164,18 @@ ALL = [*IGNORED, *REFUSED]
 # These three tell argparse how to read each flag.
 SWITCHES = {*_IGNORED_SWITCHES, *_REFUSED_SWITCHES, "enable_log_requests"}
 LISTS = {"cudagraph_capture_sizes", "logits_processors"}
-SHORT_FLAGS = {"compilation_config": "-O"}
+SHORT_FLAGS = {
+    "compilation_config": "-O",
+    "data_parallel_address": "-dpa",
+    "data_parallel_backend": "-dpb",
+    "data_parallel_external_lb": "-dpe",
+    "data_parallel_hybrid_lb": "-dph",
+    "data_parallel_multi_port_external_lb": "-dpm",
+    "data_parallel_rank": "-dpn",
+    "data_parallel_rpc_port": "-dpp",
+    "data_parallel_size_local": "-dpl",
+    "data_parallel_start_rank": "-dpr",
+}
 
 
 def ignore_or_refuse(name: str, value: object, display_name: str) -> None:

@@ -37,7 +37,7 @@ class _Cuda:
         return result.value
 
 
-def _describe_gpu(cuda: _Cuda, index: int, num_gpus: int) -> dict[str, Any]:
+def _describe_gpu(cuda: _Cuda, index: int, mesh: range) -> dict[str, Any]:
     device = cuda.get_int("cuDeviceGet", index)
     name = ctypes.create_string_buffer(256)
     cuda.call("cuDeviceGetName", name, len(name), device)
@@ -45,7 +45,7 @@ def _describe_gpu(cuda: _Cuda, index: int, num_gpus: int) -> dict[str, Any]:
     cuda.call("cuDeviceTotalMem_v2", byref(total_bytes), device)
     major = cuda.get_int("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MAJOR, device)
     minor = cuda.get_int("cuDeviceGetAttribute", _COMPUTE_CAPABILITY_MINOR, device)
-    peers = [cuda.get_int("cuDeviceGet", other) for other in range(num_gpus) if other != index]
+    peers = [cuda.get_int("cuDeviceGet", other) for other in mesh if other != index]
     gpu = {
         "name": name.value.decode(errors="replace"),
         "capability": [major, minor],
@@ -66,8 +66,8 @@ def _describe_gpu(cuda: _Cuda, index: int, num_gpus: int) -> dict[str, Any]:
     return gpu
 
 
-def describe_driver(max_gpus: int) -> dict[str, Any]:
-    """Returns the fields of `machine.DriverInfo`."""
+def describe_driver(max_gpus: int, mesh_size: int) -> dict[str, Any]:
+    """Returns the fields of `machine.DriverInfo`. Each replica has a mesh of `mesh_size` GPUs."""
     try:
         cuda = _Cuda()
     except OSError:
@@ -78,11 +78,12 @@ def describe_driver(max_gpus: int) -> dict[str, Any]:
         driver["cuda"] = [version // 1000, version % 1000 // 10]
         cuda.call("cuInit", 0)
         num_gpus = min(cuda.get_int("cuDeviceGetCount"), max_gpus)
-        driver["gpus"] = [_describe_gpu(cuda, index, num_gpus) for index in range(num_gpus)]
+        meshes = [range(first, min(first + mesh_size, num_gpus)) for first in range(0, num_gpus, mesh_size)]
+        driver["gpus"] = [_describe_gpu(cuda, index, mesh) for mesh in meshes for index in mesh]
     except _CudaError as error:
         driver["error"] = str(error)
     return driver
 
 
 if __name__ == "__main__":
-    print(json.dumps(describe_driver(int(sys.argv[1]))))
+    print(json.dumps(describe_driver(int(sys.argv[1]), int(sys.argv[2]))))

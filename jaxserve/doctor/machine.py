@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from jaxserve.config.settings import Config
 from jaxserve.supervisor import children
 
 PROBE_SECONDS = 90  # Without persistence mode, a driver takes seconds to wake each GPU.
@@ -23,7 +24,7 @@ class GpuInfo(msgspec.Struct):
     capability: tuple[int, int]
     total_bytes: int
     free_bytes: int
-    reaches_peers: bool = True  # It has peer-to-peer access to all the other GPUs of the mesh.
+    reaches_peers: bool = True  # It has peer-to-peer access to all the other GPUs of its replica.
     error: str | None = None  # Why no CUDA context could be created on it.
 
 
@@ -31,7 +32,7 @@ class DriverInfo(msgspec.Struct):
     """What `driver_probe.py` prints."""
 
     cuda: tuple[int, int] | None = None  # The newest that it supports, counting a forward-compatibility package.
-    gpus: list[GpuInfo] = []  # Only those that the mesh would use.
+    gpus: list[GpuInfo] = []  # Only those that the server would use.
     error: str | None = None
     installed: bool = True
 
@@ -44,12 +45,12 @@ class MachineInfo(msgspec.Struct):
     free_shared_memory: int  # Bytes of /dev/shm.
 
 
-async def describe_machine(num_gpus: int) -> MachineInfo:
-    """Describes this machine, with at most its first `num_gpus` GPUs."""
+async def describe_machine(config: Config) -> MachineInfo:
+    """Describes this machine, with only the GPUs that a server with these settings would use."""
     free_shared_memory = 0
     if Path("/dev/shm").is_dir():
         free_shared_memory = shutil.disk_usage("/dev/shm").free
-    driver = await _probe_driver(num_gpus)
+    driver = await _probe_driver(config.devices_of_all_replicas, config.devices_per_host)
     return MachineInfo(driver, _package_versions(), free_shared_memory)
 
 
@@ -65,9 +66,9 @@ def _package_versions() -> dict[str, str]:
     return versions
 
 
-async def _probe_driver(num_gpus: int) -> DriverInfo:
+async def _probe_driver(num_gpus: int, mesh_size: int) -> DriverInfo:
     script = Path(__file__).with_name("driver_probe.py")
-    command = [sys.executable, "-P", str(script), str(num_gpus)]
+    command = [sys.executable, "-P", str(script), str(num_gpus), str(mesh_size)]
     spawn = partial(asyncio.create_subprocess_exec, *command, stdin=DEVNULL, stdout=PIPE, stderr=DEVNULL)
     probe = await children.spawn_with_backoff("the process that queries the NVIDIA driver", spawn)
     try:

@@ -14,7 +14,7 @@ async def check_gpus(config: Config) -> list[str]:
     """Raises the first failure, or else logs each warning. Returns the names of the GPUs, or none on a CPU."""
     if config.device != "cuda":
         return []
-    machine = await describe_machine(config.devices_per_host)
+    machine = await describe_machine(config)
     findings = check_machine(machine, config)
     for finding in findings:
         # pip's records may be wrong about a plugin that works, so the engine's own start decides that check.

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Container
 
 from jaxserve.config.settings import Config
 from jaxserve.doctor.finding import Finding
@@ -37,7 +38,13 @@ def check_machine(machine: MachineInfo, config: Config) -> list[Finding]:
     if _has_volta(machine):
         findings.append(_check_cudnn_on_volta(machine))
     findings.append(_check_dtype(machine, config))
-    findings.append(_check_free_memory(machine, config))
+    dead_replicas = _replicas_with_dead_gpus(machine, config)
+    if len(dead_replicas) == config.data_parallel_size:  # The check of memory then fails, and says why.
+        dead_replicas = {}
+    for replica, problem in dead_replicas.items():
+        fix = "look for Xid lines in dmesg, and repair the GPU"
+        findings.append(Finding("replicas", "warn", f"{problem}, so replica {replica} is left out", fix))
+    findings.append(_check_free_memory(machine, config, dead_replicas))
     if config.devices_per_host > 1:
         findings.append(_check_peer_access(machine))
         findings.append(_check_shared_memory(machine))
@@ -99,7 +106,7 @@ def _check_plugin(machine: MachineInfo) -> Finding:
 
 def _check_gpus(machine: MachineInfo, config: Config) -> Finding:
     gpus = machine.driver.gpus
-    if len(gpus) < config.devices_per_host:
+    if len(gpus) < config.devices_of_all_replicas:
         return Finding.from_error("gpus", too_few_gpus(config, len(gpus)))
     names = sorted({gpu.name for gpu in gpus})
     capabilities = {gpu.capability for gpu in gpus}
@@ -149,10 +156,22 @@ def _check_dtype(machine: MachineInfo, config: Config) -> Finding:
     return Finding("dtype", "ok", "--dtype auto is bfloat16, or float16 for a float16 checkpoint")
 
 
-def _check_free_memory(machine: MachineInfo, config: Config) -> Finding:
+def _replicas_with_dead_gpus(machine: MachineInfo, config: Config) -> dict[int, str]:
+    """Returns the problem of each replica that has a GPU which cannot be opened."""
+    problems = {}
+    for index, gpu in enumerate(machine.driver.gpus):
+        if gpu.error:
+            problems[index // config.devices_per_host] = f"GPU {index} cannot be opened: {gpu.error}"
+    return problems
+
+
+def _check_free_memory(machine: MachineInfo, config: Config, skipped_replicas: Container[int]) -> Finding:
     """Checks the GPU with the smallest share of free memory."""
-    free_shares = [gpu.free_bytes / gpu.total_bytes for gpu in machine.driver.gpus]
-    index = free_shares.index(min(free_shares))
+    free_shares = {}
+    for index, gpu in enumerate(machine.driver.gpus):
+        if index // config.devices_per_host not in skipped_replicas:
+            free_shares[index] = gpu.free_bytes / gpu.total_bytes
+    index = min(free_shares, key=free_shares.__getitem__, default=0)
     gpu = machine.driver.gpus[index]
     fix = "stop what else uses it, or pick another with CUDA_VISIBLE_DEVICES"
     if gpu.error:

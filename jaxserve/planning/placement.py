@@ -27,6 +27,12 @@ def gpu_dtype(requested: str, spec: ModelSpec, major: int) -> str:
 def too_few_gpus(config: Config, num_visible: int) -> StartupError:
     tp = config.tensor_parallel_size
     pp = config.pipeline_parallel_size
+    dp = config.data_parallel_size
+    if dp > 1:
+        problem = f"-dp {dp} -tp {tp} -pp {pp} takes {config.devices_of_all_replicas} GPUs"
+        most_replicas = num_visible // config.devices
+        fix = f"--data-parallel-size {most_replicas}" if most_replicas else "a smaller -dp, and a smaller -tp or -pp"
+        return StartupError(f"{problem}, but only {num_visible} are visible", f"{fix}, or check CUDA_VISIBLE_DEVICES")
     if pp == 1 and config.nnodes == 1:
         problem = f"--tensor-parallel-size is {tp}"
         fix = f"--tensor-parallel-size {num_visible}"
@@ -42,7 +48,7 @@ def hosts_of(config: Config) -> int:
     tp = config.tensor_parallel_size
     fills_hosts = config.devices % GPUS_PER_HOST == 0
     stages_align = tp % GPUS_PER_HOST == 0 or GPUS_PER_HOST % tp == 0
-    if config.nnodes == 1 and fills_hosts and stages_align:
+    if config.nnodes == 1 and config.data_parallel_size == 1 and fills_hosts and stages_align:
         return config.devices // GPUS_PER_HOST
     return config.nnodes
 
@@ -73,3 +79,11 @@ def describe_expert_layout(model: ModelConfig, tp: int) -> str | None:
         return f"each device holds a part of each of a layer's {num_experts} experts"
     text = f"each device holds {ceil_div(num_experts, tp)} of a layer's {num_experts} experts whole"
     return text if is_asked_for else f"{text}, since {tp} equal parts of one would cut a quantisation block"
+
+
+def describe_experts_of_replicas(config: Config, model: ModelConfig) -> str | None:
+    """Says that replicas do not share out the experts, as vLLM's do. It returns None if there is nothing to say."""
+    if config.data_parallel_size == 1 or not model.spec.expert_layers():
+        return None
+    num_gpus = config.data_parallel_size * config.tensor_parallel_size
+    return f"each replica holds all of the experts; to spread them over {num_gpus} GPUs, use -tp {num_gpus} -ep, no -dp"

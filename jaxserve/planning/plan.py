@@ -11,6 +11,7 @@ from jaxserve.planning.advice import NoRoom, changes_that_fit, plan_limits, usef
 from jaxserve.planning.limits import Limits
 from jaxserve.planning.parallel_layouts import ParallelLayout, advise_layout, list_layouts
 from jaxserve.planning.placement import gpu_dtype, hosts_of, stages_of
+from jaxserve.planning.replica_layouts import ReplicaLayout, advise_replicas, best_replica_layout, list_replica_layouts
 from jaxserve_sharding.gpus import GPUS, Gpu
 
 
@@ -24,11 +25,11 @@ class StagePlan:
 
 @dataclass(frozen=True)
 class DeploymentPlan:
-    """Its fields are the keys of --json."""
+    """Its fields are the keys of --json. Unless they say otherwise, they describe one replica."""
 
     fits: bool
     gpu: str
-    devices: int
+    devices: int  # Of all replicas.
     dtype: str
     usable_bytes_per_device: int
     weights_bytes_per_device: int
@@ -46,7 +47,10 @@ class DeploymentPlan:
     max_concurrency: float  # How many requests of `max_model_len` the KV cache holds.
     hosts: int
     stages: Sequence[StagePlan]
-    layouts: Sequence[ParallelLayout]  # Every way to use these GPUs, this one too.
+    layouts: Sequence[ParallelLayout]  # Every way to use a replica's GPUs, this one too.
+    replicas: int
+    total_kv_cache_tokens: int  # Over all replicas.
+    replica_layouts: Sequence[ReplicaLayout]  # Every way to divide the GPUs among replicas. Several hosts have none.
 
 
 def make_plan(
@@ -58,16 +62,22 @@ def make_plan(
     usable = gpu.share(config.gpu_memory_utilization)
     measure = (lambda _: working_bytes) if working_bytes else None
     layouts = list_layouts(config, model, dtype, usable)
+    replica_layouts = list_replica_layouts(config, model, dtype, usable)
+    num_replicas = config.data_parallel_size
 
     limits: Limits | None = None
     problem = None
     try:
         limits, budgets = plan_limits(config, model, dtype, gpu=True, usable=usable, measure=measure)
         advice = _advise_on_length(config, model, dtype, usable, limits) + advise_layout(config, model, layouts)
+        advice += advise_replicas(config, replica_layouts, num_replicas * limits.kv_cache_tokens)
     except NoRoom as no_room:
         budgets = no_room.budgets
         problem = no_room.problem
         other_layouts = [layout.flags for layout in layouts if layout.kv_cache_tokens and not layout.matches(config)]
+        best = best_replica_layout(replica_layouts)
+        if best and best.data_parallel_size != num_replicas:
+            other_layouts.insert(0, best.flags)
         advice = other_layouts[:1] + no_room.advice + _larger_gpus(config, model, dtype, gpu)[:1]
         advice = advice or [no_room.fix]
 
@@ -79,7 +89,7 @@ def make_plan(
     plan = DeploymentPlan(
         fits=limits is not None,
         gpu=gpu.name,
-        devices=config.devices,
+        devices=config.devices * num_replicas,
         dtype=dtype,
         usable_bytes_per_device=usable,
         weights_bytes_per_device=max(stage.weights_bytes_per_device for stage in stages),
@@ -98,6 +108,9 @@ def make_plan(
         hosts=config.nnodes,
         stages=stages,
         layouts=layouts,
+        replicas=num_replicas,
+        total_kv_cache_tokens=num_replicas * limits.kv_cache_tokens if limits else 0,
+        replica_layouts=replica_layouts,
     )
     return plan, limits
 
@@ -125,7 +138,7 @@ def _advise_on_length(config: Config, model: ModelConfig, dtype: str, usable: in
     for change in changes_that_fit(with_full_length, model, dtype, usable):
         text = f"{change.flags}{length_flag} {holds_all}"
         if change.num_devices != config.devices:
-            text += f", on {change.num_devices} GPUs"
+            text += f", on {change.num_devices * config.data_parallel_size} GPUs"
         advice.append(text)
     return advice
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import logging
 
 from jaxserve.checkpoint.draft import with_resolved_method
 from jaxserve.checkpoint.tensors import CheckpointReader
@@ -9,12 +10,15 @@ from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
 from jaxserve.ipc.messages import Ready, Start
 from jaxserve.models.model_config import ModelConfig
+from jaxserve.planning.placement import describe_experts_of_replicas
 from jaxserve.supervisor.environment import resolve_device
 from jaxserve.supervisor.multihost.fingerprint import Fingerprint
 from jaxserve.supervisor.replica_log import logging_as_replica
 from jaxserve.supervisor.shared_memory import SharedMemory
 from jaxserve.supervisor.supervisor import Supervisor
 from jaxserve.supervisor.weight_files import WeightFiles
+
+log = logging.getLogger("jaxserve")
 
 # If this many replicas fail to start, one after the other, the cause is taken to be the settings and not a GPU.
 _FAILURES_TO_GIVE_UP = 2
@@ -54,6 +58,8 @@ class ReplicaSet:
         engine reads the files that `tensors` and `draft_tensors` have open, which stay open until `stop`.
         """
         self._files.keep(tensors, draft_tensors)
+        if text := describe_experts_of_replicas(self.config, model_config):
+            log.info("%s", text)
         for supervisor in self.supervisors:
             await self._spawn(supervisor)
         start = Start(with_resolved_method(self.config, model_config), model_config, folder="", disabled_kernels={})

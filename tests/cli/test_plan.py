@@ -75,6 +75,21 @@ def test_stages_hold_all_of_the_weights_once_and_the_fullest_decides_the_pool(pl
     assert 0.999 < (held + made["working_bytes_per_device"]) / made["usable_bytes_per_device"] <= 1
 
 
+def test_8b_on_eight_h100s_is_advised_into_replicas_and_70b_into_fewer(plan):
+    one, wide, replicas = plan("--gpu h100"), plan("--gpu h100 -tp 8"), plan("--gpu h100 -dp 8")
+    assert (replicas["devices"], replicas["replicas"], replicas["advice"]) == (8, 8, [])
+    assert replicas["total_kv_cache_tokens"] == 8 * replicas["kv_cache_tokens"] == 8 * one["kv_cache_tokens"]
+    [advice] = wide["advice"]
+    assert advice.startswith("--data-parallel-size 8 --tensor-parallel-size 1 has no all-reduce")
+    assert f"{replicas['total_kv_cache_tokens']:,} KV tokens in all, against {wide['kv_cache_tokens']:,}" in advice
+
+    too_many = plan("--gpu h100 -dp 8", "70b")
+    assert not too_many["fits"] and too_many["advice"][0] == "--data-parallel-size 2 --tensor-parallel-size 4"
+    advised = plan(f"--gpu h100 {too_many['advice'][0]}", "70b")
+    assert (advised["max_model_len"], advised["devices"], advised["advice"]) == (131072, 8, [])
+    assert "need 16 GPUs in one host" in plan("--gpu h100 -dp 16")["advice"][0]
+
+
 def test_405b_is_advised_onto_two_hosts_and_there_into_a_stage_for_each(plan):
     advice = plan("--gpu h20 -tp 8", "405b")["advice"]
     assert advice[:2] == ["--tensor-parallel-size 16 --nnodes 2", "--pipeline-parallel-size 2 --nnodes 2"]
@@ -96,6 +111,7 @@ def test_405b_is_advised_onto_two_hosts_and_there_into_a_stage_for_each(plan):
         ("--gpu v100-16gb --dtype bfloat16", "--dtype float16"),
         ("--gpu h100 --max-model-len 1M", "the model allows"),
         ("--gpu h100 -pp 33", "only 32 layers"),
+        ("--gpu h100 -dp 2 -tp 16 --nnodes 2", "a server on each host"),
     ],
 )
 def test_a_mistake_is_exit_2(capsys, line, words):

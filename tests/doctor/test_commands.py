@@ -128,6 +128,15 @@ def test_a_crash_in_the_all_reduce_on_two_h100s_is_found_with_the_flags_that_avo
     assert checks["devices"]["fix"].endswith("--disable-custom-all-reduce, which pass here")
 
 
+def test_too_few_gpus_for_the_replicas_are_found_before_the_checkpoint_is_looked_for(driver, tmp_path):
+    env = driver | in_engine(tmp_path, "pass", PLUGIN)
+    done = jaxserve("serve", tmp_path / "absent", *FREE, "--device=cuda", "-dp", 3, env=env)
+    assert done.returncode == 2
+    assert (
+        "error: -dp 3 -tp 1 -pp 1 takes 3 GPUs, but only 2 are visible.\n  try: --data-parallel-size 2" in done.stderr
+    )
+
+
 def test_serve_runs_the_cheap_checks_itself(driver, tmp_path):
     env = driver | in_engine(tmp_path, "pass", PLUGIN)
     done = jaxserve("serve", TINY, *FREE, "--device=cuda", "--gpu-memory-utilization=1", env=env)

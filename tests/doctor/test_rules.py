@@ -28,6 +28,13 @@ def machine(*kinds, cuda=(12, 8), packages=(), shm=8 * GIB, used=0.5, peers=True
     )
 
 
+def with_dead_gpu(described):
+    gpu = described.driver.gpus[-1]
+    gpu.error = "CUDA_ERROR_ECC_UNCORRECTABLE"
+    gpu.free_bytes = 0
+    return described
+
+
 OLD_CUBLAS, OLD_CUDNN = {"nvidia-cublas-cu12": "12.3.4.1"}, {"nvidia-cudnn-cu12": "9.10.2.21"}
 MACHINES = {
     "all-reduce-on-two-h100s": (
@@ -70,6 +77,17 @@ MACHINES = {
     "busy-gpu": (machine("H100", used=39), {}, {"gpu memory": "fail --gpu-memory-utilization 0.5,"}),
     "busy-gpu-as-advised": (machine("H100", used=39), {"gpu_memory_utilization": 0.5}, {}),
     "too-few-gpus": (machine("H100"), {"tensor_parallel_size": 2}, {"gpus": "fail --tensor-parallel-size 1"}),
+    "too-few-for-the-replicas": (
+        machine(*["H100"] * 5),
+        {"tensor_parallel_size": 2, "data_parallel_size": 4},
+        {"gpus": "fail --data-parallel-size 2"},
+    ),
+    "a-dead-gpu-in-the-only-replica": (with_dead_gpu(machine("H100", "H100")), {}, {"gpu memory": "fail another"}),
+    "a-dead-gpu-in-one-of-two-replicas": (
+        with_dead_gpu(machine("H100", "H100")),
+        {"tensor_parallel_size": 1, "data_parallel_size": 2},
+        {"replicas": "warn Xid"},
+    ),
     "mixed-gpus": (machine("H100", "A100"), {}, {"gpus": "fail CUDA_VISIBLE_DEVICES"}),
     "no-driver": (
         MachineInfo(DriverInfo(installed=False, error="any words"), PACKAGES, 0),

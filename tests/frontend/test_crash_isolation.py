@@ -1,26 +1,11 @@
 """The search for a request that crashes engines, against simulated engines."""
 
-from collections import deque
-from types import SimpleNamespace
-
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxserve.config.settings import Config
-from jaxserve.engine.core import EngineCore
-from jaxserve.engine.scheduler.scheduler import Scheduler
-from jaxserve.engine.scheduler.step import StepOutput
 from jaxserve.frontend.crash_isolation import CrashIsolation
-from jaxserve.frontend.engine_client import EngineClient
-from jaxserve.frontend.inputs.processor import InputProcessor
-from jaxserve.frontend.metrics import Metrics
-from jaxserve.frontend.outputs.choice import ChoiceStream
-from jaxserve.frontend.outputs.request_stream import RequestStream
-from jaxserve.planning.cache_layout import CacheLayout
-from jaxserve.planning.limits import Limits
-from jaxserve_client.requests import checked_request
-from tests.support.grammars import opened
+from tests.support.replicas import Replicas, is_whole
 
 SLOTS, LENGTH = 4, 30
 
@@ -71,65 +56,13 @@ def test_kills_from_outside_blame_nobody_however_many():
         isolation.next_suspect()
 
 
-class Killed(Exception):
-    pass
-
-
-class FrailDevice:
-    """It crashes in the step that would give this token to a request with the salt "poison"."""
-
-    def __init__(self, fatal_token):
-        self.fatal_token = fatal_token
-        self.fatal_positions = {}
-        self.steps = deque()
-
-    def launch(self, step):
-        for order in (new.request for new in step.new_requests):
-            if order.cache_salt == "poison":
-                self.fatal_positions[order.id] = len(order.prompt) + self.fatal_token
-        if any(self.fatal_positions.get(draw.request_id) == draw.position for draw in step.sample_rows):
-            raise Killed
-        self.steps.append(step)
-
-    def finish(self, masks):
-        count = len(self.steps.popleft().sample_rows)
-        return lambda: StepOutput([5] * count, [None] * count, [])
-
-
 @pytest.mark.parametrize("fatal_token", [0, 7])
 @pytest.mark.parametrize("lists", [1, SLOTS + 2])
 def test_a_killer_that_starts_before_many_older_streams_is_found_and_they_finish(lists, fatal_token):
     """The engine client and the scheduler are the real ones."""
-    model = opened("llama3-tiny")
-    processor, sent = InputProcessor(model, 400, 20, 0), deque()
-    metrics = Metrics(Config(model="tiny"))
-    client = EngineClient(sent.append, metrics)
-
-    def ask(prompts, **keywords):
-        request = checked_request(prompts, {"max_tokens": 12, **keywords})
-        made = processor.make_engine_requests(request, prompts)
-        streams = [[ChoiceStream(choice, request.sampling, model.tokenizer) for choice in group] for group in made]
-        reply = RequestStream("", streams, request.sampling, model.tokenizer, SimpleNamespace(wake=lambda _: None))
-        client.add(reply, 0)
-        return reply
-
-    innocent = [ask([[at] * 3 for at in range(60)]) for _ in range(lists)]
-    killer = ask([[1, 2]], cache_salt="poison")
-    crashes = 0
-    while client.live:
-        scheduler = Scheduler(Limits(64, SLOTS, 100, 400, CacheLayout(16)), prefix_caching=True)
-        engine = EngineCore(scheduler, FrailDevice(fatal_token), lambda command: None)
-        engine.announce = client.on_output
-        client.on_new_engine(SimpleNamespace(max_model_len=400))
-        try:
-            while client.live:
-                while sent:
-                    engine.handle(sent.popleft())
-                client.on_output(engine.step())
-        except Killed:
-            crashes += 1
-            assert crashes <= 5
-            client.on_crash(SimpleNamespace(from_outside=False, cause="it aborted"), SLOTS)
-            sent.clear()
-    assert "this request killed" in str(killer.error)
-    assert all(len(stream.tokens) == 12 for reply in innocent for stream in reply.choices)
+    server = Replicas(1, slots=SLOTS, pages=100, restart_ticks=1)
+    innocent = [server.ask(*([at] * 3 for at in range(60))) for _ in range(lists)]
+    killer = server.ask([1, 2], cache_salt=f"poison {fatal_token}")
+    server.finish()
+    assert server.crashes[0] <= 5 and "this request killed" in str(killer.error)
+    assert all(map(is_whole, innocent))

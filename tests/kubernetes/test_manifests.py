@@ -11,6 +11,8 @@ import yaml
 
 from jaxserve.cli import main, serve
 from jaxserve.cli.flags import config_from
+from jaxserve.errors import StartupError
+from jaxserve.planning.host_memory import check_host_cache_fits
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.kubernetes import (
     MANIFESTS,
@@ -109,7 +111,7 @@ def test_the_flags_the_pods_and_the_services_agree(folder, monkeypatch):
             assert config.master_addr == (full_name(own[0]) if own[1:] else "127.0.0.1")
             assert [each["port"] for each in outside["ports"]] == [config.port, config.grpc_port]
             gpus = container["resources"]["limits"].get("nvidia.com/gpu")
-            assert gpus == (config.devices_per_host if config.device == "cuda" else None)
+            assert gpus == (config.devices_of_all_replicas if config.device == "cuda" else None)
             pause = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
             assert pod["spec"]["terminationGracePeriodSeconds"] > pause + config.shutdown_timeout
 
@@ -117,13 +119,42 @@ def test_the_flags_the_pods_and_the_services_agree(folder, monkeypatch):
 @needs("kustomize")
 @pytest.mark.parametrize(
     ("overlay", "gpu"),
-    [("8b-1xh20", "h20"), ("8b-2xh100", "h100"), ("70b-4xa100", "a100-80gb"), ("405b-2x8xh20", "h20")],
+    [
+        ("8b-1xh20", "h20"),
+        ("8b-2xh100", "h100"),
+        ("8b-8xh100", "h100"),
+        ("70b-4xa100", "a100-80gb"),
+        ("405b-2x8xh20", "h20"),
+    ],
 )
-def test_plan_takes_each_overlays_flags_and_finds_room_for_the_whole_context(overlay, gpu, capsys):
+def test_plan_takes_each_overlays_flags_and_finds_room_for_the_whole_context(overlay, gpu, capsys, monkeypatch):
     words = command_and_environment(pods_of(render(MANIFESTS / "overlays" / overlay))[-1])[0]
     shape = CHECKPOINTS / f"llama-3.1-{overlay.partition('-')[0]}-shape"
     assert main.run(["plan", *words[words.index("serve") + 1 :], f"--model={shape}", "--gpu", gpu, "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["max_model_len"] == 131072
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["max_model_len"] == 131072
+    # A host cache that is smaller than the GPUs' pools would hold little that they do not.
+    cache_bytes = config_of(words, monkeypatch).kv_offloading_size * 2**30
+    assert cache_bytes > plan["devices"] * plan["kv_cache_bytes_per_device"]
+
+
+@needs("kustomize")
+@pytest.mark.parametrize("overlay", OVERLAYS)
+def test_each_pods_memory_passes_the_servers_own_check_of_its_host_cache(overlay, tmp_path, monkeypatch):
+    pod = pods_of(render(MANIFESTS / "overlays" / overlay))[0]
+    config = config_of(command_and_environment(pod)[0], monkeypatch)
+    resources = pod["spec"]["containers"][0]["resources"]
+    assert resources["requests"]["memory"] == resources["limits"]["memory"]
+    limit = int(resources["limits"]["memory"].removesuffix("Gi")) * 2**30
+    files = {"proc/meminfo": f"MemAvailable: {2**32} kB", "proc/self/cgroup": "0::/", "sys/fs/cgroup/memory.max": limit}
+    for name, text in files.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(str(text))
+    assert config.host_cache_bytes
+    check_host_cache_fits(config, tmp_path)
+    (tmp_path / "sys/fs/cgroup/memory.max").write_text(str(config.host_cache_bytes))
+    with pytest.raises(StartupError, match="this container is limited"):
+        check_host_cache_fits(config, tmp_path)
 
 
 @pytest.mark.parametrize(

@@ -181,6 +181,8 @@ def test_a_request_that_keeps_crashing_engines_fails_alone_and_is_not_sent_again
             model="", prompt="a", extra_body={"cache_salt": "poison"}
         )
     assert [gist([first, *stream]) for first, stream in zip(firsts, streams, strict=True)] == undisturbed
+    with pytest.raises(openai.InternalServerError, match="has killed engines, so this one is not run"):
+        fragile.openai.completions.create(model="", prompt="a", stream=True, extra_body={"cache_salt": "poison"})
     counted = fragile.metrics() - before
     assert (counted["jaxserve:engine_deaths_total"], counted["jaxserve:killer_requests_total"]) == (4, 1)
     assert fragile.metrics()["jaxserve:safe_mode"] == 0

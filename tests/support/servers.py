@@ -142,6 +142,10 @@ class Server(ServerProcess):
         """The process id of the last engine to become ready."""
         return self.engine_pids()[-1]
 
+    def replica_pid(self, replica):
+        """The process id of the last engine of this replica to become ready."""
+        return int(re.findall(rf"replica {replica}: engine ready \(pid (\d+)", self.log)[-1])
+
     def children(self):
         listed = subprocess.run(["ps", "-o", "pid=", "--ppid", str(self.process.pid)], capture_output=True, text=True)
         return [*map(int, listed.stdout.split())]
@@ -187,6 +191,11 @@ class Server(ServerProcess):
         for sample in self.samples():
             totals[sample.name] += sample.value
         return totals
+
+    def by_replica(self, name):
+        """Returns a metric's value for each replica."""
+        values = {int(each.labels["engine"]): each.value for each in self.samples() if each.name == name}
+        return [values[replica] for replica in sorted(values)]
 
     def close(self):
         if self.client:

@@ -9,11 +9,12 @@ patches:
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --model=meta-llama/Llama-3.1-405B-Instruct}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --device=cuda}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --tensor-parallel-size=16}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --kv-offloading-size=768}
       - op: add
         path: /spec/template/spec/containers/0/resources
         value:
-          requests: {cpu: 32, memory: 256Gi}
-          limits: {memory: 256Gi, nvidia.com/gpu: 8, rdma/rdma_shared_device_a: 1}
+          requests: {cpu: 32, memory: 640Gi}
+          limits: {memory: 640Gi, nvidia.com/gpu: 8, rdma/rdma_shared_device_a: 1}
       - op: add
         path: /spec/template/spec/nodeSelector
         value: {nvidia.com/gpu.product: NVIDIA-H20}

@@ -8,11 +8,12 @@ patches:
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --model=meta-llama/Llama-3.1-70B-Instruct}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --device=cuda}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --pipeline-parallel-size=4}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --kv-offloading-size=192}
       - op: add
         path: /spec/template/spec/containers/0/resources
         value:
-          requests: {cpu: 16, memory: 96Gi}
-          limits: {memory: 96Gi, nvidia.com/gpu: 4}
+          requests: {cpu: 16, memory: 288Gi}
+          limits: {memory: 288Gi, nvidia.com/gpu: 4}
       - op: add
         path: /spec/template/spec/nodeSelector
         value: {nvidia.com/gpu.product: NVIDIA-A100-SXM4-80GB}

@@ -7,11 +7,12 @@ patches:
     patch: |
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --model=meta-llama/Llama-3.1-8B-Instruct}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --device=cuda}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --kv-offloading-size=96}
       - op: add
         path: /spec/template/spec/containers/0/resources
         value:
-          requests: {cpu: 4, memory: 32Gi}
-          limits: {memory: 32Gi, nvidia.com/gpu: 1}
+          requests: {cpu: 4, memory: 128Gi}
+          limits: {memory: 128Gi, nvidia.com/gpu: 1}
       - op: add
         path: /spec/template/spec/nodeSelector
         value: {nvidia.com/gpu.product: NVIDIA-H20}

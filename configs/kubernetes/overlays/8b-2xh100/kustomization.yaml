@@ -8,11 +8,12 @@ patches:
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --model=meta-llama/Llama-3.1-8B-Instruct}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --device=cuda}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --tensor-parallel-size=2}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --kv-offloading-size=160}
       - op: add
         path: /spec/template/spec/containers/0/resources
         value:
-          requests: {cpu: 8, memory: 32Gi}
-          limits: {memory: 32Gi, nvidia.com/gpu: 2}
+          requests: {cpu: 8, memory: 192Gi}
+          limits: {memory: 192Gi, nvidia.com/gpu: 2}
       - op: add
         path: /spec/template/spec/nodeSelector
         value: {nvidia.com/gpu.product: NVIDIA-H100-80GB-HBM3}

@@ -10,9 +10,10 @@ patches:
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --device=cpu}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --pipeline-parallel-size=2}
       - {op: add, path: /spec/template/spec/containers/0/args/-, value: --max-model-len=4096}
+      - {op: add, path: /spec/template/spec/containers/0/args/-, value: --kv-offloading-size=4}
       - op: add
         path: /spec/template/spec/containers/0/resources
         value:
-          requests: {cpu: 1, memory: 4Gi}
-          limits: {memory: 4Gi}
+          requests: {cpu: 1, memory: 6Gi}
+          limits: {memory: 6Gi}
       - {op: replace, path: /spec/volumeClaimTemplates/0/spec/resources/requests/storage, value: 2Gi}
