@@ -67,7 +67,7 @@ def test_the_next_turn_comes_back_after_other_conversations_have_evicted_it(mode
 def test_after_a_crash_a_stream_computes_only_its_last_pages(model):
     harness = start(**MODELS[model] | {"pages": 200})
     for seed in range(3):
-        harness.add(text(250, seed), 60, seed=seed)
+        harness.add(text(250, seed), 150, seed=seed)
     run_until(harness, lambda: min(map(len, harness.outputs)) >= 25)
     harness.crash()
     before = [250 + len(output) for output in harness.outputs]
