@@ -12,6 +12,8 @@ from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+import aiohttp
+from prometheus_client.parser import text_string_to_metric_families
 from server_process import ServerProcess
 
 from jaxserve import AsyncClient
@@ -47,8 +49,22 @@ class BenchmarkServer(ServerProcess):
         await self.wait_until(lambda: len(self.engine_pids()) >= count)
         return self.engine_pids()[count - 1]
 
+    async def wait_for_host_cache(self) -> None:
+        """Waits until the memory of the host cache is allocated, if there is one."""
+        if "the host cache holds" in self.log:
+            await self.wait_for_log("the host cache's memory is allocated")
+
+    async def metric(self, name: str) -> list[float]:
+        """Returns the value of each of a metric's series, which go by replica."""
+        async with aiohttp.request("GET", f"{self.url}/metrics") as reply:
+            families = text_string_to_metric_families(await reply.text())
+        return [sample.value for family in families for sample in family.samples if sample.name == name]
+
     async def busiest_engine_pid(self) -> int:
-        return self.engine_pids()[-1]
+        running = await self.metric("vllm:num_requests_running")
+        if len(running) == 1:
+            return self.engine_pids()[-1]
+        return self.replica_pid(running.index(max(running)))
 
 
 @contextlib.asynccontextmanager

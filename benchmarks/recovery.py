@@ -55,6 +55,7 @@ async def main() -> None:
     rng = random.Random(0)
     print_header("tokens in each prompt", "longest pause, s")
     async with launched([args.model, *flags]) as server:
+        await server.wait_for_host_cache()
         num_engines = len(server.engine_pids())
         for prompt_tokens in args.prompt_tokens:
             pauses = []

@@ -53,3 +53,7 @@ class ServerProcess:
     def engine_pids(self) -> list[int]:
         """Returns the process id of each engine that has become ready, oldest first."""
         return [int(pid) for pid in re.findall(ENGINE_PID, self.log)]
+
+    def replica_pid(self, replica: int) -> int:
+        """Returns the process id of the last engine of this replica to become ready, on a server that has several."""
+        return int(re.findall(f"replica {replica}: {ENGINE_PID}", self.log)[-1])

@@ -1,6 +1,8 @@
 """Sends requests through both APIs while it drops connections and injects the faults of soak_faults.py.
 
-One round has many short requests, and a second has a few long structured replies.
+One round has many short requests, and a second has a few long structured replies. A third has two replicas and a host
+cache, with the faults of soak_copy_faults.py.
+
 Every reply is compared with what the same request got in an undisturbed run, in float32. It fails if a request is lost
 or wrong, if a page stays in use, or if the front end's memory grows. Arguments that it does not know go to the server.
 """
@@ -22,7 +24,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import aiohttp
+import soak_copy_faults
 from launch import BenchmarkServer, launched
+from soak_copy_faults import CopyFaults
 from soak_faults import OPEN_FILES, Faults
 
 from jaxserve import JaxserveError
@@ -31,6 +35,7 @@ from jaxserve.frontend.inputs.served_model import ServedModel, open_model
 
 TINY = Path(__file__).parents[1] / "tests" / "checkpoints" / "llama3-tiny"
 FLAGS = ["--dtype=float32", "--max-num-seqs=8", "--max-num-batched-tokens=16", "--step-timeout=10"]
+HOST_CACHE_TOKENS = 8000  # These are so few that entries are replaced all the time.
 LONG_CONTEXT = 4608
 LONG_CHARACTERS = 50_000
 MAX_MEMORY_GROWTH = 1.1  # The front end may grow by this factor, from the second quarter of a round to the last.
@@ -50,6 +55,7 @@ class Round(NamedTuple):
     disconnect_share: float  # The share of requests whose client may disconnect early.
     num_pages: int  # These are so few that requests are preempted.
     context: int | None = None
+    host_cache_bytes: int = 0  # With these come two replicas.
 
 
 def make_long_requests(model: ServedModel) -> list[Request]:
@@ -156,7 +162,7 @@ class Soak:
     """Runs one round against one server."""
 
     def __init__(
-        self, server: BenchmarkServer, client: ApiClient, faults: Faults, plan: Round, rng: random.Random
+        self, server: BenchmarkServer, client: ApiClient, faults: Faults | CopyFaults, plan: Round, rng: random.Random
     ) -> None:
         self._server = server
         self._client = client
@@ -187,7 +193,8 @@ class Soak:
             await asyncio.gather(*(self._client.generate(request, "grpc", reference) for request, reference in pairs))
 
     async def _run_client(self, client_id: int) -> None:
-        while self._num_unsent:
+        """Sends more requests than planned if the faults need longer, so that every fault meets open streams."""
+        while self._num_unsent > 0 or self._faults.num_injected < self._plan.num_kills:
             self._num_unsent -= 1
             api = APIS[self._num_unsent % len(APIS)]
             index = self._rng.randrange(len(self._plan.requests))
@@ -219,12 +226,12 @@ class Soak:
     async def _inject_faults(self) -> None:
         """Spreads the faults over the first nine tenths of the requests."""
         plan = self._plan
-        for index in range(plan.num_kills):
-            due_at = 0.9 * plan.num_requests * (index + self._rng.random()) / plan.num_kills
+        while (num_done := self._faults.num_injected) < plan.num_kills:
+            due_at = 0.9 * plan.num_requests * (num_done + self._rng.random()) / plan.num_kills
             await asyncio.sleep(self._rng.uniform(0, 0.2))
             while self._progress() < due_at:
                 await asyncio.sleep(0.01)
-            await self._faults.inject()
+            await self._faults.inject(most=plan.num_kills - num_done)
 
     def _progress(self) -> float:
         """Counts the requests that have ended, and the open ones by their share of tokens."""
@@ -246,7 +253,7 @@ class Soak:
         num_running = await self._client.metric("vllm:num_requests_running")
         num_crashes = await self._client.metric("jaxserve:engine_deaths_total")
         num_preemptions = await self._client.metric("vllm:num_preemptions_total")
-        print(f"{plan.num_requests} {plan.name} requests in {seconds:.0f} s, with {num_crashes:.0f} engines killed")
+        print(f"{results.total()} {plan.name} requests in {seconds:.0f} s, with {num_crashes:.0f} engines killed")
         print(
             f"right {results['right']}, left by their clients {results['disconnected']}, "
             f"lost {results['lost']}, wrong {results['wrong']}"
@@ -287,16 +294,34 @@ async def run_round(plan: Round, model: Path, flags: list[str], rng: random.Rand
             return await soak.run()
 
 
+async def run_replica_round(plan: Round, model: Path, flags: list[str], rng: random.Random) -> bool:
+    """Runs a round on a new server with two replicas and a host cache, and then kills the server."""
+    arguments = [str(model), *FLAGS, f"--num-gpu-blocks-override={plan.num_pages}", "--max-model-len=256"]
+    arguments += [f"-dp={soak_copy_faults.NUM_REPLICAS}", f"--kv-offloading-size={plan.host_cache_bytes / 2**30}"]
+    shared_bytes = soak_copy_faults.shared_bytes()
+    with tempfile.TemporaryDirectory() as scratch:
+        async with (
+            launched(
+                [*arguments, "--step-timeout=4", *flags], env=soak_copy_faults.environment(Path(scratch))
+            ) as server,
+            aiohttp.ClientSession(timeout=aiohttp.ClientTimeout()) as http,
+        ):
+            faults = CopyFaults(server, Path(scratch))
+            passed = await Soak(server, ApiClient(server, http), faults, plan, rng).run()
+            return await faults.check_end(shared_bytes, plan.host_cache_bytes) and passed
+
+
 async def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--model", default=str(TINY))
     defaults = {"requests": 2000, "kills": 20, "clients": 16, "long-requests": 8, "long-kills": 7, "seed": 0}
+    defaults |= {"replica-requests": 2000, "replica-kills": 200}
     for name, default in defaults.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     args, flags = parser.parse_known_args()
     rng = random.Random(args.seed)
     model = open_model(Config(model=args.model))
-    num_distinct = min(args.requests // 4, 300)
+    num_distinct = min(max(args.requests, args.replica_requests) // 4, 300)
     short_round = Round(
         name="short",
         requests=make_short_requests(rng, num_distinct, model.model_config.spec.vocab_size),
@@ -316,8 +341,17 @@ async def main() -> int:
         num_pages=480,
         context=LONG_CONTEXT,
     )
+    token_bytes = sum(2 * 4 * each.num_kv_heads * each.head_dim for each in model.model_config.spec.attention_layers())
+    replica_round = short_round._replace(
+        name="replicated",
+        num_requests=args.replica_requests,
+        num_kills=args.replica_kills,
+        host_cache_bytes=HOST_CACHE_TOKENS * token_bytes,
+    )
     plans = [plan for plan in (short_round, long_round) if plan.num_requests]
     passed = [await run_round(plan, model.folder, flags, rng) for plan in plans]
+    if replica_round.num_requests:
+        passed.append(await run_replica_round(replica_round, model.folder, flags, rng))
     return 0 if all(passed) else 1
 
 

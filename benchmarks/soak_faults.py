@@ -21,12 +21,12 @@ class Faults:
     def __init__(self, server: BenchmarkServer, checkpoint: Path) -> None:
         self._server = server
         self._checkpoint = checkpoint
-        self._num_injected = 0
+        self.num_injected = 0
         self.port_is_free = asyncio.Event()  # While it is not, a new request might never be accepted.
         self.port_is_free.set()
 
-    async def inject(self) -> None:
-        """Injects the next fault of the cycle, and returns when a new engine serves."""
+    async def inject(self, most: int) -> None:
+        """Injects the next fault of the cycle, which costs one engine, and returns when a new engine serves."""
         faults: list[Callable[[int], Awaitable[None]]] = [
             self._replace_weights,
             self._stop_other_children,
@@ -36,9 +36,9 @@ class Faults:
             self._kill_other_children,
             self._stop_engine,
         ]
-        fault = faults[self._num_injected % len(faults)]
-        self._num_injected += 1
-        engine_pid = await self._server.engine_pid(self._num_injected)
+        fault = faults[self.num_injected % len(faults)]
+        self.num_injected += 1
+        engine_pid = await self._server.engine_pid(self.num_injected)
         await fault(engine_pid)
         await self._wait_for_next_engine()
 
@@ -100,4 +100,4 @@ class Faults:
         await asyncio.sleep(0.3)  # A standby that is taken while it exits would count as one more crash.
 
     async def _wait_for_next_engine(self) -> None:
-        await self._server.engine_pid(self._num_injected + 1)
+        await self._server.engine_pid(self.num_injected + 1)

@@ -16,6 +16,7 @@ from jaxserve.engine.devices.self_test import default_model
 from jaxserve.engine.jax_hooks import check_compile_cache_entries
 from jaxserve.engine.startup import start_engine
 from jaxserve.ipc.messages import FromEngine, Progress, Ready, Start
+from jaxserve.supervisor.shared_memory import SharedMemory
 from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding.gpus import Gpu
 
@@ -49,7 +50,8 @@ def open_engine(folder: Path, config: Config) -> tuple[EngineCore, Ready]:
     model, draft = open_draft(config, folder, model)
     config = with_resolved_method(config, model)
     start = Start(config, model, str(folder), {}, _WORKING_BYTES, draft_folder=str(draft.folder) if draft else "")
-    return start_engine(start, _log)
+    host_cache = SharedMemory(config)
+    return start_engine(start, _log, descriptors=[] if host_cache.descriptor is None else [host_cache.descriptor])
 
 
 def always_drafting(folder: Path, num_drafts: int) -> SpeculativeConfig:

@@ -23,6 +23,10 @@ GROUPS = [
     ],
     [CheckStage("serve", "serve.measure", 560, "a real server: its start, jaxserve bench, and a killed engine")],
     [
+        CheckStage("host-cache", "host_cache.measure", 220, "copies to and from the host cache, and steps beside them"),
+        CheckStage("recovery", "serve.measure_recovery", 340, "a killed engine under long streams, with a host cache"),
+    ],
+    [
         CheckStage("attention-speed", "attention_speed.compare", 150, "attention's speed, beside cuDNN and XLA"),
         CheckStage("attention-shapes", "attention.other_shapes", 180, "attention against NumPy, at other shapes"),
         CheckStage("quantised", "quantised.check_and_measure", 210, "quantised matmuls against NumPy, and their speed"),

@@ -155,7 +155,7 @@ class EngineClient:
             self._metrics.on_draft(num_drafted, num_accepted)
 
         for engine_id, num_cached in output.started.items():
-            self._on_first_step(engine_id, num_cached, now)
+            self._on_first_step(engine_id, num_cached, output.loaded.get(engine_id, 0), now)
         for engine_id, logprobs in output.prompt_logprobs.items():
             self._on_prompt_logprobs(engine_id, logprobs)
         for engine_id, reason in output.grammar_errors.items():
@@ -194,13 +194,14 @@ class EngineClient:
             if choice.engine_id is not None:  # Its request has not failed since.
                 self._finish(choice)
 
-    def _on_first_step(self, engine_id: int, num_cached: int, now: float) -> None:
+    def _on_first_step(self, engine_id: int, num_cached: int, num_loaded: int, now: float) -> None:
         choice = self._sent.get(engine_id)
         if choice is None or choice.times.first_step:  # A replayed choice is not counted again.
             return
         num_prompt_tokens = len(choice.stream.prompt)
-        num_cached = min(num_cached, num_prompt_tokens)  # A resumed choice's output may be cached too.
-        self._metrics.on_first_step(choice.times, now, num_prompt_tokens, num_cached)
+        num_on_device = min(num_cached - num_loaded, num_prompt_tokens)  # A resumed choice's output may be cached too.
+        num_cached = min(num_cached, num_prompt_tokens)
+        self._metrics.on_first_step(choice.times, now, num_prompt_tokens, num_on_device, num_cached - num_on_device)
         choice.prompt.request.stream.on_first_step(choice.stream, num_cached)
 
     def _on_prompt_logprobs(self, engine_id: int, logprobs: list[TokenLogprobs]) -> None:

@@ -13,7 +13,7 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Metric
 
 from jaxserve.config.settings import Config
-from jaxserve.ipc.messages import Ready, SchedulerStats
+from jaxserve.ipc.messages import HostCacheStats, Ready, SchedulerStats
 
 Family = TypeVar("Family", Counter, Gauge, Histogram)
 
@@ -176,6 +176,8 @@ class EngineMetrics:
         self._add_gauges()
         self._add_counters()
         self._add_histograms()
+        if config.kv_offloading_size:
+            self._add_host_cache_counters()
 
     def _add_gauges(self) -> None:
         def gauge(name: str, description: str) -> Gauge:
@@ -215,6 +217,15 @@ class EngineMetrics:
         self._moved = counter("jaxserve:requests_moved", "Requests that left this replica when it crashed or stalled.")
         for reason in ("stop", "length", "abort"):  # These series exist from the start, at 0.
             self._finished(reason)
+
+    def _add_host_cache_counters(self) -> None:
+        counter = self._counter
+        self._host_queries = counter("vllm:external_prefix_cache_queries", "Tokens that the prefix cache lacked.")
+        self._host_hits = counter("vllm:external_prefix_cache_hits", "Tokens that came from the host cache.")
+        self._stored_bytes = counter("vllm:kv_offload_store_bytes", "Bytes copied to this host's host cache.")
+        self._loaded_bytes = counter("vllm:kv_offload_load_bytes", "Bytes copied from this host's host cache.")
+        self._dropped = counter("jaxserve:host_cache_dropped", "Pages and snapshots evicted before they were stored.")
+        self._failed_loads = counter("jaxserve:host_cache_failed_loads", "Loads that met a lost or damaged entry.")
 
     def _finished(self, reason: str) -> Counter:
         return self._counter("vllm:request_success", "Requests finished.", finished_reason=reason)
@@ -318,8 +329,16 @@ class EngineMetrics:
         self._preemptions.inc(stats.preemptions - self.stats.preemptions)
         self._generated_total.inc(num_tokens)
         self._steps.inc()
+        if stats.host_cache and stats.host_cache != self.stats.host_cache:
+            self._count_copies(stats.host_cache, self.stats.host_cache or HostCacheStats())
         self.stats = stats
         self.generated_tokens += num_tokens
+
+    def _count_copies(self, now: HostCacheStats, before: HostCacheStats) -> None:
+        self._stored_bytes.inc(now.stored_bytes - before.stored_bytes)
+        self._loaded_bytes.inc(now.loaded_bytes - before.loaded_bytes)
+        self._dropped.inc(now.dropped - before.dropped)
+        self._failed_loads.inc(now.failed_loads - before.failed_loads)
 
     def on_draft(self, num_drafted: int, num_accepted: int) -> None:
         self._drafts.inc()
@@ -328,13 +347,19 @@ class EngineMetrics:
         for counter in self._accepted_by_position[:num_accepted]:
             counter.inc()
 
-    def on_first_step(self, times: ChoiceTimes, now: float, num_prompt_tokens: int, num_cached: int) -> None:
+    def on_first_step(
+        self, times: ChoiceTimes, now: float, num_prompt_tokens: int, num_on_device: int, num_loaded: int
+    ) -> None:
+        """The last two count the prompt's tokens that were in the prefix cache, and those from the host cache."""
         times.first_step = now
         self.prompt_tokens += num_prompt_tokens
         self._prompt_total.inc(num_prompt_tokens)
         if self._config.enable_prefix_caching:
             self._prefix_queries.inc(num_prompt_tokens)
-            self._prefix_hits.inc(num_cached)
+            self._prefix_hits.inc(num_on_device)
+        if self._config.kv_offloading_size:
+            self._host_queries.inc(num_prompt_tokens - num_on_device)
+            self._host_hits.inc(num_loaded)
 
     def on_tokens(self, choices: Sequence[ChoiceTimes], now: float) -> None:
         """Records one token for each entry. Most of a step's choices got their last token at the same time."""

@@ -83,6 +83,7 @@ def test_every_stage_passes_with_no_network_and_no_package_that_only_tests_use(t
     assert (decode["limit"], prefill["limit"]) == (3352, 989) and decode["beside"]["xla"] > 0
     assert any(re.search(r"top-p: \d+ x ", name) for name in stages["step"]["figures"])
     assert stages["serve"]["figures"]["streams that finished on the next engine after a kill"]["value"] == "8 of 8"
+    assert stages["recovery"]["figures"]["it loaded from the host cache"]["value"] > 0
     rows = [line for line in output.splitlines() if line.startswith("|")]
     assert rows == [line for line in (tmp_path / "report.md").read_text().splitlines() if line.startswith("|")]
 

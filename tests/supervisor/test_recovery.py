@@ -209,7 +209,9 @@ def test_a_short_soak_loses_nothing():
         "--kills=3",
         "--long-requests=2",
         "--long-kills=1",
+        "--replica-requests=1200",
+        "--replica-kills=9",
         "--device=cpu",
     ]
     done = subprocess.run(soak, capture_output=True, text=True)
-    assert done.returncode == 0 and done.stdout.count("lost 0, wrong 0") == 2, done.stdout + done.stderr
+    assert done.returncode == 0 and done.stdout.count("lost 0, wrong 0") == 3, done.stdout + done.stderr

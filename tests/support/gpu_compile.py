@@ -42,6 +42,10 @@ def compile_plan(model, flags, env=None):
             *texts(xla, "**/*_sample*after_optimizations.txt"),
             *texts(xla, "**/*_prompt_logprobs*after_optimizations.txt"),
         ],
+        copies=[
+            *texts(xla, "**/*jit__gather*after_optimizations.txt"),
+            *texts(xla, "**/*jit__scatter*after_optimizations.txt"),
+        ],
         decode_launches=texts(xla, "decode-*/*thunk_sequence_after_thunk_passes.txt"),
         xla_ptx=texts(xla, "**/*.ptx"),
         ptxas=texts(mosaic, "*.ptxas"),

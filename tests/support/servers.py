@@ -142,10 +142,6 @@ class Server(ServerProcess):
         """The process id of the last engine to become ready."""
         return self.engine_pids()[-1]
 
-    def replica_pid(self, replica):
-        """The process id of the last engine of this replica to become ready."""
-        return int(re.findall(rf"replica {replica}: engine ready \(pid (\d+)", self.log)[-1])
-
     def children(self):
         listed = subprocess.run(["ps", "-o", "pid=", "--ppid", str(self.process.pid)], capture_output=True, text=True)
         return [*map(int, listed.stdout.split())]

@@ -40,14 +40,23 @@ def measure(check: Check) -> None:
     asyncio.run(_measure(check))
 
 
-async def _measure(check: Check) -> None:
+def measure_recovery(check: Check) -> None:
+    asyncio.run(_measure_recovery(check))
+
+
+def _server_arguments(check: Check) -> list[str]:
     folder = model_folder(check)
-    model = read_model_config(folder)
-    tokenizer = _write_tokenizer(check.scratch, model.spec.vocab_size)
+    tokenizer = _write_tokenizer(check.scratch, read_model_config(folder).spec.vocab_size)
     flags = ["--load-format=dummy", f"--tokenizer={tokenizer}", f"--device={check.device}", "--disable-log-requests"]
+    return [str(folder), *flags, *(_TOY_FLAGS if check.toy else [])]
+
+
+async def _measure(check: Check) -> None:
+    model = read_model_config(model_folder(check))
+    arguments = _server_arguments(check)
     cached_before = _cached_programs()
     began = time.perf_counter()
-    async with launched([str(folder), *flags, *(_TOY_FLAGS if check.toy else [])], echo=True) as server:
+    async with launched(arguments, echo=True) as server:
         await server.client.generate([1, 2, 3], max_tokens=1)
         compiled = f"{_cached_programs() - cached_before} programs compiled, and the rest from the cache"
         check.record(f"start to first token, with {compiled}", Figure(time.perf_counter() - began, "s"))
@@ -59,7 +68,17 @@ async def _measure(check: Check) -> None:
             await _bench(check, server, workload, model, gpu)
         errors = re.findall(r"^.*(?: ERROR |engine: E\d{4} |FAILED ITS CHECK).*", server.log, re.MULTILINE)
         check.record("errors in the log", Figure(errors[0][:300] if errors else "none", ok=not errors))
-        await _kill_engine(check, server)
+        await _kill_engine(check, server, prompt_length=128)
+
+
+async def _measure_recovery(check: Check) -> None:
+    gibibytes, prompt_length = (0.05, 128) if check.toy else (16, 8192)
+    async with launched([*_server_arguments(check), f"--kv-offloading-size={gibibytes}"], echo=True) as server:
+        await server.wait_for_host_cache()
+        await _kill_engine(check, server, prompt_length)
+        check.record("the next engine's start took", Figure(await server.wait_for_log(r"INFO took (.*)", 2)))
+        loaded = sum(await server.metric("vllm:kv_offload_load_bytes_total"))
+        check.record("it loaded from the host cache", Figure(loaded / 1e9, "GB", ok=loaded > 0))
 
 
 def _write_tokenizer(scratch: Path, vocabulary: int) -> Path:
@@ -100,7 +119,7 @@ async def _bench(
             check.record(f"{name}: median time a later token", Figure(summary["tpot_ms"]["p50"], "ms"))
 
 
-async def _kill_engine(check: Check, server: BenchmarkServer) -> None:
+async def _kill_engine(check: Check, server: BenchmarkServer, prompt_length: int) -> None:
     engines_so_far = server.log.count("engine ready")
     pid = await server.engine_pid(engines_so_far)
     all_begun = asyncio.Barrier(_OPEN_STREAMS)
@@ -109,7 +128,7 @@ async def _kill_engine(check: Check, server: BenchmarkServer) -> None:
         """Returns its number of tokens, and the times of its chunks."""
         tokens = 0
         times: list[float] = []
-        prompt = list(range(first_token, first_token + 128))
+        prompt = [(first_token + position) % 256 for position in range(prompt_length)]
         async for chunk in server.client.stream(prompt, max_tokens=_STREAM_TOKENS, temperature=0, ignore_eos=True):
             tokens += len(chunk.token_ids)
             times.append(time.perf_counter())

@@ -116,6 +116,8 @@ class Programs:
         if self.draft:
             names += [ProgramName("fill", self.limits.fill_buckets[-1])]
             names += [ProgramName("draft", self.limits.draft_buckets[-1])]
+        if self.copies:
+            names += self.copies.lowerings
         return names
 
     def lower(self, name: ProgramName) -> Lowered:

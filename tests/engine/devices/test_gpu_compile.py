@@ -18,12 +18,13 @@ pytestmark = MARKS
 # These are the real models' sizes, where they differ from Llama-3.1-8B's.
 LLAMA_70B = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
 MISTRAL_7B = {"architectures": ["MistralForCausalLM"], "vocab_size": 32000, "sliding_window": 4096}
+HOST_CACHE = "--kv-offloading-size 100"
 CASES = {
     "8b-1-h100": ({}, 3, "--gpu h100"),
-    "8b-2-h100-fp8-kv": ({}, 2, "--gpu h100 -tp 2 --max-model-len 16000 --kv-cache-dtype fp8"),
+    "8b-2-h100-fp8-kv": ({}, 2, f"--gpu h100 -tp 2 --max-model-len 16000 --kv-cache-dtype fp8 {HOST_CACHE}"),
     "8b-2-h100-all-layers": ({}, 32, "--gpu h100 -tp 2 --max-model-len 16000"),
     "8b-1-h20-driver-535": ({}, 2, "--gpu h20 --max-model-len 32768 --driver-version=535.104.05"),
-    "70b-4-a100": (LLAMA_70B, 2, "--gpu a100-80gb -tp 4"),
+    "70b-4-a100": (LLAMA_70B, 2, f"--gpu a100-80gb -tp 4 {HOST_CACHE}"),
     "7b-4-v100": (MISTRAL_7B, 2, "--gpu v100-16gb -tp 4 --dtype float16 --max-model-len 32768"),
     "7b-4-v100-fp8-kv": (MISTRAL_7B, 2, "--gpu v100-16gb -tp 4 --dtype float16 --kv-cache-dtype fp8"),
 }
@@ -102,6 +103,16 @@ def test_a_layer_has_four_matmuls_and_no_weight_or_pool_is_copied_or_transposed(
         assert len(re.findall(r'parameter\(\d+\).*op_name="buffers.kv_cache', text)) >= case.layers
         assert text.partition("\n")[0].count("may-alias") > case.layers  # Each pool is updated in place.
     assert all(set(fate_of_large_arguments(text)) == {"matmul"} for text in case.samplers)
+
+
+def test_the_host_caches_copies_need_no_collective_and_write_the_pool_in_place(case):
+    assert len(case.copies) == (3 if HOST_CACHE in case.flags else 0)  # Two sizes of gather, and a scatter.
+    for text in case.copies:
+        operations = re.findall(r"= \S+ ([\w-]+)\(", text[text.index("\nENTRY ") :])
+        is_scatter = "jit__scatter" in text
+        assert set(operations) <= {"parameter", "fusion", "bitcast"}
+        assert operations.count("fusion") == (case.layers if is_scatter else 1)
+        assert text.partition("\n")[0].count("may-alias") == (case.layers if is_scatter else 0)
 
 
 def test_layers_of_different_windows_and_page_sizes_share_the_pool_without_a_copy(tmp_path):

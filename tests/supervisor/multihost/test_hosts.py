@@ -95,7 +95,7 @@ def pipeline(groups, tmp_path):
         return groups[-1]
     if groups:
         groups[-1].close()
-    groups.append(group := Group(tmp_path, "-tp=2", "-pp=2"))
+    groups.append(group := Group(tmp_path, "-tp=2", "-pp=2", "--kv-offloading-size=0.1"))
     group.follower = group.host(1)
     until(lambda: "waiting for host 0" in group.follower.log)
     assert group.follower.get("/health") == (503, {"state": "starting"})
@@ -157,6 +157,7 @@ def test_streams_outlive_any_engine_and_a_whole_follower_with_the_same_tokens(pi
     engines = leader.engine_pid, follower.engine_pid
     pids = {"leader's engine": engines[0], "follower's engine": engines[1], "follower": follower.process.pid}
     streams = pipeline.open_streams()
+    before = leader.metrics()
     os.kill(pids[victim], signal.SIGKILL)
     until(lambda: leader.get("/ready")[0] == 503)
     assert cause in leader.get("/health")[1]["cause"] and leader.get("/live")[0] == 200
@@ -165,6 +166,10 @@ def test_streams_outlive_any_engine_and_a_whole_follower_with_the_same_tokens(pi
         pipeline.follower = pipeline.host(1)
     assert tokens_of(streams) == expected_tokens
     assert not any(map(alive, engines))
+    # A new follower has a new host cache, and a hit needs the shards of every host.
+    grown = leader.metrics() - before
+    assert bool(grown["vllm:kv_offload_load_bytes_total"]) != bool(grown["jaxserve:host_cache_failed_loads_total"])
+    assert bool(grown["jaxserve:host_cache_failed_loads_total"]) == (victim == "follower")
     assert leader.get("/ready")[0] == pipeline.follower.get("/ready")[0] == 200
 
 
@@ -196,7 +201,7 @@ def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format
 ):
     assert jaxserve("convert", CHECKPOINTS / "llama3-tiny", tmp_path / "converted").returncode == 0
     cache = tmp_path / "cache"
-    with contextlib.closing(Group(tmp_path, "-tp=4")) as group:
+    with contextlib.closing(Group(tmp_path, "-tp=4", "--kv-offloading-size=0.1")) as group:
         group.leader = group.host(0)
         until(lambda: "waiting for host 1" in group.leader.log)
         follower = group.host(
@@ -213,6 +218,7 @@ def test_one_mesh_across_two_hosts_gives_the_reference_tokens_from_either_format
         assert tokens_of(streams) == expected_tokens
         assert "while serving, the engine of host 1 was killed by SIGABRT" in group.leader.log
         assert follower.log.count("an engine could not be started") == 1
+        assert group.leader.metrics()["vllm:kv_offload_load_bytes_total"] > 0
 
 
 def test_a_followers_weights_that_are_overwritten_end_the_group_at_the_next_crash(tmp_path):

@@ -65,7 +65,6 @@ class HostCache:
         return False
 
     def begin_load(self, owner: RequestPages, wanted: Mapping[Kind, Wanted]) -> None:
-
         self._loads.begin(owner, wanted, after_step=self._num_launched)
 
     def cancel_load(self, owner: RequestPages) -> None:
