@@ -1,6 +1,7 @@
 """Holds every unfinished request, places its prompts on replicas, and moves them when a replica is lost."""
 
 import logging
+import time
 from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
@@ -28,19 +29,25 @@ class Blame(NamedTuple):
 
 
 class Dispatcher:
-    """Each live prompt is either in the queue, or with the `EngineClient` of one replica."""
+    """Each live prompt is deferred by its request, in the queue, or with the `EngineClient` of one replica."""
 
-    def __init__(self, config: Config, senders: Sequence[Callable[[Command], None]], metrics: Metrics) -> None:
+    def __init__(
+        self,
+        config: Config,
+        senders: Sequence[Callable[[Command], None]],
+        metrics: Metrics,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
         """`senders` has a function for each replica, which sends a command to its current engine."""
         self._metrics = metrics
         self.live: dict[int, LiveChoice] = {}  # By id, oldest first.
         self.clients = [
-            EngineClient(replica, send, metrics.engines[replica], self._finish, self.fail)
+            EngineClient(replica, send, metrics.engines[replica], clock, self._finish, self.fail, self._queue_deferred)
             for replica, send in enumerate(senders)
         ]
         self._queue = PromptQueue()
         self._router = Router(config)
-        self._killers = killer_requests.KillerRequests()
+        self._killers = killer_requests.KillerRequests(clock)
 
     # The front end calls these.
 
@@ -54,9 +61,13 @@ class Dispatcher:
         for choice in stream.choices:
             if choice.finish_reason:  # The client resumed this choice from its last token.
                 stream.on_update(choice)
-        for prompt in prompts:
-            if prompt.choices:
-                self.live |= prompt.choices
+        unfinished = [prompt for prompt in prompts if prompt.choices]
+        if len(unfinished) > 1 and len(self.clients) > 1:
+            shortest = min(unfinished, key=lambda prompt: len(prompt.params.prompt))
+            request.deferred = {prompt: None for prompt in unfinished if prompt is not shortest}
+        for prompt in unfinished:
+            self.live |= prompt.choices
+            if prompt not in request.deferred:
                 self._queue.add(prompt)
         self._dispatch()
         return request
@@ -136,8 +147,19 @@ class Dispatcher:
         return blame
 
     def on_left_out(self, client: EngineClient) -> None:
-        """Lets the replica's suspects go elsewhere: it fails without running them, so they are not what is wrong."""
-        client.quarantine.prompts.clear()
+        """Lets the replica's suspects go elsewhere, since it cannot judge them.
+
+        A request may leave a GPU unusable. So one that came here from a replica which is still away is failed instead.
+        """
+        away = {other.replica for other in self.clients if other.is_silent}
+        crashed_two = [prompt for prompt in client.prompts if len(away.intersection(prompt.crashed_replicas)) > 1]
+        if len({killer_requests.fingerprint(prompt) for prompt in crashed_two}) == 1:
+            self._metrics.engines[client.replica].on_killer_request()
+            self._killers.remember(crashed_two[0])
+        for stream in {prompt.request.stream for prompt in crashed_two}:
+            log.error("request %s was running on two replicas when they crashed, and is failed", stream.id)
+            self.fail(stream, InternalError("two replicas crashed while they ran this request, so no third is tried"))
+        client.quarantine.clear()
         self._move_from_silent_replicas()
 
     # Placing and moving prompts.
@@ -145,7 +167,12 @@ class Dispatcher:
     def _open_clients(self) -> list[EngineClient]:
         """Returns the replicas that take new prompts. One that has suspects to clear does so only if no other can."""
         serving = [client for client in self.clients if not client.is_silent and not client.is_holding]
-        return [client for client in serving if not client.quarantine.prompts] or serving
+        return [client for client in serving if not client.quarantine] or serving
+
+    def _queue_deferred(self, request: LiveRequest) -> None:
+        for prompt in request.deferred:
+            self._queue.add(prompt)
+        request.deferred = {}
 
     def _dispatch(self) -> None:
         """Places as many prompts as the replicas have room for. Those in backlogs have waited longest."""
@@ -165,7 +192,7 @@ class Dispatcher:
     def _join_quarantine(self, prompt: LivePrompt) -> EngineClient | None:
         """If a suspect is sent again before it is judged, returns the replica on which the two wait together."""
         for client in self.clients:
-            if client.quarantine.add_if_alike(prompt):
+            if client.quarantine.add_if_repeat(prompt):
                 return client
         return None
 
@@ -217,7 +244,7 @@ class Dispatcher:
         del prompt.choices[choice.stream.id]
         if prompt.replica is None:
             if not prompt.choices:
-                self._queue.remove(prompt)
+                self._remove_unplaced(prompt)
             return
         client = self.clients[prompt.replica]
         client.remove(choice)
@@ -225,6 +252,12 @@ class Dispatcher:
             client.remove_prompt(prompt)
         prompt.request.num_placed -= 1
         self._queue.update(prompt.request)
+
+    def _remove_unplaced(self, prompt: LivePrompt) -> None:
+        if prompt in prompt.request.deferred:
+            del prompt.request.deferred[prompt]
+        else:
+            self._queue.remove(prompt)
 
     def _fail_killer(self, prompt: LivePrompt, client: EngineClient, num_crashes: int, crash: EngineCrash) -> None:
         """Fails the request, and the other attempts at it that no engine is running."""

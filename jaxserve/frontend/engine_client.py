@@ -3,14 +3,13 @@
 import itertools
 import logging
 import math
-import time
 from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import msgspec
 
 from jaxserve.frontend.crash_isolation import TOKENS_TO_CLEAR, CrashIsolation, Suspect
-from jaxserve.frontend.live import LiveChoice, LivePrompt
+from jaxserve.frontend.live import LiveChoice, LivePrompt, LiveRequest
 from jaxserve.frontend.metrics import EngineMetrics
 from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve.frontend.quarantine import Quarantine
@@ -34,6 +33,9 @@ log = logging.getLogger("jaxserve")
 # any request, so no request is blamed.
 CANARY_ID = -1
 
+# An engine reads its commands once between two of its messages, and no later than this after it has cause to.
+READ_SECONDS = 0.25
+
 _LOGITS_NOT_FINITE = "the model's logits were not finite; in float16, try --dtype bfloat16 or float32"
 
 
@@ -52,15 +54,19 @@ class EngineClient:
         replica: int,
         send: Callable[[Command], None],
         metrics: EngineMetrics,
+        clock: Callable[[], float],
         finish: Callable[[LiveChoice], None],
         fail: Callable[[RequestStream, JaxserveError], None],
+        queue_deferred: Callable[[LiveRequest], None],
     ) -> None:
-        """`finish` and `fail` are the dispatcher's. They call `remove` for each choice that has ended."""
+        """The last three are the dispatcher's. `finish` and `fail` call `remove` for each choice that has ended."""
         self.replica = replica
         self._send = send
         self._metrics = metrics
+        self._clock = clock
         self._finish = finish
         self._fail = fail
+        self._queue_deferred = queue_deferred
         self._engine_ids = itertools.count()
         self.prompts: dict[LivePrompt, None] = {}  # Those that are placed on this replica, oldest first.
         self.choices: dict[int, LiveChoice] = {}  # Theirs, by id.
@@ -80,6 +86,7 @@ class EngineClient:
         self._sent_lora_keys: set[str] = set()
         self._sent_vocabulary = False
         self._canary_running = False
+        self._last_output_time = 0.0
         self.made_tokens = False
         self.num_steps = 0
 
@@ -131,6 +138,7 @@ class EngineClient:
             self._send(request.vocabulary)
         choice.engine_id = next(self._engine_ids)
         choice.num_tokens_when_sent = len(choice.stream.tokens)
+        choice.sent_time = self._clock()
         self._sent[choice.engine_id] = choice
         self._send(msgspec.structs.replace(request.engine_request(choice.stream), id=choice.engine_id))
 
@@ -140,13 +148,14 @@ class EngineClient:
 
     def on_output(self, output: EngineOutput) -> None:
         """Handles the output of one engine step. Choices that have ended or moved are ignored."""
+        now = self._clock()
+        self._last_output_time = now
         if output.launching:  # This message comes before a step, and holds nothing else.
             for engine_id in filter(self._sent.__contains__, output.launching):
                 self._launched_ids.add(engine_id)
                 self._leave_backlog(self._sent[engine_id].prompt)
             return
 
-        now = time.monotonic()
         num_tokens = sum(map(self._sent.__contains__, output.ids))
         self.made_tokens |= num_tokens > 0
         self.num_steps += 1
@@ -179,13 +188,15 @@ class EngineClient:
             choice = sent.get(engine_id)
             if choice is None or choice.stream.finish_reason:
                 continue
-            request = choice.prompt.request.stream
+            request = choice.prompt.request
             if token == NOT_A_NUMBER:
-                self._fail(request, InternalError(_LOGITS_NOT_FINITE))
+                self._fail(request.stream, InternalError(_LOGITS_NOT_FINITE))
                 continue
+            if request.deferred:
+                self._queue_deferred(request)
             stream = choice.stream
             stream.push(token, logprobs.get(row))
-            request.on_update(stream)
+            request.stream.on_update(stream)
             times.append(choice.times)
             if stream.finish_reason:
                 finished.append(choice)
@@ -301,18 +312,23 @@ class EngineClient:
                 self._send_choice(choice)
 
     def _end_quarantine_if_cleared(self) -> None:
-        if self.quarantine.prompts and not self._isolation.has_suspects:
-            self.quarantine.prompts.clear()
+        if self.quarantine and not self._isolation.has_suspects:
+            self.quarantine.clear()
 
     def _possibly_running(self) -> list[LiveChoice]:
         """Returns the choices that were in a step, and the oldest of the others for the free slots.
 
-        The others count because a request may crash the engine before its first step.
+        The others count because a request may crash the engine before its first step. Those that were sent to an
+        engine that had already hung do not.
         """
-        other_ids = (engine_id for engine_id in self._sent if engine_id not in self._launched_ids)
-        num_free_slots = max(self.num_slots - len(self._launched_ids), 0)
-        engine_ids = [*sorted(self._launched_ids), *itertools.islice(other_ids, num_free_slots)]
-        return [self._sent[engine_id] for engine_id in engine_ids]
+        launched = [self._sent[engine_id] for engine_id in sorted(self._launched_ids)]
+        others = [choice for engine_id, choice in self._sent.items() if engine_id not in self._launched_ids]
+        last_read_time = self._last_output_time
+        if others and not launched:  # An idle engine waits for a command.
+            last_read_time = max(last_read_time, others[0].sent_time)
+        read = [choice for choice in others if choice.sent_time <= last_read_time + READ_SECONDS]
+        num_free_slots = max(self.num_slots - len(launched), 0)
+        return launched + read[:num_free_slots]
 
     def _num_output_tokens(self, choice_id: int) -> int | None:
         choice = self.choices.get(choice_id)

@@ -1,7 +1,6 @@
 """Remembers the requests that were found to crash engines, so that sending one again crashes no more."""
 
 import hashlib
-import time
 from collections.abc import Callable
 
 import msgspec
@@ -18,10 +17,12 @@ def fingerprint(prompt: LivePrompt) -> bytes:
 
     It covers the cache salt, which holds the API key's number. So no client learns what another has sent.
     """
-    sampling = msgspec.structs.replace(prompt.params.sampling, seed=0, choice=0)
-    params = msgspec.structs.replace(prompt.params, id=0, group=None, output=[], sampling=sampling)
-    encoded = msgspec.msgpack.encode((params, prompt.request.stream.num_prompt_logprobs), order="deterministic")
-    return hashlib.sha256(encoded).digest()
+    if prompt.fingerprint is None:
+        sampling = msgspec.structs.replace(prompt.params.sampling, seed=0, choice=0)
+        params = msgspec.structs.replace(prompt.params, id=0, group=None, output=[], sampling=sampling)
+        encoded = msgspec.msgpack.encode((params, prompt.request.stream.num_prompt_logprobs), order="deterministic")
+        prompt.fingerprint = hashlib.sha256(encoded).digest()
+    return prompt.fingerprint
 
 
 def are_alike(first: LivePrompt, second: LivePrompt) -> bool:
@@ -30,7 +31,7 @@ def are_alike(first: LivePrompt, second: LivePrompt) -> bool:
 
 
 class KillerRequests:
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, clock: Callable[[], float]) -> None:
         self._clock = clock
         self._blame_times: dict[bytes, float] = {}  # By fingerprint, oldest first.
 

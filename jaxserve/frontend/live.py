@@ -15,6 +15,9 @@ class LiveRequest:
     stream: RequestStream
     num_placed: int = 0  # How many of its choices are on a replica.
     last_replica: int = 0  # The metrics of the whole request get this one's label.
+    # With several replicas, one prompt runs first, and these wait for its first token. Otherwise a request whose
+    # options crash engines would reach every replica at once.
+    deferred: dict["LivePrompt", None] = field(default_factory=dict)
 
 
 @dataclass(eq=False, slots=True)
@@ -27,6 +30,7 @@ class LivePrompt:
     replica: int | None = None  # It is None in the queue.
     arrival: int = 0  # Its request's place in the queue when it last left it.
     chunk_hashes: list[int] | None = None  # For the prefix map, once that has needed them.
+    fingerprint: bytes | None = None  # It tells repeats of a prompt, once a crash has made that necessary.
     times_passed: int = 0  # How many prompts have overtaken it in the queue.
     times_rerouted: int = 0  # How often it was taken out of an engine's backlog.
     # The replicas that crashed while it may have been running, unless no request can have been the cause.
@@ -44,3 +48,4 @@ class LiveChoice:
     # had on their way when the choice left it are never taken for new ones.
     engine_id: int | None = None
     num_tokens_when_sent: int = 0
+    sent_time: float = 0

@@ -16,6 +16,8 @@ SAFE_MODE_WINDOW_SECONDS = 600
 # How many requests may be blamed with no token generated between them. If every request crashes
 # engines, the requests are not at fault.
 MAX_BLAMED_REQUESTS = 3
+# Other replicas take the traffic while this one runs suspects, so a sound replica may go without a token for longer.
+MAX_BLAMED_REQUESTS_WITH_PEERS = 10
 # A replica that is left out is tried again after the first of these, and then at intervals that double up to the last.
 FIRST_RETRY_SECONDS = 60.0
 MAX_RETRY_SECONDS = 900.0
@@ -30,9 +32,8 @@ class RestartPolicy:
     """Counts crashes. `engine_at_fault` is false for those that safe mode could not prevent, such as a SIGKILL."""
 
     def __init__(self, *, gpu: bool, has_peers: bool = False) -> None:
-        """With `has_peers`, other replicas take the traffic while this one runs suspects, so it may get no token."""
         self._gpu = gpu
-        self._has_peers = has_peers
+        self._max_blamed_requests = MAX_BLAMED_REQUESTS_WITH_PEERS if has_peers else MAX_BLAMED_REQUESTS
         self._needs_safe_mode = False
         self._serving_crashes: list[_PastCrash] = []
         self._num_blamed_requests = 0
@@ -59,7 +60,7 @@ class RestartPolicy:
     def on_request_blamed(self, num_crashes: int) -> None:
         """Forgets the last `num_crashes` crashes: one request caused them, and it has been failed."""
         self._num_blamed_requests += 1
-        if self._has_peers or self._num_blamed_requests <= MAX_BLAMED_REQUESTS:
+        if self._num_blamed_requests <= self._max_blamed_requests:
             del self._serving_crashes[-num_crashes:]
             self.crashes_in_a_row = 1
 

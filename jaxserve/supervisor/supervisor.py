@@ -84,13 +84,18 @@ class Supervisor:
     def configure(self, start: Start) -> None:
         """Sets the first message of this replica's engines.
 
-        All replicas share its `disabled_kernels`, so a kernel that has failed on one is not tried on the others.
+        Each replica has its own `disabled_kernels`, since a kernel may fail its self-test because of one faulty GPU.
         """
-        self._start = msgspec.structs.replace(start, replica=self.replica)
+        disabled_kernels = dict(start.disabled_kernels)
+        self._start = msgspec.structs.replace(start, replica=self.replica, disabled_kernels=disabled_kernels)
 
     def adopt_choices(self, start: Start, ready: Ready) -> None:
-        """Makes every later engine take the choices that the server's first engine has made."""
-        self.configure(start)
+        """Makes every later engine take the choices that the server's first engine has made.
+
+        Which kernels work is not one of them: a replica that has not started yet tests them on its own devices.
+        """
+        if not self._ready_time:
+            self.configure(start)
         self._start.config = dataclasses.replace(start.config, dtype=ready.dtype, max_model_len=ready.max_model_len)
         self._start.working_bytes = ready.working_bytes
         self._start.step_costs = ready.step_costs

@@ -64,6 +64,80 @@ def test_suspects_go_elsewhere_once_their_replica_is_left_out():
     assert server.finish() < 20 and is_whole(reply)
 
 
+def test_a_request_that_leaves_gpus_unusable_costs_two_replicas_and_is_remembered():
+    server, replies = busy(4, restart_ticks=1000)
+    killer = server.ask([100], cache_salt="poison 0")
+    for num_crashes in (1, 2):
+        server.tick(5)
+        assert sum(server.crashes) == num_crashes
+        server.dispatcher.on_left_out(server.clients[server.replica_of(killer)])
+    assert "no third is tried" in str(killer.error)
+    with pytest.raises(InternalError, match="has killed engines"):
+        server.ask([100], cache_salt="poison 0")
+    server.finish()
+    assert sorted(server.crashes) == [0, 0, 1, 1] and all(map(is_whole, replies))
+
+
+def test_a_stream_outlives_a_left_out_replica_if_the_one_that_crashed_before_is_back():
+    server = Replicas(2, restart_ticks=1000)
+    reply = server.ask([1], max_tokens=100)
+    for replica in (0, 1):
+        server.tick(10)
+        server.crash(replica, ABORTED)
+    server.start(0)
+    server.dispatcher.on_left_out(server.clients[1])
+    assert server.finish() < 100 and is_whole(reply)
+
+
+@pytest.mark.parametrize("is_busy", [True, False])
+def test_requests_that_were_sent_to_an_engine_after_it_hung_do_not_wait_for_it(is_busy):
+    server, _ = busy(2) if is_busy else (Replicas(2), [])
+    early = server.ask([100])
+    hung = server.replica_of(early)
+    server.now += 100
+    late = [server.ask([at]) for at in (101, 102, 103)]
+    assert hung in map(server.replica_of, late)
+    server.dispatcher.on_silent(server.clients[hung])
+    assert server.replica_of(early) == hung and hung not in map(server.replica_of, late)
+
+
+def test_streams_of_one_prompt_all_leave_a_hung_replica_although_one_of_them_is_new():
+    server = Replicas(2, slots=8)
+    replies = [server.ask([1], max_tokens=100) for _ in range(4)]
+    server.tick(10)
+    replies += [server.ask([1], max_tokens=100) for _ in range(2)]
+    server.dispatcher.on_silent(server.clients[0])
+    replies.append(server.ask([1], max_tokens=100))
+    assert [server.replica_of(reply) for reply in replies] == [1] * 7
+
+
+def test_a_stream_that_is_under_way_does_not_join_a_suspect_with_the_same_prompt():
+    server = Replicas(3, restart_ticks=1000)
+    stream = server.ask([1], max_tokens=100)
+    server.tick(10)
+    suspect = server.ask([1], max_tokens=100)
+    server.crash(server.replica_of(suspect), ABORTED)
+    server.crash(server.replica_of(stream), KILLED)
+    assert server.run_until(lambda: is_whole(stream)) < 200 and not suspect.choices[0].tokens
+
+
+def test_a_request_of_many_prompts_that_all_kill_takes_down_one_replica():
+    server, replies = busy(4)
+    killer = server.ask(*([100, at] for at in range(12)), cache_salt="poison 0")
+    server.finish()
+    assert sorted(server.crashes) == [0, 0, 0, 3] and "killed 3 engines" in str(killer.error)
+    assert all(map(is_whole, replies))
+
+
+def test_the_prompts_of_one_request_spread_over_all_replicas_once_one_has_a_token():
+    server = Replicas(4)
+    reply = server.ask(*([100, at] for at in range(8)))
+    server.run_until(lambda: reply.choices[0].tokens)
+    assert [len(client.choices) for client in server.clients] == [2] * 4
+    server.finish()
+    assert is_whole(reply)
+
+
 @pytest.mark.parametrize("count", [2, 4])
 def test_a_killer_takes_down_one_replica_and_pauses_no_other_stream_even_if_it_is_sent_again(count):
     server, replies = busy(count)
@@ -166,5 +240,5 @@ def test_no_token_is_lost_or_doubled_whatever_crashes_stalls_and_lags(seed):
     server.tick(50)
     assert all(map(is_whole, innocent)) and all("killed" in str(killer.error) for killer in killers)
     assert all(replica.engine.idle for replica in server.replicas)
-    assert not any(client.prompts or client.backlog or client.quarantine.prompts for client in server.clients)
+    assert not any(client.prompts or client.backlog or client.quarantine for client in server.clients)
     assert server.total("vllm:num_requests_waiting") == 0

@@ -26,7 +26,7 @@ def test_a_gpu_engine_that_crashes_again_and_again_brings_safe_mode_unless_a_req
     assert not policy.safe_mode
 
 
-def test_requests_never_get_a_replica_left_out_or_into_safe_mode_while_others_serve():
+def test_a_run_of_killers_gets_no_replica_left_out_or_into_safe_mode_while_others_serve():
     policy = RestartPolicy(gpu=True, has_peers=True)
     for _ in range(10):
         policy.on_crash(0, engine_at_fault=True, made_tokens=True, uptime=1)
@@ -36,6 +36,17 @@ def test_requests_never_get_a_replica_left_out_or_into_safe_mode_while_others_se
             policy.on_crash(0, engine_at_fault=True, made_tokens=False, uptime=1)
         policy.on_request_blamed(3)
         assert policy.backoff == 0 and not policy.safe_mode
+
+
+def test_a_replica_on_which_every_request_is_blamed_is_given_up_although_others_serve():
+    policy = RestartPolicy(gpu=True, has_peers=True)
+    backoffs = []
+    for _ in range(12):
+        for _ in range(3):
+            policy.on_crash(0, engine_at_fault=True, made_tokens=False, uptime=1)
+        policy.on_request_blamed(3)
+        backoffs.append(policy.backoff)
+    assert backoffs[-1] is None
 
 
 def test_a_server_on_which_every_request_is_blamed_ends():

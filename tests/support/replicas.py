@@ -23,6 +23,7 @@ from tests.support.grammars import opened
 ABORTED = EngineCrash("serving", "was killed by SIGABRT", signatures.UNKNOWN)
 KILLED = EngineCrash("serving", "was killed by SIGKILL", signatures.KILLED)
 PAGE_TOKENS = 16
+TICK_SECONDS = 0.01
 
 
 def token_at(prompt, choice, position):
@@ -89,7 +90,8 @@ class Replicas:
         config = Config(model="tiny", data_parallel_size=count)
         self.metrics = Metrics(config)
         self.replicas = [Replica() for _ in range(count)]
-        self.dispatcher = Dispatcher(config, [replica.inbox.append for replica in self.replicas], self.metrics)
+        senders = [replica.inbox.append for replica in self.replicas]
+        self.dispatcher = Dispatcher(config, senders, self.metrics, clock=lambda: (1 + self.now) * TICK_SECONDS)
         self.metrics.count_unsent = self.dispatcher.count_unsent
         self.clients = self.dispatcher.clients
         for index in range(count):
