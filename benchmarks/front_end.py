@@ -1,10 +1,12 @@
 """Measures the tokens a second that the front end delivers on one core, through each API.
 
-The engine is the real one on a stand-in device, which takes 10 ms a step. It shares another core with the client.
+The engines are the real ones on a stand-in device, and each replica has 256 streams. They share the other cores with
+the client. A front end that is short of CPU sends several tokens in a chunk, so its core is busy at any high rate.
 """
 
 import argparse
 import asyncio
+import collections
 import contextlib
 import os
 import random
@@ -22,7 +24,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from jaxserve.bench import load, prompts, report, senders
 from jaxserve.open_files import allow_many_open_files
 
-STREAMS = 256
+STREAMS = 256  # On each replica.
 OUTPUT_TOKENS = 1024
 QUEUED_REQUESTS = 10_000
 STEP_SECONDS = 0.01
@@ -39,6 +41,7 @@ FLAGS = [
 
 class Delivery(NamedTuple):
     tokens_per_second: float
+    tokens_per_cpu_second: float  # Of the front end's process alone.
     tokens_per_chunk: float
     p99_gap_ms: float
     cpu_percent: float
@@ -51,10 +54,13 @@ def connect(server: BenchmarkServer, api: str) -> contextlib.AbstractAsyncContex
 
 
 async def read_metrics(server: BenchmarkServer) -> dict[str, float]:
-    """Returns each metric by its name, and the time of reading as `now`."""
+    """Returns each metric by its name, summed over its labels, and the time of reading as `now`."""
     async with aiohttp.request("GET", f"{server.url}/metrics") as reply:
         families = text_string_to_metric_families(await reply.text())
-    metrics = {sample.name: sample.value for family in families for sample in family.samples}
+    metrics: dict[str, float] = collections.defaultdict(float)
+    for family in families:
+        for sample in family.samples:
+            metrics[sample.name] += sample.value
     metrics["now"] = time.monotonic()
     return metrics
 
@@ -65,18 +71,19 @@ async def wait_for_requests(server: BenchmarkServer, state: str, count: int) -> 
         await asyncio.sleep(0.2)
 
 
-async def measure_delivery(server: BenchmarkServer, send: load.Send, rng: random.Random) -> Delivery:
+async def measure_delivery(server: BenchmarkServer, send: load.Send, rng: random.Random, replicas: int) -> Delivery:
     """Measures one round, from the first request to the last token at the client."""
     before = await read_metrics(server)
-    batch = prompts.random_prompts(STREAMS, 16, 0, rng, text=False)
+    batch = prompts.random_prompts(replicas * STREAMS, 16, 0, rng, text=False)
     timings = await load.run(send, batch, OUTPUT_TOKENS, timeout=300)
     summary = report.summarise(timings, OUTPUT_TOKENS)
     after = await read_metrics(server)
-    if summary["total_output_tokens"] != STREAMS * OUTPUT_TOKENS:
+    if summary["total_output_tokens"] != len(batch) * OUTPUT_TOKENS:
         raise SystemExit(report.table(summary))
     cpu_seconds = after["process_cpu_seconds_total"] - before["process_cpu_seconds_total"]
     return Delivery(
         tokens_per_second=summary["output_throughput"],
+        tokens_per_cpu_second=summary["total_output_tokens"] / cpu_seconds,
         tokens_per_chunk=summary["tokens_per_chunk"],
         p99_gap_ms=summary["itl_ms"]["p99"],
         cpu_percent=100 * cpu_seconds / summary["duration_s"],
@@ -104,43 +111,47 @@ async def measure_steps(server: BenchmarkServer, send: load.Send, rng: random.Ra
     return step_ms
 
 
-def pin(pid: int, core: int) -> None:
-    """Restricts every thread of a process to one core."""
+def pin(pid: int, *cores: int) -> None:
+    """Restricts every thread of a process to these cores."""
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(ProcessLookupError):
-            os.sched_setaffinity(int(thread.name), {core})
+            os.sched_setaffinity(int(thread.name), cores)
 
 
 async def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--data-parallel-size", "-dp", type=int, default=1, dest="replicas")
+    parser.add_argument("--step-ms", type=float, default=1e3 * STEP_SECONDS, help="the stand-in device's time a step")
     args = parser.parse_args()
     rng = random.Random(0)
     allow_many_open_files()
-    front_end_core, shared_core, *_ = sorted(os.sched_getaffinity(0))
-    step_columns = ["a step, ms", f"with {QUEUED_REQUESTS} waiting"]
-    print_header("API", "tokens/s", "tokens a chunk", "gap at p99, ms", "core busy, %", *step_columns)
+    front_end_core, *shared_cores = sorted(os.sched_getaffinity(0))
+    # Several engines may have to take turns on a core, and their steps would then say nothing of the front end.
+    step_columns = ["a step, ms", f"with {QUEUED_REQUESTS} waiting"] if args.replicas == 1 else []
+    rate_columns = ["tokens/s", "tokens a CPU second"]
+    print_header("API", *rate_columns, "tokens a chunk", "gap at p99, ms", "core busy, %", *step_columns)
     with tempfile.TemporaryDirectory() as scratch:
         folder = stand_in.write_model(Path(scratch))
-        env = {"PYTHONPATH": f"{folder}:{Path(__file__).parent}", stand_in.STEP_VARIABLE: str(STEP_SECONDS)}
-        async with launched([str(folder), *FLAGS], env=env) as server:
-            await asyncio.sleep(5)  # The standby engine imports JAX.
+        env = {"PYTHONPATH": f"{folder}:{Path(__file__).parent}", stand_in.STEP_VARIABLE: str(args.step_ms / 1e3)}
+        async with launched([str(folder), *FLAGS, f"--data-parallel-size={args.replicas}"], env=env) as server:
+            await asyncio.sleep(4 + args.replicas)  # The standby engines import JAX.
             pin(server.pid, front_end_core)
-            pin(await server.engine_pid(1), shared_core)
-            pin(os.getpid(), shared_core)
+            for pid in (*server.engine_pids(), os.getpid()):
+                pin(pid, *shared_cores)
             for api in ("HTTP", "gRPC"):
                 async with connect(server, api) as (_, send):
-                    rounds = [await measure_delivery(server, send, rng) for _ in range(args.rounds)]
-                    no_queue_ms, long_queue_ms = await measure_steps(server, send, rng)
+                    rounds = [await measure_delivery(server, send, rng, args.replicas) for _ in range(args.rounds)]
+                    step_ms = await measure_steps(server, send, rng) if step_columns else []
                 await wait_for_requests(server, "running", 0)
                 print_row(
                     api,
                     spread([delivery.tokens_per_second for delivery in rounds]),
+                    spread([delivery.tokens_per_cpu_second for delivery in rounds]),
                     spread([delivery.tokens_per_chunk for delivery in rounds], 1),
                     spread([delivery.p99_gap_ms for delivery in rounds]),
                     spread([delivery.cpu_percent for delivery in rounds]),
-                    f"{no_queue_ms:.1f}",
-                    f"{long_queue_ms:.1f}",
+                    *(f"{milliseconds:.1f}" for milliseconds in step_ms),
                 )
 
 
