@@ -111,11 +111,13 @@ async def measure_steps(server: BenchmarkServer, send: load.Send, rng: random.Ra
     return step_ms
 
 
-def pin(pid: int, *cores: int) -> None:
-    """Restricts every thread of a process to these cores."""
+def pin(pid: int, *cores: int, niceness: int = 0) -> None:
+    """Restricts every thread of a process to these cores, and lowers its priority to `niceness`."""
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)
+            if niceness:
+                os.setpriority(os.PRIO_PROCESS, int(thread.name), niceness)
 
 
 async def main() -> None:
@@ -137,8 +139,11 @@ async def main() -> None:
         async with launched([str(folder), *FLAGS, f"--data-parallel-size={args.replicas}"], env=env) as server:
             await asyncio.sleep(4 + args.replicas)  # The standby engines import JAX.
             pin(server.pid, front_end_core)
-            for pid in (*server.engine_pids(), os.getpid()):
-                pin(pid, *shared_cores)
+            pin(os.getpid(), *shared_cores)
+            # Among many engines of its own priority, the client would read late, and the gaps would be its own.
+            niceness = 10 if args.replicas > len(shared_cores) else 0
+            for pid in server.engine_pids():
+                pin(pid, *shared_cores, niceness=niceness)
             for api in ("HTTP", "gRPC"):
                 async with connect(server, api) as (_, send):
                     rounds = [await measure_delivery(server, send, rng, args.replicas) for _ in range(args.rounds)]

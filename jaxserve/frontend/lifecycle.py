@@ -17,6 +17,7 @@ from jaxserve.frontend.inputs.served_model import ServedModel, open_model
 from jaxserve.frontend.metrics import Metrics
 from jaxserve.ipc.messages import Ready
 from jaxserve.supervisor.crash.report import EngineCrash
+from jaxserve.supervisor.output_pacer import OutputPacer
 from jaxserve.supervisor.process import EngineListener
 from jaxserve.supervisor.replica_log import logging_as_replica
 from jaxserve.supervisor.replica_set import ReplicaSet
@@ -51,6 +52,7 @@ class Lifecycle:
         for supervisor in replicas.supervisors:
             supervisor.on_crash = partial(self._on_crash, supervisor.replica)
         self.dispatcher = Dispatcher(config, [supervisor.send for supervisor in replicas.supervisors], metrics)
+        self._output_pacer = OutputPacer()
         self._ready_replicas: set[int] = set()
         self._left_out_replicas: set[int] = set()
 
@@ -144,6 +146,7 @@ class Lifecycle:
             on_output=partial(dispatcher.on_output, client),
             on_silent=partial(dispatcher.on_silent, client),
             on_resumed=partial(dispatcher.on_resumed, client),
+            pause_after=self._output_pacer.pause_after,
         )
         while True:
             crash = await supervisor.watch(listener)

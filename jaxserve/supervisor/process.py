@@ -55,6 +55,8 @@ class EngineListener(NamedTuple):
     # The engine has closed its socket or has stalled. Finding out why, and whether it is lost, takes longer.
     on_silent: Callable[[], None] = lambda: None
     on_resumed: Callable[[], None] = lambda: None  # An engine that had stalled has sent a message after all.
+    # It takes the times between which `on_output` ran, and returns the seconds to wait before the next message.
+    pause_after: Callable[[float, float], float] = lambda start, end: 0
 
 
 class EngineProcess:
@@ -161,6 +163,8 @@ class EngineProcess:
                     self._end_stall()
                 if isinstance(message, EngineOutput):
                     listener.on_output(message)
+                    if pause := listener.pause_after(self.last_message_time, time.monotonic()):
+                        await asyncio.sleep(pause)
             listener.on_silent()
 
         self._serving = True

@@ -106,6 +106,7 @@ def _server_options(*, draining: bool) -> list[tuple[str, int]]:
         # gRPC cancels calls at random once 1000 are waiting for Python. The front end's own limit gives a reason.
         ("grpc.server.max_pending_requests", 2**20),
         ("grpc.server.max_pending_requests_hard_limit", 2**20),
+        ("grpc.server_max_unrequested_time_in_server", 3600),  # It also cancels a call that has waited for 30 s.
         # Pings detect a client that has vanished without closing its connection. Clients may ping too.
         ("grpc.keepalive_time_ms", 30_000),
         ("grpc.keepalive_timeout_ms", 30_000),

@@ -118,6 +118,8 @@ class RequestStream:
 
     def on_update(self, choice: ChoiceStream) -> None:
         """Wakes the reader for a choice that has a new token or has finished."""
+        if choice in self._readable:  # The reader is behind, and will find this token with the others.
+            return
         prompt, position = self._positions[choice]
         if len(prompt.choices) == self._params.n:
             self._readable[choice] = prompt.first_index + position
