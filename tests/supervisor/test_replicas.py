@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from jaxserve import LLM, Client, InternalError, UnavailableError
+from jaxserve_client.replies import join
 from tests.support.checkpoints import CHECKPOINTS, expected
 from tests.support.servers import SLOW_STEPS, SMALL, Server, alive, until
 
@@ -172,6 +173,26 @@ def test_a_server_starts_without_a_dead_replica_and_ends_when_none_is_left(serve
             list(stream)
     status, problem, _ = server.error()
     assert status == 1 and "gave up" in problem
+
+
+def test_a_request_takes_its_adapter_grammar_and_choices_to_another_replica_even_in_a_drain(serve):
+    adapter = f"--lora-modules=qv={CHECKPOINTS / 'mistral-tiny-lora-qv'}"
+    server = serve("mistral-tiny", "-dp", 2, "--enable-lora", adapter, engine_code=FAULTS).ready()
+    prompt = list(range(10, 50))
+    options = {"model": "qv", "n": 2, "seed": 1, "max_tokens": LENGTH, "logprobs": 0, "prompt_logprobs": 0}
+    options["structured_outputs"] = {"regex": "[a-m]{900}"}
+    undisturbed = server.client.generate(prompt, **options)
+    stream = server.client.stream(prompt, **options)
+    chunks = [next(stream) for _ in range(6)]
+    assert server.by_replica("vllm:generation_tokens_total")[1] == 0
+    server.process.terminate()
+    until(lambda: server.get("/ready") == (503, {"state": "draining"}))
+    (server.termination_log.parent / "hold").touch()
+    os.kill(server.replica_pid(0), signal.SIGKILL)
+    for moved, whole in zip(join([*chunks, *stream]).choices, undisturbed.choices, strict=True):
+        assert moved.token_ids == whole.token_ids and len(moved.logprobs) == LENGTH
+        assert len(moved.prompt_logprobs) == len(prompt)
+    assert server.process.wait() == 0 and "replica 0: while serving, the engine was killed" in server.log
 
 
 def test_a_mistake_in_the_settings_fails_the_start_after_one_engine(serve):
