@@ -2,6 +2,7 @@
 
 The engines are the real ones on a stand-in device, and each replica has 256 streams. They share the other cores with
 the client. A front end that is short of CPU sends several tokens in a chunk, so its core is busy at any high rate.
+With fewer cores than processes, the engines may be what limits the rate, and the client reads late, which adds to gaps.
 """
 
 import argparse
@@ -111,13 +112,11 @@ async def measure_steps(server: BenchmarkServer, send: load.Send, rng: random.Ra
     return step_ms
 
 
-def pin(pid: int, *cores: int, niceness: int = 0) -> None:
-    """Restricts every thread of a process to these cores, and lowers its priority to `niceness`."""
+def pin(pid: int, *cores: int) -> None:
+    """Restricts every thread of a process to these cores."""
     for thread in Path(f"/proc/{pid}/task").iterdir():
         with contextlib.suppress(ProcessLookupError):
             os.sched_setaffinity(int(thread.name), cores)
-            if niceness:
-                os.setpriority(os.PRIO_PROCESS, int(thread.name), niceness)
 
 
 async def main() -> None:
@@ -139,11 +138,8 @@ async def main() -> None:
         async with launched([str(folder), *FLAGS, f"--data-parallel-size={args.replicas}"], env=env) as server:
             await asyncio.sleep(4 + args.replicas)  # The standby engines import JAX.
             pin(server.pid, front_end_core)
-            pin(os.getpid(), *shared_cores)
-            # Among many engines of its own priority, the client would read late, and the gaps would be its own.
-            niceness = 10 if args.replicas > len(shared_cores) else 0
-            for pid in server.engine_pids():
-                pin(pid, *shared_cores, niceness=niceness)
+            for pid in (*server.engine_pids(), os.getpid()):
+                pin(pid, *shared_cores)
             for api in ("HTTP", "gRPC"):
                 async with connect(server, api) as (_, send):
                     rounds = [await measure_delivery(server, send, rng, args.replicas) for _ in range(args.rounds)]

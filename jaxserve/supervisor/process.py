@@ -163,8 +163,8 @@ class EngineProcess:
                     self._end_stall()
                 if isinstance(message, EngineOutput):
                     listener.on_output(message)
-                    if pause := listener.pause_after(self.last_message_time, time.monotonic()):
-                        await asyncio.sleep(pause)
+                    # Even a pause of 0 lets the other replicas have their turn before this one's next output.
+                    await asyncio.sleep(listener.pause_after(self.last_message_time, time.monotonic()))
             listener.on_silent()
 
         self._serving = True
