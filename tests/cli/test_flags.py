@@ -215,7 +215,7 @@ def test_each_vllm_flag_with_nothing_to_do_gets_one_line_that_says_why(parse, ca
         "--headless",
         "--enable-chunked-prefill",
         "--trust-remote-code",
-        "-dp 1",
+        "-dpp 13345",
     ]
     assert parse(f"{' '.join(idle)} m --max-model-len auto", "kv_cache_dtype: auto") == Config(model="m")
     assert len(caplog.messages) == len(idle) and all("has nothing to do here: " in line for line in caplog.messages)
