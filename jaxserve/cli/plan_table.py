@@ -83,6 +83,11 @@ def _capacity_rows(plan: DeploymentPlan, limits: Limits, config: Config, model: 
         if config.enable_prefix_caching:
             note += f", and {plan.recurrent_states - plan.max_num_seqs:,} or more snapshots"
         rows.append(_row("  recurrent states", _gib(plan.state_pool_bytes_per_device), note))
+    if config.kv_offloading_size:
+        note = f"of each host's memory, for about {plan.host_cache_tokens:,} tokens"
+        if plan.recurrent_states:
+            note += ", less what snapshots take"
+        rows.append(_row("host cache", _gib(config.host_cache_bytes), note))
     rows.append(_row("longest context", f"{plan.max_model_len:,}", f"the model allows {model.spec.max_model_len:,}"))
     windows = sorted({window for window in limits.cache.windows if window})
     if windows:

@@ -9,6 +9,7 @@ from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import bytes_per_device
 from jaxserve.planning.advice import NoRoom, changes_that_fit, plan_limits, useful_limits
 from jaxserve.planning.limits import Limits
+from jaxserve.planning.memory import MemoryBudget
 from jaxserve.planning.parallel_layouts import ParallelLayout, advise_layout, list_layouts
 from jaxserve.planning.placement import gpu_dtype, hosts_of, stages_of
 from jaxserve.planning.replica_layouts import ReplicaLayout, advise_replicas, best_replica_layout, list_replica_layouts
@@ -51,6 +52,7 @@ class DeploymentPlan:
     replicas: int
     total_kv_cache_tokens: int  # Over all replicas.
     replica_layouts: Sequence[ReplicaLayout]  # Every way to divide the GPUs among replicas. Several hosts have none.
+    host_cache_tokens: int  # About how many --kv-offloading-size holds, for all replicas together.
 
 
 def make_plan(
@@ -111,8 +113,14 @@ def make_plan(
         replicas=num_replicas,
         total_kv_cache_tokens=num_replicas * limits.kv_cache_tokens if limits else 0,
         replica_layouts=replica_layouts,
+        host_cache_tokens=_host_cache_tokens(config, limits, budgets) if limits else 0,
     )
     return plan, limits
+
+
+def _host_cache_tokens(config: Config, limits: Limits, budgets: Sequence[MemoryBudget]) -> int:
+    page_bytes = config.tensor_parallel_size * sum(budget.page for budget in budgets)
+    return limits.cache.num_tokens(config.nnodes * config.host_cache_bytes // page_bytes)
 
 
 def _draft_weight_bytes(config: Config, model: ModelConfig, dtype: str) -> int:

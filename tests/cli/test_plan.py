@@ -90,6 +90,12 @@ def test_8b_on_eight_h100s_is_advised_into_replicas_and_70b_into_fewer(plan):
     assert "need 16 GPUs in one host" in plan("--gpu h100 -dp 16")["advice"][0]
 
 
+def test_the_host_cache_holds_as_many_tokens_as_the_published_shapes_give(plan):
+    """A token has 128 KiB of KV in the 8B model, and 504 KiB in the 405B. Sixteen GPUs hold each of 8 heads twice."""
+    assert plan("--gpu h100 -dp 4 -tp 2 --kv-offloading-size 100")["host_cache_tokens"] == 100 * 2**20 // 128
+    assert plan("--gpu h20 -tp 16 --kv-offloading-size 63", "405b")["host_cache_tokens"] == 63 * 2**20 // 1008
+
+
 def test_405b_is_advised_onto_two_hosts_and_there_into_a_stage_for_each(plan):
     advice = plan("--gpu h20 -tp 8", "405b")["advice"]
     assert advice[:2] == ["--tensor-parallel-size 16 --nnodes 2", "--pipeline-parallel-size 2 --nnodes 2"]

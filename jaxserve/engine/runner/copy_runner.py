@@ -10,9 +10,8 @@ from jaxserve.engine.kv_cache.host.commands import Kind
 from jaxserve.engine.kv_cache.host.copier import Rows
 from jaxserve.engine.runner.copy_programs import NO_INDEX, copy_sizes, gather_name, scatter_name
 from jaxserve.engine.runner.model_runner import ModelRunner
+from jaxserve.engine.runner.staging import StagingBuffers
 from jaxserve.planning.limits import Limits, bucket
-
-_ALIGNMENT = 64  # A CPU device takes an array that is aligned so without a copy.
 
 
 class CopyRunner:
@@ -20,6 +19,7 @@ class CopyRunner:
 
     def __init__(self, runners: list[ModelRunner], limits: Limits) -> None:
         self._sizes = {kind: copy_sizes(kind, limits) for kind in Kind}
+        self._staging = StagingBuffers()
         self._flat_shapes: dict[Kind, dict[ModelRunner, list[Any]]] = {kind: {} for kind in Kind}
         self._row_bytes: dict[Kind, list[int]] = {kind: [] for kind in Kind}
         for kind in Kind:
@@ -47,7 +47,7 @@ class CopyRunner:
         return lambda: [np.asarray(shard).view(np.uint8) for shard in shards]
 
     def empty_rows(self, kind: Kind) -> Rows:
-        return [_aligned_rows(self._sizes[kind][-1], row_bytes) for row_bytes in self._row_bytes[kind]]
+        return [self._staging.take(self._sizes[kind][-1], row_bytes) for row_bytes in self._row_bytes[kind]]
 
     def upload(self, kind: Kind, rows: Rows) -> list[list[jax.Array]]:
         remaining = iter(rows)
@@ -81,9 +81,3 @@ def _padded(indices: list[int], size: int) -> np.ndarray:
     padded = np.full(size, NO_INDEX, np.int32)
     padded[: len(indices)] = indices
     return padded
-
-
-def _aligned_rows(num_rows: int, row_bytes: int) -> np.ndarray:
-    memory = np.empty(num_rows * row_bytes + _ALIGNMENT, np.uint8)
-    start = -memory.ctypes.data % _ALIGNMENT
-    return memory[start : start + num_rows * row_bytes].reshape(num_rows, row_bytes)
