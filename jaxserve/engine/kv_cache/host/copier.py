@@ -58,6 +58,7 @@ class Copier:
         self._table = table
         self._device = device
         self._steps_to_trust = GPU_STEPS_TO_TRUST if limits.gpu else 0
+        self.shares_cores_with_steps = not limits.gpu
         self.per_copy = {Kind.PAGE: limits.pages_per_copy, Kind.SNAPSHOT: 1}
         self.max_in_flight = {Kind.PAGE: limits.page_copies_in_flight, Kind.SNAPSHOT: 1}  # In each direction.
         self.entry_bytes = [device.entry_bytes(kind) for kind in Kind]

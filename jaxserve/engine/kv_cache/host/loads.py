@@ -100,6 +100,7 @@ class LoadQueue:
             if len(reading.answers) == self._num_hosts and reading.load.after_step <= num_finished_steps:
                 del self._readings[read_id]
                 commands.places.append(Place(read_id, self._place(reading, commands)))
+        self._end_complete_loads()
 
         room = dict(self._copier.max_in_flight)
         for reading in self._readings.values():
@@ -111,6 +112,18 @@ class LoadQueue:
                 self._readings[read.id] = _Reading(load, copy)
                 room[copy.kind] -= 1
                 commands.reads.append(read)
+
+    def _end_complete_loads(self) -> None:
+        """On a CPU, loads that began between the same two steps end together, as after a crash.
+
+        Otherwise the first request's steps would take the cores from the others' copies, which slows both.
+        """
+        unfinished = set()
+        if self._copier.shares_cores_with_steps:
+            unfinished = {load.after_step for load in self._loads.values() if load.num_copies_left}
+        for load in list(self._loads.values()):
+            if not load.num_copies_left and load.after_step not in unfinished:
+                self.end(load.owner)
 
     def _place(self, reading: _Reading, commands: CopyCommands) -> list[int]:
         """Puts the entries that every host has read whole in the prefix cache, and returns where they go."""
@@ -129,7 +142,5 @@ class LoadQueue:
             # Rank 0 stores only what it lacks itself. So it must lose the rest too, or another host might never get it.
             commands.forget += load.missing
             self._stats.failed_loads += 1
-            self.end(load.owner)
-        elif not load.num_copies_left:
             self.end(load.owner)
         return indices[:num_whole]

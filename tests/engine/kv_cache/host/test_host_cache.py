@@ -194,3 +194,14 @@ def test_requests_with_one_prefix_load_it_once_even_if_the_first_is_aborted():
     assert [harness.cached[request] for request in requests[1:]] == [192] * 3
     assert harness.scheduler.stats.host_cache.loaded_bytes == 12 * 128
     assert all(harness.outputs[request] == alone(harness.requests[request]) for request in requests[1:])
+
+
+@pytest.mark.parametrize(("gpu", "starts"), [(False, [[0, 1]]), (True, [[0], [1]])])
+def test_after_a_crash_a_cpu_starts_its_streams_together_and_a_gpu_each_as_soon_as_it_can(gpu, starts):
+    harness = start(gpu=gpu, tokens=256, pages=200, pages_per_copy=1)
+    for seed, length in enumerate((130, 1000)):
+        harness.add(text(length, seed), 200)
+    run_until(harness, lambda: len(harness.outputs[1]) > 30)
+    harness.crash()
+    started = [sorted(harness.run_step().started) for _ in range(20)]
+    assert [ids for ids in started if ids] == starts
