@@ -18,9 +18,11 @@ def fingerprint(prompt: LivePrompt) -> bytes:
     It covers the cache salt, which holds the API key's number. So no client learns what another has sent.
     """
     if prompt.fingerprint is None:
-        sampling = msgspec.structs.replace(prompt.params.sampling, seed=0, choice=0)
-        params = msgspec.structs.replace(prompt.params, id=0, group=None, output=[], sampling=sampling)
-        encoded = msgspec.msgpack.encode((params, prompt.request.stream.num_prompt_logprobs), order="deterministic")
+        params = prompt.params
+        sampling = msgspec.structs.replace(params.sampling, seed=0, choice=0, logit_bias={})
+        rest = msgspec.structs.replace(params, id=0, group=None, output=[], sampling=sampling)
+        biases = sorted(params.sampling.logit_bias.items())  # msgspec sorts only those dicts whose keys are strings.
+        encoded = msgspec.msgpack.encode((rest, biases, prompt.request.stream.num_prompt_logprobs), order="sorted")
         prompt.fingerprint = hashlib.sha256(encoded).digest()
     return prompt.fingerprint
 

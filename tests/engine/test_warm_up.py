@@ -27,7 +27,7 @@ def calls(monkeypatch):
 
     def finish(self, progress, real=ExecutableLoader.finish):
         executables = real(self, progress)
-        is_last = self.programs.stage.last
+        is_last = self._programs.stage.last
         for kind, table in zip(("forward", "sample", "fill", "draft", "single", "copies"), executables, strict=True):
             for key, program in table.items():
                 made[is_last, kind, key] = []

@@ -186,6 +186,24 @@ def test_a_blamed_request_is_refused_until_it_is_forgotten_and_no_other_is(count
     assert server.ask([1, 2], **killer).error is None
 
 
+@pytest.mark.parametrize(
+    ("options", "same", "other"),
+    [
+        ({"logit_bias": {7: 3, 9: 1}}, {"logit_bias": {9: 1, 7: 3}}, {"logit_bias": {7: 3, 9: 2}}),
+        ({"stop_token_ids": [1, 9]}, {"stop_token_ids": [9, 1]}, {"stop_token_ids": [1]}),
+        ({"min_tokens": 2, "top_k": 5, "logprobs": 1}, {"top_k": 5, "logprobs": 1, "min_tokens": 2}, {"top_k": 5}),
+    ],
+)
+def test_a_killer_is_known_by_its_options_in_any_order(options, same, other):
+    server = Replicas(2, restart_ticks=1)
+    killer = server.ask([1], cache_salt="poison 0", **options)
+    server.finish()
+    assert "engines in a row" in str(killer.error)
+    with pytest.raises(InternalError, match="has killed engines"):
+        server.ask([1], cache_salt="poison 0", **same)
+    assert server.ask([1], cache_salt="poison 0", **other).error is None
+
+
 def test_only_the_latest_killers_are_remembered(monkeypatch):
     monkeypatch.setattr(killer_requests, "MAX_REMEMBERED", 1)
     server = Replicas(1, restart_ticks=1)

@@ -23,7 +23,7 @@ from jaxserve.layers.runtime import CACHE_AXES
 from jaxserve.planning.limits import Limits
 from jaxserve_sharding.mesh import spec
 
-NO_INDEX = 2**31 - 1  # It pads a list of indices, and lies outside every pool.
+FIRST_PADDING_INDEX = 2**30  # This and those after it lie outside every pool.
 
 Pools = list[list[Any]]  # The arrays of each pool, which have one type. Their first axis is the index of an entry.
 
@@ -105,5 +105,7 @@ def _scatter(pools: Pools, flat_arrays: list[jax.Array], indices: jax.Array) -> 
         parts = jnp.split(flat, ends[:-1], axis=1)
         updated.append([])
         for array, part in zip(arrays, parts, strict=True):
-            updated[-1].append(array.at[indices].set(part.reshape(len(indices), *array.shape[1:]), mode="drop"))
+            rows = part.reshape(len(indices), *array.shape[1:])
+            # If indices could repeat, a GPU would write 16-bit numbers by compare-and-swap.
+            updated[-1].append(array.at[indices].set(rows, mode="drop", unique_indices=True))
     return (updated,)

@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxserve.engine.kv_cache.host.commands import Kind
 from jaxserve.engine.kv_cache.host.copier import Rows
-from jaxserve.engine.runner.copy_programs import NO_INDEX, copy_sizes, gather_name, scatter_name
+from jaxserve.engine.runner.copy_programs import FIRST_PADDING_INDEX, copy_sizes, gather_name, scatter_name
 from jaxserve.engine.runner.model_runner import ModelRunner
 from jaxserve.engine.runner.staging import StagingBuffers
 from jaxserve.planning.limits import Limits, bucket
@@ -78,6 +78,6 @@ class CopyRunner:
 
 
 def _padded(indices: list[int], size: int) -> np.ndarray:
-    padded = np.full(size, NO_INDEX, np.int32)
+    padded = FIRST_PADDING_INDEX + np.arange(size, dtype=np.int32)
     padded[: len(indices)] = indices
     return padded
