@@ -6,12 +6,10 @@ Two servers alternate, and each ratio is taken within a round. Arguments that th
 import argparse
 import asyncio
 import json
-import re
 import textwrap
 import time
 from typing import NamedTuple
 
-import aiohttp
 from launch import MODEL, BenchmarkServer, alternating, launched, print_header, print_row, ratios, spread
 
 SPECULATIVE_CONFIG = {"method": "ngram", "num_speculative_tokens": 7, "prompt_lookup_max": 4, "prompt_lookup_min": 2}
@@ -70,9 +68,7 @@ async def measure_throughput(server: BenchmarkServer, task: Task, seed: int) -> 
 
 async def count_tokens(server: BenchmarkServer, kind: str) -> float:
     """Returns the server's count so far of "draft" or "accepted" tokens."""
-    async with aiohttp.request("GET", f"{server.url}/metrics") as reply:
-        metrics = await reply.text()
-    return float(re.search(rf"_num_{kind}_tokens_total{{.*}} (\S+)", metrics)[1])
+    return sum(await server.metric(f"vllm:spec_decode_num_{kind}_tokens_total"))
 
 
 async def compare(task: Task, plain: BenchmarkServer, speculative: BenchmarkServer, rounds: int) -> None:

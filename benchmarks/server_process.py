@@ -50,6 +50,13 @@ class ServerProcess:
         """Returns the gRPC address and the HTTP address of a server that is ready."""
         return re.findall(ADDRESSES, self.log)[0]
 
+    def children(self) -> list[int]:
+        """Returns the process ids of the engines, the standby engines and the grammar compilers."""
+        listed = subprocess.run(
+            ["ps", "-o", "pid=", "--ppid", str(self.pid)], capture_output=True, text=True, timeout=60
+        )
+        return [int(pid) for pid in listed.stdout.split()]
+
     def engine_pids(self) -> list[int]:
         """Returns the process id of each engine that has become ready, oldest first."""
         return [int(pid) for pid in re.findall(ENGINE_PID, self.log)]

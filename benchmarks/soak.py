@@ -115,19 +115,12 @@ def is_prefix(reply: Reply, reference: Reply) -> bool:
 
 
 class ApiClient:
-    """Sends requests to one server through any of its APIs, and reads its metrics."""
+    """Sends requests to one server through any of its APIs."""
 
     def __init__(self, server: BenchmarkServer, http: aiohttp.ClientSession) -> None:
         self._grpc = server.client
         self._url = server.url
         self._http = http
-
-    async def metric(self, name: str) -> float:
-        """Returns the sum of a metric over its labels."""
-        async with self._http.get(f"{self._url}/metrics") as response:
-            metrics = await response.text()
-        values = re.findall(rf"^{name}\b.* (\S+)$", metrics, re.MULTILINE)
-        return sum(float(value) for value in values)
 
     async def generate(self, request: Request, api: str, reply: Reply) -> None:
         """Fills `reply` as its chunks arrive, so that a caller who disconnects can check what it had."""
@@ -206,7 +199,7 @@ class Soak:
             del self._open_replies[client_id]
             self._results[result] += 1
             if self._results.total() % 10 == 0 and self._faults.port_is_free.is_set():
-                self._memory_samples.append(await self._client.metric("process_resident_memory_bytes"))
+                self._memory_samples.append(sum(await self._server.metric("process_resident_memory_bytes")))
 
     async def _send(self, request: Request, api: str, reply: Reply, reference: Reply) -> str:
         """Sends a request, and returns its result: "right", "wrong", "lost" or "disconnected"."""
@@ -249,10 +242,10 @@ class Soak:
     async def _check(self, seconds: float) -> bool:
         plan = self._plan
         results = self._results
-        kv_usage = await self._client.metric("vllm:kv_cache_usage_perc")
-        num_running = await self._client.metric("vllm:num_requests_running")
-        num_crashes = await self._client.metric("jaxserve:engine_deaths_total")
-        num_preemptions = await self._client.metric("vllm:num_preemptions_total")
+        kv_usage = sum(await self._server.metric("vllm:kv_cache_usage_perc"))
+        num_running = sum(await self._server.metric("vllm:num_requests_running"))
+        num_crashes = sum(await self._server.metric("jaxserve:engine_deaths_total"))
+        num_preemptions = sum(await self._server.metric("vllm:num_preemptions_total"))
         print(f"{results.total()} {plan.name} requests in {seconds:.0f} s, with {num_crashes:.0f} engines killed")
         print(
             f"right {results['right']}, left by their clients {results['disconnected']}, "

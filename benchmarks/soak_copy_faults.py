@@ -4,7 +4,6 @@ import asyncio
 import os
 import re
 import signal
-import subprocess
 import sys
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -122,13 +121,13 @@ class CopyFaults:
         print(f"moved {num_moved:.0f} requests, loaded {loaded / 2**20:.0f} MiB, and {num_failed:.0f} loads failed")
 
         while_serving = shared_bytes() - shared_bytes_at_start
-        listed = subprocess.run(["pgrep", "-P", str(server.pid)], capture_output=True, text=True, timeout=60)
+        children = server.children()
         os.kill(server.replica_pid(0), signal.SIGSTOP)
         server.process.kill()
         await asyncio.sleep(5)
         left = shared_bytes() - shared_bytes_at_start
         print(f"shared memory: {while_serving / 2**20:.1f} MiB while serving, {left / 2**20:.1f} after kill -9")
-        survivors = [pid for pid in listed.stdout.split() if os.path.exists(f"/proc/{pid}/exe")]
+        survivors = [pid for pid in children if os.path.exists(f"/proc/{pid}/exe")]
         if survivors:
             print("processes that outlived the server:", *survivors, file=sys.stderr)
         return loaded > 0 and not survivors and while_serving < 1.1 * cache_bytes and left < 0.1 * cache_bytes

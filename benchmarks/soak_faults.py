@@ -6,7 +6,6 @@ import os
 import shutil
 import signal
 import socket
-import subprocess
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -92,9 +91,7 @@ class Faults:
 
     async def _signal_other_children(self, engine_pid: int, signal_number: int) -> None:
         """Sends a signal to the standby engine and the grammar compilers."""
-        listed = subprocess.run(["pgrep", "-P", str(self._server.pid)], capture_output=True, text=True, timeout=60)
-        children = {int(pid) for pid in listed.stdout.split()}
-        for pid in children - {engine_pid}:
+        for pid in set(self._server.children()) - {engine_pid}:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal_number)
         await asyncio.sleep(0.3)  # A standby that is taken while it exits would count as one more crash.

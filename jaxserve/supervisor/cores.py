@@ -4,16 +4,14 @@ The threads of XLA and of the native kernels spin while they wait, so two engine
 more than by half. A replica keeps to its cores while it restarts too, so it takes nothing from those that still serve.
 """
 
-import contextlib
-import math
 import os
 import re
 from pathlib import Path
 
 from jaxserve.config.settings import Config
+from jaxserve_kernels.native.cpu_quota import QUOTA_FILE, cores_in_quota
 
 _CPUS = Path("/sys/devices/system/cpu")
-_QUOTA = Path("/sys/fs/cgroup/cpu.max")
 
 
 def cores_of_replica(config: Config, replica: int) -> list[int] | None:
@@ -26,13 +24,13 @@ def cores_of_replica(config: Config, replica: int) -> list[int] | None:
     return cores[start : max(end, start + 1)]  # With fewer cores than replicas, neighbours share one.
 
 
-def thread_variables(config: Config, replica: int, quota: Path = _QUOTA) -> dict[str, str]:
+def thread_variables(config: Config, replica: int, quota: Path = QUOTA_FILE) -> dict[str, str]:
     """Limits a replica's threads to its share of a container's CPU quota, if that is less than its cores."""
     cores = cores_of_replica(config, replica)
-    with contextlib.suppress(OSError, ValueError):  # There is no quota.
-        allowed, period = map(int, quota.read_text().split())
-        num_threads = max(math.ceil(allowed / period) // config.data_parallel_size, 1)
-        if cores and num_threads < len(cores):
+    allowed = cores_in_quota(quota)
+    if cores and allowed:
+        num_threads = max(allowed // config.data_parallel_size, 1)
+        if num_threads < len(cores):
             return {"OMP_NUM_THREADS": str(num_threads)}
     return {}
 

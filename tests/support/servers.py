@@ -142,10 +142,6 @@ class Server(ServerProcess):
         """The process id of the last engine to become ready."""
         return self.engine_pids()[-1]
 
-    def children(self):
-        listed = subprocess.run(["ps", "-o", "pid=", "--ppid", str(self.process.pid)], capture_output=True, text=True)
-        return [*map(int, listed.stdout.split())]
-
     def grpc_health(self):
         with grpc.insecure_channel(self.address) as channel:
             answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), wait_for_ready=True)

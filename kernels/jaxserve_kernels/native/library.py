@@ -8,7 +8,6 @@ import ctypes
 import functools
 import hashlib
 import itertools
-import math
 import os
 import platform
 import re
@@ -23,6 +22,7 @@ import jax
 import jaxlib.version
 
 from jaxserve_kernels import trusted_files
+from jaxserve_kernels.native.cpu_quota import QUOTA_FILE, cores_in_quota
 
 SOURCES = Path(__file__).parent
 HANDLERS = (
@@ -161,7 +161,7 @@ def _run_compiler(command: list[str]) -> tuple[int, str]:
     return compiler.returncode, errors
 
 
-def thread_count(quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
+def thread_count(quota: Path = QUOTA_FILE) -> int:
     """Returns OMP_NUM_THREADS, or else the number of cores that this process may use.
 
     That respects a container's CPU quota, because with more threads all of them would be throttled.
@@ -172,10 +172,7 @@ def thread_count(quota: Path = Path("/sys/fs/cgroup/cpu.max")) -> int:
         return min(int(requested), cores)
     if hasattr(os, "sched_getaffinity"):
         cores = len(os.sched_getaffinity(0))
-    with contextlib.suppress(OSError, ValueError):  # There is no quota.
-        allowed, period = map(int, quota.read_text().split())
-        cores = min(cores, math.ceil(allowed / period))
-    return min(cores, MAX_THREADS)
+    return min(cores, cores_in_quota(quota) or cores, MAX_THREADS)
 
 
 def _compiler_from_environment() -> list[str]:
