@@ -216,6 +216,18 @@ class Config:
         parse=parsers.count,
         help="maximum number of top logprobs that a request may ask for",
     )
+    logprobs_mode: str = _setting(
+        "model",
+        default="raw_logprobs",
+        parse=parsers.OneOf("raw_logprobs", "processed_logprobs"),
+        help="processed_logprobs are those that were sampled from, after penalties, temperature, top-k and top-p",
+    )
+    runner: str = _setting(
+        "model",
+        default="auto",
+        parse=parsers.OneOf("auto", "generate", "pooling"),
+        help="pooling serves embeddings; auto is pooling for a checkpoint with sentence-transformers' files",
+    )
 
     device: str = _setting(
         "placement",
@@ -327,6 +339,12 @@ class Config:
         parse=parsers.count,
         help="token budget of one step (default: 8192 on a GPU, 512 on a CPU)",
     )
+    scheduling_policy: str = _setting(
+        "scheduling",
+        default="fcfs",
+        parse=parsers.OneOf("fcfs", "priority"),
+        help="fcfs shares the engine fairly; priority runs the requests with the lowest priority number first",
+    )
     enable_prefix_caching: bool = _setting(
         "scheduling",
         default=True,
@@ -404,6 +422,24 @@ class Config:
         help="let clients load LoRA adapters from within this folder, and unload any",
     )
 
+    log_level: str = _setting(
+        "logging",
+        default="info",
+        parse=parsers.OneOf("debug", "info", "warning", "error"),
+        help="the least severe lines that are logged",
+    )
+    log_format: str = _setting(
+        "logging",
+        default="text",
+        parse=parsers.OneOf("text", "json"),
+        help="json logs one object on each line",
+    )
+    otlp_traces_endpoint: str | None = _setting(
+        "logging",
+        default=None,
+        parse=parsers.text,
+        help="URL of an OpenTelemetry collector, which gets a span for each request",
+    )
     disable_log_requests: bool = _setting(
         "logging",
         default=False,

@@ -121,11 +121,8 @@ _REFUSED_OPTIONS = {
     "data_parallel_backend": RefusedFlag(harmless_values=("mp",)),
     "lora_dtype": RefusedFlag(harmless_values=("auto",)),
     "cpu_offload_gb": RefusedFlag("more GPUs, or a quantised checkpoint", ("0", "0.0")),
-    "scheduling_policy": RefusedFlag(harmless_values=("fcfs",)),
     "response_role": RefusedFlag(harmless_values=("assistant",)),
-    "logprobs_mode": RefusedFlag(harmless_values=("raw_logprobs",)),
     "task": RefusedFlag(harmless_values=("auto", "generate")),
-    "runner": RefusedFlag(harmless_values=("auto", "generate")),
     "config_format": RefusedFlag(harmless_values=("auto", "hf")),
     "chat_template_content_format": RefusedFlag(harmless_values=("auto", "string")),
     "ssl_cert_reqs": RefusedFlag(_NO_CLIENT_CERTIFICATES, ("0",)),
@@ -153,7 +150,6 @@ _REFUSED_OPTIONS = {
     "reasoning_parser_plugin": RefusedFlag(),
     "logits_processors": RefusedFlag(),
     "kv_transfer_config": RefusedFlag(),
-    "otlp_traces_endpoint": RefusedFlag(),
 }
 _SWITCH_OFF = ("false", "no", "off", "0")
 

@@ -153,6 +153,7 @@ class EngineOutput(msgspec.Struct, tag=True):
     loaded: dict[int, int] = {}  # For those that had any: how many of these tokens came from the host cache.
     drafts: list[tuple[int, int]] = []  # For each request that had drafts: how many, and how many were accepted.
     grammar_errors: dict[int, str] = {}  # Requests that have ended because their grammar could not go on, and why.
+    num_step_tokens: int = 0  # The tokens that the step computed, of prompts and outputs. It is 0 if none ended.
     stats: SchedulerStats = msgspec.field(default_factory=SchedulerStats)
     # Requests whose first step is about to be launched, and may crash the engine. Such an output holds nothing else.
     launching: list[int] = []

@@ -310,6 +310,7 @@ class Scheduler:
 
     def update_from_output(self, step: Step, step_output: StepOutput, output: EngineOutput) -> None:
         """Takes in what a step sampled, and adds it to `output`. Tokens of requests that have ended are dropped."""
+        output.num_step_tokens = len(step.tokens)
         if not step_output.finite:  # The request at fault may be in mid-prompt, or gone.
             self._cache.evict_step(step.page_changes)
         for prompt_row, prompt_logprobs in zip(step.prompt_logprob_rows, step_output.prompt_logprobs, strict=True):
