@@ -12,10 +12,17 @@ from jaxserve_client.tools import Tool, checked_tools
 T = TypeVar("T", "SamplingParams", "PromptOptions")
 
 MAX_CHOICES = 128
+MAX_LOGPROB_TOKEN_IDS = 256
 REASONING_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 # These are bounded because each choice carries its own copy.
-_MAX_LENGTHS = {"logit_bias": 16384, "stop_token_ids": 4096, "cache_salt": 1024}
+_MAX_LENGTHS = {
+    "logit_bias": 16384,
+    "stop_token_ids": 4096,
+    "cache_salt": 1024,
+    "logprob_token_ids": MAX_LOGPROB_TOKEN_IDS,
+}
+_MAX_BAD_WORD_CHARACTERS = 8192
 _MIN_POSITIVE = sys.float_info.min
 _MAX_FLOAT = sys.float_info.max
 
@@ -59,6 +66,10 @@ class SamplingParams:
     cache_salt: str | None = _keyword(None, checks.text)
     thinking_token_budget: int | None = _keyword(None, integer(-1))
     include_reasoning: bool = _keyword(True, boolean)
+    allowed_token_ids: Sequence[int] = _keyword((), checks.token_ids)
+    bad_words: Sequence[str] = _keyword((), checks.stop_strings)
+    logprob_token_ids: Sequence[int] = _keyword((), checks.token_ids)
+    priority: int | None = _keyword(None, integer(-(2**63), 2**63 - 1))
 
     def __post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
@@ -71,6 +82,13 @@ class SamplingParams:
             value = getattr(self, name)
             if value and len(value) > max_length:
                 raise invalid(name, f"may have a length of {max_length}, not {len(value)}")
+        if sum(map(len, self.bad_words)) > _MAX_BAD_WORD_CHARACTERS:
+            raise invalid("bad_words", f"may have {_MAX_BAD_WORD_CHARACTERS} characters in all")
+
+    @property
+    def num_logprobs(self) -> int | None:
+        """How many tokens' logprobs are reported beside that of each sampled token. With None, not even that one is."""
+        return len(self.logprob_token_ids) or self.logprobs
 
     @property
     def ranks_choices(self) -> bool:

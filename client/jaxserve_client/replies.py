@@ -24,13 +24,13 @@ class Usage:
 
 @dataclass(frozen=True, slots=True)
 class Logprob:
-    """A token's log probability, computed from the raw logits."""
+    """A token's log probability. It is from the raw logits, unless the server has another --logprobs-mode."""
 
     token_id: int
     piece: bytes  # Its text in UTF-8, which may be only a part of a character.
     logprob: float | None  # None for a prompt's first token, which nothing predicts.
-    rank: int  # 1 is the likeliest.
-    top: Sequence["Logprob"] = ()  # The likeliest tokens at this position, best first.
+    rank: int  # 1 is the likeliest, and 0 is unknown.
+    top: Sequence["Logprob"] = ()  # The likeliest tokens at this position, best first, or `logprob_token_ids`.
 
     @property
     def text(self) -> str:

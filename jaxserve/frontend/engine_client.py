@@ -228,7 +228,8 @@ class EngineClient:
         choice = self._sent.get(engine_id)
         if choice is None:
             return
-        problem = f"the schema or grammar could not be followed after {len(choice.stream.tokens)} tokens"
+        what = "the schema or grammar could not be followed" if choice.prompt.params.grammar else "the reply had to end"
+        problem = f"{what} after {len(choice.stream.tokens)} tokens"
         self._fail(choice.prompt.request.stream, InvalidRequestError(f"{problem}: {reason}"))
 
     def unload_unused_loras(self, keep: Collection[str]) -> None:

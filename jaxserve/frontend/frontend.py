@@ -244,6 +244,7 @@ class Frontend:
             max_length=self._lifecycle.ready.max_model_len,
             max_logprobs=self.config.max_logprobs,
             seed=self.config.seed,
+            has_priorities=self.config.scheduling_policy == "priority",
         )
         self._tasks.append(asyncio.create_task(self._tick_forever()))
         if not self.config.disable_log_stats:

@@ -20,7 +20,7 @@ def fingerprint(prompt: LivePrompt) -> bytes:
     if prompt.fingerprint is None:
         params = prompt.params
         sampling = msgspec.structs.replace(params.sampling, seed=0, choice=0, logit_bias={})
-        rest = msgspec.structs.replace(params, id=0, group=None, output=[], sampling=sampling)
+        rest = msgspec.structs.replace(params, id=0, group=None, priority=0, output=[], sampling=sampling)
         biases = sorted(params.sampling.logit_bias.items())  # msgspec sorts only those dicts whose keys are strings.
         encoded = msgspec.msgpack.encode((rest, biases, prompt.request.stream.num_prompt_logprobs), order="sorted")
         prompt.fingerprint = hashlib.sha256(encoded).digest()

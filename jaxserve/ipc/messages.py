@@ -33,6 +33,7 @@ class SamplingOptions(msgspec.Struct, frozen=True):
     min_tokens: int = 0
     min_tokens_banned_ids: frozenset[int] = frozenset()  # These cannot be sampled before `min_tokens` are generated.
     logprobs: int | None = None  # How many of the top tokens to report beside the sampled one.
+    logprob_token_ids: list[int] = []  # These are reported in place of the top tokens. There are `logprobs` of them.
 
     @property
     def adjusts_logits(self) -> bool:
@@ -48,6 +49,14 @@ class ThinkingBudget(msgspec.Struct, frozen=True):
     start: str  # The tag that opens the reasoning. It is empty if the prompt has done that.
     end: str
     closing_ids: list[int]  # These are forced when the budget is spent.
+
+
+class TokenFilter(msgspec.Struct, frozen=True):
+    """The tokens that a reply may have, by `allowed_token_ids` and `bad_words`."""
+
+    vocab_size: int
+    allowed_ids: list[int]  # If it is empty, all are allowed.
+    bad_words: list[list[int]]  # The output holds none of these sequences.
 
 
 class EngineRequest(msgspec.Struct, tag=True):
@@ -67,11 +76,13 @@ class EngineRequest(msgspec.Struct, tag=True):
     # The choices and prompts of one client request have the same group, and share that request's part of the engine.
     group: int | None = None
     thinking_budget: ThinkingBudget | None = None  # With one, this engine has been sent the `Vocabulary`.
+    token_filter: TokenFilter | None = None
+    priority: int = 0  # The lowest is the most urgent. All requests of a group have the same.
 
     @property
     def has_masks(self) -> bool:
         """Whether the engine may have to mask its tokens."""
-        return bool(self.grammar or self.thinking_budget)
+        return bool(self.grammar or self.thinking_budget or self.token_filter)
 
 
 class Abort(msgspec.Struct, tag=True):
@@ -117,7 +128,7 @@ class UnloadLora(msgspec.Struct, tag=True):
 
 
 class TokenLogprobs(msgspec.Struct, array_like=True, gc=False):
-    """The logprob of one token, from the raw logits, and the top tokens at its position."""
+    """The logprob of one token, and the top tokens at its position."""
 
     logprob: float
     rank: int
@@ -152,7 +163,7 @@ class EngineOutput(msgspec.Struct, tag=True):
     started: dict[int, int] = {}  # Requests that ran for the first time, with their number of cached tokens.
     loaded: dict[int, int] = {}  # For those that had any: how many of these tokens came from the host cache.
     drafts: list[tuple[int, int]] = []  # For each request that had drafts: how many, and how many were accepted.
-    grammar_errors: dict[int, str] = {}  # Requests that have ended because their grammar could not go on, and why.
+    grammar_errors: dict[int, str] = {}  # Requests that have ended because their masks could not go on, and why.
     num_step_tokens: int = 0  # The tokens that the step computed, of prompts and outputs. It is 0 if none ended.
     stats: SchedulerStats = msgspec.field(default_factory=SchedulerStats)
     # Requests whose first step is about to be launched, and may crash the engine. Such an output holds nothing else.

@@ -37,6 +37,7 @@ class Limits:
     max_drafts: int = 0  # For one request in one step.
     num_states: int = 0  # The size of the pool of recurrent states, if the model has such layers.
     pages_per_copy: int = 0  # To or from the host cache, if there is one.
+    processed_logprobs: bool = False  # Logprobs are those that tokens are sampled from, and not the model's own.
 
     @property
     def page_size(self) -> int:

@@ -7,7 +7,7 @@ import pytest
 
 from jaxserve.engine.scheduler import grammar_masks
 from jaxserve.engine.scheduler.ngram_proposer import NgramProposer
-from jaxserve.ipc.messages import Abort, EngineRequest, SamplingOptions
+from jaxserve.ipc.messages import Abort, EngineRequest, SamplingOptions, TokenFilter
 from tests.support import engines
 from tests.support.checkpoints import CHECKPOINTS, expected
 from tests.support.grammars import opened
@@ -107,3 +107,32 @@ def test_a_grammar_that_compiles_slowly_holds_up_nobody_and_holds_under_preempti
     go.set()
     alone = [replies(engine, [request])[0][0] for request in requests]
     assert replies(engine, requests)[0] == alone and engine.scheduler.stats.preemptions
+
+
+def test_token_filters_hold_for_drafts_too():
+    """Two allowed tokens make the reply repeat itself, so that prompt lookup drafts bad words."""
+    prompt = CASES[0]["prompt_token_ids"]
+    bad_words = [[7, 7, 7], [9, 9], [7, 9, 7, 9]]
+    filters = [TokenFilter(640, [7, 9], words) for words in ([], bad_words)]
+
+    def run(**settings):
+        engine = engines.start(CHECKPOINTS / "llama3-tiny", **settings)
+        for index, token_filter in enumerate(filters):
+            engine.handle(
+                EngineRequest(index, prompt, [], 60, frozenset(), SamplingOptions(), token_filter=token_filter)
+            )
+        tokens = [[], []]
+        num_accepted = 0
+        while not engine.idle:
+            output = engine.step()
+            num_accepted += sum(accepted for _, accepted in output.drafts)
+            for index, token in zip(output.ids, output.tokens, strict=True):
+                tokens[index].append(token)
+        return tokens, num_accepted
+
+    def has_bad_word(tokens):
+        return any(tokens[start : start + len(word)] == word for word in bad_words for start in range(len(tokens)))
+
+    (free, filtered), num_accepted = run(speculative_config=engines.prompt_lookup(4, 1, 3))
+    assert [free, filtered] == run()[0]
+    assert num_accepted > 20 and has_bad_word(free) and not has_bad_word(filtered)

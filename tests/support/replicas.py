@@ -81,13 +81,13 @@ class Replica:
 class Replicas:
     """Each `tick` is one step of every engine. A crashed engine is replaced `restart_ticks` later."""
 
-    def __init__(self, count, *, slots=4, pages=400, max_length=400, restart_ticks=30):
+    def __init__(self, count, *, slots=4, pages=400, max_length=400, restart_ticks=30, policy="fcfs"):
         self.model = opened("llama3-tiny")
         self.limits = Limits(64, slots, pages, max_length, CacheLayout(PAGE_TOKENS))
         self.restart_ticks = restart_ticks
         self.now = 0
-        self.processor = InputProcessor(self.model, max_length, 20, 0)
-        config = Config(model="tiny", data_parallel_size=count)
+        self.processor = InputProcessor(self.model, max_length, 20, 0, has_priorities=policy == "priority")
+        config = Config(model="tiny", data_parallel_size=count, scheduling_policy=policy)
         self.metrics = Metrics(config)
         self.replicas = [Replica() for _ in range(count)]
         senders = [replica.inbox.append for replica in self.replicas]

@@ -9,7 +9,7 @@ from jaxserve_client.keywords import SAMPLING_KEYWORDS
 from jaxserve_client.requests import REQUEST_KEYWORDS
 
 # A reply in these APIs is one choice, with no logprobs.
-_CHAT_ONLY_KEYWORDS = ("n", "best_of", "logprobs", "prompt_logprobs")
+_CHAT_ONLY_KEYWORDS = ("n", "best_of", "logprobs", "prompt_logprobs", "logprob_token_ids")
 # Both APIs take these as chat completions do. Most of them are vLLM's extensions.
 SHARED_KEYWORDS = (
     *(name for name in SAMPLING_KEYWORDS if name not in _CHAT_ONLY_KEYWORDS),

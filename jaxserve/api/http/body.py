@@ -12,7 +12,7 @@ import msgspec
 from aiohttp import web
 
 from jaxserve.threads import off_loop_if_long
-from jaxserve_client.checks import boolean, invalid
+from jaxserve_client.checks import boolean, invalid, parsed_json
 from jaxserve_client.errors import InvalidRequestError
 
 log = logging.getLogger("jaxserve")
@@ -23,6 +23,7 @@ MAX_DEPTH = 64
 _MAX_UNKNOWN_FIELDS = 256  # No more than this are checked for misspellings in a request, or ever named in the log.
 _MAX_NAME_LENGTH = 64  # A longer unknown name is cut to this.
 _NAME_CHECK_COST = 50  # Checking one name for a misspelling takes about as long as processing this many tokens.
+_PRIORITY_HEADER = "X-Vllm-Priority"  # It overrides the field, so that a gateway can decide.
 
 _logged_names: set[str] = set()
 
@@ -49,6 +50,8 @@ async def read_body(request: web.Request, fields: Collection[str], rules: FieldR
     unknown = await off_loop_if_long(_NAME_CHECK_COST * len(body), partial(_check_names, body, fields, rules))
     for name in unknown:  # As in vLLM, these are not errors, because clients send what other servers understand.
         warn_once(f"requests have a field that {request.path} does not know, and it is ignored", name)
+    if "priority" in fields and _PRIORITY_HEADER in request.headers:
+        body["priority"] = parsed_json(_PRIORITY_HEADER, request.headers[_PRIORITY_HEADER])
     return {name: body[name] for name in fields if body.get(name) is not None}
 
 

@@ -21,11 +21,12 @@ from jaxserve.engine.scheduler.step import (
 )
 from jaxserve.ipc.messages import TokenLogprobs
 from jaxserve.planning.limits import Limits
+from jaxserve_client.keywords import MAX_LOGPROB_TOKEN_IDS
 from jaxserve_sharding.padding import ceil_div
 
 NEW_REQUESTS_PER_CALL = 8
 
-# A slot's options, as 32-bit words. `sampler.RowOptions` has the same fields.
+# A slot's options, as 32-bit words. Its `logprob_token_ids` follow them. `sampler.RowOptions` has the same fields.
 _FLOAT_OPTIONS = ("temperature", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty")
 _INT_OPTIONS = ("top_k", "choice", "adjusts_logits", "min_length", "logprobs", "lora_slot", "has_grammar")
 _OPTIONS = np.dtype(
@@ -33,7 +34,9 @@ _OPTIONS = np.dtype(
     + [(name, np.int32) for name in _INT_OPTIONS]
     + [("seed", np.uint32, 2)]
 )
-OPTION_WORDS = _OPTIONS.itemsize // 4
+_FIXED_OPTION_WORDS = _OPTIONS.itemsize // 4
+
+NO_TOKEN = -1  # Stands for a top token where a distribution has no more.
 
 # A slot's token history has a word for each token of the vocabulary: two flags, and above them the token's count in
 # the output.
@@ -131,23 +134,30 @@ def unpack_grammar_masks(banned: Any, vocab_size: int) -> Any:
     return bits.reshape(len(banned), -1)[:, :vocab_size] > 0
 
 
+def num_option_words(limits: Limits) -> int:
+    return _FIXED_OPTION_WORDS + min(limits.max_logprobs, MAX_LOGPROB_TOKEN_IDS)
+
+
 def pack_new_requests(new_requests: Sequence[NewRequest], limits: Limits) -> np.ndarray:
     """Each line is a slot, its options, and its page table in each cache group."""
     width = limits.page_table_width
-    table = _padded_table([], (NEW_REQUESTS_PER_CALL, 1 + OPTION_WORDS + limits.cache.num_groups * width), limits)
+    options_end = 1 + num_option_words(limits)
+    table = _padded_table([], (NEW_REQUESTS_PER_CALL, options_end + limits.cache.num_groups * width), limits)
     for line, new_request in zip(table, new_requests, strict=False):
         line[0] = new_request.slot
-        line[1 : 1 + OPTION_WORDS] = _pack_options(new_request)
+        options = _pack_options(new_request)
+        line[1 : 1 + len(options)] = options
         for group, pages in enumerate(new_request.page_tables):
-            start = 1 + OPTION_WORDS + group * width
+            start = options_end + group * width
             line[start : start + len(pages)] = array("i", pages)
     return table
 
 
 def unpack_new_requests(packed: Any, limits: Limits) -> tuple[Any, Any, Any]:
     """Returns the slots, their option words, and their page tables as [requests, groups, columns]."""
-    page_tables = packed[:, 1 + OPTION_WORDS :].reshape(len(packed), limits.cache.num_groups, -1)
-    return packed[:, 0], packed[:, 1 : 1 + OPTION_WORDS], page_tables
+    options_end = 1 + num_option_words(limits)
+    page_tables = packed[:, options_end:].reshape(len(packed), limits.cache.num_groups, -1)
+    return packed[:, 0], packed[:, 1:options_end], page_tables
 
 
 def _pack_options(new_request: NewRequest) -> np.ndarray:
@@ -165,14 +175,18 @@ def _pack_options(new_request: NewRequest) -> np.ndarray:
     }
     names = (*_FLOAT_OPTIONS, *_INT_OPTIONS, "seed")
     values = tuple(derived[name] if name in derived else getattr(sampling, name) for name in names)
-    return np.array([values], _OPTIONS).view(np.int32)
+    words = np.array([values], _OPTIONS).view(np.int32)
+    if not sampling.logprob_token_ids:
+        return words
+    return np.concatenate([words, np.array(sampling.logprob_token_ids, np.int32) + 1])  # Zeros then stand for none.
 
 
 def unpack_options(words: Any) -> dict[str, Any]:
     options = {}
     for index, name in enumerate(_FLOAT_OPTIONS + _INT_OPTIONS):
         options[name] = words[:, index].view(_OPTIONS[name])
-    options["seed"] = words[:, len(options) :].view(np.uint32)
+    options["seed"] = words[:, len(options) : _FIXED_OPTION_WORDS].view(np.uint32)
+    options["logprob_token_ids"] = words[:, _FIXED_OPTION_WORDS:] - 1
     return options
 
 
@@ -212,9 +226,11 @@ def unpack_drafts(step: Step, drafts: np.ndarray) -> list[list[int]]:
 
 
 def _unpack_logprobs(line: np.ndarray, num_top: int) -> TokenLogprobs:
-    top_ids, top_logprobs = line[3:].reshape(2, -1)[:, :num_top]
+    id_words, logprob_words = line[3:].reshape(2, -1)[:, :num_top]
+    top_ids = [token for token in id_words.tolist() if token != NO_TOKEN]
+    top_logprobs = logprob_words[: len(top_ids)].view(np.float32).tolist()
     logprob = float(line.view(np.float32)[2])
-    return TokenLogprobs(logprob, int(line[1]), top_ids.tolist(), top_logprobs.view(np.float32).tolist())
+    return TokenLogprobs(logprob, int(line[1]), top_ids, top_logprobs)
 
 
 def _padded_table(words: Sequence[int], shape: tuple[int, int], limits: Limits, slot_column: int = 0) -> np.ndarray:

@@ -270,21 +270,30 @@ class Programs:
                 history = sampler.add_drafts_to_history(history, slot, drafts)
             return sampler.apply_penalties(logits, history, penalties.bias[slot], options, positions)
 
-        def adjust_and_sample() -> jax.Array:
+        def adjust() -> jax.Array:
             # Both share one conditional, since even a branch that does nothing copies the logits.
             branches = [lambda: logits, lambda: with_grammar(logits), lambda: with_grammar(with_penalties())]
             branch = jnp.where(options.adjusts_logits.any(), 2, options.has_grammar.any())
-            adjusted = split_by_vocab(lax.switch(branch, branches))
-            search = sampler.ThresholdSearch.on(self.limits.gpu, self.runtime.mesh.size)
-            return sampler.sample(adjusted, options, positions, search)
+            return split_by_vocab(lax.switch(branch, branches))
 
-        is_plain_greedy = (options.temperature == 0) & (options.adjusts_logits == 0) & (options.has_grammar == 0)
-        tokens = lax.cond(is_plain_greedy.all(), lambda: sampler.argmax_or_nan(logits), adjust_and_sample)
+        search = sampler.ThresholdSearch.on(self.limits.gpu, self.runtime.mesh.size)
+        if self.limits.processed_logprobs:
+            tokens, processed = sampler.sample_and_keep_logits(adjust(), options, positions, search)
+            reported_logits = split_by_vocab(processed)
+        else:
+            is_plain_greedy = (options.temperature == 0) & (options.adjusts_logits == 0) & (options.has_grammar == 0)
+            tokens = lax.cond(
+                is_plain_greedy.all(),
+                lambda: sampler.argmax_or_nan(logits),
+                lambda: sampler.sample(adjust(), options, positions, search),
+            )
+            reported_logits = logits
 
         max_top = self.limits.max_logprobs
+        num_top = options.logprobs.max() - 1
         logprobs = lax.cond(
             options.logprobs.any(),
-            lambda: sampler.compute_logprobs(logits, tokens, options.logprobs.max() - 1, max_top),
+            lambda: sampler.compute_logprobs(reported_logits, tokens, num_top, max_top, options.logprob_token_ids),
             lambda: jnp.zeros((len(tokens), 2 + 2 * max_top), jnp.int32),
         )
         slots = slots.with_tokens(slot, positions, tokens)
@@ -335,7 +344,7 @@ class Programs:
         slots = SlotState(
             page_table=self._shaped((limits.cache.num_groups * num_slots, limits.page_table_width), "int32"),
             recent_tokens=self._shaped((num_slots, limits.num_recent_tokens), "int32"),
-            options=self._shaped((num_slots, packing.OPTION_WORDS), "int32"),
+            options=self._shaped((num_slots, packing.num_option_words(limits)), "int32"),
             num_accepted=self._shaped((num_slots,), "int32"),
             shift=self._shaped((num_slots,), "int32"),
             row_states=self._shaped((num_slots, 1 + limits.max_drafts), "int32"),

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxserve.engine.runner.packing import BANNED_BEFORE_MIN_TOKENS, IN_PROMPT, ONCE_IN_OUTPUT
+from jaxserve.engine.runner.packing import BANNED_BEFORE_MIN_TOKENS, IN_PROMPT, NO_TOKEN, ONCE_IN_OUTPUT
 from jaxserve.engine.scheduler.step import NO_DRAFT
 from jaxserve.ipc.messages import NOT_A_NUMBER
 
@@ -55,6 +55,7 @@ class RowOptions(NamedTuple):
     lora_slot: jax.Array  # Counted from 1. Only the forward pass reads it.
     has_grammar: jax.Array
     seed: jax.Array  # [rows, 2]
+    logprob_token_ids: jax.Array  # [rows, ids], padded with NO_TOKEN.
 
 
 def apply_penalties(
@@ -100,21 +101,43 @@ def sample(
     reduced: ReducedVocabulary | None = None,
 ) -> jax.Array:
     """`logits` is [rows, vocabulary]. A row whose logits hold NaN or +inf gives NOT_A_NUMBER."""
-    is_random = options.temperature > 0
 
-    def sample_with_noise() -> jax.Array:
-        """The highest of the logits plus Gumbel noise is a sample from their softmax."""
-        temperature = jnp.where(is_random, options.temperature, 1)[:, None]
-        scaled = (logits - logits.max(1, keepdims=True)) / temperature
-        is_kept = kept_tokens(jnp.exp(scaled), options, search)
-        if reduced is None:
-            noise = _gumbel_noise(options, positions, logits.shape[1])
-        else:
-            noise = _gumbel_noise(options, positions, reduced.full_size)[:, reduced.token_ids]
-        noisy = jnp.where(is_kept, scaled + noise, -jnp.inf)
-        return argmax_or_nan(jnp.where(is_random[:, None] & jnp.isfinite(logits), noisy, logits))
+    def filter_and_sample() -> jax.Array:
+        return _sample_with_noise(_filter_logits(logits, options, search), options, positions, reduced)
 
-    return lax.cond(is_random.any(), sample_with_noise, lambda: argmax_or_nan(logits))
+    return lax.cond((options.temperature > 0).any(), filter_and_sample, lambda: argmax_or_nan(logits))
+
+
+def sample_and_keep_logits(
+    logits: jax.Array, options: RowOptions, positions: jax.Array, search: ThresholdSearch
+) -> tuple[jax.Array, jax.Array]:
+    """Returns the same tokens as `sample`, and the logits that they were sampled from."""
+
+    def filter_and_sample() -> tuple[jax.Array, jax.Array]:
+        filtered = _filter_logits(logits, options, search)
+        return _sample_with_noise(filtered, options, positions), filtered
+
+    return lax.cond((options.temperature > 0).any(), filter_and_sample, lambda: (argmax_or_nan(logits), logits))
+
+
+def _filter_logits(logits: jax.Array, options: RowOptions, search: ThresholdSearch) -> jax.Array:
+    """Applies temperature, min_p, top_k and top_p. Greedy rows stay as they are, and so does a NaN."""
+    is_random = options.temperature[:, None] > 0
+    temperature = jnp.where(is_random, options.temperature[:, None], 1)
+    scaled = (logits - logits.max(1, keepdims=True)) / temperature
+    filtered = jnp.where(kept_tokens(jnp.exp(scaled), options, search), scaled, -jnp.inf)
+    return jnp.where(is_random & jnp.isfinite(logits), filtered, logits)
+
+
+def _sample_with_noise(
+    logits: jax.Array, options: RowOptions, positions: jax.Array, reduced: ReducedVocabulary | None = None
+) -> jax.Array:
+    """The highest of the logits plus Gumbel noise is a sample from their softmax."""
+    if reduced is None:
+        noise = _gumbel_noise(options, positions, logits.shape[1])
+    else:
+        noise = _gumbel_noise(options, positions, reduced.full_size)[:, reduced.token_ids]
+    return argmax_or_nan(jnp.where(options.temperature[:, None] > 0, logits + noise, logits))
 
 
 def kept_tokens(probs: jax.Array, options: RowOptions, search: ThresholdSearch) -> jax.Array:
@@ -176,10 +199,13 @@ def argmax_or_nan(scores: jax.Array) -> jax.Array:
     return jnp.where(jnp.isfinite(highest), index, NOT_A_NUMBER)
 
 
-def compute_logprobs(logits: jax.Array, tokens: jax.Array, num_top: jax.Array, max_top: int) -> jax.Array:
+def compute_logprobs(
+    logits: jax.Array, tokens: jax.Array, num_top: jax.Array, max_top: int, wanted_ids: jax.Array | None = None
+) -> jax.Array:
     """Returns, for each row, its token's rank and logprob, `max_top` tokens and their logprobs, as int32 words.
 
-    Only the first `num_top` of the top tokens are found, one in each pass over the vocabulary.
+    Only the first `num_top` of the top tokens are found, one in each pass over the vocabulary. A row that has
+    `wanted_ids`, which is [rows, ids], gets those in place of the top tokens.
     """
     num_rows, vocab_size = logits.shape
     ids = jnp.arange(vocab_size)
@@ -191,8 +217,11 @@ def compute_logprobs(logits: jax.Array, tokens: jax.Array, num_top: jax.Array, m
         last_logit, last_id, top_ids, top_logprobs = state
         is_later_tie = (logits == last_logit[:, None]) & (ids > last_id[:, None])
         is_left = (logits < last_logit[:, None]) | is_later_tie
-        logit, token = _max_and_argmax(jnp.where(is_left, logits, -jnp.inf))
-        return logit, token, top_ids.at[:, index].set(token), top_logprobs.at[:, index].set(logit - log_total)
+        wanted = jnp.full(num_rows, NO_TOKEN) if wanted_ids is None else wanted_ids[:, index]
+        is_candidate = jnp.where(wanted[:, None] == NO_TOKEN, is_left, ids == wanted[:, None])
+        logit, token = _max_and_argmax(jnp.where(is_candidate, logits, -jnp.inf))
+        reported = jnp.where(logit == -jnp.inf, wanted, token)
+        return logit, token, top_ids.at[:, index].set(reported), top_logprobs.at[:, index].set(logit - log_total)
 
     start = (
         jnp.full(num_rows, jnp.inf),

@@ -6,10 +6,11 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxserve.engine.kv_cache.manager import KvCacheManager, PageDemand
-from jaxserve.engine.scheduler import fairness
+from jaxserve.engine.scheduler import fairness, priorities
 from jaxserve.engine.scheduler.fair_queue import FairQueue, Lane
 from jaxserve.engine.scheduler.lora_slots import LoraSlots
 from jaxserve.engine.scheduler.request import RequestGroup, ScheduledRequest
+from jaxserve_sharding.padding import ceil_div
 
 
 class Admissible(NamedTuple):
@@ -48,10 +49,28 @@ class AdmissionPolicy:
         self._victims: list[ScheduledRequest] = []
 
     def take_victims(self) -> list[ScheduledRequest]:
-        """Returns the requests that should be preempted to make room for one that has waited too long for pages."""
+        """Returns the requests to preempt for a waiting one that is more urgent, or has waited too long for pages."""
         victims = self._victims
         self._victims = []
         return victims
+
+    def victims_for_slots(self, token_budget: int) -> list[ScheduledRequest]:
+        """Returns the requests that must leave their slots to the more urgent ones that the next step could start."""
+        if not self._queue.has_several_priorities:
+            return []
+        priority = self._queue.first_priority
+        if priority is None:
+            return []
+        num_wanted = 0
+        num_tokens = 0
+        for entry in itertools.islice(self._queue.in_order(closed_lanes=()), self._max_num_seqs):
+            if num_tokens >= token_budget:
+                break
+            num_starting = min(len(entry.group.waiting), ceil_div(token_budget - num_tokens, entry.group.num_uncached))
+            num_wanted += num_starting
+            num_tokens += num_starting * entry.group.num_uncached
+        num_missing = num_wanted - (self._max_num_seqs - len(self._running))
+        return self._outranked(priority)[: max(num_missing, 0)]
 
     def estimate_prompt_tokens(self, limit: int) -> int:
         """Returns about how many prompt tokens a step could compute now. It stops counting once it has `limit`."""
@@ -71,9 +90,12 @@ class AdmissionPolicy:
             return None
         reserved = _Reservations()
         chosen = None
-        for _, _, lane, group in self._queue.in_order(reserved.lanes):
+        for _, _, _, lane, group in self._queue.in_order(reserved.lanes):
             request = group.next_request
-            if not self._has_lora_slot(request, reserved) or self._yields_pages(request):
+            if not self._has_lora_slot(request, reserved):
+                self._wait_for_lora_slot(request)
+                reserved.lanes[lane] = group
+            elif self._yields_pages(request):
                 reserved.lanes[lane] = group
             elif not self._is_ready(request):
                 reserved.num_slots += 1
@@ -105,6 +127,17 @@ class AdmissionPolicy:
             return not fairness.delays_lora_swap(request, self._running.values())
         return True
 
+    def _wait_for_lora_slot(self, request: ScheduledRequest) -> None:
+        if not self._queue.has_several_priorities or self._victims:
+            return
+        if not self._lora_slots.num_free and not self._lora_slots.in_use(request.params.lora_key):
+            self._victims = priorities.victims_for_lora_slot(request.priority, self._running.values())
+
+    def _outranked(self, priority: int) -> list[ScheduledRequest]:
+        if not self._queue.has_several_priorities:
+            return []
+        return priorities.outranked(priority, self._running.values())
+
     def _yields_pages(self, request: ScheduledRequest) -> bool:
         """Pages are scarce once half are in use, and a prompt is large if the pool cannot hold one for each slot."""
         if not self._queue.partly_running or not self._cache.prefix_caching:
@@ -133,7 +166,8 @@ class AdmissionPolicy:
             return None
 
         num_uncached = len(request.tokens) - num_cached
-        may_start = fairness.may_prefill_beside(num_uncached, self._prefilling.values(), tokens_left)
+        ahead = [other for other in self._prefilling.values() if other.priority <= request.priority]
+        may_start = fairness.may_prefill_beside(num_uncached, ahead, tokens_left)
         if request.num_in_flight:  # It was preempted, and a token of it is still on its way.
             may_start = False
         if demand.shortfall > 0:
@@ -149,6 +183,11 @@ class AdmissionPolicy:
         usage = self._cache.usage
         if reserved.pages_for_others is None:
             reserved.pages_for_others = fairness.pages_for_passing(group, demand, self._running.values(), usage)
+        if not may_start or self._victims:
+            return
         is_overdue = self._queue.steps_waited(group) >= fairness.PAGE_PATIENCE
-        if may_start and is_overdue and not group.running and not self._victims:
-            self._victims = fairness.victims_for_newcomer(self._queue.large_groups, demand, usage)
+        if outranked := self._outranked(group.priority):
+            self._victims = priorities.victims_for_pages(outranked, demand, usage)
+        elif is_overdue and not group.running:
+            equals = [other for other in self._queue.large_groups if other.priority == group.priority]
+            self._victims = fairness.victims_for_newcomer(equals, demand, usage)

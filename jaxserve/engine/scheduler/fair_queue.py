@@ -1,8 +1,9 @@
-"""The waiting queue. It keeps groups in order: the one that holds the fewest slots first, and ties by arrival."""
+"""The waiting queue. It keeps groups in order: by priority, then the fewest slots held, and ties by arrival."""
 
 import heapq
 import itertools
 from bisect import bisect_left, insort
+from collections import Counter
 from collections.abc import Callable, Container, Iterator
 from typing import NamedTuple
 
@@ -17,8 +18,9 @@ class Lane(NamedTuple):
 
 
 class QueueEntry(NamedTuple):
-    """Entries sort by their first two fields, since no two have the same arrival."""
+    """Entries sort by their first three fields, since no two have the same arrival."""
 
+    priority: int
     slots_held: int
     arrival: int
     lane: Lane
@@ -37,22 +39,34 @@ class FairQueue:
         # These two are ordered sets.
         self.large_groups: dict[RequestGroup, None] = {}  # The groups that hold more than one slot.
         self.partly_running: dict[RequestGroup, None] = {}  # Those that run a prompt, and wait with its next choice.
+        self._num_groups: Counter[int] = Counter()  # Those with waiting or running requests, by their priority.
         self.current_step = 0
 
-    def group_for(self, group_id: int | None) -> RequestGroup:
+    @property
+    def has_several_priorities(self) -> bool:
+        return len(self._num_groups) > 1
+
+    @property
+    def first_priority(self) -> int | None:
+        """The priority of the most urgent waiting request, if any waits."""
+        return min((entries[0].priority for entries in self._lanes.values()), default=None)
+
+    def group_for(self, group_id: int | None, priority: int) -> RequestGroup:
         """Returns the group with this id, which may be new. A request with no id is a group of its own."""
         if group_id in self._groups:
             return self._groups[group_id]
-        group = RequestGroup(next(self._arrivals), self.current_step)
+        group = RequestGroup(next(self._arrivals), priority, self.current_step)
+        self._num_groups[priority] += 1
         if group_id is not None:
             self._groups[group_id] = group
         return group
 
     def in_order(self, closed_lanes: Container[Lane]) -> Iterator[QueueEntry]:
-        """Yields the entries, but skips the rest of a lane as soon as the caller has closed it."""
+        """Yields the entries of the first priority, but skips the rest of a lane once the caller has closed it."""
+        priority = self.first_priority
 
         def is_open(entry: QueueEntry) -> bool:
-            return entry.lane not in closed_lanes
+            return entry.priority == priority and entry.lane not in closed_lanes
 
         return heapq.merge(*(itertools.takewhile(is_open, entries) for entries in self._lanes.values()))
 
@@ -91,8 +105,13 @@ class FairQueue:
         group.waiting.pop(request.id, None)
         group.running.pop(request.id, None)
         self.update(group)
-        if request.params.group is not None and not group.waiting and not group.running:
+        if group.waiting or group.running:
+            return
+        if request.params.group is not None:
             del self._groups[request.params.group]
+        self._num_groups[group.priority] -= 1
+        if not self._num_groups[group.priority]:
+            del self._num_groups[group.priority]
 
     def update(self, group: RequestGroup) -> None:
         """Moves the group to its place, by its slots and by what the prefix cache now has of its next request."""
@@ -114,7 +133,7 @@ class FairQueue:
         request = group.next_request
         group.num_uncached = self._count_uncached(request)
         lane = Lane(request.params.lora_key, group.num_uncached.bit_length())
-        entry = QueueEntry(len(group.running), group.arrival, lane, group)
+        entry = QueueEntry(group.priority, len(group.running), group.arrival, lane, group)
         self._entries[group] = entry
         insort(self._lanes.setdefault(lane, []), entry)
         if group.running and group.newest.params.prompt == request.params.prompt:

@@ -4,6 +4,8 @@
 - Tokens: decoding requests get theirs first. A long prompt keeps half of the rest, and offers half to shorter ones.
 - Pages: the group with the most slots is preempted first. With over half of the pool, it makes room for a newcomer.
 - Passing: a request that waits for pages or for a LoRA slot is overtaken only in ways that bound its wait.
+
+These rules hold among requests of one priority. `priorities.py` has those between priorities.
 """
 
 from collections.abc import Collection, Iterable
@@ -55,7 +57,8 @@ def yields_to_choices(group: RequestGroup, partly_running: Iterable[RequestGroup
     """
     if group.running:
         return False
-    return any(other.arrival < group.arrival and not _holds_most_pages(other, usage) for other in partly_running)
+    earlier = (other for other in partly_running if other.priority == group.priority and other.arrival < group.arrival)
+    return any(not _holds_most_pages(other, usage) for other in earlier)
 
 
 def delays_lora_swap(request: ScheduledRequest, running: Iterable[ScheduledRequest]) -> bool:
@@ -71,8 +74,10 @@ def delays_lora_swap(request: ScheduledRequest, running: Iterable[ScheduledReque
 
 def choose_victim(large_groups: Collection[RequestGroup], running: dict[int, ScheduledRequest]) -> ScheduledRequest:
     """Returns the request to preempt when pages run out. The oldest is chosen only if it is alone, so it finishes."""
+    priority = max(request.priority for request in running.values())
+    large_groups = [group for group in large_groups if group.priority == priority]
     candidates = _largest(large_groups).running if large_groups else running
-    return next(reversed(candidates.values()))
+    return next(request for request in reversed(candidates.values()) if request.priority == priority)
 
 
 def victims_for_newcomer(

@@ -7,6 +7,7 @@ from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.engine.scheduler.grammar_masks import GrammarState
 from jaxserve.engine.scheduler.proposer import Proposer
 from jaxserve.engine.scheduler.thinking_budget import BudgetState
+from jaxserve.engine.scheduler.token_filter import FilterState
 from jaxserve.ipc.messages import EngineRequest
 
 
@@ -15,6 +16,7 @@ class RequestGroup:
     """The choices and prompts of one client request. They start in their order, and share one part of the engine."""
 
     arrival: int  # Its place in the order of arrival. It arrives anew with each of its prompts.
+    priority: int
     waiting_since: int  # The step in which it came, or last had a request admitted.
     waiting: OrderedDict[int, "ScheduledRequest"] = field(default_factory=OrderedDict)
     running: dict[int, "ScheduledRequest"] = field(default_factory=dict)  # Oldest first.
@@ -47,6 +49,7 @@ class ScheduledRequest:
     pages: RequestPages
     grammar: GrammarState | None
     thinking_budget: BudgetState | None
+    token_filter: FilterState | None
     num_prompt_logprobs: int  # This many of its prompt's logprobs have been scheduled.
     # The tokens whose KV is in its pages, or will be once the steps in flight have run. Draft tokens do not count.
     num_computed: int = 0
@@ -59,6 +62,10 @@ class ScheduledRequest:
     drafts: list[int] = field(default_factory=list)  # The latest that came from the device.
     slot: int = -1  # It is -1 until the request first runs.
     arrival: int = 0  # That of its group, when it was last admitted.
+
+    @property
+    def priority(self) -> int:
+        return self.group.priority
 
     @property
     def num_uncomputed(self) -> int:

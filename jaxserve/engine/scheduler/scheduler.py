@@ -5,7 +5,8 @@ KV cache is full, a request is preempted, and later recomputed or loaded from th
 next waiting request.
 """
 
-from collections.abc import Iterator
+import math
+from collections import deque
 
 from jaxserve.config.speculative import SpeculativeConfig
 from jaxserve.engine.kv_cache.host.host_cache import Copiers
@@ -31,6 +32,7 @@ from jaxserve.engine.scheduler.step import (
     StepOutput,
 )
 from jaxserve.engine.scheduler.thinking_budget import BudgetState
+from jaxserve.engine.scheduler.token_filter import FilterState, is_empty
 from jaxserve.ipc.messages import NOT_A_NUMBER, EngineOutput, EngineRequest, SchedulerStats, StepCosts
 from jaxserve.planning.limits import Limits
 from jaxserve_sharding.padding import ceil_div
@@ -86,12 +88,13 @@ class Scheduler:
         request = ScheduledRequest(
             id=params.id,
             params=params,
-            group=self._queue.group_for(params.group),
+            group=self._queue.group_for(params.group, params.priority),
             tokens=params.prompt + params.output,
             max_length=len(params.prompt) + params.max_tokens,
             pages=RequestPages(root_hash(params.cache_salt, params.lora_key)),
             grammar=grammar,
             thinking_budget=budget,
+            token_filter=FilterState(params.token_filter, params) if params.token_filter else None,
             num_prompt_logprobs=params.num_prompt_logprobs_done,
         )
         self._requests[request.id] = request
@@ -120,7 +123,8 @@ class Scheduler:
         self._schedule_decodes(step, self._limits.max_num_batched_tokens)
         num_prompt_tokens = self._admission.estimate_prompt_tokens(self._limits.max_num_batched_tokens)
         budget = self._limits.step_budget(len(step.tokens), num_prompt_tokens)
-        self._schedule_prefills(step, budget, iter(list(self._prefilling.values())), output)
+        begun = sorted(self._prefilling.values(), key=lambda request: request.priority)
+        self._schedule_prefills(step, budget, deque(begun), math.inf, output)
         if not step.tokens:
             return None
         step.page_changes = self._cache.finish_step()
@@ -133,6 +137,8 @@ class Scheduler:
         for victim in self._admission.take_victims():
             if victim.running:
                 self._preempt(victim)
+        for victim in self._admission.victims_for_slots(self._limits.max_num_batched_tokens):
+            self._preempt(victim)
         full = [request for request in self._running.values() if request.num_computed == request.pages.capacity]
         for request in full:
             if request.num_in_flight >= request.max_new_tokens:  # Its last token is on its way.
@@ -167,17 +173,17 @@ class Scheduler:
         return length < request.max_length and self._cache.reserve(request, length) >= length
 
     def _schedule_prefills(
-        self, step: Step, budget: int, begun: Iterator[ScheduledRequest], output: EngineOutput
+        self, step: Step, budget: int, begun: deque[ScheduledRequest], max_priority: float, output: EngineOutput
     ) -> None:
-        """Goes on with the prompts that have begun, oldest first, and then admits others."""
+        """Adds chunks of prompts whose priority is at most `max_priority`."""
         while len(step.tokens) < budget:
             tokens_left = budget - len(step.tokens)
-            request = next(begun, None) or self._admit_next(step, tokens_left, output)
+            request = self._next_prompt(step, tokens_left, begun, max_priority, output)
             if request is None:
                 return
             tokens_kept = fairness.tokens_kept(tokens_left)
             if request.num_uncomputed > tokens_kept:  # Shorter prompts may have the rest.
-                self._schedule_prefills(step, budget - tokens_kept, begun, output)
+                self._schedule_prefills(step, budget - tokens_kept, begun, request.priority, output)
 
             chunk = min(request.num_uncomputed, budget - len(step.tokens))
             while not self._cache.allocate(request, request.num_computed + chunk):  # One token always fits.
@@ -191,9 +197,20 @@ class Scheduler:
                 if request.group in self._queue.partly_running:
                     self._queue.update(request.group)  # Its next choice now finds this prompt in the prefix cache.
 
+    def _next_prompt(
+        self, step: Step, tokens_left: int, begun: deque[ScheduledRequest], max_priority: float, output: EngineOutput
+    ) -> ScheduledRequest | None:
+        """The prompts that have begun go on first, oldest first, unless one that waits is more urgent."""
+        begun_priority = begun[0].priority if begun else math.inf
+        priority = self._queue.first_priority
+        may_admit = priority is not None and priority < begun_priority and priority <= max_priority
+        if may_admit and (request := self._admit_next(step, tokens_left, output)):
+            return request
+        if begun and begun_priority <= max_priority:
+            return begun.popleft()
+        return None
+
     def _admit_next(self, step: Step, tokens_left: int, output: EngineOutput) -> ScheduledRequest | None:
-        if len(self._requests) == len(self._running):
-            return None
         chosen = self._admission.choose(tokens_left)
         if chosen is None:
             return None
@@ -245,7 +262,8 @@ class Scheduler:
         step.tokens += request.tokens[start:end] or (ON_DEVICE,)
         if end >= len(request.tokens):
             thinking_budget = request.thinking_budget
-            if request.grammar or (thinking_budget and thinking_budget.may_force(request.most_computed)):
+            may_be_forced = thinking_budget and thinking_budget.may_force(request.most_computed)
+            if request.grammar or request.token_filter or may_be_forced:
                 step.grammar_rows.append(len(step.sample_rows))
             logprobs = request.params.sampling.logprobs
             step.sample_rows.append(SampleRow(request.id, request.slot, len(step.tokens) - 1, end, logprobs))
@@ -276,20 +294,32 @@ class Scheduler:
             request = self._requests.get(step.sample_rows[first_row].request_id)
             if request is None:
                 continue
-            bits = []
-            if request.grammar:
-                draft_rows = step.sample_rows[first_row + 1 : first_row + 1 + step.num_drafts.get(request.id, 0)]
-                drafts = [row.draft for row in draft_rows]
-                if ON_DEVICE in drafts:  # They have come with the output of the step before.
-                    drafts = request.drafts[: len(drafts)]
-                bits = self._masks_for(request, request.grammar, drafts, output)
-            if request.thinking_budget and (forced := request.thinking_budget.mask(request.tokens)):
-                bits = [forced]
+            draft_rows = step.sample_rows[first_row + 1 : first_row + 1 + step.num_drafts.get(request.id, 0)]
+            drafts = [row.draft for row in draft_rows]
+            if ON_DEVICE in drafts:  # They have come with the output of the step before.
+                drafts = request.drafts[: len(drafts)]
+            bits = self._masks_for(request, drafts, output)
             masks.rows += range(first_row, first_row + len(bits))
             masks.bits += bits
         return masks
 
-    def _masks_for(
+    def _masks_for(self, request: ScheduledRequest, drafts: list[int], output: EngineOutput) -> list[bytes]:
+        """Returns a mask for the request's next token, and perhaps for those after its drafts."""
+        bits = []
+        if request.grammar:
+            bits = self._masks_of_grammar(request, request.grammar, drafts, output)
+        if request.thinking_budget and (forced := request.thinking_budget.mask(request.tokens)):
+            return [forced]
+        if not request.token_filter or request.num_to_discard or request.id not in self._requests:
+            return bits
+        bits = request.token_filter.masks(request.tokens, drafts, bits)
+        if is_empty(bits[0]):
+            output.grammar_errors[request.id] = "allowed_token_ids and bad_words leave no token that may come next"
+            self.remove(request.id)
+            return []
+        return bits
+
+    def _masks_of_grammar(
         self, request: ScheduledRequest, grammar: GrammarState, drafts: list[int], output: EngineOutput
     ) -> list[bytes]:
         """If the masks cannot be had in time, the request is preempted, and its token is sampled again later."""

@@ -9,6 +9,7 @@ import msgspec
 
 from jaxserve.frontend.inputs.prompt_length import PromptLimit, PromptTooLongError
 from jaxserve.frontend.inputs.served_model import ServedModel
+from jaxserve.frontend.inputs.token_filter import make_token_filter
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions, ThinkingBudget
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError
@@ -35,11 +36,14 @@ class InputProcessor:
     The KV cache holds at least `max_length` tokens, so the engine can finish any request that passes here.
     """
 
-    def __init__(self, model: ServedModel, max_length: int, max_logprobs: int, seed: int | None) -> None:
+    def __init__(
+        self, model: ServedModel, max_length: int, max_logprobs: int, seed: int | None, *, has_priorities: bool = False
+    ) -> None:
         self._model = model
         self._vocab_size = model.vocab_size
         self._max_length = max_length
         self._max_logprobs = min(max_logprobs, model.vocab_size)
+        self._has_priorities = has_priorities
         self._request_ids = itertools.count()
         self._group_ids = itertools.count()
         self._seeds = random.Random(seed)
@@ -73,6 +77,8 @@ class InputProcessor:
         if not params.ignore_eos:
             stop_ids |= self._model.eos_ids
 
+        token_filter = make_token_filter(params, self._model.tokenizer, self._vocab_size)
+
         field = _prompt_field(request)
         token_limits = [self._max_tokens(field, prompt, params) for prompt in prompts]
         _check_total_size(field, prompts, params, grammar)
@@ -98,6 +104,8 @@ class InputProcessor:
                     grammar=grammar,
                     group=group_id,
                     thinking_budget=thinking_budget,
+                    token_filter=token_filter,
+                    priority=params.priority or 0,
                 )
                 for choice in range(choices_per_prompt(params))
             ]
@@ -108,7 +116,10 @@ class InputProcessor:
         params = request.sampling
         if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
             raise invalid("max_tokens", "must be at least 1, unless the prompt is echoed or scored")
-        for field, count in (("logprobs", params.logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+        if params.priority and not self._has_priorities:
+            raise invalid("priority", "must be 0, unless the server has --scheduling-policy priority")
+        logprobs_field = "logprob_token_ids" if params.logprob_token_ids else "logprobs"
+        for field, count in ((logprobs_field, params.num_logprobs), ("prompt_logprobs", params.prompt_logprobs)):
             if count is not None and count > self._max_logprobs:
                 raise invalid(field, f"may ask for {self._max_logprobs} tokens (the server's --max-logprobs)")
         if grammar and params.ignore_eos:
@@ -116,6 +127,8 @@ class InputProcessor:
         for tokens in request.resume:
             check_token_ids("resume", tokens, self._vocab_size)
         check_token_ids("stop_token_ids", params.stop_token_ids, self._vocab_size)
+        check_token_ids("allowed_token_ids", params.allowed_token_ids, self._vocab_size)
+        check_token_ids("logprob_token_ids", params.logprob_token_ids, self._vocab_size)
         check_token_ids("logit_bias", params.logit_bias or (), self._vocab_size)
 
     def _requested_stop_ids(self, params: SamplingParams) -> frozenset[int]:
@@ -150,7 +163,7 @@ class InputProcessor:
         repetition_penalty = max(repetition_penalty, 1 / MAX_REPETITION_PENALTY)
         repetition_penalty = min(repetition_penalty, MAX_REPETITION_PENALTY)
 
-        logprobs = params.logprobs
+        logprobs = params.num_logprobs
         if logprobs is None and choices_per_prompt(params) > params.n:
             logprobs = 0  # `best_of` ranks the choices by the logprobs of their tokens.
 
@@ -166,6 +179,7 @@ class InputProcessor:
             min_tokens=params.min_tokens,
             min_tokens_banned_ids=banned_ids,
             logprobs=logprobs,
+            logprob_token_ids=list(params.logprob_token_ids),
         )
 
     def _seed(self, params: SamplingParams) -> int:
@@ -227,6 +241,9 @@ def _check_total_size(prompt_field: str, prompts: list[list[int]], params: Sampl
         "logit_bias": len(params.logit_bias or ()),
         "stop_token_ids": len(params.stop_token_ids),
         "stop": len(params.stop),
+        "allowed_token_ids": len(params.allowed_token_ids),
+        "logprob_token_ids": len(params.logprob_token_ids),
+        "bad_words": sum(map(len, params.bad_words)),
     }
     if num_choices * sum(list_lengths.values()) > MAX_LIST_ENTRIES:
         longest_field = max(list_lengths, key=lambda field: list_lengths[field])

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Self
 
 import msgspec
@@ -199,8 +200,9 @@ class RequestStream:
             usage = self.usage
 
         logprobs = None
-        if self._params.logprobs is not None:
-            logprobs = await self._convert_logprobs(new.tokens, new.logprobs)
+        if self._params.num_logprobs is not None:
+            is_ranked = not self._params.logprob_token_ids
+            logprobs = await self._convert_logprobs(new.tokens, new.logprobs, is_ranked=is_ranked)
         prompt_logprobs = None
         if self._params.prompt_logprobs is not None and is_first_chunk:
             prompt_logprobs = await self._prompt_logprobs(choice)
@@ -222,21 +224,25 @@ class RequestStream:
         if prompt.client_logprobs is None:
             first_token = choice.prompt[0]  # Nothing comes before it, so it has no logprob.
             first = Logprob(first_token, self._pieces.get(first_token, b""), None, 0)
-            rest = await self._convert_logprobs(choice.prompt[1:], prompt.engine_logprobs)
+            rest = await self._convert_logprobs(choice.prompt[1:], prompt.engine_logprobs, is_ranked=True)
             prompt.client_logprobs = [first, *rest]
         return prompt.client_logprobs
 
-    async def _convert_logprobs(self, tokens: list[int], logprobs: list[TokenLogprobs]) -> list[Logprob]:
+    async def _convert_logprobs(
+        self, tokens: list[int], logprobs: list[TokenLogprobs], *, is_ranked: bool
+    ) -> list[Logprob]:
         """Converts the engine's logprobs to the client's type, which also has each token's bytes."""
         if not logprobs:
             return []
         num_entries = len(logprobs) * (1 + len(logprobs[0].top_ids))
-        return await off_loop_if_long(num_entries, lambda: list(map(self._convert_logprob, tokens, logprobs)))
+        convert = partial(self._convert_logprob, is_ranked=is_ranked)
+        return await off_loop_if_long(num_entries, lambda: list(map(convert, tokens, logprobs)))
 
-    def _convert_logprob(self, token: int, logprobs: TokenLogprobs) -> Logprob:
+    def _convert_logprob(self, token: int, logprobs: TokenLogprobs, *, is_ranked: bool) -> Logprob:
+        """`is_ranked` says whether the other tokens are the likeliest, or were named by the request."""
         top = []
         for rank, (top_id, logprob) in enumerate(zip(logprobs.top_ids, logprobs.top_logprobs, strict=True), 1):
-            top.append(Logprob(top_id, self._pieces.get(top_id, b""), logprob, rank))
+            top.append(Logprob(top_id, self._pieces.get(top_id, b""), logprob, rank if is_ranked else 0))
         return Logprob(token, self._pieces.get(token, b""), logprobs.logprob, logprobs.rank, tuple(top))
 
 

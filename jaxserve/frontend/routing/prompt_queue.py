@@ -1,7 +1,7 @@
 """The one queue of a server: the prompts that no replica has room for yet.
 
-Its order is that of an engine's queue. The request with the fewest choices on replicas comes first, ties go by
-arrival, and a request with several prompts arrives anew each time that one of them is placed.
+Its order is that of an engine's queue. Within a priority, the request with the fewest choices on replicas comes first,
+ties go by arrival, and a request with several prompts arrives anew each time that one of them is placed.
 """
 
 import itertools
@@ -14,8 +14,9 @@ from jaxserve.frontend.live import LivePrompt, LiveRequest
 
 
 class _Place(NamedTuple):
-    """Places sort by their first three fields, since no two have the same serial number."""
+    """Places sort by their first four fields, since no two have the same serial number."""
 
+    priority: int
     num_placed: int
     arrival: int
     serial: int
@@ -36,9 +37,10 @@ class PromptQueue:
             yield from place.prompts
 
     def front(self, limit: int) -> list[LivePrompt]:
-        """Returns the next prompt of each of the first requests, as far as they tie in their number of choices."""
-        fewest = self._order[0].num_placed
-        return [next(iter(place.prompts)) for place in self._order[:limit] if place.num_placed == fewest]
+        """Returns the next prompt of each of the first requests, as far as they differ only in their arrival."""
+        first = self._order[0]
+        tied = [place for place in self._order[:limit] if place[:2] == first[:2]]
+        return [next(iter(place.prompts)) for place in tied]
 
     def add(self, prompt: LivePrompt) -> None:
         if place := self._places.get(prompt.request):
@@ -72,7 +74,8 @@ class PromptQueue:
             self._insert(request, place.arrival, place.prompts)
 
     def _insert(self, request: LiveRequest, arrival: int, prompts: OrderedDict[LivePrompt, None]) -> None:
-        place = _Place(request.num_placed, arrival, next(self._counter), prompts)
+        priority = next(iter(prompts)).params.priority
+        place = _Place(priority, request.num_placed, arrival, next(self._counter), prompts)
         self._places[request] = place
         insort(self._order, place)
 

@@ -2,6 +2,7 @@
 
 - Room: a prompt goes to a replica that can start it now. If there is none, it waits for the first that can.
 - Prefix: of those replicas, it takes the one that has most of its prefix, unless that one is much busier.
+- Priority: a prompt that finds no room goes to a replica that can preempt a less urgent one for it.
 - Backlog: a prompt that an engine has not started after all is taken to a replica that can start it.
 """
 
@@ -34,6 +35,7 @@ class Router:
     def __init__(self, config: Config) -> None:
         num_replicas = config.data_parallel_size
         self._has_choice = num_replicas > 1
+        self._has_priorities = config.scheduling_policy == "priority"
         self._uses_prefixes = self._has_choice and config.enable_prefix_caching
         self._max_passes = PASSES_PER_REPLICA * num_replicas
         self._prefixes = [PrefixMap() for _ in range(num_replicas)]
@@ -48,6 +50,8 @@ class Router:
 
         with_room = self._with_room(first, clients)
         if not with_room:
+            if self._has_priorities and (outranked := _least_urgent_replica(first, clients)):
+                return Placement(first, outranked)
             # Where pages are scarce, or further choices wait for slots, an engine makes room for a new request.
             with_backlog = [client for client in clients if len(client.prompts) < client.num_slots]
             if with_backlog and not first.request.num_placed:
@@ -123,3 +127,13 @@ class Router:
         if prompt.chunk_hashes is None:
             prompt.chunk_hashes = hash_chunks(prompt.params)
         return prompt.chunk_hashes
+
+
+def _least_urgent_replica(prompt: LivePrompt, clients: Sequence[EngineClient]) -> EngineClient | None:
+    """Returns the replica with the fewest choices that are as urgent as the prompt, if it can preempt another."""
+    num_urgent = {}
+    for client in clients:
+        count = sum(len(other.choices) for other in client.prompts if other.params.priority <= prompt.params.priority)
+        if count < min(len(client.choices), client.num_slots):
+            num_urgent[client] = count
+    return min(num_urgent, key=num_urgent.__getitem__, default=None)

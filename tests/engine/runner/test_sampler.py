@@ -171,3 +171,15 @@ def test_logprobs_are_those_of_a_sort_ties_and_padding_included(devices):
 def test_the_zeros_of_a_padding_row_ask_for_no_filter():
     odds = np.array([[1, 0.5, 0.25]], np.float32)
     assert kept(odds, options(1, temperature=0, top_p=0), sampler.ThresholdSearch(1, 1)).all()
+
+
+@pytest.mark.parametrize("asked", [{"temperature": 0.7, "top_k": 5}, {"top_p": 0.8, "min_p": 0.05}], ids=str)
+def test_the_kept_logits_are_those_that_the_same_tokens_are_sampled_from(asked):
+    logits = np.random.default_rng(5).normal(0, 2, (16, 40)).astype(np.float32)
+    arguments = logits, options(16, **asked), np.arange(16)
+    tokens, processed = jax.jit(sampler.sample_and_keep_logits, static_argnums=3)(
+        *arguments, sampler.ThresholdSearch(3, 1)
+    )
+    assert tokens.tolist() == sample(*arguments).tolist()
+    wanted = [probabilities(row, **asked) for row in logits]
+    np.testing.assert_allclose(special.softmax(processed, axis=1), wanted, atol=1e-6)

@@ -65,6 +65,7 @@ def run_random_traffic(random, caching, stages, windows, hybrid, host_cache):
         pages_per_copy=random.randint(1, 4),
     )
     longest, aborted = min(harness.limits.max_model_len, 120), {}
+    priorities = random.choice([[0], [-1, 0, 0, 7]])
     for _ in range(random.randint(1, 120)):
         action = random.random()
         if action < 0.25:
@@ -83,11 +84,14 @@ def run_random_traffic(random, caching, stages, windows, hybrid, host_cache):
                 prompt_logprobs=random.choice([None, None, 0]),
                 group=len(harness.requests),
                 lora_key=random.choice(["", "", "", "a", "a", "b", "c"]),
+                priority=random.choice(priorities),
             )
             for choice in range(random.choice([0, 0, 0, 1, 4])):  # The rest of its request: choices, and other prompts.
                 request = harness.requests[-1]
                 own = request.prompt if random.random() < 0.7 else random.choices(range(VOCAB), k=len(prompt))
-                harness.add(own, count, seed=choice, lora_key=request.lora_key, group=request.group)
+                harness.add(
+                    own, count, seed=choice, lora_key=request.lora_key, group=request.group, priority=request.priority
+                )
         elif action < 0.32 and harness.requests:
             victim = random.randrange(len(harness.requests))
             harness.scheduler.remove(victim)

@@ -127,3 +127,15 @@ def test_a_full_map_forgets_the_ends_of_its_oldest_prompts(monkeypatch):
     known.add(old)
     known.add(new)
     assert [known.match(each).num_tokens for each in (old, new)] == [32, 64]
+
+
+def test_urgent_requests_pass_the_queue_and_preempt_on_every_replica():
+    rng = random.Random(0)
+    server = Replicas(2, policy="priority")
+    batch = [server.ask(words(rng, 20), max_tokens=100, priority=1) for _ in range(20)]
+    server.tick(10)
+    urgent = [server.ask(words(rng, 20), max_tokens=30) for _ in range(6)]
+    assert server.run_until(lambda: all(reply.choices[0].tokens for reply in urgent)) <= 5
+    assert sorted(map(server.replica_of, urgent)) == [0, 0, 0, 1, 1, 1]
+    server.finish()
+    assert all(map(is_whole, batch + urgent))

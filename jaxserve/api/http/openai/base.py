@@ -32,6 +32,7 @@ _COMMON_FIELDS = (
     "return_tokens_as_token_ids",
 )
 _DONE_EVENT = b"data: [DONE]\n\n"
+_LOWEST_LOGPROB = -9999.0
 
 
 class OpenAiHandler(ABC):
@@ -183,6 +184,12 @@ def _usage_json(usage: Usage) -> JsonObject:
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
     }
+
+
+def finite_logprob(entry: Logprob) -> float:
+    """JSON has no infinity, so OpenAI's API has a floor for the logprob of a token that could not be sampled."""
+    assert entry.logprob is not None
+    return max(entry.logprob, _LOWEST_LOGPROB)
 
 
 def encode_prompt_logprobs(logprobs: Sequence[Logprob]) -> msgspec.Raw:

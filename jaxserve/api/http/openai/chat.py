@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from jaxserve.api.http.body import JsonObject, read_flag
-from jaxserve.api.http.openai.base import OpenAiHandler, encode_prompt_logprobs
+from jaxserve.api.http.openai.base import OpenAiHandler, encode_prompt_logprobs, finite_logprob
 from jaxserve_client import checks
 from jaxserve_client.replies import Chunk, Logprob, ToolCall
 from jaxserve_client.requests import CheckedPrompt, checked_chat
@@ -49,7 +49,7 @@ class ChatHandler(OpenAiHandler):
     def _content(self, chunk: Chunk) -> JsonObject:
         choice = self._common_choice_fields(chunk)
         choice["logprobs"] = None
-        if self._request.sampling.logprobs is not None:
+        if self._request.sampling.num_logprobs is not None:
             choice["logprobs"] = self._logprobs_json(chunk.logprobs or ())
 
         content: JsonObject = {"choices": [choice]}
@@ -81,7 +81,7 @@ class ChatHandler(OpenAiHandler):
         return {"content": entries}
 
     def _logprob_entry(self, logprob: Logprob) -> JsonObject:
-        return {"token": self._token_text(logprob), "logprob": logprob.logprob, "bytes": list(logprob.piece)}
+        return {"token": self._token_text(logprob), "logprob": finite_logprob(logprob), "bytes": list(logprob.piece)}
 
     def _prompt_token_ids(self) -> list[int] | None:
         return self._stream.prompts[0] if self._return_token_ids else None

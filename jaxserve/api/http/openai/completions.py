@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from jaxserve.api.http.body import JsonObject
-from jaxserve.api.http.openai.base import OpenAiHandler, encode_prompt_logprobs
+from jaxserve.api.http.openai.base import OpenAiHandler, encode_prompt_logprobs, finite_logprob
 from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.tokenizer.text_offsets import TextOffsets, prompt_offsets
 from jaxserve_client import checks
@@ -47,7 +47,8 @@ class CompletionHandler(OpenAiHandler):
         keywords.setdefault("max_tokens", DEFAULT_MAX_TOKENS)
         self._wants_prompt_logprobs = "prompt_logprobs" in keywords
         if self._echo:  # An echoed prompt has logprobs if the reply has.
-            keywords.setdefault("prompt_logprobs", keywords.get("logprobs"))
+            count = 0 if keywords.get("logprob_token_ids") else keywords.get("logprobs")
+            keywords.setdefault("prompt_logprobs", count)
 
         prompt = body.get("prompt")
         if not isinstance(prompt, str | list) or prompt == []:
@@ -85,7 +86,7 @@ class CompletionHandler(OpenAiHandler):
                 choice["prompt_token_ids"] = choice_stream.prompt
         self._progress[chunk.index].num_characters += len(choice["text"])
 
-        if sampling.logprobs is not None:
+        if sampling.num_logprobs is not None:
             choice["logprobs"] = self._choice_logprobs(chunk, prompt)
         if self._wants_prompt_logprobs and chunk.prompt_logprobs:
             if prompt.prompt_logprobs is None:
@@ -126,12 +127,12 @@ class CompletionHandler(OpenAiHandler):
         """
         if logprob.logprob is None:
             return None
-        top_tokens = logprob.top[: self._request.sampling.logprobs]
+        top_tokens = logprob.top[: self._request.sampling.num_logprobs]
         by_text: JsonObject = {}
         for candidate in (logprob, *top_tokens):
             text = self._token_text(candidate)
             if text not in by_text or candidate.logprob > by_text[text]:
-                by_text[text] = candidate.logprob
+                by_text[text] = finite_logprob(candidate)
         return by_text
 
 

@@ -245,7 +245,7 @@ def test_a_full_context_has_its_code_also_as_the_event_that_codex_waits_for(agen
         ({"background": True}, "background is not supported"),
         ({"messages": ["a"]}, "did you mean input?"),
         ({"n": 3}, "n is not a field"),
-        ({"bad_words": ["a"]}, "bad_words is not supported"),
+        ({"logits_processors": ["a"]}, "logits_processors is not supported"),
         ({"input": [{"role": "user", "text": "a"}]}, "input[0] has no content"),
         ({"tools": [{"type": "web_search"}, {"name": "a", "description": 1}]}, "tools[1].description must be"),
         ({"instruction": "a"}, "did you mean instructions?"),
