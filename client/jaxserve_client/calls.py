@@ -1,10 +1,11 @@
 """Defines the methods that `Client` shares with `LLM`, and `AsyncClient` with `AsyncLLM`."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, Generator, Sequence
+from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from contextlib import aclosing, closing
 from typing import Any, TypeVar
 
+from jaxserve_client.embeddings import EmbeddingInput, checked_embedding_request, in_batches, is_one_input, listed
 from jaxserve_client.replies import Chunk, ModelInfo, Reply, join
 from jaxserve_client.requests import CheckedRequest, Prompt, checked_prompt, checked_request, checked_timeout
 
@@ -28,6 +29,17 @@ class Calls(ABC):
         with closing(self.stream(prompt, timeout=timeout, **keywords)) as chunks:
             return join(list(chunks))
 
+    def embed(self, texts: EmbeddingInput | Iterable[EmbeddingInput], **keywords: Any) -> list[Any]:
+        """Returns a list of floats for each text or list of token ids, in order. One text alone gets one such list.
+
+        The keywords, such as `dimensions`, are in docs/embeddings.md.
+        """
+        inputs = listed(texts)
+        vectors = []
+        for batch in in_batches(checked_embedding_request(inputs, keywords)):
+            vectors += self._embed(batch)
+        return vectors[0] if is_one_input(inputs) else vectors
+
     @abstractmethod
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """Returns the token ids that `generate` would use for this prompt."""
@@ -43,6 +55,9 @@ class Calls(ABC):
 
     @abstractmethod
     def _stream(self, request: CheckedRequest, timeout: float | None) -> Generator[Chunk, None, None]: ...
+
+    @abstractmethod
+    def _embed(self, request: CheckedRequest) -> list[list[float]]: ...
 
     def __enter__(self: Self) -> Self:
         return self
@@ -64,6 +79,14 @@ class AsyncCalls(ABC):
         async with aclosing(self.stream(prompt, timeout=timeout, **keywords)) as chunks:
             return join([chunk async for chunk in chunks])
 
+    async def embed(self, texts: EmbeddingInput | Iterable[EmbeddingInput], **keywords: Any) -> list[Any]:
+        """Works like `Client.embed`."""
+        inputs = listed(texts)
+        vectors = []
+        for batch in in_batches(checked_embedding_request(inputs, keywords)):
+            vectors += await self._embed(batch)
+        return vectors[0] if is_one_input(inputs) else vectors
+
     @abstractmethod
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         """Returns the token ids that `generate` would use for this prompt."""
@@ -79,6 +102,9 @@ class AsyncCalls(ABC):
 
     @abstractmethod
     def _stream(self, request: CheckedRequest, timeout: float | None) -> AsyncGenerator[Chunk, None]: ...
+
+    @abstractmethod
+    async def _embed(self, request: CheckedRequest) -> list[list[float]]: ...
 
     async def __aenter__(self: Self) -> Self:
         return self

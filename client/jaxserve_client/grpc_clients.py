@@ -193,6 +193,9 @@ class Client(_GrpcClientBase, Calls):
             except grpc.RpcError as error:
                 failover.on_error(error)
 
+    def _embed(self, request: CheckedRequest) -> list[list[float]]:
+        return wire.decode_embeddings(self._call("Embed", wire.encode_embed_request(request)))
+
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         checked = checked_prompt(prompt)
         if isinstance(checked, list):  # It is already token ids.
@@ -254,6 +257,9 @@ class AsyncClient(_GrpcClientBase, AsyncCalls):
                 return response
             except grpc.RpcError as error:
                 failover.on_error(error)
+
+    async def _embed(self, request: CheckedRequest) -> list[list[float]]:
+        return wire.decode_embeddings(await self._call("Embed", wire.encode_embed_request(request)))
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         checked = checked_prompt(prompt)

@@ -9,7 +9,7 @@ from jaxserve_client import checks
 from jaxserve_client.checks import Check, boolean, integer, invalid, number
 from jaxserve_client.tools import Tool, checked_tools
 
-T = TypeVar("T", "SamplingParams", "PromptOptions")
+T = TypeVar("T", "SamplingParams", "PromptOptions", "EmbeddingOptions")
 
 MAX_CHOICES = 128
 MAX_LOGPROB_TOKEN_IDS = 256
@@ -114,6 +114,14 @@ class PromptOptions:
         for name in ("messages", "chat_template"):
             if self.chat_template_kwargs and name in self.chat_template_kwargs:
                 raise invalid("chat_template_kwargs", f"cannot set {name}")
+
+
+@dataclass(frozen=True)
+class EmbeddingOptions:
+    """The keywords that control a pooled vector. For a field that is None, the checkpoint decides."""
+
+    dimensions: int | None = _keyword(None, integer(1))
+    normalize: bool | None = _keyword(None, boolean)
 
 
 SAMPLING_KEYWORDS = [keyword.name for keyword in fields(SamplingParams)] + list(BEAM_SEARCH_DEFAULTS)

@@ -11,6 +11,7 @@ from jaxserve_client.keywords import (
     BEAM_SEARCH_DEFAULTS,
     PROMPT_KEYWORDS,
     SAMPLING_KEYWORDS,
+    EmbeddingOptions,
     PromptOptions,
     SamplingParams,
     from_keywords,
@@ -59,9 +60,9 @@ CheckedPrompt = str | list[int] | Chat
 
 @dataclass(frozen=True)
 class CheckedRequest:
-    """A generation request in the one form that every API hands to the front end."""
+    """A request in the one form that every API hands to the front end."""
 
-    prompts: Sequence[CheckedPrompt]  # Only /v1/completions can send more than one.
+    prompts: Sequence[CheckedPrompt]  # Only /v1/completions and requests for embeddings have more than one.
     sampling: SamplingParams
     options: PromptOptions
     model: str | None = None
@@ -73,6 +74,7 @@ class CheckedRequest:
     # These two are for the Responses and Messages APIs, whose own servers show the model a JSON schema.
     shows_schema: bool = False
     prompt_field: str = ""  # The prompt's name in errors, if that is not `prompt` or `messages`.
+    embedding: EmbeddingOptions | None = None  # With this, each prompt gets a vector and no text.
 
     def __post_init__(self) -> None:
         self.tool_choice.check(self.options.tools)
@@ -85,7 +87,7 @@ class CheckedRequest:
 def checked_request(
     prompts: Sequence[CheckedPrompt], keywords: Mapping[str, Any], *, echo: bool = False
 ) -> CheckedRequest:
-    _refuse_unknown_keywords(keywords, REQUEST_KEYWORDS)
+    refuse_unknown_keywords(keywords, REQUEST_KEYWORDS)
     for name, default in BEAM_SEARCH_DEFAULTS.items():
         if keywords.get(name) not in (None, default):
             raise wrong_value(name, f"{str(default).lower()}, since there is no beam search", keywords[name])
@@ -104,11 +106,11 @@ def checked_request(
 
 
 def checked_options(keywords: Mapping[str, Any]) -> PromptOptions:
-    _refuse_unknown_keywords(keywords, PROMPT_KEYWORDS)
+    refuse_unknown_keywords(keywords, PROMPT_KEYWORDS)
     return from_keywords(PromptOptions, keywords)
 
 
-def _refuse_unknown_keywords(keywords: Mapping[str, Any], known: list[str]) -> None:
+def refuse_unknown_keywords(keywords: Mapping[str, Any], known: list[str]) -> None:
     unknown = keywords.keys() - known
     if not unknown:
         return

@@ -7,6 +7,7 @@ from typing import Any
 from google.protobuf.message import Message as ProtoMessage
 
 from jaxserve_client import checks
+from jaxserve_client.embeddings import checked_embedding_request
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.replies import Chunk, FinishReason, Logprob, ModelInfo, ToolCall, Usage
 from jaxserve_client.requests import Chat, CheckedPrompt, CheckedRequest, checked_chat, checked_prompt, checked_request
@@ -70,6 +71,23 @@ def encode_prompt(prompt: CheckedPrompt, options: PromptOptions) -> dict[str, An
     return {"token_ids": {"ids": prompt}, "prompt_options": prompt_options}
 
 
+def encode_embed_request(request: CheckedRequest) -> pb.EmbedRequest:
+    assert request.embedding
+    inputs = [{"text": each} if isinstance(each, str) else {"token_ids": {"ids": each}} for each in request.prompts]
+    return pb.EmbedRequest(
+        inputs=inputs,
+        model=request.model,
+        request_id=request.request_id,
+        dimensions=request.embedding.dimensions,
+        normalize=request.embedding.normalize,
+        truncate_prompt_tokens=request.sampling.truncate_prompt_tokens,
+        add_special_tokens=request.options.add_special_tokens,
+        split_special_tokens=request.options.split_special_tokens,
+        cache_salt=request.sampling.cache_salt,
+        priority=request.sampling.priority,
+    )
+
+
 def _encode_constraint(constraint: OutputConstraint | None) -> dict[str, Any] | None:
     if constraint is None:
         return None
@@ -99,6 +117,12 @@ def decode_request(message: pb.GenerateRequest) -> CheckedRequest:
     resume = [checks.token_ids("resume", choice.ids) for choice in message.resume]
     request = checked_request([prompt], keywords)
     return replace(request, resume=resume)
+
+
+def decode_embed_request(message: pb.EmbedRequest) -> CheckedRequest:
+    keywords = _set_fields(message)
+    inputs = [each.text if each.HasField("text") else each.token_ids.ids for each in keywords.pop("inputs", ())]
+    return checked_embedding_request(inputs, keywords)
 
 
 def decode_prompt(message: pb.GenerateRequest | pb.TokenizeRequest) -> tuple[CheckedPrompt, dict[str, Any]]:
@@ -231,6 +255,10 @@ def _decode_logprob(message: pb.Logprob) -> Logprob:
 
 def _decode_tool_call(message: pb.ToolCall) -> ToolCall:
     return ToolCall(message.id, message.name, message.arguments, message.index)
+
+
+def decode_embeddings(message: pb.EmbedResponse) -> list[list[float]]:
+    return [list(embedding.values) for embedding in message.embeddings]
 
 
 def decode_model_info(message: pb.GetModelInfoResponse) -> ModelInfo:

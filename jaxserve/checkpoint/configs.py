@@ -7,6 +7,7 @@ import msgspec
 
 from jaxserve.checkpoint.files import read_json
 from jaxserve.checkpoint.quantization.detect import asks_for_fp8_kv_cache, with_quantization
+from jaxserve.checkpoint.sentence_transformers import has_pooling, read_pooling
 from jaxserve.config.settings import Config
 from jaxserve.config.speculative import DRAFT_EXAMPLE
 from jaxserve.errors import StartupError
@@ -15,7 +16,7 @@ from jaxserve.models.hf_config import ConfigJson, Count, Positive, Size
 from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.multimodal import text_config
-from jaxserve.models.registry import build_spec
+from jaxserve.models.registry import build_spec, is_headless
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.weight_format import WeightFormat
 
@@ -71,7 +72,22 @@ def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig
         if kind == EAGLE3:
             fix += f", with this head as the DRAFT of --speculative-config {DRAFT_EXAMPLE}"
         raise StartupError(f"{folder} has a draft head of the kind {kind}, which cannot be served by itself", fix)
-    return with_formats(build_spec(config_json), folder, config)
+    spec = build_spec(config_json)
+    if _serves_embeddings(folder, config_json, config):
+        spec = spec.with_pooling(read_pooling(folder))
+    return with_formats(spec, folder, config)
+
+
+def _serves_embeddings(folder: Path, config_json: ConfigJson, config: Config) -> bool:
+    is_pooling = config.runner == "pooling"
+    if config.runner == "auto":
+        is_pooling = is_headless(config_json) or has_pooling(folder)
+    if is_pooling and config.speculative_config:
+        problem = f"{folder} is served for embeddings, so --speculative-config has nothing to draft"
+        raise StartupError(problem, "leave it out")
+    if not is_pooling and is_headless(config_json):
+        raise StartupError(f"{folder} was saved without a head, so it cannot generate text", "--runner pooling")
+    return is_pooling
 
 
 def with_formats(spec: ModelSpec, folder: Path, config: Config) -> ModelConfig:

@@ -16,7 +16,13 @@ from jaxserve.errors import StartupError
 
 log = logging.getLogger("jaxserve")
 
-CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json")
+_POOLING_FILES = (
+    "modules.json",
+    "1_Pooling/config.json",
+    "sentence_bert_config.json",
+    "config_sentence_transformers.json",
+)
+CONFIG_FILES = ("config.json", "generation_config.json", "quantize_config.json", "quant_config.json", *_POOLING_FILES)
 MODEL_FILES = (*CONFIG_FILES, "model.safetensors.index.json")
 TEMPLATE_FILES = {"default": "chat_template.jinja", "tool_use": "additional_chat_templates/tool_use.jinja"}
 TOKENIZER_FILES = (

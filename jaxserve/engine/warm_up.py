@@ -46,10 +46,11 @@ def warm_up(pipeline: Pipeline, limits: Limits, *, has_lora: bool) -> None:
             run_step(pipeline, _prompt_and_decode(limits, size, lora_key=lora), size)
         for size in limits.fill_buckets:
             run_step(pipeline, add_fill_row(make_step(limits, [1]), limits, size), smallest)
-        for kind in _REQUEST_KINDS:
+        for kind in [{}] if limits.pooling else _REQUEST_KINDS:
             for num_rows in limits.sample_buckets:
                 step = _prompt_and_decode(limits, smallest, **kind)
                 step.sample_rows = step.sample_rows[:1] * num_rows
+                step.pool_rows = step.pool_rows[:1] * num_rows
                 run_step(pipeline, step, smallest)
             for num_rows in limits.draft_buckets:
                 run_step(pipeline, add_draft_rows(make_step(limits, [1], **kind), limits, num_rows), smallest)

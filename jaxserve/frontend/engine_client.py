@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from jaxserve.frontend.crash_isolation import TOKENS_TO_CLEAR, CrashIsolation, Suspect
 from jaxserve.frontend.live import LiveChoice, LivePrompt, LiveRequest
@@ -36,7 +37,8 @@ CANARY_ID = -1
 # An engine reads its commands once between two of its messages, and no later than this after it has cause to.
 READ_SECONDS = 0.25
 
-_LOGITS_NOT_FINITE = "the model's logits were not finite; in float16, try --dtype bfloat16 or float32"
+_TRY_ANOTHER_TYPE = "in float16, try --dtype bfloat16 or float32"
+_LOGITS_NOT_FINITE = f"the model's logits were not finite; {_TRY_ANOTHER_TYPE}"
 
 
 class Backlogged(NamedTuple):
@@ -169,10 +171,13 @@ class EngineClient:
             self._on_prompt_logprobs(engine_id, logprobs)
         for engine_id, reason in output.grammar_errors.items():
             self._on_grammar_error(engine_id, reason)
+        for engine_id, embedding in output.embeddings.items():
+            self._on_embedding(engine_id, embedding, now)
         self._on_tokens(output, now)
 
         if self.is_holding:
-            if CANARY_ID in output.ids and output.stats.running == 0:
+            canary_answered = CANARY_ID in output.ids or CANARY_ID in output.embeddings
+            if canary_answered and output.stats.running == 0:
                 self._canary_running = False
             if not self._canary_running:
                 self._send_held()
@@ -204,6 +209,23 @@ class EngineClient:
         for choice in finished:
             if choice.engine_id is not None:  # Its request has not failed since.
                 self._finish(choice)
+
+    def _on_embedding(self, engine_id: int, embedding: bytes, now: float) -> None:
+        choice = self._sent.get(engine_id)
+        if choice is None:
+            return
+        request = choice.prompt.request
+        self.made_tokens = True
+        if not np.isfinite(np.frombuffer(embedding, np.float32)).all():
+            self._fail(request.stream, InternalError(f"the embedding was not finite; {_TRY_ANOTHER_TYPE}"))
+            return
+        if request.deferred:
+            self._queue_deferred(request)
+        choice.stream.embedding = embedding
+        choice.stream.finish("stop")
+        request.stream.on_update(choice.stream)
+        self._metrics.on_tokens([choice.times], now)
+        self._finish(choice)
 
     def _on_first_step(self, engine_id: int, num_cached: int, num_loaded: int, now: float) -> None:
         choice = self._sent.get(engine_id)

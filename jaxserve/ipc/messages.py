@@ -160,6 +160,7 @@ class EngineOutput(msgspec.Struct, tag=True):
     tokens: list[int] = []  # One for each id.
     logprobs: dict[int, TokenLogprobs] = {}  # By index in `tokens`, for the requests that asked.
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # By request: the next ones, from its second token on.
+    embeddings: dict[int, bytes] = {}  # Requests that have ended with this pooled vector, in float32.
     started: dict[int, int] = {}  # Requests that ran for the first time, with their number of cached tokens.
     loaded: dict[int, int] = {}  # For those that had any: how many of these tokens came from the host cache.
     drafts: list[tuple[int, int]] = []  # For each request that had drafts: how many, and how many were accepted.

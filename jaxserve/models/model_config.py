@@ -60,7 +60,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
             weights |= under(prefix, block_weights)
         if stage.last:
             weights |= norm_weights("final_norm", spec.final_norm, tp)
-            if self.head_name(stage) == "head":
+            if self.head_name(stage) == "head" and not spec.pooling:
                 head = self._embedding_as_linear() if spec.tie_word_embeddings else spec.head
                 weights |= self._vocabulary_weights("head", head, tp)
         return weights

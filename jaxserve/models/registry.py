@@ -2,14 +2,19 @@
 
 import importlib
 import pkgutil
+import re
 from types import ModuleType
 
 import msgspec
 
+from jaxserve.errors import StartupError
 from jaxserve.models import families
 from jaxserve.models.hf_config import ConfigJson
 from jaxserve.models.rope import check_rope
 from jaxserve.models.spec import ModelSpec
+
+# These are named in the error, since most embedding models are among them.
+_ENCODER_TYPES = ("roberta", "deberta", "mpnet", "electra", "new", "gte", "t5")  # And any kind of BERT.
 
 
 class _ModelIdentity(msgspec.Struct):
@@ -27,6 +32,12 @@ def build_spec(config_json: ConfigJson) -> ModelSpec:
     return spec
 
 
+def is_headless(config_json: ConfigJson) -> bool:
+    """Says whether the checkpoint was saved from a class such as `MistralModel`, which has no head."""
+    architectures = config_json.parse(_ModelIdentity).architectures
+    return bool(architectures and architectures[0].endswith("Model"))
+
+
 def _list_families() -> list[ModuleType]:
     names = sorted(module.name for module in pkgutil.iter_modules(families.__path__))
     return [importlib.import_module(f"{families.__name__}.{name}") for name in names]
@@ -39,7 +50,11 @@ def _find_family(config_json: ConfigJson) -> ModuleType:
     name = identity.architectures[0] if identity.architectures else model_type or "(none)"
     all_families = _list_families()
 
-    named = [family for family in all_families if name in family.ARCHITECTURES + family.MODEL_TYPES]
+    with_head = re.sub("(Text)?Model$", "ForCausalLM", name)
+    named = [family for family in all_families if with_head in family.ARCHITECTURES + family.MODEL_TYPES]
+    if not named and _is_encoder(model_type):
+        problem = f"{config_json.path} describes {name}, an encoder model, and only decoders are served"
+        raise StartupError(problem, "for embeddings, a model such as Qwen/Qwen3-Embedding-0.6B")
     if not named:
         architectures = [architecture for family in all_families for architecture in family.ARCHITECTURES]
         raise config_json.unsupported(f"the architecture {name}", "one of " + ", ".join(architectures))
@@ -51,3 +66,8 @@ def _find_family(config_json: ConfigJson) -> ModuleType:
             return family
     expected = named[0].MODEL_TYPES[0]
     raise config_json.unsupported(f"{name} with the model_type {model_type!r}", f"the model_type {expected!r}")
+
+
+def _is_encoder(model_type: str | None) -> bool:
+    words = re.split("[-_]", model_type or "")
+    return any(word in _ENCODER_TYPES or word.endswith("bert") for word in words)

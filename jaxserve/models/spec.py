@@ -12,6 +12,7 @@ from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.linear import LinearSpec
 from jaxserve.models.mlp import MlpSpec
 from jaxserve.models.per_layer_inputs import PerLayerEmbeddingSpec, PerLayerInputSpec
+from jaxserve.models.pooling import HEADLESS_ALIASES, PoolingSpec
 from jaxserve.models.tensor_names import Alias
 from jaxserve.models.weights import NormSpec
 
@@ -59,6 +60,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     aliases: tuple[Alias, ...] = ()  # The other names that checkpoints and adapters give its tensors.
     ignored_tensors: tuple[str, ...] = ()  # Glob patterns for tensors that a checkpoint may hold to no effect.
     eagle: Eagle3Spec | None = None  # With this, it is an EAGLE-3 head, whose `head` may have fewer rows than tokens.
+    pooling: PoolingSpec | None = None  # With this, it makes embeddings, and its head is not read.
 
     @property
     def head_module(self) -> str:
@@ -69,6 +71,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
         """The most pipeline stages that it can be cut into. A stage passes on nothing but the hidden states."""
         shares_kv = any(attention.kv_from is not None for attention in self.attention_layers())
         return 1 if shares_kv or self.per_layer_embedding else len(self.layers)
+
+    def with_pooling(self, pooling: PoolingSpec) -> "ModelSpec":
+        aliases = (*self.aliases, *HEADLESS_ALIASES)
+        ignored = (*self.ignored_tensors, f"{self.head_module}.*")
+        return msgspec.structs.replace(self, pooling=pooling, aliases=aliases, ignored_tensors=ignored)
 
     def blocks(self, layers: range | None = None) -> Iterator[tuple[str, Residual]]:
         """Yields the residual blocks of these layers, or of all, in order. Each has the prefix of its weights."""

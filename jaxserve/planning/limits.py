@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from jaxserve.models.pooling import PoolingMode
 from jaxserve.planning.cache_layout import CacheLayout
 from jaxserve_kernels.attention.tuning import DECODE_ONLY_TOKENS
 from jaxserve_sharding.padding import ceil_div
@@ -38,6 +39,7 @@ class Limits:
     num_states: int = 0  # The size of the pool of recurrent states, if the model has such layers.
     pages_per_copy: int = 0  # To or from the host cache, if there is one.
     processed_logprobs: bool = False  # Logprobs are those that tokens are sampled from, and not the model's own.
+    pooling: PoolingMode | None = None  # With this, every request is for an embedding, and nothing is sampled.
 
     @property
     def page_size(self) -> int:

@@ -168,6 +168,7 @@ def _make_limits(
         num_states=num_states,
         pages_per_copy=_pages_per_copy(model, layout) if config.kv_offloading_size else 0,
         processed_logprobs=config.logprobs_mode == "processed_logprobs",
+        pooling=model.spec.pooling.mode if model.spec.pooling else None,
     )
 
 

@@ -46,7 +46,7 @@ def estimate_working_bytes(config: Config, model: ModelConfig, dtype: str, limit
     tp = config.tensor_parallel_size
     item_size = ITEM_SIZES[dtype]
     num_tokens = limits.max_num_batched_tokens
-    local_vocab = model.padded_vocab_size(tp) // tp
+    local_vocab = 0 if model.spec.pooling else model.padded_vocab_size(tp) // tp
 
     hidden_states = num_tokens * _hidden_width(model) * item_size
     if model.spec.per_layer_embedding:

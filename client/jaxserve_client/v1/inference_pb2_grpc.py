@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class InferenceServiceStub(object):
-    """Text generation with one model.
+    """Text generation or embeddings, with one model.
 
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
@@ -48,6 +48,11 @@ class InferenceServiceStub(object):
                 '/jaxserve.v1.InferenceService/Generate',
                 request_serializer=jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
                 response_deserializer=jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+                _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/jaxserve.v1.InferenceService/Embed',
+                request_serializer=jaxserve_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=jaxserve_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
                 _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/jaxserve.v1.InferenceService/Tokenize',
@@ -77,7 +82,7 @@ class InferenceServiceStub(object):
 
 
 class InferenceServiceServicer(object):
-    """Text generation with one model.
+    """Text generation or embeddings, with one model.
 
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
@@ -95,6 +100,13 @@ class InferenceServiceServicer(object):
         The response header `jaxserve-seed` says that the request was accepted, and with which seed. If the engine crashes,
         the stream pauses and then continues. While there is nothing to send, an empty response comes every 5 seconds as a
         keep-alive.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Embed(self, request, context):
+        """Returns a vector for each input. It needs an embedding model. If the engine crashes, the call only takes longer.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -143,6 +155,11 @@ def add_InferenceServiceServicer_to_server(servicer, server):
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.FromString,
                     response_serializer=jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.SerializeToString,
             ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=jaxserve_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=jaxserve_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
                     request_deserializer=jaxserve_dot_v1_dot_inference__pb2.TokenizeRequest.FromString,
@@ -177,7 +194,7 @@ def add_InferenceServiceServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class InferenceService(object):
-    """Text generation with one model.
+    """Text generation or embeddings, with one model.
 
     Errors use the canonical codes:
     INVALID_ARGUMENT    the request is wrong, and the message and the trailer `jaxserve-param` name the field
@@ -206,6 +223,33 @@ class InferenceService(object):
             '/jaxserve.v1.InferenceService/Generate',
             jaxserve_dot_v1_dot_inference__pb2.GenerateRequest.SerializeToString,
             jaxserve_dot_v1_dot_inference__pb2.GenerateResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/jaxserve.v1.InferenceService/Embed',
+            jaxserve_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            jaxserve_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
             options,
             channel_credentials,
             insecure,

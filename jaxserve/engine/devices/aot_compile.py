@@ -64,7 +64,8 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
             stages.append(Programs(model, stage, runtime, limits, dtype, options, draft_runtime))
 
         decode_programs = [programs.lower_forward(num_tokens) for programs in stages]
-        decode_programs.append(stages[-1].lower_sample(bucket(limits.sample_buckets, num_sampled)))
+        output_program = ProgramName(stages[-1].output_kind, bucket(limits.sample_buckets, num_sampled))
+        decode_programs.append(stages[-1].lower(output_program))
         if model.draft:
             num_draft_rows = bucket(limits.draft_buckets, min(num_streams, limits.max_draft_rows))
             decode_programs.append(stages[-1].lower(ProgramName("draft", num_draft_rows)))

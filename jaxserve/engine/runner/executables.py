@@ -19,6 +19,7 @@ class Executables(NamedTuple):
 
     forward: dict[int, Compiled]  # By bucket.
     sample: dict[int, Compiled]
+    pool: dict[int, Compiled]
     fill: dict[int, Compiled]  # These two are a drafter's.
     draft: dict[int, Compiled]
     unbucketed: dict[str, Compiled]
@@ -41,7 +42,7 @@ class ExecutableLoader:
             if load.result() is None:
                 jobs[name] = self._threads.submit(self._cache.compile, self._programs, name, self._programs.lower(name))
 
-        executables = Executables({}, {}, {}, {}, {}, {})
+        executables = Executables({}, {}, {}, {}, {}, {}, {})
         for num_done, (name, job) in enumerate(jobs.items(), 1):
             executable = job.result()
             assert executable

@@ -13,7 +13,7 @@ from jaxserve.engine.runner.draft_runner import DraftRunner
 from jaxserve.engine.runner.executables import Executables
 from jaxserve.engine.runner.programs import Programs
 from jaxserve.engine.runner.state import StageState
-from jaxserve.engine.scheduler.step import GrammarMasks, NewRequest, PromptLogprobRow, Step, StepOutput
+from jaxserve.engine.scheduler.step import GrammarMasks, NewRequest, PoolRow, PromptLogprobRow, Step, StepOutput
 from jaxserve.ipc.messages import LoraAdapter
 from jaxserve.models.linear import ShardedLinear
 from jaxserve.planning.limits import bucket
@@ -41,7 +41,7 @@ class ModelRunner:
         self._drafter = drafter
         self._feature_order = feature_order
         self._no_grammar = {}  # These masks stay on the device, so a step with no grammar sends none.
-        if programs.stage.last:
+        if programs.samples:
             for size in self._limits.sample_buckets:
                 nothing_banned = packing.pack_grammar_masks(GrammarMasks([], []), size, programs.vocab_size)
                 self._no_grammar[size] = _place(nothing_banned, sharding(self.mesh))
@@ -61,6 +61,9 @@ class ModelRunner:
     def sample(self, step: Step, masks: GrammarMasks | None) -> Callable[[], StepOutput]:
         """Follows the step's `forward` in the last stage. Returns a function that waits for the step's output."""
         is_finite = self._is_finite
+        if step.pool_rows:
+            sums = self._run_pool(step.pool_rows)
+            return lambda: StepOutput([], [], [], bool(is_finite), pooled=list(np.asarray(sums)[: len(step.pool_rows)]))
         sampled = self._run_sample(step, masks) if step.sample_rows else None
         prompt_chunks = []
         chunk_size = self._limits.prompt_logprob_rows
@@ -129,6 +132,13 @@ class ModelRunner:
         )
         sampled.copy_to_host_async()
         return sampled
+
+    def _run_pool(self, rows: list[PoolRow]) -> jax.Array:
+        size = bucket(self._limits.sample_buckets, len(rows))
+        packed = packing.pack_pool_rows(rows, size, self._limits)
+        [sums] = self.executables.pool[size](self._head_weights, self._buffers.hidden, packed)
+        sums.copy_to_host_async()
+        return sums
 
     def _run_prompt_logprobs(self, rows: list[PromptLogprobRow]) -> jax.Array:
         packed = packing.pack_prompt_logprob_rows(rows, self._limits)

@@ -14,6 +14,7 @@ from jaxserve.engine.scheduler.step import (
     DrafterRow,
     GrammarMasks,
     NewRequest,
+    PoolRow,
     PromptLogprobRow,
     SampleRow,
     Step,
@@ -117,6 +118,14 @@ def pack_prompt_logprob_rows(rows: Sequence[PromptLogprobRow], limits: Limits) -
 def unpack_columns(packed: Any) -> tuple[Any, ...]:
     """Returns the fields of either kind of row above, each as one array, in the order in which they were packed."""
     return tuple(packed.T)
+
+
+def pack_pool_rows(rows: Sequence[PoolRow], size: int, limits: Limits) -> np.ndarray:
+    """Returns the row that each token of the largest step is summed into. It is `size` for those that are in none."""
+    row_of_token = np.full(limits.token_buckets[-1], size, np.int32)
+    for index, row in enumerate(rows):
+        row_of_token[row.token_index : row.token_index + row.num_tokens] = index
+    return row_of_token
 
 
 def pack_grammar_masks(masks: GrammarMasks, size: int, vocab_size: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""The XLA programs that one pipeline stage runs. A step is `forward` and then, in the last stage, `sample`.
+"""The XLA programs that one pipeline stage runs. A step is `forward` and then, in the last stage, `sample` or `pool`.
 
 They are lowered from shapes alone, so they can be compiled before the weights are read, or for GPUs that are absent.
 `forward` is compiled for each bucket of tokens and `sample` for each bucket of rows. A buffer of hidden states joins
@@ -54,6 +54,8 @@ class Programs:
         self.dtype = dtype
         self.vocab_size = model.padded_vocab_size(runtime.mesh.size)
         self.compiler_options = compiler_options
+        self.output_kind = "pool" if limits.pooling else "sample"  # The program that follows the last `forward`.
+        self.samples = stage.last and not limits.pooling
         self._replicated = sharding(runtime.mesh)
         self._shaped = partial(lowering.shaped, runtime.mesh)
         self._lower = partial(lowering.lower, mesh=runtime.mesh, compiler_options=compiler_options)
@@ -100,7 +102,8 @@ class Programs:
         if self.draft:
             names += self.draft.names()
         if self.stage.last:
-            names += [ProgramName("sample", size) for size in self.limits.sample_buckets]
+            names += [ProgramName(self.output_kind, size) for size in self.limits.sample_buckets]
+        if self.samples:
             names += [ProgramName("prompt_logprobs"), ProgramName("set_penalties")]
         if self.lora_indices:
             names.append(ProgramName("load_lora"))
@@ -112,7 +115,9 @@ class Programs:
         """Lists the programs that need the most memory."""
         names = [ProgramName("forward", self.limits.token_buckets[-1])]
         if self.stage.last:
-            names += [ProgramName("sample", self.limits.sample_buckets[-1]), ProgramName("prompt_logprobs")]
+            names.append(ProgramName(self.output_kind, self.limits.sample_buckets[-1]))
+        if self.samples:
+            names.append(ProgramName("prompt_logprobs"))
         if self.draft:
             names += [ProgramName("fill", self.limits.fill_buckets[-1])]
             names += [ProgramName("draft", self.limits.draft_buckets[-1])]
@@ -126,6 +131,7 @@ class Programs:
         lowerings: dict[str, Callable[[], Lowered]] = {
             "forward": partial(self.lower_forward, name.bucket),
             "sample": partial(self.lower_sample, name.bucket),
+            "pool": partial(self.lower_pool, name.bucket),
             "prompt_logprobs": self.lower_prompt_logprobs,
             "set_penalties": self.lower_set_penalties,
             "load_lora": self.lower_load_lora,
@@ -152,6 +158,11 @@ class Programs:
         banned = packing.pack_grammar_masks(GrammarMasks([], []), num_rows, self.vocab_size)
         arguments = [self.head_weights(self._weight_shapes), buffers.hidden, slots, penalties, rows, banned]
         return self._lower(self._sample, arguments, updated=[2, 3], result=self._replicated, has_loops=True)
+
+    def lower_pool(self, num_rows: int) -> Lowered:
+        rows = packing.pack_pool_rows([], num_rows, self.limits)
+        arguments = [self.head_weights(self._weight_shapes), self.state_shapes.buffers.hidden, rows]
+        return self._lower(partial(self._pool, num_rows), arguments, updated=[], result=self._replicated)
 
     def lower_prompt_logprobs(self) -> Lowered:
         rows = packing.pack_prompt_logprob_rows([], self.limits)
@@ -311,6 +322,15 @@ class Programs:
         logprobs = sampler.compute_logprobs(logits, tokens, num_top.max(), self.limits.max_logprobs)
         return (jnp.column_stack([tokens, logprobs]),)
 
+    def _pool(
+        self, num_rows: int, weights: list[jax.Array], hidden: jax.Array, row_of_token: jax.Array
+    ) -> tuple[jax.Array]:
+        """It scatters, because a matmul with zeros and ones would spread one request's NaN to all others."""
+        from jaxserve.layers.norm import RmsNorm
+
+        norm = RmsNorm(self.model.spec.final_norm, self._head_parameters(weights), "final_norm", self.runtime)
+        return (jax.ops.segment_sum(norm(hidden).astype(jnp.float32), row_of_token, num_rows),)
+
     def _add_requests(self, slots: SlotState, packed: jax.Array) -> tuple[SlotState]:
         slot, options, page_tables = packing.unpack_new_requests(packed, self.limits)
         lines = self._table_lines(jnp.arange(self.limits.cache.num_groups), slot[:, None])
@@ -323,8 +343,10 @@ class Programs:
     def _head(self, weights: list[jax.Array]) -> Callable[[jax.Array], jax.Array]:
         from jaxserve.layers.decoder import LmHead
 
-        parameters = Parameters(self.weights, dict(zip(self._head_indices, weights, strict=True)))
-        return LmHead(self.model, self.stage, parameters, self.runtime)
+        return LmHead(self.model, self.stage, self._head_parameters(weights), self.runtime)
+
+    def _head_parameters(self, weights: list[jax.Array]) -> Parameters:
+        return Parameters(self.weights, dict(zip(self._head_indices, weights, strict=True)))
 
     def _feature_layers_before(self, end: int) -> list[int]:
         return sorted({layer for layer in self.model.feature_layers if layer < end})
@@ -355,6 +377,8 @@ class Programs:
         largest_step = limits.token_buckets[-1]
         hidden_size = self.model.spec.hidden_size
         buffers = buffers._replace(hidden=self._shaped((largest_step, hidden_size), self.dtype))
+        if not self.samples:
+            return StageState(buffers, slots)
         if num_features := len(self.model.feature_layers):
             buffers = buffers._replace(features=self._shaped((largest_step, num_features * hidden_size), self.dtype))
         penalties = PenaltyState(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.engine.scheduler.grammar_masks import GrammarState
+from jaxserve.engine.scheduler.pooling import PoolingState
 from jaxserve.engine.scheduler.proposer import Proposer
 from jaxserve.engine.scheduler.thinking_budget import BudgetState
 from jaxserve.engine.scheduler.token_filter import FilterState
@@ -50,6 +51,7 @@ class ScheduledRequest:
     grammar: GrammarState | None
     thinking_budget: BudgetState | None
     token_filter: FilterState | None
+    pooling: PoolingState | None
     num_prompt_logprobs: int  # This many of its prompt's logprobs have been scheduled.
     # The tokens whose KV is in its pages, or will be once the steps in flight have run. Draft tokens do not count.
     num_computed: int = 0
@@ -91,6 +93,8 @@ class ScheduledRequest:
     @property
     def max_cached_tokens(self) -> int:
         """How many tokens may come from the prefix cache, which holds no hidden states to take logits from."""
+        if self.pooling:
+            return min(self.pooling.next_position, len(self.tokens) - 1)
         wants_prompt_logprobs = self.params.prompt_logprobs is not None
         if wants_prompt_logprobs and self.num_prompt_logprobs < len(self.params.prompt) - 1:
             return self.num_prompt_logprobs

@@ -18,6 +18,7 @@ from jaxserve.engine.scheduler.admission import AdmissionPolicy
 from jaxserve.engine.scheduler.fair_queue import FairQueue
 from jaxserve.engine.scheduler.grammar_masks import GrammarError, GrammarState
 from jaxserve.engine.scheduler.lora_slots import LoraSlots
+from jaxserve.engine.scheduler.pooling import PoolingState
 from jaxserve.engine.scheduler.request import ScheduledRequest
 from jaxserve.engine.scheduler.speculation import Speculation
 from jaxserve.engine.scheduler.step import (
@@ -85,16 +86,19 @@ class Scheduler:
         self, params: EngineRequest, grammar: GrammarState | None = None, budget: BudgetState | None = None
     ) -> None:
         """The front end has checked that the request fits in the KV cache when it is alone."""
+        pooling_mode = self._limits.pooling
+        max_tokens = 0 if pooling_mode else params.max_tokens
         request = ScheduledRequest(
             id=params.id,
             params=params,
             group=self._queue.group_for(params.group, params.priority),
             tokens=params.prompt + params.output,
-            max_length=len(params.prompt) + params.max_tokens,
+            max_length=len(params.prompt) + max_tokens,
             pages=RequestPages(root_hash(params.cache_salt, params.lora_key)),
             grammar=grammar,
             thinking_budget=budget,
             token_filter=FilterState(params.token_filter, params) if params.token_filter else None,
+            pooling=PoolingState(pooling_mode, len(params.prompt)) if pooling_mode else None,
             num_prompt_logprobs=params.num_prompt_logprobs_done,
         )
         self._requests[request.id] = request
@@ -260,7 +264,11 @@ class Scheduler:
         request.num_computed = end
         token_index = len(step.tokens)
         step.tokens += request.tokens[start:end] or (ON_DEVICE,)
-        if end >= len(request.tokens):
+        if request.pooling:
+            if pool_row := request.pooling.schedule(request.id, end, len(step.tokens)):
+                step.pool_rows.append(pool_row)
+                request.num_in_flight += pool_row.is_last
+        elif end >= len(request.tokens):
             thinking_budget = request.thinking_budget
             may_be_forced = thinking_budget and thinking_budget.may_force(request.most_computed)
             if request.grammar or request.token_filter or may_be_forced:
@@ -347,6 +355,9 @@ class Scheduler:
             if prompt_row.request_id in self._requests:
                 output.prompt_logprobs.setdefault(prompt_row.request_id, []).append(prompt_logprobs)
 
+        if step.pool_rows:
+            self._update_embeddings(step, step_output, output)
+
         num_accepted = {request_id: 0 for request_id in step.num_drafts if request_id in self._requests}
         discarded = None  # The request whose rows are being dropped.
         for row, token, logprobs in zip(step.sample_rows, step_output.tokens, step_output.logprobs, strict=True):
@@ -378,6 +389,18 @@ class Scheduler:
 
         if self._speculation:
             self._speculation.update_from_output(step, step_output, self._requests, num_accepted, output)
+
+    def _update_embeddings(self, step: Step, step_output: StepOutput, output: EngineOutput) -> None:
+        for row, row_sum in zip(step.pool_rows, step_output.pooled, strict=True):
+            request = self._requests.get(row.request_id)
+            if request is None or request.pooling is None:
+                continue
+            request.pooling.add(row_sum)
+            if row.is_last:
+                output.embeddings[request.id] = request.pooling.embedding()
+                if not step_output.finite:  # The NaN may have come from pages that it found in the cache.
+                    self._cache.evict_request(request)
+                self.remove(request.id)
 
     def _retry_without_drafts(self, request: ScheduledRequest) -> None:
         """A NaN in a wrong draft's values can spread to the rest of its row, so the request may not be at fault."""

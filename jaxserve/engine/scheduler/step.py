@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
+import numpy as np
 
 from jaxserve.engine.kv_cache.manager import PageChanges
 from jaxserve.ipc.messages import EngineRequest, TokenLogprobs
@@ -49,6 +50,15 @@ class PromptLogprobRow(NamedTuple):
     logprobs: int
 
 
+class PoolRow(NamedTuple):
+    """Tokens of one request whose final hidden states are summed, for its embedding."""
+
+    request_id: int
+    token_index: int  # That of the first of them, among the step's tokens.
+    num_tokens: int
+    is_last: bool  # They end the prompt.
+
+
 class DrafterRow(msgspec.Struct, array_like=True, gc=False):
     """Tokens of one request that the drafter reads after the step. The device adds the drafts that the step accepts."""
 
@@ -78,6 +88,7 @@ class Step:
     page_changes: PageChanges = field(default_factory=PageChanges)
     sample_rows: list[SampleRow] = field(default_factory=list)
     prompt_logprob_rows: list[PromptLogprobRow] = field(default_factory=list)
+    pool_rows: list[PoolRow] = field(default_factory=list)
     num_drafts: dict[int, int] = field(default_factory=dict)  # By request, for those that have some.
     grammar_rows: list[int] = field(default_factory=list)  # The first sample row of each request that needs masks.
     fill_rows: list[DrafterRow] = field(default_factory=list)  # The drafter only computes their KV.
@@ -96,3 +107,4 @@ class StepOutput(NamedTuple):
     prompt_logprobs: list[TokenLogprobs]  # One for each prompt logprob row.
     finite: bool = True  # If it is false, some of the KV that the step wrote may be NaN.
     drafts: Sequence[list[int]] = ()  # For each of the step's `draft_rows`.
+    pooled: Sequence[np.ndarray] = ()  # The sum for each of the step's `pool_rows`.

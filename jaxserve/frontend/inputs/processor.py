@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import msgspec
 
+from jaxserve.frontend.inputs.embedding_inputs import encode_inputs
 from jaxserve.frontend.inputs.prompt_length import PromptLimit, PromptTooLongError
 from jaxserve.frontend.inputs.served_model import ServedModel
 from jaxserve.frontend.inputs.token_filter import make_token_filter
@@ -50,8 +51,11 @@ class InputProcessor:
 
     def encode(self, request: CheckedRequest) -> list[list[int]]:
         """Returns the token ids of the request's prompts. They are truncated only if the request asks for it."""
+        self._check_task(request)
         limit = self._prompt_limit(request.sampling)
         try:
+            if request.embedding:
+                return encode_inputs(self._model, list(request.prompts), request.options, limit)
             return [self._model.encode(prompt, request.options, limit) for prompt in request.prompts]
         except PromptTooLongError:
             amount = f"more than {self._max_length} tokens"
@@ -112,9 +116,24 @@ class InputProcessor:
             requests_by_prompt.append(engine_requests)
         return requests_by_prompt
 
+    def _check_task(self, request: CheckedRequest) -> None:
+        """An engine either generates or embeds."""
+        spec = self._model.model_config.spec
+        if not request.embedding:
+            if spec.pooling:
+                raise invalid("model", "makes embeddings and no text: call /v1/embeddings, Embed or embed")
+            return
+        if not spec.pooling:
+            raise invalid("model", "generates text; for embeddings, serve an embedding model or add --runner pooling")
+        if not request.prompts:
+            raise invalid("input", "is empty")
+        if (request.embedding.dimensions or 0) > spec.hidden_size:
+            raise invalid("dimensions", f"is {request.embedding.dimensions}, but the model has {spec.hidden_size}")
+
     def _check_params(self, request: CheckedRequest, grammar: str) -> None:
         params = request.sampling
-        if params.max_tokens == 0 and not request.echo and params.prompt_logprobs is None:
+        uses_prompt = request.echo or request.embedding or params.prompt_logprobs is not None
+        if params.max_tokens == 0 and not uses_prompt:
             raise invalid("max_tokens", "must be at least 1, unless the prompt is echoed or scored")
         if params.priority and not self._has_priorities:
             raise invalid("priority", "must be 0, unless the server has --scheduling-policy priority")
@@ -206,7 +225,8 @@ class InputProcessor:
         room = self._max_length - len(prompt)
         num_required = 0 if params.max_tokens == 0 else max(params.min_tokens, 1)
         if room < num_required:
-            raise self._too_long_error(field, f"{len(prompt)} tokens and the reply needs {num_required}")
+            for_reply = f" and the reply needs {num_required}" if num_required else ""
+            raise self._too_long_error(field, f"{len(prompt)} tokens{for_reply}")
         check_token_ids(field, prompt, self._vocab_size)
         max_tokens = _with_default(params.max_tokens, self._model.generation_config.max_new_tokens, room)
         max_tokens = min(max_tokens, room)

@@ -46,6 +46,16 @@ def truncate(token_ids: list[int], limit: PromptLimit | None, *, keep_first: int
     return token_ids[:keep_first] + token_ids[len(token_ids) - keep_last :]
 
 
+def start_over_limit(tokenizer: Tokenizer, text: str, max_tokens: int) -> str | None:
+    """Returns a start of a long text that surely has more than `max_tokens`, if it finds one."""
+    length = max(_USUAL_CHARACTERS_PER_TOKEN * max_tokens, _BLOCK_CHARACTERS)
+    while length < len(text):
+        if len(tokenizer.encode(text[:length], False)) - _SLACK_TOKENS > max_tokens:
+            return text[:length]
+        length *= 2
+    return None
+
+
 def _find_suffix_over_limit(tokenizer: Tokenizer, text: str, max_tokens: int) -> int | None:
     """Returns an offset from which the rest of a long text surely has more than `max_tokens`, if it finds one."""
     if len(text) <= max(_USUAL_CHARACTERS_PER_TOKEN * max_tokens, _BLOCK_CHARACTERS):

@@ -50,6 +50,7 @@ class ChoiceStream:
         self.seed = engine_request.sampling.seed
         self.tokens: list[int] = []
         self.logprobs: list[TokenLogprobs] = []
+        self.embedding = b""  # An embedding model gives this in place of tokens: the pooled vector, in float32.
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.num_reasoning_tokens = 0
