@@ -7,7 +7,7 @@ from typing import Any
 from google.protobuf.message import Message as ProtoMessage
 
 from jaxserve_client import checks
-from jaxserve_client.embeddings import checked_embedding_request
+from jaxserve_client.embeddings import EMBEDDING_KEYWORDS, checked_embedding_request
 from jaxserve_client.keywords import PromptOptions
 from jaxserve_client.replies import Chunk, FinishReason, Logprob, ModelInfo, ToolCall, Usage
 from jaxserve_client.requests import Chat, CheckedPrompt, CheckedRequest, checked_chat, checked_prompt, checked_request
@@ -74,18 +74,8 @@ def encode_prompt(prompt: CheckedPrompt, options: PromptOptions) -> dict[str, An
 def encode_embed_request(request: CheckedRequest) -> pb.EmbedRequest:
     assert request.embedding
     inputs = [{"text": each} if isinstance(each, str) else {"token_ids": {"ids": each}} for each in request.prompts]
-    return pb.EmbedRequest(
-        inputs=inputs,
-        model=request.model,
-        request_id=request.request_id,
-        dimensions=request.embedding.dimensions,
-        normalize=request.embedding.normalize,
-        truncate_prompt_tokens=request.sampling.truncate_prompt_tokens,
-        add_special_tokens=request.options.add_special_tokens,
-        split_special_tokens=request.options.split_special_tokens,
-        cache_salt=request.sampling.cache_salt,
-        priority=request.sampling.priority,
-    )
+    values = vars(request) | vars(request.sampling) | vars(request.options) | vars(request.embedding)
+    return pb.EmbedRequest(inputs=inputs, **{name: values[name] for name in EMBEDDING_KEYWORDS})
 
 
 def _encode_constraint(constraint: OutputConstraint | None) -> dict[str, Any] | None:

@@ -20,6 +20,7 @@ from jaxserve.checkpoint.quantization.format import QuantizedModule
 from jaxserve.checkpoint.quantization.repack import repack
 from jaxserve.checkpoint.renamed import RenamedTensors
 from jaxserve.checkpoint.tensors import TensorSource
+from jaxserve.checkpoint.updates import UpdatedTensors
 from jaxserve.errors import StartupError
 from jaxserve.models.linear import ShardedLinear, ShardPart
 from jaxserve.models.model_config import ModelConfig
@@ -50,8 +51,9 @@ class WeightLoader:
 
     def __init__(self, model: ModelConfig, tensors: TensorSource, dtype: str) -> None:
         self._model = model
-        self._dummy = tensors if isinstance(tensors, DummyTensors) else None
-        self._tensors: TensorSource = self._dummy or RenamedTensors(tensors, model)
+        checkpoint = tensors.checkpoint if isinstance(tensors, UpdatedTensors) else tensors
+        self._dummy = checkpoint if isinstance(checkpoint, DummyTensors) else None
+        self._tensors = RenamedTensors(tensors, model)
         self._dtype = dtype
         self._shapes = model.linear_shapes()
         self._schemes = model.weight_format.schemes

@@ -13,7 +13,14 @@ from msgspec.structs import replace
 from jaxserve.checkpoint.tensors import CheckpointReader, TensorHeader, TensorSource
 from jaxserve.models.experts import ExpertsSpec
 from jaxserve.models.model_config import ModelConfig
-from jaxserve.models.tensor_names import ALL_EXPERTS, StoredTensor, expert_number, for_all_experts, for_expert
+from jaxserve.models.tensor_names import (
+    ALL_EXPERTS,
+    StoredTensor,
+    expert_number,
+    for_all_experts,
+    for_expert,
+    stored_name,
+)
 
 _STACKED_NAME = re.compile(r"(?P<prefix>.+\.experts)\.(?P<matrix>gate_up_proj|down_proj)(?:[._](?P<suffix>\w+))?")
 _LAYER_NUMBER = re.compile(r"\.\d+\.")
@@ -77,9 +84,7 @@ class RenamedTensors:
         self._stored = model.stored_tensors
 
     def stored_name(self, name: str) -> str:
-        """Returns the checkpoint's name for the tensor that holds this one."""
-        stored = self._stored.get(for_all_experts(name))
-        return for_expert(stored.name, expert_number(name) or 0) if stored else name
+        return stored_name(self._stored, name)
 
     def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         stored = self._stored.get(for_all_experts(name))

@@ -11,18 +11,19 @@ from jaxserve.checkpoint.tensors import TensorSource
 
 
 class VerifiedTensors:
-    """Takes a checksum of all that one engine reads. Every engine of a host makes the same reads, in any order.
+    """Takes a checksum of each tensor that one engine reads. Every engine of a host reads a tensor in the same slices,
+    or not at all if it has been updated.
 
     The first engine has no checksum to expect, so it goes by the files' sizes and times of modification. Later ones go
     by the content alone, since a file's time can change while its content does not, and the other way round.
     """
 
-    def __init__(self, files: HeldFiles, expected: int | None) -> None:
+    def __init__(self, files: HeldFiles, expected: dict[str, int] | None) -> None:
         self._files = files
         self._expected = expected
         self._tensors: TensorSource | None = None
         self._opening = threading.Lock()
-        self._checksums: dict[str, int] = {}  # Of each read.
+        self._checksums: dict[str, dict[str, int]] = {}  # Of each slice of each tensor.
 
     def read(self, name: str, index: tuple[slice, ...], out: np.ndarray | None = None) -> np.ndarray:
         try:
@@ -33,18 +34,22 @@ class VerifiedTensors:
             self._check_stamps()
             raise
         checksum = xxhash.xxh3_64_intdigest(array.ravel().view(np.uint8).data)
-        if self._checksums.setdefault(f"{name} {index}", checksum) != checksum:  # Each device reads a norm again.
+        of_slices = self._checksums.setdefault(name, {})
+        if of_slices.setdefault(str(index), checksum) != checksum:  # Each device reads a norm again.
             raise self._changed()
         return array
 
-    def verify(self) -> int:
-        """Returns the checksum for later engines to expect, or raises WeightsChangedError. Call it after all reads."""
-        checksum = xxhash.xxh3_64_intdigest(repr(sorted(self._checksums.items())).encode())
+    def verify(self) -> dict[str, int]:
+        """Returns the checksums for later engines to expect, or raises WeightsChangedError. Call it after all reads."""
+        checksums = {}
+        for name, of_slices in sorted(self._checksums.items()):
+            checksums[name] = xxhash.xxh3_64_intdigest(repr(sorted(of_slices.items())).encode())
         if self._expected is None:
             self._check_stamps()
-        elif checksum != self._expected:
+            return checksums
+        if not checksums.items() <= self._expected.items():
             raise self._changed()
-        return checksum
+        return self._expected
 
     def _changed(self) -> WeightsChangedError:
         return WeightsChangedError(self._files.first_modified() or self._files.folder)

@@ -9,23 +9,31 @@ from jaxserve.engine.scheduler.grammar_masks import GrammarPool
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.scheduler.step import Step
 from jaxserve.engine.scheduler.thinking_budget import BudgetState
-from jaxserve.ipc.messages import Abort, Command, EngineOutput, EngineRequest, Vocabulary
+from jaxserve.engine.weight_updater import WeightUpdater
+from jaxserve.ipc.messages import Abort, Command, EngineOutput, EngineRequest, UpdatedWeights, Vocabulary
 
 _GRAMMAR_WAIT_SECONDS = 0.02  # With nothing in flight, the loop waits this long for a thread that works on a grammar.
 
 
 class EngineCore:
-    def __init__(self, scheduler: Scheduler, pipeline: Pipeline, relay: Callable[[RelayedCommand], None]) -> None:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        pipeline: Pipeline,
+        relay: Callable[[RelayedCommand], None],
+        weight_updater: WeightUpdater | None = None,
+    ) -> None:
         """`relay` has the other hosts make the same calls on their own pipeline stages."""
         self.scheduler = scheduler
         self.pipeline = pipeline
         self._relay = relay
+        self._weight_updater = weight_updater
         self._max_in_flight = max(2, scheduler.num_stages)
         self._in_flight: deque[Step] = deque()
         self._host_cache = scheduler.host_cache
         self._grammars = GrammarPool()
         self._pieces: list[bytes] = []
-        # This tells the front end of new requests before their first step runs, in case they crash the engine.
+        # This sends an output at once, such as the new requests before their first step, in case they crash the engine.
         self.announce: Callable[[EngineOutput], None] = lambda output: None
 
     @property
@@ -45,9 +53,19 @@ class EngineCore:
         elif isinstance(command, Vocabulary):
             self._grammars.set_vocabulary(command)
             self._pieces = command.pieces
+        elif isinstance(command, UpdatedWeights):
+            self._update_weights(command)
         else:
             self._relay(command)
             self.pipeline.update_loras(command)
+
+    def _update_weights(self, update: UpdatedWeights) -> None:
+        """No client's request is open, but steps of one that has just ended may be in flight."""
+        assert self._weight_updater
+        while not self.idle:
+            self.announce(self.step())
+        self._weight_updater.apply(update, heartbeat=lambda: self.announce(EngineOutput()))
+        self.announce(EngineOutput(weights_version=update.version))
 
     def step(self) -> EngineOutput:
         """Launches one more step. Then, unless there is both room and work for another, waits for the oldest."""

@@ -1,7 +1,8 @@
 """Opens the weights that an engine loads, of the model and of its draft, from the files that its supervisor holds."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from jaxserve.checkpoint.dummy import DummyTensors
@@ -9,6 +10,7 @@ from jaxserve.checkpoint.eagle3_head import HeadWithTargetRows
 from jaxserve.checkpoint.held_files import HeldFiles
 from jaxserve.checkpoint.open import open_head_tensors, open_tensors
 from jaxserve.checkpoint.tensors import TensorSource
+from jaxserve.checkpoint.updates import UpdatedTensors
 from jaxserve.checkpoint.verified import VerifiedTensors
 from jaxserve.ipc.messages import Checksums, FileStamp, Start
 from jaxserve.models.model_config import ModelConfig
@@ -33,25 +35,35 @@ class OpenWeights:
 
 
 def open_weights(start: Start, descriptors: Sequence[int], dtype: str) -> OpenWeights:
-    """`descriptors` are those of `start.files`, and then those of `start.draft_files`."""
+    """`descriptors` are those of `start.updated_weights`, of `start.files` and of `start.draft_files`."""
+    if not start.updated_weights:
+        return _open(start, descriptors, dtype, lambda checkpoint: checkpoint)
+    with_updates = partial(UpdatedTensors, descriptor=descriptors[0], updated=start.updated_weights.tensors)
+    return _open(start, descriptors[1:], dtype, with_updates)
+
+
+def _open(
+    start: Start, descriptors: Sequence[int], dtype: str, with_updates: Callable[[TensorSource], TensorSource]
+) -> OpenWeights:
     model = start.model_config
     if start.config.load_format == "dummy":
         dummy_draft = DummyTensors(model.draft.checkpoint_shapes(), dtype) if model.draft else None
-        return OpenWeights(DummyTensors(model.checkpoint_shapes(), dtype), dummy_draft)
+        return OpenWeights(with_updates(DummyTensors(model.checkpoint_shapes(), dtype)), dummy_draft)
 
     expected = start.checksum or Checksums()
     num_files = len(start.files)
     target_files = _hold(model, Path(start.folder), start.files, descriptors[:num_files])
-    target = VerifiedTensors(target_files, expected.target)
+    verified = VerifiedTensors(target_files, expected.target)
+    target = with_updates(verified)
     if not model.draft:
-        return OpenWeights(target, None, target)
+        return OpenWeights(target, None, verified)
 
     draft_files = _hold(model.draft, Path(start.draft_folder), start.draft_files, descriptors[num_files:])
     draft = VerifiedTensors(draft_files, expected.draft)
     eagle = model.draft.spec.eagle
     if eagle and eagle.borrows_head:
-        return OpenWeights(target, HeadWithTargetRows(draft, target, model), target, draft)
-    return OpenWeights(target, draft, target, draft)
+        return OpenWeights(target, HeadWithTargetRows(draft, target, model), verified, draft)
+    return OpenWeights(target, draft, verified, draft)
 
 
 def _hold(model: ModelConfig, folder: Path, stamps: Sequence[FileStamp], descriptors: Sequence[int]) -> HeldFiles:

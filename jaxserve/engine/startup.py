@@ -7,6 +7,7 @@ import jax
 
 from jaxserve.checkpoint.loader import WeightLoader
 from jaxserve.checkpoint.parallel_load import place_all
+from jaxserve.checkpoint.updates import UpdatedTensors
 from jaxserve.config.settings import Config, flag
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.devices import collectives
@@ -29,6 +30,7 @@ from jaxserve.engine.runner.xla_options import compiler_options, matmul_options
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.step_costs import measure_step_costs
 from jaxserve.engine.warm_up import warm_up
+from jaxserve.engine.weight_updater import WeightUpdater
 from jaxserve.ipc.messages import Notice, Progress, Ready, Start, StepCosts
 from jaxserve.layers.runtime import Runtime
 from jaxserve.models.model_config import ModelConfig
@@ -110,7 +112,8 @@ def start_engine(
 
     file_descriptors = descriptors[:-1] if config.kv_offloading_size else descriptors
     weights = open_weights(start, file_descriptors, dtype)
-    pipeline = _make_pipeline(make_programs(limits), weights, cache, notify)
+    loader = WeightLoader(model, weights.target, dtype)
+    pipeline = _make_pipeline(make_programs(limits), loader, weights, cache, notify)
     checksum = weights.verify()
 
     peers.wait_for_all()
@@ -152,7 +155,10 @@ def start_engine(
         checksum=checksum,
         step_costs=step_costs,
     )
-    return EngineCore(scheduler, pipeline, peers.relay), ready
+    updater = None
+    if isinstance(weights.target, UpdatedTensors):
+        updater = WeightUpdater(pipeline.runners, loader, weights.target)
+    return EngineCore(scheduler, pipeline, peers.relay, updater), ready
 
 
 def _open_devices(start: Start, peers: Peers, notify: Notify) -> OpenDevices:
@@ -186,9 +192,10 @@ def _find_step_costs(start: Start, pipeline: Pipeline, limits: Limits, peers: Pe
     return measure_step_costs(pipeline, limits)
 
 
-def _make_pipeline(stages: list[Programs], tensors: OpenWeights, cache: ProgramCache, notify: Notify) -> Pipeline:
+def _make_pipeline(
+    stages: list[Programs], loader: WeightLoader, tensors: OpenWeights, cache: ProgramCache, notify: Notify
+) -> Pipeline:
     local_stages = [programs for programs in stages if _is_local(programs)]
-    loader = WeightLoader(stages[0].model, tensors.target, stages[0].dtype)
     limits = stages[0].limits
 
     def show_compiling(programs: Programs, num_done: int, total: int) -> None:

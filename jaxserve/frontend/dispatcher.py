@@ -146,6 +146,11 @@ class Dispatcher:
         self._move_from_silent_replicas()
         return blame
 
+    def on_sleep(self) -> None:
+        for client in self.clients:
+            client.on_sleep()
+            self._router.on_crash(client)
+
     def on_left_out(self, client: EngineClient) -> None:
         """Lets the replica's suspects go elsewhere, since it cannot judge them.
 

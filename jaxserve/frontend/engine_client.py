@@ -91,6 +91,7 @@ class EngineClient:
         self._last_output_time = 0.0
         self.made_tokens = False
         self.num_steps = 0
+        self.weights_version = 0
 
     @property
     def free_kv_tokens(self) -> float:
@@ -152,6 +153,8 @@ class EngineClient:
         """Handles the output of one engine step. Choices that have ended or moved are ignored."""
         now = self._clock()
         self._last_output_time = now
+        if output.weights_version:
+            self.weights_version = output.weights_version
         if output.launching:  # This message comes before a step, and holds nothing else.
             for engine_id in filter(self._sent.__contains__, output.launching):
                 self._launched_ids.add(engine_id)
@@ -285,7 +288,18 @@ class EngineClient:
         self.quarantine.on_diagnosis(request_may_be_cause=crash.request_may_be_cause)
         suspect_ids = [choice.stream.id for choice in self._running_when_silent if choice.stream.id in self.choices]
         self._running_when_silent = []
+        self._forget_engine()
+        # While other replicas serve, only suspects wait here, so running them one at a time holds up no one else.
+        return self._isolation.on_crash(
+            suspect_ids, from_outside=not crash.request_may_be_cause, isolate_at_once=others_serve
+        )
 
+    def on_sleep(self) -> None:
+        """The engine is ended on purpose, while it has no choices."""
+        self.is_silent = True
+        self._forget_engine()
+
+    def _forget_engine(self) -> None:
         self.is_holding = True
         for choice in self._sent.values():
             choice.engine_id = None
@@ -295,10 +309,6 @@ class EngineClient:
         self._backlog_tokens = 0
         self._sent_lora_keys = set()
         self._sent_vocabulary = False
-        # While other replicas serve, only suspects wait here, so running them one at a time holds up no one else.
-        return self._isolation.on_crash(
-            suspect_ids, from_outside=not crash.request_may_be_cause, isolate_at_once=others_serve
-        )
 
     def on_new_engine(self, ready: Ready) -> None:
         """Replays the held choices, or starts with the canary if suspects have to be run one at a time."""

@@ -1,9 +1,9 @@
-"""Takes the server through its states: start-up, recovery from engine crashes, draining and shutdown."""
+"""Takes the server through its states: start-up, recovery from engine crashes, sleep, draining and shutdown."""
 
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from functools import partial
 from typing import Literal
 
@@ -67,6 +67,10 @@ class Lifecycle:
         self.sending_checks: list[Callable[[], bool]] = []  # Each says whether an API is still sending a reply.
         self._host_leaving = asyncio.Event()
         self._tasks: list[asyncio.Task[None]] = []
+        self._watchers: list[asyncio.Task[None]] = []  # One for each replica, unless they are asleep.
+        self._watcher_error: asyncio.Future[None]
+        self.is_asleep = False
+        self._transition: asyncio.Task[None] | None = None  # The latest sleep or wake-up.
 
     def require_state(self, allowed: Sequence[State]) -> None:
         if self.state not in allowed:
@@ -89,14 +93,34 @@ class Lifecycle:
             await replicas.stop(error if isinstance(error, StartupError) else None)
             await self.close()
             raise
-        for supervisor, result in zip(replicas.supervisors, results, strict=True):
-            with logging_as_replica(self._config, supervisor.replica):
-                if isinstance(result, Ready):
-                    self._on_engine_ready(supervisor, result)
-                else:
-                    self._leave_out(supervisor.replica, result)
-        self._tasks.append(asyncio.create_task(self._run_replicas()))
+        self._watcher_error = asyncio.get_running_loop().create_future()
+        self._watch_replicas(results)
+        self._tasks.append(asyncio.create_task(self._shut_down_on_error()))
         return model
+
+    def send_weights(self) -> None:
+        """Sends the latest update to the engines that are ready. Any other gets it when it is."""
+        for replica in self._ready_replicas:
+            self._send_weights(self._replicas.supervisors[replica])
+
+    def engines_have_weights(self) -> bool:
+        assert self._replicas.shared_weights
+        version = self._replicas.shared_weights.current.version
+        awake = [] if self.is_asleep else self.dispatcher.clients
+        return all(client.weights_version == version or client.replica in self._left_out_replicas for client in awake)
+
+    async def sleep(self) -> None:
+        """Ends the engines, which have no requests."""
+        await self._finish_transition()
+        if not self.is_asleep:
+            self.is_asleep = True
+            await self._run_transition(self._end_engines())
+
+    async def wake_up(self) -> None:
+        """Starts engines again. If none can start, it raises StartupError, and the model stays asleep."""
+        await self._finish_transition()
+        if self.is_asleep:
+            await self._run_transition(self._restart_engines())
 
     async def drain(self, seconds: float) -> None:
         """Refuses new requests, and gives the open ones this long to finish, on a new engine if need be."""
@@ -107,14 +131,51 @@ class Lifecycle:
         await self._shut_down()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
-    async def _run_replicas(self) -> None:
-        """Keeps every replica running, and shuts the server down once none is left."""
-        tasks = []
-        for supervisor in self._replicas.supervisors:
+    async def _run_transition(self, work: Coroutine[None, None, None]) -> None:
+        """The work goes on if the caller is cancelled, so that no engine is left half started."""
+        transition = asyncio.create_task(work)
+        self._transition = transition
+        await self._finish_transition()
+        transition.result()
+
+    async def _finish_transition(self) -> None:
+        if self._transition:
+            await asyncio.wait([self._transition])
+        self.require_state(SERVING)
+
+    async def _end_engines(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+        await asyncio.wait(self._watchers)
+        self._ready_replicas.clear()
+        self.dispatcher.on_sleep()
+        await self._replicas.sleep()
+
+    async def _restart_engines(self) -> None:
+        await preflight.check_gpus(self._replicas.config)  # A trainer may still hold their memory.
+        self._watch_replicas(await self._replicas.wake_up())
+        self.is_asleep = False
+
+    def _watch_replicas(self, start_results: Sequence[Ready | StartupError]) -> None:
+        self._watchers = []
+        for supervisor, result in zip(self._replicas.supervisors, start_results, strict=True):
             with logging_as_replica(self._config, supervisor.replica):
-                tasks.append(asyncio.create_task(self._run_replica(supervisor)))
+                if isinstance(result, Ready):
+                    self._on_engine_ready(supervisor, result)
+                else:
+                    self._leave_out(supervisor.replica, result)
+                self._watchers.append(asyncio.create_task(self._run_replica(supervisor)))
+            self._watchers[-1].add_done_callback(self._on_watcher_done)
+
+    def _on_watcher_done(self, watcher: asyncio.Task[None]) -> None:
+        error = None if watcher.cancelled() else watcher.exception()
+        if error and not self._watcher_error.done():
+            self._watcher_error.set_exception(error)
+
+    async def _shut_down_on_error(self) -> None:
+        """Shuts the server down once no replica is left."""
         try:
-            await asyncio.gather(*tasks)
+            await self._watcher_error
         except EngineCrashError as error:
             self.failure = error
         except Exception as error:  # With nothing to pass outputs on, every stream would wait for ever.
@@ -122,8 +183,6 @@ class Lifecycle:
             self.cause = "the front end met a fault"
             self.failure = EngineCrashError(f"{self.cause}: {error!r}", "read the traceback above")
         finally:  # This also runs when the event loop ends under an AsyncLLM that was never closed.
-            for task in tasks:
-                task.cancel()
             await self._shut_down()
 
     async def _run_replica(self, supervisor: Supervisor) -> None:
@@ -163,9 +222,15 @@ class Lifecycle:
         self._ready_replicas.add(replica)
         self._left_out_replicas.discard(replica)
         self._metrics.engines[replica].on_ready(ready, supervisor.phase_seconds, safe_mode=supervisor.safe_mode)
+        self._send_weights(supervisor)  # They may have been updated while it started.
         self.dispatcher.on_new_engine(self.dispatcher.clients[replica], ready)
         if self.state != "draining":
             self._set_state("ready")
+
+    def _send_weights(self, supervisor: Supervisor) -> None:
+        shared_weights = self._replicas.shared_weights
+        if shared_weights and shared_weights.current.version:
+            supervisor.send(shared_weights.current)
 
     def _on_crash(self, replica: int, crash: EngineCrash) -> None:
         self._ready_replicas.discard(replica)
@@ -214,8 +279,8 @@ class Lifecycle:
 
     async def _shut_down(self) -> None:
         """Fails the unfinished requests, and ends every child process."""
-        for task in self._tasks:
-            if task is not asyncio.current_task():
+        for task in [*self._tasks, *self._watchers, self._transition]:
+            if task and task is not asyncio.current_task():
                 task.cancel()
         for request in self.dispatcher.live_requests():
             error = self._unavailable("the server shut down before the reply was complete")

@@ -124,6 +124,22 @@ class UnloadLora(msgspec.Struct, tag=True):
     key: str
 
 
+class SharedTensor(msgspec.Struct, frozen=True, array_like=True):
+    """A tensor in the supervisor's shared memory, which replaces the checkpoint's."""
+
+    version: int  # That of the update which wrote it.
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+
+
+class UpdatedWeights(msgspec.Struct, tag=True):
+    """All tensors that have ever been updated. An engine loads those that are new to it before it reads on."""
+
+    version: int = 0
+    tensors: dict[str, SharedTensor] = {}  # By the checkpoint's names.
+
+
 # What a running engine sends.
 
 
@@ -169,6 +185,7 @@ class EngineOutput(msgspec.Struct, tag=True):
     stats: SchedulerStats = msgspec.field(default_factory=SchedulerStats)
     # Requests whose first step is about to be launched, and may crash the engine. Such an output holds nothing else.
     launching: list[int] = []
+    weights_version: int = 0  # The engine has loaded this `UpdatedWeights`. Such an output holds nothing else either.
 
 
 class Heartbeat(msgspec.Struct, tag=True):
@@ -202,10 +219,10 @@ class FileStamp(msgspec.Struct, frozen=True, array_like=True):
 
 
 class Checksums(msgspec.Struct, frozen=True):
-    """The checksums of all that an engine has read of the weights."""
+    """The checksums of what the first engine has read of the weights, by tensor."""
 
-    target: int | None = None
-    draft: int | None = None
+    target: dict[str, int] | None = None
+    draft: dict[str, int] | None = None
 
 
 class StepCosts(msgspec.Struct, frozen=True):
@@ -230,6 +247,8 @@ class Start(msgspec.Struct, tag=True):
     draft_folder: str = ""  # These two are the same for `model_config.draft`. Its descriptors follow the model's.
     draft_files: list[FileStamp] = []
     step_costs: StepCosts | None = None  # As the first engine measured them, so that a recovery need not.
+    # With this, the descriptor of the shared memory that holds them comes first of all.
+    updated_weights: UpdatedWeights | None = None
     replica: int = 0  # Its index under --data-parallel-size.
     # With a host cache, the last descriptor is its memory. This says to drop what the replica's earlier engines stored.
     distrust_host_cache: bool = False
@@ -326,7 +345,7 @@ class AotCompileResult(msgspec.Struct, tag=True):
     decode_nccl_calls: int
 
 
-Command = EngineRequest | Abort | LoraAdapter | UnloadLora | Vocabulary
+Command = EngineRequest | Abort | LoraAdapter | UnloadLora | Vocabulary | UpdatedWeights
 ToEngine = Start | SelfTest | AotCompile | Command
 StartupReply = Ready | SelfTestResult | AotCompileResult | StartupFailure
 FromEngine = Progress | Notice | StartupReply | EngineOutput | Heartbeat | PeerDisconnected

@@ -1,6 +1,7 @@
 """Says how a checkpoint's names for its tensors differ from the names in a model's spec."""
 
 import re
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import msgspec
@@ -51,3 +52,9 @@ def for_all_experts(name: str) -> str:
 def expert_number(name: str) -> int | None:
     match = _EXPERT_NUMBER.search(name)
     return int(match[0]) if match else None
+
+
+def stored_name(stored_tensors: Mapping[str, StoredTensor], name: str) -> str:
+    """Takes the spec's name for a tensor, and returns the checkpoint's name for the tensor that holds it."""
+    stored = stored_tensors.get(for_all_experts(name))
+    return for_expert(stored.name, expert_number(name) or 0) if stored else name

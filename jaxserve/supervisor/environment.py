@@ -137,6 +137,7 @@ def _gpu_variables(config: Config, replica: int) -> dict[str, str]:
     return {
         "CUDA_VISIBLE_DEVICES": ",".join(gpus[first : first + config.devices_per_host]),
         "XLA_CLIENT_MEM_FRACTION": str(config.gpu_memory_utilization),
+        "XLA_PYTHON_CLIENT_ALLOCATOR": "default",  # A trainer may have another, which cannot say how much it holds.
         "XLA_PYTHON_CLIENT_PREALLOCATE": "true",  # An arena that grows piece by piece cannot be filled.
     }
 

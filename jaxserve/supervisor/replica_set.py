@@ -15,6 +15,7 @@ from jaxserve.supervisor.environment import resolve_device
 from jaxserve.supervisor.multihost.fingerprint import Fingerprint
 from jaxserve.supervisor.replica_log import logging_as_replica
 from jaxserve.supervisor.shared_memory import SharedMemory
+from jaxserve.supervisor.shared_weights import SharedWeights
 from jaxserve.supervisor.supervisor import Supervisor
 from jaxserve.supervisor.weight_files import WeightFiles
 
@@ -27,9 +28,11 @@ _FAILURES_TO_GIVE_UP = 2
 class ReplicaSet:
     """One `Supervisor` for each replica. They share the weight files and the host cache."""
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, shared_weights: SharedWeights | None = None) -> None:
+        """Only with `shared_weights` can the weights be updated. The caller closes it."""
         self.config = dataclasses.replace(resolve_device(config), api_key=())
-        self._files = WeightFiles()
+        self.shared_weights = shared_weights
+        self._files = WeightFiles(shared_weights)
         self._shared_memory = SharedMemory(self.config)
         self.supervisors = [
             Supervisor(self.config, replica, self._files, self._shared_memory)
@@ -71,6 +74,18 @@ class ReplicaSet:
         others = self.supervisors[len(failures) + 1 :]
         results = await asyncio.gather(*(self._start_beside_others(other, checkpoint) for other in others))
         return [*failures, ready, *results]
+
+    async def sleep(self) -> None:
+        await asyncio.gather(*(supervisor.sleep() for supervisor in self.supervisors))
+
+    async def wake_up(self) -> list[Ready | StartupError]:
+        """Returns how the start of each replica ended. If none is ready, they sleep on, and it raises StartupError."""
+        results = await asyncio.gather(*(self._start_beside_others(each, {}) for each in self.supervisors))
+        errors = [result for result in results if isinstance(result, StartupError)]
+        if len(errors) == len(results):
+            await self.sleep()
+            raise errors[0]
+        return results
 
     async def stop(self, error: StartupError | None = None) -> None:
         """Ends this host's engines. The other hosts exit too, with `error` if there is one."""

@@ -101,7 +101,7 @@ class Supervisor:
         self._start.step_costs = ready.step_costs
 
     async def start(self, checkpoint: Fingerprint, *, progress_bar: bool) -> Ready:
-        """Brings the replica's first engine to ready, or raises `StartupError`."""
+        """Brings the replica's first engine, or the one after a sleep, to ready, or raises `StartupError`."""
         self._checkpoint = checkpoint
         while True:
             result = await self._launch(progress_bar=progress_bar)
@@ -172,6 +172,11 @@ class Supervisor:
     def excuse_crash(self) -> None:
         """Keeps a crash from counting towards safe mode: the request that caused it was blamed on another replica."""
         self._policy.on_request_blamed_elsewhere()
+
+    async def sleep(self) -> None:
+        """Ends the engine, since JAX gives a GPU's memory back only by exiting. `start` then takes the standby."""
+        await self._engines.stop_current()
+        await self._engines.spawn_standby()
 
     async def stop(self, error: StartupError | None = None) -> None:
         """Ends the replica's engines on this host. The other hosts exit too, with `error` if there is one."""

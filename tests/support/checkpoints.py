@@ -89,3 +89,35 @@ def with_tokenizer(name, into):
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(CHECKPOINTS / expected(name)["base"] / file, folder)
     return folder
+
+
+def embedding_model(name, into):
+    """The whole folder that sentence-transformers saved, of which only the small files are kept."""
+    folder = copy(name, into)
+    base = CHECKPOINTS / expected(name)["base"]
+    for pattern in ("token*", "*.jinja", "special_tokens_map.json"):
+        for path in base.glob(pattern):
+            if not (folder / path.name).exists():
+                shutil.copy(path, folder)
+    tensors = {key.removeprefix("model."): tensor for key, tensor in all_tensors(base).items()}
+    del tensors["lm_head.weight"]
+    save_file(tensors, folder / "model.safetensors")
+    return folder
+
+
+def all_tensors(folder):
+    return {name: tensor for path in sorted(folder.glob("*.safetensors")) for name, tensor in load_file(path).items()}
+
+
+def spoilt(name, into, only=""):
+    """A copy in which every tensor whose name has `only` in it is wrong, so that an update can put it right."""
+
+    def spoil(tensors):
+        for key in tensors:
+            if only in key:
+                tensors[key] = (-0.5 * tensors[key].astype("float32") + 0.01).astype(tensors[key].dtype)
+
+    folder = copy(name, into)
+    for path in folder.glob("*.safetensors"):
+        edit_tensors(path, spoil)
+    return folder

@@ -39,7 +39,7 @@ def opened(folder, config):
     return open_checked_tensors(folder, model)
 
 
-def start(folder, host_memory=None, **settings):
+def start(folder, host_memory=None, shared_weights=None, **settings):
     """Starts an engine on CPU devices, in float32 unless `settings` say otherwise.
 
     `host_memory` is the descriptor of a host cache.
@@ -52,7 +52,11 @@ def start(folder, host_memory=None, **settings):
     start = Start(
         with_resolved_method(config, model), model, str(folder), {}, draft_folder=str(draft.folder) if draft else ""
     )
-    engine, _ = start_engine(start, lambda message: None, descriptors=[] if host_memory is None else [host_memory])
+    descriptors = [] if host_memory is None else [host_memory]
+    if shared_weights:
+        start.updated_weights = shared_weights.current
+        descriptors.insert(0, shared_weights.descriptor)
+    engine, _ = start_engine(start, lambda message: None, descriptors=descriptors)
     return engine
 
 

@@ -18,6 +18,11 @@ class DraftRunner:
         self._weights = weights
         self.buffers = buffers
 
+    def borrow(self, weights: list[jax.Array]) -> None:
+        """Replaces the last of its weights, which are the model's own."""
+        num_own = len(self._weights) - len(weights)
+        self._weights = self._weights[:num_own] + weights
+
     def fill(self, step: Step, slots: SlotState, features: jax.Array | None) -> None:
         num_tokens = sum(len(row.tokens) + step.num_drafts.get(row.request_id, 0) for row in step.fill_rows)
         size = bucket(self._limits.fill_buckets, num_tokens)

@@ -1,6 +1,6 @@
 """Holds one pipeline stage's arrays, and launches its programs on them. A launch returns before the device is done."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 
 import jax
 import numpy as np
@@ -96,6 +96,17 @@ class ModelRunner:
         [stacks] = self.executables.unbucketed["load_lora"](stacks, np.int32(slot), factors)
         for index, stack in zip(programs.lora_indices, stacks, strict=True):
             self._weights[index] = stack
+
+    def replace_weights(self, names: Sequence[str], arrays: Iterable[jax.Array]) -> None:
+        """Frees the old arrays before it asks for the first new one, since a GPU has no room for both."""
+        by_name = dict(zip(self.programs.weights, self._weights, strict=True))
+        for name in names:
+            by_name[name].delete()
+        by_name.update(zip(names, arrays, strict=True))
+        self._weights = list(by_name.values())
+        self._head_weights = self.programs.head_weights(self._weights)
+        if self._drafter and self.programs.draft:
+            self._drafter.borrow([by_name[name] for name in self.programs.draft.borrowed_weights])
 
     def pools(self, kind: Kind) -> Pools:
         """Returns the arrays that hold pages or snapshots, as the steps that have been launched leave them."""

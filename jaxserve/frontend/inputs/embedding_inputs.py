@@ -1,6 +1,5 @@
 """Tokenizes the inputs of an embedding model as sentence-transformers does."""
 
-import os
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
@@ -44,8 +43,12 @@ def _encode_text(model: ServedModel, pooling: PoolingSpec, options: PromptOption
 
 def _common_ending(encode: Callable[[str], list[int]]) -> list[int]:
     """Returns the tokens that the tokenizer or the chat template puts after any text."""
-    reversed_ending = os.path.commonprefix([encode("a")[::-1], encode("1")[::-1]])
-    return list(reversed(reversed_ending))
+    ending: list[int] = []
+    for token, other in zip(reversed(encode("a")), reversed(encode("1")), strict=False):
+        if token != other:
+            break
+        ending.insert(0, token)
+    return ending
 
 
 def _truncate(token_ids: list[int], limit: PromptLimit, ending: list[int]) -> list[int]:

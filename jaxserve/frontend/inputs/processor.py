@@ -69,10 +69,11 @@ class InputProcessor:
         grammar: str = "",
         api_key: int = 0,
         thinking_budget: ThinkingBudget | None = None,
+        cache_epoch: str = "",
     ) -> list[list[EngineRequest]]:
         """Returns, for each prompt, an engine request for each of its choices.
 
-        `api_key` is the number of the client's key.
+        `api_key` is the number of the client's key. Only requests with the same `cache_epoch` share cached prefixes.
         """
         params = request.sampling
         self._check_params(request, grammar)
@@ -103,7 +104,7 @@ class InputProcessor:
                     max_tokens=max_tokens,
                     stop_ids=stop_ids,
                     sampling=msgspec.structs.replace(sampling, seed=seed, choice=choice),
-                    cache_salt=cache_salt,
+                    cache_salt=cache_epoch + cache_salt,
                     lora_key=lora_key,
                     grammar=grammar,
                     group=group_id,

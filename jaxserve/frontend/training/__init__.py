@@ -1,0 +1,1 @@
+"""What a training loop does to an embedded model: new weights, sleep and wake."""

@@ -1,0 +1,59 @@
+"""Which checkpoints embed, how, and which are refused."""
+
+import json
+
+import pytest
+
+from jaxserve import StartupError
+from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.config.settings import Config
+from jaxserve.models.pooling import PoolingSpec
+from tests.support import engines
+from tests.support.checkpoints import CHECKPOINTS, copy, edit_json
+
+
+def pooling_of(folder, **settings):
+    return read_model_config(folder, Config(**settings)).spec.pooling
+
+
+def test_a_checkpoint_embeds_if_its_files_or_the_runner_say_so(tmp_path):
+    assert pooling_of(CHECKPOINTS / "qwen3-tiny") is None
+    assert pooling_of(CHECKPOINTS / "qwen3-tiny", runner="pooling") == PoolingSpec("lasttoken", normalize=True)
+    folder = copy("llama3-tiny-embedding", tmp_path)
+    assert pooling_of(folder) == PoolingSpec("mean", normalize=False, prompt="passage: ", as_chat=True)
+    (folder / "modules.json").unlink()
+    assert pooling_of(folder) == PoolingSpec("lasttoken", normalize=True)
+    with pytest.raises(StartupError, match="saved without a head"):
+        pooling_of(folder, runner="generate")
+    with pytest.raises(StartupError, match="nothing to draft"):
+        pooling_of(folder, speculative_config=engines.prompt_lookup(2, 1, 2))
+
+
+@pytest.mark.parametrize(
+    ("file", "changes", "complaint"),
+    [
+        ("1_Pooling/config.json", {"pooling_mode": "weightedmean"}, "the pooling mode weightedmean"),
+        ("1_Pooling/config.json", {"pooling_mode": ["mean", "max"]}, "'mean', 'max'"),
+        ("1_Pooling/config.json", {"pooling_mode": None, "pooling_mode_cls_token": True}, "cls_token"),
+        ("sentence_bert_config.json", {"do_lower_case": True}, "do_lower_case"),
+        ("config.json", {"is_causal": False}, "is_causal: false"),
+        ("config.json", {"architectures": ["BertModel"], "model_type": "bert"}, "BertModel, an encoder"),
+        ("config.json", {"architectures": ["XLMRobertaModel"], "model_type": "xlm-roberta"}, "an encoder"),
+        ("config.json", {"architectures": ["NomicBertModel"], "model_type": "nomic_bert"}, "an encoder"),
+        ("config.json", {"architectures": ["LlamaBidirectionalModel"]}, "the architecture LlamaBidirectionalModel"),
+    ],
+)
+def test_what_would_give_other_vectors_is_refused_by_name(tmp_path, file, changes, complaint):
+    folder = copy("llama3-tiny-embedding", tmp_path)
+    edit_json(folder / file, changes)
+    with pytest.raises(StartupError, match=complaint):
+        pooling_of(folder)
+
+
+def test_a_dense_module_is_refused_by_name(tmp_path):
+    folder = copy("llama3-tiny-embedding", tmp_path)
+    modules = json.loads((folder / "modules.json").read_text())
+    modules.append({"path": "2_Dense", "type": "sentence_transformers.models.Dense"})
+    (folder / "modules.json").write_text(json.dumps(modules))
+    with pytest.raises(StartupError, match="Transformer, Pooling, Dense"):
+        pooling_of(folder)
