@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-ADDRESSES = r"gRPC on (\S+), HTTP on (\S+)"
+ADDRESSES = r"gRPC on (\S+), HTTP on ([^\s\"]+)"
 ENGINE_PID = r"engine ready \(pid (\d+)"
 
 
@@ -43,8 +43,8 @@ class ServerProcess:
 
     @property
     def is_ready(self) -> bool:
-        """Whether the server has printed its welcome, which follows its addresses."""
-        return "\nReady." in self.log
+        """Whether the server has said that it is ready, as text or as JSON. That follows its addresses."""
+        return "\nReady." in self.log or '"event": "ready"' in self.log
 
     def addresses(self) -> tuple[str, str]:
         """Returns the gRPC address and the HTTP address of a server that is ready."""

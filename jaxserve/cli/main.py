@@ -10,7 +10,10 @@ import sys
 from typing import NoReturn
 
 from jaxserve.errors import EngineCrashError, StartupError
+from jaxserve.frontend import log_setup
 from jaxserve_client import InvalidRequestError, JaxserveError, ModelNotFoundError, __version__
+
+log = logging.getLogger("jaxserve")
 
 # Each is a module of this package, with `add_arguments` and `run`. Its docstring is its help.
 COMMANDS = ("serve", "chat", "plan", "doctor", "convert", "bench")
@@ -28,17 +31,18 @@ class _ArgumentParser(argparse.ArgumentParser):
         raise StartupError(message, f"{self.prog} --help")
 
 
-class _StderrHandler(logging.Handler):
-    """Looks `sys.stderr` up for each line, because a progress bar replaces it in order to print above itself."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        print(self.format(record), file=sys.stderr, flush=True)
-
-
 def main() -> NoReturn:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S", handlers=[_StderrHandler()])
-    logging.getLogger("jaxserve").setLevel(logging.INFO)
-    status = run(sys.argv[1:])
+    argv = sys.argv[1:]
+    level = _peek_at_flag(argv, "--log-level", ("info", "debug", "warning", "error"))
+    log_format = _peek_at_flag(argv, "--log-format", ("text", "json"))
+    log_setup.configure_process(level, log_format)
+    try:
+        status = run(argv)
+    except Exception:
+        log.critical("jaxserve met a fault", exc_info=True)
+        status = _EXIT_FAILURE
+    finally:
+        log_setup.release_stderr()
     with contextlib.suppress(OSError):
         sys.stdout.flush()
     os._exit(status)  # An orderly exit would wait for the threads of an interrupted download.
@@ -56,12 +60,31 @@ def run(argv: list[str]) -> int:
             return _EXIT_USER_ERROR
         return int(arguments.run(arguments))
     except JaxserveError as error:
-        print(f"error: {error}", file=sys.stderr)
+        _show_error(error)
         return _exit_status(error)
     except KeyboardInterrupt:
         return _EXIT_SIGINT
     except BrokenPipeError:  # As in `jaxserve chat ... | head`.
         return _EXIT_SIGPIPE
+
+
+def _peek_at_flag(argv: list[str], flag: str, choices: tuple[str, ...]) -> str:
+    """Returns a flag's value, or else the first choice. It never fails, so it can run before any error is shown."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument(flag, dest="value", nargs="?")
+    arguments, _ = parser.parse_known_args([_normalize_flag(word) for word in argv])
+    value = str(arguments.value).lower()
+    return value if value in choices else choices[0]
+
+
+def _show_error(error: JaxserveError) -> None:
+    if not log_setup.is_json():
+        print(f"error: {error}", file=sys.stderr)
+        return
+    fields = {"event": "fatal", "exit_status": _exit_status(error)}
+    if isinstance(error, StartupError):
+        fields |= {"problem": error.problem, "fix": error.fix}
+    log.error("%s", error, extra={"fields": fields})
 
 
 def _build_parser(argv: list[str]) -> argparse.ArgumentParser:

@@ -6,6 +6,7 @@ import asyncio
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
+from jaxserve.frontend import log_setup
 from jaxserve.open_files import allow_many_open_files
 from jaxserve.supervisor.crash.report import write_termination_log
 from jaxserve.supervisor.replica_set import ReplicaSet
@@ -18,7 +19,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     allow_many_open_files()
     try:
-        config = config_from(arguments)
+        with log_setup.holding_records():  # Reading the settings logs, and a config file may set the level or format.
+            config = config_from(arguments)
+            log_setup.configure_process(config.log_level, config.log_format)
         if config.node_rank == 0:
             asyncio.run(_serve(config))
         else:

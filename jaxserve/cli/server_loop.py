@@ -57,6 +57,7 @@ async def serve(config: Config, replicas: ReplicaSet) -> None:
         task.cancel()
         await asyncio.wait([task])
         await frontend.close()
+    await frontend.reporter.close()
     if not task.cancelled():
         task.result()  # Raises the error of a failed start-up.
     if frontend.failure:

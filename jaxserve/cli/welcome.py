@@ -9,17 +9,20 @@ from pathlib import Path
 
 from jaxserve.api.sockets import address
 from jaxserve.config.settings import KEY_VARIABLES, Config
+from jaxserve.frontend import log_setup
 from jaxserve.loopback import resolves_to_loopback
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 
 log = logging.getLogger("jaxserve")
+_ready_log = logging.getLogger("jaxserve.ready")
+_ready_log.setLevel(logging.INFO)  # Programs wait for its line, so --log-level does not hide it.
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _KEY_HEADER = '-H "Authorization: Bearer $KEY"'
 
 
 def announce_ready(config: Config, http_port: int, grpc_port: int) -> None:
-    """Logs the addresses, and prints an example for each of three clients."""
+    """Logs the addresses, and says that the server is ready: as text, with an example for each of three clients."""
     log.info(
         "serving %s: gRPC on %s, HTTP on %s",
         config.model_names[0],
@@ -31,6 +34,10 @@ def announce_ready(config: Config, http_port: int, grpc_port: int) -> None:
     host = _LOOPBACK_OF_WILDCARD.get(config.host, config.host)
     grpc_address = address(host, grpc_port)
     http_address = address(host, http_port)
+    if log_setup.is_json():
+        fields = {"event": "ready", "grpc_address": grpc_address, "http_address": http_address}
+        _ready_log.info("Ready.", extra={"fields": fields})
+        return
     print(
         "\nReady. In another terminal, try:\n"
         f"  {_chat_example(config, grpc_address)}\n"

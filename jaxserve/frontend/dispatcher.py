@@ -2,13 +2,13 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from jaxserve.config.settings import Config
 from jaxserve.frontend import killer_requests
 from jaxserve.frontend.engine_client import EngineClient
-from jaxserve.frontend.live import LiveChoice, LivePrompt, LiveRequest
+from jaxserve.frontend.live import LiveChoice, LivePrompt, LiveRequest, RecoveryEvent
 from jaxserve.frontend.metrics import ChoiceTimes, Metrics
 from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.frontend.outputs.request_stream import RequestStream
@@ -40,6 +40,7 @@ class Dispatcher:
     ) -> None:
         """`senders` has a function for each replica, which sends a command to its current engine."""
         self._metrics = metrics
+        self._clock = clock
         self.live: dict[int, LiveChoice] = {}  # By id, oldest first.
         self.clients = [
             EngineClient(replica, send, metrics.engines[replica], clock, self._finish, self.fail, self._queue_deferred)
@@ -114,6 +115,10 @@ class Dispatcher:
     # The lifecycle calls these, with the events of each replica's engine.
 
     def on_new_engine(self, client: EngineClient, ready: Ready) -> None:
+        waiting = list(client.prompts)
+        if not self._open_clients():
+            waiting += self._queue
+        _add_event(waiting, RecoveryEvent("engine_replaced", self._clock(), client.replica))
         client.on_new_engine(ready)
         self._move_from_silent_replicas()
 
@@ -135,6 +140,7 @@ class Dispatcher:
 
     def on_crash(self, client: EngineClient, crash: EngineCrash) -> Blame:
         """Moves what may move. If a request is now known to cause the crashes, it is failed and remembered."""
+        _add_event(client.prompts, RecoveryEvent("engine_crashed", self._clock(), client.replica, crash.cause))
         others_serve = any(other is not client for other in self._open_clients())
         culprit = client.on_crash(crash, others_serve=others_serve)
         self._router.on_crash(client)
@@ -209,6 +215,7 @@ class Dispatcher:
             if not client.is_silent:
                 continue
             movable = [prompt for prompt in client.prompts if prompt not in client.quarantine]
+            _add_event(movable, RecoveryEvent("moved", self._clock(), client.replica))
             for prompt in reversed(movable):
                 self._metrics.engines[client.replica].on_moved(len(prompt.choices))
                 self._take_off(prompt, client)
@@ -281,5 +288,12 @@ def _make_prompt(request: LiveRequest, choices: Sequence[ChoiceStream], arrival_
     prompt = LivePrompt(request, choices[0].engine_request())
     for choice in choices:
         if not choice.finish_reason:
-            prompt.choices[choice.id] = LiveChoice(choice, prompt, ChoiceTimes(arrival_time))
+            times = ChoiceTimes(arrival_time, num_resumed_tokens=len(choice.tokens))
+            request.choice_times.append(times)
+            prompt.choices[choice.id] = LiveChoice(choice, prompt, times)
     return prompt
+
+
+def _add_event(prompts: Iterable[LivePrompt], event: RecoveryEvent) -> None:
+    for request in {prompt.request for prompt in prompts}:
+        request.recovery_events.append(event)

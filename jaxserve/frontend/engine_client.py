@@ -164,7 +164,7 @@ class EngineClient:
         num_tokens = sum(map(self._sent.__contains__, output.ids))
         self.made_tokens |= num_tokens > 0
         self.num_steps += 1
-        self._metrics.on_step(output.stats, num_tokens)
+        self._metrics.on_step(output.stats, num_tokens, output.num_step_tokens)
         for num_drafted, num_accepted in output.drafts:
             self._metrics.on_draft(num_drafted, num_accepted)
 

@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import logging
 import time
-import uuid
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +23,8 @@ from jaxserve.frontend.metrics import Metrics
 from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
+from jaxserve.frontend.reporter import RequestReporter
+from jaxserve.frontend.request_record import RequestRecord
 from jaxserve.ipc.messages import LoraAdapter
 from jaxserve.parsers.grammar import build_grammar_spec
 from jaxserve.supervisor.replica_set import ReplicaSet
@@ -52,6 +53,7 @@ class Frontend:
             raise StartupError(problem, "jaxserve serve on this host")
         self.config = config
         self.metrics = Metrics(config)
+        self.reporter = RequestReporter(config, self.metrics)  # Whoever closes the front end closes this after it.
         self._admission = Admission(config.max_num_queued_reqs)
         self._grammar_compiler = GrammarCompiler()
         replicas = replicas or ReplicaSet(config)
@@ -60,7 +62,6 @@ class Frontend:
         self.metrics.loras_in_use = self._dispatcher.loras_in_use
         self.metrics.count_unsent = self._dispatcher.count_unsent
         self._write_scheduler = WriteScheduler()
-        self._refusal_log = logs.RefusalLog()
         self._tasks: list[asyncio.Task[None]] = []
         # `start` sets these.
         self._model: ServedModel
@@ -70,6 +71,7 @@ class Frontend:
     async def generate(
         self,
         request: CheckedRequest,
+        record: RequestRecord,
         disconnect: Callable[[], object] | None = None,
         write_scheduler: WriteScheduler | None = None,
         api_key: int = 0,
@@ -77,17 +79,18 @@ class Frontend:
         """Starts all of a request's choices, or refuses it. Leaving the context aborts whatever is unfinished.
 
         An API that streams the reply passes `disconnect`, which ends the client's call. The chunks then include
-        keep-alives. `api_key` is the number of the client's key.
+        keep-alives. `api_key` is the number of the client's key. The caller has `record` reported afterwards.
         """
         arrival_time = time.monotonic()
         self._lifecycle.require_state(ACCEPTING)
         lora = self.check_model(request.model)
         open_request = OpenRequest(self._count_choices(request), request.request_id, disconnect)
         with self._admission.admit(open_request):
-            stream = await self._prepare(request, lora, write_scheduler or self._write_scheduler, api_key)
+            stream = await self._prepare(request, record, lora, write_scheduler or self._write_scheduler, api_key)
             open_request.stream = stream
             self._lifecycle.require_state(SERVING)
             live_request = self._dispatcher.add(stream, arrival_time)
+            record.live = live_request
             try:
                 if open_request.aborted:  # The abort came while the request was being prepared.
                     self._dispatcher.abort(stream)
@@ -96,8 +99,6 @@ class Frontend:
                 self.metrics.engines[live_request.last_replica].on_request_done(longest_choice_tokens)
             finally:
                 self._dispatcher.abort(stream)
-                if not self.config.disable_log_requests:
-                    logs.log_request(stream, time.monotonic() - arrival_time)
 
     def _count_choices(self, request: CheckedRequest) -> int:
         """Returns the number of choices over all prompts, and refuses a request that could never fit the queue."""
@@ -109,7 +110,12 @@ class Frontend:
         return num_choices
 
     async def _prepare(
-        self, request: CheckedRequest, lora: LoraAdapter | None, write_scheduler: WriteScheduler, api_key: int
+        self,
+        request: CheckedRequest,
+        record: RequestRecord,
+        lora: LoraAdapter | None,
+        write_scheduler: WriteScheduler,
+        api_key: int,
     ) -> RequestStream:
         """Tokenizes the prompts, compiles any grammar, and makes a stream for each choice."""
         model = self._model
@@ -146,7 +152,7 @@ class Frontend:
             await off_loop_if_long(len(tokens) * len(request.resume), partial(choice.replay, tokens))
 
         return RequestStream(
-            request_id=request.request_id or uuid.uuid4().hex,
+            request_id=record.request_id,
             choices_by_prompt=choices_by_prompt,
             params=request.sampling,
             tokenizer=tokenizer,
@@ -228,10 +234,6 @@ class Frontend:
             adapters=list(self.adapters.by_name),
         )
 
-    def log_refusal(self, request_id: str, call: str, status: str, error: Exception) -> None:
-        if not self.config.disable_log_requests:
-            self._refusal_log.add(request_id, call, status, getattr(error, "param", None))
-
     # Starting and stopping. `Lifecycle` does the work, and documents the state.
 
     async def start(self) -> None:
@@ -263,7 +265,6 @@ class Frontend:
     async def close(self) -> None:
         for task in self._tasks:
             task.cancel()
-        self._refusal_log.flush()
         await self._lifecycle.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 

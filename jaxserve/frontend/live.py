@@ -1,11 +1,27 @@
 """The front end's records of the requests, prompts and choices that have not finished."""
 
 from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
 
 from jaxserve.frontend.metrics import ChoiceTimes
 from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve.ipc.messages import EngineRequest
+
+RecoveryStep = Literal[
+    "engine_crashed",  # The request was on the replica when its engine's crash was diagnosed.
+    "engine_replaced",  # The engine that it was waiting for is ready.
+    "moved",  # It left a replica that had crashed or stalled.
+]
+
+
+class RecoveryEvent(NamedTuple):
+    """A part of a recovery that a request lived through."""
+
+    name: RecoveryStep
+    time: float
+    replica: int
+    cause: str | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -18,6 +34,9 @@ class LiveRequest:
     # With several replicas, one prompt runs first, and these wait for its first token. Otherwise a request whose
     # options crash engines would reach every replica at once.
     deferred: dict["LivePrompt", None] = field(default_factory=dict)
+    # These two outlast its choices, for its log line and its span.
+    choice_times: list[ChoiceTimes] = field(default_factory=list)
+    recovery_events: list[RecoveryEvent] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)

@@ -4,6 +4,7 @@ import asyncio
 import concurrent.futures
 import os
 import threading
+import uuid
 import weakref
 from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
 from typing import Any, Self, TypeVar
@@ -11,7 +12,9 @@ from typing import Any, Self, TypeVar
 from jaxserve.config.file import read_config_file
 from jaxserve.config.settings import SETTINGS, Config, parse_settings
 from jaxserve.errors import StartupError
+from jaxserve.frontend import log_setup
 from jaxserve.frontend.frontend import Frontend
+from jaxserve.frontend.request_record import RequestRecord
 from jaxserve_client import checks
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import DeadlineExceededError, UnavailableError
@@ -34,7 +37,11 @@ class AsyncLLM(AsyncCalls):
             if SETTINGS[name].metadata["group"] == "listening":
                 raise StartupError(f"an embedded model listens on nothing, so {name} has no use", "leave it out")
         file_settings = read_config_file(config) if config else {}
-        self._frontend = Frontend(Config(**(file_settings | keyword_settings)))
+        given = file_settings | keyword_settings
+        full_config = Config(**given)
+        if "log_level" in given or "log_format" in given:
+            log_setup.configure_embedded(full_config.log_level, given.get("log_format"))
+        self._frontend = Frontend(full_config)
         self._start_task: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -63,16 +70,18 @@ class AsyncLLM(AsyncCalls):
     async def _stream(self, request: CheckedRequest, timeout: float | None) -> AsyncGenerator[Chunk, None]:
         frontend = await self._ensure_started()
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
-        async with frontend.generate(request) as chunks:
-            while True:
-                try:
-                    async with asyncio.timeout_at(deadline):
-                        chunk = await anext(chunks, None)
-                except TimeoutError:
-                    raise DeadlineExceededError(f"the reply took more than {timeout:g} s") from None
-                if chunk is None:
-                    return
-                yield chunk
+        record = RequestRecord(request.request_id or uuid.uuid4().hex, "generate", is_inference=True)
+        with frontend.reporter.reporting(record):
+            async with frontend.generate(request, record) as chunks:
+                while True:
+                    try:
+                        async with asyncio.timeout_at(deadline):
+                            chunk = await anext(chunks, None)
+                    except TimeoutError:
+                        raise DeadlineExceededError(f"the reply took more than {timeout:g} s") from None
+                    if chunk is None:
+                        return
+                    yield chunk
 
     async def abort(self, request_id: str) -> None:
         """Ends the running requests that were given this `request_id`, with the finish reason "abort"."""
@@ -106,6 +115,7 @@ class AsyncLLM(AsyncCalls):
         if self._start_task and self._start_task.cancel():
             await asyncio.wait([self._start_task])
         await self._frontend.close()
+        await self._frontend.reporter.close()
 
 
 class LLM(Calls):

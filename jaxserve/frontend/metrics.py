@@ -14,6 +14,7 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily, Met
 
 from jaxserve.config.settings import Config
 from jaxserve.ipc.messages import HostCacheStats, Ready, SchedulerStats
+from jaxserve_client.errors import InternalError, JaxserveError, OverloadedError, UnavailableError
 
 Family = TypeVar("Family", Counter, Gauge, Histogram)
 
@@ -30,6 +31,7 @@ _LATENCY_BUCKETS = [
 _TOKEN_COUNT_BUCKETS = [
     1, 2, 5, 10, 20, 50, 100, 200, 500, 1000, 2000, 5000, 10_000, 20_000, 50_000, 100_000, 200_000, 500_000,
 ]
+_STEP_TOKEN_BUCKETS = [1, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 8192, 16384]
 # fmt: on
 
 
@@ -41,6 +43,7 @@ class ChoiceTimes:
     first_step: float = 0
     first_token: float = 0
     last_token: float = 0
+    num_resumed_tokens: int = 0  # The output that the choice arrived with, which has no times.
 
 
 class Metrics:
@@ -69,6 +72,9 @@ class Metrics:
         self._errors = families.get(
             Counter, "jaxserve:request_errors", "Requests refused or failed.", ["model_name", "error"]
         )
+        # An alert cannot see the first increase of a series that did not exist at 0.
+        for kind in (InternalError, OverloadedError, UnavailableError):
+            self._errors.labels(self._model_name, kind.__name__)
         refusals = families.get(
             Counter, "jaxserve:killer_requests_refused", "Repeats of requests that crashed engines.", ["model_name"]
         )
@@ -118,8 +124,8 @@ class Metrics:
     def on_killer_refused(self) -> None:
         self._killers_refused.inc()
 
-    def on_error(self, error: Exception) -> None:
-        self._errors.labels(self._model_name, type(error).__name__).inc()
+    def on_error(self, kind: type[JaxserveError]) -> None:
+        self._errors.labels(self._model_name, kind.__name__).inc()
 
 
 class _Families:
@@ -239,6 +245,10 @@ class EngineMetrics:
             "vllm:time_to_first_token_seconds", "From arrival to the first token.", _FIRST_TOKEN_BUCKETS
         )
         self.inter_token_latency = _BulkHistogram(_INTER_TOKEN_BUCKETS)
+        self._time_per_output_token = histogram(
+            "vllm:request_time_per_output_token_seconds", "A request's mean time between tokens.", _INTER_TOKEN_BUCKETS
+        )
+        self._step_tokens = histogram("vllm:iteration_tokens_total", "Tokens computed in a step.", _STEP_TOKEN_BUCKETS)
         self._e2e_latency = histogram(
             "vllm:e2e_request_latency_seconds", "From arrival to the last token.", _LATENCY_BUCKETS
         )
@@ -325,7 +335,10 @@ class EngineMetrics:
     def on_killer_request(self) -> None:
         self._killer_requests.inc()
 
-    def on_step(self, stats: SchedulerStats, num_tokens: int) -> None:
+    def on_step(self, stats: SchedulerStats, num_tokens: int, num_step_tokens: int) -> None:
+        """`num_tokens` were generated, and `num_step_tokens` computed. The second is 0 if no step has ended."""
+        if num_step_tokens:
+            self._step_tokens.observe(num_step_tokens)
         self._preemptions.inc(stats.preemptions - self.stats.preemptions)
         self._generated_total.inc(num_tokens)
         self._steps.inc()
@@ -382,7 +395,10 @@ class EngineMetrics:
         self._e2e_latency.observe(times.last_token - times.arrival)
         self._queue_time.observe(times.first_step - times.arrival)
         self._prefill_time.observe(times.first_token - times.first_step)
-        self._decode_time.observe(times.last_token - times.first_token)
+        decode_seconds = times.last_token - times.first_token
+        self._decode_time.observe(decode_seconds)
+        num_gaps = num_output_tokens - times.num_resumed_tokens - 1
+        self._time_per_output_token.observe(decode_seconds / max(num_gaps, 1))  # As in vLLM, one token counts as 0.
         self._inference_time.observe(times.last_token - times.first_step)
         self._prompt_lengths.observe(num_prompt_tokens)
         self._output_lengths.observe(num_output_tokens)

@@ -307,7 +307,7 @@ class EngineProcess:
                 line = "(a line of over 64 KiB)"
             if line and not _HARMLESS_LINES.search(line):
                 self._output.append((time.monotonic(), line))
-                log.warning("engine: %s", line)
+                log.warning("engine: %s", line, extra={"fields": {"event": "engine_output", "pid": self.pid}})
 
 
 def _signal_name(status: int | None) -> str | None:

@@ -24,6 +24,7 @@ def _add_prefix(record: logging.LogRecord) -> bool:
     replica = _replica.get()
     if replica is not None:
         record.msg = f"replica {replica}: {record.msg}"
+        record.fields = getattr(record, "fields", {}) | {"replica": replica}
     return True
 
 

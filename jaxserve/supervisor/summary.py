@@ -17,7 +17,8 @@ def log_summary(ready: Ready, config: Config, model: ModelConfig, pid: int, phas
         devices += f" in {config.pipeline_parallel_size} stages"
     if config.nnodes > 1:
         devices += f" on {config.nnodes} hosts"
-    log.info("engine ready (pid %d): %s, %s, %s attention", pid, devices, ready.dtype, ready.attention_backend)
+    engine = f"{devices}, {ready.dtype}, {ready.attention_backend} attention"
+    log.info("engine ready (pid %d): %s", pid, engine, extra={"fields": {"event": "engine_ready", "pid": pid}})
     if ready.quantization:
         log.info("the weights are quantised: %s", ready.quantization)
     if ready.kv_quantization:

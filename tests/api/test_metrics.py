@@ -25,6 +25,7 @@ def test_vllms_metrics_count_what_happened_and_the_log_holds_no_prompt(serve):
         "request_prompt_tokens_sum": 302,
         "request_generation_tokens_sum": 25,
         "request_max_num_generation_tokens_sum": 25,
+        "request_time_per_output_token_seconds_count": 2,
         **{f"{name}_seconds_count": 2 for name in ("time_to_first_token", "e2e_request_latency")},
         **{f"request_{name}_time_seconds_count": 2 for name in ("queue", "prefill", "decode", "inference")},
     }
@@ -32,6 +33,11 @@ def test_vllms_metrics_count_what_happened_and_the_log_holds_no_prompt(serve):
     assert {name: totals[f"vllm:{name}"] for name in counted} == counted
     parts = sum(totals[f"vllm:request_{name}_time_seconds_sum"] for name in ("queue", "prefill", "decode"))
     assert abs(parts - totals["vllm:e2e_request_latency_seconds_sum"]) < 1e-6
+    # Both prompts, less the cached tokens, and each token of the first reply but its last. The step after the second
+    # reply's stop token was launched before that token was known, and may have been reported by now.
+    assert totals["vllm:iteration_tokens_total_sum"] - (302 - 144 + 23) in (0, 1)
+    mean_gap = totals["vllm:inter_token_latency_seconds_sum"] / 23
+    assert abs(totals["vllm:request_time_per_output_token_seconds_sum"] - mean_gap) < 1e-6
     assert (totals["jaxserve:ready"], totals["jaxserve:request_errors_total"]) == (1, 1)
 
     streams = [server.client.stream([1] * 16, n=5, ignore_eos=True) for _ in range(2)]
@@ -58,5 +64,10 @@ def test_vllms_metrics_count_what_happened_and_the_log_holds_no_prompt(serve):
         "running_lora_adapters",
         "waiting_lora_adapters",
     }
-    assert "request first: 151 prompt tokens (0 cached), 24 generated" in server.log
+    assert re.search(
+        r"^\d{4}-\d\d-\d\dT\S+ INFO request first: OK for 'Generate', 151 prompt tokens \(0 cached\), 24 generated, "
+        r"length, queue \S+ s, first token \S+ s, total \S+ s$",
+        server.log,
+        re.MULTILINE,
+    )
     assert "harbour" in CASE["prompt"] and "harbour" not in server.log

@@ -142,6 +142,11 @@ class Server(ServerProcess):
         """The process id of the last engine to become ready."""
         return self.engine_pids()[-1]
 
+    def entries(self, **fields):
+        """Returns the entries of a JSON log that have these fields. Every whole line must be a JSON object."""
+        entries = [json.loads(line) for line in self.log.split("\n")[:-1]]
+        return [entry for entry in entries if fields.items() <= entry.items()]
+
     def grpc_health(self):
         with grpc.insecure_channel(self.address) as channel:
             answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), wait_for_ready=True)

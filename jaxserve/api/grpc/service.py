@@ -17,6 +17,7 @@ from jaxserve.api.auth import ApiKeys
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.outputs.request_stream import count_logprobs
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
+from jaxserve.frontend.request_record import RequestRecord
 from jaxserve.threads import off_loop_if_long
 from jaxserve_client import checks, wire, wire_errors
 from jaxserve_client.errors import AuthenticationError, InvalidRequestError, JaxserveError, UnavailableError
@@ -28,6 +29,7 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 # An error's message travels in a trailer, percent-encoded, and clients drop trailers of over 8 KiB.
 _MAX_ERROR_BYTES = 2000
+_INFERENCE_METHODS = ("Generate",)
 
 T = TypeVar("T")
 RpcContext = Any  # It is grpc.aio.ServicerContext, which takes type arguments only in the stubs.
@@ -46,24 +48,23 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
 
     async def Generate(self, request: pb.GenerateRequest, context: RpcContext) -> None:
         request.request_id = request.request_id or uuid.uuid4().hex
-        async with self._handling(request, context):
+        async with self._handling(request, context) as record:
             # The front end drops a stalled client by making this timeout expire.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None) as timeout:
-                    await self._stream_reply(request, context, disconnect=partial(timeout.reschedule, 0))
+                    await self._stream_reply(request, context, record, disconnect=partial(timeout.reschedule, 0))
                     return
             # This is raised after the reply has been freed, because the client may never read the status.
             raise UnavailableError("the stream was cut off, because it was not being read and the queue was full")
 
     async def _stream_reply(
-        self, message: pb.GenerateRequest, context: RpcContext, disconnect: Callable[[], None]
+        self, message: pb.GenerateRequest, context: RpcContext, record: RequestRecord, disconnect: Callable[[], None]
     ) -> None:
         """Writes the chunks. It does not yield them: gRPC leaves a cancelled call's generator to the collector."""
         request = await _off_loop_if_large(wire.decode_request, message)
-        headers = wire.metadata_dict(context.invocation_metadata())
-        api_key = self._keys.check(headers.get("authorization"))
+        api_key = self._keys.check(record.headers.get("authorization"))
         encoder = wire.ChunkEncoder()
-        async with self._frontend.generate(request, disconnect, self._write_scheduler, api_key) as stream:
+        async with self._frontend.generate(request, record, disconnect, self._write_scheduler, api_key) as stream:
             seed = stream.choices[0].seed
             await context.send_initial_metadata([(wire.SEED_HEADER, str(seed))])
             async for chunk in stream:
@@ -96,15 +97,16 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             return pb.UnloadAdapterResponse()
 
     @contextlib.asynccontextmanager
-    async def _handling(self, request: ProtoMessage, context: RpcContext) -> AsyncIterator[None]:
-        """Refuses a request with unknown fields, and turns a JaxserveError in the block into the call's status."""
+    async def _handling(self, request: ProtoMessage, context: RpcContext) -> AsyncIterator[RequestRecord]:
+        """Refuses unknown fields, has the call reported, and turns a JaxserveError in the block into its status."""
+        method = request.DESCRIPTOR.name.removesuffix("Request")
+        record = _new_record(method, context, getattr(request, "request_id", ""))
         try:
-            await _off_loop_if_large(_refuse_unknown_fields, request)
-            yield
+            with self._frontend.reporter.reporting(record):
+                await _off_loop_if_large(_refuse_unknown_fields, request)
+                yield record
         except JaxserveError as error:
-            method = request.DESCRIPTOR.name.removesuffix("Request")
-            request_id = getattr(request, "request_id", "")
-            await _abort(self._frontend, context, error, method, request_id)
+            await _abort(self._frontend, context, error, record.request_id)
 
 
 class ApiKeyInterceptor(grpc.aio.ServerInterceptor):
@@ -126,7 +128,11 @@ class ApiKeyInterceptor(grpc.aio.ServerInterceptor):
 
     def _refusing_handler(self, method: str, error: AuthenticationError) -> Any:
         async def refuse(_: object, context: RpcContext) -> None:
-            await _abort(self._frontend, context, error, method)
+            record = _new_record(method, context)
+            record.error = error
+            record.status = grpc.StatusCode.UNAUTHENTICATED.name
+            self._frontend.reporter.report(record)
+            await _abort(self._frontend, context, error, record.request_id)
 
         return grpc.stream_stream_rpc_method_handler(refuse)
 
@@ -150,17 +156,19 @@ def _refuse_unknown_fields(message: ProtoMessage) -> None:
             _refuse_unknown_fields(child)
 
 
-async def _abort(
-    frontend: Frontend, context: RpcContext, error: JaxserveError, method: str, request_id: str = ""
-) -> None:
-    """Counts and logs an error, and ends the call with its status."""
+def _new_record(method: str, context: RpcContext, request_id: str = "") -> RequestRecord:
+    """A call whose id is absent or not valid gets a new one."""
     try:
         checks.identifier("request_id", request_id)
     except InvalidRequestError:
         request_id = uuid.uuid4().hex
+    headers = wire.metadata_dict(context.invocation_metadata())
+    return RequestRecord(request_id, method, headers, is_inference=method.endswith(_INFERENCE_METHODS))
+
+
+async def _abort(frontend: Frontend, context: RpcContext, error: JaxserveError, request_id: str) -> None:
+    """Ends the call with the error's status."""
     status = wire_errors.STATUS_CODES[type(error)]
-    frontend.metrics.on_error(error)
-    frontend.log_refusal(request_id, method, status.name, error)
     trailers = (("x-request-id", request_id), *wire_errors.encode_trailers(error, frontend.state))
     encoded = str(error).encode(errors="replace")
     details = encoded[:_MAX_ERROR_BYTES].decode(errors="ignore")

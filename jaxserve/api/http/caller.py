@@ -1,4 +1,4 @@
-"""Keeps the request id and the API key of the HTTP request that is being handled."""
+"""Keeps the record and the API key of the HTTP request that is being handled."""
 
 import uuid
 from contextvars import ContextVar
@@ -6,17 +6,24 @@ from dataclasses import dataclass
 
 from aiohttp import web
 
+from jaxserve.frontend.request_record import RequestRecord
 from jaxserve_client import checks
 from jaxserve_client.errors import InvalidRequestError
+
+_INFERENCE_PATH_ENDS = ("/completions", "/v1/responses", "/v1/messages")
 
 
 @dataclass
 class Caller:
     """What the middleware and the handler of one request both need to know about it."""
 
-    request_id: str
+    record: RequestRecord
     id_is_from_header: bool
     api_key: int = 0  # The key's number, from `ApiKeys.check`.
+
+    @property
+    def request_id(self) -> str:
+        return self.record.request_id
 
 
 _CALLER: ContextVar[Caller] = ContextVar("caller")  # aiohttp handles each request in its own task.
@@ -28,8 +35,12 @@ def caller_of(request: web.Request) -> Caller:
         return caller
     try:
         request_id = checks.identifier("X-Request-Id", request.headers.get("X-Request-Id"))
-        caller = Caller(request_id, id_is_from_header=True)
+        id_is_from_header = True
     except InvalidRequestError:  # A proxy may have set the header, so a bad one does not fail the request.
-        caller = Caller(uuid.uuid4().hex, id_is_from_header=False)
+        request_id = uuid.uuid4().hex
+        id_is_from_header = False
+    is_inference = request.method == "POST" and request.path.removesuffix("/").endswith(_INFERENCE_PATH_ENDS)
+    record = RequestRecord(request_id, f"{request.method} {request.path}", request.headers, is_inference)
+    caller = Caller(record, id_is_from_header)
     _CALLER.set(caller)
     return caller

@@ -1,4 +1,4 @@
-"""Does what every HTTP request needs, whatever its route: error responses, the API key and the request id."""
+"""Does what every HTTP request needs, whatever its route: its report, error responses, the API key and the id."""
 
 import uuid
 from collections.abc import Callable
@@ -10,9 +10,10 @@ from jaxserve.api.auth import ApiKeys
 from jaxserve.api.http.caller import caller_of
 from jaxserve.api.http.errors import ErrorFormat, error_response
 from jaxserve.frontend.frontend import Frontend
-from jaxserve_client.errors import JaxserveError
+from jaxserve.frontend.request_record import RequestRecord
 
 _PATHS_WITHOUT_KEY = ("/ready", "/health", "/ping", "/live", "/metrics")
+_CLIENT_LEFT = 499  # nginx's status for a request whose client has disconnected.
 
 
 class CommonMiddleware:
@@ -26,17 +27,19 @@ class CommonMiddleware:
 
     @web.middleware
     async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Turns an exception into an error response, and counts and logs it."""
-        try:
-            return await handler(request)
-        except ConnectionError:
-            return web.Response(status=499)  # The client has disconnected, so nobody reads this.
-        except Exception as error:
-            if isinstance(error, JaxserveError):
-                self._frontend.metrics.on_error(error)
-            response = error_response(error, self._error_format(request.path))
-            request_id = caller_of(request).request_id
-            self._frontend.log_refusal(request_id, f"{request.method} {request.path}", str(response.status), error)
+        """Turns an exception into an error response, and has the request reported, however it ends."""
+        record = caller_of(request).record
+        record.is_probe = request.path.removesuffix("/") in _PATHS_WITHOUT_KEY
+        record.status = str(_CLIENT_LEFT)  # This stays if the handler is cancelled.
+        with self._frontend.reporter.reporting(record):
+            try:
+                response = await handler(request)
+            except ConnectionError:
+                response = web.Response(status=_CLIENT_LEFT)
+            except Exception as error:
+                record.error = error
+                response = error_response(error, self._error_format(request.path))
+            record.status = str(response.status)
             return response
 
     def refuse_malformed(self, error: Exception) -> web.Response:
@@ -44,7 +47,8 @@ class CommonMiddleware:
         request_id = uuid.uuid4().hex
         response = error_response(error, self._error_format("/"))
         response.headers["X-Request-Id"] = request_id
-        self._frontend.log_refusal(request_id, "malformed HTTP", str(response.status), error)
+        record = RequestRecord(request_id, "malformed HTTP", status=str(response.status), error=error)
+        self._frontend.reporter.report(record)
         return response
 
     @web.middleware

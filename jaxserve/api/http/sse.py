@@ -9,9 +9,9 @@ import msgspec
 from aiohttp import web
 
 from jaxserve.api.http.body import JsonObject
+from jaxserve.api.http.caller import caller_of
 from jaxserve.api.http.errors import ErrorInfo, describe_error
 from jaxserve.frontend.frontend import TICK_SECONDS
-from jaxserve.frontend.metrics import Metrics
 from jaxserve.frontend.outputs.request_stream import KEEP_ALIVE, RequestStream, count_logprobs
 from jaxserve.threads import off_loop_if_long
 from jaxserve_client.errors import JaxserveError
@@ -45,9 +45,7 @@ class EventEncoder(Protocol):
         """Returns what ends a reply that has failed."""
 
 
-async def stream_events(
-    request: web.Request, stream: RequestStream, encoder: EventEncoder, metrics: Metrics
-) -> web.StreamResponse:
+async def stream_events(request: web.Request, stream: RequestStream, encoder: EventEncoder) -> web.StreamResponse:
     """Writes the whole response. The status has been sent by the time of any error, so that becomes an event."""
     response = web.StreamResponse(headers=_HEADERS)
     await response.prepare(request)
@@ -67,7 +65,7 @@ async def stream_events(
                 last_write = time.monotonic()
         ending = encoder.closing_events()
     except JaxserveError as error:
-        metrics.on_error(error)
+        caller_of(request).record.error = error
         ending = encoder.error_events(describe_error(error))
     await response.write_eof(ending)
     return response

@@ -51,6 +51,7 @@ class RequestStream:
         self.vocabulary = vocabulary  # Only a request with a grammar or a thinking budget has it.
         self.error: JaxserveError | None = None
         self.num_prompt_logprobs = params.prompt_logprobs  # How many top tokens each has, if they are asked for.
+        self.n = params.n
         self._params = params
         self._pieces = tokenizer.pieces
 

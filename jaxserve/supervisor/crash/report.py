@@ -76,7 +76,8 @@ class EngineCrash(msgspec.Struct, frozen=True, tag=True):
                 details += f"\n  | {line[:_MAX_LINE_LENGTH]}"
         elif self.signature != signatures.HOST_LOST:
             details = "\n  it wrote nothing"
-        log.error("%s%s", headline, details)
+        fields = {"event": "engine_crash", "cause": self.cause, "fix": self.signature.fix}
+        log.error("%s%s", headline, details, extra={"fields": fields})
         write_termination_log(headline, self.last_lines)
 
 

@@ -25,10 +25,11 @@ class MessageRoutes:
         body, request = await _read_request(http_request)
         is_streaming = read_flag(body, "stream")
         disconnect = disconnector(http_request) if is_streaming else None
-        async with self._frontend.generate(request, disconnect, api_key=caller_of(http_request).api_key) as stream:
+        caller = caller_of(http_request)
+        async with self._frontend.generate(request, caller.record, disconnect, api_key=caller.api_key) as stream:
             encoder = MessageEncoder(stream, request.model or self._frontend.config.model_names[0])
             if is_streaming:
-                return await stream_events(http_request, stream, encoder, self._frontend.metrics)
+                return await stream_events(http_request, stream, encoder)
             reply = join([chunk async for chunk in stream])
             encoder.chunk_events(reply.choices[0])
             return json_response(encoder.message())

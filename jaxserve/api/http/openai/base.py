@@ -10,7 +10,7 @@ import msgspec
 from aiohttp import web
 
 from jaxserve.api.http.body import JsonObject, body_cost, read_body, read_flag
-from jaxserve.api.http.caller import caller_of
+from jaxserve.api.http.caller import Caller, caller_of
 from jaxserve.api.http.errors import ErrorInfo
 from jaxserve.api.http.openai.errors import openai_error_body
 from jaxserve.api.http.openai.fields import OPENAI_FIELD_RULES
@@ -52,10 +52,10 @@ class OpenAiHandler(ABC):
         body = await read_body(http_request, {*_COMMON_FIELDS, *cls.FIELDS}, OPENAI_FIELD_RULES)
         caller = caller_of(http_request)
         if "request_id" in body and not caller.id_is_from_header:
-            caller.request_id = checks.identifier("request_id", body["request_id"])
+            caller.record.request_id = checks.identifier("request_id", body["request_id"])
         # The constructor checks the body, which takes a while for a large one.
         handler = await off_loop_if_long(body_cost(http_request), partial(cls, frontend, body, caller.request_id))
-        return await handler._generate(http_request, caller.api_key)
+        return await handler._generate(http_request, caller)
 
     def __init__(self, frontend: Frontend, body: JsonObject, request_id: str) -> None:
         self._frontend = frontend
@@ -77,15 +77,15 @@ class OpenAiHandler(ABC):
         prompts = self._read_prompts(body, keywords)
         self._request = checked_request(prompts, keywords, echo=self._echo)
 
-    async def _generate(self, http_request: web.Request, api_key: int) -> web.StreamResponse:
+    async def _generate(self, http_request: web.Request, caller: Caller) -> web.StreamResponse:
         disconnect = disconnector(http_request) if self._is_streaming else None
-        async with self._frontend.generate(self._request, disconnect, api_key=api_key) as stream:
+        async with self._frontend.generate(self._request, caller.record, disconnect, api_key=caller.api_key) as stream:
             self._stream = stream
             await self._on_accepted()
             if not self._is_streaming:
                 return await self._whole_response()
             self._event_header = self._header(self.CHUNK_OBJECT)
-            return await stream_events(http_request, stream, self, self._frontend.metrics)
+            return await stream_events(http_request, stream, self)
 
     # Each route supplies these.
 

@@ -38,9 +38,9 @@ class ResponseRoutes:
         is_streaming = read_flag(body, "stream")
         disconnect = disconnector(http_request) if is_streaming else None
         try:
-            async with self._frontend.generate(request, disconnect, api_key=caller.api_key) as stream:
+            async with self._frontend.generate(request, caller.record, disconnect, api_key=caller.api_key) as stream:
                 if is_streaming:
-                    return await stream_events(http_request, stream, encoder, self._frontend.metrics)
+                    return await stream_events(http_request, stream, encoder)
                 reply = join([chunk async for chunk in stream])
                 encoder.chunk_events(reply.choices[0])
                 return json_response(encoder.finish())
@@ -48,8 +48,7 @@ class ResponseRoutes:
             if not (is_streaming and error.context_exceeded):
                 raise
             # Codex shortens its history only when it gets this error as an event.
-            self._frontend.metrics.on_error(error)
-            self._frontend.log_refusal(caller.request_id, f"POST {http_request.path}", "response.failed", error)
+            caller.record.error = error
             return finished_stream([*encoder.opening_events(), encoder.error_events(describe_error(error))])
 
     async def get(self, http_request: web.Request) -> web.Response:

@@ -8,6 +8,7 @@ import pytest
 
 from jaxserve import AuthenticationError, Client
 from jaxserve.frontend import logs
+from jaxserve.frontend.request_record import RequestRecord
 from tests.support import reciter
 from tests.support.checkpoints import expected
 from tests.support.servers import Server
@@ -79,16 +80,19 @@ def test_a_refusal_has_an_id_and_a_log_line_without_the_requests_text(reciting):
 
 def test_a_flood_of_refusals_is_summed_up(caplog, monkeypatch):
     async def flood():
-        refusals = logs.RefusalLog()
+        lines = logs.RequestLog()
         for number in range(1000):
-            refusals.add(str(number), "POST /", "401", None)
+            lines.add(RequestRecord(str(number), "POST /", status="401", error=AuthenticationError()), None, None)
         await asyncio.sleep(0.01)
-        refusals.add("later", "POST /", "400", None)
+        lines.add(RequestRecord("later", "POST /", status="401", error=AuthenticationError()), None, None)
 
     monkeypatch.setattr(logs, "REFUSAL_WINDOW_SECONDS", 0)
     with caplog.at_level(logging.INFO, "jaxserve"):
         asyncio.run(flood())
-    assert caplog.messages[20:] == ["980 more requests were refused: 980 with 401", "request later: 400 for 'POST /'"]
+    assert caplog.messages[20:] == [
+        "980 more requests were refused: 980 with 401",
+        "request later: 401 for 'POST /', AuthenticationError, total 0.000 s",
+    ]
 
 
 @pytest.mark.parametrize(
