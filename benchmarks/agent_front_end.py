@@ -112,14 +112,16 @@ async def measure_api(
 ) -> None:
     rates, sizes, loads = [], [], []
     for _ in range(rounds):
-        before = await front_end.read_metrics(server)
+        cpu_before = await front_end.read_total(server, "process_cpu_seconds_total")
+        tokens_before = await front_end.read_total(server, "vllm:generation_tokens_total")
+        start_time = time.monotonic()
         num_events = await asyncio.gather(*(read_stream() for _ in range(front_end.STREAMS)))
-        after = await front_end.read_metrics(server)
-        seconds = after["now"] - before["now"]
-        num_tokens = after["vllm:generation_tokens_total"] - before["vllm:generation_tokens_total"]
+        num_tokens = await front_end.read_total(server, "vllm:generation_tokens_total") - tokens_before
+        seconds = time.monotonic() - start_time
+        cpu_seconds = await front_end.read_total(server, "process_cpu_seconds_total") - cpu_before
         rates.append(num_tokens / seconds)
         sizes.append(num_tokens / sum(num_events))
-        loads.append(100 * (after["process_cpu_seconds_total"] - before["process_cpu_seconds_total"]) / seconds)
+        loads.append(100 * cpu_seconds / seconds)
     print_row(name, spread(rates), spread(sizes, 1), spread(loads))
 
 

@@ -21,7 +21,7 @@ from pathlib import Path
 from typing import Any
 
 import aiohttp
-from launch import alternating, launched, print_header, print_row, ratios, spread
+from launch import BenchmarkServer, alternating, launched, print_header, print_row, ratios, spread
 
 ROOT = Path(__file__).parents[1]
 FLAGS = ["--device=cpu", "--dtype=float32", "--disable-log-requests"]
@@ -89,10 +89,9 @@ async def complete(session: aiohttp.ClientSession, body: dict[str, Any]) -> list
     return ends
 
 
-async def count_steps(session: aiohttp.ClientSession) -> int:
-    async with session.get("/metrics") as reply:
-        [count] = re.findall(r"^jaxserve:engine_turns_total\S* (\S+)", await reply.text(), re.MULTILINE)
-    return int(float(count))
+async def count_steps(server: BenchmarkServer) -> int:
+    [count] = await server.metric("jaxserve:engine_turns_total")
+    return int(count)
 
 
 async def time_short_request(session: aiohttp.ClientSession, rng: random.Random) -> float:
@@ -102,13 +101,13 @@ async def time_short_request(session: aiohttp.ClientSession, rng: random.Random)
     return end - began
 
 
-async def run_load(session: aiohttp.ClientSession, load: Load, seed: int) -> Run:
+async def run_load(server: BenchmarkServer, session: aiohttp.ClientSession, load: Load, seed: int) -> Run:
     rng = random.Random(f"{load.name} {seed}")
     bodies = load.bodies(rng)
-    steps_before = await count_steps(session)
+    steps_before = await count_steps(server)
     began = time.perf_counter()
     replies = asyncio.gather(*(complete(session, body) for body in bodies))
-    while not replies.done() and await count_steps(session) < steps_before + HEAD_START:
+    while not replies.done() and await count_steps(server) < steps_before + HEAD_START:
         await asyncio.sleep(0.02)
     sent = time.perf_counter()
     first_token = await time_short_request(session, rng)
@@ -117,7 +116,7 @@ async def run_load(session: aiohttp.ClientSession, load: Load, seed: int) -> Run
     next_slot = 0.0
     if load.fills_slots:
         next_slot = min((end - sent for end in ends if end > sent), default=0)
-    steps = await count_steps(session) - steps_before
+    steps = await count_steps(server) - steps_before
     return Run(seconds, steps, first_token, next_slot)
 
 
@@ -182,6 +181,7 @@ async def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--baseline", metavar="COMMIT", help="also run the loads on this commit of the checkout")
     args, flags = parser.parse_known_args()
+    servers: dict[str, BenchmarkServer] = {}
     sessions: dict[str, aiohttp.ClientSession] = {}
     alone: dict[str, list[float]] = {}  # The short request's seconds on each idle server.
     runs: Runs = defaultdict(list)
@@ -193,16 +193,17 @@ async def main() -> None:
             environments[args.baseline] = export_commit(args.baseline, scratch / "baseline")
         for name, environment in environments.items():
             server = await stack.enter_async_context(launched([str(model), *FLAGS, *flags], env=environment))
+            servers[name] = server
             sessions[name] = await stack.enter_async_context(aiohttp.ClientSession(server.url))
         await asyncio.sleep(5)  # The standby engines import JAX.
         for name, session in sessions.items():
-            await run_load(session, ORDINARY, -1)  # A program's first call is slower.
+            await run_load(servers[name], session, ORDINARY, -1)  # A program's first call is slower.
             rng = random.Random(0)
             alone[name] = [await time_short_request(session, rng) for _ in range(9)]
         for round_index in range(args.rounds):
             for load in (ORDINARY, *HEAVY):
                 for name in alternating(sessions, round_index):
-                    runs[name, load].append(await run_load(sessions[name], load, round_index))
+                    runs[name, load].append(await run_load(servers[name], sessions[name], load, round_index))
     baselines = [name for name in sessions if name != CHECKOUT]
     print_waits(alone, runs, baselines)
     print_throughput(runs, baselines)

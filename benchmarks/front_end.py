@@ -7,7 +7,6 @@ With fewer cores than processes, the engines may be what limits the rate, and th
 
 import argparse
 import asyncio
-import collections
 import contextlib
 import os
 import random
@@ -16,11 +15,9 @@ import time
 from pathlib import Path
 from typing import NamedTuple
 
-import aiohttp
 import light_grpc
 import stand_in
 from launch import BenchmarkServer, launched, print_header, print_row, spread
-from prometheus_client.parser import text_string_to_metric_families
 
 from jaxserve.bench import load, prompts, report, senders
 from jaxserve.open_files import allow_many_open_files
@@ -54,34 +51,26 @@ def connect(server: BenchmarkServer, api: str) -> contextlib.AbstractAsyncContex
     return senders.over_http(f"{server.url}/v1", {"temperature": 0, "ignore_eos": True})
 
 
-async def read_metrics(server: BenchmarkServer) -> dict[str, float]:
-    """Returns each metric by its name, summed over its labels, and the time of reading as `now`."""
-    async with aiohttp.request("GET", f"{server.url}/metrics") as reply:
-        families = text_string_to_metric_families(await reply.text())
-    metrics: dict[str, float] = collections.defaultdict(float)
-    for family in families:
-        for sample in family.samples:
-            metrics[sample.name] += sample.value
-    metrics["now"] = time.monotonic()
-    return metrics
+async def read_total(server: BenchmarkServer, name: str) -> float:
+    """Returns a metric's sum over its labels."""
+    return sum(await server.metric(name))
 
 
 async def wait_for_requests(server: BenchmarkServer, state: str, count: int) -> None:
     """Waits until `count` requests are in `state`, which is "running" or "waiting"."""
-    while (await read_metrics(server))[f"vllm:num_requests_{state}"] != count:
+    while await read_total(server, f"vllm:num_requests_{state}") != count:
         await asyncio.sleep(0.2)
 
 
 async def measure_delivery(server: BenchmarkServer, send: load.Send, rng: random.Random, replicas: int) -> Delivery:
     """Measures one round, from the first request to the last token at the client."""
-    before = await read_metrics(server)
+    cpu_before = await read_total(server, "process_cpu_seconds_total")
     batch = prompts.random_prompts(replicas * STREAMS, 16, 0, rng, text=False)
     timings = await load.run(send, batch, OUTPUT_TOKENS, timeout=300)
     summary = report.summarise(timings, OUTPUT_TOKENS)
-    after = await read_metrics(server)
+    cpu_seconds = await read_total(server, "process_cpu_seconds_total") - cpu_before
     if summary["total_output_tokens"] != len(batch) * OUTPUT_TOKENS:
         raise SystemExit(report.table(summary))
-    cpu_seconds = after["process_cpu_seconds_total"] - before["process_cpu_seconds_total"]
     return Delivery(
         tokens_per_second=summary["output_throughput"],
         tokens_per_cpu_second=summary["total_output_tokens"] / cpu_seconds,
@@ -99,11 +88,11 @@ async def measure_steps(server: BenchmarkServer, send: load.Send, rng: random.Ra
         batch = prompts.random_prompts(count, 16, 0, rng, text=False)
         tasks.append(asyncio.create_task(load.run(send, batch, 8000, timeout=300, rate=1000)))
         await asyncio.wait_for(wait_for_requests(server, state, count), 60)
-        before = await read_metrics(server)
+        steps_before = await read_total(server, "jaxserve:engine_turns_total")
+        start_time = time.monotonic()
         await asyncio.sleep(10)  # Each waiting stream gets two keep-alives.
-        after = await read_metrics(server)
-        steps = after["jaxserve:engine_turns_total"] - before["jaxserve:engine_turns_total"]
-        seconds = after["now"] - before["now"]
+        steps = await read_total(server, "jaxserve:engine_turns_total") - steps_before
+        seconds = time.monotonic() - start_time
         step_ms.append(1e3 * seconds / steps)
     for task in reversed(tasks):
         task.cancel()
