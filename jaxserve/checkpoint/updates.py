@@ -36,7 +36,7 @@ def source_tensors(weight: WeightSpec) -> list[str]:
 def updatable_tensors(
     model: ModelConfig, checkpoint: CheckpointReader | None, dtype: str
 ) -> dict[str, UpdatableTensor]:
-    """Lists them by the checkpoint's names. A matrix that is stored quantised, or made up quantised, is not among them."""
+    """Lists them by the checkpoint's names. A matrix that is stored or made up in quantised form is left out."""
     own_shapes = model.checkpoint_shapes()
     tensors = {}
     for weight in model.weights(model.single_stage(tp=1)).values():

@@ -19,10 +19,12 @@ _ready_log.setLevel(logging.INFO)  # Programs wait for its line, so --log-level 
 
 _LOOPBACK_OF_WILDCARD = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 _KEY_HEADER = '-H "Authorization: Bearer $KEY"'
+_CHAT_BODY = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
+_GENERATE_BODY = '{"text": "Once upon a time", "sampling": {"max_tokens": 16}}'
 
 
-def announce_ready(config: Config, http_port: int, grpc_port: int) -> None:
-    """Logs the addresses, and says that the server is ready: as text, with an example for each of three clients."""
+def announce_ready(config: Config, http_port: int, grpc_port: int, *, embeds: bool) -> None:
+    """Logs the addresses, and says that the server is ready: as text, with an example for each client."""
     log.info(
         "serving %s: gRPC on %s, HTTP on %s",
         config.model_names[0],
@@ -38,13 +40,18 @@ def announce_ready(config: Config, http_port: int, grpc_port: int) -> None:
         fields = {"event": "ready", "grpc_address": grpc_address, "http_address": http_address}
         _ready_log.info("Ready.", extra={"fields": fields})
         return
-    print(
-        "\nReady. In another terminal, try:\n"
-        f"  {_chat_example(config, grpc_address)}\n"
-        f"  {_curl_example(config, http_address)}\n"
-        f"  {_grpcurl_example(config, grpc_address)}\n",
-        flush=True,
-    )
+    if embeds:
+        examples = [
+            _curl_example(config, http_address, "/v1/embeddings", '{"input": "Hello"}'),
+            _grpcurl_example(config, grpc_address, "Embed", '{"inputs": [{"text": "Hello"}]}'),
+        ]
+    else:
+        examples = [
+            _chat_example(config, grpc_address),
+            _curl_example(config, http_address, "/v1/chat/completions", _CHAT_BODY),
+            _grpcurl_example(config, grpc_address, "Generate", _GENERATE_BODY),
+        ]
+    print("\n  ".join(["\nReady. In another terminal, try:", *examples]) + "\n", flush=True)
 
 
 def _log_who_can_connect(config: Config) -> None:
@@ -72,7 +79,7 @@ def _chat_example(config: Config, grpc_address: str) -> str:
     return " ".join(words)
 
 
-def _curl_example(config: Config, http_address: str) -> str:
+def _curl_example(config: Config, http_address: str, route: str, body: str) -> str:
     words = ["curl"]
     scheme = "http"
     if config.ssl_certfile:
@@ -80,12 +87,11 @@ def _curl_example(config: Config, http_address: str) -> str:
         words += ["--cacert", shlex.quote(config.ssl_certfile)]
     if config.api_key:
         words.append(_KEY_HEADER)
-    body = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 64}'
-    words += [f"{scheme}://{http_address}/v1/chat/completions", "-d", shlex.quote(body)]
+    words += [f"{scheme}://{http_address}{route}", "-d", shlex.quote(body)]
     return " ".join(words)
 
 
-def _grpcurl_example(config: Config, grpc_address: str) -> str:
+def _grpcurl_example(config: Config, grpc_address: str, method: str, body: str) -> str:
     words = ["grpcurl"]
     if config.ssl_certfile:
         words += ["-cacert", shlex.quote(config.ssl_certfile)]
@@ -93,6 +99,5 @@ def _grpcurl_example(config: Config, grpc_address: str) -> str:
         words.append("-plaintext")
     if config.api_key:
         words.append(_KEY_HEADER)
-    body = '{"text": "Once upon a time", "sampling": {"max_tokens": 16}}'
-    words += ["-d", shlex.quote(body), grpc_address, "jaxserve.v1.InferenceService/Generate"]
+    words += ["-d", shlex.quote(body), grpc_address, f"jaxserve.v1.InferenceService/{method}"]
     return " ".join(words)

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
@@ -21,13 +22,16 @@ from jaxserve.frontend.inputs.served_model import ServedModel
 from jaxserve.frontend.lifecycle import ACCEPTING, SERVING, Lifecycle, State
 from jaxserve.frontend.metrics import Metrics
 from jaxserve.frontend.outputs.choice import ChoiceStream
+from jaxserve.frontend.outputs.embeddings import Embeddings, read_embeddings
 from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
 from jaxserve.frontend.reporter import RequestReporter
 from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.training.controls import TrainingControls
 from jaxserve.ipc.messages import LoraAdapter
 from jaxserve.parsers.grammar import build_grammar_spec
 from jaxserve.supervisor.replica_set import ReplicaSet
+from jaxserve.supervisor.shared_weights import SharedWeights
 from jaxserve.threads import off_loop_if_long
 from jaxserve.tokenizer import detokenizer
 from jaxserve_client import __version__, checks
@@ -56,9 +60,12 @@ class Frontend:
         self.reporter = RequestReporter(config, self.metrics)  # Whoever closes the front end closes this after it.
         self._admission = Admission(config.max_num_queued_reqs)
         self._grammar_compiler = GrammarCompiler()
-        replicas = replicas or ReplicaSet(config)
+        if replicas is None:  # The model is embedded, so its caller may update the weights.
+            may_update = config.nnodes == 1 and sys.platform == "linux"
+            replicas = ReplicaSet(config, SharedWeights() if may_update else None)
         self._lifecycle = Lifecycle(config, replicas, self.metrics, self._admission, self._grammar_compiler)
         self._dispatcher = self._lifecycle.dispatcher
+        self.training = TrainingControls(self._lifecycle, replicas.shared_weights)
         self.metrics.loras_in_use = self._dispatcher.loras_in_use
         self.metrics.count_unsent = self._dispatcher.count_unsent
         self._write_scheduler = WriteScheduler()
@@ -100,6 +107,16 @@ class Frontend:
             finally:
                 self._dispatcher.abort(stream)
 
+    async def embed(self, request: CheckedRequest, record: RequestRecord, api_key: int = 0) -> Embeddings:
+        async with self.generate(request, record, api_key=api_key) as stream:
+            pooling = self._model.model_config.spec.pooling
+            assert request.embedding and pooling
+            return await read_embeddings(stream, request.embedding, pooling)
+
+    @property
+    def makes_embeddings(self) -> bool:
+        return self._model.model_config.spec.pooling is not None
+
     def _count_choices(self, request: CheckedRequest) -> int:
         """Returns the number of choices over all prompts, and refuses a request that could never fit the queue."""
         num_choices = len(request.prompts) * choices_per_prompt(request.sampling)
@@ -131,6 +148,7 @@ class Frontend:
         if grammar_spec:
             grammar = await self._grammar_compiler.compile(grammar_spec, model.vocabulary)
 
+        await self.training.wait_for_turn()  # The only later await is for `resume`, which an embedded model never has.
         requests_by_prompt = self._processor.make_engine_requests(
             request,
             prompts,
@@ -138,6 +156,7 @@ class Frontend:
             grammar=grammar,
             api_key=api_key,
             thinking_budget=thinking_budget,
+            cache_epoch=self.training.cache_epoch,
         )
         choices_by_prompt = []
         for engine_requests in requests_by_prompt:
@@ -239,7 +258,10 @@ class Frontend:
     async def start(self) -> None:
         """Opens the model and starts the engine. If it raises StartupError, it leaves no process behind."""
         self._model = await self._lifecycle.start()
-        if self._model.chat_prompts:
+        self.training.model = self._model
+        if pooling := self._model.model_config.spec.pooling:
+            log.info("serving embeddings: %s pooling, %s", pooling.mode, "normalised" if pooling.normalize else "raw")
+        elif self._model.chat_prompts:
             log.info("%s", self._model.chat_prompts.describe())
         self._processor = InputProcessor(
             self._model,
@@ -266,6 +288,7 @@ class Frontend:
         for task in self._tasks:
             task.cancel()
         await self._lifecycle.close()
+        await self.training.close()
         await asyncio.gather(*self._tasks, return_exceptions=True)
 
     def on_state(self, listener: Callable[[State], None]) -> None:

@@ -6,7 +6,7 @@ import os
 import threading
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator, Sequence
+from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
 from jaxserve.config.file import read_config_file
@@ -83,6 +83,13 @@ class AsyncLLM(AsyncCalls):
                         return
                     yield chunk
 
+    async def _embed(self, request: CheckedRequest) -> list[list[float]]:
+        frontend = await self._ensure_started()
+        record = RequestRecord(request.request_id or uuid.uuid4().hex, "embed", is_inference=True)
+        with frontend.reporter.reporting(record):
+            embeddings = await frontend.embed(request, record)
+        return embeddings.vectors.tolist()
+
     async def abort(self, request_id: str) -> None:
         """Ends the running requests that were given this `request_id`, with the finish reason "abort"."""
         frontend = await self._ensure_started()
@@ -108,6 +115,29 @@ class AsyncLLM(AsyncCalls):
     async def unload_adapter(self, name: str) -> None:
         frontend = await self._ensure_started()
         frontend.adapters.unload(checks.text("name", name))
+
+    async def update_weights(self, weights: Mapping[str, Any]) -> None:
+        """Replaces tensors, by their names in the checkpoint, with NumPy or JAX arrays. See docs/training.md.
+
+        It waits for the running requests, and holds new ones. After a wrong name, shape or type, nothing has changed.
+        """
+        frontend = await self._ensure_started()
+        await frontend.training.update_weights(weights)
+
+    async def sleep(self) -> None:
+        """Frees the devices' memory, once the running requests have finished."""
+        frontend = await self._ensure_started()
+        await frontend.training.sleep()
+
+    async def wake_up(self) -> None:
+        """Takes the devices' memory back. If it raises StartupError, the model is still asleep."""
+        frontend = await self._ensure_started()
+        await frontend.training.wake_up()
+
+    async def reset_prefix_cache(self) -> None:
+        """Makes later requests find nothing that earlier ones have cached."""
+        frontend = await self._ensure_started()
+        frontend.training.reset_prefix_cache()
 
     async def close(self) -> None:
         if self._frontend.state == "closed" and self._start_task and self._start_task.get_loop().is_closed():
@@ -162,6 +192,9 @@ class LLM(Calls):
         while chunk := self._call(_next_chunk(chunks)):
             yield chunk
 
+    def _embed(self, request: CheckedRequest) -> list[list[float]]:
+        return self._call(self._inner._embed(request))
+
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         return self._call(self._inner.tokenize(prompt, **options))
 
@@ -176,6 +209,18 @@ class LLM(Calls):
 
     def unload_adapter(self, name: str) -> None:
         self._call(self._inner.unload_adapter(name))
+
+    def update_weights(self, weights: Mapping[str, Any]) -> None:
+        self._call(self._inner.update_weights(weights))
+
+    def sleep(self) -> None:
+        self._call(self._inner.sleep())
+
+    def wake_up(self) -> None:
+        self._call(self._inner.wake_up())
+
+    def reset_prefix_cache(self) -> None:
+        self._call(self._inner.reset_prefix_cache())
 
     def close(self) -> None:
         with self._close_lock:

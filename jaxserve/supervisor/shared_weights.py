@@ -2,6 +2,7 @@
 
 import mmap
 import os
+import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -24,6 +25,7 @@ class SharedWeights:
 
     def __init__(self) -> None:
         self.descriptor = os.memfd_create("jaxserve-weights")
+        self.close = weakref.finalize(self, os.close, self.descriptor)
         self.current = UpdatedWeights()
         self._places: dict[str, tuple[int, int]] = {}  # The two offsets of each tensor.
         self._size = 0
@@ -54,9 +56,6 @@ class SharedWeights:
                 if in_use is None or offset != in_use.offset:
                     with mmap.mmap(self.descriptor, second - first, offset=offset) as mapped:
                         mapped.madvise(mmap.MADV_REMOVE)
-
-    def close(self) -> None:
-        os.close(self.descriptor)
 
     def _spare(self, name: str, like: UpdatableTensor) -> SharedTensor:
         if name not in self._places:

@@ -33,7 +33,7 @@ def update(engine, shared, name, only="", **settings):
     [
         ("llama3-tiny", "k_proj", {"tensor_parallel_size": 2}),
         pytest.param("qwen2-tiny", "", {"pipeline_parallel_size": 2}, marks=slow),
-        pytest.param("phi3-tiny", "", {}, marks=slow),
+        pytest.param("phi3-tiny", "", {"max_model_len": 256}, marks=slow),
         pytest.param("gpt-oss-tiny", "", {"tensor_parallel_size": 2}, marks=slow),
         pytest.param("mixtral-tiny", "experts.1.", {}, marks=slow),
         pytest.param("qwen3.5-moe-tiny", "", {"tensor_parallel_size": 2, "enable_expert_parallel": True}, marks=slow),

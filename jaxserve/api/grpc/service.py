@@ -15,6 +15,7 @@ from grpc_health.v1 import health
 
 from jaxserve.api.auth import ApiKeys
 from jaxserve.frontend.frontend import Frontend
+from jaxserve.frontend.outputs.embeddings import Embeddings
 from jaxserve.frontend.outputs.request_stream import count_logprobs
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
 from jaxserve.frontend.request_record import RequestRecord
@@ -29,7 +30,7 @@ SERVICE_NAME = pb.DESCRIPTOR.services_by_name["InferenceService"].full_name
 
 # An error's message travels in a trailer, percent-encoded, and clients drop trailers of over 8 KiB.
 _MAX_ERROR_BYTES = 2000
-_INFERENCE_METHODS = ("Generate",)
+_INFERENCE_METHODS = ("Generate", "Embed")
 
 T = TypeVar("T")
 RpcContext = Any  # It is grpc.aio.ServicerContext, which takes type arguments only in the stubs.
@@ -70,6 +71,13 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             async for chunk in stream:
                 response = await off_loop_if_long(count_logprobs(chunk), partial(encoder.encode, chunk))
                 await context.write(response)
+
+    async def Embed(self, request: pb.EmbedRequest, context: RpcContext) -> pb.EmbedResponse:
+        async with self._handling(request, context) as record:
+            checked = await _off_loop_if_large(wire.decode_embed_request, request)
+            api_key = self._keys.check(record.headers.get("authorization"))
+            embeddings = await self._frontend.embed(checked, record, api_key)
+            return await off_loop_if_long(embeddings.vectors.size // 32, partial(_encode_embeddings, embeddings))
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: RpcContext) -> pb.TokenizeResponse:
         async with self._handling(request, context):
@@ -140,6 +148,13 @@ class ApiKeyInterceptor(grpc.aio.ServerInterceptor):
 async def _off_loop_if_large(work: Callable[[Any], T], message: Any) -> T:
     """Returns `work(message)`, computed on a thread if the message is large."""
     return await off_loop_if_long(message.ByteSize() // 32, partial(work, message))
+
+
+def _encode_embeddings(embeddings: Embeddings) -> pb.EmbedResponse:
+    response = pb.EmbedResponse(usage=asdict(embeddings.usage))
+    for vector in embeddings.vectors:
+        response.embeddings.add(values=vector.tolist())
+    return response
 
 
 def _refuse_unknown_fields(message: ProtoMessage) -> None:

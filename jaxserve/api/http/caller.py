@@ -1,8 +1,10 @@
 """Keeps the record and the API key of the HTTP request that is being handled."""
 
 import uuid
+from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass
+from typing import Any
 
 from aiohttp import web
 
@@ -10,7 +12,7 @@ from jaxserve.frontend.request_record import RequestRecord
 from jaxserve_client import checks
 from jaxserve_client.errors import InvalidRequestError
 
-_INFERENCE_PATH_ENDS = ("/completions", "/v1/responses", "/v1/messages")
+_INFERENCE_PATH_ENDS = ("/completions", "/v1/embeddings", "/v1/responses", "/v1/messages")
 
 
 @dataclass
@@ -24,6 +26,11 @@ class Caller:
     @property
     def request_id(self) -> str:
         return self.record.request_id
+
+    def take_id_from(self, body: Mapping[str, Any]) -> None:
+        """The body's `request_id` names the request, unless the header has."""
+        if "request_id" in body and not self.id_is_from_header:
+            self.record.request_id = checks.identifier("request_id", body["request_id"])
 
 
 _CALLER: ContextVar[Caller] = ContextVar("caller")  # aiohttp handles each request in its own task.

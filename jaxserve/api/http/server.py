@@ -16,6 +16,7 @@ from jaxserve.api.http.health import health_routes
 from jaxserve.api.http.middleware import CommonMiddleware
 from jaxserve.api.http.openai.chat import ChatHandler
 from jaxserve.api.http.openai.completions import CompletionHandler
+from jaxserve.api.http.openai.embeddings import handle_embeddings
 from jaxserve.api.http.openai.errors import openai_error_body, responses_error_body
 from jaxserve.api.http.openai.fields import OPENAI_FIELD_RULES
 from jaxserve.api.http.openai.models import ModelRoutes
@@ -32,6 +33,7 @@ def _openai_routes(frontend: Frontend) -> list[web.RouteDef]:
     routes = [
         web.post("/v1/completions", partial(CompletionHandler.handle, frontend)),
         web.post("/v1/chat/completions", partial(ChatHandler.handle, frontend)),
+        web.post("/v1/embeddings", partial(handle_embeddings, frontend)),
         web.get("/v1/models", models.list_models),
     ]
     # A model's name may hold slashes, so this pattern deals with the trailing one itself.

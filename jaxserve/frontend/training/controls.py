@@ -27,6 +27,7 @@ class TrainingControls:
         # It is part of each request's cache salt. So with a new one, no earlier page or snapshot can be found, on any
         # replica or in the host cache, and the caches evict them as the oldest.
         self.cache_epoch = ""
+        self.model: ServedModel  # The front end sets it when it has started.
         self._checker: ArrayChecker | None = None
         self._lock = asyncio.Lock()
         self._not_holding = asyncio.Event()
@@ -43,13 +44,13 @@ class TrainingControls:
     def reset_prefix_cache(self) -> None:
         self.cache_epoch = uuid.uuid4().hex
 
-    async def update_weights(self, model: ServedModel, weights: Any) -> None:
+    async def update_weights(self, weights: Any) -> None:
         """If it raises before the commit, nothing has changed. After the commit, every request has the new weights."""
         shared = self._require_one_host("update_weights")
         loop = asyncio.get_running_loop()
         async with self._lock:
             self._lifecycle.require_state(SERVING)
-            self._checker = self._checker or ArrayChecker(model, self._lifecycle.ready.dtype)
+            self._checker = self._checker or ArrayChecker(self.model, self._lifecycle.ready.dtype)
             arrays = self._checker.check(weights)
             if not arrays:
                 return
@@ -77,8 +78,11 @@ class TrainingControls:
             await self._lifecycle.wake_up()
 
     async def close(self) -> None:
-        """Waits for the thread, whose file is about to be closed."""
-        await asyncio.to_thread(self._writer.shutdown)
+        """Follows the lifecycle's `close`, which makes a pending operation fail."""
+        async with self._lock:
+            self._writer.shutdown()
+            if self._shared_weights:
+                self._shared_weights.close()
 
     def _require_one_host(self, call: str) -> SharedWeights:
         if self._shared_weights is None:

@@ -51,8 +51,7 @@ class OpenAiHandler(ABC):
     async def handle(cls, frontend: Frontend, http_request: web.Request) -> web.StreamResponse:
         body = await read_body(http_request, {*_COMMON_FIELDS, *cls.FIELDS}, OPENAI_FIELD_RULES)
         caller = caller_of(http_request)
-        if "request_id" in body and not caller.id_is_from_header:
-            caller.record.request_id = checks.identifier("request_id", body["request_id"])
+        caller.take_id_from(body)
         # The constructor checks the body, which takes a while for a large one.
         handler = await off_loop_if_long(body_cost(http_request), partial(cls, frontend, body, caller.request_id))
         return await handler._generate(http_request, caller)

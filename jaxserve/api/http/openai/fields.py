@@ -1,6 +1,6 @@
 """Lists the fields of the OpenAI API and its vLLM extensions that this server ignores, and those that it refuses."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from jaxserve.api.http.body import FieldRules, JsonObject
@@ -50,8 +50,8 @@ _SYSTEM_PROMPT_FIELDS = ("system", "system_prompt", "instructions")
 _FOREIGN_NAMES = {"max_new_tokens": "max_tokens", "max_output_tokens": "max_tokens", "stop_sequences": "stop"}
 
 
-def refuse_missing_features(body: JsonObject) -> None:
-    for name, accepted_values in _UNSUPPORTED.items():
+def refuse_missing_features(body: JsonObject, unsupported: Mapping[str, list[Any]] = _UNSUPPORTED) -> None:
+    for name, accepted_values in unsupported.items():
         if body.get(name) and body[name] not in accepted_values:
             raise invalid(name, "is not supported by this server")
 
