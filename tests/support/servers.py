@@ -94,7 +94,7 @@ def in_engine(folder, code, server_code="pass"):
     (folder / "sitecustomize.py").write_text(
         f"import sys\nif 'jaxserve.engine' in sys.orig_argv:\n{engine}\nelif 'jaxserve' in sys.orig_argv:\n{server}"
     )
-    return {"PYTHONPATH": str(folder)}
+    return {"PYTHONPATH": os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))}
 
 
 class Server(ServerProcess):
