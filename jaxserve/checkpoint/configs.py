@@ -1,18 +1,20 @@
 """Reads a checkpoint's config.json and generation_config.json."""
 
+import json
 from pathlib import Path
-from typing import Annotated, Any
 
 import msgspec
 
 from jaxserve.checkpoint.files import read_json
+from jaxserve.checkpoint.overrides import read_with_overrides, warn_of_stray_keys
 from jaxserve.checkpoint.quantization.detect import asks_for_fp8_kv_cache, with_quantization
 from jaxserve.checkpoint.sentence_transformers import has_pooling, read_pooling
+from jaxserve.config.generation import GenerationConfig
 from jaxserve.config.settings import Config
 from jaxserve.config.speculative import DRAFT_EXAMPLE
 from jaxserve.errors import StartupError
 from jaxserve.models.draft_kinds import EAGLE3, head_kind
-from jaxserve.models.hf_config import ConfigJson, Count, Positive, Size
+from jaxserve.models.hf_config import ConfigJson
 from jaxserve.models.kv_format import KvFormat
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.multimodal import text_config
@@ -20,35 +22,17 @@ from jaxserve.models.registry import build_spec, is_headless
 from jaxserve.models.spec import ModelSpec
 from jaxserve.models.weight_format import WeightFormat
 
-Penalty = Annotated[float, msgspec.Meta(ge=-2, le=2)]
 
-
-class GenerationConfig(msgspec.Struct):
-    """The default sampling parameters that the model's makers recommend."""
-
-    eos_token_id: int | list[int] | None = None
-    temperature: Annotated[float, msgspec.Meta(ge=0)] | None = None
-    top_k: int | None = None
-    top_p: Annotated[float, msgspec.Meta(gt=0, le=1)] | None = None
-    min_p: Annotated[float, msgspec.Meta(ge=0, le=1)] | None = None
-    repetition_penalty: Positive | None = None
-    presence_penalty: Penalty | None = None
-    frequency_penalty: Penalty | None = None
-    max_new_tokens: Size | None = None
-    suppress_tokens: list[Count] | None = None
-
-    @property
-    def eos_ids(self) -> list[int]:
-        if isinstance(self.eos_token_id, int):
-            return [self.eos_token_id]
-        return self.eos_token_id or []
-
-
-def read_generation(folder: Path) -> GenerationConfig:
-    """Reads generation_config.json, and adds the end-of-sequence tokens that config.json names."""
+def read_generation(folder: Path, config: Config | None = None) -> GenerationConfig:
+    """Returns the sampling defaults that `config` asks for. It adds the end-of-sequence tokens of config.json."""
+    config = config or Config()
     generation = read_json(folder / "generation_config.json", GenerationConfig, optional=True)
-    path = folder / "config.json"
-    whole = ConfigJson(path, read_json(path, dict[str, Any]))
+    if config.generation_config == "vllm":
+        generation = GenerationConfig(eos_token_id=generation.eos_token_id)
+    overrides = json.loads(config.override_generation_config or "{}")
+    generation = msgspec.convert(msgspec.structs.asdict(generation) | overrides, GenerationConfig)
+
+    whole = read_config_json(folder, config)
     eos_ids = generation.eos_ids + whole.parse(GenerationConfig).eos_ids
     if "text_config" in whole.values and not eos_ids:
         eos_ids = text_config(whole).parse(GenerationConfig).eos_ids
@@ -56,17 +40,22 @@ def read_generation(folder: Path) -> GenerationConfig:
     return generation
 
 
-def read_config_json(folder: Path, max_model_len: int | None = None) -> ConfigJson:
+def read_config_json(folder: Path, config: Config | None = None) -> ConfigJson:
+    """Reads config.json, and applies --hf-overrides."""
+    config = config or Config()
     path = folder / "config.json"
     if not path.exists():
         raise StartupError(f"{folder} has no config.json", "a model in the Hugging Face layout")
-    return ConfigJson(path, read_json(path, dict[str, Any]), max_model_len)
+    values = read_with_overrides(path, config.hf_overrides)
+    return ConfigJson(path, values, config.max_model_len, is_overridden=bool(config.hf_overrides))
 
 
 def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig:
     """Returns the model, with the quantisation, the LoRA slots and the type of KV cache that `config` asks for."""
     config = config or Config()
-    config_json = read_config_json(folder, config.max_model_len)
+    config_json = read_config_json(folder, config)
+    if config.hf_overrides:
+        warn_of_stray_keys(read_config_json(folder).values, json.loads(config.hf_overrides))
     if kind := head_kind(config_json):
         fix = "the model that it was trained for"
         if kind == EAGLE3:
@@ -96,8 +85,10 @@ def with_formats(spec: ModelSpec, folder: Path, config: Config) -> ModelConfig:
     weight_format = WeightFormat(
         lora_slots=config.lora_slots, max_lora_rank=max_lora_rank, expert_parallel=config.enable_expert_parallel
     )
-    is_kv_in_fp8 = config.kv_cache_dtype == "fp8" or (config.kv_cache_dtype == "auto" and asks_for_fp8_kv_cache(folder))
-    model = ModelConfig(spec, weight_format, KvFormat(is_kv_in_fp8))
+    is_kv_in_fp8 = config.kv_cache_dtype == "fp8"
+    if config.kv_cache_dtype == "auto":
+        is_kv_in_fp8 = asks_for_fp8_kv_cache(folder, config.hf_overrides)
+    model = ModelConfig(spec, weight_format, KvFormat(is_kv_in_fp8), hf_overrides=config.hf_overrides)
     quantization = None if config.quantization == "none" else config.quantization
     return with_quantization(model, folder, quantization)
 
@@ -107,4 +98,4 @@ def check_length(model: ModelConfig, requested: int | None) -> None:
     allowed = model.spec.max_model_len
     if requested and requested > allowed:
         problem = f"--max-model-len is {requested}, but the model allows {allowed} tokens"
-        raise StartupError(problem, f"--max-model-len {allowed}")
+        raise StartupError(problem, f"--max-model-len {allowed}, or RoPE scaling with --hf-overrides")

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import json
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -13,6 +14,7 @@ from jaxserve.checkpoint.configs import read_config_json, read_model_config, wit
 from jaxserve.checkpoint.eagle3_head import open_checked_head, share_with_target
 from jaxserve.checkpoint.open import check_tensors, has_safetensors, open_for_planning, open_tensors
 from jaxserve.checkpoint.orbax.reader import is_converted, read_manifest
+from jaxserve.checkpoint.overrides import rope_overrides
 from jaxserve.checkpoint.safetensors_reader import weight_files
 from jaxserve.checkpoint.tensors import CheckpointReader
 from jaxserve.checkpoint.torch_reader import TORCH_FILE
@@ -79,11 +81,14 @@ def locate_draft(config: Config, files: Sequence[str]) -> hub.CheckpointFolder |
 def read_draft_config(config: Config, folder: Path, target: ModelConfig) -> ModelConfig:
     """Returns the draft as its small files describe it, or raises StartupError if it cannot draft for `target`."""
     assert config.speculative_config
+    method = config.speculative_config.method
     if is_converted(folder):
         read_manifest(folder)
-    config_json = read_config_json(folder, config.max_model_len)
+    overrides = rope_overrides(read_config_json(folder).values, json.loads(config.hf_overrides or "{}"))
+    config = dataclasses.replace(config, hf_overrides=json.dumps(overrides) if overrides else None)
+    config_json = read_config_json(folder, config)
     kind = head_kind(config_json)
-    _check_method(config.speculative_config.method, kind, folder)
+    _check_method(method, kind, folder)
 
     without_lora = dataclasses.replace(config, enable_lora=False, lora_modules=(), lora_folder=None)
     draft_settings = dataclasses.replace(without_lora, quantization=None)

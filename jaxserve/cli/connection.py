@@ -3,7 +3,7 @@
 import argparse
 
 from jaxserve.bench.failures import FailureKind
-from jaxserve.config.settings import key_from_environment
+from jaxserve.config.given import key_from_environment
 
 CONNECTION_FIXES = {
     FailureKind.GRPC_UNREACHABLE: (

@@ -1,9 +1,11 @@
 """Writes a model as a self-contained Orbax checkpoint that loads on any mesh."""
 
 import argparse
+import json
 import os
 import shlex
 import signal
+import tempfile
 import time
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,13 +14,15 @@ from jaxserve.checkpoint import hub
 from jaxserve.checkpoint.kv_scales import is_kv_scale
 from jaxserve.checkpoint.open import needed_tensors
 from jaxserve.checkpoint.orbax import convert
-from jaxserve.config.settings import SETTINGS, Config, flag, parse_settings
+from jaxserve.checkpoint.overrides import read_with_overrides
+from jaxserve.config.given import parse_settings
+from jaxserve.config.settings import SETTINGS, flag
 from jaxserve.frontend.inputs.served_model import open_model
 from jaxserve.ipc.messages import Progress
 from jaxserve.supervisor.progress import StartupProgress
 from jaxserve_sharding.byte_sizes import format_bytes
 
-_FLAGS = ("revision", "download_dir", "tokenizer")  # The settings of serve that say where a model comes from.
+_FLAGS = ("revision", "download_dir", "tokenizer", "hf_overrides")  # The settings of serve that say what the model is.
 _MIB = 2**20
 
 
@@ -33,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
     os.environ["JAX_PLATFORMS"] = "cpu"  # Orbax starts JAX, which would take the memory of every GPU.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Like Ctrl-C, it then removes a half-written folder.
     raw_values = {name: getattr(arguments, name) for name in ("model", *_FLAGS)}
-    config = Config(**parse_settings(raw_values, flag))
+    config = parse_settings(raw_values, flag).to_config()
     out = Path(arguments.out).expanduser().resolve()
     start_time = time.monotonic()
 
@@ -51,7 +55,11 @@ def run(arguments: argparse.Namespace) -> int:
     files = _existing_files(model.folder, hub.CONFIG_FILES)
     files |= _existing_files(model.tokenizer_folder, hub.TOKENIZER_FILES)
 
-    with StartupProgress("preparing") as progress:
+    with StartupProgress("preparing") as progress, tempfile.TemporaryDirectory() as scratch:
+        if config.hf_overrides:  # They are written into the checkpoint, which then needs no flag.
+            values = read_with_overrides(files["config.json"], config.hf_overrides)
+            files["config.json"] = Path(scratch, "config.json")
+            files["config.json"].write_text(json.dumps(values, indent=2))
 
         def show_progress(done_bytes: int, total_bytes: int) -> None:
             total_mib = total_bytes // _MIB

@@ -1,23 +1,29 @@
 """Turns the settings of a server into command-line flags, and parsed flags into a `Config`."""
 
 import argparse
-from collections.abc import Collection
+import os
+from collections.abc import Collection, Sequence
 from typing import Any
 
-from jaxserve.config import parsers, vllm_flags
+from jaxserve.cli.command_line import CommandLine
+from jaxserve.config import parsers
 from jaxserve.config.file import read_config_file
-from jaxserve.config.settings import SETTINGS, Config, flag, key_from_environment, parse_settings
+from jaxserve.config.given import GivenSettings, key_from_environment, parse_settings
+from jaxserve.config.settings import JSON_SETTINGS, SETTINGS, Config, flag
 from jaxserve.errors import StartupError
 
-_HIDDEN_FLAGS = [*vllm_flags.ALL, "enable_log_requests"]  # They are parsed, but `--help` does not list them.
+_HOST_VARIABLE = "JAXSERVE_DEFAULT_HOST"  # The image's `vllm` command sets it.
 _COUNT_PARSERS = (parsers.count, parsers.length, parsers.index)
-_LIST_PARSERS = (parsers.names, parsers.keys, parsers.header_list, parsers.lora_modules)
 
 
 def add_flags(parser: argparse.ArgumentParser, shown: Collection[str] | None = None) -> None:
     """Adds a flag for every setting. `--help` lists the groups in `shown`, or all of them."""
+    parser.set_defaults(parse_words=parse_command_line)
     parser.usage = "%(prog)s MODEL [flags]"
-    parser.epilog = "vLLM's other flags are ignored with a log line if they would change nothing, or else refused."
+    parser.epilog = (
+        "A key of a JSON flag can be given after a dot, as in --speculative-config.method ngram. "
+        "vLLM's other flags are ignored with a log line if they would change nothing, or else refused."
+    )
     parser.add_argument("positional_model", metavar="MODEL", nargs="?", help="the same as --model")
     parser.add_argument("--config", metavar="FILE", help="YAML file with these flags as keys; flags override it")
 
@@ -31,36 +37,34 @@ def add_flags(parser: argparse.ArgumentParser, shown: Collection[str] | None = N
         spellings = _spellings(name, setting.metadata["short"])
         groups[group].add_argument(*spellings, help=help_text, **_argparse_options(name))
 
-    for name in _HIDDEN_FLAGS:
-        spellings = _spellings(name, vllm_flags.SHORT_FLAGS.get(name))
-        if name in vllm_flags.SWITCHES:
-            parser.add_argument(*spellings, action=argparse.BooleanOptionalAction, help=argparse.SUPPRESS)
-        else:
-            nargs = "+" if name in vllm_flags.LISTS else None
-            parser.add_argument(*spellings, nargs=nargs, help=argparse.SUPPRESS)
+
+def parse_command_line(parser: argparse.ArgumentParser, words: Sequence[str]) -> argparse.Namespace:
+    """Parses the arguments of a command that has `add_flags`. Mistakes in the settings wait for `config_from`."""
+    command_line = CommandLine(words, parser)
+    arguments = parser.parse_args(command_line.other_words)
+    vars(arguments).update(command_line.raw_values, command_line=command_line)
+    return arguments
 
 
 def config_from(arguments: argparse.Namespace, *, needs_model: bool = True) -> Config:
     """Builds the settings. A flag overrides the config file, which overrides the environment."""
-    raw_values = {}
-    for name in (*SETTINGS, *_HIDDEN_FLAGS):
-        value = getattr(arguments, name)
-        if value is not None:
-            raw_values[name] = value
+    command_line: CommandLine = arguments.command_line
+    raw_values = dict(command_line.raw_values)
+    given = read_config_file(arguments.config) if arguments.config else GivenSettings()
+    given |= command_line.given
     model = arguments.positional_model
-    if model:
-        if raw_values.get("model", model) != model:
-            raise StartupError(f"two models were given, {model} and {raw_values['model']}", "keep one")
-        raw_values["model"] = model
+    if model and raw_values.setdefault("model", model) != model:
+        given.add_mistake(StartupError(f"two models were given, {model} and {raw_values['model']}", "keep one"))
+    given |= parse_settings(raw_values, flag)
 
-    settings = read_config_file(arguments.config) if arguments.config else {}
-    settings |= parse_settings(raw_values, flag)
-    if not settings.get("api_key"):
-        settings["api_key"] = key_from_environment()
-    config = Config(**settings)
-    if needs_model:
-        config.require_model()
-    return config
+    if os.environ.get(_HOST_VARIABLE):
+        given.values.setdefault("host", os.environ[_HOST_VARIABLE])
+    if not given.values.get("api_key"):
+        try:
+            given.values["api_key"] = key_from_environment()
+        except StartupError as mistake:
+            given.add_mistake(mistake)
+    return given.to_config(needs_model=needs_model)
 
 
 def _spellings(name: str, short_flag: str | None) -> list[str]:
@@ -80,15 +84,17 @@ def _help_text(name: str) -> str:
 
 
 def _argparse_options(name: str) -> dict[str, Any]:
-    """Returns how many values a flag takes, and how the help shows them. Argparse leaves the values as text."""
+    """Returns how the help shows the values of a flag."""
     parse = SETTINGS[name].metadata["parse"]
     if parse is parsers.switch:
         return {"action": argparse.BooleanOptionalAction}
     if isinstance(parse, parsers.OneOf):
         return {"metavar": "|".join(parse.choices)}
+    if name in JSON_SETTINGS:
+        return {"metavar": "JSON"}
     if parse in _COUNT_PARSERS:
         return {"metavar": "N"}
     last_word = name.split("_")[-1].upper()
-    if parse in _LIST_PARSERS:
+    if parse in parsers.LIST_PARSERS:
         return {"metavar": last_word, "nargs": "+"}
     return {"metavar": last_word}

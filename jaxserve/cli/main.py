@@ -52,9 +52,7 @@ def run(argv: list[str]) -> int:
     """Runs the command that `argv` names, and returns the exit status."""
     parser = _build_parser(argv)
     try:
-        arguments, unknown = parser.parse_known_args([_normalize_flag(word) for word in argv])
-        if unknown:
-            raise _unknown_argument_error(unknown[0], getattr(arguments, "parser", parser))
+        arguments = _parse(parser, argv)
         if not hasattr(arguments, "run"):
             parser.print_help(sys.stderr)
             return _EXIT_USER_ERROR
@@ -99,7 +97,19 @@ def _build_parser(argv: list[str]) -> argparse.ArgumentParser:
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, parser=subparser)
+    parser.set_defaults(commands=subparsers.choices)
     return parser
+
+
+def _parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """A command that takes the flags of `serve` sets `parse_words`, which reads them in argparse's place."""
+    command = parser.get_default("commands").get(argv[0]) if argv else None
+    if command and command.get_default("parse_words"):
+        return command.get_default("parse_words")(command, argv[1:])
+    arguments, unknown = parser.parse_known_args([_normalize_flag(word) for word in argv])
+    if unknown:
+        raise _unknown_argument_error(unknown[0], getattr(arguments, "parser", parser))
+    return arguments
 
 
 def _normalize_flag(word: str) -> str:

@@ -35,7 +35,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 async def _serve(config: Config) -> None:
     """Starts the engine before it imports the front end, so that the two processes import their libraries at once."""
-    config.require_model()
     replicas = ReplicaSet(config)
     try:
         await replicas.spawn()

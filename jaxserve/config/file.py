@@ -1,5 +1,6 @@
 """Reads settings from the YAML file that `--config` names."""
 
+import json
 import os
 import re
 from pathlib import Path
@@ -7,31 +8,67 @@ from typing import Any
 
 import yaml
 
-from jaxserve.config.settings import parse_settings, setting_name
+from jaxserve.config.dotted import with_dotted_key
+from jaxserve.config.given import GivenSettings, parse_settings
+from jaxserve.config.names import setting_name, takes_object
+from jaxserve.config.parsers import BadValue
+from jaxserve.config.settings import SETTINGS
 from jaxserve.errors import StartupError
 
 _SYNTAX_FIX = "one `name: value` on each line, such as `max-model-len: 8192`"
 
 
-def read_config_file(location: str | os.PathLike[str]) -> dict[str, Any]:
-    """Returns the file's settings, parsed, as keywords for `Config`."""
+def read_config_file(location: str | os.PathLike[str]) -> GivenSettings:
+    """Returns the file's settings, parsed, and its mistakes."""
     path = Path(os.path.expanduser(location))
+    try:
+        entries = _read_entries(path)
+    except StartupError as mistake:
+        return GivenSettings(mistakes=[mistake], unknown=set(SETTINGS))
+
+    unreadable = GivenSettings()
+    raw_values: dict[str, Any] = {}
+    for key, node in entries:
+        try:
+            _add_entry(raw_values, key, node, path)
+        except StartupError as mistake:
+            unreadable.add_mistake(mistake, setting_name(key))
+    given = parse_settings(raw_values, display_name=lambda name: name.replace("_", "-"))
+    given.mistakes = [StartupError(f"in {path}, {mistake.problem}", mistake.fix) for mistake in given.mistakes]
+    return unreadable | given
+
+
+def _read_entries(path: Path) -> list[tuple[str, yaml.Node]]:
+    """Dotted keys come last, since they add to the others."""
     root = _read_yaml(path)
     if root is None:
-        return {}
+        return []
     if not isinstance(root, yaml.MappingNode):
         raise StartupError(f"{path} does not hold names with values", _SYNTAX_FIX)
+    entries = [(str(_scalar(key_node, path)), value_node) for key_node, value_node in root.value]
+    return sorted(entries, key=lambda entry: "." in entry[0])
 
-    raw_values: dict[str, Any] = {}
-    for key_node, value_node in root.value:
-        key = str(_scalar(key_node, path))
-        if key in raw_values:
-            raise StartupError(f"{key} in {path} is given twice", "keep one")
-        raw_values[key] = _raw_value(key, value_node, path)
-    try:
-        return parse_settings(raw_values, display_name=lambda name: name.replace("_", "-"))
-    except StartupError as error:
-        raise StartupError(f"in {path}, {error.problem}", error.fix) from None
+
+def _add_entry(raw_values: dict[str, Any], key: str, node: yaml.Node, path: Path) -> None:
+    head, dot, inner_key = key.partition(".")
+    name = setting_name(head)
+    if dot and takes_object(name):
+        head = next((other for other in raw_values if setting_name(other) == name), head)
+        try:
+            raw_values[head] = with_dotted_key(raw_values.get(head), inner_key, _dotted_text(key, node, path))
+        except BadValue as error:
+            raise StartupError(f"{key} in {path} cannot be set", str(error)) from None
+    elif key in raw_values:
+        raise StartupError(f"{key} in {path} is given twice", "keep one")
+    else:
+        raw_values[key] = _raw_value(key, node, path)
+
+
+def _dotted_text(key: str, node: yaml.Node, path: Path) -> str:
+    """Returns the value as it would be typed after a dotted flag. YAML's words for true, false and null count."""
+    if isinstance(node, yaml.ScalarNode) and not node.tag.endswith((":bool", ":null")):
+        return str(node.value)
+    return json.dumps(_typed_value(key, node, path), default=str)
 
 
 def _read_yaml(path: Path) -> yaml.Node | None:
@@ -53,20 +90,26 @@ def _without_quotations(error: yaml.YAMLError) -> str:
 
 
 def _raw_value(key: str, node: yaml.Node, path: Path) -> object:
-    """Returns text, None or a list of those. Only two settings may be mappings."""
-    if isinstance(node, yaml.MappingNode) and setting_name(key) == "default_chat_template_kwargs":
-        try:  # These values keep YAML's types, since to a template the text "false" is true.
-            return yaml.constructor.SafeConstructor().construct_document(node)
-        except (yaml.YAMLError, ValueError) as error:
-            raise StartupError(f"{key} in {path} cannot be read: {error}", "a JSON object, in single quotes") from None
-    if isinstance(node, yaml.SequenceNode):
-        return [_scalar(item, path) for item in node.value]
-    if isinstance(node, yaml.MappingNode) and setting_name(key) == "speculative_config":
+    """Returns text, None or a list of those. Only a setting that takes a JSON object may be a mapping."""
+    name = setting_name(key)
+    if isinstance(node, yaml.MappingNode) and name == "speculative_config":
         mapping = {_scalar(inner_key, path): _nested_lists(inner, path) for inner_key, inner in node.value}
         if len(mapping) < len(node.value):
             raise StartupError(f"{key} in {path} has a key twice", "keep one")
         return mapping
+    if isinstance(node, yaml.MappingNode) and takes_object(name):
+        return _typed_value(key, node, path)
+    if isinstance(node, yaml.SequenceNode):
+        return [_scalar(item, path) for item in node.value]
     return _scalar(node, path)
+
+
+def _typed_value(key: str, node: yaml.Node, path: Path) -> object:
+    """The value keeps YAML's types, since to a chat template the text "false" is true."""
+    try:
+        return yaml.constructor.SafeConstructor().construct_document(node)
+    except (yaml.YAMLError, ValueError) as error:
+        raise StartupError(f"{key} in {path} cannot be read: {error}", "a JSON object, in single quotes") from None
 
 
 def _nested_lists(node: yaml.Node, path: Path, depth: int = 2) -> object:

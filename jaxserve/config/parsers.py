@@ -81,6 +81,9 @@ def lora_modules(value: object) -> tuple[str, ...]:
     return tuple(_lora_module(item) for item in names(value))
 
 
+LIST_PARSERS = (names, keys, header_list, lora_modules)
+
+
 def _lora_module(item: str) -> str:
     error = BadValue("NAME=PATH for each LoRA adapter")
     if item.lstrip().startswith("{"):
@@ -200,10 +203,23 @@ def template_variables(value: object) -> str:
     variables = json_object(value)
     if variables.keys() & {"messages", "chat_template", "tools"}:
         raise BadValue("a JSON object without messages, chat_template and tools")
+    return json_text(variables)
+
+
+def json_text(value: object) -> str:
+    """Parses a JSON object, and returns it as JSON."""
     try:
-        return json.dumps(variables, default=str)  # YAML reads a date as one.
+        return json.dumps(json_object(value), default=str)  # YAML reads a date as one.
     except (TypeError, ValueError):
         raise BadValue("a JSON object") from None
+
+
+def url_prefix(value: object) -> str:
+    """Parses the start of a URL's path. The result is empty, or has a slash before it and none after it."""
+    prefix = str(value).strip().strip("/")
+    if not isinstance(value, str) or not re.fullmatch(r"[\w.~@:+-]*(/[\w.~@:+-]+)*", prefix, re.ASCII):
+        raise BadValue("a path with no host, such as /llm")
+    return f"/{prefix}" if prefix else ""
 
 
 def _lowercase(value: object) -> str:

@@ -1,16 +1,14 @@
 """The settings of a server. Flags, config files and the keywords of `LLM` all come from this one list."""
 
 import dataclasses
-import difflib
 import math
-import os
-import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from jaxserve.config import parsers, speculative, vllm_flags
-from jaxserve.errors import StartupError
+from jaxserve.config import generation, parsers, speculative
+from jaxserve.config.conflicts import find_conflicts
+from jaxserve.config.mistakes import SettingsError, no_model_error
 
 KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set is the default of --api-key.
 SECRET_VARIABLE = "JAXSERVE_CLUSTER_SECRET"
@@ -22,9 +20,7 @@ _TOOL_CALL_ALIASES = {"qwen3_xml": "qwen3_coder", "glm47": "glm45", "granite4": 
 REASONING_PARSERS = ("openai_gptoss", "gemma4", "mistral", "granite", "qwen3", "none")
 _REASONING_ALIASES = dict.fromkeys(("deepseek_r1", "deepseek_v3", "glm45", "glm47"), "qwen3")
 
-# A reference to a variable, as shells, Kubernetes, Helm and Windows write one.
-_UNEXPANDED_VARIABLE = re.compile(r"\$\{.+\}|\$\([A-Za-z_]\w*\)|\{\{.+\}\}|^\$[A-Z_][A-Z0-9_]*$|^%[A-Z_][A-Z0-9_]*%$")
-
+_JSON_PARSERS = (parsers.template_variables, parsers.json_text, generation.parse_overrides, speculative.parse)
 _BACKEND = parsers.OneOf("auto", "xla", "pallas", "native", "pallas-interpret")
 _QUANTIZATION = parsers.OneOf(
     "gptq",
@@ -88,6 +84,18 @@ class Config:
         parse=parsers.path,
         help="the certificate's private key, unless it is in the same file",
     )
+    enable_ssl_refresh: bool = _setting(
+        "listening",
+        default=False,
+        parse=parsers.switch,
+        help="take up a changed certificate and key with no restart",
+    )
+    root_path: str = _setting(
+        "listening",
+        default="",
+        parse=parsers.url_prefix,
+        help="prefix under which a proxy offers the HTTP routes; they answer with and without it",
+    )
     allowed_origins: tuple[str, ...] = _setting(
         "listening",
         default=(),
@@ -130,6 +138,12 @@ class Config:
         default=None,
         parse=parsers.path,
         help="folder for downloads, in place of Hugging Face's cache",
+    )
+    hf_overrides: str | None = _setting(
+        "model",
+        default=None,
+        parse=parsers.json_text,
+        help="JSON object of values that replace those of config.json",
     )
     tokenizer: str | None = _setting(
         "model",
@@ -195,7 +209,7 @@ class Config:
     load_format: str = _setting(
         "model",
         default="auto",
-        parse=parsers.OneOf("auto", "dummy", safetensors="auto"),
+        parse=parsers.OneOf("auto", "dummy", safetensors="auto", fastsafetensors="auto"),
         help="dummy makes up the weights, for benchmarks",
     )
     seed: int | None = _setting(
@@ -209,6 +223,12 @@ class Config:
         default="auto",
         parse=parsers.OneOf("auto", "vllm"),
         help="vllm ignores the sampling defaults of generation_config.json",
+    )
+    override_generation_config: str | None = _setting(
+        "model",
+        default=None,
+        parse=generation.parse_overrides,
+        help="JSON object of sampling defaults that replace those of generation_config.json",
     )
     max_logprobs: int = _setting(
         "model",
@@ -473,18 +493,9 @@ class Config:
     )
 
     def __post_init__(self) -> None:
-        self._check_listening()
-        if self.kv_cache_memory_bytes and self.num_gpu_blocks_override:
-            problem = "--kv-cache-memory-bytes and --num-gpu-blocks-override both size the KV cache"
-            raise StartupError(problem, "give one")
-        if self.kv_offloading_size and not self.enable_prefix_caching:
-            problem = "--kv-offloading-size extends the prefix cache, which --no-enable-prefix-caching turns off"
-            raise StartupError(problem, "leave one out")
-        for name in ("lora_modules", "lora_folder"):
-            if getattr(self, name) and not self.enable_lora:
-                raise StartupError(f"{flag(name)} is given without --enable-lora", "add --enable-lora")
-        self._check_placement()
-        self._check_speculation()
+        conflicts = list(find_conflicts(self))
+        if conflicts:
+            raise SettingsError(conflicts)
 
     @property
     def model_names(self) -> tuple[str, ...]:
@@ -537,131 +548,14 @@ class Config:
 
     def require_model(self) -> None:
         """Raises `StartupError` if no model was given."""
-        if self.model:
-            return
-        fix = "HuggingFaceTB/SmolLM2-135M-Instruct as the first argument"
-        if len(self.api_key) > 1:  # The model's name was probably taken for one more key.
-            fix = "MODEL before --api-key, which takes several keys"
-        raise StartupError("no model was given", fix)
-
-    def _check_listening(self) -> None:
-        if self.ssl_keyfile and not self.ssl_certfile:
-            raise StartupError("--ssl-keyfile is given without --ssl-certfile", "give both")
-        if "*" in self.allowed_origins and self.allow_credentials:
-            problem = "--allow-credentials with --allowed-origins * would let any page act as its visitor"
-            raise StartupError(problem, """--allowed-origins '["https://example.com"]', with your own origins""")
-        if self.port and self.port == self.grpc_port:
-            raise StartupError(f"--port and --grpc-port are both {self.port}", "a port for each")
-
-    def _check_placement(self) -> None:
-        tp = self.tensor_parallel_size
-        pp = self.pipeline_parallel_size
-        nnodes = self.nnodes
-        if self.node_rank >= nnodes:
-            fix = f"a rank from 0 to {nnodes - 1}" if nnodes > 1 else "--nnodes with the number of hosts"
-            raise StartupError(f"--node-rank is {self.node_rank}, but --nnodes is {nnodes}", fix)
-        if self.data_parallel_size > 1 and nnodes > 1:
-            dp = self.data_parallel_size
-            problem = f"--data-parallel-size {dp} keeps all replicas on one host, but --nnodes is {nnodes}"
-            raise StartupError(problem, "a server on each host, or on each group of hosts, behind a load balancer")
-        if self.devices % nnodes:
-            problem = f"--nnodes is {nnodes}, which does not divide the {self.devices} of -tp {tp} times -pp {pp}"
-            raise StartupError(problem, "a --tensor-parallel-size that counts the devices of all hosts in a stage")
-        stage_has_whole_hosts = tp % self.devices_per_host == 0
-        host_has_whole_stages = self.devices_per_host % tp == 0
-        if not stage_has_whole_hosts and not host_has_whole_stages:
-            problem = f"stages of {tp} devices would straddle hosts of {self.devices_per_host}"
-            fix = f"--tensor-parallel-size {self.devices_per_host} --pipeline-parallel-size {nnodes}"
-            raise StartupError(problem, fix)
-        if nnodes > 1 and self.node_rank == 0 and self.master_port in (self.port, self.grpc_port):
-            raise StartupError(f"--master-port {self.master_port} is also a serving port", "a port for each")
-
-    def _check_speculation(self) -> None:
-        """A request's token and its drafts must fit in one step, and may need at most one new page."""
-        for name in ("block_size", "max_num_batched_tokens"):
-            limit = getattr(self, name)
-            if limit and self.max_drafts >= limit:
-                raise StartupError(
-                    f"num_speculative_tokens is {self.max_drafts}, and must be less than {flag(name)}, "
-                    f"which is {limit}",
-                    f"fewer, or {flag(name)} {2 ** self.max_drafts.bit_length()}",
-                )
+        if not self.model:
+            raise no_model_error(len(self.api_key))
 
 
 SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}
+JSON_SETTINGS = {name for name in SETTINGS if SETTINGS[name].metadata["parse"] in _JSON_PARSERS}
 
 
 def flag(name: str) -> str:
     """Returns the flag of a setting: `max_model_len` gives `--max-model-len`."""
     return "--" + name.replace("_", "-")
-
-
-def setting_name(key: str) -> str:
-    """Returns the setting that a flag, a keyword or a key in a file spells."""
-    return key.lstrip("-").replace("-", "_")
-
-
-def key_from_environment() -> tuple[str, ...]:
-    """Returns the API key that the environment sets, as a value for `api_key`."""
-    for variable in KEY_VARIABLES:
-        if os.environ.get(variable):
-            return _parse_value(parsers.keys, os.environ[variable], variable)
-    return ()
-
-
-def parse_settings(raw_values: Mapping[str, Any], display_name: Callable[[str], str]) -> dict[str, Any]:
-    """Checks and converts what a user gave, and returns keywords for `Config`.
-
-    `display_name` writes a setting's name in errors as that user knows it: as a flag, a key or a keyword.
-    """
-    settings = {}
-    for key, value in raw_values.items():
-        name = setting_name(key)
-        negated_switch = _negated_switch(name)
-        if negated_switch and value is not None:
-            value = not _parse_value(parsers.switch, value, display_name(name))
-            name = negated_switch
-        if name in vllm_flags.ALL:
-            vllm_flags.ignore_or_refuse(name, value, display_name(name))
-            continue
-        if name not in SETTINGS:
-            raise _unknown_setting_error(name, display_name)
-        if name in settings:
-            raise StartupError(f"{display_name(name)} is given twice", "keep one")
-        # None means the default. But a key that was left blank must be an error, and not an open server.
-        if value is not None or name == "api_key":
-            settings[name] = _parse_value(SETTINGS[name].metadata["parse"], value, display_name(name))
-
-    if any(_UNEXPANDED_VARIABLE.search(api_key) for api_key in settings.get("api_key", ())):
-        raise StartupError(
-            f"{display_name('api_key')} names a variable, which is not expanded here, so its name would be the key",
-            f"leave it out, and put the key in the environment as {KEY_VARIABLES[0]}",
-        )
-    return settings
-
-
-def _negated_switch(name: str) -> str | None:
-    """Returns the switch that `name` turns off, as `no_enforce_eager` does `enforce_eager`, or None."""
-    if name == "enable_log_requests":
-        return "disable_log_requests"
-    if not name.startswith("no_"):
-        return None
-    switch = name.removeprefix("no_")
-    if switch in SETTINGS and SETTINGS[switch].metadata["parse"] is parsers.switch:
-        return switch
-    return None
-
-
-def _unknown_setting_error(name: str, display_name: Callable[[str], str]) -> StartupError:
-    similar = difflib.get_close_matches(name.lower(), SETTINGS, n=1, cutoff=0.75)
-    fix = display_name(similar[0]) if similar else "jaxserve serve --help, which lists the settings"
-    return StartupError(f"{display_name(name)} is not a setting", fix)
-
-
-def _parse_value(parse: Callable[[Any], Any], value: Any, display_name: str) -> Any:
-    try:
-        return parse(value)
-    except parsers.BadValue as error:
-        is_secret = parse is parsers.keys
-        complaint = "is empty or malformed" if is_secret else f"cannot be {value!r}"
-        raise StartupError(f"{display_name} {complaint}", str(error)) from None

@@ -9,9 +9,7 @@ import weakref
 from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
 from typing import Any, Self, TypeVar
 
-from jaxserve.config.file import read_config_file
-from jaxserve.config.settings import SETTINGS, Config, parse_settings
-from jaxserve.errors import StartupError
+from jaxserve.config.keywords import read_keywords
 from jaxserve.frontend import log_setup
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.request_record import RequestRecord
@@ -32,15 +30,10 @@ class AsyncLLM(AsyncCalls):
     """
 
     def __init__(self, model: Location | None = None, *, config: Location | None = None, **settings: Any) -> None:
-        keyword_settings = parse_settings({"model": model, **settings}, str)
-        for name in sorted(keyword_settings):
-            if SETTINGS[name].metadata["group"] == "listening":
-                raise StartupError(f"an embedded model listens on nothing, so {name} has no use", "leave it out")
-        file_settings = read_config_file(config) if config else {}
-        given = file_settings | keyword_settings
-        full_config = Config(**given)
-        if "log_level" in given or "log_format" in given:
-            log_setup.configure_embedded(full_config.log_level, given.get("log_format"))
+        given = read_keywords({"model": model, **settings}, config)
+        full_config = given.to_config()
+        if "log_level" in given.values or "log_format" in given.values:
+            log_setup.configure_embedded(full_config.log_level, given.values.get("log_format"))
         self._frontend = Frontend(full_config)
         self._start_task: asyncio.Task[None] | None = None
 

@@ -40,6 +40,7 @@ class ConfigJson:
     path: Path
     values: Mapping[str, Any]
     max_model_len: int | None = None  # This is --max-model-len, by which LongRoPE chooses its factors.
+    is_overridden: bool = False  # Whether --hf-overrides has changed the values.
 
     def with_values(self, values: Mapping[str, Any]) -> "ConfigJson":
         """Returns a part of the file, or other values in its place."""
@@ -56,10 +57,15 @@ class ConfigJson:
             raise self.invalid(f"is not as expected: {error}") from None
 
     def invalid(self, problem: str) -> StartupError:
-        return StartupError(f"{self.path} {problem}", "correct it, or download it again")
+        fix = "correct --hf-overrides" if self.is_overridden else "correct it, or download it again"
+        return StartupError(f"{self._source} {problem}", fix)
 
     def unsupported(self, what: str, supported: str) -> StartupError:
-        return StartupError(f"{self.path} asks for {what}, which is not supported", f"a model with {supported}")
+        return StartupError(f"{self._source} asks for {what}, which is not supported", f"a model with {supported}")
+
+    @property
+    def _source(self) -> str:
+        return f"{self.path} with --hf-overrides" if self.is_overridden else str(self.path)
 
 
 class DecoderConfig(msgspec.Struct):

@@ -34,6 +34,7 @@ class ModelConfig(msgspec.Struct, frozen=True):
     stored_tensors: dict[str, StoredTensor] = {}
     # The draft model or EAGLE-3 head. It is whole in the last pipeline stage, and `weights` leaves it out.
     draft: "ModelConfig | None" = None
+    hf_overrides: str | None = None  # As JSON. The quantisation's settings are read again once the tensors are known.
 
     def single_stage(self, tp: int) -> Stage:
         return Stage(range(len(self.spec.layers)), range(tp))

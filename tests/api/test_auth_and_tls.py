@@ -34,7 +34,7 @@ def pem(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def secured(pem):
-    flags = "--ssl-certfile", pem / "cert", "--ssl-keyfile", pem / "key"
+    flags = "--ssl-certfile", pem / "cert", "--ssl-keyfile", pem / "key", "--root-path", "/user/a@b"
     spy = "import os; print([value for value in os.environ.values() if 'hunter' in value])"
     with Server(pem / "server", "llama3-tiny", *flags, env={"VLLM_API_KEY": f"{KEY}\n"}, engine_code=spy) as server:
         yield server.ready()
@@ -134,3 +134,11 @@ def test_a_client_that_disagrees_about_tls_is_told_how(secured, server):
 def test_files_that_cannot_serve_tls_are_refused_by_name(pem, certificate, key, words):
     with pytest.raises(StartupError, match=words):
         load_tls(Config(model="m", ssl_certfile=str(pem / certificate), ssl_keyfile=key and str(pem / key)))
+
+
+@pytest.mark.parametrize("prefix", ["", "/user/a@b"])
+def test_routes_answer_with_and_without_the_root_path_and_need_the_same_key(secured, pem, prefix):
+    assert status(secured, pem, f"{prefix}/health") == status(secured, pem, f"{prefix}/metrics/") == 200
+    assert status(secured, pem, f"{prefix}/v1/models") == 401
+    assert status(secured, pem, f"{prefix}/v1/models", Authorization=f"Bearer {KEY}") == 200
+    assert status(secured, pem, f"{prefix}x/v1/models" if prefix else "/user/health", **{"x-api-key": KEY}) == 404

@@ -1,5 +1,7 @@
 """Flags and config files, as people type them."""
 
+import json
+import shlex
 from pathlib import Path
 
 import pytest
@@ -22,7 +24,7 @@ def parse(monkeypatch, capsys, tmp_path):
         if file is not None:
             (tmp_path / "c.yaml").write_bytes(file if isinstance(file, bytes) else file.encode())
             line += f" --config {tmp_path / 'c.yaml'}"
-        status = main.run(["serve", *line.split()])
+        status = main.run(["serve", *(shlex.split(line) if "'" in line else line.split())])
         assert status == (0 if configs else 2)
         return configs[0] if configs else capsys.readouterr().err
 
@@ -251,3 +253,99 @@ def test_a_config_files_template_variables_keep_their_types(parse, value):
     )
     assert config.default_chat_template_kwargs == '{"enable_thinking": false, "n": [1]}'
     assert (config.reasoning_parser, config.tool_call_parser) == ("qwen3", "qwen3_coder")
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32768}
+
+
+# These have the flags of vLLM's manual, its two Helm charts and models' cards.
+@pytest.mark.parametrize(
+    ("line", "settings"),
+    [
+        (
+            f"--hf-overrides '{json.dumps({'rope_parameters': YARN})}' --max-model-len 131072",
+            {"hf_overrides": json.dumps({"rope_parameters": YARN}), "max_model_len": 131072},
+        ),
+        (
+            "--no-enable-chunked-prefill --no-enable-prefix-caching --gpu_memory_utilization 0.8 --max_loras 2",
+            {"enable_prefix_caching": False, "gpu_memory_utilization": 0.8, "max_loras": 2},
+        ),
+        ("--enable-reasoning --reasoning-parser deepseek_r1", {"reasoning_parser": "qwen3"}),
+        ("--tensor-parallel 2 --kv-cache-memory=1024", {"tensor_parallel_size": 2, "kv_cache_memory_bytes": 1024}),
+        (
+            "--disable-prefix-caching --no-enable-log-requests --device-memory-utilization 0.5",
+            {"enable_prefix_caching": False, "disable_log_requests": True, "gpu_memory_utilization": 0.5},
+        ),
+        ("--enforce-eager True --enable-prefix-caching=false", {"enforce_eager": True, "enable_prefix_caching": False}),
+        ("-O3 -O 3 -O=2 -O.level=3 -cc.mode=3 -cc {} -cc.cudagraph_capture_sizes+ 1,2 -n1 -tp=1", {}),
+        ("--limit-mm-per-prompt.image 0 --limit_mm_per_prompt.video=0 --enable-sleep-mode --async-scheduling", {}),
+        ("--task embed", {"runner": "pooling"}),
+        ("--task embedding --runner auto", {"runner": "pooling"}),
+        ("--runner pooling --convert embed", {"runner": "pooling"}),
+        ("--task auto --convert none --max-model-len -1", {}),
+        ("--root-path llm/v2/ --api-key -abc", {"root_path": "/llm/v2", "api_key": ("-abc",)}),
+    ],
+)
+def test_a_pasted_command_line_means_what_it_does_to_vllm(parse, line, settings):
+    assert parse(f"m {line}") == parse(f"{line} --model m") == Config(model="m", **settings)
+
+
+def test_each_flag_of_vllm_is_read_with_its_values_and_none_is_unknown(parse):
+    lines = (ROOT / "tests" / "config" / "vllm_serve_flags.txt").read_text().splitlines()[1:]
+    assert len(lines) > 350
+    for line in lines:
+        words = f"{line} m" if " " not in line else f"1 {line}"  # A switch must not take the model.
+        result = str(parse(words))
+        assert not [text for text in ("takes no", "no model", "expected one", "two models") if text in result], line
+
+
+def test_dotted_flags_build_json_with_its_types_and_add_to_a_whole_object(parse):
+    line = "m --speculative_config.method=ngram -sc.prompt_lookup_max 4 -sc " + '{"num_speculative_tokens":3}'
+    line += " --default-chat-template-kwargs.enable_thinking false --default-chat-template-kwargs.b False"
+    line += " --hf-overrides.a.b_c 3 --hf-overrides.a.d=x=y --hf-overrides.e+ p --hf-overrides.e+=q,r"
+    line += " --hf-overrides.f 2K --override-generation-config.temperature 0.5"
+    config = parse(line)
+    assert config.speculative_config == ngram(4, 4)
+    assert json.loads(config.default_chat_template_kwargs) == {"enable_thinking": False, "b": False}
+    assert json.loads(config.hf_overrides) == {"a": {"b_c": 3, "d": "x=y"}, "e": ["p", "q", "r"], "f": 2048}
+    assert json.loads(config.override_generation_config) == {"temperature": 0.5}
+
+
+def test_a_file_takes_mappings_and_dotted_keys_wherever_vllm_does(parse):
+    file = "hf-overrides.b.c: no\nhf_overrides:\n  a: 1.5\ncompilation-config:\n  pass_config: {fuse: true}\n"
+    file += "limit-mm-per-prompt: {image: 0}\nno-async-scheduling: true\ntask: embed"
+    assert parse("m", file) == Config(model="m", hf_overrides='{"a": 1.5, "b": {"c": false}}', runner="pooling")
+
+
+def test_all_mistakes_of_a_command_line_and_its_file_are_reported_at_once(parse):
+    line = "m extra --max-model-length 5 --port --dtype int8 --rope-theta 1 --pooler-config.pooling_type MEAN"
+    line += " --lora-modules a=b --seed.a 1 --override-generation-config.top_p 7 --task embed --runner generate"
+    lines = parse(line, "max-num-seq: 4\nblock-size: x\nlistening:\n  port: 1\nssl-keyfile: k").splitlines()
+    wanted = [
+        ("line 4", "name: value"),
+        ("max-num-seq is not", "max-num-seqs"),
+        ("block-size cannot be 'x'", "a whole number"),
+        ("extra argument 'extra'", "one MODEL"),
+        ("no flag --max-model-length", "--max-model-len"),
+        ("--port expected", "--port VALUE"),
+        ("--seed takes no JSON", "without a dot"),
+        ("--dtype cannot be", "one of auto"),
+        ("--rope-theta is not supported", "--hf-overrides"),
+        ("--pooler-config is not supported", "sentence-transformers"),
+        ("--override-generation-config cannot be", "top_p"),
+        ("--task means the runner pooling", "--runner"),
+        ("--ssl-keyfile is given without", "give both"),
+        ("--lora-modules is given without", "add --enable-lora"),
+    ]
+    for problem, fix, (in_problem, in_fix) in zip(lines[::2], lines[1::2], wanted, strict=True):
+        assert problem.startswith("error: ") and in_problem in problem
+        assert fix.startswith("  try: ") and in_fix in fix
+
+
+@pytest.mark.parametrize(
+    "line",
+    ["m -tp two --nnodes 2", "m --enable-lorra --lora-modules a=b", "--eager m", "m '--api-key hunter2'", "m --tp 2"],
+)
+def test_one_mistake_brings_no_others_after_it(parse, line):
+    error = parse(line)
+    assert error.count("error: ") == 1 and "hunter2" not in error

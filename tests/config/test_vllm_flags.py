@@ -38,9 +38,9 @@ def test_each_ignored_flag_is_listed_with_its_reason():
     assert sorted(documented) == sorted((flag(name), reason) for name, reason in vllm_flags.IGNORED.items())
 
 
-def test_each_refused_flag_is_listed_with_its_harmless_values_and_its_fix():
+def test_each_refused_flag_is_listed_with_its_accepted_values_and_its_fix():
     documented = []
     for flags, values, fix in table_rows("Refused"):
         documented += [(name, values, fix) for name in flags_in(flags)]
-    refused = [(flag(name), ", ".join(rule.harmless_values), rule.fix) for name, rule in vllm_flags.REFUSED.items()]
+    refused = [(flag(name), ", ".join(rule.accepted_values), rule.fix) for name, rule in vllm_flags.REFUSED.items()]
     assert sorted(documented) == sorted(refused)

@@ -96,6 +96,8 @@ def test_the_async_model_starts_on_first_use_and_a_cancelled_task_harms_no_other
     [
         ({"tensor_paralel_size": 2}, "try: tensor_parallel_size"),
         ({"max_num_seqs": 0}, "max_num_seqs cannot be 0"),
+        ({"port": 1, "seed": "x", "rope_theta": 1, "node_rank": 1}, "(?s)seed.*hf-overrides.*listens.*--nnodes is 1"),
+        ({"hf_overrides": {"max_position_embeddings": 64}, "max_model_len": 65}, "the model allows 64"),
         ({"port": 8000}, "listens on nothing"),
         ({"max_model_len": 4096}, "the model allows 512"),
         ({"device": "cpu", "attention_backend": "pallas"}, "needs a Hopper or Ampere GPU"),

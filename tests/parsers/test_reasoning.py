@@ -2,7 +2,7 @@
 
 import pytest
 
-from jaxserve.config.settings import parse_settings
+from jaxserve.config.given import parse_settings
 from jaxserve.errors import StartupError
 from jaxserve.parsers import reasoning
 from jaxserve_client.requests import checked_chat, checked_request
@@ -15,7 +15,7 @@ QUESTION = {"role": "user", "content": "Is <think> a tag? <think>"}
 
 def prepared(source, messages=(QUESTION,), flags=(), **keywords):
     """Returns the text of the prompt, and the settings of its reply."""
-    model = opened(with_markers(), chat_template=source, **parse_settings(dict(flags), str))
+    model = opened(with_markers(), chat_template=source, **parse_settings(dict(flags), str).values)
     request = checked_request([checked_chat(messages)], keywords)
     prompt = model.encode(request.prompts[0], request.options)
     return b"".join(map(model.tokenizer.pieces.get, prompt)).decode(), model.reply_settings(request, prompt)
@@ -70,7 +70,7 @@ def test_a_template_gets_the_nearest_effort_that_it_accepts_over_the_servers_def
 @pytest.mark.parametrize("value", ["enable_thinking=false", '{"messages": []}'])
 def test_wrong_defaults_stop_the_start(value):
     with pytest.raises(StartupError, match="a JSON object"):
-        parse_settings({"default_chat_template_kwargs": value}, str)
+        parse_settings({"default_chat_template_kwargs": value}, str).to_config(needs_model=False)
 
 
 def test_harmony_cannot_reason_again_once_a_budget_has_closed_its_reasoning():

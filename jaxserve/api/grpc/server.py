@@ -12,7 +12,7 @@ from jaxserve.api import connection_limits
 from jaxserve.api.auth import ApiKeys
 from jaxserve.api.grpc.service import SERVICE_NAME, ApiKeyInterceptor, InferenceService
 from jaxserve.api.sockets import address, cannot_listen, check_free
-from jaxserve.api.tls import load_tls
+from jaxserve.api.tls import TlsSource, load_tls
 from jaxserve.errors import StartupError
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.lifecycle import SERVING, State
@@ -67,8 +67,7 @@ class _GrpcListener:
         bind_address = address(self._host, self.port)
         try:
             if self._tls:
-                credentials = grpc.ssl_server_credentials([(self._tls.key, self._tls.chain)])
-                self.port = server.add_secure_port(bind_address, credentials)
+                self.port = server.add_secure_port(bind_address, _credentials(self._tls))
             else:
                 self.port = server.add_insecure_port(bind_address)
         except RuntimeError as error:
@@ -93,6 +92,22 @@ class _GrpcListener:
             with contextlib.suppress(StartupError):
                 await self.listen()
                 return
+
+
+def _credentials(source: TlsSource) -> grpc.ServerCredentials:
+    """gRPC calls `fetch_new` before each handshake, and keeps its certificate if that returns None."""
+    in_use = source()
+
+    def fetch_new() -> grpc.ServerCertificateConfiguration | None:
+        nonlocal in_use
+        tls = source()
+        if tls is in_use:
+            return None
+        in_use = tls
+        return grpc.ssl_server_certificate_configuration([(tls.key, tls.chain)])
+
+    first = grpc.ssl_server_certificate_configuration([(in_use.key, in_use.chain)])
+    return grpc.dynamic_ssl_server_credentials(first, fetch_new)  # type: ignore[arg-type]  # Its stub lacks None.
 
 
 def _server_options(*, draining: bool) -> list[tuple[str, int]]:

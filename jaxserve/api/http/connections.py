@@ -16,7 +16,7 @@ from aiohttp.typedefs import Handler
 
 from jaxserve.api import connection_limits
 from jaxserve.api.sockets import bind_all, cannot_listen
-from jaxserve.api.tls import Tls
+from jaxserve.api.tls import TlsSource
 
 log = logging.getLogger("jaxserve")
 
@@ -112,10 +112,12 @@ async def _track_request(request: web.Request, handler: Handler) -> web.StreamRe
 class HttpListener:
     """Accepts connections on the HTTP port. At the limit, it evicts the one that has been idle longest."""
 
-    def __init__(self, server: web.Server, sockets: list[socket.socket], tls: Tls | None, on_malformed: OnMalformed):
+    def __init__(
+        self, server: web.Server, sockets: list[socket.socket], tls: TlsSource | None, on_malformed: OnMalformed
+    ):
         self._server = server
         self._sockets = sockets
-        self._tls = tls.context if tls else None
+        self._tls = tls
         self._on_malformed = on_malformed
         self._connections: dict[_HttpConnection, asyncio.Task[None]] = {}
         self._evictable: list[_HttpConnection] = []  # The one that has been idle longest comes last.
@@ -158,7 +160,8 @@ class HttpListener:
 
     def _open(self, accepted: socket.socket) -> None:
         connection = _HttpConnection(self._server, accepted, self._on_malformed)
-        task = asyncio.create_task(connection.serve(self._tls))
+        context = self._tls().context if self._tls else None
+        task = asyncio.create_task(connection.serve(context))
         self._connections[connection] = task
         task.add_done_callback(lambda _: self._connections.pop(connection))
 
@@ -207,7 +210,7 @@ def _is_worth_logging(record: logging.LogRecord) -> bool:
 
 @contextlib.asynccontextmanager
 async def listening(
-    app: web.Application, host: str, port: int, tls: Tls | None, on_malformed: OnMalformed
+    app: web.Application, host: str, port: int, tls: TlsSource | None, on_malformed: OnMalformed
 ) -> AsyncIterator[HttpListener]:
     """Serves `app` until the block is left."""
     logging.getLogger("aiohttp.server").addFilter(_is_worth_logging)

@@ -24,6 +24,8 @@ class CommonMiddleware:
         self._frontend = frontend
         self._error_format = error_format
         self._keys = ApiKeys(frontend.config.api_key)
+        under_root_path = [frontend.config.root_path + path for path in _PATHS_WITHOUT_KEY]
+        self._paths_without_key = {*_PATHS_WITHOUT_KEY, *under_root_path}
 
     @web.middleware
     async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
@@ -53,7 +55,7 @@ class CommonMiddleware:
 
     @web.middleware
     async def check_api_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path.removesuffix("/") not in _PATHS_WITHOUT_KEY:
+        if request.path.removesuffix("/") not in self._paths_without_key:
             caller_of(request).api_key = self._keys.check(
                 request.headers.get("Authorization"), request.headers.get("X-Api-Key")
             )

@@ -84,6 +84,13 @@ def _with_trailing_slashes(routes: list[web.RouteDef]) -> list[web.RouteDef]:
     return routes + with_slash
 
 
+def _with_root_path(routes: list[web.RouteDef], root_path: str) -> list[web.RouteDef]:
+    """Adds each route again under --root-path. Some proxies strip that prefix, and others pass it on."""
+    if not root_path:
+        return routes
+    return routes + [web.route(route.method, root_path + route.path, route.handler) for route in routes]
+
+
 @contextlib.asynccontextmanager
 async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[int]:
     """Serves HTTP until the block is left, and yields the port that was bound."""
@@ -95,10 +102,11 @@ async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[i
     app.on_response_prepare.append(cors.add_headers)
     app.on_response_prepare.append(common.add_headers)
 
-    app.add_routes(_openai_routes(frontend))
-    app.add_routes(_agent_routes(frontend))
-    app.add_routes(_admin_routes(frontend))
-    app.add_routes(_with_trailing_slashes(health_routes(frontend)))
+    routes = _openai_routes(frontend)
+    routes += _agent_routes(frontend)
+    routes += _admin_routes(frontend)
+    routes += _with_trailing_slashes(health_routes(frontend))
+    app.add_routes(_with_root_path(routes, frontend.config.root_path))
 
     async with listening(app, host, port, load_tls(frontend.config), common.refuse_malformed) as listener:
         frontend.on_drain_wait_for(listener.is_answering)
@@ -117,7 +125,8 @@ async def open_follower_http(follower: Follower, host: str, port: int) -> AsyncI
         return error_response(error, _error_format(request.path))
 
     app = web.Application()
-    app.add_routes(_with_trailing_slashes(health_routes(follower)))
+    routes = _with_trailing_slashes(health_routes(follower))
+    app.add_routes(_with_root_path(routes, follower.config.root_path))
     app.add_routes([web.route("*", "/{route:.*}", point_to_rank_0)])
     async with listening(app, host, port, load_tls(follower.config), refuse) as listener:
         yield listener.port

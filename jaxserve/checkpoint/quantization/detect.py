@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 import msgspec
 
 from jaxserve.checkpoint.files import read_json
+from jaxserve.checkpoint.overrides import read_with_overrides
 from jaxserve.checkpoint.quantization import awq, compressed_tensors, fp8, gptq, mxfp4, on_load
 from jaxserve.checkpoint.quantization.format import QuantFormat, SchemeLookup, UnsupportedQuantization
 from jaxserve.checkpoint.tensors import TensorHeader
 from jaxserve.errors import StartupError
+from jaxserve.models.hf_config import ConfigJson
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.tensor_names import ALL_EXPERTS, for_expert
 from jaxserve.models.weight_format import QuantScheme
@@ -46,7 +48,7 @@ def with_quantization(
 
     This reads no tensors. `reconcile_schemes` calls it again with their headers, and corrects the result.
     """
-    path, method, settings = _find_settings(folder)
+    path, method, settings = _find_settings(folder, model.hf_overrides)
     if method and requested and requested != method:
         problem = f"--quantization is {requested}, but {folder} is quantised with {method}"
         raise StartupError(problem, "leave it out, and it is detected")
@@ -68,9 +70,9 @@ def with_quantization(
         raise StartupError(f"the quantisation in {path} is not as expected: {error}", "correct it") from None
 
 
-def asks_for_fp8_kv_cache(folder: Path) -> bool:
+def asks_for_fp8_kv_cache(folder: Path, hf_overrides: str | None) -> bool:
     """Returns whether the checkpoint was calibrated for an fp8 KV cache, by its settings."""
-    _, method, settings = _find_settings(folder)
+    _, method, settings = _find_settings(folder, hf_overrides)
     return method == compressed_tensors.FORMAT.name and bool(settings.get("kv_cache_scheme"))
 
 
@@ -138,10 +140,11 @@ def _scheme_by_any_name(
     return next(filter(None, schemes), None)
 
 
-def _find_settings(folder: Path) -> _StoredSettings:
+def _find_settings(folder: Path, hf_overrides: str | None) -> _StoredSettings:
     """A tool's own file adds what config.json leaves out, because transformers drops keys that it does not know."""
     path = folder / "config.json"
-    sections = read_json(path, _QuantizationSections)
+    config_json = ConfigJson(path, read_with_overrides(path, hf_overrides), is_overridden=bool(hf_overrides))
+    sections = config_json.parse(_QuantizationSections)
     of_text_model = sections.text_config and sections.text_config.quantization_config
     settings = sections.quantization_config or sections.compression_config or of_text_model or {}
     nested = settings.get("quantization_config")

@@ -9,13 +9,14 @@ from pathlib import Path
 from msgspec.structs import asdict, replace
 
 from jaxserve.checkpoint import hub
-from jaxserve.checkpoint.configs import GenerationConfig, check_length, read_generation, read_model_config
+from jaxserve.checkpoint.configs import check_length, read_generation, read_model_config
 from jaxserve.checkpoint.draft import with_draft
 from jaxserve.checkpoint.open import needed_tensors, open_checked_tensors
 from jaxserve.checkpoint.orbax.reader import is_converted, read_manifest
 from jaxserve.checkpoint.safetensors_reader import weight_files
 from jaxserve.checkpoint.tensors import CheckpointReader
 from jaxserve.checkpoint.tokenizer_config import TokenizerConfig, read_tokenizer_config
+from jaxserve.config.generation import GenerationConfig
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
 from jaxserve.frontend.inputs.chat_prompts import ChatPrompts
@@ -212,12 +213,12 @@ def _uses_models_tokenizer(config: Config) -> bool:
 
 
 def _read_generation_config(config: Config, folder: Path) -> GenerationConfig:
-    generation_config = read_generation(folder)
-    if config.generation_config == "vllm":
-        return GenerationConfig(eos_token_id=generation_config.eos_token_id)
+    generation_config = read_generation(folder, config)
     defaults = {name: value for name, value in asdict(generation_config).items() if value is not None}
     defaults.pop("eos_token_id", None)
-    if defaults:
+    if defaults and config.override_generation_config:
+        log.info("with --override-generation-config, the defaults are: %s", defaults)
+    elif defaults:
         log.info("generation_config.json sets these defaults (--generation-config vllm turns them off): %s", defaults)
     return generation_config
 

@@ -83,7 +83,7 @@ def test_a_reply_counts_as_open_until_the_client_has_it(encrypted):
     async def test():
         reply = asyncio.Future()
         reply.set_result(bytes(30_000_000) + b"end")
-        async with echoing(reply, Tls(server_side, b"", b"") if encrypted else None) as listener:
+        async with echoing(reply, (lambda: Tls(server_side, b"", b"")) if encrypted else None) as listener:
             reader, writer = await connect(listener, POST + b"1234", ssl=client_side if encrypted else None)
             await reader.readuntil(b"\r\n\r\n")
             await asyncio.sleep(0.1)

@@ -35,9 +35,10 @@ def host(serve):
         (["--max-model-len=64"], "", None, "--max-model-len is 64 on host 1 (127.0.0.1), but not given on host 0"),
         ([], OLDER, None, "the version of jaxserve is 0.0.9 on host 1"),
         ([], "", lambda folder: edit_json(folder / "config.json", {"rms_norm_eps": 0.5}), "norm_eps is 0.5 on host 1"),
+        (["--hf-overrides.rope_theta=7"], "", None, "the model's RoPE is [RopeSpec(kind='default', theta=7.0"),
         ([], "", retrained, "the digest of the checkpoint's model.layers.1.mlp.up_proj.weight is"),
     ],
-    ids=["setting", "version", "config", "weights"],
+    ids=["setting", "version", "config", "overrides", "weights"],
 )
 def test_a_difference_ends_both_hosts_with_its_name(host, tmp_path, flags, code, edit, words):
     folder = copy("qwen2-tiny", tmp_path)
