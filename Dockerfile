@@ -11,7 +11,8 @@ RUN apt-get update \
     && useradd --uid 10001 --home-dir /tmp jaxserve \
     && install -D /usr/bin/setpriv /usr/local/libexec/setpriv-ipc-lock \
     && setcap cap_ipc_lock=p /usr/local/libexec/setpriv-ipc-lock
-COPY configs/docker/with-ipc-lock /usr/local/bin/
+COPY configs/docker/with-ipc-lock configs/docker/vllm /usr/local/bin/
+COPY configs/docker/api_server.py /usr/local/lib/python3.12/site-packages/vllm/entrypoints/openai/
 
 ARG EXTRA=cuda12
 # The kernels for a CPU are built at the first start, for the machine that it is on.
