@@ -10,6 +10,7 @@ from jaxserve.doctor.machine import DriverInfo, MachineInfo
 from jaxserve.errors import StartupError
 from jaxserve.planning.placement import check_gpu_dtype, too_few_gpus
 from jaxserve_sharding.byte_sizes import GIB, format_bytes
+from jaxserve_sharding.gpus import find as find_gpu
 
 _MIN_DRIVER_FOR_CUDA = {12: 525, 13: 580}
 _MIN_CUDA_FOR_FULL_GRAPHS = (12, 3)  # Driver 545.
@@ -114,7 +115,10 @@ def _check_gpus(machine: MachineInfo, config: Config) -> Finding:
         problem = f"one program cannot run on both {names[0]} and {names[-1]}"
         return Finding("gpus", "fail", problem, "pick GPUs of one kind with CUDA_VISIBLE_DEVICES")
     major, minor = gpus[0].capability
-    return Finding("gpus", "ok", f"{len(gpus)} x {' and '.join(names)}, compute capability {major}.{minor}")
+    detail = f"{len(gpus)} x {' and '.join(names)}, compute capability {major}.{minor}"
+    if known_gpu := find_gpu(gpus[0].name):
+        detail += f"; jaxserve plan knows it as --gpu {known_gpu.name}"
+    return Finding("gpus", "ok", detail)
 
 
 def _check_cublas(machine: MachineInfo) -> Finding:
@@ -193,7 +197,11 @@ def _check_peer_access(machine: MachineInfo) -> Finding:
     if all(gpu.reaches_peers for gpu in machine.driver.gpus):
         return Finding("peer access", "ok", "each GPU reaches the others' memory")
     problem = "the GPUs cannot reach each other's memory, so every all-reduce goes through the host"
-    return Finding("peer access", "warn", problem, "GPUs joined by NVLink; nvidia-smi topo -m shows them")
+    fix = "GPUs joined by NVLink; nvidia-smi topo -m shows them"
+    known_gpu = find_gpu(machine.driver.gpus[0].name)
+    if known_gpu and not known_gpu.nvlinks:
+        fix = "--pipeline-parallel-size in the place of --tensor-parallel-size, since stages need no all-reduce"
+    return Finding("peer access", "warn", problem, fix)
 
 
 def _check_shared_memory(machine: MachineInfo) -> Finding:

@@ -42,8 +42,15 @@ def list_layouts(config: Config, model: ModelConfig, dtype: str, usable: int) ->
     return layouts
 
 
-def advise_layout(config: Config, model: ModelConfig, layouts: Sequence[ParallelLayout]) -> list[str]:
-    """The best layout is taken to be the widest whose stages stay within a host, and that pads no KV heads."""
+def advise_layout(
+    config: Config, model: ModelConfig, layouts: Sequence[ParallelLayout], *, has_nvlink: bool
+) -> list[str]:
+    """The best layout is taken to be the widest whose stages stay within a host, and that pads no KV heads.
+
+    Without NVLink it is the narrowest, which has the fewest all-reduces.
+    """
+    if not has_nvlink:
+        return _advise_on_pcie(config, layouts)
     kv_head_counts = sorted({attention.num_kv_heads for attention in model.spec.attention_layers()})
 
     def undivided_kv_heads(tp: int) -> list[int]:
@@ -66,3 +73,12 @@ def advise_layout(config: Config, model: ModelConfig, layouts: Sequence[Parallel
     if undivided := undivided_kv_heads(tp):
         return [f"{best.flags} {holds}, since {tp} devices do not divide the model's {undivided[0]} KV heads"]
     return [f"{best.flags} gives each stream its tokens sooner if the GPUs have NVLink, and {holds}; stages suit PCIe"]
+
+
+def _advise_on_pcie(config: Config, layouts: Sequence[ParallelLayout]) -> list[str]:
+    fitting = [layout for layout in layouts if layout.kv_cache_tokens]
+    best = min(fitting, key=lambda layout: layout.tensor_parallel_size, default=None)
+    if best is None or best.tensor_parallel_size >= config.tensor_parallel_size:
+        return []
+    holds = f"holds {best.kv_cache_tokens:,} KV tokens"
+    return [f"{best.flags} sends less between the GPUs, which have PCIe and no NVLink, and {holds}"]

@@ -71,7 +71,8 @@ def make_plan(
     problem = None
     try:
         limits, budgets = plan_limits(config, model, dtype, gpu=True, usable=usable, measure=measure)
-        advice = _advise_on_length(config, model, dtype, usable, limits) + advise_layout(config, model, layouts)
+        advice = _advise_on_length(config, model, dtype, usable, limits)
+        advice += advise_layout(config, model, layouts, has_nvlink=gpu.nvlinks > 0)
         advice += advise_replicas(config, replica_layouts, num_replicas * limits.kv_cache_tokens)
     except NoRoom as no_room:
         budgets = no_room.budgets

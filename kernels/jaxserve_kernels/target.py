@@ -6,6 +6,9 @@ import jax
 
 from jaxserve_kernels.attention.tuning import AttentionTuning
 
+# The compute capabilities that the Pallas kernels have been compiled for. XLA serves on any other.
+PALLAS_CAPABILITIES = ((8, 0), (8, 6), (8, 9), (9, 0))
+
 
 class KernelTarget(NamedTuple):
     """What the kernels know of a device."""
@@ -16,6 +19,12 @@ class KernelTarget(NamedTuple):
     no_native: str | None = None  # Why this CPU cannot have the native kernels.
     matrix_unit: bool = False  # This CPU has matrix instructions for bfloat16.
     max_drafts: int = 0  # A decode row has at most this many draft tokens after its own.
+    minor_capability: int = 0
+
+    @property
+    def has_small_shared_memory(self) -> bool:
+        """Whether a thread block has only 99 KiB, as on an A10G or an L4. It has 163 on an A100 and 227 on Hopper."""
+        return self.capability == 8 and self.minor_capability in (6, 9)
 
 
 def native_unsupported_reason(dtype: str, target: KernelTarget) -> str | None:
@@ -27,11 +36,11 @@ def native_unsupported_reason(dtype: str, target: KernelTarget) -> str | None:
     return target.no_native
 
 
-def pallas_unsupported_reason(backend: str, dtype: str, capability: int | None) -> str | None:
+def pallas_unsupported_reason(backend: str, dtype: str, target: KernelTarget) -> str | None:
     """Returns why no Pallas kernel can be used, or None."""
-    if backend == "pallas" and capability not in (8, 9):
-        return "it needs a Hopper or Ampere GPU, such as an H100, H20 or A100"
-    if backend == "pallas-interpret" and capability is not None:
+    if backend == "pallas" and (target.capability, target.minor_capability) not in PALLAS_CAPABILITIES:
+        return "it needs a Hopper or Ampere GPU, or an Ada, of compute capability 8.0, 8.6, 8.9 or 9.0"
+    if backend == "pallas-interpret" and target.capability is not None:
         return "the interpreter runs on a CPU"
     oldest_jax = (0, 12) if backend == "pallas-interpret" else (0, 11, 2)
     if jax.__version_info__ < oldest_jax:

@@ -41,6 +41,8 @@ class Gpu:
     capability: tuple[int, int]
     cores: int  # The number of SMs.
     shared_memory: int  # Bytes that one thread block may have.
+    l2_cache: int  # MiB.
+    nvlinks: int  # With none, GPUs reach each other over PCIe.
     tuning: GpuTuning  # A GPU before Ampere has neither Pallas nor Triton.
 
     def share(self, utilization: float) -> int:
@@ -51,13 +53,18 @@ class Gpu:
 GPUS = {
     gpu.name: gpu
     for gpu in (
-        Gpu("v100-16gb", "Tesla V100-SXM2-16GB", int(15.8 * GIB), 900, 125, (7, 0), 80, 98_304, AMPERE),
-        Gpu("v100-32gb", "Tesla V100-SXM2-32GB", int(31.7 * GIB), 900, 125, (7, 0), 80, 98_304, AMPERE),
-        Gpu("a100-40gb", "NVIDIA A100-SXM4-40GB", int(39.4 * GIB), 1555, 312, (8, 0), 108, 166_912, AMPERE),
-        Gpu("a100-80gb", "NVIDIA A100-SXM4-80GB", int(79.2 * GIB), 2039, 312, (8, 0), 108, 166_912, AMPERE),
-        Gpu("h100", "NVIDIA H100 80GB HBM3", int(79.1 * GIB), 3352, 989, (9, 0), 132, 232_448, HOPPER),
-        Gpu("h20", "NVIDIA H20", int(95.0 * GIB), 4000, 148, (9, 0), 78, 232_448, HOPPER),
-        Gpu("h200", "NVIDIA H200", int(139.8 * GIB), 4800, 989, (9, 0), 132, 232_448, HOPPER),
+        Gpu("v100-16gb", "Tesla V100-SXM2-16GB", int(15.8 * GIB), 900, 125, (7, 0), 80, 98_304, 6, 6, AMPERE),
+        Gpu("v100-32gb", "Tesla V100-SXM2-32GB", int(31.7 * GIB), 900, 125, (7, 0), 80, 98_304, 6, 6, AMPERE),
+        Gpu("a100-40gb", "NVIDIA A100-SXM4-40GB", int(39.4 * GIB), 1555, 312, (8, 0), 108, 166_912, 40, 12, AMPERE),
+        Gpu("a100-80gb", "NVIDIA A100-SXM4-80GB", int(79.2 * GIB), 2039, 312, (8, 0), 108, 166_912, 40, 12, AMPERE),
+        Gpu("a10g", "NVIDIA A10G", int(22.0 * GIB), 600, 70, (8, 6), 80, 101_376, 6, 0, AMPERE),
+        Gpu("l4", "NVIDIA L4", int(22.0 * GIB), 300, 121, (8, 9), 58, 101_376, 48, 0, AMPERE),
+        Gpu("l40s", "NVIDIA L40S", int(44.5 * GIB), 864, 362, (8, 9), 142, 101_376, 96, 0, AMPERE),
+        Gpu("rtx4090", "NVIDIA GeForce RTX 4090", int(23.6 * GIB), 1008, 165, (8, 9), 128, 101_376, 72, 0, AMPERE),
+        Gpu("h100", "NVIDIA H100 80GB HBM3", int(79.1 * GIB), 3352, 989, (9, 0), 132, 232_448, 50, 18, HOPPER),
+        Gpu("h100-pcie", "NVIDIA H100 PCIe", int(79.1 * GIB), 2039, 756, (9, 0), 114, 232_448, 50, 0, HOPPER),
+        Gpu("h20", "NVIDIA H20", int(95.0 * GIB), 4000, 148, (9, 0), 78, 232_448, 50, 18, HOPPER),
+        Gpu("h200", "NVIDIA H200", int(139.8 * GIB), 4800, 989, (9, 0), 132, 232_448, 50, 18, HOPPER),
     )
 }
 

@@ -167,3 +167,20 @@ def test_a_draft_adds_its_weights_and_its_kv(plan, tmp_path):
     )
     assert made["kv_cache_bytes_per_device"] == made["kv_cache_tokens"] * (128 + 4) * 1024
     assert plain["draft_weights_bytes_per_device"] == 0
+
+
+# The MiB are the total memory that PyTorch has printed for these cards. It varies a little with the driver.
+@pytest.mark.parametrize(
+    ("gpu", "mib"), [("a10g", 22587), ("l4", 22563), ("l40s", 45589), ("rtx4090", 24207), ("h100-pcie", 81008)]
+)
+def test_a_pcie_card_has_the_memory_that_cuda_reports_and_is_advised_stages(plan, gpu, mib):
+    made = plan(f"--gpu {gpu} -tp 2 --max-model-len 8k")
+    assert made["fits"] and made["usable_bytes_per_device"] == pytest.approx(0.9 * mib * 2**20, rel=0.005)
+    assert any("--pipeline-parallel-size 2" in line and "no NVLink" in line for line in made["advice"])
+    assert not any("NVLink" in line for line in plan(f"--gpu {gpu} -pp 2 --max-model-len 8k")["advice"])
+
+
+def test_hf_overrides_change_the_plan(plan):
+    made = plan("--gpu h100 --hf-overrides.num_hidden_layers 16 --hf-overrides.max_position_embeddings 8K")
+    assert made["max_model_len"] == 8192
+    assert made["kv_cache_bytes_per_device"] == made["kv_cache_tokens"] * 64 * 1024

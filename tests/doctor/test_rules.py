@@ -8,6 +8,7 @@ from jaxserve.doctor.rules import check_machine
 
 GIB = 2**30
 KINDS = {"H100": ((9, 0), 79), "H20": ((9, 0), 95), "H200": ((9, 0), 140), "A100": ((8, 0), 79), "V100": ((7, 0), 16)}
+KINDS |= {"GeForce RTX 4090": ((8, 9), 23), "L4": ((8, 9), 22)}
 PACKAGES = dict.fromkeys(("jax", "jaxlib", "jax-cuda12-plugin", "jax-cuda12-pjrt"), "0.12.1")
 PACKAGES |= {"nvidia-cublas-cu12": "12.9.1.4", "nvidia-cudnn-cu12": "9.29.0.1"}
 CUDA13 = {
@@ -53,6 +54,11 @@ MACHINES = {
         machine("H20", packages={"nvidia-cublas-cu12": "12.4.5.7"}),
         {},
         {"cublas": "fail >=12.4.5.8"},
+    ),
+    "two-rtx-4090s": (
+        machine(*["GeForce RTX 4090"] * 2, peers=False),
+        {},
+        {"peer access": "warn --pipeline-parallel-size"},
     ),
     "healthy-h100s": (machine("H100", "H100"), {}, {}),
     "healthy-h20": (machine("H20", cuda=(12, 3), packages={"nvidia-cublas-cu12": "12.4.5.8"}, shm=0), {}, {}),
@@ -114,3 +120,8 @@ def test_exactly_what_is_wrong_is_found_with_its_fix(described, settings, wanted
 
 def test_auto_is_float16_on_a_v100():
     assert "--dtype auto is float16" in [finding.detail for finding in check_machine(machine("V100"), Config())]
+
+
+def test_a_gpu_that_plan_knows_is_given_its_name_there():
+    [gpus] = [finding for finding in check_machine(machine("L4"), Config(device="cuda")) if finding.check == "gpus"]
+    assert gpus.detail.endswith("compute capability 8.9; jaxserve plan knows it as --gpu l4")

@@ -16,7 +16,8 @@ MARKS = [
     pytest.mark.skipif(not importlib.util.find_spec("jax_cuda12_plugin"), reason="needs the compile extra"),
     pytest.mark.skipif(jax.__version_info__ < (0, 12), reason="these are the figures of jax 0.12"),
 ]
-SHARED_MEMORY = {"h100": 232_448, "h200": 232_448, "h20": 232_448, "a100-80gb": 166_912}
+SHARED_MEMORY = {"h100": 232_448, "h200": 232_448, "h20": 232_448, "a100-80gb": 166_912, "h100-pcie": 232_448}
+SHARED_MEMORY |= dict.fromkeys(("a10g", "l4", "l40s", "rtx4090"), 99 * 1024)
 
 
 def compile_plan(model, flags, env=None):

@@ -31,10 +31,10 @@ def _patches(version, fault):
         blocks.ContextBlocks.page_slices,
         plgpu.barrier_wait,
     )
-    if version == "ampere":  # The interpreter has no cp.async, so this checks the arithmetic alone.
+    if version in ("ampere", "ada"):  # The interpreter has no cp.async, so this checks the arithmetic alone.
         yield plgpu, "copy_gmem_to_smem", lambda source, into, **_: into.__setitem__(..., source[...])
         yield plgpu, "wait_gmem_to_smem", lambda _: None
-    if version == "ampere-with-tma":
+    if version.endswith("with-tma"):
         yield mma, "MmaKernel", lambda *args, **kwargs: dataclasses.replace(kernel(*args, **kwargs), use_tma=True)
     yield merge, "_SPLITS_AT_ONCE", 3  # So that a few splits take several steps.
     if fault == "store-wait":
@@ -75,7 +75,7 @@ def interpret(version, shapes, spans, window, tokens, rows=8, fault=None, max_dr
     jax.clear_caches()
     hopper = version == "hopper"
     target = KernelTarget(9 if hopper else 8, 2, (gpus.HOPPER if hopper else gpus.AMPERE)._replace(**tiles))
-    target = target._replace(max_drafts=max_drafts)
+    target = target._replace(max_drafts=max_drafts, minor_capability=9 if version.startswith("ada") else 0)
     with contextlib.ExitStack() as stack:
         for patch in _patches(version, fault):
             stack.enter_context(mock.patch.object(*patch))
@@ -112,7 +112,8 @@ def multiply(version, shape, dtype, rows, fault=None):
     os.environ.update(INTERPRETER_ENVIRONMENT)
     jax.config.update("jax_platforms", "cpu")
     jax.clear_caches()
-    kernel, checker = PallasMatmul(version == "hopper", cores=2, interpret=True), packed_check
+    kernel = PallasMatmul(version == "hopper", cores=2, interpret=True, has_small_shared_memory=version == "ada")
+    checker = packed_check
     if isinstance(shape, StackShape):
         kernel, checker = PallasGroupedMatmul(version == "hopper", interpret=True), grouped_check
     with contextlib.ExitStack() as stack:

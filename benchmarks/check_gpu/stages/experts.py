@@ -47,7 +47,7 @@ _TOY_CASE = ExpertsCase("toy", StackShape(64, 64), 4, 2)
 
 def check_and_measure(check: Check) -> None:
     device = open_device(check)
-    if reason := pallas_unsupported_reason(device.pallas, device.dtype, device.target.capability):
+    if reason := pallas_unsupported_reason(device.pallas, device.dtype, device.target):
         check.record("the grouped matmul", Figure(f"not run: {reason}"))
         return
     kernel = backends.load(device.pallas, device.target).kernel

@@ -51,7 +51,7 @@ def check_and_measure(check: Check) -> None:
 
 def _compare_with_numpy(check: Check, device: Device, shape: PackedShape, dtype: str) -> None:
     name = f"{device.pallas}, {shape.bits}-bit {shape.out} x {shape.columns} in groups of {shape.group}, {dtype}"
-    if unsupported_reason := pallas_unsupported_reason(device.pallas, dtype, device.target.capability):
+    if unsupported_reason := pallas_unsupported_reason(device.pallas, dtype, device.target):
         check.record(name, Figure(f"not run: {unsupported_reason}"))
         return
     with check.attempt(name):
@@ -63,7 +63,7 @@ def _compare_with_numpy(check: Check, device: Device, shape: PackedShape, dtype:
 
 def make_versions(device: Device, shape: PackedShape, *, tuned: bool) -> dict[str, Version]:
     dtype = device.dtype
-    has_pallas = not pallas_unsupported_reason(device.pallas, dtype, device.target.capability)
+    has_pallas = not pallas_unsupported_reason(device.pallas, dtype, device.target)
     loaded = backends.load(device.pallas if has_pallas else "xla", device.target, dtype)
     versions: dict[str, Version] = {}
     for bits in (4, 8):

@@ -40,8 +40,9 @@ def aot_compile(request: AotCompile, notify: Notify) -> AotCompileResult:
     model = request.model_config
     gpu = GPUS[request.gpu]
     config = dataclasses.replace(request.config, nnodes=hosts_of(request.config))
-    dtype = gpu_dtype(config.dtype, model.spec, gpu.capability[0])
-    target = KernelTarget(gpu.capability[0], gpu.cores, gpu.tuning, max_drafts=config.max_drafts)
+    major, minor = gpu.capability
+    dtype = gpu_dtype(config.dtype, model.spec, major)
+    target = KernelTarget(major, gpu.cores, gpu.tuning, max_drafts=config.max_drafts, minor_capability=minor)
     chosen = choose_backends(config, model, dtype, target, {}, notify, self_test=False)
     draft_chosen = choose_draft_backends(config, model, dtype, target, {}, notify, self_test=False)
     limits = _estimate_limits(config, model, dtype, gpu)

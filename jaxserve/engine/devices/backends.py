@@ -228,7 +228,7 @@ def _choose_linear(chooser: _Chooser, requested: str, matrices: _Matrices, dtype
     )
 
     def why_unsupported(backend: str) -> str | None:
-        reason = pallas_unsupported_reason(backend, dtype, target.capability)
+        reason = pallas_unsupported_reason(backend, dtype, target)
         if reason or any(suited):
             return reason
         return grouped_backends.SHAPE_NEEDED if matrices.stacks else quantised_backends.SHAPE_NEEDED

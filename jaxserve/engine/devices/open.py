@@ -72,7 +72,7 @@ def open_mesh(config: Config, spec: ModelSpec, notify: Notify) -> OpenDevices:
         # The tile sizes are for Mosaic's interpreter.
         target = KernelTarget(None, os.cpu_count() or 1, gpus.HOPPER, no_native, has_matrix_instructions())
     else:
-        target = KernelTarget(major, _count_sms(device, notify), gpus.tuning_for(device.device_kind, major))
+        target = gpu_target(device, notify)
     target = target._replace(max_drafts=config.max_drafts)
     has_native_matmul = not target.no_native and config.linear_backend in ("auto", "native")
     dtype = choose_dtype(config.dtype, spec, major, notify, native=has_native_matmul)
@@ -87,6 +87,12 @@ def _why_no_native_kernels(config: Config, notify: Notify) -> str | None:
     if is_first_call:
         notify(Progress("building the native kernels"))
     return library.unsupported_reason()
+
+
+def gpu_target(device: Any, notify: Notify) -> KernelTarget:
+    major, minor = map(int, str(device.compute_capability).split("."))
+    tuning = gpus.tuning_for(device.device_kind, major)
+    return KernelTarget(major, _count_sms(device, notify), tuning, minor_capability=minor)
 
 
 def _count_sms(device: Any, notify: Notify) -> int:

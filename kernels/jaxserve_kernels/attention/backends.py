@@ -13,7 +13,7 @@ def unsupported_reason(backend: str, shapes: AttentionShape, target: KernelTarge
         return None
     if backend == "native":
         return native_unsupported_reason(shapes.dtype, target) or _native_shape_reason(shapes)
-    return pallas_unsupported_reason(backend, shapes.dtype, target.capability) or _pallas_shape_reason(shapes, target)
+    return pallas_unsupported_reason(backend, shapes.dtype, target) or _pallas_shape_reason(shapes, target)
 
 
 def load(backend: str, target: KernelTarget) -> AttentionBackend:
@@ -30,6 +30,7 @@ def load(backend: str, target: KernelTarget) -> AttentionBackend:
         tuning=target.tuning,
         interpret=backend == "pallas-interpret",
         max_drafts=target.max_drafts,
+        has_small_shared_memory=target.has_small_shared_memory,
     )
 
 

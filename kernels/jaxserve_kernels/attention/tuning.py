@@ -7,6 +7,8 @@ DECODE_ONLY_TOKENS = 32
 
 # A block of keys has at most this many numbers, so that two stages of keys and of values fit in shared memory.
 MAX_BLOCK_NUMBERS = 128 * 128
+# Where a thread block has only 99 KiB, all stages of keys together have at most this many. With values it is 64 KiB.
+MAX_NUMBERS_IN_SMALL_SHARED_MEMORY = 128 * 128
 
 
 def largest_mma_tile(dim: int) -> int:

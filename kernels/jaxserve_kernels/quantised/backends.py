@@ -23,7 +23,7 @@ from jaxserve_kernels.target import KernelTarget
 MAX_KERNEL_ROWS = 256
 
 # The first compute capability that multiplies each 8-bit type in hardware.
-_EIGHT_BIT_CAPABILITIES = {"int8": 8, "float8_e4m3fn": 9}
+_EIGHT_BIT_CAPABILITIES = {"int8": (8, 0), "float8_e4m3fn": (8, 9)}
 
 SHAPE_NEEDED = (
     f"it needs a matrix in groups of {MMA_DEPTH} or more, "
@@ -83,7 +83,8 @@ def eight_bit_types(target: KernelTarget, dtype: str) -> frozenset[str]:
     """Returns the types that are multiplied in hardware. A user asks for float32 to be exact, so with it none are."""
     if not target.capability or dtype == "float32":
         return frozenset()
-    return frozenset(name for name, first in _EIGHT_BIT_CAPABILITIES.items() if target.capability >= first)
+    capability = target.capability, target.minor_capability
+    return frozenset(name for name, first in _EIGHT_BIT_CAPABILITIES.items() if capability >= first)
 
 
 def load(backend: str, target: KernelTarget, dtype: str) -> QuantisedMatmuls:
@@ -93,5 +94,10 @@ def load(backend: str, target: KernelTarget, dtype: str) -> QuantisedMatmuls:
     # This import is slow, and fails with an old jax.
     from jaxserve_kernels.quantised.pallas import PallasMatmul
 
-    kernel = PallasMatmul(hopper=target.capability != 8, cores=target.cores, interpret=backend == "pallas-interpret")
+    kernel = PallasMatmul(
+        hopper=target.capability != 8,
+        cores=target.cores,
+        interpret=backend == "pallas-interpret",
+        has_small_shared_memory=target.has_small_shared_memory,
+    )
     return QuantisedMatmuls(kernel, eight_bit)

@@ -1,4 +1,4 @@
-"""The matmul of a few rows with a packed matrix, which it dequantises in registers. It runs on Hopper and Ampere.
+"""The matmul of a few rows with a packed matrix, which it dequantises in registers. It runs on Ampere and later.
 
 It computes the transposed result, so that the weights are mma's left operand, and eight rows of x fill the right one.
 A warpgroup takes one tile of the result and one split of the columns (split-K), and keeps several blocks of columns in
@@ -22,6 +22,7 @@ from jaxserve_kernels.quantised.unpacking import Unpacker
 from jaxserve_kernels.quantised.weight_layout import COLUMN_BLOCK, MMA_DEPTH, PackedShape, QuantisedWeight
 
 _LOAD_WIDTH = 64  # The numbers in one swizzled row of shared memory, which is the least that can be loaded from it.
+_SMALL_SHARED_MEMORY = 96 * 1024  # What the stages may take of 99 KiB.
 
 
 class _MatmulTiling(NamedTuple):
@@ -32,11 +33,12 @@ class _MatmulTiling(NamedTuple):
 
 @dataclass(frozen=True)
 class PallasMatmul:
-    hopper: bool  # Otherwise the GPU is an Ampere.
+    hopper: bool  # Otherwise the GPU is an Ampere or an Ada.
     cores: int
     stages: int = 3
     tiles_per_core: int = 2  # A warpgroup alone cannot keep an SM's schedulers busy.
     interpret: bool = False
+    has_small_shared_memory: bool = False
 
     def __call__(self, x: jax.Array, weight: QuantisedWeight, out_dtype: DTypeLike, shape: PackedShape) -> jax.Array:
         num_rows, num_columns = x.shape
@@ -58,12 +60,16 @@ class PallasMatmul:
         blocks_per_split = pl.cdiv(num_blocks, min(wanted_splits, num_blocks))
         num_splits = pl.cdiv(num_blocks, blocks_per_split)
 
+        stages = self.stages
+        if self.has_small_shared_memory:
+            stage_bytes = COLUMN_BLOCK * (2 * tile_rows + tile_outputs * bits // 8)
+            stages = min(stages, _SMALL_SHARED_MEMORY // stage_bytes)
         scratch_types = [
-            swizzled((self.stages, tile_rows, COLUMN_BLOCK), x.dtype),
-            swizzled((self.stages, tile_outputs, COLUMN_BLOCK * bits // 16), jnp.uint16),
+            swizzled((stages, tile_rows, COLUMN_BLOCK), x.dtype),
+            swizzled((stages, tile_outputs, COLUMN_BLOCK * bits // 16), jnp.uint16),
         ]
         if self.hopper:
-            scratch_types.append(plgpu.Barrier(num_arrivals=2, num_barriers=self.stages))
+            scratch_types.append(plgpu.Barrier(num_arrivals=2, num_barriers=stages))
         kernel = plgpu.kernel(
             partial(self._body, shape, _MatmulTiling(tile_rows, tile_outputs, blocks_per_split)),
             out_type=jax.ShapeDtypeStruct((num_splits, out_features, len(x)), jnp.float32),
@@ -90,9 +96,9 @@ class PallasMatmul:
         num_columns = x.shape[1]
         group_size = shape.group
         columns_per_load = _LOAD_WIDTH * 16 // shape.bits
-        words_per_block = words_smem.shape[2]
+        stages, _, words_per_block = words_smem.shape
         layouts = mosaic.mma_layouts(dtype, m_warps=4)
-        pipeline = mosaic.CopyPipeline(self.stages, copies_per_stage=2, barriers=barriers)
+        pipeline = mosaic.CopyPipeline(stages, copies_per_stage=2, barriers=barriers)
         unpacker = Unpacker(shape, dtype, layouts.lhs, self.interpret)
 
         split = lax.axis_index("split")
@@ -118,7 +124,7 @@ class PallasMatmul:
                 group = (first_block + step) * (COLUMN_BLOCK // group_size) + column // group_size
                 return plgpu.load(scales_or_zeros.at[group, outputs], layout=layout.reduce(1), optimized=False)
 
-            stage = lax.rem(step, self.stages)
+            stage = lax.rem(step, stages)
             group_sums = zero_accumulator()
             zero_points = None
             pipeline.wait(step, stage, num_steps)
@@ -143,10 +149,10 @@ class PallasMatmul:
                     total = total + group_sums * broadcast_column(unpacker.scales(scales), tiling.tile_rows)
                     group_sums = zero_accumulator()
             pipeline.release()
-            fetch_block(step + self.stages, stage)
+            fetch_block(step + stages, stage)
             return total
 
-        for stage in range(self.stages):
+        for stage in range(stages):
             fetch_block(stage, stage)
         total = lax.fori_loop(0, num_steps, multiply_block, zero_accumulator())
         mosaic.store_small(partial_sums.at[split, outputs, rows], total)

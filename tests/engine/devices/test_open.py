@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import pytest
 from msgspec.structs import replace
 
@@ -6,6 +8,8 @@ from jaxserve.config.settings import Config
 from jaxserve.engine.devices import open as devices
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import Start
+from jaxserve_kernels.quantised.backends import eight_bit_types
+from jaxserve_kernels.target import pallas_unsupported_reason
 from tests.support.checkpoints import CHECKPOINTS
 
 
@@ -22,6 +26,28 @@ def choose(asked, published, capability):
 def test_auto_on_a_gpu_is_a_sixteen_bit_type_that_it_has_and_a_change_is_told(published, capability, dtype):
     chosen, told = choose("auto", published, capability)
     assert (chosen, bool(told)) == (dtype, dtype != published)
+
+
+@pytest.mark.parametrize(
+    ("kind", "capability", "sms", "has_pallas", "has_99_kib", "has_fp8"),
+    [
+        ("NVIDIA A10G", "8.6", 80, True, True, False),
+        ("NVIDIA L4", "8.9", 58, True, True, True),
+        ("NVIDIA L40S", "8.9", 142, True, True, True),
+        ("NVIDIA GeForce RTX 4090", "8.9", 128, True, True, True),
+        ("NVIDIA H100 PCIe", "9.0", 114, True, False, True),
+        ("NVIDIA A100-SXM4-40GB", "8.0", 108, True, False, False),
+        ("Orin", "8.7", 132, False, False, False),
+        ("NVIDIA B200", "10.0", 132, False, False, True),
+    ],
+)
+def test_a_gpu_gets_the_pallas_kernels_only_if_they_were_compiled_for_its_capability(
+    kind, capability, sms, has_pallas, has_99_kib, has_fp8
+):
+    target = devices.gpu_target(SimpleNamespace(device_kind=kind, compute_capability=capability), print)
+    assert (target.cores, target.has_small_shared_memory) == (sms, has_99_kib)
+    assert ("compute capability" not in str(pallas_unsupported_reason("pallas", "bfloat16", target))) == has_pallas
+    assert ("float8_e4m3fn" in eight_bit_types(target, "bfloat16")) == has_fp8
 
 
 def test_bfloat16_on_a_v100_is_refused():

@@ -12,7 +12,13 @@ from jaxserve_kernels.attention import fp8, paged, rotary
 from jaxserve_kernels.attention.paged import AttentionInputs, AttentionShape, RaggedBatch, ceil_div
 from jaxserve_kernels.attention.pallas import merge, mma, wgmma, work
 from jaxserve_kernels.attention.pallas.blocks import ContextBlocks, PagedContext
-from jaxserve_kernels.attention.tuning import DECODE_ONLY_TOKENS, MAX_BLOCK_NUMBERS, AttentionTuning, largest_mma_tile
+from jaxserve_kernels.attention.tuning import (
+    DECODE_ONLY_TOKENS,
+    MAX_BLOCK_NUMBERS,
+    MAX_NUMBERS_IN_SMALL_SHARED_MEMORY,
+    AttentionTuning,
+    largest_mma_tile,
+)
 
 _MIN_TARGET_ITEMS = 16  # This lets the self-test, which claims to have very few SMs, split contexts too.
 _MAX_TILE_FOR_DRAFTS = 32  # A longer row gets several tiles, since rows with no drafts would pay for a larger one.
@@ -28,11 +34,12 @@ class PallasPlan(NamedTuple):
 
 @dataclass(frozen=True)
 class PallasAttention:
-    hopper: bool  # Otherwise the GPU is an Ampere.
+    hopper: bool  # Otherwise the GPU is an Ampere or an Ada.
     cores: int
     tuning: AttentionTuning
     interpret: bool = False  # Run in Mosaic's interpreter on the CPU, with its race detector on.
     max_drafts: int = 0  # The decode kernel takes a token and this many drafts in one read of their context.
+    has_small_shared_memory: bool = False
 
     def pool_dtype(self, dtype: str) -> str:
         return dtype
@@ -45,7 +52,7 @@ class PallasAttention:
 
         is_decode_only = tokens <= DECODE_ONLY_TOKENS
         shortest_prefill = tokens + 1 if is_decode_only else self.max_drafts + 2
-        block_size = _block_size(tuning.decode_block, shapes)
+        block_size = self._block_size(tuning.decode_block, shapes)
         sizes = work.WorkSizes(self._decode_tile_size(shapes), block_size, target_items(tuning.decode_items_per_core))
         if self.max_drafts:
             decode = work.plan_tiles(batch, tokens, shapes.group, window, sizes, range(1, shortest_prefill))
@@ -55,7 +62,7 @@ class PallasAttention:
             return PallasPlan(decode, None, batch.page_table)
 
         tile_size = self._prefill_tile_size(shapes)
-        block_size = _block_size(tuning.prefill_block, shapes)
+        block_size = self._block_size(tuning.prefill_block, shapes)
         sizes = work.WorkSizes(tile_size, block_size, target_items(tuning.prefill_items_per_core), work.ALIGNMENT)
         prefill = work.plan_tiles(batch, tokens, shapes.group, window, sizes, range(shortest_prefill, tokens + 1))
         return PallasPlan(decode, prefill, batch.page_table)
@@ -77,7 +84,7 @@ class PallasAttention:
         tile_size = self._prefill_tile_size(shapes) if plan.prefill else self._decode_tile_size(shapes)
         queries = _queries_by_head(qkv, inputs.rotation, tile_size)  # XLA drops this if no kernel reads it.
 
-        blocks = ContextBlocks(_block_size(self.tuning.decode_block, shapes), shapes, window, scale)
+        blocks = ContextBlocks(self._block_size(self.tuning.decode_block, shapes), shapes, window, scale)
         if self.max_drafts:
             kernel = self._mma(blocks, self._decode_tile_size(shapes), queries.shape[1], self.tuning.decode_stages)
             outputs, log_weight_sums = kernel(queries.reshape(-1, shapes.dim), None, context, plan.decode.items)
@@ -85,7 +92,7 @@ class PallasAttention:
             outputs, log_weight_sums = self._decode_single_tokens(qkv, inputs.rotation, context, plan.decode, blocks)
         sources = [merge.PartialResults(outputs, log_weight_sums, plan.decode.results)]
         if plan.prefill:
-            blocks = ContextBlocks(_block_size(self.tuning.prefill_block, shapes), shapes, window, scale)
+            blocks = ContextBlocks(self._block_size(self.tuning.prefill_block, shapes), shapes, window, scale)
             outputs, log_weight_sums = self._prefill(queries, context, plan.prefill, blocks)
             sources.append(merge.PartialResults(outputs, log_weight_sums, plan.prefill.results))
         output = merge.MergeKernel(shapes.group, shapes.dim, self._interpreter)(sources, inputs.sinks)
@@ -119,6 +126,8 @@ class PallasAttention:
         return kernel(queries.reshape(-1, blocks.shape.dim), None, context, prefill.items)
 
     def _mma(self, blocks: ContextBlocks, tile_size: int, head_stride: int, stages: int) -> mma.MmaKernel:
+        if self.has_small_shared_memory:  # With heads of 512, even the smallest block leaves room for one stage only.
+            stages = min(stages, MAX_NUMBERS_IN_SMALL_SHARED_MEMORY // (blocks.size * blocks.shape.dim))
         return mma.MmaKernel(blocks, tile_size, head_stride, stages, self.hopper, self._interpreter)
 
     @property
@@ -138,9 +147,13 @@ class PallasAttention:
         num_queries = max(shape.group, min(shape.group * (1 + self.max_drafts), _MAX_TILE_FOR_DRAFTS))
         return min(size for size in sizes if size >= num_queries)
 
-
-def _block_size(tuned: int, shape: AttentionShape) -> int:
-    return min(tuned, MAX_BLOCK_NUMBERS // pl.next_power_of_2(shape.dim))
+    def _block_size(self, tuned: int, shape: AttentionShape) -> int:
+        dim = pl.next_power_of_2(shape.dim)
+        size = min(tuned, MAX_BLOCK_NUMBERS // dim)
+        if self.has_small_shared_memory:
+            size_of_two_stages = MAX_NUMBERS_IN_SMALL_SHARED_MEMORY // (2 * dim)
+            size = min(size, max(size_of_two_stages, mma.KEYS_PER_CHUNK))
+        return size
 
 
 def _queries_by_head(qkv: jax.Array, rotation: rotary.Rotation | None, tile_size: int) -> jax.Array:

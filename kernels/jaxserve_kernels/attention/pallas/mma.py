@@ -26,7 +26,7 @@ from jaxserve_kernels.mosaic import Layout, Ref, swizzle_width, swizzled
 
 TILE_SIZES = (16, 32, 64)  # The numbers of queries that a tile can have.
 
-_KEYS_PER_CHUNK = 32  # The weights are multiplied by the values in chunks of this depth.
+KEYS_PER_CHUNK = 32  # The weights are multiplied by the values in chunks of this depth.
 _MAX_DIM_IN_ONE_CHUNK = 256
 _DIMS_PER_CHUNK = 64  # Larger heads are multiplied by the keys in pairs of runs of this length.
 
@@ -160,8 +160,8 @@ class MmaKernel:
 
                 # An accumulator cannot become a left operand in registers, so the weights pass through shared memory.
                 shared.weights[...] = weights.astype(dtype)
-                for start in range(0, blocks.size, _KEYS_PER_CHUNK):
-                    tokens = pl.ds(start, _KEYS_PER_CHUNK)
+                for start in range(0, blocks.size, KEYS_PER_CHUNK):
+                    tokens = pl.ds(start, KEYS_PER_CHUNK)
                     weight_chunk = plgpu.load(shared.weights.at[:, tokens], layout=layouts.lhs)
                     value_chunk = self._load_values(shared.values.at[stage, tokens], layouts.rhs)
                     state = state._replace(weighted_values=mma(state.weighted_values, weight_chunk, value_chunk))
