@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from jaxserve.checkpoint.files import read_json
-from jaxserve.checkpoint.overrides import read_with_overrides, warn_of_stray_keys
+from jaxserve.checkpoint.overrides import read_with_overrides, warn_of_stray_keys, warn_of_unused_factor
 from jaxserve.checkpoint.quantization.detect import asks_for_fp8_kv_cache, with_quantization
 from jaxserve.checkpoint.sentence_transformers import has_pooling, read_pooling
 from jaxserve.config.generation import GenerationConfig
@@ -56,6 +56,7 @@ def read_model_config(folder: Path, config: Config | None = None) -> ModelConfig
     config_json = read_config_json(folder, config)
     if config.hf_overrides:
         warn_of_stray_keys(read_config_json(folder).values, json.loads(config.hf_overrides))
+        warn_of_unused_factor(text_config(config_json).values)
     if kind := head_kind(config_json):
         fix = "the model that it was trained for"
         if kind == EAGLE3:

@@ -59,6 +59,16 @@ def warn_of_stray_keys(values: Json, overrides: Json) -> None:
         warn_of_stray_keys(text_values, overrides["text_config"])
 
 
+def warn_of_unused_factor(values: Json) -> None:
+    """Takes the overridden values. Giving a factor alone drops the file's kind of scaling, and so turns scaling off."""
+    for name in _ROPE_OBJECTS:
+        rope = values.get(name)
+        if not isinstance(rope, dict) or "factor" not in rope:
+            continue
+        if (rope.get("rope_type") or rope.get("type") or "default") == "default":
+            log.warning("%s has a factor but no kind of scaling, so RoPE is not scaled; try: %s.rope_type", name, name)
+
+
 def _merged(values: Json, overrides: Json) -> dict[str, Any]:
     result = dict(values)
     for key, value in overrides.items():

@@ -53,8 +53,9 @@ def test_a_text_config_is_merged_key_by_key_and_a_key_that_nothing_reads_gets_a_
 
     assert read("qwen3.5-moe-tiny", {"rope_parameters": YARN}).spec == before.spec
     read("qwen2-tiny", {"max_position_embedding": 9})
+    read("llama3-tiny", {"rope_scaling": {"factor": 8.0}})
     fixes = [message.partition("try: ")[2] for message in caplog.messages]
-    assert fixes == ["text_config.rope_parameters", "max_position_embeddings"]
+    assert fixes == ["text_config.rope_parameters", "max_position_embeddings", "rope_scaling.rope_type"]
 
 
 def test_a_bad_override_is_blamed_on_the_flag():
