@@ -12,11 +12,11 @@ def with_schema_in_prompt(request: CheckedRequest, escaper: Escaper) -> CheckedR
     One with tools does. A model that is not told wants to answer in prose, and when the grammar allows only JSON or a
     call, it calls again, without end.
     """
-    chat = request.prompts[0]
     constraint = request.constraint
-    if not (isinstance(chat, Chat) and constraint and constraint.kind == "json"):
+    if not constraint or constraint.kind != "json":
         return request
-    if not (request.options.tools or request.shows_schema):
+    chat = request.prompts[0]
+    if not isinstance(chat, Chat) or not (request.options.tools or request.shows_schema):
         return request
     first = chat.messages[0]
     instruction = f"Write your final answer as JSON that follows this schema:\n{escaper.escape(constraint.text)}"
