@@ -45,6 +45,10 @@ GROUPS = [
         CheckStage("draft-step", "step.measure_with_drafts", 310, "Llama-3.1-8B's step with 3 drafts from EAGLE-3"),
     ],
     [
+        CheckStage("embeddings", "embedded.check_embeddings", 100, "embeddings against their reference"),
+        CheckStage("training", "embedded.check_training", 460, "update_weights, sleep and wake_up, and their times"),
+    ],
+    [
         CheckStage("quantised-tokens", "tokens.quantised", 150, "quantised checkpoints against their references"),
         CheckStage("sanitizer", "sanitizer.memcheck", 150, "the Pallas kernels under compute-sanitizer"),
         CheckStage("sweep", "attention_speed.sweep", 240, "other tile sizes for the attention kernels"),

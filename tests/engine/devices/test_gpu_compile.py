@@ -264,3 +264,19 @@ def test_eight_bit_checkpoints_multiply_in_eight_bits_where_the_gpu_can(tmp_path
         activations = set(re.findall(r"= (s8|f8e4m3fn)\[(?:32|8192),\d+\]", text))
         assert activations == ({operand} if operand else set())
         assert not operand or not re.findall(r"= (?:bf16|f16|f32|s32)\[28672,4096\]", text), "a matrix was widened"
+
+
+def test_an_embedding_model_has_no_head_and_its_step_is_one_cuda_graph_and_three_kernels(tmp_path):
+    made = compile_case(tmp_path, {}, 1, "--gpu h100 -tp 2 --runner pooling --max-num-batched-tokens 256")
+    assert made.compiled["attention_backend"] == "pallas" and not made.samplers
+    assert (made.compiled["decode_nccl_calls"], made.compiled["decode_cuda_graphs"]) == (0, 1)
+    assert made.compiled["decode_launches_outside_graphs"] == 3  # Zeros, the norm and a scatter: too few for a graph.
+    embedding_bytes = 128_256 * 4096  # On each of two devices, in 16 bits.
+    assert embedding_bytes < made.plan["weights_bytes_per_device"] < 2 * embedding_bytes
+
+
+@pytest.mark.release
+def test_processed_logprobs_keep_the_vocabulary_split_and_the_step_in_cuda_graphs(tmp_path):
+    made = compile_case(tmp_path, {}, 1, "--gpu h100 -tp 2 --logprobs-mode processed_logprobs")
+    assert made.compiled["decode_nccl_calls"] == made.compiled["decode_launches_outside_graphs"] == 0
+    assert made.samplers and not any("all-gather" in text for text in made.samplers)
