@@ -3,6 +3,8 @@
 import itertools
 from collections import Counter, defaultdict, deque
 
+import numpy as np
+
 from jaxserve.engine.core import EngineCore
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.scheduler.step import StepOutput
@@ -28,8 +30,11 @@ class Device:
         self.tokens += len(step.tokens)
 
     def finish(self, masks):
-        tokens = [abs(row.request_id) for row in self.in_flight.popleft().sample_rows]
-        return lambda: StepOutput(tokens, [None] * len(tokens), [])
+        """A token's hidden state is its id."""
+        step = self.in_flight.popleft()
+        tokens = [abs(row.request_id) for row in step.sample_rows]
+        sums = [np.sum(step.tokens[row.token_index :][: row.num_tokens], keepdims=True) for row in step.pool_rows]
+        return lambda: StepOutput(tokens, [None] * len(tokens), [], pooled=sums)
 
 
 class Harness:

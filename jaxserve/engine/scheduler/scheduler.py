@@ -145,8 +145,8 @@ class Scheduler:
             self._preempt(victim)
         full = [request for request in self._running.values() if request.num_computed == request.pages.capacity]
         for request in full:
-            if request.num_in_flight >= request.max_new_tokens:  # Its last token is on its way.
-                continue
+            if request.id in self._decoding and request.num_in_flight >= request.max_new_tokens:
+                continue  # Its last token, or its embedding, is on its way.
             while request.running and not self._cache.allocate(request, request.num_computed + 1):
                 self._preempt(fairness.choose_victim(self._queue.large_groups, self._running))
 
