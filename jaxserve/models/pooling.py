@@ -8,9 +8,18 @@ from jaxserve.models.tensor_names import Alias
 
 PoolingMode = Literal["lasttoken", "mean"]
 
-# transformers saves a model that has no head without the `model.` in its names.
-HEADLESS_ALIASES = tuple(
-    Alias(f"{module}.", f"model.{module}.", is_prefix=True) for module in ("embed_tokens", "layers", "norm")
+_TOP_MODULES = (
+    "embed_tokens",
+    "layers",
+    "norm",
+    "embed_tokens_per_layer",
+    "per_layer_model_projection",
+    "per_layer_projection_norm",
+)
+# transformers saves a model that has no head without the `model.` in its names, also within a multimodal wrapper.
+HEADLESS_ALIASES = (
+    Alias("language_model.", "model.", is_prefix=True),
+    *(Alias(f"{module}.", f"model.{module}.", is_prefix=True) for module in _TOP_MODULES),
 )
 
 

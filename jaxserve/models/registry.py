@@ -50,8 +50,8 @@ def _find_family(config_json: ConfigJson) -> ModuleType:
     name = identity.architectures[0] if identity.architectures else model_type or "(none)"
     all_families = _list_families()
 
-    with_head = re.sub("(Text)?Model$", "ForCausalLM", name)
-    named = [family for family in all_families if with_head in family.ARCHITECTURES + family.MODEL_TYPES]
+    with_head = {re.sub("(Text)?Model$", head, name) for head in ("ForCausalLM", "ForConditionalGeneration")}
+    named = [family for family in all_families if with_head.intersection(family.ARCHITECTURES + family.MODEL_TYPES)]
     if not named and _is_encoder(model_type):
         problem = f"{config_json.path} describes {name}, an encoder model, and only decoders are served"
         raise StartupError(problem, "for embeddings, a model such as Qwen/Qwen3-Embedding-0.6B")

@@ -1,15 +1,18 @@
 """Which checkpoints embed, how, and which are refused."""
 
 import json
+import re
 
 import pytest
+from safetensors.numpy import save_file
 
 from jaxserve import StartupError
 from jaxserve.checkpoint.configs import read_model_config
+from jaxserve.checkpoint.renamed import RenamedCheckpoint
 from jaxserve.config.settings import Config
 from jaxserve.models.pooling import PoolingSpec
 from tests.support import engines
-from tests.support.checkpoints import CHECKPOINTS, copy, edit_json
+from tests.support.checkpoints import CHECKPOINTS, all_tensors, copy, edit_json
 
 
 def pooling_of(folder, **settings):
@@ -57,3 +60,31 @@ def test_a_dense_module_is_refused_by_name(tmp_path):
     (folder / "modules.json").write_text(json.dumps(modules))
     with pytest.raises(StartupError, match="Transformer, Pooling, Dense"):
         pooling_of(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "architecture", "prefix"),
+    [
+        ("qwen3.5-tiny", "Qwen3_5Model", "language_model."),
+        ("gemma4-e-tiny", "Gemma4Model", "language_model."),
+        ("gemma4-e-tiny", "Gemma4TextModel", ""),
+        ("ministral3-tiny", "Mistral3Model", "language_model.model."),
+    ],
+)
+def test_a_multimodal_model_that_was_saved_without_its_head_has_the_same_tensors(tmp_path, name, architecture, prefix):
+    """The architectures and prefixes are those that transformers 5.27 saves."""
+    folder = copy(name, tmp_path)
+    edit_json(folder / "config.json", {"architectures": [architecture]})
+    for path in folder.glob("model*.safetensors*"):
+        path.unlink()
+    tensors = {}
+    for key, tensor in all_tensors(CHECKPOINTS / name).items():
+        if "lm_head" not in key:
+            tensors[re.sub(r"^(model\.language_model|language_model\.model)\.", prefix, key)] = tensor
+    save_file(tensors, folder / "model.safetensors")
+
+    def digests(folder, **settings):
+        checkpoint = RenamedCheckpoint(*engines.opened(folder, Config(**settings)))
+        return {key: checkpoint.digest(key) for key in checkpoint.headers if key.startswith("model.")}
+
+    assert digests(folder) == digests(CHECKPOINTS / name, runner="generate")
