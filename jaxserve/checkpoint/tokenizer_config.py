@@ -48,9 +48,9 @@ class TokenizerConfig:
     added_tokens: dict[int, AddedToken]
     overrides_added_tokens: bool  # Whether `added_tokens` wins where tokenizer.json disagrees.
     templates: dict[str, str]  # By name. The names that count are `default` and `tool_use`.
+    add_eos_token: bool  # It applies to a tokenizer.model, and to any tokenizer of an embedding model.
     # The rest matters only to a tokenizer.model, since a tokenizer.json says it itself.
     add_bos_token: bool
-    add_eos_token: bool
     add_prefix_space: bool
     legacy: bool
 

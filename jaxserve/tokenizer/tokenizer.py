@@ -1,7 +1,7 @@
 """Defines the tokenizer as the rest of the server sees it, whichever file it was loaded from."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from jaxserve.tokenizer.escaping import Escaper
@@ -32,6 +32,17 @@ class Tokenizer:
         with_special_tokens = self.encode("a", True)
         first_text_id = self.encode("a", False)[0]
         return with_special_tokens[: with_special_tokens.index(first_text_id)]
+
+    def with_eos(self, eos_id: int) -> "Tokenizer":
+        """Returns one that closes each text with this token, unless this one already closes it with any."""
+        if self.encode("a", True)[-1] != self.encode("a", False)[-1]:
+            return self
+
+        def encode(text: str, add_special_tokens: bool) -> list[int]:
+            token_ids = self.encode(text, add_special_tokens)
+            return [*token_ids, eos_id] if add_special_tokens else token_ids
+
+        return replace(self, encode=encode)
 
 
 def _refuse_text(text: str, add_special_tokens: bool) -> list[int]:

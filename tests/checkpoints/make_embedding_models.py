@@ -40,7 +40,7 @@ def append_eos_in_tokenizer_json(folder):
 
 
 def append_eos_in_tokenizer_config(folder):
-    """This is how e5-mistral does it."""
+    """This is how e5-mistral does it. transformers 5 follows it only where there is no tokenizer.json."""
     path = folder / "tokenizer_config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"add_eos_token": True}))
     return "tokenizer_config.json"

@@ -165,6 +165,9 @@ def _open_source(config: Config, source: hub.CheckpointFolder, *, download_weigh
     for token in (eos_token, *(chat_prompts.stop_tokens if chat_prompts else ())):
         if token in tokenizer.special:
             eos_ids.add(tokenizer.special[token])
+    if model_config.spec.pooling and tokenizer_config.add_eos_token and eos_token in tokenizer.special:
+        # e5-mistral's embedding is the hidden state of an EOS that its tokenizer.json does not add.
+        tokenizer = tokenizer.with_eos(tokenizer.special[eos_token])
 
     adapters = LoraRegistry(config, model_config)
     # The draft is the smaller download, so its tensors are checked before the model's are fetched.
