@@ -34,6 +34,13 @@ def _keyword(default: Any, check: Check) -> Any:
     return field(default=default, metadata={"check": check})
 
 
+def _allowed_token_ids(name: str, value: Any) -> list[int]:
+    token_ids = checks.token_ids(name, value)
+    if not token_ids:
+        raise invalid(name, "is empty, so no token could be sampled; leave it out to allow all")
+    return token_ids
+
+
 _penalty = number(-2, 2, "a number from -2 to 2")
 
 
@@ -66,7 +73,7 @@ class SamplingParams:
     cache_salt: str | None = _keyword(None, checks.text)
     thinking_token_budget: int | None = _keyword(None, integer(-1))
     include_reasoning: bool = _keyword(True, boolean)
-    allowed_token_ids: Sequence[int] = _keyword((), checks.token_ids)
+    allowed_token_ids: Sequence[int] = _keyword((), _allowed_token_ids)
     bad_words: Sequence[str] = _keyword((), checks.stop_strings)
     logprob_token_ids: Sequence[int] = _keyword((), checks.token_ids)
     priority: int | None = _keyword(None, integer(-(2**63), 2**63 - 1))

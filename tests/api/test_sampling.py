@@ -196,6 +196,7 @@ def test_filters_narrow_a_grammar_and_a_dead_end_fails_only_its_own_request(serv
     ("name", "value", "complaint"),
     [
         ("allowed_token_ids", [640], "ids end at 639"),
+        ("allowed_token_ids", [], "is empty"),
         ("logprob_token_ids", [640], "ids end at 639"),
         ("logprob_token_ids", list(range(21)), "--max-logprobs"),
         ("bad_words", ["x" * 1000] * 9, "8192 characters"),
