@@ -16,7 +16,7 @@ from jaxserve.engine.kv_cache.request_pages import RequestPages
 from jaxserve.engine.scheduler import fairness
 from jaxserve.engine.scheduler.admission import AdmissionPolicy
 from jaxserve.engine.scheduler.fair_queue import FairQueue
-from jaxserve.engine.scheduler.grammar_masks import GrammarError, GrammarState
+from jaxserve.engine.scheduler.grammar_masks import GrammarState
 from jaxserve.engine.scheduler.lora_slots import LoraSlots
 from jaxserve.engine.scheduler.pooling import PoolingState
 from jaxserve.engine.scheduler.request import ScheduledRequest
@@ -32,8 +32,9 @@ from jaxserve.engine.scheduler.step import (
     Step,
     StepOutput,
 )
+from jaxserve.engine.scheduler.step_masks import StepMasks
 from jaxserve.engine.scheduler.thinking_budget import BudgetState
-from jaxserve.engine.scheduler.token_filter import FilterState, is_empty
+from jaxserve.engine.scheduler.token_filter import FilterState
 from jaxserve.ipc.messages import NOT_A_NUMBER, EngineOutput, EngineRequest, SchedulerStats, StepCosts
 from jaxserve.planning.limits import Limits
 from jaxserve_sharding.padding import ceil_div
@@ -68,6 +69,7 @@ class Scheduler:
         self._admission = AdmissionPolicy(
             self._queue, self._cache, self._lora_slots, self._running, self._prefilling, limits.max_num_seqs
         )
+        self._masks = StepMasks(self._requests, self.remove, self._recompute)
         self._num_preemptions = 0
 
     @property
@@ -246,6 +248,12 @@ class Scheduler:
         self._queue.put_back(request)
         self._num_preemptions += 1
 
+    def _recompute(self, request: ScheduledRequest) -> None:
+        """Drops the request's tokens in flight. They are sampled again when it has been admitted anew."""
+        request.num_to_discard = request.num_in_flight
+        if request.running:
+            self._preempt(request)
+
     def _stop_running(self, request: ScheduledRequest) -> None:
         del self._running[request.id]
         self._prefilling.pop(request.id, None)
@@ -296,55 +304,7 @@ class Scheduler:
             request.num_prompt_logprobs += 1
 
     def grammar_masks(self, step: Step, output: EngineOutput) -> GrammarMasks:
-        """Returns the masks for the oldest step in flight. The tokens of all earlier steps have reached the host."""
-        masks = GrammarMasks([], [])
-        for first_row in step.grammar_rows:
-            request = self._requests.get(step.sample_rows[first_row].request_id)
-            if request is None:
-                continue
-            draft_rows = step.sample_rows[first_row + 1 : first_row + 1 + step.num_drafts.get(request.id, 0)]
-            drafts = [row.draft for row in draft_rows]
-            if ON_DEVICE in drafts:  # They have come with the output of the step before.
-                drafts = request.drafts[: len(drafts)]
-            bits = self._masks_for(request, drafts, output)
-            masks.rows += range(first_row, first_row + len(bits))
-            masks.bits += bits
-        return masks
-
-    def _masks_for(self, request: ScheduledRequest, drafts: list[int], output: EngineOutput) -> list[bytes]:
-        """Returns a mask for the request's next token, and perhaps for those after its drafts."""
-        bits = []
-        if request.grammar:
-            bits = self._masks_of_grammar(request, request.grammar, drafts, output)
-        if request.thinking_budget and (forced := request.thinking_budget.mask(request.tokens)):
-            return [forced]
-        if not request.token_filter or request.num_to_discard or request.id not in self._requests:
-            return bits
-        bits = request.token_filter.masks(request.tokens, drafts, bits)
-        if is_empty(bits[0]):
-            output.grammar_errors[request.id] = "allowed_token_ids and bad_words leave no token that may come next"
-            self.remove(request.id)
-            return []
-        return bits
-
-    def _masks_of_grammar(
-        self, request: ScheduledRequest, grammar: GrammarState, drafts: list[int], output: EngineOutput
-    ) -> list[bytes]:
-        """If the masks cannot be had in time, the request is preempted, and its token is sampled again later."""
-        if request.num_to_discard:
-            return []
-        try:
-            if not grammar.would_stall:
-                return grammar.masks(request.tokens, drafts)
-        except GrammarError as error:
-            if not grammar.restart(len(request.tokens)):
-                output.grammar_errors[request.id] = str(error)
-                self.remove(request.id)
-                return []
-        request.num_to_discard = request.num_in_flight
-        if request.running:
-            self._preempt(request)
-        return []
+        return self._masks.for_step(step, output)
 
     def update_from_output(self, step: Step, step_output: StepOutput, output: EngineOutput) -> None:
         """Takes in what a step sampled, and adds it to `output`. Tokens of requests that have ended are dropped."""
@@ -405,10 +365,9 @@ class Scheduler:
     def _retry_without_drafts(self, request: ScheduledRequest) -> None:
         """A NaN in a wrong draft's values can spread to the rest of its row, so the request may not be at fault."""
         request.takes_drafts = False
-        request.num_to_discard = request.num_in_flight
         if request.running:
             self._cache.evict_request(request)
-            self._preempt(request)
+        self._recompute(request)
 
     def _finish(self, request: ScheduledRequest) -> None:
         if request.tokens[-1] == NOT_A_NUMBER:

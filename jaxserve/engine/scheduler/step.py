@@ -71,7 +71,7 @@ class DrafterRow(msgspec.Struct, array_like=True, gc=False):
 
 
 class GrammarMasks(msgspec.Struct, array_like=True):
-    """For the sample rows that follow a grammar: a bit for each token that they may sample."""
+    """For the sample rows with a grammar, a forced token or a filter: a bit for each token that they may sample."""
 
     rows: list[int]  # Indices among the step's sample rows.
     bits: list[bytes]
