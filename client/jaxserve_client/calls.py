@@ -3,11 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, Generator, Iterable, Sequence
 from contextlib import aclosing, closing
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
+from jaxserve_client import checks
 from jaxserve_client.embeddings import EmbeddingInput, checked_embedding_request, in_batches, is_one_input, listed
+from jaxserve_client.list_call import ListCall
+from jaxserve_client.prompt_lists import checked_prompts, is_prompt_list
 from jaxserve_client.replies import Chunk, ModelInfo, Reply, join
-from jaxserve_client.requests import CheckedRequest, Prompt, checked_prompt, checked_request, checked_timeout
+from jaxserve_client.requests import (
+    CheckedRequest,
+    Prompt,
+    checked_prompt,
+    checked_request,
+    checked_timeout,
+    listed_prompt,
+)
 
 Self = TypeVar("Self")
 
@@ -24,8 +34,27 @@ class Calls(ABC):
         request = checked_request([checked_prompt(prompt)], keywords)
         return self._stream(request, checked_timeout(timeout))
 
-    def generate(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> Reply:
-        """Returns the whole reply. It takes the same arguments as `stream`."""
+    @overload
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, use_tqdm: bool = True, **keywords: Any
+    ) -> Reply: ...
+
+    @overload
+    def generate(
+        self, prompt: Iterable[Prompt], *, timeout: float | None = None, use_tqdm: bool = True, **keywords: Any
+    ) -> list[Reply]: ...
+
+    def generate(
+        self, prompt: Prompt | Iterable[Prompt], *, timeout: float | None = None, use_tqdm: bool = True, **keywords: Any
+    ) -> Reply | list[Reply]:
+        """Returns the whole reply, or for a list of prompts a list of replies, in order.
+
+        It takes the arguments of `stream`. For a list, `timeout` covers the whole call, and `use_tqdm` shows progress.
+        """
+        prompt = listed_prompt(prompt)
+        if is_prompt_list(prompt):
+            call = _list_call(prompt, timeout, use_tqdm, keywords)
+            return self._generate_list(call) if call else []
         with closing(self.stream(prompt, timeout=timeout, **keywords)) as chunks:
             return join(list(chunks))
 
@@ -57,6 +86,9 @@ class Calls(ABC):
     def _stream(self, request: CheckedRequest, timeout: float | None) -> Generator[Chunk, None, None]: ...
 
     @abstractmethod
+    def _generate_list(self, call: ListCall) -> list[Reply]: ...
+
+    @abstractmethod
     def _embed(self, request: CheckedRequest) -> list[list[float]]: ...
 
     def __enter__(self: Self) -> Self:
@@ -74,8 +106,24 @@ class AsyncCalls(ABC):
         request = checked_request([checked_prompt(prompt)], keywords)
         return self._stream(request, checked_timeout(timeout))
 
-    async def generate(self, prompt: Prompt, *, timeout: float | None = None, **keywords: Any) -> Reply:
-        """Returns the whole reply. It takes the same arguments as `stream`."""
+    @overload
+    async def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, use_tqdm: bool = True, **keywords: Any
+    ) -> Reply: ...
+
+    @overload
+    async def generate(
+        self, prompt: Iterable[Prompt], *, timeout: float | None = None, use_tqdm: bool = True, **keywords: Any
+    ) -> list[Reply]: ...
+
+    async def generate(
+        self, prompt: Prompt | Iterable[Prompt], *, timeout: float | None = None, use_tqdm: bool = True, **keywords: Any
+    ) -> Reply | list[Reply]:
+        """Works like `Client.generate`. Cancelling the task aborts all of its requests."""
+        prompt = listed_prompt(prompt)
+        if is_prompt_list(prompt):
+            call = _list_call(prompt, timeout, use_tqdm, keywords)
+            return await self._generate_list(call) if call else []
         async with aclosing(self.stream(prompt, timeout=timeout, **keywords)) as chunks:
             return join([chunk async for chunk in chunks])
 
@@ -104,6 +152,9 @@ class AsyncCalls(ABC):
     def _stream(self, request: CheckedRequest, timeout: float | None) -> AsyncGenerator[Chunk, None]: ...
 
     @abstractmethod
+    async def _generate_list(self, call: ListCall) -> list[Reply]: ...
+
+    @abstractmethod
     async def _embed(self, request: CheckedRequest) -> list[list[float]]: ...
 
     async def __aenter__(self: Self) -> Self:
@@ -111,3 +162,15 @@ class AsyncCalls(ABC):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
+
+
+def _list_call(
+    prompts: Iterable[Prompt], timeout: float | None, use_tqdm: bool, keywords: dict[str, Any]
+) -> ListCall | None:
+    """Checks the arguments. It returns None if there are no prompts."""
+    request = checked_request(checked_prompts(prompts), keywords)
+    timeout = checked_timeout(timeout)
+    shows_progress = checks.boolean("use_tqdm", use_tqdm)
+    if not request.prompts:
+        return None
+    return ListCall(request, timeout, shows_progress=shows_progress)

@@ -54,12 +54,12 @@ def checked_embedding_request(value: Any, keywords: Mapping[str, Any]) -> Checke
     return replace(request, embedding=from_keywords(EmbeddingOptions, keywords), prompt_field="input")
 
 
-def in_batches(request: CheckedRequest) -> Iterator[CheckedRequest]:
+def in_batches(request: CheckedRequest, max_inputs: int = _BATCH_INPUTS) -> Iterator[CheckedRequest]:
     batch: list[Any] = []
     length = 0
     for prompt in request.prompts:
         assert isinstance(prompt, str | list)
-        if batch and (len(batch) == _BATCH_INPUTS or length + len(prompt) > _BATCH_LENGTH):
+        if batch and (len(batch) == max_inputs or length + len(prompt) > _BATCH_LENGTH):
             yield replace(request, prompts=batch)
             batch = []
             length = 0

@@ -13,6 +13,8 @@ UnavailableKind = Literal[
 class JaxserveError(Exception):
     """The base of every error that jaxserve raises."""
 
+    prompt_index: int | None = None  # If one prompt of a list is the cause, this is its index.
+
 
 class InvalidRequestError(JaxserveError, ValueError):
     """The request is wrong, and sending it again will not help. `param` is the field at fault, if one is."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from jaxserve_client import wire, wire_errors
 from jaxserve_client.errors import DeadlineExceededError, JaxserveError, OverloadedError, UnavailableError
+from jaxserve_client.list_call import ListCall
 from jaxserve_client.replies import Chunk, Logprob
 from jaxserve_client.requests import CheckedRequest
 from jaxserve_client.v1 import inference_pb2 as pb
@@ -30,11 +31,12 @@ class Failover:
     """Moves one call from server to server.
 
     Until a server has accepted the call, each address is tried once. After that, they are tried in rounds, until the
-    resume timeout has passed.
+    resume timeout has passed. Once one prompt of a list has been accepted, the others wait for a lost server too.
     """
 
-    def __init__(self, servers: ServerList, timeout: float | None = None) -> None:
+    def __init__(self, servers: ServerList, timeout: float | None = None, list_call: ListCall | None = None) -> None:
         self._servers = servers
+        self._list_call = list_call
         self._index = servers.preferred
         self._deadline = None if timeout is None else time.monotonic() + timeout
         self._accepted = False
@@ -71,9 +73,11 @@ class Failover:
             # An OverloadedError is preferred to any other, because it says when to try again.
             if not isinstance(self._error_to_report, OverloadedError):
                 self._error_to_report = error
-            if self._num_failures >= num_servers:
+            if self._num_failures < num_servers:
+                return 0
+            list_is_accepted = self._list_call and self._list_call.is_accepted
+            if isinstance(self._error_to_report, OverloadedError) or not list_is_accepted:
                 raise self._error_to_report from None
-            return 0
 
         self._check_resume_deadline(error)
         ends_a_round = self._num_failures % num_servers == 0
@@ -89,7 +93,9 @@ class Failover:
             self._resume_deadline = now + resume_timeout
             self._error_to_report = error
             if resume_timeout:
-                log.warning("%s; trying to resume the stream for %g s", error, resume_timeout)
+                self._warn(error, now)
+        elif isinstance(error, OverloadedError) and self._list_call:
+            self._resume_deadline = now + resume_timeout  # The list's own prompts may be what fills the queue.
         elif isinstance(error, UnavailableError) and error.kind == "starting":
             self._resume_deadline += _ROUND_PAUSE_SECONDS  # Waiting for a server that is starting does not count.
 
@@ -101,12 +107,22 @@ class Failover:
         if self.timeout == 0:
             raise DeadlineExceededError(f"the timeout passed while no server could go on: {message}") from None
 
+    def _warn(self, error: JaxserveError, now: float) -> None:
+        resume_timeout = self._servers.resume_timeout
+        if not self._list_call:
+            log.warning("%s; trying to resume the stream for %g s", error, resume_timeout)
+        elif now >= self._list_call.quiet_until:
+            self._list_call.quiet_until = now + resume_timeout
+            log.warning("%s; trying to resume the list for %g s", error, resume_timeout)
+
 
 class ResumableStream(Failover):
     """Keeps the tokens that a stream has received, so that another server can continue after them."""
 
-    def __init__(self, servers: ServerList, request: CheckedRequest, timeout: float | None) -> None:
-        super().__init__(servers, timeout)
+    def __init__(
+        self, servers: ServerList, request: CheckedRequest, timeout: float | None, list_call: ListCall | None = None
+    ) -> None:
+        super().__init__(servers, timeout, list_call)
         self._request = request
         self._tokens: list[list[int]] = [[] for _ in range(request.sampling.n)]  # One list for each choice.
         self._finished: set[int] = set()
@@ -131,6 +147,8 @@ class ResumableStream(Failover):
             self._accepted = True
             sampling = replace(self._request.sampling, seed=int(seed))
             self._request = replace(self._request, sampling=sampling)
+            if self._list_call:
+                self._list_call.on_accepted(int(seed))
 
     def on_message(self, message: pb.GenerateResponse) -> Chunk | None:
         """Returns the message as a chunk, or None if it holds nothing new."""

@@ -7,7 +7,9 @@ import re
 import threading
 import time
 from collections.abc import AsyncGenerator, Generator, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -18,7 +20,8 @@ from jaxserve_client import checks, wire
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.errors import UnavailableError
 from jaxserve_client.failover import Failover, ResumableStream, ServerList
-from jaxserve_client.replies import Chunk, ModelInfo
+from jaxserve_client.list_call import ListCall
+from jaxserve_client.replies import Chunk, ModelInfo, Reply
 from jaxserve_client.requests import CheckedPrompt, CheckedRequest, Prompt, checked_options, checked_prompt
 from jaxserve_client.v1 import inference_pb2 as pb
 from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
@@ -68,6 +71,7 @@ class _GrpcClientBase:
             self._credentials = grpc.ssl_channel_credentials(_read_certificates(ca_file))
         self._channels: list[Any] = []
         self._stubs: dict[str, Any] = {}
+        self._list_stops: set[Future[None]] = set()  # Cancelling one of these ends a list of a blocking client.
         self._lock = threading.Lock()
         self._closed = False
 
@@ -93,6 +97,8 @@ class _GrpcClientBase:
         """Refuses further calls, and returns the channels to close."""
         with self._lock:
             self._closed = True
+            for stop in self._list_stops:
+                stop.cancel()
             return self._channels
 
     @contextmanager
@@ -158,6 +164,12 @@ def _load_request(name: str, path: str | os.PathLike[str], replace: bool) -> pb.
     )
 
 
+def _ignore_lost_wakeup(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """gRPC wakes all event loops through one socket, and those that find it already read get a harmless error."""
+    if not isinstance(context.get("exception"), BlockingIOError):
+        loop.default_exception_handler(context)
+
+
 class Client(_GrpcClientBase, Calls):
     """A blocking client. Many threads may share one."""
 
@@ -179,6 +191,37 @@ class Client(_GrpcClientBase, Calls):
                     time.sleep(stream.on_error(error))
             finally:
                 call.cancel()
+
+    def _generate_list(self, call: ListCall) -> list[Reply]:
+        """gRPC's blocking API needs a thread for each stream, so a list runs on an event loop, in one thread."""
+        stop: Future[None] = Future()
+        with self._lock:
+            if self._closed:
+                raise UnavailableError("this client is closed")
+            self._list_stops.add(stop)
+        with ThreadPoolExecutor(1, "jaxserve-list") as thread:
+            try:
+                return thread.submit(asyncio.run, self._run_list(call, stop)).result()
+            finally:
+                with self._lock:
+                    self._list_stops.remove(stop)
+                    stop.cancel()  # After Ctrl-C the list is still running.
+
+    async def _run_list(self, call: ListCall, stop: Future[None]) -> list[Reply]:
+        asyncio.get_running_loop().set_exception_handler(_ignore_lost_wakeup)
+        async with AsyncClient() as client:
+            client._servers = self._servers
+            client._metadata = self._metadata
+            client._credentials = self._credentials
+            replies = asyncio.create_task(client._generate_list(call))
+            stopped = asyncio.wrap_future(stop)
+            stopped.add_done_callback(lambda _: replies.cancel())
+            try:
+                return await replies
+            except asyncio.CancelledError:
+                raise UnavailableError("this client is closed") from None
+            finally:
+                stopped.cancel()
 
     def _call(self, method: str, message: Any) -> Any:
         """Makes a unary call, on the first server that accepts it."""
@@ -228,8 +271,10 @@ class AsyncClient(_GrpcClientBase, AsyncCalls):
 
     _GRPC = grpc.aio
 
-    async def _stream(self, request: CheckedRequest, timeout: float | None) -> AsyncGenerator[Chunk, None]:
-        stream = ResumableStream(self._servers, request, timeout)
+    async def _stream(
+        self, request: CheckedRequest, timeout: float | None, list_call: ListCall | None = None
+    ) -> AsyncGenerator[Chunk, None]:
+        stream = ResumableStream(self._servers, request, timeout, list_call)
         while not stream.done:
             call = self._start_generate(stream)
             try:
@@ -244,6 +289,9 @@ class AsyncClient(_GrpcClientBase, AsyncCalls):
                     await asyncio.sleep(stream.on_error(error))
             finally:
                 call.cancel()
+
+    async def _generate_list(self, call: ListCall) -> list[Reply]:
+        return await call.run(partial(self._stream, timeout=None, list_call=call))
 
     async def _call(self, method: str, message: Any) -> Any:
         """Makes a unary call, on the first server that accepts it."""

@@ -127,14 +127,23 @@ def checked_timeout(timeout: float | None) -> float | None:
     return float(check("timeout", timeout))
 
 
-def checked_prompt(prompt: Prompt) -> CheckedPrompt:
+def listed_prompt(prompt: Any) -> str | list[Any]:
+    """Reads an iterable once, so that it can be looked at twice. An array's items become Python's own numbers."""
+    if hasattr(prompt, "tolist"):
+        prompt = prompt.tolist()
     if isinstance(prompt, str):
-        return checks.text("prompt", prompt)
-    items = checks.as_list("prompt", prompt, "a string, a list of token ids or a list of chat messages")
+        return prompt
+    return checks.as_list("prompt", prompt, "a string, a list of token ids or a list of chat messages")
+
+
+def checked_prompt(prompt: Prompt) -> CheckedPrompt:
+    items = listed_prompt(prompt)
+    if isinstance(items, str):
+        return checks.text("prompt", items)
     if not items:
         raise invalid("prompt", "is empty")
     if isinstance(items[0], str | list):
-        raise invalid("prompt", "is a list of prompts, but a call takes one; calls made at the same time share a batch")
+        raise invalid("prompt", "is a list of prompts, where one prompt is needed; only generate takes a list")
     if isinstance(items[0], Mapping):
         return checked_chat(items)
     return checks.token_ids("prompt", items)

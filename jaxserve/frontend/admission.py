@@ -1,13 +1,16 @@
 """Limits how many requests are open at once, for --max-num-queued-reqs."""
 
+import asyncio
 import contextlib
+import heapq
+import itertools
 import logging
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from dataclasses import dataclass
 
 from jaxserve.frontend.outputs.request_stream import RequestStream
-from jaxserve_client.errors import OverloadedError
+from jaxserve_client.errors import OverloadedError, UnavailableError
 
 log = logging.getLogger("jaxserve")
 
@@ -24,7 +27,7 @@ class OpenRequest:
 
 
 class Admission:
-    """Admits or refuses requests by their number of choices.
+    """Admits requests by their number of choices. A server refuses the others, and an embedded model has them wait.
 
     One request cannot fill the queue, because the largest does not count in full against smaller ones. Even so, fewer
     than twice the limit of choices are ever open.
@@ -36,6 +39,9 @@ class Admission:
         self._num_open_choices = 0
         self._size_counts: Counter[int] = Counter()  # How many open requests have each number of choices.
         self._stalled: list[OpenRequest] = []  # As of the last tick, oldest last.
+        self.waiting_requests: dict[OpenRequest, asyncio.Future[None]] = {}  # Each future is done once it may go on.
+        self._waiting_order: list[tuple[int, int, OpenRequest]] = []  # A heap, by priority and then by arrival.
+        self._arrivals = itertools.count()
 
     @contextlib.contextmanager
     def admit(self, request: OpenRequest) -> Iterator[None]:
@@ -49,13 +55,39 @@ class Admission:
             raise OverloadedError(
                 f"{self._num_open_choices} requests are open, and --max-num-queued-reqs is {self._limit}"
             )
-        self.open_requests[request] = None
-        self._size_counts[request.num_choices] += 1
-        self._num_open_choices += request.num_choices
+        self._open(request)
         try:
             yield
         finally:
             self._release(request)
+
+    @contextlib.asynccontextmanager
+    async def admit_in_turn(self, request: OpenRequest, priority: int) -> AsyncIterator[None]:
+        """Works like `admit`, but waits for room. The lowest priority goes first, and ties go by arrival."""
+        turn = asyncio.get_running_loop().create_future()
+        self.waiting_requests[request] = turn
+        heapq.heappush(self._waiting_order, (priority, next(self._arrivals), request))
+        try:
+            self._admit_waiting()
+            await turn
+            yield
+        finally:
+            self.waiting_requests.pop(request, None)
+            self._release(request)
+            self._admit_waiting()
+
+    def admit_now(self, request: OpenRequest) -> None:
+        """Ends a request's wait, whether or not there is room."""
+        turn = self.waiting_requests.pop(request)
+        if not turn.cancelled():
+            self._open(request)
+            turn.set_result(None)
+
+    def fail_waiting(self, reason: str) -> None:
+        for turn in self.waiting_requests.values():
+            if not turn.cancelled():
+                turn.set_exception(UnavailableError(reason))
+        self.waiting_requests.clear()
 
     def tick(self) -> None:
         """Ticks each streaming request, and notes those whose clients have stopped reading."""
@@ -66,6 +98,30 @@ class Admission:
                 if request.stream.stalled:
                     self._stalled.append(request)
         self._stalled.reverse()
+        if self.waiting_requests:
+            self._release_finished()
+
+    def _release_finished(self) -> None:
+        """Frees the room of replies that are complete but unread. Their reader may itself be waiting for room."""
+        for request in list(self.open_requests):
+            stream = request.stream
+            if stream and (stream.error or all(choice.finish_reason for choice in stream.choices)):
+                self._release(request)
+        self._admit_waiting()
+
+    def _admit_waiting(self) -> None:
+        while self._waiting_order:
+            _, _, request = self._waiting_order[0]
+            if request in self.waiting_requests:  # A request that has stopped waiting stays in the heap until now.
+                if not self._has_room(request.num_choices):
+                    return
+                self.admit_now(request)
+            heapq.heappop(self._waiting_order)
+
+    def _open(self, request: OpenRequest) -> None:
+        self.open_requests[request] = None
+        self._size_counts[request.num_choices] += 1
+        self._num_open_choices += request.num_choices
 
     def _has_room(self, num_choices: int) -> bool:
         """Says whether a new request fits.
@@ -87,7 +143,7 @@ class Admission:
             request.disconnect()
 
     def _release(self, request: OpenRequest) -> None:
-        if request not in self.open_requests:  # It was evicted.
+        if request not in self.open_requests:  # It was released early, or never admitted.
             return
         del self.open_requests[request]
         self._num_open_choices -= request.num_choices

@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import logging
+import random
 import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,21 +38,26 @@ from jaxserve.threads import off_loop_if_long
 from jaxserve.tokenizer import detokenizer
 from jaxserve_client import __version__, checks
 from jaxserve_client.checks import invalid
-from jaxserve_client.errors import ModelNotFoundError
+from jaxserve_client.errors import InvalidRequestError, ModelNotFoundError
 from jaxserve_client.keywords import PromptOptions
+from jaxserve_client.prompt_lists import name_prompt
 from jaxserve_client.replies import ModelInfo
 from jaxserve_client.requests import CheckedPrompt, CheckedRequest
 
 log = logging.getLogger("jaxserve")
 
 TICK_SECONDS = 2.5  # A stream with no new tokens gets a keep-alive at every second tick.
+_PROMPTS_PER_CHECK = 64  # A list is checked in parts of this size, between which it can be cancelled.
 
 
 class Frontend:
     """The object that the gRPC API, the HTTP API and `LLM` all call. It must be used from one event loop."""
 
-    def __init__(self, config: Config, replicas: ReplicaSet | None = None) -> None:
-        """A caller that has started the engine process early passes its `replicas`."""
+    def __init__(self, config: Config, replicas: ReplicaSet | None = None, *, waits_for_room: bool = False) -> None:
+        """A caller that has started the engine process early passes its `replicas`.
+
+        With `waits_for_room`, a request waits while the queue is full, and is not refused.
+        """
         config.require_model()
         if config.node_rank:
             problem = f"only rank 0 takes requests, not rank {config.node_rank}"
@@ -59,11 +66,13 @@ class Frontend:
         self.metrics = Metrics(config)
         self.reporter = RequestReporter(config, self.metrics)  # Whoever closes the front end closes this after it.
         self._admission = Admission(config.max_num_queued_reqs)
+        self._waits_for_room = waits_for_room
         self._grammar_compiler = GrammarCompiler()
         if replicas is None:  # The model is embedded, so its caller may update the weights.
             may_update = config.nnodes == 1 and sys.platform == "linux"
             replicas = ReplicaSet(config, SharedWeights() if may_update else None)
         self._lifecycle = Lifecycle(config, replicas, self.metrics, self._admission, self._grammar_compiler)
+        self.on_state(self._fail_waiting_if_ended)
         self._dispatcher = self._lifecycle.dispatcher
         self.training = TrainingControls(self._lifecycle, replicas.shared_weights)
         self.metrics.loras_in_use = self._dispatcher.loras_in_use
@@ -82,18 +91,20 @@ class Frontend:
         disconnect: Callable[[], object] | None = None,
         write_scheduler: WriteScheduler | None = None,
         api_key: int = 0,
+        seeds: random.Random | None = None,
     ) -> AsyncIterator[RequestStream]:
         """Starts all of a request's choices, or refuses it. Leaving the context aborts whatever is unfinished.
 
         An API that streams the reply passes `disconnect`, which ends the client's call. The chunks then include
         keep-alives. `api_key` is the number of the client's key. The caller has `record` reported afterwards.
+        A request that has no seed draws it from `seeds`, if that is given.
         """
         arrival_time = time.monotonic()
         self._lifecycle.require_state(ACCEPTING)
-        lora = self.check_model(request.model)
+        self.check_model(request.model)
         open_request = OpenRequest(self._count_choices(request), request.request_id, disconnect)
-        with self._admission.admit(open_request):
-            stream = await self._prepare(request, record, lora, write_scheduler or self._write_scheduler, api_key)
+        async with self._admit(open_request, request.sampling.priority or 0):
+            stream = await self._prepare(request, record, write_scheduler or self._write_scheduler, api_key, seeds)
             open_request.stream = stream
             self._lifecycle.require_state(SERVING)
             live_request = self._dispatcher.add(stream, arrival_time)
@@ -113,6 +124,37 @@ class Frontend:
             assert request.embedding and pooling
             return await read_embeddings(stream, request.embedding, pooling)
 
+    async def check_each_prompt(self, request: CheckedRequest) -> None:
+        """Raises the error, with its index, of the first prompt that `generate` would refuse if it came alone."""
+
+        def check(prompts: Sequence[CheckedPrompt], first_index: int) -> None:
+            for index, prompt in enumerate(prompts, first_index):
+                try:
+                    alone = with_schema_in_prompt(replace(request, prompts=[prompt]), self._model.tokenizer.escaper)
+                    self._processor.check_prompts(alone)
+                except InvalidRequestError as error:
+                    name_prompt(error, index)
+                    raise
+
+        for start in range(0, len(request.prompts), _PROMPTS_PER_CHECK):
+            self._lifecycle.require_state(ACCEPTING)
+            prompts = request.prompts[start : start + _PROMPTS_PER_CHECK]
+            await run_tokenization(partial(check, prompts, start), prompts, request.options)
+            await asyncio.sleep(0)  # Short prompts are checked on the event loop.
+
+    @contextlib.asynccontextmanager
+    async def _admit(self, request: OpenRequest, priority: int = 0) -> AsyncIterator[None]:
+        if self._waits_for_room:
+            async with self._admission.admit_in_turn(request, priority):
+                yield
+        else:
+            with self._admission.admit(request):
+                yield
+
+    def _fail_waiting_if_ended(self, state: State) -> None:
+        if state in ("failed", "closed"):
+            self._admission.fail_waiting(f"the model has {state} before the request could start")
+
     @property
     def makes_embeddings(self) -> bool:
         return self._model.model_config.spec.pooling is not None
@@ -130,11 +172,12 @@ class Frontend:
         self,
         request: CheckedRequest,
         record: RequestRecord,
-        lora: LoraAdapter | None,
         write_scheduler: WriteScheduler,
         api_key: int,
+        seeds: random.Random | None,
     ) -> RequestStream:
         """Tokenizes the prompts, compiles any grammar, and makes a stream for each choice."""
+        lora = self.check_model(request.model)  # It may have been replaced while the request waited.
         model = self._model
         tokenizer = model.tokenizer
         request = with_schema_in_prompt(request, tokenizer.escaper)
@@ -157,6 +200,7 @@ class Frontend:
             api_key=api_key,
             thinking_budget=thinking_budget,
             cache_epoch=self.training.cache_epoch,
+            seeds=seeds,
         )
         choices_by_prompt = []
         for engine_requests in requests_by_prompt:
@@ -182,7 +226,10 @@ class Frontend:
         )
 
     def abort(self, request_id: str) -> None:
-        """Aborts every open request that has this id."""
+        """Aborts every open or waiting request that has this id."""
+        for request in list(self._admission.waiting_requests):
+            if request.request_id == request_id:
+                self._admission.admit_now(request)  # It needs a stream to end with.
         for request in self._admission.open_requests:
             if request.request_id == request_id:
                 request.aborted = True
@@ -191,7 +238,7 @@ class Frontend:
 
     async def tokenize(self, prompt: CheckedPrompt, options: PromptOptions) -> list[int]:
         self._lifecycle.require_state(SERVING)
-        with self._admission.admit(OpenRequest(num_choices=1)):
+        async with self._admit(OpenRequest(num_choices=1)):
             encode = partial(self._model.encode, prompt, options)
             return await run_tokenization(encode, [prompt], options)
 

@@ -2,11 +2,13 @@
 
 import asyncio
 import concurrent.futures
+import contextlib
 import os
 import threading
 import uuid
 import weakref
-from collections.abc import AsyncGenerator, Coroutine, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Coroutine, Generator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeVar
 
 from jaxserve.config.keywords import read_keywords
@@ -15,8 +17,10 @@ from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.request_record import RequestRecord
 from jaxserve_client import checks
 from jaxserve_client.calls import AsyncCalls, Calls
+from jaxserve_client.embeddings import in_batches
 from jaxserve_client.errors import DeadlineExceededError, UnavailableError
-from jaxserve_client.replies import Chunk, ModelInfo
+from jaxserve_client.list_call import ListCall
+from jaxserve_client.replies import Chunk, ModelInfo, Reply
 from jaxserve_client.requests import CheckedRequest, Prompt, checked_options, checked_prompt
 
 T = TypeVar("T")
@@ -34,7 +38,8 @@ class AsyncLLM(AsyncCalls):
         full_config = given.to_config()
         if "log_level" in given.values or "log_format" in given.values:
             log_setup.configure_embedded(full_config.log_level, given.values.get("log_format"))
-        self._frontend = Frontend(full_config)
+        self._frontend = Frontend(full_config, waits_for_room=True)
+        self._list_calls: set[ListCall] = set()
         self._start_task: asyncio.Task[None] | None = None
 
     async def __aenter__(self) -> Self:
@@ -54,38 +59,56 @@ class AsyncLLM(AsyncCalls):
         elif self._start_task.get_loop() is not asyncio.get_running_loop():
             raise UnavailableError("an AsyncLLM works only on the event loop that started it")
         # Unlike awaiting the task, this does not cancel the start when one caller is cancelled.
-        await asyncio.wait([self._start_task])
+        if not self._start_task.done():
+            await asyncio.wait([self._start_task])
         if self._start_task.cancelled():
             raise UnavailableError("this model is closed")
         self._start_task.result()
         return self._frontend
 
-    async def _stream(self, request: CheckedRequest, timeout: float | None) -> AsyncGenerator[Chunk, None]:
+    async def _stream(
+        self, request: CheckedRequest, timeout: float | None, list_call: ListCall | None = None
+    ) -> AsyncGenerator[Chunk, None]:
         frontend = await self._ensure_started()
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
         record = RequestRecord(request.request_id or uuid.uuid4().hex, "generate", is_inference=True)
         with frontend.reporter.reporting(record):
-            async with frontend.generate(request, record) as chunks:
-                while True:
-                    try:
-                        async with asyncio.timeout_at(deadline):
-                            chunk = await anext(chunks, None)
-                    except TimeoutError:
-                        raise DeadlineExceededError(f"the reply took more than {timeout:g} s") from None
-                    if chunk is None:
-                        return
-                    yield chunk
+            async with contextlib.AsyncExitStack() as stack:
+                try:
+                    async with asyncio.timeout_at(deadline):  # It may wait for room, or for an update of the weights.
+                        chunks = await stack.enter_async_context(frontend.generate(request, record))
+                    if list_call:
+                        list_call.on_accepted(chunks.choices[0].seed)
+                    while chunk := await _next_chunk(chunks, deadline):
+                        yield chunk
+                except TimeoutError:
+                    raise DeadlineExceededError(f"the reply took more than {timeout:g} s") from None
+
+    async def _generate_list(self, call: ListCall) -> list[Reply]:
+        self._list_calls.add(call)
+        try:
+            frontend = await self._ensure_started()
+            open_stream = partial(self._stream, timeout=None, list_call=call)
+            return await call.run(open_stream, check=partial(frontend.check_each_prompt, call.request))
+        finally:
+            self._list_calls.remove(call)
 
     async def _embed(self, request: CheckedRequest) -> list[list[float]]:
         frontend = await self._ensure_started()
-        record = RequestRecord(request.request_id or uuid.uuid4().hex, "embed", is_inference=True)
-        with frontend.reporter.reporting(record):
-            embeddings = await frontend.embed(request, record)
-        return embeddings.vectors.tolist()
+        vectors = []
+        for batch in in_batches(request, frontend.config.max_num_queued_reqs):
+            record = RequestRecord(request.request_id or uuid.uuid4().hex, "embed", is_inference=True)
+            with frontend.reporter.reporting(record):
+                embeddings = await frontend.embed(batch, record)
+            vectors += embeddings.vectors.tolist()
+        return vectors
 
     async def abort(self, request_id: str) -> None:
-        """Ends the running requests that were given this `request_id`, with the finish reason "abort"."""
+        """Ends the requests and lists that were given this `request_id`, with the finish reason "abort"."""
         frontend = await self._ensure_started()
+        for call in self._list_calls:
+            if call.request.request_id == request_id:
+                call.abort()
         frontend.abort(request_id)
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
@@ -185,6 +208,9 @@ class LLM(Calls):
         while chunk := self._call(_next_chunk(chunks)):
             yield chunk
 
+    def _generate_list(self, call: ListCall) -> list[Reply]:
+        return self._call(self._inner._generate_list(call))
+
     def _embed(self, request: CheckedRequest) -> list[list[float]]:
         return self._call(self._inner._embed(request))
 
@@ -221,8 +247,11 @@ class LLM(Calls):
         self._thread.join()
 
 
-async def _next_chunk(chunks: AsyncGenerator[Chunk, None]) -> Chunk | None:
-    return await anext(chunks, None)
+async def _next_chunk(chunks: AsyncIterator[Chunk], deadline: float | None = None) -> Chunk | None:
+    if deadline is None:
+        return await anext(chunks, None)
+    async with asyncio.timeout_at(deadline):
+        return await anext(chunks, None)
 
 
 def _run_loop(loop: asyncio.AbstractEventLoop, model: AsyncLLM) -> None:

@@ -61,6 +61,11 @@ class InputProcessor:
             amount = f"more than {self._max_length} tokens"
             raise self._too_long_error(_prompt_field(request), amount) from None
 
+    def check_prompts(self, request: CheckedRequest) -> None:
+        """Raises the error that a prompt's own tokens would cause."""
+        for prompt in self.encode(request):
+            self._max_tokens(_prompt_field(request), prompt, request.sampling)
+
     def make_engine_requests(
         self,
         request: CheckedRequest,
@@ -70,10 +75,12 @@ class InputProcessor:
         api_key: int = 0,
         thinking_budget: ThinkingBudget | None = None,
         cache_epoch: str = "",
+        seeds: random.Random | None = None,
     ) -> list[list[EngineRequest]]:
         """Returns, for each prompt, an engine request for each of its choices.
 
         `api_key` is the number of the client's key. Only requests with the same `cache_epoch` share cached prefixes.
+        If the request has no seed, each prompt draws one from `seeds`, or else from the server's own sequence.
         """
         params = request.sampling
         self._check_params(request, grammar)
@@ -95,7 +102,7 @@ class InputProcessor:
 
         requests_by_prompt = []
         for prompt, max_tokens in zip(prompts, token_limits, strict=True):
-            seed = self._seed(params)
+            seed = self._seed(params, seeds or self._seeds)
             engine_requests = [
                 EngineRequest(
                     id=next(self._request_ids),
@@ -202,9 +209,9 @@ class InputProcessor:
             logprob_token_ids=list(params.logprob_token_ids),
         )
 
-    def _seed(self, params: SamplingParams) -> int:
+    def _seed(self, params: SamplingParams, seeds: random.Random) -> int:
         if params.seed is None or params.seed == -1:
-            return self._seeds.getrandbits(63)
+            return seeds.getrandbits(63)
         return params.seed
 
     def _prompt_limit(self, params: SamplingParams) -> PromptLimit:

@@ -160,7 +160,7 @@ def test_a_bad_request_is_refused_by_name_and_the_stream_beside_it_never_notices
         ("a", {"stop": [3]}, "stop"),
         ("\ud800", {}, "surrogate"),
         (None, {}, "prompt must be"),
-        (["one", "two"], {}, "list of prompts"),
+        ([["one", "two"]], {}, "list of prompts"),
         ([{"role": "user", "content": "a", "tool_calls": [{}]}], {}, "tool_calls"),
         ("a" * 17 * 2**20, {}, "too large"),
     ],
