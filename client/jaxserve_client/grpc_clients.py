@@ -28,6 +28,7 @@ from jaxserve_client.v1.inference_pb2_grpc import InferenceServiceStub
 
 DEFAULT_ADDRESS = "127.0.0.1:50051"
 
+_CANCEL_SECONDS = 1  # The longest wait for the cancelled calls of a list to end.
 _CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     # gRPC's default back-off grows to two minutes. A server that had restarted would seem down for that long.
@@ -222,6 +223,9 @@ class Client(_GrpcClientBase, Calls):
                 raise UnavailableError("this client is closed") from None
             finally:
                 stopped.cancel()
+                # gRPC's tasks end when their calls do. Otherwise it would report to this loop after it has closed.
+                if grpc_tasks := asyncio.all_tasks() - {asyncio.current_task()}:
+                    await asyncio.wait(grpc_tasks, timeout=_CANCEL_SECONDS)
 
     def _call(self, method: str, message: Any) -> Any:
         """Makes a unary call, on the first server that accepts it."""

@@ -134,6 +134,14 @@ def test_a_list_outlives_its_only_server_and_repeats_under_the_servers_seed(serv
     assert tokens(serve(*flags).ready().client.generate(["a"] * 60, **asked)) == tokens(replies)
 
 
+def test_lists_that_time_out_leave_no_noise_for_the_next(server, caplog):
+    for _ in range(5):
+        with pytest.raises(DeadlineExceededError, match="of 3000 replies"):
+            server.client.generate(["a"] * 3000, ignore_eos=True, timeout=0.1)
+    assert tokens(server.client.generate(PROMPTS, **GREEDY)) == TOKENS
+    assert not caplog.records
+
+
 def test_a_list_fails_at_once_if_no_server_has_ever_answered():
     with Client(f"127.0.0.1:{reserved_port()}", resume_timeout=1e6) as client, pytest.raises(UnavailableError):
         client.generate(PROMPTS)
