@@ -16,7 +16,7 @@ from jaxserve_client import InvalidRequestError, JaxserveError, ModelNotFoundErr
 log = logging.getLogger("jaxserve")
 
 # Each is a module of this package, with `add_arguments` and `run`. Its docstring is its help.
-COMMANDS = ("serve", "chat", "plan", "doctor", "convert", "bench")
+COMMANDS = ("serve", "run-batch", "chat", "plan", "doctor", "convert", "bench")
 
 _EXIT_FAILURE = 1
 _EXIT_USER_ERROR = 2
@@ -93,7 +93,7 @@ def _build_parser(argv: list[str]) -> argparse.ArgumentParser:
     names_a_command = argv and argv[0] in COMMANDS
     command_names = argv[:1] if names_a_command else COMMANDS
     for name in command_names:
-        command = importlib.import_module(f"jaxserve.cli.{name}")
+        command = importlib.import_module(f"jaxserve.cli.{name.replace('-', '_')}")
         subparser = subparsers.add_parser(name, help=command.__doc__, description=command.__doc__, allow_abbrev=False)
         command.add_arguments(subparser)
         subparser.set_defaults(run=command.run, parser=subparser)

@@ -23,6 +23,7 @@ MAX_DEPTH = 64
 _MAX_UNKNOWN_FIELDS = 256  # No more than this are checked for misspellings in a request, or ever named in the log.
 _MAX_NAME_LENGTH = 64  # A longer unknown name is cut to this.
 _NAME_CHECK_COST = 50  # Checking one name for a misspelling takes about as long as processing this many tokens.
+_BYTES_PER_TOKEN = 32  # Parsing this many bytes takes about as long as processing one token.
 _PRIORITY_HEADER = "X-Vllm-Priority"  # It overrides the field, so that a gateway can decide.
 
 _logged_names: set[str] = set()
@@ -40,24 +41,43 @@ class FieldRules:
 
 def body_cost(request: web.Request) -> int:
     """Returns the size of a body that has been read, in the units of `off_loop_if_long`."""
-    return request.content.total_bytes // 32
+    return request.content.total_bytes // _BYTES_PER_TOKEN
+
+
+def data_cost(data: bytes) -> int:
+    """Works like `body_cost`, for the bytes of a body."""
+    return len(data) // _BYTES_PER_TOKEN
 
 
 async def read_body(request: web.Request, fields: Collection[str], rules: FieldRules) -> JsonObject:
     """Returns those of the route's `fields` that are in the body and are not null."""
-    data = await request.read()
-    body = await off_loop_if_long(body_cost(request), partial(_parse, data))
-    unknown = await off_loop_if_long(_NAME_CHECK_COST * len(body), partial(_check_names, body, fields, rules))
-    for name in unknown:  # As in vLLM, these are not errors, because clients send what other servers understand.
-        warn_once(f"requests have a field that {request.path} does not know, and it is ignored", name)
+    body = await parse_body(await request.read(), request.path, fields, rules)
     if "priority" in fields and _PRIORITY_HEADER in request.headers:
         body["priority"] = parsed_json(_PRIORITY_HEADER, request.headers[_PRIORITY_HEADER])
+    return _given_fields(body, fields)
+
+
+async def parse_body(data: bytes, path: str, fields: Collection[str], rules: FieldRules) -> JsonObject:
+    """Works like `read_body`, for the bytes of a body that is meant for the route `path`."""
+    body = await off_loop_if_long(data_cost(data), partial(_parse, data))
+    unknown = await off_loop_if_long(_NAME_CHECK_COST * len(body), partial(_check_names, body, fields, rules))
+    for name in unknown:  # As in vLLM, these are not errors, because clients send what other servers understand.
+        warn_once(f"requests have a field that {path} does not know, and it is ignored", name)
+    return _given_fields(body, fields)
+
+
+def _given_fields(body: JsonObject, fields: Collection[str]) -> JsonObject:
     return {name: body[name] for name in fields if body.get(name) is not None}
 
 
 def read_flag(body: JsonObject, name: str) -> bool:
     """Returns a boolean field, which is false if it is absent."""
     return boolean(name, body.get(name, False))
+
+
+def refuse_streaming(body: JsonObject) -> None:
+    if read_flag(body, "stream"):
+        raise invalid("stream", "must be false in a batch, where each reply is one line")
 
 
 def json_response(content: JsonObject) -> web.Response:

@@ -1,5 +1,6 @@
 """Keeps the record and the API key of the HTTP request that is being handled."""
 
+import random
 import uuid
 from collections.abc import Mapping
 from contextvars import ContextVar
@@ -22,6 +23,7 @@ class Caller:
     record: RequestRecord
     id_is_from_header: bool
     api_key: int = 0  # The key's number, from `ApiKeys.check`.
+    seeds: random.Random | None = None  # A line of a batch job has its own, so that the lines' order changes nothing.
 
     @property
     def request_id(self) -> str:

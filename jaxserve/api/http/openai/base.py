@@ -9,7 +9,7 @@ from typing import ClassVar
 import msgspec
 from aiohttp import web
 
-from jaxserve.api.http.body import JsonObject, body_cost, read_body, read_flag
+from jaxserve.api.http.body import JsonObject, body_cost, data_cost, parse_body, read_body, read_flag, refuse_streaming
 from jaxserve.api.http.caller import Caller, caller_of
 from jaxserve.api.http.errors import ErrorInfo
 from jaxserve.api.http.openai.errors import openai_error_body
@@ -56,6 +56,15 @@ class OpenAiHandler(ABC):
         handler = await off_loop_if_long(body_cost(http_request), partial(cls, frontend, body, caller.request_id))
         return await handler._generate(http_request, caller)
 
+    @classmethod
+    async def answer(cls, frontend: Frontend, path: str, data: bytes, caller: Caller) -> bytes:
+        """Works like `handle` for a line of a batch job, and returns the reply's body."""
+        body = await parse_body(data, path, {*_COMMON_FIELDS, *cls.FIELDS}, OPENAI_FIELD_RULES)
+        refuse_streaming(body)
+        caller.take_id_from(body)
+        handler = await off_loop_if_long(data_cost(data), partial(cls, frontend, body, caller.request_id))
+        return await handler._whole_reply(caller)
+
     def __init__(self, frontend: Frontend, body: JsonObject, request_id: str) -> None:
         self._frontend = frontend
         self._is_streaming = read_flag(body, "stream")
@@ -77,12 +86,12 @@ class OpenAiHandler(ABC):
         self._request = checked_request(prompts, keywords, echo=self._echo)
 
     async def _generate(self, http_request: web.Request, caller: Caller) -> web.StreamResponse:
-        disconnect = disconnector(http_request) if self._is_streaming else None
+        if not self._is_streaming:
+            return web.Response(body=await self._whole_reply(caller), content_type="application/json")
+        disconnect = disconnector(http_request)
         async with self._frontend.generate(self._request, caller.record, disconnect, api_key=caller.api_key) as stream:
             self._stream = stream
             await self._on_accepted()
-            if not self._is_streaming:
-                return await self._whole_response()
             self._event_header = self._header(self.CHUNK_OBJECT)
             return await stream_events(http_request, stream, self)
 
@@ -108,11 +117,14 @@ class OpenAiHandler(ABC):
 
     # A reply that is not streamed.
 
-    async def _whole_response(self) -> web.Response:
-        reply = join([chunk async for chunk in self._stream])
-        num_logprobs = sum(map(count_logprobs, reply.choices))
-        body = await off_loop_if_long(num_logprobs, partial(self._encode_reply, reply))
-        return web.Response(body=body, content_type="application/json")
+    async def _whole_reply(self, caller: Caller) -> bytes:
+        generating = self._frontend.generate(self._request, caller.record, api_key=caller.api_key, seeds=caller.seeds)
+        async with generating as stream:
+            self._stream = stream
+            await self._on_accepted()
+            reply = join([chunk async for chunk in stream])
+            num_logprobs = sum(map(count_logprobs, reply.choices))
+            return await off_loop_if_long(num_logprobs, partial(self._encode_reply, reply))
 
     def _encode_reply(self, reply: Reply) -> bytes:
         contents = [self._content(choice) for choice in reply.choices]

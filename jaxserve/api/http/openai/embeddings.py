@@ -9,8 +9,8 @@ import msgspec
 import numpy as np
 from aiohttp import web
 
-from jaxserve.api.http.body import FieldRules, JsonObject, body_cost, read_body
-from jaxserve.api.http.caller import caller_of
+from jaxserve.api.http.body import FieldRules, JsonObject, body_cost, data_cost, parse_body, read_body
+from jaxserve.api.http.caller import Caller, caller_of
 from jaxserve.api.http.openai.fields import refuse_missing_features
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.outputs.embeddings import Embeddings
@@ -31,7 +31,17 @@ _UNSUPPORTED: dict[str, list[Any]] = {
 
 async def handle_embeddings(frontend: Frontend, http_request: web.Request) -> web.Response:
     body = await read_body(http_request, _FIELDS, _FIELD_RULES)
-    caller = caller_of(http_request)
+    reply = await _embed(frontend, body, body_cost(http_request), caller_of(http_request))
+    return web.Response(body=reply, content_type="application/json")
+
+
+async def answer_embeddings(frontend: Frontend, path: str, data: bytes, caller: Caller) -> bytes:
+    """Works like `handle_embeddings` for a line of a batch job, and returns the reply's body."""
+    body = await parse_body(data, path, _FIELDS, _FIELD_RULES)
+    return await _embed(frontend, body, data_cost(data), caller)
+
+
+async def _embed(frontend: Frontend, body: JsonObject, cost: int, caller: Caller) -> bytes:
     caller.take_id_from(body)
     encoding_format = checks.one_of("float", "base64")("encoding_format", body.get("encoding_format", "float"))
     keywords = {name: body.get(name) for name in EMBEDDING_KEYWORDS}
@@ -39,7 +49,7 @@ async def handle_embeddings(frontend: Frontend, http_request: web.Request) -> we
     if "use_activation" in body:
         keywords["normalize"] = checks.boolean("use_activation", body["use_activation"])
     check = partial(checked_embedding_request, body.get("input"), keywords)
-    request = await off_loop_if_long(body_cost(http_request), check)
+    request = await off_loop_if_long(cost, check)
 
     embeddings = await frontend.embed(request, caller.record, caller.api_key)
     header = {
@@ -49,8 +59,7 @@ async def handle_embeddings(frontend: Frontend, http_request: web.Request) -> we
         "model": request.model or frontend.config.model_names[0],
     }
     encode = partial(_encode_reply, header, embeddings, encoding_format)
-    reply = await off_loop_if_long(embeddings.vectors.size // 32, encode)
-    return web.Response(body=reply, content_type="application/json")
+    return await off_loop_if_long(embeddings.vectors.size // 32, encode)
 
 
 def _encode_reply(header: JsonObject, embeddings: Embeddings, encoding_format: str) -> bytes:

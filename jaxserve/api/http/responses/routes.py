@@ -6,8 +6,8 @@ from functools import partial
 import msgspec
 from aiohttp import web
 
-from jaxserve.api.http.body import JsonObject, json_response, read_body, read_flag
-from jaxserve.api.http.caller import caller_of
+from jaxserve.api.http.body import JsonObject, json_response, parse_body, read_body, read_flag, refuse_streaming
+from jaxserve.api.http.caller import Caller, caller_of
 from jaxserve.api.http.errors import NotFoundError, describe_error
 from jaxserve.api.http.responses import store
 from jaxserve.api.http.responses.events import ResponseEncoder
@@ -26,30 +26,35 @@ from jaxserve_client.requests import CheckedRequest, Message
 class ResponseRoutes:
     """The handlers of those routes. Each API key has a store of its own, so none can read or evict another's."""
 
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, *, stores_responses: bool = True) -> None:
         self._frontend = frontend
         num_keys = len(frontend.config.api_key)
         key_numbers = range(1, num_keys + 1) if num_keys else [0]
-        self._stores = {number: ResponseStore(store.MAX_BYTES // len(key_numbers)) for number in key_numbers}
+        max_bytes = store.MAX_BYTES if stores_responses else 0
+        self._stores = {number: ResponseStore(max_bytes // len(key_numbers)) for number in key_numbers}
 
     async def create(self, http_request: web.Request) -> web.StreamResponse:
         body, request, encoder = await self._read_request(http_request)
         caller = caller_of(http_request)
-        is_streaming = read_flag(body, "stream")
-        disconnect = disconnector(http_request) if is_streaming else None
+        if not read_flag(body, "stream"):
+            return json_response(await self._whole_response(request, encoder, caller))
+        disconnect = disconnector(http_request)
         try:
             async with self._frontend.generate(request, caller.record, disconnect, api_key=caller.api_key) as stream:
-                if is_streaming:
-                    return await stream_events(http_request, stream, encoder)
-                reply = join([chunk async for chunk in stream])
-                encoder.chunk_events(reply.choices[0])
-                return json_response(encoder.finish())
+                return await stream_events(http_request, stream, encoder)
         except InvalidRequestError as error:
-            if not (is_streaming and error.context_exceeded):
+            if not error.context_exceeded:
                 raise
             # Codex shortens its history only when it gets this error as an event.
             caller.record.error = error
             return finished_stream([*encoder.opening_events(), encoder.error_events(describe_error(error))])
+
+    async def answer(self, path: str, data: bytes, caller: Caller) -> bytes:
+        """Works like `create` for a line of a batch job, and returns the reply's body."""
+        body = await parse_body(data, path, FIELDS, FIELD_RULES)
+        refuse_streaming(body)
+        request, encoder = await self._make_request(body, caller)
+        return msgspec.json.encode(await self._whole_response(request, encoder, caller))
 
     async def get(self, http_request: web.Request) -> web.Response:
         if http_request.query.get("stream") == "true":
@@ -74,17 +79,27 @@ class ResponseRoutes:
         """Answers the API's other routes."""
         raise NotFoundError("this server does not compact or cancel a response, or list its input items")
 
+    async def _whole_response(self, request: CheckedRequest, encoder: ResponseEncoder, caller: Caller) -> JsonObject:
+        async with self._frontend.generate(
+            request, caller.record, api_key=caller.api_key, seeds=caller.seeds
+        ) as stream:
+            reply = join([chunk async for chunk in stream])
+            encoder.chunk_events(reply.choices[0])
+            return encoder.finish()
+
     async def _read_request(self, http_request: web.Request) -> tuple[JsonObject, CheckedRequest, ResponseEncoder]:
         body = await read_body(http_request, FIELDS, FIELD_RULES)
-        caller = caller_of(http_request)
+        request, encoder = await self._make_request(body, caller_of(http_request))
+        return body, request, encoder
+
+    async def _make_request(self, body: JsonObject, caller: Caller) -> tuple[CheckedRequest, ResponseEncoder]:
         responses = self._stores[caller.api_key]
         previous = None
         if "previous_response_id" in body:
             previous_id = checks.text("previous_response_id", body["previous_response_id"])
             previous = _find(responses, previous_id, "previous_response_id")
         # Even a small body can refer to much that is stored.
-        request, encoder = await asyncio.to_thread(self._translate, body, previous, responses, caller.request_id)
-        return body, request, encoder
+        return await asyncio.to_thread(self._translate, body, previous, responses, caller.request_id)
 
     def _translate(
         self, body: JsonObject, previous: StoredResponse | None, responses: ResponseStore, request_id: str

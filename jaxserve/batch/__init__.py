@@ -1,0 +1,1 @@
+"""Runs a file of requests in OpenAI's batch format, for `jaxserve run-batch`."""
