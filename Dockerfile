@@ -20,7 +20,7 @@ RUN if [ "$EXTRA" = cpu ]; then \
         apt-get update && apt-get install --yes --no-install-recommends g++ && rm -rf /var/lib/apt/lists/*; \
     fi
 RUN --mount=type=bind,target=/source \
-    pip install --no-cache-dir --constraint /source/constraints.txt "/source$([ "$EXTRA" = cpu ] || echo "[$EXTRA]")"
+    pip install --no-cache-dir --constraint /source/constraints.txt "/source[otel$([ "$EXTRA" = cpu ] || echo ",$EXTRA")]"
 
 # The two folders are where Google's and older device plugins put the driver.
 ENV NVIDIA_VISIBLE_DEVICES=all \

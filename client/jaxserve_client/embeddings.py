@@ -43,13 +43,13 @@ def listed(value: Any) -> str | list[Any]:
 
 
 def checked_embedding_request(value: Any, keywords: Mapping[str, Any]) -> CheckedRequest:
-    refuse_unknown_keywords(keywords, EMBEDDING_KEYWORDS)
+    refuse_unknown_keywords(keywords, [*EMBEDDING_KEYWORDS, "traceparent"])
     value = listed(value)
     if is_one_input(value):
         inputs = [_checked_input("input", value)]
     else:
         inputs = [_checked_input(f"input[{index}]", item) for index, item in enumerate(value)]
-    shared = {name: keywords.get(name) for name in _SHARED_KEYWORDS}
+    shared = {name: keywords.get(name) for name in (*_SHARED_KEYWORDS, "traceparent")}
     request = checked_request(inputs, shared | {"max_tokens": 0})
     return replace(request, embedding=from_keywords(EmbeddingOptions, keywords), prompt_field="input")
 

@@ -124,6 +124,7 @@ class ResumableStream(Failover):
     ) -> None:
         super().__init__(servers, timeout, list_call)
         self._request = request
+        self.headers = request.headers
         self._tokens: list[list[int]] = [[] for _ in range(request.sampling.n)]  # One list for each choice.
         self._finished: set[int] = set()
         self._prompt_logprobs: list[Logprob] | None = None

@@ -92,7 +92,8 @@ class _GrpcClientBase:
 
     def _start_generate(self, stream: ResumableStream) -> Any:
         stub = self._stub(stream.address)
-        return stub.Generate(stream.request_message(), timeout=stream.timeout, metadata=self._metadata)
+        metadata = (*self._metadata, *stream.headers.items())
+        return stub.Generate(stream.request_message(), timeout=stream.timeout, metadata=metadata)
 
     def _mark_closed(self) -> list[Any]:
         """Refuses further calls, and returns the channels to close."""
@@ -227,21 +228,22 @@ class Client(_GrpcClientBase, Calls):
                 if grpc_tasks := asyncio.all_tasks() - {asyncio.current_task()}:
                     await asyncio.wait(grpc_tasks, timeout=_CANCEL_SECONDS)
 
-    def _call(self, method: str, message: Any) -> Any:
+    def _call(self, method: str, message: Any, *headers: tuple[str, str]) -> Any:
         """Makes a unary call, on the first server that accepts it."""
         failover = Failover(self._servers)
         while True:
             rpc = getattr(self._stub(failover.address), method)
             try:
                 with self._unavailable_if_closed():
-                    response = rpc(message, metadata=self._metadata)
+                    response = rpc(message, metadata=(*self._metadata, *headers))
                 failover.on_progress()
                 return response
             except grpc.RpcError as error:
                 failover.on_error(error)
 
     def _embed(self, request: CheckedRequest) -> list[list[float]]:
-        return wire.decode_embeddings(self._call("Embed", wire.encode_embed_request(request)))
+        response = self._call("Embed", wire.encode_embed_request(request), *request.headers.items())
+        return wire.decode_embeddings(response)
 
     def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         checked = checked_prompt(prompt)
@@ -297,21 +299,22 @@ class AsyncClient(_GrpcClientBase, AsyncCalls):
     async def _generate_list(self, call: ListCall) -> list[Reply]:
         return await call.run(partial(self._stream, timeout=None, list_call=call))
 
-    async def _call(self, method: str, message: Any) -> Any:
+    async def _call(self, method: str, message: Any, *headers: tuple[str, str]) -> Any:
         """Makes a unary call, on the first server that accepts it."""
         failover = Failover(self._servers)
         while True:
             rpc = getattr(self._stub(failover.address), method)
             try:
                 with self._unavailable_if_closed():
-                    response = await rpc(message, metadata=self._metadata)
+                    response = await rpc(message, metadata=(*self._metadata, *headers))
                 failover.on_progress()
                 return response
             except grpc.RpcError as error:
                 failover.on_error(error)
 
     async def _embed(self, request: CheckedRequest) -> list[list[float]]:
-        return wire.decode_embeddings(await self._call("Embed", wire.encode_embed_request(request)))
+        response = await self._call("Embed", wire.encode_embed_request(request), *request.headers.items())
+        return wire.decode_embeddings(response)
 
     async def tokenize(self, prompt: Prompt, **options: Any) -> list[int]:
         checked = checked_prompt(prompt)

@@ -74,6 +74,7 @@ class CheckedRequest:
     # These two are for the Responses and Messages APIs, whose own servers show the model a JSON schema.
     shows_schema: bool = False
     prompt_field: str = ""  # The prompt's name in errors, if that is not `prompt` or `messages`.
+    traceparent: str | None = None  # Only Python's calls have it here. It travels as a header.
     embedding: EmbeddingOptions | None = None  # With this, each prompt gets a vector and no text.
 
     def __post_init__(self) -> None:
@@ -83,22 +84,28 @@ class CheckedRequest:
         if len(self.resume) > self.sampling.n:
             raise invalid("resume", f"has {len(self.resume)} choices, but n is {self.sampling.n}")
 
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"traceparent": self.traceparent} if self.traceparent else {}
+
 
 def checked_request(
     prompts: Sequence[CheckedPrompt], keywords: Mapping[str, Any], *, echo: bool = False
 ) -> CheckedRequest:
-    refuse_unknown_keywords(keywords, REQUEST_KEYWORDS)
+    refuse_unknown_keywords(keywords, [*REQUEST_KEYWORDS, "traceparent"])
     for name, default in BEAM_SEARCH_DEFAULTS.items():
         if keywords.get(name) not in (None, default):
             raise wrong_value(name, f"{str(default).lower()}, since there is no beam search", keywords[name])
     model = keywords.get("model")
     request_id = keywords.get("request_id")
+    traceparent = keywords.get("traceparent")
     return CheckedRequest(
         prompts=prompts,
         sampling=from_keywords(SamplingParams, keywords),
         options=from_keywords(PromptOptions, keywords),
         model=None if model is None else checks.text("model", model),
         request_id=None if request_id is None else checks.identifier("request_id", request_id),
+        traceparent=None if traceparent is None else checks.identifier("traceparent", traceparent),
         echo=echo,
         constraint=checked_constraint(keywords),
         tool_choice=checked_tool_choice(keywords),

@@ -8,7 +8,7 @@ from typing import Any
 
 from jaxserve.config import generation, parsers, speculative
 from jaxserve.config.conflicts import find_conflicts
-from jaxserve.config.mistakes import SettingsError, no_model_error
+from jaxserve.config.mistakes import SettingsError
 
 KEY_VARIABLES = ("JAXSERVE_API_KEY", "VLLM_API_KEY")  # The first that is set is the default of --api-key.
 SECRET_VARIABLE = "JAXSERVE_CLUSTER_SECRET"
@@ -545,11 +545,6 @@ class Config:
     def uses_interpreter(self) -> bool:
         """Whether any Pallas kernel runs in Mosaic's interpreter, on the CPU."""
         return "pallas-interpret" in (self.attention_backend, self.linear_backend)
-
-    def require_model(self) -> None:
-        """Raises `StartupError` if no model was given."""
-        if not self.model:
-            raise no_model_error(len(self.api_key))
 
 
 SETTINGS = {setting.name: setting for setting in dataclasses.fields(Config)}

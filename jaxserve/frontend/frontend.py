@@ -58,7 +58,6 @@ class Frontend:
 
         With `waits_for_room`, a request waits while the queue is full, and is not refused.
         """
-        config.require_model()
         if config.node_rank:
             problem = f"only rank 0 takes requests, not rank {config.node_rank}"
             raise StartupError(problem, "jaxserve serve on this host")
@@ -164,7 +163,8 @@ class Frontend:
         num_choices = len(request.prompts) * choices_per_prompt(request.sampling)
         limit = self.config.max_num_queued_reqs
         if num_choices > limit:
-            field = "prompt" if len(request.prompts) > limit else "n"
+            prompt_field = request.prompt_field or "prompt"
+            field = prompt_field if len(request.prompts) > limit else "n"
             raise invalid(field, f"makes {num_choices} choices in all, but --max-num-queued-reqs is {limit}")
         return num_choices
 

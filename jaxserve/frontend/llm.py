@@ -71,7 +71,7 @@ class AsyncLLM(AsyncCalls):
     ) -> AsyncGenerator[Chunk, None]:
         frontend = await self._ensure_started()
         deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
-        record = RequestRecord(request.request_id or uuid.uuid4().hex, "generate", is_inference=True)
+        record = _new_record(request, "generate")
         with frontend.reporter.reporting(record):
             async with contextlib.AsyncExitStack() as stack:
                 try:
@@ -97,7 +97,7 @@ class AsyncLLM(AsyncCalls):
         frontend = await self._ensure_started()
         vectors = []
         for batch in in_batches(request, frontend.config.max_num_queued_reqs):
-            record = RequestRecord(request.request_id or uuid.uuid4().hex, "embed", is_inference=True)
+            record = _new_record(request, "embed")
             with frontend.reporter.reporting(record):
                 embeddings = await frontend.embed(batch, record)
             vectors += embeddings.vectors.tolist()
@@ -245,6 +245,10 @@ class LLM(Calls):
         with self._close_lock:
             self._stop_loop()
         self._thread.join()
+
+
+def _new_record(request: CheckedRequest, call: str) -> RequestRecord:
+    return RequestRecord(request.request_id or uuid.uuid4().hex, call, request.headers, is_inference=True)
 
 
 async def _next_chunk(chunks: AsyncIterator[Chunk], deadline: float | None = None) -> Chunk | None:

@@ -130,6 +130,15 @@ def test_a_grpc_calls_span_has_vllms_name_and_attributes(watched, collector):
     assert line["queue_seconds"] == pytest.approx(queue, abs=1e-6)
 
 
+def test_the_sdk_sends_a_traceparent_with_a_prompt_a_list_and_texts_to_embed(watched, collector):
+    watched.client.generate("a", max_tokens=1, request_id="sdk-one", traceparent=TRACEPARENT)
+    watched.client.generate(["a"], max_tokens=1, request_id="sdk-list", traceparent=TRACEPARENT)
+    with pytest.raises(InvalidRequestError, match="generates text"):
+        watched.client.embed("a", request_id="sdk-embed", traceparent=TRACEPARENT)
+    for request_id in ("sdk-one", "sdk-list", "sdk-embed"):
+        assert collector.span(request_id).parent_span_id.hex() == PARENT_ID
+
+
 def test_a_broken_traceparent_starts_a_new_trace_and_an_unsampled_one_gets_no_span(watched, collector):
     for request_id, traceparent in [("unsampled", TRACEPARENT.removesuffix("01") + "00"), ("broken", "00-nonsense")]:
         body = {"prompt": "a", "max_tokens": 1}

@@ -234,7 +234,7 @@ def test_models_tokens_and_version(server):
         ("/v1/completions", b'{"prompt": "a", "user": ' + b"[" * 70 + b"]" * 70 + b"}", 400, None),
         ("/v1/completions", b"[" * 10**6, 400, None),
         ("/v1/completions", b" " * 17 * 2**20, 413, None),
-        ("/v1/embeddings", {}, 404, None),
+        ("/v1/rerank", {}, 404, None),
         ("/v1/models", {}, 405, None),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
