@@ -53,7 +53,7 @@ class WeightLoader:
         self._model = model
         checkpoint = tensors.checkpoint if isinstance(tensors, UpdatedTensors) else tensors
         self._dummy = checkpoint if isinstance(checkpoint, DummyTensors) else None
-        self._tensors = RenamedTensors(tensors, model)
+        self._tensors = tensors if self._dummy else RenamedTensors(tensors, model)
         self._dtype = dtype
         self._shapes = model.linear_shapes()
         self._schemes = model.weight_format.schemes

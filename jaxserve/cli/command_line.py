@@ -32,6 +32,7 @@ class CommandLine:
         self.given = GivenSettings()  # It holds only mistakes, since the values are parsed later.
         self.other_words: list[str] = []
         self._command = parser.prog
+        self._hints: dict[str, str] = parser.get_default("hints") or {}  # The command's own fixes for some flags.
         self._own_flags = {
             spelling: action
             for spelling, action in parser._option_string_actions.items()
@@ -142,7 +143,9 @@ class CommandLine:
         similar = _SHORT_FLAGS.get(f"-{name}") or similar_name(name)
         own_flags = difflib.get_close_matches(spelling, self._own_flags, n=1, cutoff=0.85)
         fix = f"{self._command} --help"
-        if own_flags:
+        if spelling in self._hints:
+            fix = self._hints[spelling]
+        elif own_flags:
             fix = own_flags[0]
         elif similar:
             fix = flag(similar)

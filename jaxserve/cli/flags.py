@@ -46,11 +46,13 @@ def parse_command_line(parser: argparse.ArgumentParser, words: Sequence[str]) ->
     return arguments
 
 
-def config_from(arguments: argparse.Namespace, *, needs_model: bool = True) -> Config:
-    """Builds the settings. A flag overrides the config file, which overrides the environment."""
+def config_from(arguments: argparse.Namespace, *, needs_model: bool = True, **defaults: Any) -> Config:
+    """Builds the settings. A flag overrides the config file, which overrides the environment and `defaults`."""
     command_line: CommandLine = arguments.command_line
     raw_values = dict(command_line.raw_values)
-    given = read_config_file(arguments.config) if arguments.config else GivenSettings()
+    given = GivenSettings(defaults)
+    if arguments.config:
+        given |= read_config_file(arguments.config)
     given |= command_line.given
     model = arguments.positional_model
     if model and raw_values.setdefault("model", model) != model:

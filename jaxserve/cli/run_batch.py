@@ -78,11 +78,9 @@ def _check_arguments(arguments: argparse.Namespace) -> None:
 
 
 def _job_config(arguments: argparse.Namespace) -> Config:
-    """A key in the environment or a config file is for servers. Requests are logged only if a flag asks for it."""
-    config = dataclasses.replace(config_from(arguments), api_key=())
-    if arguments.disable_log_requests is None and arguments.enable_log_requests is None:
-        return dataclasses.replace(config, disable_log_requests=True)
-    return config
+    """A key in the environment or a config file is for servers. Requests are logged only if a setting asks for it."""
+    config = config_from(arguments, disable_log_requests=True)
+    return dataclasses.replace(config, api_key=())
 
 
 def _served_names(config: Config) -> list[str]:

@@ -121,7 +121,10 @@ def test_a_faulty_driver_is_named_and_takes_nothing_down(driver, status, words):
 @pytest.mark.slow
 def test_a_crash_in_the_all_reduce_on_two_h100s_is_found_with_the_flags_that_avoid_it(driver, tmp_path):
     ok, checks = doctor("--device=cuda", "-tp", 2, env=driver | in_engine(tmp_path, ALL_REDUCE_CRASHES, PLUGIN))
-    assert checks["gpus"]["detail"] == "2 x NVIDIA H100 80GB HBM3, compute capability 9.0"
+    assert (
+        checks["gpus"]["detail"]
+        == "2 x NVIDIA H100 80GB HBM3, compute capability 9.0; jaxserve plan knows it as --gpu h100"
+    )
     assert checks["gpu memory"]["detail"] == "GPU 0 has 79.0 GiB free of 80.0 GiB"
     assert (checks["driver"]["status"], checks["peer access"]["status"]) == ("warn", "ok")
     assert not ok and "checking the all-reduce, the engine was killed by SIGSEGV" in checks["devices"]["detail"]

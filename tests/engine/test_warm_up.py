@@ -28,7 +28,8 @@ def calls(monkeypatch):
     def finish(self, progress, real=ExecutableLoader.finish):
         executables = real(self, progress)
         is_last = self._programs.stage.last
-        for kind, table in zip(("forward", "sample", "fill", "draft", "single", "copies"), executables, strict=True):
+        kinds = "forward", "sample", "pool", "fill", "draft", "single", "copies"
+        for kind, table in zip(kinds, executables, strict=True):
             for key, program in table.items():
                 made[is_last, kind, key] = []
                 table[key] = counted((is_last, kind, key), program)
@@ -80,3 +81,10 @@ def test_a_drafters_programs_run_twice_too_and_leave_no_trace(calls):
     engine = engines.start(CHECKPOINTS / "llama3-tiny", speculative_config=settings, max_num_batched_tokens=8)
     assert len(calls[True, "fill", 8]) >= 2 and len(calls[True, "draft", 4]) >= 2
     assert engines.largest_logprob_error(engine, expected("llama3-tiny")["cases"]) < 1e-3
+
+
+@pytest.mark.slow
+def test_an_embedding_models_programs_run_twice_too(calls):
+    engines.start(CHECKPOINTS / "qwen3-tiny", runner="pooling", max_num_batched_tokens=16, max_num_seqs=16)
+    assert {kind for _, kind, _ in calls} == {"forward", "pool", "single"}
+    assert min(map(len, calls.values())) >= 2

@@ -27,6 +27,8 @@ from make_families import FULL, LINEAR, LOCAL, VISION, delta_net, randomise, rop
 
 TOLERANCE = 1e-3
 REAL_MODELS = ("ibm-granite/granite-3.1-1b-a400m-instruct", "HuggingFaceTB/SmolLM3-3B")
+# Granite's own has today's date. On some days its router then meets a tie, which rounding decides.
+SYSTEM_MESSAGE = {"role": "system", "content": "You are a helpful assistant."}
 QUESTIONS = (
     "What is the capital of Australia?",
     "Write a Python function that reverses a string.",
@@ -153,7 +155,7 @@ def compare_real_model(name):
     """One model is in memory at a time, since the larger takes 12 GiB in float32."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, attn_implementation="eager").eval()
-    chats = [[{"role": "user", "content": question}] for question in QUESTIONS]
+    chats = [[SYSTEM_MESSAGE, {"role": "user", "content": question}] for question in QUESTIONS]
     prompts = [tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=False) for chat in chats]
     cases = [greedy(model, prompt, 24, [tokenizer.eos_token_id]) for prompt in prompts]
     del model
