@@ -44,6 +44,13 @@ def main() -> None:
     with LLM(arguments.model) as llm:
         ask = partial(llm.generate, "The sea is", max_tokens=8, temperature=0)
         tokens = ask().token_ids
+        num_bytes = sum(array.nbytes for array in stored.values())
+        kept = []  # Memory that has been freed would not be new.
+        for _ in range(2):
+            time.sleep(SETTLE_SECONDS)
+            record("the first two updates, into new memory", partial(llm.update_weights, stored))
+            time.sleep(SETTLE_SECONDS)
+            record("only filling as much new memory", lambda: kept.append(np.ones(num_bytes, np.uint8)))
         for _ in range(arguments.rounds):
             time.sleep(SETTLE_SECONDS)
             for kind, weights in updates.items():

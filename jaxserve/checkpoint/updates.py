@@ -1,6 +1,5 @@
 """Says which of a checkpoint's tensors `update_weights` may replace, and reads those that it has from shared memory."""
 
-import math
 import mmap
 from collections.abc import Mapping
 from typing import NamedTuple
@@ -63,6 +62,5 @@ class UpdatedTensors:
         tensor = self.updated.get(name)
         if tensor is None:
             return self.checkpoint.read(name, index, out)
-        num_bytes = math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize
-        mapped = mmap.mmap(self._descriptor, num_bytes, prot=mmap.PROT_READ, offset=tensor.offset)
+        mapped = mmap.mmap(self._descriptor, tensor.num_bytes, prot=mmap.PROT_READ, offset=tensor.offset)
         return np.frombuffer(mapped, tensor.dtype).reshape(tensor.shape)[index]

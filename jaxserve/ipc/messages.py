@@ -129,6 +129,7 @@ class SharedTensor(msgspec.Struct, frozen=True, array_like=True):
 
     version: int  # That of the update which wrote it.
     offset: int
+    num_bytes: int
     dtype: str
     shape: tuple[int, ...]
 

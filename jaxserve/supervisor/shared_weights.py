@@ -1,26 +1,29 @@
 """Keeps the arrays of `update_weights` in shared memory, so that every engine loads them, also after a crash."""
 
+import math
 import mmap
 import os
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from jaxserve.checkpoint.updates import UpdatableTensor
 from jaxserve.ipc.messages import SharedTensor, UpdatedWeights
+from jaxserve_client.errors import InvalidRequestError
 from jaxserve_sharding.padding import ceil_div
 
-_NUMBERS_PER_WRITE = 2**20  # A converted piece of this size stays in the CPU's cache until it is written.
+_MAX_THREADS = 8  # Each holds a host copy of one array from a GPU.
 
 
 class SharedWeights:
     """A sparse file in memory that has no name, so Linux frees it with the last process that has it open.
 
     Each tensor has two places. An update is written to the spare ones, so that until it is committed, nothing has
-    changed. An engine that is starting may read a place that has been freed since, but it gets the update that freed
-    it before it gets any request.
+    changed. Both stay allocated, since new memory is several times as slow to write. An engine that is starting may
+    read a place that has been written again since, but it gets that update before it gets any request.
     """
 
     def __init__(self) -> None:
@@ -30,41 +33,36 @@ class SharedWeights:
         self._places: dict[str, tuple[int, int]] = {}  # The two offsets of each tensor.
         self._size = 0
 
-    def write(self, name: str, array: Any, like: UpdatableTensor) -> SharedTensor:
-        """Writes a NumPy or JAX array to the tensor's spare place. Only one thread may write or free at a time."""
-        tensor = self._spare(name, like)
-        numbers = np.asarray(array).reshape(-1)
-        offset = tensor.offset
-        for start in range(0, len(numbers), _NUMBERS_PER_WRITE):
-            piece = np.ascontiguousarray(numbers[start : start + _NUMBERS_PER_WRITE], like.dtype)
-            data = piece.view(np.uint8).data
-            while data:
-                num_written = os.pwrite(self.descriptor, data, offset)
-                data = data[num_written:]
-                offset += num_written
-        return tensor
+    def write(self, arrays: Mapping[str, Any], tensors: Mapping[str, UpdatableTensor]) -> dict[str, SharedTensor]:
+        """Writes NumPy or JAX arrays to their spare places, on several threads. Calls must not overlap."""
+        written = {name: self._spare(name, tensors[name]) for name in arrays}
+        largest_first = sorted(arrays, key=lambda name: written[name].num_bytes, reverse=True)
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, _MAX_THREADS)) as threads:
+            jobs = [threads.submit(self._write_one, name, arrays[name], written[name]) for name in largest_first]
+        for job in jobs:
+            job.result()
+        return written
 
     def commit(self, written: Mapping[str, SharedTensor]) -> None:
         self.current = UpdatedWeights(self.current.version + 1, self.current.tensors | dict(written))
 
-    def free_spares(self, names: Iterable[str]) -> None:
-        """Gives back the memory of what an update has replaced, or of an update that was not committed."""
-        for name in filter(self._places.__contains__, names):
-            first, second = self._places[name]
-            in_use = self.current.tensors.get(name)
-            for offset in (first, second):
-                if in_use is None or offset != in_use.offset:
-                    with mmap.mmap(self.descriptor, second - first, offset=offset) as mapped:
-                        mapped.madvise(mmap.MADV_REMOVE)
+    def _write_one(self, name: str, array: Any, tensor: SharedTensor) -> None:
+        try:
+            on_host = np.asarray(array)
+        except RuntimeError as error:  # JAX raises this for an array that was donated, or lies on other hosts.
+            raise InvalidRequestError(f"{name} cannot be read: {error}", "weights") from None
+        flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+        mapped = mmap.mmap(self.descriptor, tensor.num_bytes, flags, offset=tensor.offset)
+        np.frombuffer(mapped, tensor.dtype).reshape(tensor.shape)[...] = on_host
 
     def _spare(self, name: str, like: UpdatableTensor) -> SharedTensor:
+        num_bytes = math.prod(like.shape) * np.dtype(like.dtype).itemsize
         if name not in self._places:
-            num_bytes = int(np.prod(like.shape)) * np.dtype(like.dtype).itemsize
-            num_bytes = ceil_div(num_bytes, mmap.PAGESIZE) * mmap.PAGESIZE
-            self._places[name] = (self._size, self._size + num_bytes)
-            self._size += 2 * num_bytes
+            place_bytes = ceil_div(num_bytes, mmap.PAGESIZE) * mmap.PAGESIZE
+            self._places[name] = (self._size, self._size + place_bytes)
+            self._size += 2 * place_bytes
             os.ftruncate(self.descriptor, self._size)
         first, second = self._places[name]
         in_use = self.current.tensors.get(name)
         offset = second if in_use and in_use.offset == first else first
-        return SharedTensor(self.current.version + 1, offset, like.dtype, like.shape)
+        return SharedTensor(self.current.version + 1, offset, num_bytes, like.dtype, like.shape)

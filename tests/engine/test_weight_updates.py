@@ -24,7 +24,7 @@ def update(engine, shared, name, only="", **settings):
     checkpoint, model = engines.opened(CHECKPOINTS / name, Config(**settings))
     arrays = all_tensors(CHECKPOINTS / name)
     updatable = updatable_tensors(model, checkpoint, "float32")
-    shared.commit({key: shared.write(key, arrays[key], like) for key, like in updatable.items() if only in key})
+    shared.commit(shared.write({key: arrays[key] for key in updatable if only in key}, updatable))
     engine.handle(shared.current)
 
 

@@ -74,11 +74,9 @@ def test_new_weights_replace_the_cache_and_outlive_a_crash_and_a_sleep(tmp_path,
         llm.reset_prefix_cache()
         assert ask() == (CASE["token_ids"], 0) and len(engine_pids()) == 1
 
-        one_copy = shared_bytes()
-        assert 1 <= one_copy / sum(4 * array.size for array in RIGHT.values()) < 1.1
         for _ in range(3):
             llm.update_weights(wrong)
-        assert shared_bytes() == one_copy
+        assert 2 <= shared_bytes() / sum(4 * array.size for array in RIGHT.values()) < 2.1
         os.kill(engine_pids()[-1], signal.SIGKILL)
         llm.update_weights({name: array for name, array in RIGHT.items() if name != DOWN})
         assert ask()[0] not in (wrong_tokens, CASE["token_ids"])

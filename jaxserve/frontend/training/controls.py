@@ -3,16 +3,15 @@
 import asyncio
 import contextlib
 import uuid
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from jaxserve.frontend.inputs.served_model import ServedModel
 from jaxserve.frontend.lifecycle import SERVING, Lifecycle
 from jaxserve.frontend.training.arrays import ArrayChecker
-from jaxserve.ipc.messages import SharedTensor
 from jaxserve.supervisor.shared_weights import SharedWeights
-from jaxserve_client.errors import InvalidRequestError, NotAllowedError, UnavailableError
+from jaxserve_client.errors import NotAllowedError, UnavailableError
 
 _POLL_SECONDS = 0.002
 
@@ -32,7 +31,7 @@ class TrainingControls:
         self._lock = asyncio.Lock()
         self._not_holding = asyncio.Event()
         self._not_holding.set()
-        self._writer = ThreadPoolExecutor(1)  # A cancelled update has been cleaned up before the next one writes.
+        self._writer = ThreadPoolExecutor(1)  # A cancelled update stops writing before the next one begins.
 
     async def wait_for_turn(self) -> None:
         """Holds a new request during an operation. The caller gives it to the dispatcher with no further await."""
@@ -54,17 +53,13 @@ class TrainingControls:
             arrays = self._checker.check(weights)
             if not arrays:
                 return
-            try:
-                async with self._holding_requests():
-                    written = await loop.run_in_executor(self._writer, self._write, shared, self._checker, arrays)
-                    await self._until(lambda: not self._lifecycle.dispatcher.live)
-                    shared.commit(written)
-                    self.reset_prefix_cache()
-                    self._lifecycle.send_weights()  # An engine reads this before any request that was held.
-            finally:
-                freeing = loop.run_in_executor(self._writer, shared.free_spares, list(arrays))
+            async with self._holding_requests():
+                written = await loop.run_in_executor(self._writer, shared.write, arrays, self._checker.tensors)
+                await self._until(lambda: not self._lifecycle.dispatcher.live)
+                shared.commit(written)
+                self.reset_prefix_cache()
+                self._lifecycle.send_weights()  # An engine reads this before any request that was held.
             await self._until(self._lifecycle.engines_have_weights)
-            await freeing
 
     async def sleep(self) -> None:
         self._require_one_host("sleep")
@@ -104,15 +99,3 @@ class TrainingControls:
             if condition():
                 return
             await asyncio.sleep(_POLL_SECONDS)
-
-    @staticmethod
-    def _write(shared: SharedWeights, checker: ArrayChecker, arrays: Mapping[str, Any]) -> dict[str, SharedTensor]:
-        written = {}
-        for name, array in arrays.items():
-            try:
-                written[name] = shared.write(name, array, checker.tensors[name])
-            except RuntimeError as error:  # JAX raises this for an array that was donated, or lies on other hosts.
-                raise InvalidRequestError(f"{name} cannot be read: {error}", "weights") from None
-            except OSError as error:
-                raise UnavailableError(f"the new weights do not fit in this host's memory: {error}") from None
-        return written
