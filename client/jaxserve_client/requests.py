@@ -62,7 +62,7 @@ CheckedPrompt = str | list[int] | Chat
 class CheckedRequest:
     """A request in the one form that every API hands to the front end."""
 
-    prompts: Sequence[CheckedPrompt]  # Only /v1/completions and requests for embeddings have more than one.
+    prompts: Sequence[CheckedPrompt]  # There are several in a list, and may be for /v1/completions or embeddings.
     sampling: SamplingParams
     options: PromptOptions
     model: str | None = None

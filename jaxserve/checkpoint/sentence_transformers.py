@@ -6,12 +6,11 @@ from typing import Any
 import msgspec
 
 from jaxserve.checkpoint.files import read_json
-from jaxserve.errors import StartupError
-from jaxserve.models.hf_config import Size
+from jaxserve.models.hf_config import Size, unsupported_error
 from jaxserve.models.pooling import PoolingMode, PoolingSpec
 
 _SUPPORTED_MODULES = (["Transformer", "Pooling"], ["Transformer", "Pooling", "Normalize"])
-_OLD_MODE_PREFIX = "pooling_mode_"  # Before version 5.4, each mode had a switch of its own.
+_OLD_MODE_PREFIX = "pooling_mode_"  # In older files, each mode has a switch of its own.
 
 
 class _Module(msgspec.Struct):
@@ -42,13 +41,15 @@ def read_pooling(folder: Path) -> PoolingSpec:
         return PoolingSpec()
     names = list(map(_class_name, modules))
     if names not in _SUPPORTED_MODULES:
-        raise _unsupported(folder / "modules.json", f"the modules {', '.join(names)}", "only Pooling and Normalize")
+        raise unsupported_error(
+            folder / "modules.json", f"the modules {', '.join(names)}", "only Pooling and Normalize"
+        )
 
     transformer_path = folder / "sentence_bert_config.json"
     transformer = read_json(transformer_path, _TransformerConfig, optional=True)
     for key in ("do_lower_case", "processing_kwargs"):
         if getattr(transformer, key):
-            raise _unsupported(transformer_path, key, f"no {key}")
+            raise unsupported_error(transformer_path, key, f"no {key}")
 
     model = read_json(folder / "config_sentence_transformers.json", _ModelConfig, optional=True)
     prompt = model.prompts.get(model.default_prompt_name or "") or ""
@@ -57,7 +58,7 @@ def read_pooling(folder: Path) -> PoolingSpec:
     pooling = read_json(pooling_path, dict[str, Any])
     mode = _read_mode(pooling_path, pooling)
     if mode == "mean" and prompt and not as_chat and not pooling.get("include_prompt", True):
-        raise _unsupported(pooling_path, "a mean without the default prompt", "include_prompt: true")
+        raise unsupported_error(pooling_path, "a mean without the default prompt", "include_prompt: true")
     return PoolingSpec(mode, "Normalize" in names, model.truncate_dim, prompt, as_chat)
 
 
@@ -80,8 +81,4 @@ def _read_mode(path: Path, pooling: dict[str, Any]) -> PoolingMode:
         return "lasttoken"
     if modes in ("mean", ["mean"], ["mean_tokens"]):
         return "mean"
-    raise _unsupported(path, f"the pooling mode {modes}", "lasttoken or mean pooling")
-
-
-def _unsupported(path: Path, what: str, supported: str) -> StartupError:
-    return StartupError(f"{path} asks for {what}, which is not supported", f"a model with {supported}")
+    raise unsupported_error(path, f"the pooling mode {modes}", "lasttoken or mean pooling")

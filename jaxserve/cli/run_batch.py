@@ -20,10 +20,10 @@ from jaxserve.errors import StartupError
 from jaxserve.frontend import log_setup
 from jaxserve.frontend.frontend import Frontend
 from jaxserve.open_files import allow_many_open_files
+from jaxserve.planning.memory import wanted_slots
 from jaxserve_client.errors import JaxserveError, UnavailableError
 
 _EXIT_SIGTERM = 143  # As a shell reports that signal.
-_GPU_SLOTS = 256  # The default of --max-num-seqs on a GPU, which is above that on a CPU.
 _LINES_PER_SLOT = 2
 
 _NO_METRICS = "leave it out: run-batch opens no port, and logs its throughput"
@@ -107,7 +107,7 @@ async def _run_lines(config: Config, arguments: argparse.Namespace, input_file: 
     task = asyncio.current_task()
     assert task
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)
-    num_slots = (config.max_num_seqs or _GPU_SLOTS) * config.data_parallel_size
+    num_slots = wanted_slots(config, gpu=True) * config.data_parallel_size  # A CPU has no more than a GPU.
     max_open_lines = arguments.max_inflight or _LINES_PER_SLOT * num_slots
     frontend = Frontend(config, waits_for_room=True)
     try:

@@ -18,6 +18,8 @@ from jaxserve_client.errors import InternalError, JaxserveError, OverloadedError
 
 Family = TypeVar("Family", Counter, Gauge, Histogram)
 
+SERVER_ERRORS = (InternalError, OverloadedError, UnavailableError)  # No mistake of a client causes these.
+
 # fmt: off
 _FIRST_TOKEN_BUCKETS = [
     0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560,
@@ -73,7 +75,7 @@ class Metrics:
             Counter, "jaxserve:request_errors", "Requests refused or failed.", ["model_name", "error"]
         )
         # An alert cannot see the first increase of a series that did not exist at 0.
-        for kind in (InternalError, OverloadedError, UnavailableError):
+        for kind in SERVER_ERRORS:
             self._errors.labels(self._model_name, kind.__name__)
         refusals = families.get(
             Counter, "jaxserve:killer_requests_refused", "Repeats of requests that crashed engines.", ["model_name"]

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jaxserve.frontend.live import LiveRequest
-from jaxserve_client.errors import InternalError, JaxserveError, OverloadedError, UnavailableError
+from jaxserve.frontend.metrics import SERVER_ERRORS
+from jaxserve_client.errors import JaxserveError
 
 
 class Timings(NamedTuple):
@@ -44,7 +45,7 @@ class RequestRecord:
     def server_at_fault(self) -> bool:
         """Whether the request failed through no mistake of its client."""
         if isinstance(self.error, JaxserveError):
-            return isinstance(self.error, InternalError | OverloadedError | UnavailableError)
+            return isinstance(self.error, SERVER_ERRORS)
         return self.status in ("500", "UNKNOWN")
 
     @property

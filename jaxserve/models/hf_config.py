@@ -61,11 +61,15 @@ class ConfigJson:
         return StartupError(f"{self._source} {problem}", fix)
 
     def unsupported(self, what: str, supported: str) -> StartupError:
-        return StartupError(f"{self._source} asks for {what}, which is not supported", f"a model with {supported}")
+        return unsupported_error(self._source, what, supported)
 
     @property
     def _source(self) -> str:
         return f"{self.path} with --hf-overrides" if self.is_overridden else str(self.path)
+
+
+def unsupported_error(source: Path | str, what: str, supported: str) -> StartupError:
+    return StartupError(f"{source} asks for {what}, which is not supported", f"a model with {supported}")
 
 
 class DecoderConfig(msgspec.Struct):
