@@ -112,13 +112,13 @@ async def measure_api(
 ) -> None:
     rates, sizes, loads = [], [], []
     for _ in range(rounds):
-        cpu_before = await front_end.read_total(server, "process_cpu_seconds_total")
-        tokens_before = await front_end.read_total(server, "vllm:generation_tokens_total")
+        cpu_before = await server.total("process_cpu_seconds_total")
+        tokens_before = await server.total("vllm:generation_tokens_total")
         start_time = time.monotonic()
         num_events = await asyncio.gather(*(read_stream() for _ in range(front_end.STREAMS)))
-        num_tokens = await front_end.read_total(server, "vllm:generation_tokens_total") - tokens_before
+        num_tokens = await server.total("vllm:generation_tokens_total") - tokens_before
         seconds = time.monotonic() - start_time
-        cpu_seconds = await front_end.read_total(server, "process_cpu_seconds_total") - cpu_before
+        cpu_seconds = await server.total("process_cpu_seconds_total") - cpu_before
         rates.append(num_tokens / seconds)
         sizes.append(num_tokens / sum(num_events))
         loads.append(100 * cpu_seconds / seconds)

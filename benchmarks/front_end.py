@@ -51,24 +51,19 @@ def connect(server: BenchmarkServer, api: str) -> contextlib.AbstractAsyncContex
     return senders.over_http(f"{server.url}/v1", {"temperature": 0, "ignore_eos": True})
 
 
-async def read_total(server: BenchmarkServer, name: str) -> float:
-    """Returns a metric's sum over its labels."""
-    return sum(await server.metric(name))
-
-
 async def wait_for_requests(server: BenchmarkServer, state: str, count: int) -> None:
     """Waits until `count` requests are in `state`, which is "running" or "waiting"."""
-    while await read_total(server, f"vllm:num_requests_{state}") != count:
+    while await server.total(f"vllm:num_requests_{state}") != count:
         await asyncio.sleep(0.2)
 
 
 async def measure_delivery(server: BenchmarkServer, send: load.Send, rng: random.Random, replicas: int) -> Delivery:
     """Measures one round, from the first request to the last token at the client."""
-    cpu_before = await read_total(server, "process_cpu_seconds_total")
+    cpu_before = await server.total("process_cpu_seconds_total")
     batch = prompts.random_prompts(replicas * STREAMS, 16, 0, rng, text=False)
     timings = await load.run(send, batch, OUTPUT_TOKENS, timeout=300)
     summary = report.summarise(timings, OUTPUT_TOKENS)
-    cpu_seconds = await read_total(server, "process_cpu_seconds_total") - cpu_before
+    cpu_seconds = await server.total("process_cpu_seconds_total") - cpu_before
     if summary["total_output_tokens"] != len(batch) * OUTPUT_TOKENS:
         raise SystemExit(report.table(summary))
     return Delivery(
@@ -88,10 +83,10 @@ async def measure_steps(server: BenchmarkServer, send: load.Send, rng: random.Ra
         batch = prompts.random_prompts(count, 16, 0, rng, text=False)
         tasks.append(asyncio.create_task(load.run(send, batch, 8000, timeout=300, rate=1000)))
         await asyncio.wait_for(wait_for_requests(server, state, count), 60)
-        steps_before = await read_total(server, "jaxserve:engine_turns_total")
+        steps_before = await server.total("jaxserve:engine_turns_total")
         start_time = time.monotonic()
         await asyncio.sleep(10)  # Each waiting stream gets two keep-alives.
-        steps = await read_total(server, "jaxserve:engine_turns_total") - steps_before
+        steps = await server.total("jaxserve:engine_turns_total") - steps_before
         seconds = time.monotonic() - start_time
         step_ms.append(1e3 * seconds / steps)
     for task in reversed(tasks):

@@ -121,8 +121,8 @@ async def measure_cost(flags: list[str], rounds: int) -> None:
             name = f"{workload.streams} x ({workload.prompt} in, {workload.reply} out)"
             ratio = spread(ratios(rates[cached], rates[plain]), 3)
             print_row(name, spread(rates[plain], 1), spread(rates[cached], 1), ratio)
-        dropped = sum(await cached.metric("jaxserve:host_cache_dropped_total"))
-        stored = sum(await cached.metric("vllm:kv_offload_store_bytes_total"))
+        dropped = await cached.total("jaxserve:host_cache_dropped_total")
+        stored = await cached.total("vllm:kv_offload_store_bytes_total")
         print(f"\n{stored / 2**30:.1f} GiB were stored, and {dropped:.0f} pages dropped.")
 
 

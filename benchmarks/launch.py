@@ -60,6 +60,10 @@ class BenchmarkServer(ServerProcess):
             families = text_string_to_metric_families(await reply.text())
         return [sample.value for family in families for sample in family.samples if sample.name == name]
 
+    async def total(self, name: str) -> float:
+        """Returns a metric's sum over all replicas."""
+        return sum(await self.metric(name))
+
     async def busiest_engine_pid(self) -> int:
         running = await self.metric("vllm:num_requests_running")
         if len(running) == 1:

@@ -68,7 +68,7 @@ async def measure_throughput(server: BenchmarkServer, task: Task, seed: int) -> 
 
 async def count_tokens(server: BenchmarkServer, kind: str) -> float:
     """Returns the server's count so far of "draft" or "accepted" tokens."""
-    return sum(await server.metric(f"vllm:spec_decode_num_{kind}_tokens_total"))
+    return await server.total(f"vllm:spec_decode_num_{kind}_tokens_total")
 
 
 async def compare(task: Task, plain: BenchmarkServer, speculative: BenchmarkServer, rounds: int) -> None:

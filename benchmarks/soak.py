@@ -199,7 +199,7 @@ class Soak:
             del self._open_replies[client_id]
             self._results[result] += 1
             if self._results.total() % 10 == 0 and self._faults.port_is_free.is_set():
-                self._memory_samples.append(sum(await self._server.metric("process_resident_memory_bytes")))
+                self._memory_samples.append(await self._server.total("process_resident_memory_bytes"))
 
     async def _send(self, request: Request, api: str, reply: Reply, reference: Reply) -> str:
         """Sends a request, and returns its result: "right", "wrong", "lost" or "disconnected"."""
@@ -242,10 +242,10 @@ class Soak:
     async def _check(self, seconds: float) -> bool:
         plan = self._plan
         results = self._results
-        kv_usage = sum(await self._server.metric("vllm:kv_cache_usage_perc"))
-        num_running = sum(await self._server.metric("vllm:num_requests_running"))
-        num_crashes = sum(await self._server.metric("jaxserve:engine_deaths_total"))
-        num_preemptions = sum(await self._server.metric("vllm:num_preemptions_total"))
+        kv_usage = await self._server.total("vllm:kv_cache_usage_perc")
+        num_running = await self._server.total("vllm:num_requests_running")
+        num_crashes = await self._server.total("jaxserve:engine_deaths_total")
+        num_preemptions = await self._server.total("vllm:num_preemptions_total")
         print(f"{results.total()} {plan.name} requests in {seconds:.0f} s, with {num_crashes:.0f} engines killed")
         print(
             f"right {results['right']}, left by their clients {results['disconnected']}, "

@@ -115,9 +115,9 @@ class CopyFaults:
         """Freezes an engine and kills the server. Returns whether the cache was used, and has then been freed."""
         server = self._server
         print("faults:", ", ".join(f"{count} {kind}" for kind, count in sorted(self._kinds.items())))
-        loaded = sum(await server.metric("vllm:kv_offload_load_bytes_total"))
-        num_moved = sum(await server.metric("jaxserve:requests_moved_total"))
-        num_failed = sum(await server.metric("jaxserve:host_cache_failed_loads_total"))
+        loaded = await server.total("vllm:kv_offload_load_bytes_total")
+        num_moved = await server.total("jaxserve:requests_moved_total")
+        num_failed = await server.total("jaxserve:host_cache_failed_loads_total")
         print(f"moved {num_moved:.0f} requests, loaded {loaded / 2**20:.0f} MiB, and {num_failed:.0f} loads failed")
 
         while_serving = shared_bytes() - shared_bytes_at_start

@@ -48,9 +48,10 @@ def install() -> None:
     import jax.numpy as jnp
 
     from jaxserve.engine.runner import packing, program_cache
-    from jaxserve.engine.runner.programs import Programs
+    from jaxserve.engine.runner.programs.forward import ForwardProgram
+    from jaxserve.engine.runner.programs.head import HeadPrograms
 
-    def forward(self, num_tokens, weights, buffers, slots, packed, hidden_in):
+    def forward(self, num_tokens, weights, buffers, slots, packed, received):
         # JAX would not pass on an array that nothing reads.
         total = jnp.stack([weight.ravel()[0] for weight in weights]).sum() + packed[0]
         return buffers, slots, jnp.isfinite(total)
@@ -61,12 +62,12 @@ def install() -> None:
         if SCRIPT_VARIABLE in os.environ:
             script = jnp.array(json.loads(os.environ[SCRIPT_VARIABLE]))
             tokens = script[positions + banned[0, 0]]
-        logprobs = jnp.zeros((len(slot), 2 + 2 * self.limits.max_logprobs), jnp.int32)
+        logprobs = jnp.zeros((len(slot), 2 + 2 * self._limits.max_logprobs), jnp.int32)
         return slots, penalties, jnp.column_stack([tokens, logprobs])
 
     program_cache._find_folder = lambda: None  # Its key covers only jaxserve's own source.
-    Programs._forward = forward
-    Programs._sample = sample
+    ForwardProgram.forward = forward
+    HeadPrograms.sample = sample
     jax.config.update("jax_cpu_enable_async_dispatch", False)  # Otherwise a part of each call would go untimed.
     step_seconds = float(os.environ.get(STEP_VARIABLE, 0))
     if step_seconds:

@@ -4,8 +4,9 @@ import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # Fewer characters, tokens or logprobs than this take less time to process than to hand to a thread.
@@ -13,11 +14,11 @@ _MIN_THREAD_SIZE = 2000
 _HEAVY_THREAD = concurrent.futures.ThreadPoolExecutor(1)
 
 
-async def off_loop_if_long(size: int, work: Callable[[], T]) -> T:
+async def off_loop_if_long(size: int, work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Runs `work` on a thread if `size`, in characters, tokens or logprobs, is large enough to be worth it."""
     if size < _MIN_THREAD_SIZE:
-        return work()
-    return await asyncio.to_thread(work)
+        return work(*args, **kwargs)
+    return await asyncio.to_thread(work, *args, **kwargs)
 
 
 async def on_heavy_thread(work: Callable[[], T]) -> T:

@@ -102,6 +102,15 @@ def as_list(name: str, value: Any, expected: str) -> list[Any]:
     return list(value)
 
 
+def text_or_list(name: str, value: Any, expected: str) -> str | list[Any]:
+    """Reads an iterable once, so that it can be looked at twice. An array's items become Python's own values."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, str):
+        return value
+    return as_list(name, value, expected)
+
+
 def stop_strings(name: str, value: Any) -> tuple[str, ...]:
     if isinstance(value, str):
         value = [value]

@@ -36,10 +36,7 @@ def is_one_input(value: Any) -> bool:
 
 
 def listed(value: Any) -> str | list[Any]:
-    """Reads an iterable once, so that it can be looked at twice."""
-    if isinstance(value, str):
-        return value
-    return checks.as_list("input", value, "a string, a list of token ids, or a list of either")
+    return checks.text_or_list("input", value, "a string, a list of token ids, or a list of either")
 
 
 def checked_embedding_request(value: Any, keywords: Mapping[str, Any]) -> CheckedRequest:

@@ -135,12 +135,7 @@ def checked_timeout(timeout: float | None) -> float | None:
 
 
 def listed_prompt(prompt: Any) -> str | list[Any]:
-    """Reads an iterable once, so that it can be looked at twice. An array's items become Python's own numbers."""
-    if hasattr(prompt, "tolist"):
-        prompt = prompt.tolist()
-    if isinstance(prompt, str):
-        return prompt
-    return checks.as_list("prompt", prompt, "a string, a list of token ids or a list of chat messages")
+    return checks.text_or_list("prompt", prompt, "a string, a list of token ids or a list of chat messages")
 
 
 def checked_prompt(prompt: Prompt) -> CheckedPrompt:

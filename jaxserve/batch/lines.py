@@ -6,14 +6,13 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from jaxserve.api.http.body import json_line
 from jaxserve_client.wire import MAX_MESSAGE_BYTES
 
 URLS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
 MAX_LINE_BYTES = MAX_MESSAGE_BYTES + 2**16  # It has room for the largest body of HTTP, and the fields around it.
 
 _LEADING_CUSTOM_ID = re.compile(rb'\{\s*"custom_id"\s*:\s*"([ !#-\[\]-~]{1,1024})"')
-# JSON allows these in a string, but some readers, such as Python's `splitlines`, end a line at them.
-_UNICODE_LINE_ENDS = "\x85\u2028\u2029"
 
 
 class InputLine(NamedTuple):
@@ -92,7 +91,4 @@ def parse_request(line: InputLine) -> BatchRequest:
 
 
 def encode_result(result: BatchResult) -> bytes:
-    encoded = msgspec.json.encode(result)
-    for character in _UNICODE_LINE_ENDS:
-        encoded = encoded.replace(character.encode(), b"\\u%04x" % ord(character))
-    return encoded + b"\n"
+    return json_line(result) + b"\n"

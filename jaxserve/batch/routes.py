@@ -16,7 +16,7 @@ from jaxserve.api.http.openai.errors import openai_error_body, responses_error_b
 from jaxserve.api.http.responses.routes import ResponseRoutes
 from jaxserve.batch.lines import BatchRequest, BatchResponse, BatchResult
 from jaxserve.frontend.frontend import Frontend
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting.request_record import RequestRecord
 from jaxserve_client.errors import UnavailableError
 from jaxserve_client.wire import MAX_MESSAGE_BYTES
 

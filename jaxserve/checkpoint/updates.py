@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxserve.checkpoint.tensors import CheckpointReader, TensorSource
 from jaxserve.ipc.messages import SharedTensor
+from jaxserve.models.linear import ShardedLinear
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.tensor_names import for_all_experts, for_expert, stored_name
 from jaxserve.models.weights import WeightSpec
@@ -22,14 +23,19 @@ def source_tensors(weight: WeightSpec) -> list[str]:
     """Returns the spec's names for the plain tensors that an array is made from. LoRA's arrays have none."""
     if weight.is_lora:
         return []
-    if weight.linear and weight.field not in ("weight", "bias"):
-        names = [f"{module}.weight" for module in weight.linear.modules]
+    if linear := _quantised_layer(weight):
+        names = [f"{module}.weight" for module in linear.modules]
     else:
         names = list(dict.fromkeys(part.name for parts in weight.shards for part in parts))
     if not weight.stack:
         return names
     num_experts = max(span.stop for span in weight.stack.spans)
     return [for_expert(name, expert) for name in names for expert in range(num_experts)]
+
+
+def _quantised_layer(weight: WeightSpec) -> ShardedLinear | None:
+    """Returns the array's layer, if the array is a part of that layer's quantised matrix."""
+    return None if weight.field in ("weight", "bias") else weight.linear
 
 
 def updatable_tensors(
@@ -39,7 +45,8 @@ def updatable_tensors(
     own_shapes = model.checkpoint_shapes()
     tensors = {}
     for weight in model.weights(model.single_stage(tp=1)).values():
-        scheme = weight.linear.scheme if weight.linear and weight.field not in ("weight", "bias") else None
+        linear = _quantised_layer(weight)
+        scheme = linear.scheme if linear else None
         if scheme and (scheme.layout != "float" or checkpoint is None):
             continue
         kept_dtype = "float32" if scheme or weight.dtype else dtype

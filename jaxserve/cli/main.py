@@ -10,7 +10,7 @@ import sys
 from typing import NoReturn
 
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.frontend import log_setup
+from jaxserve.frontend.reporting import log_setup
 from jaxserve_client import InvalidRequestError, JaxserveError, ModelNotFoundError, __version__
 
 log = logging.getLogger("jaxserve")

@@ -17,8 +17,8 @@ from jaxserve.batch.scratch import Scratch
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config.settings import SETTINGS, Config, flag
 from jaxserve.errors import StartupError
-from jaxserve.frontend import log_setup
 from jaxserve.frontend.frontend import Frontend
+from jaxserve.frontend.reporting import log_setup
 from jaxserve.open_files import allow_many_open_files
 from jaxserve.planning.memory import wanted_slots
 from jaxserve_client.errors import JaxserveError, UnavailableError

@@ -6,7 +6,7 @@ import asyncio
 from jaxserve.cli.flags import add_flags, config_from
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.frontend import log_setup
+from jaxserve.frontend.reporting import log_setup
 from jaxserve.open_files import allow_many_open_files
 from jaxserve.supervisor.crash.report import write_termination_log
 from jaxserve.supervisor.replica_set import ReplicaSet

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from jaxserve.api.sockets import address
 from jaxserve.config.settings import KEY_VARIABLES, Config
-from jaxserve.frontend import log_setup
+from jaxserve.frontend.reporting import log_setup
 from jaxserve.loopback import resolves_to_loopback
 from jaxserve_client.grpc_clients import DEFAULT_ADDRESS
 

@@ -45,7 +45,8 @@ def serve(link: Link[ToEngine]) -> None:
         peers = Peers(start.group, link.send)
         engine, ready = start_engine(start, link.send, peers, link.descriptors)
     except StartupError as error:
-        link.send(StartupFailure(error.problem, error.fix, final=isinstance(error, WeightsChangedError)))
+        is_final = isinstance(error, WeightsChangedError)
+        link.send(StartupFailure(error.problem, error.fix, final=is_final))
         return
 
     freeze_gc_heap()

@@ -23,10 +23,10 @@ from jaxserve.engine.runner.executables import ExecutableLoader, measure_temp_by
 from jaxserve.engine.runner.model_runner import ModelRunner
 from jaxserve.engine.runner.pipeline import Pipeline
 from jaxserve.engine.runner.program_cache import ProgramCache
-from jaxserve.engine.runner.programs import Programs
+from jaxserve.engine.runner.programs.stage import Programs
+from jaxserve.engine.runner.programs.xla_options import compiler_options, matmul_options
 from jaxserve.engine.runner.stage_transfer import StageTransfer
 from jaxserve.engine.runner.state import allocate_state
-from jaxserve.engine.runner.xla_options import compiler_options, matmul_options
 from jaxserve.engine.scheduler.scheduler import Scheduler
 from jaxserve.engine.step_costs import measure_step_costs
 from jaxserve.engine.warm_up import warm_up

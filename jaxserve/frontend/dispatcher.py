@@ -42,10 +42,18 @@ class Dispatcher:
         self._metrics = metrics
         self._clock = clock
         self.live: dict[int, LiveChoice] = {}  # By id, oldest first.
-        self.clients = [
-            EngineClient(replica, send, metrics.engines[replica], clock, self._finish, self.fail, self._queue_deferred)
-            for replica, send in enumerate(senders)
-        ]
+        self.clients: list[EngineClient] = []
+        for replica, send in enumerate(senders):
+            client = EngineClient(
+                replica,
+                send,
+                metrics.engines[replica],
+                clock,
+                finish=self._finish,
+                fail=self.fail,
+                queue_deferred=self._queue_deferred,
+            )
+            self.clients.append(client)
         self._queue = PromptQueue()
         self._router = Router(config)
         self._killers = killer_requests.KillerRequests(clock)
@@ -140,15 +148,17 @@ class Dispatcher:
 
     def on_crash(self, client: EngineClient, crash: EngineCrash) -> Blame:
         """Moves what may move. If a request is now known to cause the crashes, it is failed and remembered."""
-        _add_event(client.prompts, RecoveryEvent("engine_crashed", self._clock(), client.replica, crash.cause))
+        event = RecoveryEvent("engine_crashed", self._clock(), client.replica, crash.cause)
+        _add_event(client.prompts, event)
         others_serve = any(other is not client for other in self._open_clients())
         culprit = client.on_crash(crash, others_serve=others_serve)
         self._router.on_crash(client)
         blame = Blame()
         if culprit:
             prompt = self.live[culprit.id].prompt
-            blame = Blame(culprit.num_crashes, [other for other in prompt.crashed_replicas if other != client.replica])
-            self._fail_killer(prompt, client, blame.num_crashes + len(blame.other_replicas), crash)
+            others = [other for other in prompt.crashed_replicas if other != client.replica]
+            blame = Blame(culprit.num_crashes, others)
+            self._fail_killer(prompt, client, culprit.num_crashes + len(others), crash)
         self._move_from_silent_replicas()
         return blame
 
@@ -163,13 +173,17 @@ class Dispatcher:
         A request may leave a GPU unusable. So one that came here from a replica which is still away is failed instead.
         """
         away = {other.replica for other in self.clients if other.is_silent}
-        crashed_two = [prompt for prompt in client.prompts if len(away.intersection(prompt.crashed_replicas)) > 1]
+        crashed_two = []
+        for prompt in client.prompts:
+            if len(away.intersection(prompt.crashed_replicas)) > 1:
+                crashed_two.append(prompt)
         if len({killer_requests.fingerprint(prompt) for prompt in crashed_two}) == 1:
             self._metrics.engines[client.replica].on_killer_request()
             self._killers.remember(crashed_two[0])
         for stream in {prompt.request.stream for prompt in crashed_two}:
             log.error("request %s was running on two replicas when they crashed, and is failed", stream.id)
-            self.fail(stream, InternalError("two replicas crashed while they ran this request, so no third is tried"))
+            problem = "two replicas crashed while they ran this request, so no third is tried"
+            self.fail(stream, InternalError(problem))
         client.quarantine.clear()
         self._move_from_silent_replicas()
 
@@ -198,7 +212,8 @@ class Dispatcher:
                 self._place(placement.prompt, placement.client)
         while self._queue and (placement := self._router.next_from_queue(self._queue, clients)):
             self._queue.remove(placement.prompt)
-            self._place(placement.prompt, self._join_quarantine(placement.prompt) or placement.client)
+            client = self._join_quarantine(placement.prompt) or placement.client
+            self._place(placement.prompt, client)
 
     def _join_quarantine(self, prompt: LivePrompt) -> EngineClient | None:
         """If a suspect is sent again before it is judged, returns the replica on which the two wait together."""
@@ -248,7 +263,8 @@ class Dispatcher:
                 self._router.on_finished(choice, self.clients[replica])
         self._remove(choice)
         reason = str(stream.finish_reason)
-        self._metrics.engines[replica].on_finish(choice.times, reason, len(stream.prompt), len(stream.tokens))
+        engine_metrics = self._metrics.engines[replica]
+        engine_metrics.on_finish(choice.times, reason, len(stream.prompt), len(stream.tokens))
 
     def _remove(self, choice: LiveChoice) -> None:
         prompt = choice.prompt
@@ -277,7 +293,8 @@ class Dispatcher:
         log.error("request %s has killed %d engines, and is failed so that others can go on", stream.id, num_crashes)
         self._metrics.engines[client.replica].on_killer_request()
         self._killers.remember(prompt)
-        self.fail(stream, InternalError(f"this request killed {num_crashes} engines in a row; last, {crash.cause}"))
+        problem = f"this request killed {num_crashes} engines in a row; last, {crash.cause}"
+        self.fail(stream, InternalError(problem))
         for other in [*client.prompts, *self._queue]:
             if other.choices and killer_requests.are_alike(prompt, other):
                 self._metrics.on_killer_refused()

@@ -39,6 +39,7 @@ READ_SECONDS = 0.25
 
 _TRY_ANOTHER_TYPE = "in float16, try --dtype bfloat16 or float32"
 _LOGITS_NOT_FINITE = f"the model's logits were not finite; {_TRY_ANOTHER_TYPE}"
+_EMBEDDING_NOT_FINITE = f"the embedding was not finite; {_TRY_ANOTHER_TYPE}"
 
 
 class Backlogged(NamedTuple):
@@ -143,7 +144,8 @@ class EngineClient:
         choice.num_tokens_when_sent = len(choice.stream.tokens)
         choice.sent_time = self._clock()
         self._sent[choice.engine_id] = choice
-        self._send(msgspec.structs.replace(request.engine_request(choice.stream), id=choice.engine_id))
+        engine_request = request.engine_request(choice.stream)
+        self._send(msgspec.structs.replace(engine_request, id=choice.engine_id))
 
     def _leave_backlog(self, prompt: LivePrompt) -> None:
         if waiting := self.backlog.pop(prompt, None):
@@ -220,7 +222,7 @@ class EngineClient:
         request = choice.prompt.request
         self.made_tokens = True
         if not np.isfinite(np.frombuffer(embedding, np.float32)).all():
-            self._fail(request.stream, InternalError(f"the embedding was not finite; {_TRY_ANOTHER_TYPE}"))
+            self._fail(request.stream, InternalError(_EMBEDDING_NOT_FINITE))
             return
         if request.deferred:
             self._queue_deferred(request)
@@ -237,7 +239,8 @@ class EngineClient:
         num_prompt_tokens = len(choice.stream.prompt)
         num_on_device = min(num_cached - num_loaded, num_prompt_tokens)  # A resumed choice's output may be cached too.
         num_cached = min(num_cached, num_prompt_tokens)
-        self._metrics.on_first_step(choice.times, now, num_prompt_tokens, num_on_device, num_cached - num_on_device)
+        num_on_host = num_cached - num_on_device
+        self._metrics.on_first_step(choice.times, now, num_prompt_tokens, num_on_device, num_on_host)
         choice.prompt.request.stream.on_first_step(choice.stream, num_cached)
 
     def _on_prompt_logprobs(self, engine_id: int, logprobs: list[TokenLogprobs]) -> None:
@@ -253,7 +256,10 @@ class EngineClient:
         choice = self._sent.get(engine_id)
         if choice is None:
             return
-        what = "the schema or grammar could not be followed" if choice.prompt.params.grammar else "the reply had to end"
+        if choice.prompt.params.grammar:
+            what = "the schema or grammar could not be followed"
+        else:
+            what = "the reply had to end"
         problem = f"{what} after {len(choice.stream.tokens)} tokens"
         self._fail(choice.prompt.request.stream, InvalidRequestError(f"{problem}: {reason}"))
 
@@ -286,7 +292,8 @@ class EngineClient:
         """Holds every choice that is still here for the next engine. Returns the one to blame, if it is now known."""
         self.on_silent()
         self.quarantine.on_diagnosis(request_may_be_cause=crash.request_may_be_cause)
-        suspect_ids = [choice.stream.id for choice in self._running_when_silent if choice.stream.id in self.choices]
+        running_ids = [choice.stream.id for choice in self._running_when_silent]
+        suspect_ids = [choice_id for choice_id in running_ids if choice_id in self.choices]
         self._running_when_silent = []
         self._forget_engine()
         # While other replicas serve, only suspects wait here, so running them one at a time holds up no one else.

@@ -13,7 +13,6 @@ from typing import Any
 
 from jaxserve.config.settings import Config
 from jaxserve.errors import EngineCrashError, StartupError
-from jaxserve.frontend import logs
 from jaxserve.frontend.admission import Admission, OpenRequest
 from jaxserve.frontend.inputs.grammar_compiler import GrammarCompiler
 from jaxserve.frontend.inputs.lora_registry import LoraRegistry
@@ -27,8 +26,9 @@ from jaxserve.frontend.outputs.choice import ChoiceStream
 from jaxserve.frontend.outputs.embeddings import Embeddings, read_embeddings
 from jaxserve.frontend.outputs.request_stream import RequestStream
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
-from jaxserve.frontend.reporter import RequestReporter
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting import logs
+from jaxserve.frontend.reporting.reporter import RequestReporter
+from jaxserve.frontend.reporting.request_record import RequestRecord
 from jaxserve.frontend.training.controls import TrainingControls
 from jaxserve.ipc.messages import LoraAdapter
 from jaxserve.parsers.grammar import build_grammar_spec
@@ -102,8 +102,9 @@ class Frontend:
         self._lifecycle.require_state(ACCEPTING)
         self.check_model(request.model)
         open_request = OpenRequest(self._count_choices(request), request.request_id, disconnect)
+        write_scheduler = write_scheduler or self._write_scheduler
         async with self._admit(open_request, request.sampling.priority or 0):
-            stream = await self._prepare(request, record, write_scheduler or self._write_scheduler, api_key, seeds)
+            stream = await self._prepare(request, record, write_scheduler, api_key, seeds)
             open_request.stream = stream
             self._lifecycle.require_state(SERVING)
             live_request = self._dispatcher.add(stream, arrival_time)
@@ -113,7 +114,8 @@ class Frontend:
                     self._dispatcher.abort(stream)
                 yield stream
                 longest_choice_tokens = max(len(choice.tokens) for choice in stream.choices)
-                self.metrics.engines[live_request.last_replica].on_request_done(longest_choice_tokens)
+                engine_metrics = self.metrics.engines[live_request.last_replica]
+                engine_metrics.on_request_done(longest_choice_tokens)
             finally:
                 self._dispatcher.abort(stream)
 
@@ -129,7 +131,8 @@ class Frontend:
         def check(prompts: Sequence[CheckedPrompt], first_index: int) -> None:
             for index, prompt in enumerate(prompts, first_index):
                 try:
-                    alone = with_schema_in_prompt(replace(request, prompts=[prompt]), self._model.tokenizer.escaper)
+                    alone = replace(request, prompts=[prompt])
+                    alone = with_schema_in_prompt(alone, self._model.tokenizer.escaper)
                     self._processor.check_prompts(alone)
                 except InvalidRequestError as error:
                     name_prompt(error, index)
@@ -212,7 +215,7 @@ class Frontend:
 
         # A client that resumes a broken stream sends back the tokens that it has received.
         for choice, tokens in zip(choices_by_prompt[0], request.resume, strict=False):
-            await off_loop_if_long(len(tokens) * len(request.resume), partial(choice.replay, tokens))
+            await off_loop_if_long(len(tokens) * len(request.resume), choice.replay, tokens)
 
         return RequestStream(
             request_id=record.request_id,
@@ -307,7 +310,8 @@ class Frontend:
         self._model = await self._lifecycle.start()
         self.training.model = self._model
         if pooling := self._model.model_config.spec.pooling:
-            log.info("serving embeddings: %s pooling, %s", pooling.mode, "normalised" if pooling.normalize else "raw")
+            scale = "normalised" if pooling.normalize else "raw"
+            log.info("serving embeddings: %s pooling, %s", pooling.mode, scale)
         elif self._model.chat_prompts:
             log.info("%s", self._model.chat_prompts.describe())
         self._processor = InputProcessor(

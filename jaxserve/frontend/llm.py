@@ -12,9 +12,9 @@ from functools import partial
 from typing import Any, Self, TypeVar
 
 from jaxserve.config.keywords import read_keywords
-from jaxserve.frontend import log_setup
 from jaxserve.frontend.frontend import Frontend
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting import log_setup
+from jaxserve.frontend.reporting.request_record import RequestRecord
 from jaxserve_client import checks
 from jaxserve_client.calls import AsyncCalls, Calls
 from jaxserve_client.embeddings import in_batches

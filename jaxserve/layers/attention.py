@@ -51,24 +51,29 @@ class Attention(nnx.Module):
         num_tokens = len(x)
         kv_heads = self.local.kv_heads * self.runtime.mesh.size
         # Each KV head follows its group of query heads: [tokens, kv_heads, group + 2, head_dim].
-        qkv = self.qkv(x, lora_mask, kv_heads).reshape(num_tokens, kv_heads, -1, self.local.head_dim)
+        qkv = self.qkv(x, lora_mask, kv_heads)
+        qkv = qkv.reshape(num_tokens, kv_heads, -1, self.local.head_dim)
         if self.gated:
             gates, qkv = jnp.split(qkv, [self.local.group], axis=2)
         if state.new_kv is not None:
             qkv = jnp.concatenate([qkv, state.new_kv], axis=2)
         if self.changes_heads:
             queries = self._grow(self.q_norm(qkv[:, :, :-2]), inputs.positions)
-            qkv = jnp.concatenate([queries, self.k_norm(qkv[:, :, -2:-1]), self.v_norm(qkv[:, :, -1:])], axis=2)
+            keys = self.k_norm(qkv[:, :, -2:-1])
+            values = self.v_norm(qkv[:, :, -1:])
+            qkv = jnp.concatenate([queries, keys, values], axis=2)
         sinks = None if self.sinks is None else self.sinks[...].reshape(kv_heads, -1)
 
         by_head = partition_spec(None, "kv_heads")
-        attended, cache = jax.shard_map(
+        cache_spec = partition_spec(*CACHE_AXES)
+        attend = jax.shard_map(
             self._attend_local_heads,
             mesh=self.runtime.mesh,
-            in_specs=(by_head, partition_spec(*CACHE_AXES), partition_spec(), partition_spec("kv_heads")),
-            out_specs=(by_head, partition_spec(*CACHE_AXES)),
+            in_specs=(by_head, cache_spec, partition_spec(), partition_spec("kv_heads")),
+            out_specs=(by_head, cache_spec),
             check_vma=False,
-        )(qkv, state.cache, inputs, sinks)
+        )
+        attended, cache = attend(qkv, state.cache, inputs, sinks)
         if self.gated:
             attended = (attended * jax.nn.sigmoid(gates.astype(jnp.float32))).astype(x.dtype)
         output = self.output(attended.reshape(num_tokens, -1), lora_mask)
@@ -86,7 +91,8 @@ class Attention(nnx.Module):
     ) -> tuple[jax.Array, jax.Array]:
         inputs = inputs._replace(sinks=sinks)
         local = self.local
-        shapes = kernel_shapes(local, self.page_size, qkv.dtype.name, in_fp8=inputs.kv_scales is not None)
+        in_fp8 = inputs.kv_scales is not None
+        shapes = kernel_shapes(local, self.page_size, qkv.dtype.name, in_fp8=in_fp8)
         backend = self.runtime.kernels.attention[local]
         return backend.attend(qkv, cache, inputs, shapes=shapes, window=local.window, scale=self.scale)
 
@@ -127,13 +133,15 @@ class AttentionPlanner:
         if (table, local) not in self._plans:
             shapes = kernel_shapes(local, page_size, self._dtype, in_fp8=self._kv_format.fp8)
             backend = self._runtime.kernels.attention[local]
-            self._plans[table, local] = backend.plan(rows, tokens=self._num_tokens, shapes=shapes, window=local.window)
+            plan = backend.plan(rows, tokens=self._num_tokens, shapes=shapes, window=local.window)
+            self._plans[table, local] = plan
 
         rotation = None
         if spec.rope:
-            if (spec.rope, spec.head_dim) not in self._rotations:
-                self._rotations[spec.rope, spec.head_dim] = rope.rotation(spec.rope, spec.head_dim, positions)
-            rotation = self._rotations[spec.rope, spec.head_dim]
+            key = spec.rope, spec.head_dim
+            if key not in self._rotations:
+                self._rotations[key] = rope.rotation(spec.rope, spec.head_dim, positions)
+            rotation = self._rotations[key]
         scales = self._kv_format.scales_of(prefix)
         kv_scales = None if scales is None else jnp.array(scales, jnp.float32)
         return AttentionInputs(positions, pages, self._plans[table, local], rotation, kv_scales)

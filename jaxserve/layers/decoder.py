@@ -118,14 +118,16 @@ class Decoder(nnx.Module):
             x = jnp.concatenate([x, previous_hidden], axis=1)
 
         planner = AttentionPlanner(rows, len(x), x.dtype.name, self.model.kv_format, self.layout, self.runtime)
-        backends = self.runtime.kernels.delta_net
-        recurrent_plans = {shape: backend.plan(segments, tokens=len(x)) for shape, backend in backends.items()}
+        recurrent_plans = {}
+        for shape, backend in self.runtime.kernels.delta_net.items():
+            recurrent_plans[shape] = backend.plan(segments, tokens=len(x))
         kv_cache = list(kv_cache)
         states = dict(states)
         new_kv: dict[str, jax.Array | None] = {}
         layer_of_feature = {block_prefix(layer, 0): layer for layer in self.model.feature_layers}
         features = {}
-        for (prefix, spec), block in zip(self.model.spec.blocks(self.stage.layers), self.blocks, strict=True):
+        block_specs = self.model.spec.blocks(self.stage.layers)
+        for (prefix, spec), block in zip(block_specs, self.blocks, strict=True):
             if prefix in layer_of_feature:
                 features[layer_of_feature[prefix]] = x
             if isinstance(spec.body, AttentionSpec):

@@ -164,7 +164,8 @@ class EngineProcess:
                 if isinstance(message, EngineOutput):
                     listener.on_output(message)
                     # Even a pause of 0 lets the other replicas have their turn before this one's next output.
-                    await asyncio.sleep(listener.pause_after(self.last_message_time, time.monotonic()))
+                    pause = listener.pause_after(self.last_message_time, time.monotonic())
+                    await asyncio.sleep(pause)
             listener.on_silent()
 
         self._serving = True
@@ -307,7 +308,8 @@ class EngineProcess:
                 line = "(a line of over 64 KiB)"
             if line and not _HARMLESS_LINES.search(line):
                 self._output.append((time.monotonic(), line))
-                log.warning("engine: %s", line, extra={"fields": {"event": "engine_output", "pid": self.pid}})
+                fields = {"event": "engine_output", "pid": self.pid}
+                log.warning("engine: %s", line, extra={"fields": fields})
 
 
 def _signal_name(status: int | None) -> str | None:

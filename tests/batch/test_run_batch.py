@@ -99,7 +99,7 @@ def job(finished, tmp_path):
 def run_here(capsys, monkeypatch):
     """Runs a command in this process, where it cannot start an engine, and returns its status and what it printed."""
     monkeypatch.setattr("jaxserve.cli.run_batch.Frontend", None)
-    monkeypatch.setattr("jaxserve.frontend.log_setup.configure_process", lambda *_: None)
+    monkeypatch.setattr("jaxserve.frontend.reporting.log_setup.configure_process", lambda *_: None)
     return lambda *arguments: (main.run(list(map(str, arguments))), "".join(capsys.readouterr()))
 
 

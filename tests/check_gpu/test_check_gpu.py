@@ -122,7 +122,8 @@ WRONG_PAGE = """
     check.run_layer = lambda attention, arrays, window: run(attention, arrays._replace(pool=arrays.pool[::-1]), window)
 """
 IGNORES_TOP_P = """
-    from jaxserve.engine.runner import program_cache, sampler
+    from jaxserve.engine.runner import program_cache
+    from jaxserve.engine.runner.programs import sampler
     from check_gpu.stages import tokens
     program_cache._find_folder = lambda: None
     sampler.kept_tokens = lambda probs, options, search: probs > 0

@@ -26,7 +26,7 @@ CPUS_FOR_GPUS = """
     import os
     os.environ.update(JAX_PLATFORMS="cpu", JAX_NUM_CPU_DEVICES="2")
     from jaxserve.engine.devices import open as devices
-    from jaxserve.engine.runner import xla_options
+    from jaxserve.engine.runner.programs import xla_options
     def options(config, real=xla_options.compiler_options):
         global unsafe
         unsafe = "xla_gpu_unsupported_use_all_reduce_one_shot_kernel" not in real(config)

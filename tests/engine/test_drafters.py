@@ -12,7 +12,7 @@ import pytest
 from jaxserve.checkpoint.lora.peft import read_adapter
 from jaxserve.config.settings import Config
 from jaxserve.engine.runner import program_cache
-from jaxserve.engine.runner.draft_programs import DraftPrograms
+from jaxserve.engine.runner.programs.draft import DraftPrograms
 from jaxserve.engine.scheduler.draft_policy import DraftPolicy
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions, ThinkingBudget
 from tests.support import drafts, engines

@@ -16,7 +16,7 @@ CASE = expected("qwen2-tiny")["cases"][0]
 FLAGS = "qwen2-tiny", "--max-num-batched-tokens=2"
 MISS = "PERSISTENT COMPILATION CACHE MISS"
 NO_COMPILING_OR_TRACING = """
-    from jaxserve.engine.runner.programs import Programs
+    from jaxserve.engine.runner.programs.stage import Programs
     from jaxserve_kernels.native import library
     library.build = Programs.lower = None
 """

@@ -11,7 +11,7 @@ from jaxserve.checkpoint.draft import open_draft, with_resolved_method
 from jaxserve.checkpoint.open import open_checked_tensors
 from jaxserve.config.settings import Config
 from jaxserve.config.speculative import SpeculativeConfig
-from jaxserve.engine.runner.programs import Programs
+from jaxserve.engine.runner.programs.stage import Programs
 from jaxserve.engine.startup import start_engine
 from jaxserve.ipc.messages import EngineRequest, SamplingOptions, Start
 from jaxserve.layers.runtime import Kernels, Runtime

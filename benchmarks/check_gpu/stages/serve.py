@@ -77,7 +77,7 @@ async def _measure_recovery(check: Check) -> None:
         await server.wait_for_host_cache()
         await _kill_engine(check, server, prompt_length)
         check.record("the next engine's start took", Figure(await server.wait_for_log(r"INFO took (.*)", 2)))
-        loaded = sum(await server.metric("vllm:kv_offload_load_bytes_total"))
+        loaded = await server.total("vllm:kv_offload_load_bytes_total")
         check.record("it loaded from the host cache", Figure(loaded / 1e9, "GB", ok=loaded > 0))
 
 

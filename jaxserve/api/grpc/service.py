@@ -18,7 +18,7 @@ from jaxserve.frontend.frontend import Frontend
 from jaxserve.frontend.outputs.embeddings import Embeddings
 from jaxserve.frontend.outputs.request_stream import count_logprobs
 from jaxserve.frontend.outputs.write_scheduler import WriteScheduler
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting.request_record import RequestRecord
 from jaxserve.threads import off_loop_if_long
 from jaxserve_client import checks, wire, wire_errors
 from jaxserve_client.errors import AuthenticationError, InvalidRequestError, JaxserveError, UnavailableError
@@ -53,7 +53,8 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             # The front end drops a stalled client by making this timeout expire.
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(None) as timeout:
-                    await self._stream_reply(request, context, record, disconnect=partial(timeout.reschedule, 0))
+                    disconnect = partial(timeout.reschedule, 0)
+                    await self._stream_reply(request, context, record, disconnect)
                     return
             # This is raised after the reply has been freed, because the client may never read the status.
             raise UnavailableError("the stream was cut off, because it was not being read and the queue was full")
@@ -69,7 +70,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             seed = stream.choices[0].seed
             await context.send_initial_metadata([(wire.SEED_HEADER, str(seed))])
             async for chunk in stream:
-                response = await off_loop_if_long(count_logprobs(chunk), partial(encoder.encode, chunk))
+                response = await off_loop_if_long(count_logprobs(chunk), encoder.encode, chunk)
                 await context.write(response)
 
     async def Embed(self, request: pb.EmbedRequest, context: RpcContext) -> pb.EmbedResponse:
@@ -77,7 +78,7 @@ class InferenceService(inference_pb2_grpc.InferenceServiceServicer):
             checked = await _off_loop_if_large(wire.decode_embed_request, request)
             api_key = self._keys.check(record.headers.get("authorization"))
             embeddings = await self._frontend.embed(checked, record, api_key)
-            return await off_loop_if_long(embeddings.vectors.size // 32, partial(_encode_embeddings, embeddings))
+            return await off_loop_if_long(embeddings.vectors.size // 32, _encode_embeddings, embeddings)
 
     async def Tokenize(self, request: pb.TokenizeRequest, context: RpcContext) -> pb.TokenizeResponse:
         async with self._handling(request, context):
@@ -147,7 +148,7 @@ class ApiKeyInterceptor(grpc.aio.ServerInterceptor):
 
 async def _off_loop_if_large(work: Callable[[Any], T], message: Any) -> T:
     """Returns `work(message)`, computed on a thread if the message is large."""
-    return await off_loop_if_long(message.ByteSize() // 32, partial(work, message))
+    return await off_loop_if_long(message.ByteSize() // 32, work, message)
 
 
 def _encode_embeddings(embeddings: Embeddings) -> pb.EmbedResponse:
@@ -178,7 +179,8 @@ def _new_record(method: str, context: RpcContext, request_id: str = "") -> Reque
     except InvalidRequestError:
         request_id = uuid.uuid4().hex
     headers = wire.metadata_dict(context.invocation_metadata())
-    return RequestRecord(request_id, method, headers, is_inference=method.endswith(_INFERENCE_METHODS))
+    is_inference = method.endswith(_INFERENCE_METHODS)
+    return RequestRecord(request_id, method, headers, is_inference=is_inference)
 
 
 async def _abort(frontend: Frontend, context: RpcContext, error: JaxserveError, request_id: str) -> None:

@@ -1,7 +1,5 @@
 """Serves vLLM's routes that generate nothing: tokenization, loading LoRA adapters, the version and the metrics."""
 
-from functools import partial
-
 import msgspec
 from aiohttp import web
 from prometheus_client import generate_latest
@@ -30,7 +28,7 @@ class AdminRoutes:
         return_token_strs = checks.boolean("return_token_strs", body.get("return_token_strs", False))
         prompt: CheckedPrompt
         if "messages" in body:
-            prompt = await off_loop_if_long(body_cost(request), partial(checked_chat, body["messages"]))
+            prompt = await off_loop_if_long(body_cost(request), checked_chat, body["messages"])
         else:
             prompt = checks.text("prompt", body.get("prompt"))
         tokens = await self._frontend.tokenize(prompt, from_keywords(PromptOptions, body))

@@ -5,7 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -25,6 +25,8 @@ _MAX_NAME_LENGTH = 64  # A longer unknown name is cut to this.
 _NAME_CHECK_COST = 50  # Checking one name for a misspelling takes about as long as processing this many tokens.
 _BYTES_PER_TOKEN = 32  # Parsing this many bytes takes about as long as processing one token.
 _PRIORITY_HEADER = "X-Vllm-Priority"  # It overrides the field, so that a gateway can decide.
+# Some readers split lines as Python's `splitlines` does, which breaks at these characters too.
+_UNICODE_LINE_BREAKS = "\x85\u2028\u2029"
 
 _logged_names: set[str] = set()
 
@@ -59,8 +61,8 @@ async def read_body(request: web.Request, fields: Collection[str], rules: FieldR
 
 async def parse_body(data: bytes, path: str, fields: Collection[str], rules: FieldRules) -> JsonObject:
     """Works like `read_body`, for the bytes of a body that is meant for the route `path`."""
-    body = await off_loop_if_long(data_cost(data), partial(_parse, data))
-    unknown = await off_loop_if_long(_NAME_CHECK_COST * len(body), partial(_check_names, body, fields, rules))
+    body = await off_loop_if_long(data_cost(data), _parse, data)
+    unknown = await off_loop_if_long(_NAME_CHECK_COST * len(body), _check_names, body, fields, rules)
     for name in unknown:  # As in vLLM, these are not errors, because clients send what other servers understand.
         warn_once(f"requests have a field that {path} does not know, and it is ignored", name)
     return _given_fields(body, fields)
@@ -82,6 +84,15 @@ def refuse_streaming(body: JsonObject) -> None:
 
 def json_response(content: JsonObject) -> web.Response:
     return web.Response(body=msgspec.json.encode(content), content_type="application/json")
+
+
+def json_line(content: object) -> bytes:
+    """Returns JSON that is one line for any reader. It has no newline at its end."""
+    data = msgspec.json.encode(content)
+    if not data.isascii():
+        for character in _UNICODE_LINE_BREAKS:
+            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
+    return data
 
 
 def _parse(data: bytes) -> JsonObject:

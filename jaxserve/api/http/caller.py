@@ -9,7 +9,7 @@ from typing import Any
 
 from aiohttp import web
 
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting.request_record import RequestRecord
 from jaxserve_client import checks
 from jaxserve_client.errors import InvalidRequestError
 

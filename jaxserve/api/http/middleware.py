@@ -10,9 +10,9 @@ from jaxserve.api.auth import ApiKeys
 from jaxserve.api.http.caller import caller_of
 from jaxserve.api.http.errors import ErrorFormat, error_response
 from jaxserve.frontend.frontend import Frontend
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting.request_record import RequestRecord
 
-_PATHS_WITHOUT_KEY = ("/ready", "/health", "/ping", "/live", "/metrics")
+_PROBE_PATHS = ("/ready", "/health", "/ping", "/live", "/metrics")  # They need no API key.
 _CLIENT_LEFT = 499  # nginx's status for a request whose client has disconnected.
 
 
@@ -24,14 +24,14 @@ class CommonMiddleware:
         self._frontend = frontend
         self._error_format = error_format
         self._keys = ApiKeys(frontend.config.api_key)
-        under_root_path = [frontend.config.root_path + path for path in _PATHS_WITHOUT_KEY]
-        self._paths_without_key = {*_PATHS_WITHOUT_KEY, *under_root_path}
+        under_root_path = [frontend.config.root_path + path for path in _PROBE_PATHS]
+        self._probe_paths = {*_PROBE_PATHS, *under_root_path}
 
     @web.middleware
     async def handle_errors(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Turns an exception into an error response, and has the request reported, however it ends."""
         record = caller_of(request).record
-        record.is_probe = request.path.removesuffix("/") in _PATHS_WITHOUT_KEY
+        record.is_probe = self._is_probe(request)
         record.status = str(_CLIENT_LEFT)  # This stays if the handler is cancelled.
         with self._frontend.reporter.reporting(record):
             try:
@@ -55,7 +55,7 @@ class CommonMiddleware:
 
     @web.middleware
     async def check_api_key(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        if request.path.removesuffix("/") not in self._paths_without_key:
+        if not self._is_probe(request):
             caller_of(request).api_key = self._keys.check(
                 request.headers.get("Authorization"), request.headers.get("X-Api-Key")
             )
@@ -68,3 +68,6 @@ class CommonMiddleware:
         if self._frontend.state == "draining":  # Closing lets the client's next request go to another server.
             response.headers["Connection"] = "close"
             response.force_close()
+
+    def _is_probe(self, request: web.Request) -> bool:
+        return request.path.removesuffix("/") in self._probe_paths

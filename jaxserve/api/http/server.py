@@ -88,7 +88,8 @@ def _with_root_path(routes: list[web.RouteDef], root_path: str) -> list[web.Rout
     """Adds each route again under --root-path. Some proxies strip that prefix, and others pass it on."""
     if not root_path:
         return routes
-    return routes + [web.route(route.method, root_path + route.path, route.handler) for route in routes]
+    prefixed = [web.route(route.method, root_path + route.path, route.handler) for route in routes]
+    return routes + prefixed
 
 
 @contextlib.asynccontextmanager
@@ -108,7 +109,8 @@ async def open_http(frontend: Frontend, host: str, port: int) -> AsyncIterator[i
     routes += _with_trailing_slashes(health_routes(frontend))
     app.add_routes(_with_root_path(routes, frontend.config.root_path))
 
-    async with listening(app, host, port, load_tls(frontend.config), common.refuse_malformed) as listener:
+    tls = load_tls(frontend.config)
+    async with listening(app, host, port, tls, common.refuse_malformed) as listener:
         frontend.on_drain_wait_for(listener.is_answering)
         yield listener.port
 

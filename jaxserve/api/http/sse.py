@@ -2,13 +2,11 @@
 
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Protocol
 
-import msgspec
 from aiohttp import web
 
-from jaxserve.api.http.body import JsonObject
+from jaxserve.api.http.body import JsonObject, json_line
 from jaxserve.api.http.caller import caller_of
 from jaxserve.api.http.errors import ErrorInfo, describe_error
 from jaxserve.frontend.frontend import TICK_SECONDS
@@ -22,8 +20,6 @@ _HEADERS = {
     "Cache-Control": "no-cache",
     "X-Accel-Buffering": "no",  # This stops nginx from buffering the stream.
 }
-# Some clients split lines as Python's `splitlines` does, which breaks at these characters too.
-_UNICODE_LINE_BREAKS = "\x85\u2028\u2029"
 
 
 class EventEncoder(Protocol):
@@ -56,10 +52,11 @@ async def stream_events(request: web.Request, stream: RequestStream, encoder: Ev
         async for chunk in stream:
             events = b""
             if chunk is not KEEP_ALIVE:
-                events = await off_loop_if_long(count_logprobs(chunk), partial(encoder.chunk_events, chunk))
-            # Tokens may go on for long with no event, as hidden reasoning does.
-            if not events and (chunk is KEEP_ALIVE or time.monotonic() - last_write > 2 * TICK_SECONDS):
-                events = encoder.keep_alive_events()
+                events = await off_loop_if_long(count_logprobs(chunk), encoder.chunk_events, chunk)
+            if not events:  # Tokens may go on for long with no event, as hidden reasoning does.
+                is_overdue = time.monotonic() - last_write > 2 * TICK_SECONDS
+                if chunk is KEEP_ALIVE or is_overdue:
+                    events = encoder.keep_alive_events()
             if events:
                 await response.write(events)
                 last_write = time.monotonic()
@@ -88,8 +85,4 @@ def named_event(content: JsonObject) -> bytes:
 
 def data_event(content: JsonObject) -> bytes:
     """Returns an event whose data is `content`, as JSON on one line."""
-    data = msgspec.json.encode(content)
-    if not data.isascii():
-        for character in _UNICODE_LINE_BREAKS:
-            data = data.replace(character.encode(), b"\\u%04x" % ord(character))
-    return b"data: " + data + b"\n\n"
+    return b"data: " + json_line(content) + b"\n\n"

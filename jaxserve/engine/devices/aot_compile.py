@@ -15,10 +15,10 @@ from jaxserve.engine.devices.aot_topology import absent_gpus
 from jaxserve.engine.devices.backends import choose_backends, choose_draft_backends
 from jaxserve.engine.devices.launches import launches_per_layer
 from jaxserve.engine.devices.open import Notify
-from jaxserve.engine.runner.lowering import ProgramName
-from jaxserve.engine.runner.programs import Programs, temp_bytes
+from jaxserve.engine.runner.programs.lowering import ProgramName
+from jaxserve.engine.runner.programs.stage import Programs, temp_bytes
+from jaxserve.engine.runner.programs.xla_options import compiler_options, matmul_options
 from jaxserve.engine.runner.stage_transfer import lower_stage_transfer
-from jaxserve.engine.runner.xla_options import compiler_options, matmul_options
 from jaxserve.ipc.messages import AotCompile, AotCompileResult, Progress
 from jaxserve.layers.runtime import Runtime
 from jaxserve.models.model_config import ModelConfig

@@ -133,7 +133,7 @@ def usable_bytes(device: Any, config: Config) -> int:
         return cpu_device_bytes(config)
     limit = (device.memory_stats() or {}).get("bytes_limit")
     if not limit:
-        raise StartupError("JAX's allocator does not say how much memory it has", "unset XLA_PYTHON_CLIENT_ALLOCATOR")
+        raise StartupError("JAX's allocator does not say how much memory it has", "jaxserve doctor")
     return int(limit)
 
 

@@ -11,7 +11,7 @@ from jaxserve.config.settings import Config
 from jaxserve.engine.devices import collectives
 from jaxserve.engine.devices.backends import KERNEL_DEADLINE, KernelFailed, choose_backends
 from jaxserve.engine.devices.open import Notify, open_mesh
-from jaxserve.engine.runner.xla_options import compiler_options
+from jaxserve.engine.runner.programs.xla_options import compiler_options
 from jaxserve.errors import StartupError
 from jaxserve.ipc.messages import Notice, Progress, SelfTest, SelfTestResult
 from jaxserve.layers.runtime import kernel_shapes

@@ -87,13 +87,16 @@ class KvCacheManager:
     @property
     def usage(self) -> CacheUsage:
         pool = self._pool
-        return CacheUsage(pool.size - pool.num_free, pool.size, len(self._policies), self._total_tokens)
+        num_used = pool.size - pool.num_free
+        return CacheUsage(num_used, pool.size, len(self._policies), self._total_tokens)
 
     def lookup(self, request: CachedRequest) -> int:
         """Returns the number of tokens in the longest cached prefix that every kind of layer can use."""
         if not self.prefix_caching:
             return 0
-        prefix = self._finder.find(request, self._pool.cached.__contains__, self._state_pool.cached.__contains__)
+        has_page = self._pool.cached.__contains__
+        has_snapshot = self._state_pool.cached.__contains__
+        prefix = self._finder.find(request, has_page, has_snapshot)
         request.pages.num_in_pages = prefix.num_in_pages * self._page_size
         return prefix.num_columns * self._page_size
 
@@ -104,7 +107,9 @@ class KvCacheManager:
 
     def prefetch(self, request: CachedRequest, num_cached: int) -> bool:
         """Returns whether a request that has room to start should wait for more of its prefix from the host cache."""
-        return self._prefetcher is not None and self._prefetcher.prefetch(request, num_cached, self._headroom())
+        if self._prefetcher is None:
+            return False
+        return self._prefetcher.prefetch(request, num_cached, self._headroom())
 
     def cancel_prefetch(self, request: CachedRequest) -> None:
         if self.host and request.pages.is_loading:
@@ -116,7 +121,8 @@ class KvCacheManager:
         shared = [page for table in tables for page in table.held]
         num_fresh = sum(self._missing_columns(tables, num_cached, len(request.tokens)))
         num_taken = num_fresh + self._pool.count_free(shared)
-        return PageDemand(len(shared) + num_fresh, num_taken + self._headroom() - self._pool.num_free)
+        shortfall = num_taken + self._headroom() - self._pool.num_free
+        return PageDemand(len(shared) + num_fresh, shortfall)
 
     def should_wait(self, request: CachedRequest, num_cached: int, prefilling: Iterable[CachedRequest]) -> bool:
         """Returns whether a prompt that has begun is about to cache more of the request, or no state is free yet."""
@@ -126,7 +132,8 @@ class KvCacheManager:
         if not self.prefix_caching or column >= request.max_cached_tokens // self._page_size:
             return False
         for other in prefilling:
-            is_ahead = other.pages.num_cached_columns <= column < len(other.tokens) // self._page_size
+            num_full_columns = len(other.tokens) // self._page_size
+            is_ahead = other.pages.num_cached_columns <= column < num_full_columns
             if is_ahead and self._hash(other, column) == self._hash(request, column):
                 return True
         return False

@@ -8,8 +8,8 @@ import numpy as np
 
 from jaxserve.engine.kv_cache.host.commands import Kind
 from jaxserve.engine.kv_cache.host.copier import Rows
-from jaxserve.engine.runner.copy_programs import FIRST_PADDING_INDEX, copy_sizes, gather_name, scatter_name
 from jaxserve.engine.runner.model_runner import ModelRunner
+from jaxserve.engine.runner.programs.copies import FIRST_PADDING_INDEX, copy_sizes, gather_name, scatter_name
 from jaxserve.engine.runner.staging import StagingBuffers
 from jaxserve.planning.limits import Limits, bucket
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from jax.stages import Compiled
 
-from jaxserve.engine.runner.lowering import ProgramName
 from jaxserve.engine.runner.program_cache import ProgramCache
-from jaxserve.engine.runner.programs import Programs, temp_bytes
+from jaxserve.engine.runner.programs.lowering import ProgramName
+from jaxserve.engine.runner.programs.stage import Programs, temp_bytes
 
 _MAX_THREADS = 8  # Each compile takes host memory.
 

@@ -18,8 +18,8 @@ from jax.stages import Compiled, Lowered
 from jaxserve import installation
 from jaxserve.config.settings import Config
 from jaxserve.engine import jax_hooks
-from jaxserve.engine.runner.lowering import ProgramName
-from jaxserve.engine.runner.programs import Programs
+from jaxserve.engine.runner.programs.lowering import ProgramName
+from jaxserve.engine.runner.programs.stage import Programs
 from jaxserve_kernels import trusted_files
 from jaxserve_kernels.native.library import cpu_features
 

@@ -9,7 +9,7 @@ from jax import lax
 from jax.sharding import AxisType, Mesh, NamedSharding, PartitionSpec
 from jax.stages import Lowered
 
-from jaxserve.engine.runner.programs import Programs
+from jaxserve.engine.runner.programs.stage import Programs
 from jaxserve_sharding.rules import TENSOR
 
 _SIDE = "side"  # Along this mesh axis, the sender's devices are at 0 and the receiver's at 1.

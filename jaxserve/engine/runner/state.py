@@ -20,6 +20,10 @@ class SlotState(NamedTuple):
     shift: jax.Array  # [slots + 1]: how much later that row starts than the host assumed.
     row_states: jax.Array  # [slots + 1, 1 + drafts]: the recurrent state after each token of that row.
 
+    def table_lines(self, group: jax.Array, slot: jax.Array) -> jax.Array:
+        """Returns the line of `page_table` that a slot has in a cache group."""
+        return group * len(self.options) + slot
+
     def token_at(self, slots: jax.Array, positions: jax.Array) -> jax.Array:
         """A request may run for one step after it sampled NOT_A_NUMBER, before the host hears of that. It reads a 0."""
         return jnp.maximum(self.recent_tokens[slots, positions % self.recent_tokens.shape[1]], 0)

@@ -58,7 +58,9 @@ class Scheduler:
         self.num_stages = num_stages
         self._cache = KvCacheManager(limits, prefix_caching=prefix_caching, copiers=copiers)
         self.host_cache = self._cache.host
-        self._speculation = Speculation(speculation, limits, self._cache, step_costs) if speculation else None
+        self._speculation = None
+        if speculation:
+            self._speculation = Speculation(speculation, limits, self._cache, step_costs)
         self._lora_slots = LoraSlots(num_lora_slots)
         self._free_slots = list(range(limits.max_num_seqs))
         self._queue = FairQueue(self._cache.estimate_uncached)
@@ -74,11 +76,11 @@ class Scheduler:
 
     @property
     def stats(self) -> SchedulerStats:
-        num_waiting = len(self._requests) - len(self._running)
+        num_running = len(self._running)
+        num_waiting = len(self._requests) - num_running
+        num_pages = self._cache.usage.used
         host_stats = self.host_cache.stats if self.host_cache else None
-        return SchedulerStats(
-            len(self._running), num_waiting, self._cache.usage.used, self._num_preemptions, host_stats
-        )
+        return SchedulerStats(num_running, num_waiting, num_pages, self._num_preemptions, host_stats)
 
     @property
     def has_requests(self) -> bool:
@@ -126,8 +128,9 @@ class Scheduler:
         self._make_room()
         if self._speculation:
             self._speculation.begin_step(len(self._requests))
-        self._schedule_decodes(step, self._limits.max_num_batched_tokens)
-        num_prompt_tokens = self._admission.estimate_prompt_tokens(self._limits.max_num_batched_tokens)
+        max_step_tokens = self._limits.max_num_batched_tokens
+        self._schedule_decodes(step, max_step_tokens)
+        num_prompt_tokens = self._admission.estimate_prompt_tokens(max_step_tokens)
         budget = self._limits.step_budget(len(step.tokens), num_prompt_tokens)
         begun = sorted(self._prefilling.values(), key=lambda request: request.priority)
         self._schedule_prefills(step, budget, deque(begun), math.inf, output)
@@ -145,7 +148,8 @@ class Scheduler:
                 self._preempt(victim)
         for victim in self._admission.victims_for_slots(self._limits.max_num_batched_tokens):
             self._preempt(victim)
-        full = [request for request in self._running.values() if request.num_computed == request.pages.capacity]
+        running = self._running.values()
+        full = [request for request in running if request.num_computed == request.pages.capacity]
         for request in full:
             if request.id in self._decoding and request.num_in_flight >= request.max_new_tokens:
                 continue  # Its last token, or its embedding, is on its way.
@@ -169,7 +173,8 @@ class Scheduler:
                 continue
             if request.num_drafts_in_flight and not self._has_room_after_drafts(request):
                 continue
-            if request.grammar and not request.grammar.prepare(request.tokens, request.num_in_flight):
+            grammar = request.grammar
+            if grammar and not grammar.prepare(request.tokens, request.num_in_flight):
                 continue
             self._add_row(step, request, 1, budget)
 
@@ -224,7 +229,8 @@ class Scheduler:
         request.num_computed = num_cached
         allocated = self._cache.allocate(request, len(request.tokens))
         assert allocated
-        if request.slot < 0:
+        is_first_run = request.slot < 0
+        if is_first_run:
             output.started[request.id] = num_cached
             if request.pages.host.num_loads:
                 output.loaded[request.id] = max(num_cached - request.pages.host.loaded_from, 0)
@@ -240,7 +246,8 @@ class Scheduler:
         page_tables = [list(table.pages) for table in request.pages.tables]
         lora_slot = self._lora_slots.take(params.lora_key, step.lora_loads)
         generated = request.tokens[len(params.prompt) :]
-        step.new_requests.append(NewRequest(request.slot, page_tables, params, generated, lora_slot))
+        new_request = NewRequest(request.slot, page_tables, params, generated, lora_slot)
+        step.new_requests.append(new_request)
         return request
 
     def _preempt(self, request: ScheduledRequest) -> None:
@@ -271,7 +278,8 @@ class Scheduler:
         end = start + num_tokens
         request.num_computed = end
         token_index = len(step.tokens)
-        step.tokens += request.tokens[start:end] or (ON_DEVICE,)
+        known_tokens = request.tokens[start:end]  # A token that is in flight is not among them.
+        step.tokens += known_tokens or (ON_DEVICE,)
         if request.pooling:
             if pool_row := request.pooling.schedule(request.id, end, len(step.tokens)):
                 step.pool_rows.append(pool_row)
@@ -282,10 +290,12 @@ class Scheduler:
             if request.grammar or request.token_filter or may_be_forced:
                 step.grammar_rows.append(len(step.sample_rows))
             logprobs = request.params.sampling.logprobs
-            step.sample_rows.append(SampleRow(request.id, request.slot, len(step.tokens) - 1, end, logprobs))
+            last_index = len(step.tokens) - 1
+            step.sample_rows.append(SampleRow(request.id, request.slot, last_index, end, logprobs))
             request.num_in_flight += 1
 
-        row_end = reach = end
+        row_end = end
+        reach = end  # How far its KV may be written, with drafts.
         if self._speculation:
             extension = self._speculation.extend_row(step, request, start, token_index, budget)
             row_end += extension.num_drafts
@@ -300,7 +310,8 @@ class Scheduler:
         end = min(request.num_computed + chunk, len(prompt) - 1)
         for position in range(request.num_prompt_logprobs, end):
             token_index = len(step.tokens) + position - request.num_computed
-            step.prompt_logprob_rows.append(PromptLogprobRow(request.id, token_index, prompt[position + 1], num_top))
+            row = PromptLogprobRow(request.id, token_index, prompt[position + 1], num_top)
+            step.prompt_logprob_rows.append(row)
             request.num_prompt_logprobs += 1
 
     def grammar_masks(self, step: Step, output: EngineOutput) -> GrammarMasks:
@@ -311,16 +322,20 @@ class Scheduler:
         output.num_step_tokens = len(step.tokens)
         if not step_output.finite:  # The request at fault may be in mid-prompt, or gone.
             self._cache.evict_step(step.page_changes)
-        for prompt_row, prompt_logprobs in zip(step.prompt_logprob_rows, step_output.prompt_logprobs, strict=True):
-            if prompt_row.request_id in self._requests:
-                output.prompt_logprobs.setdefault(prompt_row.request_id, []).append(prompt_logprobs)
-
+        self._update_prompt_logprobs(step, step_output, output)
         if step.pool_rows:
             self._update_embeddings(step, step_output, output)
+        num_accepted = self._update_tokens(step, step_output, output)
+        if self._speculation:
+            self._speculation.update_from_output(step, step_output, self._requests, num_accepted, output)
 
-        num_accepted = {request_id: 0 for request_id in step.num_drafts if request_id in self._requests}
+    def _update_tokens(self, step: Step, step_output: StepOutput, output: EngineOutput) -> dict[int, int]:
+        """Returns how many drafts were accepted, for each request that had some."""
+        with_drafts = [request_id for request_id in step.num_drafts if request_id in self._requests]
+        num_accepted = dict.fromkeys(with_drafts, 0)
         discarded = None  # The request whose rows are being dropped.
-        for row, token, logprobs in zip(step.sample_rows, step_output.tokens, step_output.logprobs, strict=True):
+        rows = zip(step.sample_rows, step_output.tokens, step_output.logprobs, strict=True)
+        for row, token, logprobs in rows:
             request = self._requests.get(row.request_id)
             if request is None or token == REJECTED or request is discarded:
                 continue
@@ -344,11 +359,15 @@ class Scheduler:
             output.ids.append(request.id)
             output.tokens.append(token)
             request.tokens.append(token)
-            if token == NOT_A_NUMBER or token in request.params.stop_ids or len(request.tokens) == request.max_length:
+            is_at_limit = len(request.tokens) == request.max_length
+            if is_at_limit or token == NOT_A_NUMBER or token in request.params.stop_ids:
                 self._finish(request)
+        return num_accepted
 
-        if self._speculation:
-            self._speculation.update_from_output(step, step_output, self._requests, num_accepted, output)
+    def _update_prompt_logprobs(self, step: Step, step_output: StepOutput, output: EngineOutput) -> None:
+        for row, logprobs in zip(step.prompt_logprob_rows, step_output.prompt_logprobs, strict=True):
+            if row.request_id in self._requests:
+                output.prompt_logprobs.setdefault(row.request_id, []).append(logprobs)
 
     def _update_embeddings(self, step: Step, step_output: StepOutput, output: EngineOutput) -> None:
         for row, row_sum in zip(step.pool_rows, step_output.pooled, strict=True):

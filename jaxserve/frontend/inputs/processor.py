@@ -146,7 +146,8 @@ class InputProcessor:
         if params.priority and not self._has_priorities:
             raise invalid("priority", "must be 0, unless the server has --scheduling-policy priority")
         logprobs_field = "logprob_token_ids" if params.logprob_token_ids else "logprobs"
-        for field, count in ((logprobs_field, params.num_logprobs), ("prompt_logprobs", params.prompt_logprobs)):
+        counts = {logprobs_field: params.num_logprobs, "prompt_logprobs": params.prompt_logprobs}
+        for field, count in counts.items():
             if count is not None and count > self._max_logprobs:
                 raise invalid(field, f"may ask for {self._max_logprobs} tokens (the server's --max-logprobs)")
         if grammar and params.ignore_eos:
@@ -236,7 +237,8 @@ class InputProcessor:
             for_reply = f" and the reply needs {num_required}" if num_required else ""
             raise self._too_long_error(field, f"{len(prompt)} tokens{for_reply}")
         check_token_ids(field, prompt, self._vocab_size)
-        max_tokens = _with_default(params.max_tokens, self._model.generation_config.max_new_tokens, room)
+        defaults = self._model.generation_config
+        max_tokens = _with_default(params.max_tokens, defaults.max_new_tokens, room)
         max_tokens = min(max_tokens, room)
         return max(max_tokens, num_required, 1)
 

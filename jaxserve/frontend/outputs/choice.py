@@ -102,7 +102,8 @@ class ChoiceStream:
             text += self._detokenizer.flush()
         if self._parser:  # This comes first, so that a stop string never matches in reasoning or in a tool call.
             text = self._parse(self._parser, token, text, is_last=is_last)
-        text, stop_string = self._stop_strings.push(text, may_stop=num_tokens > self._params.min_tokens)
+        may_stop = num_tokens > self._params.min_tokens
+        text, stop_string = self._stop_strings.push(text, may_stop=may_stop)
         self._unread_text.append(text)
 
         if stop_string is not None or (self._parser and self._parser.output.is_full):
@@ -156,13 +157,13 @@ class ChoiceStream:
         if self._parser is None:
             return NewOutput(text, tokens, logprobs)
 
-        tool_calls = self._parser.output.take_calls()
+        tool_calls = self._parser.output.take_calls() or None
         reasoning = self._parser.output.take_reasoning()
         if not self._params.include_reasoning:
             reasoning = ""
         num_reasoning_tokens = self.num_reasoning_tokens - self._num_reasoning_tokens_read
         self._num_reasoning_tokens_read = self.num_reasoning_tokens
-        return NewOutput(text, tokens, logprobs, tool_calls or None, reasoning, num_reasoning_tokens)
+        return NewOutput(text, tokens, logprobs, tool_calls, reasoning, num_reasoning_tokens)
 
     def replay(self, tokens: Sequence[int]) -> None:
         """Adds tokens that the client already has. Text that was held back from it then is held back again."""

@@ -1,6 +1,5 @@
 """Waits for the pooled vectors of a request, and shortens and normalises them as it asks."""
 
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -27,7 +26,7 @@ async def read_embeddings(stream: RequestStream, options: EmbeddingOptions, pool
     pooled = [choice.embedding for choice in stream.choices]
     dimensions = options.dimensions or pooling.dimensions
     normalize = pooling.normalize if options.normalize is None else options.normalize
-    vectors = await off_loop_if_long(len(pooled), partial(_finish, pooled, dimensions, normalize))
+    vectors = await off_loop_if_long(len(pooled), _finish, pooled, dimensions, normalize)
     return Embeddings(vectors, stream.usage)
 
 

@@ -242,9 +242,12 @@ class RequestStream:
     def _convert_logprob(self, token: int, logprobs: TokenLogprobs, *, is_ranked: bool) -> Logprob:
         """`is_ranked` says whether the other tokens are the likeliest, or were named by the request."""
         top = []
-        for rank, (top_id, logprob) in enumerate(zip(logprobs.top_ids, logprobs.top_logprobs, strict=True), 1):
-            top.append(Logprob(top_id, self._pieces.get(top_id, b""), logprob, rank if is_ranked else 0))
-        return Logprob(token, self._pieces.get(token, b""), logprobs.logprob, logprobs.rank, tuple(top))
+        for index, top_id in enumerate(logprobs.top_ids):
+            rank = index + 1 if is_ranked else 0
+            top_piece = self._pieces.get(top_id, b"")
+            top.append(Logprob(top_id, top_piece, logprobs.top_logprobs[index], rank))
+        piece = self._pieces.get(token, b"")
+        return Logprob(token, piece, logprobs.logprob, logprobs.rank, tuple(top))
 
 
 def _cumulative_logprob(choice: ChoiceStream) -> float:

@@ -188,7 +188,7 @@ def logits_readers(text, name, case):
 
 def test_top_k_and_top_p_find_three_of_thirty_bits_in_each_read_of_the_logits(case):
     for text in case.samplers[:2]:
-        bodies = re.findall(r'body=%([\w.]+).*op_name="jit\(_sample\)/cond/\w+/cond/', text)
+        bodies = re.findall(r'body=%([\w.]+).*op_name="jit\(sample\)/cond/\w+/cond/', text)
         assert len(bodies) == 2
         for body in bodies:
             [sums] = logits_readers(text, body, case)

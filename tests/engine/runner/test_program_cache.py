@@ -12,9 +12,9 @@ from jaxserve import installation
 from jaxserve.config.settings import Config
 from jaxserve.engine import jax_hooks
 from jaxserve.engine.runner import program_cache
-from jaxserve.engine.runner.lowering import ProgramName
 from jaxserve.engine.runner.program_cache import ProgramCache
-from jaxserve.engine.runner.programs import Programs
+from jaxserve.engine.runner.programs.lowering import ProgramName
+from jaxserve.engine.runner.programs.stage import Programs
 from jaxserve.layers.runtime import Runtime
 from jaxserve_sharding.mesh import make_mesh
 from tests.support import engines

@@ -1,7 +1,5 @@
 """Serves POST /v1/messages and POST /v1/messages/count_tokens."""
 
-from functools import partial
-
 from aiohttp import web
 
 from jaxserve.api.http.anthropic.events import MessageEncoder
@@ -41,5 +39,6 @@ class MessageRoutes:
 
 async def _read_request(http_request: web.Request) -> tuple[JsonObject, CheckedRequest]:
     body = await read_body(http_request, FIELDS, FIELD_RULES)
-    translate = partial(translate_request, body, caller_of(http_request).request_id)
-    return body, await off_loop_if_long(body_cost(http_request), translate)
+    request_id = caller_of(http_request).request_id
+    request = await off_loop_if_long(body_cost(http_request), translate_request, body, request_id)
+    return body, request

@@ -3,7 +3,6 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import partial
 from typing import ClassVar
 
 import msgspec
@@ -53,7 +52,8 @@ class OpenAiHandler(ABC):
         caller = caller_of(http_request)
         caller.take_id_from(body)
         # The constructor checks the body, which takes a while for a large one.
-        handler = await off_loop_if_long(body_cost(http_request), partial(cls, frontend, body, caller.request_id))
+        cost = body_cost(http_request)
+        handler = await off_loop_if_long(cost, cls, frontend, body, caller.request_id)
         return await handler._generate(http_request, caller)
 
     @classmethod
@@ -62,7 +62,7 @@ class OpenAiHandler(ABC):
         body = await parse_body(data, path, {*_COMMON_FIELDS, *cls.FIELDS}, OPENAI_FIELD_RULES)
         refuse_streaming(body)
         caller.take_id_from(body)
-        handler = await off_loop_if_long(data_cost(data), partial(cls, frontend, body, caller.request_id))
+        handler = await off_loop_if_long(data_cost(data), cls, frontend, body, caller.request_id)
         return await handler._whole_reply(caller)
 
     def __init__(self, frontend: Frontend, body: JsonObject, request_id: str) -> None:
@@ -81,13 +81,15 @@ class OpenAiHandler(ABC):
         keywords = {name: body[name] for name in REQUEST_KEYWORDS if name in body}
         keywords["request_id"] = request_id
         if "max_completion_tokens" in body:
-            keywords["max_tokens"] = checks.integer(1)("max_completion_tokens", body["max_completion_tokens"])
+            check = checks.integer(1)
+            keywords["max_tokens"] = check("max_completion_tokens", body["max_completion_tokens"])
         prompts = self._read_prompts(body, keywords)
         self._request = checked_request(prompts, keywords, echo=self._echo)
 
     async def _generate(self, http_request: web.Request, caller: Caller) -> web.StreamResponse:
         if not self._is_streaming:
-            return web.Response(body=await self._whole_reply(caller), content_type="application/json")
+            body = await self._whole_reply(caller)
+            return web.Response(body=body, content_type="application/json")
         disconnect = disconnector(http_request)
         async with self._frontend.generate(self._request, caller.record, disconnect, api_key=caller.api_key) as stream:
             self._stream = stream
@@ -124,7 +126,7 @@ class OpenAiHandler(ABC):
             await self._on_accepted()
             reply = join([chunk async for chunk in stream])
             num_logprobs = sum(map(count_logprobs, reply.choices))
-            return await off_loop_if_long(num_logprobs, partial(self._encode_reply, reply))
+            return await off_loop_if_long(num_logprobs, self._encode_reply, reply)
 
     def _encode_reply(self, reply: Reply) -> bytes:
         contents = [self._content(choice) for choice in reply.choices]
@@ -212,6 +214,7 @@ def encode_prompt_logprobs(logprobs: Sequence[Logprob]) -> msgspec.Raw:
     for prompt_token in logprobs[1:]:
         position = {}
         for entry in (prompt_token, *prompt_token.top):
-            position[str(entry.token_id)] = {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.text}
+            fields = {"logprob": entry.logprob, "rank": entry.rank, "decoded_token": entry.text}
+            position[str(entry.token_id)] = fields
         positions.append(position)
     return msgspec.Raw(msgspec.json.encode(positions))

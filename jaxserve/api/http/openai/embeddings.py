@@ -2,7 +2,6 @@
 
 import base64
 import time
-from functools import partial
 from typing import Any
 
 import msgspec
@@ -48,8 +47,7 @@ async def _embed(frontend: Frontend, body: JsonObject, cost: int, caller: Caller
     keywords["request_id"] = caller.request_id
     if "use_activation" in body:
         keywords["normalize"] = checks.boolean("use_activation", body["use_activation"])
-    check = partial(checked_embedding_request, body.get("input"), keywords)
-    request = await off_loop_if_long(cost, check)
+    request = await off_loop_if_long(cost, checked_embedding_request, body.get("input"), keywords)
 
     embeddings = await frontend.embed(request, caller.record, caller.api_key)
     header = {
@@ -58,8 +56,8 @@ async def _embed(frontend: Frontend, body: JsonObject, cost: int, caller: Caller
         "created": int(time.time()),
         "model": request.model or frontend.config.model_names[0],
     }
-    encode = partial(_encode_reply, header, embeddings, encoding_format)
-    return await off_loop_if_long(embeddings.vectors.size // 32, encode)
+    reply_cost = embeddings.vectors.size // 32
+    return await off_loop_if_long(reply_cost, _encode_reply, header, embeddings, encoding_format)
 
 
 def _encode_reply(header: JsonObject, embeddings: Embeddings, encoding_format: str) -> bytes:

@@ -7,8 +7,8 @@ import logging
 import pytest
 
 from jaxserve import AuthenticationError, Client
-from jaxserve.frontend import logs
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting import logs
+from jaxserve.frontend.reporting.request_record import RequestRecord
 from tests.support import reciter
 from tests.support.checkpoints import expected
 from tests.support.servers import Server

@@ -9,8 +9,8 @@ import numpy as np
 from jax.sharding import Mesh, Sharding
 from jax.stages import Lowered
 
+from jaxserve.engine.runner.programs.xla_options import with_loops
 from jaxserve.engine.runner.state import DeviceBuffers
-from jaxserve.engine.runner.xla_options import with_loops
 from jaxserve.layers.runtime import CACHE_AXES, Runtime
 from jaxserve.models.model_config import ModelConfig
 from jaxserve.models.weights import WeightSpecs

@@ -52,7 +52,7 @@ def collector():
 @pytest.fixture(scope="module")
 def watched(tmp_path_factory, collector):
     folder = tmp_path_factory.mktemp("watched")
-    (folder / "config.yaml").write_text("swap-space: 4\nlog-format: json\nlog-level: debug\n")
+    (folder / "config.yaml").write_text("swap-space: 4\nlog-format: json\nlog-level: debug\nroot-path: /llm\n")
     flags = [f"--config={folder}/config.yaml", "--served-model-name=m", "--otlp-traces-endpoint"]
     options = {"engine_code": ENGINE, "server_code": FRONT_END, "env": {"OTEL_BSP_SCHEDULE_DELAY": "20"}}
     with Server(folder / "server", "llama3-tiny", *flags, collector.grpc_endpoint, **options) as server:
@@ -177,7 +177,9 @@ def test_refusals_and_faults_are_reported_once_and_without_the_requests_text(wat
 
 
 def test_other_calls_get_a_line_and_no_span_and_probes_are_at_the_debug_level(watched, collector):
-    for route, level in [("/v1/models", "INFO"), ("/ready", "DEBUG"), ("/metrics", "DEBUG")]:
+    levels = {"/v1/models": "INFO", "/ready": "DEBUG", "/metrics": "DEBUG"}
+    levels |= {f"/llm{route}": level for route, level in levels.items()}
+    for route, level in levels.items():
         watched.http("GET", route, headers={"X-Request-Id": route})
         line = line_of(watched, route)
         assert (line["status"], line["level"], line["trace_id"]) == ("200", level, None)

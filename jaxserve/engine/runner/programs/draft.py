@@ -13,9 +13,10 @@ import jax.numpy as jnp
 from jax import lax
 from jax.stages import Lowered
 
-from jaxserve.engine.runner import lowering, packing, sampler
-from jaxserve.engine.runner.lowering import ProgramName
+from jaxserve.engine.runner import packing
 from jaxserve.engine.runner.packing import DrafterInputs
+from jaxserve.engine.runner.programs import lowering, sampler
+from jaxserve.engine.runner.programs.lowering import ProgramName
 from jaxserve.engine.runner.state import DeviceBuffers, SlotState
 from jaxserve.engine.scheduler.step import ON_DEVICE
 from jaxserve.layers.runtime import Parameters, Runtime
@@ -124,14 +125,17 @@ class DraftPrograms:
             sources = jnp.where(index <= 1, own_states, spare_states)
             destinations = jnp.where(index == 0, own_states, spare_states)
             hidden, buffers = self._forward(parameters, buffers, slots, inputs.slots, batch, sources, destinations)
-            hidden = jnp.where(batch.sizes[:, None] > 0, take(hidden, jnp.cumsum(batch.sizes) - 1), 0)
+            is_row = batch.sizes[:, None] > 0
+            last_tokens = jnp.cumsum(batch.sizes) - 1
+            hidden = jnp.where(is_row, take(hidden, last_tokens), 0)
             tokens = self._pick_tokens(head(hidden), parameters, options, batch.ends)
 
             goes_on = index + 1 < inputs.num_drafts  # Rows with more drafts come first, so no gap opens among them.
             next_hidden = None
             if self._eagle:
                 next_hidden = head.norm(hidden) if self._eagle.norm_output else hidden
-                next_hidden = jnp.pad(jnp.where(goes_on[:, None], next_hidden, 0), ((0, num_tokens - num_rows), (0, 0)))
+                next_hidden = jnp.where(goes_on[:, None], next_hidden, 0)
+                next_hidden = jnp.pad(next_hidden, ((0, num_tokens - num_rows), (0, 0)))
             next_tokens = jnp.pad(tokens, (0, num_tokens - num_rows))
             next_ends = jnp.where(goes_on, batch.ends + 1, 0)
             next_batch = _Batch(goes_on.astype(jnp.int32), next_ends, next_tokens, next_hidden)
@@ -213,8 +217,7 @@ class DraftPrograms:
             token_ids += jnp.pad(target_offsets, (0, len(token_ids) - len(target_offsets)))
             reduced = sampler.ReducedVocabulary(token_ids, self._target_vocab_size)
         logits = jnp.where(token_ids < self._target_vocab_size, logits, -jnp.inf)
-        search = sampler.ThresholdSearch.on(self._limits.gpu, self._runtime.mesh.size)._replace(
-            num_bits=_THRESHOLD_BITS
-        )
+        search = sampler.ThresholdSearch.on(self._limits.gpu, self._runtime.mesh.size)
+        search = search._replace(num_bits=_THRESHOLD_BITS)
         picked = sampler.sample(logits, options, positions, search, reduced)
         return jnp.minimum(take(token_ids, picked), self._target_vocab_size - 1)  # NOT_A_NUMBER gives the first token.

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Iterator
 from typing import TextIO
 
-from jaxserve.frontend.log_formats import FORMATTERS
+from jaxserve.frontend.reporting.log_formats import FORMATTERS
 
 log = logging.getLogger("jaxserve")
 

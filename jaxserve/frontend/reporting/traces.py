@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from jaxserve.errors import StartupError
 from jaxserve.frontend.live import LiveRequest
-from jaxserve.frontend.request_record import RequestRecord, Timings
+from jaxserve.frontend.reporting.request_record import RequestRecord, Timings
 from jaxserve.threads import on_daemon_thread
 from jaxserve_client import __version__
 from jaxserve_client.errors import JaxserveError

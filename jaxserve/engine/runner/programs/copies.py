@@ -16,8 +16,8 @@ from jax.sharding import Mesh
 from jax.stages import Lowered
 
 from jaxserve.engine.kv_cache.host.commands import Kind
-from jaxserve.engine.runner import lowering
-from jaxserve.engine.runner.lowering import ProgramName
+from jaxserve.engine.runner.programs import lowering
+from jaxserve.engine.runner.programs.lowering import ProgramName
 from jaxserve.engine.runner.state import DeviceBuffers
 from jaxserve.layers.runtime import CACHE_AXES
 from jaxserve.planning.limits import Limits

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from jaxserve.frontend.log_formats import FORMATTERS
+from jaxserve.frontend.reporting.log_formats import FORMATTERS
 from tests.support.checkpoints import CHECKPOINTS
 from tests.support.collector import Collector, attributes
 from tests.support.servers import SMALL, in_engine, jaxserve, reserved_port, until

@@ -70,7 +70,9 @@ def apply_penalties(
     has_occurred = (history & IN_PROMPT > 0) | (counts > 0)
     repetition = jnp.where(has_occurred, options.repetition_penalty[:, None], 1)
     adjusted = jnp.where(adjusted > 0, adjusted / repetition, adjusted * repetition)
-    adjusted -= options.frequency_penalty[:, None] * counts + options.presence_penalty[:, None] * (counts > 0)
+    frequency = options.frequency_penalty[:, None] * counts
+    presence = options.presence_penalty[:, None] * (counts > 0)
+    adjusted -= frequency + presence
     # The other rows still have the history of some earlier request in their slot.
     return jnp.where(options.adjusts_logits[:, None] > 0, adjusted, logits)
 
@@ -103,9 +105,11 @@ def sample(
     """`logits` is [rows, vocabulary]. A row whose logits hold NaN or +inf gives NOT_A_NUMBER."""
 
     def filter_and_sample() -> jax.Array:
-        return _sample_with_noise(_filter_logits(logits, options, search), options, positions, reduced)
+        filtered = _filter_logits(logits, options, search)
+        return _sample_with_noise(filtered, options, positions, reduced)
 
-    return lax.cond((options.temperature > 0).any(), filter_and_sample, lambda: argmax_or_nan(logits))
+    any_is_random = (options.temperature > 0).any()
+    return lax.cond(any_is_random, filter_and_sample, lambda: argmax_or_nan(logits))
 
 
 def sample_and_keep_logits(
@@ -117,7 +121,8 @@ def sample_and_keep_logits(
         filtered = _filter_logits(logits, options, search)
         return _sample_with_noise(filtered, options, positions), filtered
 
-    return lax.cond((options.temperature > 0).any(), filter_and_sample, lambda: (argmax_or_nan(logits), logits))
+    any_is_random = (options.temperature > 0).any()
+    return lax.cond(any_is_random, filter_and_sample, lambda: (argmax_or_nan(logits), logits))
 
 
 def _filter_logits(logits: jax.Array, options: RowOptions, search: ThresholdSearch) -> jax.Array:
@@ -191,7 +196,8 @@ def _max_and_argmax(scores: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Uses two reductions, because `argmax` across devices would be an all-gather. A tie goes to the first."""
     vocab_size = scores.shape[1]
     highest = scores.max(1)
-    return highest, jnp.where(scores == highest[:, None], jnp.arange(vocab_size), vocab_size).min(1)
+    candidates = jnp.where(scores == highest[:, None], jnp.arange(vocab_size), vocab_size)
+    return highest, candidates.min(1)
 
 
 def argmax_or_nan(scores: jax.Array) -> jax.Array:
@@ -221,7 +227,9 @@ def compute_logprobs(
         is_candidate = jnp.where(wanted[:, None] == NO_TOKEN, is_left, ids == wanted[:, None])
         logit, token = _max_and_argmax(jnp.where(is_candidate, logits, -jnp.inf))
         reported = jnp.where(logit == -jnp.inf, wanted, token)
-        return logit, token, top_ids.at[:, index].set(reported), top_logprobs.at[:, index].set(logit - log_total)
+        top_ids = top_ids.at[:, index].set(reported)
+        top_logprobs = top_logprobs.at[:, index].set(logit - log_total)
+        return logit, token, top_ids, top_logprobs
 
     start = (
         jnp.full(num_rows, jnp.inf),
@@ -231,4 +239,5 @@ def compute_logprobs(
     )
     _, _, top_ids, top_logprobs = lax.fori_loop(0, num_top, find_next, start)
     token_logprobs = token_logits - log_total
-    return jnp.column_stack([ranks, token_logprobs.view(jnp.int32), top_ids, top_logprobs.view(jnp.int32)])
+    columns = [ranks, token_logprobs.view(jnp.int32), top_ids, top_logprobs.view(jnp.int32)]
+    return jnp.column_stack(columns)

@@ -9,7 +9,8 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 from scipy import special, stats
 
-from jaxserve.engine.runner import packing, sampler
+from jaxserve.engine.runner import packing
+from jaxserve.engine.runner.programs import sampler
 from jaxserve.engine.scheduler.step import NewRequest
 from jaxserve.ipc.messages import NOT_A_NUMBER, EngineRequest, SamplingOptions
 from jaxserve.planning.cache_layout import CacheLayout

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Any
 
 from jaxserve.frontend.metrics import Metrics
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting.request_record import RequestRecord
 
 log = logging.getLogger("jaxserve")
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from jaxserve.config.settings import Config
 from jaxserve.errors import StartupError
-from jaxserve.frontend.logs import RequestLog
 from jaxserve.frontend.metrics import Metrics
-from jaxserve.frontend.request_record import RequestRecord
+from jaxserve.frontend.reporting.logs import RequestLog
+from jaxserve.frontend.reporting.request_record import RequestRecord
 from jaxserve_client.errors import InternalError, JaxserveError
 from jaxserve_client.wire_errors import STATUS_CODES
 
 if TYPE_CHECKING:
-    from jaxserve.frontend.traces import Traces
+    from jaxserve.frontend.reporting.traces import Traces
 
 
 class RequestReporter:
@@ -76,7 +76,7 @@ class RequestReporter:
 
 def _open_traces(endpoint: str) -> "Traces":
     try:
-        from jaxserve.frontend.traces import Traces
+        from jaxserve.frontend.reporting.traces import Traces
     except ImportError:
         problem = "--otlp-traces-endpoint needs OpenTelemetry's SDK and exporters, which are not installed"
         fix = "the otel extra: in the clone, scripts/setup otel, or pip install '.[otel]'"

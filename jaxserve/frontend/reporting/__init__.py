@@ -1,0 +1,1 @@
+"""Tells an operator what happened to each request, in the log and in traces."""
