@@ -1,12 +1,10 @@
 """Opens the devices, and picks the type to compute in."""
 
 import os
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 from jax.sharding import Mesh
 
 from jaxserve.config.settings import Config
@@ -16,9 +14,8 @@ from jaxserve.ipc.messages import OPENING_DEVICES, Notice, Progress, Start
 from jaxserve.models.spec import ModelSpec
 from jaxserve.planning.host_memory import cpu_device_bytes
 from jaxserve.planning.placement import gpu_dtype, too_few_gpus
-from jaxserve_kernels import matmul
 from jaxserve_kernels.native import library
-from jaxserve_kernels.native.library import has_bfloat16_instructions, has_matrix_instructions
+from jaxserve_kernels.native.library import has_matrix_instructions
 from jaxserve_kernels.target import KernelTarget
 from jaxserve_sharding import gpus
 from jaxserve_sharding.mesh import make_mesh
@@ -47,7 +44,7 @@ def leave_cores_to_kernels(start: Start, notify: Notify) -> None:
         return
     if start.disabled_kernels or not {config.attention_backend, config.linear_backend} <= {"auto", "native"}:
         return
-    dtype = model.spec.dtype if config.dtype == "auto" else config.dtype
+    dtype = _cpu_dtype(config.dtype, model.spec)
     if dtype == "float16" or any(scheme.packed or scheme.floating for scheme in model.schemes_with_draft()):
         return
     if not _why_no_native_kernels(config, notify):
@@ -74,8 +71,7 @@ def open_mesh(config: Config, spec: ModelSpec, notify: Notify) -> OpenDevices:
     else:
         target = gpu_target(device, notify)
     target = target._replace(max_drafts=config.max_drafts)
-    has_native_matmul = not target.no_native and config.linear_backend in ("auto", "native")
-    dtype = choose_dtype(config.dtype, spec, major, notify, native=has_native_matmul)
+    dtype = choose_dtype(config.dtype, spec, major, notify)
     return OpenDevices(mesh, target, dtype)
 
 
@@ -137,40 +133,25 @@ def usable_bytes(device: Any, config: Config) -> int:
     return int(limit)
 
 
-def choose_dtype(requested: str, spec: ModelSpec, major: int | None, notify: Notify, *, native: bool = False) -> str:
-    """Resolves --dtype. `major` is a GPU's compute capability, and `native` says that a CPU has our own matmul."""
-    checkpoint_dtype = spec.dtype
+def choose_dtype(requested: str, spec: ModelSpec, major: int | None, notify: Notify) -> str:
+    """Resolves --dtype. `major` is a GPU's compute capability, or None on a CPU.
+
+    Nothing that may change between starts decides it, since a stream must go on in the type in which it began.
+    """
     if requested == "float16" and spec.overflows_float16:
         notify(Notice("this model's activations can overflow float16, and such a request then fails", warning=True))
-    if major is not None:
+    if major is None:
+        dtype = _cpu_dtype(requested, spec)
+    else:
         dtype = gpu_dtype(requested, spec, major)
-        if requested == "auto" and dtype != checkpoint_dtype:
-            notify(Notice(f"the checkpoint is {checkpoint_dtype}, and --dtype auto on this GPU is {dtype}"))
-        return dtype
-    if requested != "auto":
-        return requested
-    if checkpoint_dtype not in ("bfloat16", "float16"):
-        return "float32"
-    if checkpoint_dtype == "bfloat16" and (native or has_bfloat16_instructions()):
-        return checkpoint_dtype
-
-    seconds = {dtype: time_matmul(dtype) for dtype in (checkpoint_dtype, "float32")}
-    # A tie must not go by chance, or the next start would compile everything again.
-    dtype = "float32" if seconds["float32"] < 0.8 * seconds[checkpoint_dtype] else checkpoint_dtype
-    measured = ", ".join(f"{name} {time * 1e3:.1f} ms" for name, time in seconds.items())
-    reason = f"XLA has no {checkpoint_dtype} instructions to use on this CPU"
-    notify(Notice(f"{reason}; --dtype auto takes {dtype} ({measured})"))
+    if requested == "auto" and dtype != spec.dtype:
+        device = "a CPU" if major is None else "this GPU"
+        notify(Notice(f"the checkpoint is {spec.dtype}, and --dtype auto on {device} is {dtype}"))
     return dtype
 
 
-def time_matmul(dtype: str) -> float:
-    """Returns the seconds for a matmul of a decode step's size, with weights too large for a core's cache."""
-    x = jnp.ones((16, 2048), dtype)
-    weight = jnp.ones((8192, 2048), dtype)
-    multiply = jax.jit(lambda x, weight: matmul.on_cpu(x, weight, x.dtype))
-    seconds = []
-    for _ in range(6):
-        start = time.perf_counter()
-        multiply(x, weight).block_until_ready()
-        seconds.append(time.perf_counter() - start)
-    return min(seconds)
+def _cpu_dtype(requested: str, spec: ModelSpec) -> str:
+    """Neither XLA nor the native kernels have a fast float16 matmul."""
+    if requested != "auto":
+        return requested
+    return "bfloat16" if spec.dtype == "bfloat16" else "float32"

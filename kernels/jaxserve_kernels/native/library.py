@@ -51,10 +51,6 @@ def cpu_features() -> set[str]:
     return set(match[1].split()) if match else set()
 
 
-def has_bfloat16_instructions() -> bool:
-    return "avx512_bf16" in cpu_features() or has_matrix_instructions()
-
-
 def has_matrix_instructions() -> bool:
     """Returns whether the CPU has AMX, or ARM's like of it, for bfloat16. XLA uses those, and the kernels do not."""
     return not cpu_features().isdisjoint(("amx_bf16", "bf16"))

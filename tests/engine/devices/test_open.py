@@ -55,25 +55,20 @@ def test_bfloat16_on_a_v100_is_refused():
         choose("bfloat16", "bfloat16", 7)
 
 
-@pytest.mark.parametrize("faster", ["bfloat16", "float32"])
-def test_auto_on_a_cpu_without_bfloat16_takes_the_faster_type_and_says_so(monkeypatch, faster):
-    monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda: False)
-    monkeypatch.setattr(devices, "time_matmul", lambda dtype: 0.001 if dtype == faster else 0.002)
-    chosen, told = choose("auto", "bfloat16", None)
-    assert chosen == faster and f"takes {faster}" in told
-    assert choose("bfloat16", "float32", None) == ("bfloat16", "")
-
-
-def test_auto_on_a_cpu_with_bfloat16_keeps_the_checkpoints_type(monkeypatch):
-    monkeypatch.setattr(devices, "has_bfloat16_instructions", lambda: True)
-    assert choose("auto", "bfloat16", None) == ("bfloat16", "")
-    assert choose("auto", "float32", None) == ("float32", "")
+@pytest.mark.parametrize(
+    ("published", "dtype"), [("bfloat16", "bfloat16"), ("float16", "float32"), ("float32", "float32")]
+)
+def test_auto_on_a_cpu_follows_from_the_checkpoint_alone_and_a_change_is_told(published, dtype):
+    chosen, told = choose("auto", published, None)
+    assert (chosen, bool(told)) == (dtype, dtype != published)
+    assert choose("float16", published, None) == ("float16", "")
 
 
 @pytest.mark.parametrize(
     ("name", "settings", "threads"),
     [
         ("llama3-tiny", {}, "1"),
+        ("mistral-tiny", {}, "1"),  # It is float16, and so runs in float32.
         ("llama3-tiny", {"dtype": "float16"}, None),
         ("llama3-tiny", {"linear_backend": "xla"}, None),
         ("llama3-tiny", {"tensor_parallel_size": 2}, None),
