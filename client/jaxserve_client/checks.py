@@ -52,6 +52,9 @@ def integer(low: int, high: int = MAX_INT32) -> Check:
 
     def check(name: str, value: Any) -> int:
         if not _is_number(value) or not low <= value <= high or value != int(value):
+            is_too_high = _is_number(value) and value > high
+            if high == MAX_INT32 and not is_too_high:  # A server may have a lower limit, so this one would mislead.
+                raise wrong_value(name, f"a whole number of at least {low}", value)
             raise wrong_value(name, f"a whole number from {low} to {high}", value)
         return int(value)
 

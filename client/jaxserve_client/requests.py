@@ -33,6 +33,7 @@ REQUEST_KEYWORDS = [
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 # For each type of content part, this gives the key that holds its text.
+_MEDIA_TYPES = ("image", "image_url", "audio_url", "input_audio", "video_url", "file")
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal", "thinking": "thinking"}
 
 
@@ -225,6 +226,8 @@ def _checked_part(name: str, part: Any) -> tuple[str, str]:
     if isinstance(part, str):
         return "text", checks.text(name, part)
     part_type = part.get("type") if isinstance(part, Mapping) else None
+    if part_type in _MEDIA_TYPES:
+        raise invalid(name, f"has the type {part_type}, but only text is supported")
     if not isinstance(part_type, str) or part_type not in _TEXT_KEYS:
         raise wrong_value(name, 'a text part, {"type": "text", "text": ...}', part)
     text_key = _TEXT_KEYS[part_type]

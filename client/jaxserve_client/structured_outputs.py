@@ -104,7 +104,9 @@ def _checked_structured_outputs(value: Any) -> dict[str, Any]:
         if entry is None or entry is False:
             continue
         if key not in _STRUCTURED_OUTPUTS_KEYS:
-            raise invalid("structured_outputs", f"cannot have {str(key)[:64]!r}; it takes one of {_KINDS_TEXT}")
+            raise invalid(
+                "structured_outputs", f"cannot have {str(key)[:64]!r}; it takes one of {_KINDS_TEXT} or json_object"
+            )
         entries[key] = entry
     return entries
 

@@ -12,6 +12,7 @@ class FailureKind(enum.Enum):
     """What went wrong, as far as it decides what the user should try next."""
 
     HTTP_UNREACHABLE = enum.auto()
+    HTTP_DISCONNECTED = enum.auto()  # A port with TLS does that to plain HTTP.
     GRPC_UNREACHABLE = enum.auto()
     NOT_HTTP = enum.auto()  # The port speaks another protocol.
     NOT_GRPC = enum.auto()

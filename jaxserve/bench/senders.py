@@ -126,6 +126,8 @@ def _connection_failure(url: str, error: Exception) -> RequestFailed:
         kind = FailureKind.BAD_CERTIFICATE
     elif isinstance(error, aiohttp.ClientConnectorError):
         kind = FailureKind.HTTP_UNREACHABLE
+    elif isinstance(error, aiohttp.ServerDisconnectedError) and url.startswith("http://"):
+        kind = FailureKind.HTTP_DISCONNECTED
     reason = _one_line(str(error))[:200] or type(error).__name__
     return RequestFailed(f"{url}: {reason}", kind)
 
@@ -139,7 +141,7 @@ async def _first_model(session: aiohttp.ClientSession, base_url: str) -> str:
 async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None:
     """Reads a stream of server-sent events to its end, and records its arrivals and usage."""
     is_complete = False
-    last_empty_arrival = None
+    empty_arrivals = []
     async for line in response.content:
         if not line.startswith(b"data:"):
             continue
@@ -163,8 +165,8 @@ async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None
                 is_complete = True
         if any(map(_has_text, choices)):
             timing.arrivals.append(now)
-        elif choices:
-            last_empty_arrival = now
+        elif choices and not any(map(_only_names_role, choices)):
+            empty_arrivals.append(now)
         if event.usage:
             timing.input_tokens = event.usage.prompt_tokens
             timing.output_tokens = event.usage.completion_tokens
@@ -173,8 +175,8 @@ async def _read_events(response: aiohttp.ClientResponse, timing: Timing) -> None
         if response.content_type != "text/event-stream":
             raise RequestFailed(f"the reply is {response.content_type}, not a stream")
         raise RequestFailed("the stream was cut off")
-    if not timing.arrivals and last_empty_arrival is not None:
-        timing.arrivals.append(last_empty_arrival)  # No token had any text, so only the last chunk can be timed.
+    if not timing.arrivals:  # No token had any text, as on a server with dummy weights and no tokenizer.
+        timing.arrivals += empty_arrivals
 
 
 def _has_text(choice: _EventChoice) -> bool:
@@ -184,6 +186,11 @@ def _has_text(choice: _EventChoice) -> bool:
     if not choice.delta:
         return False
     return any(value for name, value in choice.delta.items() if name != "role")
+
+
+def _only_names_role(choice: _EventChoice) -> bool:
+    """Whether a choice with no text opens a chat's reply, which may be long before its first token."""
+    return not choice.finish_reason and bool(choice.delta and choice.delta.get("role"))
 
 
 def _parse_error(body: bytes) -> tuple[str, object]:

@@ -44,6 +44,9 @@ def read_config_json(folder: Path, config: Config | None = None) -> ConfigJson:
     """Reads config.json, and applies --hf-overrides."""
     config = config or Config()
     path = folder / "config.json"
+    if not path.exists() and (folder / "adapter_config.json").exists():
+        fix = f"its base model as MODEL, with --enable-lora --lora-modules NAME={folder}"
+        raise StartupError(f"{folder} is a LoRA adapter, and not a model", fix)
     if not path.exists():
         raise StartupError(f"{folder} has no config.json", "a model in the Hugging Face layout")
     values = read_with_overrides(path, config.hf_overrides)

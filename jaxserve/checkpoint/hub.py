@@ -68,6 +68,8 @@ def locate(
         if revision:
             raise StartupError(f"{revision_flag} is for a Hugging Face id, but {name} is a folder", "leave it out")
         return CheckpointFolder(path.absolute())
+    if path.suffix == ".gguf" and path.exists():
+        raise StartupError(f"{name} is in the GGUF format, which is not supported", "the same model in safetensors")
     if path.exists():
         raise StartupError(f"{name} is a file", "the folder that holds config.json and the .safetensors files")
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):

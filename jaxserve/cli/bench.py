@@ -48,6 +48,7 @@ _SHORTER = "a smaller --input-len or --output-len"
 _FIXES = {
     **CONNECTION_FIXES,
     FailureKind.HTTP_UNREACHABLE: "start one with `jaxserve serve MODEL`, or give its address with --base-url",
+    FailureKind.HTTP_DISCONNECTED: "an https:// --base-url if the server has TLS; or else read the server's log",
     FailureKind.NOT_HTTP: "--server for jaxserve's gRPC port, or --base-url with its HTTP one",
     FailureKind.NOT_GRPC: "--base-url for an HTTP port, or --server with the gRPC one",
     FailureKind.UNKNOWN_MODEL: "another --model",

@@ -7,7 +7,7 @@ from jaxserve.config.given import key_from_environment
 
 CONNECTION_FIXES = {
     FailureKind.GRPC_UNREACHABLE: (
-        "start one with `jaxserve serve MODEL`, or give its gRPC port with --server, and --tls if it has TLS"
+        "start one with `jaxserve serve MODEL`, or give its gRPC port with --server; --tls only if it has TLS"
     ),
     FailureKind.NOT_GRPC: "--server with the gRPC port that jaxserve serve logs, by default 50051",
     FailureKind.BAD_CERTIFICATE: "--ca-file, with the server's certificate",

@@ -36,7 +36,9 @@ async def serve(config: Config, replicas: ReplicaSet) -> None:
     async def serve_until_drained(http_port: int, grpc_port: int) -> None:
         log.info("starting %s, on ports %d (HTTP) and %d (gRPC)", config.model, http_port, grpc_port)
         await frontend.start()
-        announce_ready(config, http_port, grpc_port, embeds=frontend.makes_embeddings)
+        announce_ready(
+            config, http_port, grpc_port, embeds=frontend.makes_embeddings, has_tokenizer=frontend.has_tokenizer
+        )
         await drain.wait()
         log.info("draining: open streams have %g s to finish", config.shutdown_timeout)
         await frontend.drain(config.shutdown_timeout)

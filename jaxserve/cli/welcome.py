@@ -23,7 +23,7 @@ _CHAT_BODY = '{"messages": [{"role": "user", "content": "Hello"}], "max_tokens":
 _GENERATE_BODY = '{"text": "Once upon a time", "sampling": {"max_tokens": 16}}'
 
 
-def announce_ready(config: Config, http_port: int, grpc_port: int, *, embeds: bool) -> None:
+def announce_ready(config: Config, http_port: int, grpc_port: int, *, embeds: bool, has_tokenizer: bool) -> None:
     """Logs the addresses, and says that the server is ready: as text, with an example for each client."""
     log.info(
         "serving %s: gRPC on %s, HTTP on %s",
@@ -40,7 +40,11 @@ def announce_ready(config: Config, http_port: int, grpc_port: int, *, embeds: bo
         fields = {"event": "ready", "grpc_address": grpc_address, "http_address": http_address}
         _ready_log.info("Ready.", extra={"fields": fields})
         return
-    if embeds:
+    if not has_tokenizer:
+        route = "/v1/embeddings" if embeds else "/v1/completions"
+        body = '{"input": [1, 2, 3]}' if embeds else '{"prompt": [1, 2, 3], "return_token_ids": true}'
+        examples = [_curl_example(config, http_address, route, body)]
+    elif embeds:
         examples = [
             _curl_example(config, http_address, "/v1/embeddings", '{"input": "Hello"}'),
             _grpcurl_example(config, grpc_address, "Embed", '{"inputs": [{"text": "Hello"}]}'),

@@ -141,7 +141,7 @@ def _check_key(key: str, value: object) -> None:
         log.info("%s in the speculative config is ignored: %s", key, _IGNORED_KEYS[key])
     elif key in _DEFAULT_VALUES:
         if str(value).lower() != _DEFAULT_VALUES[key]:  # From a YAML file, every value is text.
-            raise BadValue(f"no {key!r}, of which only vLLM's default is supported")
+            raise BadValue(f"leave out {key!r}, which is supported only as {_DEFAULT_VALUES[key]}")
     else:
         instead = _INSTEAD.get(key, f"the keys are {', '.join(_KEYS)}")
         raise BadValue(f"no {key!r}; {instead}")

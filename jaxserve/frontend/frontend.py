@@ -36,6 +36,7 @@ from jaxserve.supervisor.replica_set import ReplicaSet
 from jaxserve.supervisor.shared_weights import SharedWeights
 from jaxserve.threads import off_loop_if_long
 from jaxserve.tokenizer import detokenizer
+from jaxserve.tokenizer.tokenizer import NO_TOKENIZER
 from jaxserve_client import __version__, checks
 from jaxserve_client.checks import invalid
 from jaxserve_client.errors import InvalidRequestError, ModelNotFoundError
@@ -160,6 +161,10 @@ class Frontend:
     @property
     def makes_embeddings(self) -> bool:
         return self._model.model_config.spec.pooling is not None
+
+    @property
+    def has_tokenizer(self) -> bool:
+        return self._model.tokenizer is not NO_TOKENIZER
 
     def _count_choices(self, request: CheckedRequest) -> int:
         """Returns the number of choices over all prompts, and refuses a request that could never fit the queue."""

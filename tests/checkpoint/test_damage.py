@@ -114,6 +114,9 @@ def test_other_mistakes_in_naming_the_model_say_what_they_are(tmp_path):
     folder = copy("qwen2-tiny", tmp_path)
     assert "there is no folder" in refusal(tmp_path / "absent")
     assert "is a file" in refusal(folder / "config.json")
+    (tmp_path / "model.gguf").write_bytes(b"GGUF")
+    assert "GGUF format, which is not supported" in refusal(tmp_path / "model.gguf")
+    assert "is a LoRA adapter" in refusal(copy("mistral-tiny-lora-qv", tmp_path))
     assert "--revision" in refusal(folder, revision="main")
     assert "--max-model-len 512" in refusal(folder, max_model_len=513)
 

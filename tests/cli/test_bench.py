@@ -84,6 +84,16 @@ def test_requests_that_fail_are_counted_with_the_servers_reason(server, bench, t
     assert (status, summary["completed"], summary["failed"]) == (1, 1, 1) and "HTTP 400" in error and "999999" in error
 
 
+def test_a_reply_with_no_text_is_timed_by_each_chunk_but_the_one_that_names_the_role(scripted, bench):
+    deltas = [{"role": "assistant", "content": ""}, {"content": ""}, {"content": ""}]
+    last = {"choices": [{"delta": {}, "finish_reason": "length"}], "usage": {"completion_tokens": 3}}
+    url, _ = scripted(*({"choices": [{"delta": each}]} for each in deltas), last)
+    flags = ["--endpoint", "/v1/chat/completions", "--model", "m", "--output-len", 3, "--num-prompts", 1]
+    status, summary, _ = bench("--base-url", url, *flags, "--json")
+    assert (status, summary["tokens_per_chunk"]) == (0, 1)
+    assert summary["itl_ms"] and summary["tpot_ms"]
+
+
 def test_a_server_that_reports_no_usage_is_counted_by_its_chunks_and_that_is_said(scripted, bench):
     deltas = [{"role": "assistant", "content": ""}, {"content": "a"}, {}, {"reasoning_content": "b"}]
     url, bodies = scripted(

@@ -1,6 +1,10 @@
 """`jaxserve serve` and `jaxserve chat` as processes."""
 
+import json
+import shlex
+import shutil
 import socket
+import subprocess
 
 import pytest
 
@@ -35,12 +39,22 @@ def test_a_gpu_that_jax_cannot_use_is_an_error_and_not_a_move_to_the_cpu():
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+def test_a_server_with_no_tokenizer_suggests_a_command_that_works(serve, tmp_path):
+    (tmp_path / "bare").mkdir()
+    shutil.copy(CHECKPOINTS / "llama3-tiny" / "config.json", tmp_path / "bare")
+    server = serve(tmp_path / "bare", "--load-format=dummy").ready()
+    command = server.log.partition("try:\n")[2].splitlines()[0]
+    reply = subprocess.run(shlex.split(command), capture_output=True, check=True, timeout=60)
+    assert json.loads(reply.stdout)["choices"][0]["token_ids"]
+
+
 def test_a_small_pool_shortens_the_context_aloud_whatever_kubernetes_sets(serve):
     server = serve(
         "mistral-tiny", "--dtype=auto", "--num-gpu-blocks-override=4", env={"JAXSERVE_PORT": "tcp://127.0.0.1:1"}
     )
     assert "requests are limited to 64 tokens" in server.ready().log
-    assert "--dtype auto takes" in server.log  # The checkpoint is float16.
+    assert "the checkpoint is float16, and --dtype auto on a CPU is float32" in server.log
     assert server.client.generate([1] * 10, ignore_eos=True).usage.total_tokens == 64
     with pytest.raises(ValueError, match="maximum context length is 64"):
         server.client.generate([1] * 64)

@@ -97,7 +97,7 @@ def test_drafts_by_batch_size_carry_over_gaps_and_never_exceed_the_maximum(parse
         ('{"num_speculative_tokens":3}', "a draft model or an EAGLE-3 head"),
         ('{"model":"a/b"}', '"num_speculative_tokens": 3'),
         ('{"model":"a/b","num_speculative_tokens":3,"quantization":"fp8"}', "quantisation is detected"),
-        ('{"model":"a/b","num_speculative_tokens":3,"parallel_drafting":true}', "no 'parallel_drafting'"),
+        ('{"model":"a/b","num_speculative_tokens":3,"parallel_drafting":true}', "leave out 'parallel_drafting'"),
         ('{"model":"a/b","num_speculative_tokens":3,"num_speculative_tokens_per_batch_size":[1,4,3]}', "a list of ["),
         ('{"model":"a/b","num_speculative_tokens":3,"num_speculative_tokens_per_batch_size":[[2,4,3]]}', "starts at 1"),
         (

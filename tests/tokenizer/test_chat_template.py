@@ -33,6 +33,8 @@ def test_content_may_be_a_list_of_text_parts():
         model, [{"role": "user", "content": "one\ntwo"}]
     )
     with pytest.raises(InvalidRequestError, match=r"messages\[0\].content\[0\] must be a text part"):
+        encode(model, [{"role": "user", "content": [{"type": ["text"]}]}])
+    with pytest.raises(InvalidRequestError, match="has the type image_url, but only text is supported"):
         encode(model, [{"role": "user", "content": [{"type": "image_url"}]}])
 
 

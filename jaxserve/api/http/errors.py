@@ -14,7 +14,7 @@ from jaxserve_client.wire import MAX_MESSAGE_BYTES
 
 log = logging.getLogger("jaxserve")
 
-_MAIN_ROUTES = "the APIs' routes start with one /v1, as in /v1/chat/completions, /v1/responses and /v1/messages"
+_MAIN_ROUTES = "the main ones are /v1/chat/completions, /v1/completions, /v1/embeddings, /v1/responses and /v1/messages"
 _STATUSES: dict[type[Exception], int] = {
     errors.AuthenticationError: 401,
     errors.NotAllowedError: 403,

@@ -85,7 +85,7 @@ class LoraRegistry:
         if name in self._config.model_names:
             return "is that of the model"
         if name in self.by_name and not replace:
-            return "is that of an adapter already"
+            return "is already that of an adapter, which only a call with load_inplace replaces"
         if name not in self.by_name and len(self.by_name) >= MAX_ADAPTERS:
             return f"would be one more than {MAX_ADAPTERS} adapters"
         return None

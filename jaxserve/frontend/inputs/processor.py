@@ -149,7 +149,9 @@ class InputProcessor:
         counts = {logprobs_field: params.num_logprobs, "prompt_logprobs": params.prompt_logprobs}
         for field, count in counts.items():
             if count is not None and count > self._max_logprobs:
-                raise invalid(field, f"may ask for {self._max_logprobs} tokens (the server's --max-logprobs)")
+                raise invalid(
+                    field, f"asks for {count} tokens, but the server's --max-logprobs allows {self._max_logprobs}"
+                )
         if grammar and params.ignore_eos:
             raise invalid("ignore_eos", "cannot be set for a reply that follows a schema or a grammar, which ends it")
         for tokens in request.resume:

@@ -50,7 +50,9 @@ class CompletionHandler(OpenAiHandler):
             count = 0 if keywords.get("logprob_token_ids") else keywords.get("logprobs")
             keywords.setdefault("prompt_logprobs", count)
 
-        prompt = body.get("prompt")
+        if "prompt" not in body:
+            raise checks.invalid("prompt", "is missing; for messages, call /v1/chat/completions")
+        prompt = body["prompt"]
         if not isinstance(prompt, str | list) or prompt == []:
             raise checks.wrong_value("prompt", "a string, a list of token ids, or a list of either", prompt)
         is_batch = isinstance(prompt, list) and isinstance(prompt[0], str | list)
