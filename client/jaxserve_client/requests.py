@@ -32,8 +32,8 @@ REQUEST_KEYWORDS = [
 ]
 
 _REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
-# For each type of content part, this gives the key that holds its text.
 _MEDIA_TYPES = ("image", "image_url", "audio_url", "input_audio", "video_url", "file")
+# For each type of content part, this gives the key that holds its text.
 _TEXT_KEYS = {"text": "text", "input_text": "text", "output_text": "text", "refusal": "refusal", "thinking": "thinking"}
 
 

@@ -62,7 +62,7 @@ class ToolChoice:
     def check(self, tools: Sequence[Tool]) -> None:
         """Refuses a choice that these tools cannot satisfy."""
         if self.mode == "required" and not tools:
-            raise invalid("tool_choice", "asks for a call, but there are no tools")
+            raise invalid("tool_choice", "asks for a call, but there are no tools that the model can call")
         offered_names = {tool.name for tool in tools}
         for name in self.names:
             if name not in offered_names:

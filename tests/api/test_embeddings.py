@@ -80,7 +80,7 @@ def test_openais_package_gets_floats_base64_and_fewer_dimensions(embedder):
         ({"input": "a", "encoding_format": "bytes"}, "encoding_format", "float, base64"),
         ({"input": "a", "embed_dtype": "float16"}, "embed_dtype", "not supported"),
         ({"input": "a", "truncation_side": "left"}, "truncation_side", "not supported"),
-        ({"messages": [{"role": "user", "content": "a"}]}, "messages", "not supported"),
+        ({"messages": [{"role": "user", "content": "a"}]}, "messages", "send the text as input"),
     ],
     ids=lambda value: str(value)[:30],
 )

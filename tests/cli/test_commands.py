@@ -39,7 +39,6 @@ def test_a_gpu_that_jax_cannot_use_is_an_error_and_not_a_move_to_the_cpu():
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 def test_a_server_with_no_tokenizer_suggests_a_command_that_works(serve, tmp_path):
     (tmp_path / "bare").mkdir()
     shutil.copy(CHECKPOINTS / "llama3-tiny" / "config.json", tmp_path / "bare")
@@ -49,6 +48,7 @@ def test_a_server_with_no_tokenizer_suggests_a_command_that_works(serve, tmp_pat
     assert json.loads(reply.stdout)["choices"][0]["token_ids"]
 
 
+@pytest.mark.slow
 def test_a_small_pool_shortens_the_context_aloud_whatever_kubernetes_sets(serve):
     server = serve(
         "mistral-tiny", "--dtype=auto", "--num-gpu-blocks-override=4", env={"JAXSERVE_PORT": "tcp://127.0.0.1:1"}

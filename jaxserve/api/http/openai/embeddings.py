@@ -2,6 +2,7 @@
 
 import base64
 import time
+from collections.abc import Collection
 from typing import Any
 
 import msgspec
@@ -21,7 +22,6 @@ _FIELDS = ("input", "encoding_format", "use_activation", *EMBEDDING_KEYWORDS)
 
 # These are vLLM's. Each is accepted only if it is empty, or has one of the listed values.
 _UNSUPPORTED: dict[str, list[Any]] = {
-    "messages": [],
     "embed_dtype": ["float32"],
     "endianness": ["native", "little"],
     "truncation_side": ["right"],
@@ -79,7 +79,13 @@ def _encode_vector(vector: np.ndarray, encoding_format: str) -> str | list[float
     return vector.tolist()
 
 
+def _refuse_unsupported(body: JsonObject, route_fields: Collection[str]) -> None:
+    if body.get("messages"):
+        raise checks.invalid("messages", "is not supported by this server; send the text as input")
+    refuse_missing_features(body, _UNSUPPORTED)
+
+
 _FIELD_RULES = FieldRules(
-    refuse_unsupported=lambda body, route_fields: refuse_missing_features(body, _UNSUPPORTED),
-    known_fields=frozenset(["user", *_UNSUPPORTED]),
+    refuse_unsupported=_refuse_unsupported,
+    known_fields=frozenset(["user", "messages", *_UNSUPPORTED]),
 )
