@@ -1,7 +1,6 @@
 """The two deployments that quantisation and adapters are for, with their own command lines on tiny checkpoints."""
 
 import os
-import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -128,9 +127,12 @@ def test_a_stream_keeps_its_adapter_through_an_unload_the_loss_of_its_files_and_
     [labels] = [sample.labels for sample in tuned.samples() if sample.name == "vllm:lora_requests_info"]
     assert (labels["max_lora"], labels["running_lora_adapters"]) == ("1", "all")
     tuned.client.unload_adapter("all")
-    shutil.rmtree(tuned.folder)
+    moved = tuned.folder.rename(tuned.folder.with_name("moved"))
     assert join([first, *stream]).token_ids == case["token_ids"]
     ask(tuned, "tuned-model")
+
+    moved.rename(tuned.folder)  # The other tests share this server.
+    tuned.client.load_adapter("all", "mistral-tiny-lora-all")
 
 
 def test_loading_is_off_unless_the_operator_turns_it_on(server):

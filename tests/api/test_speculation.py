@@ -27,7 +27,8 @@ def drafting(tmp_path_factory):
 
 
 def test_without_a_compiler_it_gives_the_reference_tokens_and_says_that_it_is_slower(drafting):
-    [line, _] = [line for line in drafting.log.splitlines() if "no C++ compiler" in line]
+    first_start = drafting.log.partition("Ready.")[0]  # An engine that another test restarts says it again.
+    [line, _] = [line for line in first_start.splitlines() if "no C++ compiler" in line]
     assert "install g++" in line and "slower" in line and drafting.client.model_info().attention_backend == "xla"
     for case in expected("llama3-tiny")["cases"]:
         assert drafting.client.generate(case["prompt"], temperature=0, max_tokens=24).token_ids == case["token_ids"]
