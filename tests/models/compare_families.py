@@ -169,7 +169,7 @@ def compare_real_model(name):
             same_tokens = same_prompt and list(reply.token_ids) == case["token_ids"]
             logprobs = [token.logprob for token in reply.logprobs]
             error = np.abs(np.subtract(logprobs, case["logprobs"])).max() if same_tokens else np.inf
-            print(f"{name}: {json.dumps(reply.text)}, off by {error:.2g}", flush=True)
+            print(f"{name}: {json.dumps(reply.reasoning + reply.text)}, off by {error:.2g}", flush=True)
             is_right &= error < TOLERANCE
     return is_right
 
