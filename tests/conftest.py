@@ -1,6 +1,7 @@
 """Sets up JAX for the tests' own process, and holds the fixtures that start engines and servers."""
 
 import os
+import signal
 from pathlib import Path
 
 import hypothesis
@@ -19,6 +20,9 @@ jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 jax.config.update("jax_platforms", "cpu")
 jax.config.update("jax_num_cpu_devices", 16)
 jax_hooks.check_compile_cache_entries()
+
+# A shell starts a background job with SIGINT ignored. Tests that send Ctrl-C need it, here and in their children.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
